@@ -1,0 +1,49 @@
+"""Linear regression in PyTorch: one short SGD loop on autograd, run to the exact answer.
+
+Names load on first use, so that the command's --help does not wait for torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .errors import ConvergenceError as ConvergenceError
+    from .errors import DeviceError as DeviceError
+    from .errors import DivergenceError as DivergenceError
+    from .errors import InputError as InputError
+    from .errors import LinregError as LinregError
+    from .fitting import fit as fit
+    from .history import History as History
+    from .houses import load_houses as load_houses
+    from .model import LinearModel as LinearModel
+    from .model import analytic_gradients as analytic_gradients
+    from .model import cost as cost
+    from .result import Fit as Fit
+    from .training import train as train
+
+_MODULES = {
+    "ConvergenceError": "errors",
+    "DeviceError": "errors",
+    "DivergenceError": "errors",
+    "InputError": "errors",
+    "LinregError": "errors",
+    "fit": "fitting",
+    "History": "history",
+    "load_houses": "houses",
+    "LinearModel": "model",
+    "analytic_gradients": "model",
+    "cost": "model",
+    "Fit": "result",
+    "train": "training",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_MODULES)

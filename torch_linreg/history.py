@@ -1,0 +1,73 @@
+"""What happened at each step of a run."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .arrays import Floats
+
+
+class History:
+    """`cost[i]` is the cost of the batch that step i saw, at the values `parameters[name][i]`.
+
+    Each array in `parameters` has one more entry than `cost`: where the run ended. `final_cost` is
+    the cost there, over all rows. `len(history)` is the number of steps.
+    """
+
+    def __init__(self, watched: Mapping[str, Tensor]) -> None:
+        self.cost: Floats = np.empty(0)
+        self.parameters: dict[str, Floats] = {}
+        self.final_cost = math.nan
+        self._watched = {name: tensor.detach() for name, tensor in watched.items()}
+        self._costs = _Series()
+        self._paths = {name: _Series() for name in watched}
+
+    def record(self, loss: Tensor) -> None:
+        self._costs.append(loss.detach().reshape(()))
+        self._record_parameters()
+
+    def latest_cost(self) -> float:
+        return float(self._costs.recent[-1])
+
+    def close(self, final_cost: float) -> None:
+        """End the run: fill in the public attributes and let go of the model."""
+        self._record_parameters()
+        self.cost = self._costs.array()
+        self.parameters = {name: path.array() for name, path in self._paths.items()}
+        self.final_cost = final_cost
+        self._watched, self._costs, self._paths = {}, _Series(), {}
+
+    def _record_parameters(self) -> None:
+        for name, tensor in self._watched.items():
+            self._paths[name].append(tensor.clone())
+
+    def __len__(self) -> int:
+        return len(self.cost)
+
+    def __repr__(self) -> str:
+        return f"History({len(self)} steps, final cost {self.final_cost:.6g})"
+
+
+class _Series:
+    """A growing array. Values leave their device in blocks, so a step never waits for a GPU."""
+
+    def __init__(self) -> None:
+        self.recent: list[Tensor] = []
+        self.blocks: list[Floats] = []
+
+    def append(self, value: Tensor) -> None:
+        if len(self.recent) == 1024:
+            self._flush()
+        self.recent.append(value)
+
+    def array(self) -> Floats:
+        self._flush()
+        return np.concatenate(self.blocks or [np.empty(0)])
+
+    def _flush(self) -> None:
+        if self.recent:
+            self.blocks.append(torch.stack(self.recent).cpu().double().numpy())
+            self.recent = []
