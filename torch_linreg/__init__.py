@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .errors import DivergenceError as DivergenceError
     from .errors import InputError as InputError
     from .errors import LinregError as LinregError
+    from .estimator import LinearRegressor as LinearRegressor
     from .fitting import fit as fit
     from .history import History as History
     from .houses import load_houses as load_houses
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     from .model import analytic_gradients as analytic_gradients
     from .model import cost as cost
     from .result import Fit as Fit
+    from .tables.fitting import TableFit as TableFit
+    from .tables.fitting import fit_table as fit_table
+    from .tables.model import TableModel as TableModel
+    from .tables.saving import load as load
     from .training import train as train
 
 _MODULES = {
@@ -27,6 +32,7 @@ _MODULES = {
     "DivergenceError": "errors",
     "InputError": "errors",
     "LinregError": "errors",
+    "LinearRegressor": "estimator",
     "fit": "fitting",
     "History": "history",
     "load_houses": "houses",
@@ -34,9 +40,13 @@ _MODULES = {
     "analytic_gradients": "model",
     "cost": "model",
     "Fit": "result",
+    "TableFit": "tables.fitting",
+    "fit_table": "tables.fitting",
+    "TableModel": "tables.model",
+    "load": "tables.saving",
     "train": "training",
 }
-__all__ = list(_MODULES)
+__all__ = [name for name in _MODULES if name != "LinearRegressor"]  # which needs an extra
 
 
 def __getattr__(name: str) -> Any:
@@ -46,4 +56,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(_MODULES)
+    return sorted(__all__)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from .errors import InputError, unknown_column
 
@@ -36,7 +37,7 @@ def as_tensor(data: Array, name: str) -> Tensor:
         array = array.astype(np.float64)
     if not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return torch.from_dlpack(array)  # unlike from_numpy, takes read-only memory without a warning
+    return from_dlpack(array)  # unlike from_numpy, takes read-only memory without a warning
 
 
 def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | None) -> None:

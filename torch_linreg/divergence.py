@@ -65,7 +65,9 @@ def find_divergence(
     rate = None
     if bowl is None:
         diverged |= full_batch and rise > 0 and rising[-STEADY_RISE:].sum() == STEADY_RISE
-    elif diverged or rise > 0 or (full_batch and (rising.any() or bowl.X.shape[1] <= CHEAP_COLUMNS)):
+    elif (
+        diverged or rise > 0 or (full_batch and (rising.any() or bowl.X.shape[1] <= CHEAP_COLUMNS))
+    ):
         rate = bowl.stable_rate(lr, momentum, batch_size if diverged else len(y))
         diverged = lr > rate or not finite or (diverged and not full_batch)
     if not diverged:

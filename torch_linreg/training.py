@@ -92,7 +92,9 @@ def _check_settings(
     if not 0 < lr < math.inf:
         raise InputError(f"The learning rate is {lr}. Use a positive number, such as 0.01.")
     if not 0 <= momentum < 1:
-        raise InputError(f"The momentum is {momentum}. Use a number from 0 to below 1, such as 0.9.")
+        raise InputError(
+            f"The momentum is {momentum}. Use a number from 0 to below 1, such as 0.9."
+        )
     require_count(epochs, "epochs", least=0)
     require_count(seed, "seed", least=0)
     if batch_size is not None:
@@ -165,6 +167,9 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed what the model itself draws, such as dropout, and restore the caller's random state."""
     gpus = [device.index] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+        for generator in (
+            torch.default_generator,
+            *(torch.cuda.default_generators[i] for i in gpus),
+        ):
             generator.manual_seed(int(seed))
         yield

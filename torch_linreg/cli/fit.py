@@ -1,0 +1,160 @@
+"""The fit command."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from ..arrays import require_count
+from ..devices import choose_device
+from ..errors import ConvergenceError, InputError
+from ..files import require_writable
+from ..fitting import MAX_STEPS
+from ..inference import Robust
+from ..summary import status_line
+from ..tables.design import Design
+from ..tables.fitting import TableFit, fit_design
+from ..tables.literal import LiteralRun, run_literally
+from ..tables.selection import Recipe
+from ..tables.table import ReadOptions
+from ..text import Grid, number
+from .console import progress_bar, say, show, show_json
+
+DEFAULT_EPOCHS = 1000
+
+
+@dataclass(frozen=True)
+class Loop:
+    lr: float | None
+    epochs: int | None
+    batch_size: int | None
+    momentum: float
+    device: str
+
+    def __post_init__(self) -> None:
+        choose_device(self.device, torch.device("cpu"), worth_a_gpu=False)
+        if self.epochs is not None:
+            require_count(self.epochs, "--epochs")
+        if self.lr is None and (self.batch_size is not None or self.momentum):
+            raise InputError("--batch-size and --momentum need --lr. Add it, or leave them out.")
+
+
+def run_fit(
+    data: str,
+    recipe: Recipe,
+    reading: ReadOptions,
+    loop: Loop,
+    *,
+    l2: float,
+    robust: Robust,
+    out: str | None,
+    as_json: bool,
+) -> None:
+    if loop.lr is not None and (l2 or recipe.weights):
+        raise InputError("--lr runs the plain cost, without --l2 or --weights. Leave one out.")
+    if out is not None:
+        require_writable(out, [data])
+    design = Design(data, recipe, reading)
+    max_steps = loop.epochs if loop.epochs and loop.lr is None else MAX_STEPS
+    with progress_bar("Pass {}", "rows") as progress:
+        result = fit_design(design, l2, loop.device, max_steps, True, progress)
+    run = None if loop.lr is None else _train(design, result, loop)
+    result = run.result if run else result
+    converged = run.converged if run else result.fit.converged
+
+    for notice in _notices(result, run):
+        say(notice)
+    if as_json:
+        show_json(_as_json(result, run, robust))
+    else:
+        show(_as_text(result, run, robust))
+    if not converged and loop.epochs is None:
+        raise ConvergenceError(
+            f"The fit did not converge{', so no model was saved' if out else ''}. "
+            + (
+                "Give more --epochs, or leave out --lr for the exact answer."
+                if run
+                else "The columns are too nearly dependent: --drop some, or add a small --l2."
+            )
+        )
+    if out is not None:
+        result.save(out)
+        say(f"Saved the model to {out}.")
+
+
+def _train(design: Design, exact: TableFit, loop: Loop) -> LiteralRun:
+    with progress_bar("Training", "steps") as progress:
+        return run_literally(
+            design,
+            exact,
+            lr=loop.lr,
+            epochs=loop.epochs or DEFAULT_EPOCHS,
+            batch_size=loop.batch_size,
+            momentum=loop.momentum,
+            progress=progress,
+        )
+
+
+def _notices(result: TableFit, run: LiteralRun | None) -> list[str]:
+    unfinished = ["No standard errors, tests or intervals: the fit has not converged."]
+    return result.notices + (unfinished if run and not run.converged else result.fit.notes)
+
+
+def _as_text(result: TableFit, run: LiteralRun | None, robust: Robust) -> str:
+    fit, summary = result.fit, result.fit.summary(robust=robust)
+    grid, status = summary.grids[0], summary.status
+    if run:
+        outcome = "Converged" if run.converged else "Not converged"
+        status = status_line(outcome, len(run.history), fit)
+    if run and not run.converged:
+        reached = [result.model.intercept] * fit.has_intercept + [
+            *result.model.coefficients.values()
+        ]
+        rows = [
+            [row[0], f"{value:.7g}", row[1]] for row, value in zip(grid.rows, reached, strict=True)
+        ]
+        footer = f"R² {number(run.r2, '.6f')}, and {number(fit.r2, '.6f')} at the minimum"
+        grid = Grid(["", "coefficient", "at the minimum"], rows, footer=footer)
+    lines = [str(grid), f"{status[:-1]} ({result.rows_dropped:,} dropped)."]
+    if result.holdout:
+        held = result.holdout
+        lines.append(
+            f"On {held.rows:,} held-out rows the root mean squared error is {held.rmse:.6g}, "
+            f"against {held.baseline_rmse:.6g} for predicting the mean."
+        )
+    return "\n".join(lines + summary.notes[len(fit.notes) :])
+
+
+def _as_json(result: TableFit, run: LiteralRun | None, robust: Robust) -> dict[str, Any]:
+    fit, table = result.fit, result.fit.inference(robust=robust)
+    known = math.nan if run and not run.converged else 1.0  # the statistics are the minimum's
+    report: dict[str, Any] = {
+        "target": result.model.target,
+        "rows_used": result.rows_used,
+        "rows_dropped": result.rows_dropped,
+        "missing": result.missing,
+        "converged": run.converged if run else fit.converged,
+        "steps": len(run.history) if run else fit.steps,
+        "device": str(fit.device),
+        "intercept": result.model.intercept,
+        "coefficients": result.model.coefficients,
+    }
+    for key in ("stderr", "t", "p", "lower", "upper"):
+        values = (getattr(table, key) * known).tolist()
+        report[f"intercept_{key}"] = values.pop(0) if fit.has_intercept else None
+        report[key] = dict(zip(fit.names, values, strict=True))
+    return report | {
+        "robust": robust,
+        "r2": run.r2 if run else fit.r2,
+        "adjusted_r2": fit.adjusted_r2 * known,
+        "residual_sd": fit.residual_sd * known,
+        "f": table.f * known,
+        "f_p": table.f_p * known,
+        "degrees_of_freedom": fit.degrees_of_freedom,
+        "condition_number": fit.condition_number,
+        "vif": dict(zip(fit.names, fit.vif.tolist(), strict=True)),
+        "dependent": fit.dependent,
+        "holdout": result.holdout and asdict(result.holdout),
+        "notices": _notices(result, run),
+    }

@@ -1,0 +1,54 @@
+"""The predict command."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+
+from ..errors import InputError
+from ..files import replacing, require_writable
+from ..tables.model import Predictor
+from ..tables.reading import read_table
+from ..tables.saving import load
+from ..tables.table import ReadOptions, Table
+from ..tables.writing import csv_lines
+from .console import say
+
+
+def run_predict(
+    model: str, data: str, reading: ReadOptions, interval: float | None, out: str | None
+) -> None:
+    if out is not None:
+        require_writable(out, [model, data])
+        if Path(out).suffix.lower() in (".xlsx", ".xls", ".parquet", ".gz", ".tsv", ".safetensors"):
+            raise InputError(f"Predictions are written as CSV. Give --out a .csv name, not {out}.")
+    predictor = Predictor(load(model), read_table(data, reading, keep_gaps=True), reading, interval)
+    if out is None:
+        sys.stdout.buffer.writelines(_csv(predictor, sys.stdout.isatty()))
+        sys.stdout.buffer.flush()
+    else:
+        with replacing(out) as stream:
+            stream.writelines(_csv(predictor, terminal=False))
+    for notice in predictor.notices:
+        say(notice)
+
+
+def _csv(predictor: Predictor, terminal: bool) -> Iterator[bytes]:
+    added = ["prediction"] if predictor.interval is None else ["prediction", "lower", "upper"]
+    header = [_out_of_the_way(name, added, predictor.table) for name in predictor.table.columns]
+    yield csv_lines([pa.chunked_array([[name]]) for name in header + added], terminal)
+    for batch, values in predictor:
+        results = [pa.chunked_array([column]) for column in values.T]
+        yield csv_lines([*batch.cells.columns, *results], terminal)
+
+
+def _out_of_the_way(name: str, added: list[str], table: Table) -> str:
+    """An input column keeps its values, under another name if an added column needs its own."""
+    if name.casefold() not in added:
+        return name
+    free = f"{name}_input"
+    while table.has(free):
+        free += "_"
+    say(f"The input's column {name!r} is written as {free!r}.")
+    return free

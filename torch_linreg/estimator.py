@@ -1,0 +1,52 @@
+"""`fit` as a scikit-learn estimator."""
+
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from .arrays import Array, Floats, column_precision
+from .devices import Device
+from .fitting import MAX_STEPS, fit_rows, to_rows
+
+try:
+    from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+    from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError(
+        "LinearRegressor needs scikit-learn 1.6 or later. Run: pip install scikit-learn"
+    ) from error
+
+
+class LinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """Least squares by `fit`. With row weights v, `l2` is Ridge's `alpha` divided by Σv.
+
+    A fitted estimator has `coef_`, `intercept_`, `rank_` and `n_iter_`, and keeps no rows.
+
+    >>> LinearRegressor().fit([[1.0], [2.0], [3.0]], [3.0, 5.0, 7.0]).predict([[10.0]])
+    array([21.])
+    """
+
+    def __init__(
+        self, *, fit_intercept: bool = True, l2: float | Array = 0.0, device: Device = "auto"
+    ) -> None:
+        self.fit_intercept = fit_intercept
+        self.l2 = l2
+        self.device = device
+
+    def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
+        features, y = validate_data(self, X, y, multi_output=True, y_numeric=True)
+        if sample_weight is not None:
+            sample_weight = _check_sample_weight(sample_weight, features, dtype=np.float64)
+        rows = to_rows(features, y, sample_weight, self.device, progress=None)
+        rows = replace(rows, precision=column_precision(X, rows.X))  # a DataFrame's, per column
+        result = fit_rows(rows, self.fit_intercept, self.l2, MAX_STEPS, allow_unconverged=False)
+        self.coef_, self.intercept_ = result.coef, result.intercept
+        self.rank_, self.n_iter_ = result.rank - bool(self.fit_intercept), result.steps
+        self._line = result.line
+        return self
+
+    def predict(self, X: Array) -> Floats:
+        check_is_fitted(self)
+        prediction = self._line.predict(validate_data(self, X, reset=False))
+        return prediction[:, 0] if self.coef_.ndim == 1 else prediction

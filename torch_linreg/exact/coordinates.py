@@ -1,0 +1,122 @@
+"""Coordinates in which the cost is a round bowl, found by factorising the features alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .rows import Chunk, Rows
+from .units import Units
+
+# A sum of n equal terms can be off by n roundings, so sums are kept short, and Cholesky is trusted
+# only where a Gram matrix off by that much could not have hidden a dependency.
+GRAM_ROWS, QR_ROWS = 2**14, 2**12
+CHOLESKY_LIMIT = 1e5
+ARITHMETIC_NOISE = 1e-13  # of a column's spread: what QR of 10,000 rows cannot tell from zero
+INPUT_NOISE = 2.0  # times a column's precision: covers a few roundings in deriving it from others
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    method: str
+    P: Tensor  # (p, rank), with Pᵀ H P = I for the Hessian H; a Newton step is P Pᵀ gradient
+    spread: Tensor  # (p,), the root of H's diagonal
+    dependent: Tensor  # (p,), true for the columns whose coefficients the data does not determine
+    gram: Tensor | None = None  # H without the penalty, if all rows went into it
+
+    @property
+    def condition(self) -> float:
+        """‖P‖ in standardised units: the condition number, to within a factor of √p."""
+        return float((self.spread * self.P.norm(dim=1)).norm())
+
+
+def factorise(rows: Rows, units: Units) -> Coordinates:
+    """Cholesky where that is safe; QR, three times dearer, where columns are nearly dependent."""
+    if rows.count < int((units.penalty == 0).sum()):
+        return by_qr(rows, units)
+    gram = gram_matrix(rows.chunks(min(rows.chunk_size, GRAM_ROWS)), units) / rows.total_weight
+    return by_cholesky(gram, units) or replace(by_qr(rows, units), gram=gram)
+
+
+def gram_matrix(chunks: Iterable[Chunk], units: Units) -> Tensor:
+    gram = units.penalty.new_zeros(len(units.penalty), len(units.penalty))
+    for chunk in chunks:
+        Z = chunk.weigh(units.features(chunk.X), power=0.5)
+        gram += Z.T @ Z
+    return gram
+
+
+def by_cholesky(gram: Tensor, units: Units) -> Coordinates | None:
+    """None unless the columns are far from dependent. Columns of zeros are set aside."""
+    spread = (gram.diagonal() + units.penalty).sqrt()
+    zero = spread == 0
+    R, failed = torch.linalg.cholesky_ex(gram + torch.diag(units.penalty + zero), upper=True)
+    if failed:
+        return None
+    found = Coordinates("cholesky", inverse(R)[:, ~zero], spread, zero, gram)
+    above_noise = (_input_noise(spread, units) * found.P.norm(dim=1)).norm() < 1
+    return found if above_noise and found.condition < CHOLESKY_LIMIT else None
+
+
+def by_qr(rows: Rows, units: Units) -> Coordinates:
+    """Steps are confined to what the data determines, so from zero they reach the minimum norm."""
+    p = len(units.penalty)
+    R = units.penalty.new_zeros(0, p)
+    for chunk in rows.chunks(max(QR_ROWS, 2 * p)):
+        R = _triangle(torch.cat([R, chunk.weigh(units.features(chunk.X), power=0.5)]))
+    R = R / rows.total_weight**0.5
+    if units.penalty.any():
+        R = _triangle(torch.cat([R, torch.diag(units.penalty.sqrt())]))
+
+    # Below the intercept's row, R is the factor of the exactly centred columns.
+    spread, centred = R.norm(dim=0), R[units.intercept :]
+    arithmetic_noise = ARITHMETIC_NOISE * max(1.0, rows.count / 1e4) ** 0.5 * spread
+    noise, deviation = _input_noise(spread, units).hypot(arithmetic_noise), centred.norm(dim=0)
+    varies = deviation > noise
+    tied, nullity = torch.zeros_like(varies), 0
+    if varies.any():
+        tied[varies], nullity = _tied_columns(centred[:, varies] / noise[varies])
+    dependent = tied | ~varies
+    dependent[: units.intercept] = False
+
+    free = (~dependent).nonzero()[:, 0]
+    basis = R.new_zeros(p, len(free) + int(tied.sum()) - nullity)
+    basis[free, torch.arange(len(free), device=R.device)] = 1
+    if nullity:
+        block = centred[:, tied]
+        U = torch.linalg.svd(block / noise[tied], full_matrices=False).U
+        row_space = (block / deviation[tied]).T @ U[:, : block.shape[1] - nullity]
+        basis[tied, len(free) :] = torch.linalg.qr(row_space).Q / deviation[tied, None]
+    return Coordinates("qr", basis @ inverse(_triangle(R @ basis)), spread, dependent)
+
+
+def _tied_columns(columns: Tensor) -> tuple[Tensor, int]:
+    """Which columns, given in units of their noise, take part in a dependency; and how many exist.
+
+    A combination smaller than 1 is a dependency. A column takes part if its share in one is more
+    than noise could have put there.
+    """
+    _, sizes, directions = torch.linalg.svd(columns)
+    rank = int((sizes > 1).sum())
+    share = directions[rank:].norm(dim=0)
+    from_noise = (directions[:rank] / sizes[:rank, None]).norm(dim=0)
+    return share > from_noise.clamp(max=0.1 / len(share) ** 0.5), len(share) - rank
+
+
+def _input_noise(spread: Tensor, units: Units) -> Tensor:
+    """How much of each column may be rounding. A penalised column has one answer regardless."""
+    size_as_given = torch.hypot(spread, units.origin[0])
+    return INPUT_NOISE * units.lead(units.precision, 0.0) * size_as_given * (units.penalty == 0)
+
+
+def _triangle(matrix: Tensor) -> Tensor:
+    R: Tensor = torch.linalg.qr(matrix, mode="r").R
+    return R
+
+
+def inverse(R: Tensor) -> Tensor:
+    """The inverse of an upper triangular matrix."""
+    identity = torch.eye(len(R), dtype=R.dtype, device=R.device)
+    result: Tensor = torch.linalg.solve_triangular(R, identity, upper=True)
+    return result

@@ -1,0 +1,84 @@
+"""The cost over all rows as one node of the graph, so that memory does not grow with the rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..model import LinearModel, cost
+from .double_double import MAX_TERMS, Wide, cut, product
+from .rows import Rows
+from .units import Units
+
+# One pass over the rows at θ (k, p): each target's cost (k,), and the gradient of that cost (k, p).
+Pass: TypeAlias = Callable[[Tensor, Rows, Units], tuple[Tensor, Tensor]]
+
+
+class OnePass(torch.autograd.Function):
+    """Backward would have to read the rows again, so forward keeps what it will need."""
+
+    @staticmethod
+    def forward(ctx: Any, theta: Tensor, evaluate: Pass, rows: Rows, units: Units) -> Tensor:
+        costs, gradient = evaluate(theta.detach(), rows, units)
+        ctx.save_for_backward(gradient)
+        return costs
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        (gradient,) = ctx.saved_tensors
+        return upstream[:, None] * gradient, None, None, None
+
+
+@dataclass
+class Objective:
+    """Σ v r² / (2 Σ v) + (l2 / 2) ‖w‖², summed over targets. `costs` keeps each target's latest."""
+
+    evaluate: Pass
+    units: Units
+    costs: Tensor = field(init=False)
+
+    def __call__(self, model: LinearModel, rows: Rows) -> Tensor:
+        costs: Tensor = OnePass.apply(model.weight, self.evaluate, rows, self.units)  # type: ignore[no-untyped-call]
+        self.costs = costs.detach()
+        return costs.sum()
+
+
+@torch.enable_grad()
+def plain_pass(theta: Tensor, rows: Rows, units: Units) -> tuple[Tensor, Tensor]:
+    """Ordinary autograd in float64, accumulated over the chunks."""
+    theta = theta.detach().requires_grad_()
+    penalties = (units.penalty * theta.square()).sum(dim=1) / 2
+    costs, (gradient,) = penalties.detach(), torch.autograd.grad(penalties.sum(), theta)
+    for chunk in rows.chunks():
+        prediction = chunk.weigh(units.features(chunk.X) @ theta.T, power=0.5)
+        target = chunk.weigh(units.targets(chunk.Y), power=0.5)
+        each = torch.stack(list(map(cost, prediction.T, target.T)))
+        shares = each * (len(target) / rows.total_weight)
+        costs = costs + shares.detach()
+        gradient = gradient + torch.autograd.grad(shares.sum(), theta)[0]
+    return costs, gradient
+
+
+def compensated_pass(
+    theta: Tensor, rows: Rows, units: Units, *, low: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same at θ + low, in double-double arithmetic from the unrounded rows.
+
+    At the minimum the gradient's terms cancel, and what float64 leaves of them is multiplied by the
+    square of the condition number. Here the sum is rounded once, after the cancellation.
+    """
+    parameters = Wide(theta, low).T  # (p, k)
+    penalty = units.penalty[:, None] * rows.total_weight
+    gradient = parameters.times(penalty)
+    squares = (penalty * parameters.high.square()).sum(dim=0)
+    parameter_slices = cut(parameters, 0)
+    for chunk in rows.chunks(min(rows.chunk_size, MAX_TERMS)):
+        Z, target = units.unrounded(chunk)
+        slices = cut(Z, (0, 1))  # one grid serves both Z and its transpose
+        residual = product(slices, parameter_slices).plus(-target)
+        weighted = residual if chunk.weights is None else residual.times(chunk.weights)
+        gradient = gradient.plus(product([part.T for part in slices], cut(weighted, 0)))
+        squares = squares + (weighted.high * residual.high).sum(dim=0)
+    return squares / (2 * rows.total_weight), gradient.high.T / rows.total_weight

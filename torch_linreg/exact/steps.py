@@ -1,0 +1,36 @@
+"""The step that needs no learning rate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from ..loop import Step
+from .coordinates import Coordinates
+from .double_double import two_sum
+
+
+@dataclass
+class Whitened:
+    """Map the gradient through the coordinates, then hand it to an ordinary step."""
+
+    coordinates: Coordinates
+    step: Step
+    gradient: Tensor = field(init=False)  # the latest, in whitened coordinates: (k, rank)
+    direction: Tensor = field(init=False)  # the latest, an estimate of θ's error: (k, p)
+
+    def __call__(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        self.gradient = gradients[0] @ self.coordinates.P
+        self.direction = self.gradient @ self.coordinates.P.T
+        self.step(parameters, [self.direction])
+
+
+def carrying(low: Tensor) -> Step:
+    """θ ← θ − direction, keeping in `low` what is too small for float64 to add to θ."""
+
+    def step(parameters: Sequence[Tensor], directions: Sequence[Tensor]) -> None:
+        total = two_sum(parameters[0], low - directions[0])
+        parameters[0].copy_(total.high)
+        low.copy_(total.low)
+
+    return step

@@ -1,0 +1,106 @@
+"""When to stop: on evidence from a pass over all rows that does not depend on units."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .objective import Objective
+from .rows import Rows
+from .steps import Whitened
+
+EPSILON = 2.0**-52
+NEGLIGIBLE = 1e-14  # of the largest effect: an error this small passes even for a coefficient of 0
+MIN_PROGRESS = 0.5  # a gradient that does not shrink to this share of the last one has stalled
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Why the fit stopped. It has converged if `error` is within `tolerance`."""
+
+    status: str  # "converged", "stalled" or "out of steps"
+    error: float  # estimated relative error of the worst coefficient, before the last step
+    tolerance: float
+    gradient: float  # the whitened gradient over the target's range: 0 at the minimum
+    factor: str  # "cholesky" or "qr"
+    compensated: bool  # whether the last steps used double-double arithmetic
+
+
+class Stopper:
+    """Yields all rows as one batch, until the steps have nothing more to give."""
+
+    def __init__(
+        self,
+        theta: Tensor,
+        objective: Objective,
+        step: Whitened,
+        tolerance: float,
+        compensated: bool,
+    ) -> None:
+        self.theta, self.objective, self.step = theta.detach(), objective, step
+        self.units, self.coordinates = objective.units, step.coordinates
+        self.tolerance, self.compensated = tolerance, compensated
+        self.steps = 0
+        # How far each coefficient moves per unit of whitened gradient, and per unit of effect.
+        self.reach = self._as_reported(self.coordinates.P.T).norm(dim=0)
+        spread = self.coordinates.spread
+        self.per_effect = torch.where(spread > 0, 1 / spread, 0.0)
+        if self.units.intercept:
+            self.per_effect[0] = (self.per_effect * self.units.origin[0]).norm()
+        self.condition = self.coordinates.condition
+
+    def batches(self, rows: Rows, max_steps: int) -> Iterator[Rows]:
+        previous = self.theta.new_full((len(self.theta),), math.inf)
+        while self.steps < max_steps:
+            yield rows
+            self.steps += 1
+            error, settled = self._assess(rows)
+            gradient = self.step.gradient.norm(dim=1)
+            stalled = not (gradient < MIN_PROGRESS * previous)[~settled].any()
+            status = "stalled" if stalled else "out of steps"
+            self.evidence = Evidence(
+                status="converged" if error <= self.tolerance else status,
+                error=error,
+                tolerance=self.tolerance,
+                gradient=float(gradient.max()),
+                factor=self.coordinates.method,
+                compensated=self.compensated,
+            )
+            if stalled:
+                return
+            previous = gradient
+
+    def _assess(self, rows: Rows) -> tuple[float, Tensor]:
+        """The worst relative error, and for each target whether more steps would be wasted."""
+        value = self._as_reported(self.theta)
+        if self.units.intercept:
+            value[:, 0] += self.units.y_shift / self.units.y_scale
+        value, move = value.abs(), self._as_reported(self.step.direction).abs()
+        residual = (2 * self.objective.costs[:, None]).sqrt()
+        effects = (self.theta * self.coordinates.spread).abs()
+        largest = effects.amax(dim=1, keepdim=True)
+        negligible = NEGLIGIBLE * largest.maximum(residual) * self.per_effect
+
+        # A coefficient near zero is measured against its standard error instead of itself.
+        stderr = residual * self.reach / math.sqrt(rows.count)
+        size = value.maximum(stderr.minimum(largest * self.per_effect))
+        size = size.maximum(negligible / self.tolerance)
+
+        # Rounding in the gradient can hold the steps at a wrong point, where they look finished.
+        unit = EPSILON**2 if self.compensated else EPSILON
+        averaging = min(1.0, 32 / math.sqrt(rows.total_weight))
+        terms = self.condition * residual + effects.norm(dim=1, keepdim=True)
+        rounding = unit * averaging * self.reach * terms
+
+        enough = EPSILON * value if self.compensated else self.tolerance * size
+        settled = (move <= enough.maximum(rounding)).all(dim=1)
+        error = move.maximum(rounding)
+        return float(torch.where(error == 0, 0.0, error / size).max()), settled
+
+    def _as_reported(self, theta: Tensor) -> Tensor:
+        """With the intercept taken at x = 0, as the user sees it, and not at the mean row."""
+        if not self.units.intercept:
+            return theta
+        return torch.cat([theta @ self.units.origin.T, theta[:, 1:]], dim=1)

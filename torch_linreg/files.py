@@ -1,0 +1,47 @@
+"""Write a file whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from .errors import InputError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def require_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
+    """Refuse, before any work is done, a path that cannot be written or is one of the inputs."""
+    target = Path(path).expanduser()
+    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
+        cause = "it is not a regular file" if target.exists() else "its folder does not exist"
+        raise InputError(f"Cannot write {path}: {cause}. Choose another path.")
+    for source in inputs:
+        source = Path("/dev/stdin" if source == "-" else source).expanduser()
+        if target.exists() and source.exists() and target.samefile(source):
+            raise InputError(f"{path} is an input, and would be overwritten. Choose another path.")
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A stream whose contents replace `path` once they are all on disk."""
+    require_writable(path)
+    target = Path(path).expanduser().resolve()
+    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("xb") as stream:
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Any earlier file there is unchanged. "
+            "Free some space or choose another path."
+        ) from None
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,188 @@
+"""The statistics of a fit. One that has no meaning is NaN, and `notes` says why."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .arrays import Floats
+from .errors import InputError
+from .exact.descent import Solution
+from .exact.moments import Moments
+from .exact.rows import Rows
+from .prediction import Uncertainty, t_quantile
+
+Robust: TypeAlias = Literal["HC1", "HC3"] | None
+
+EXACT_FIT = 1e-13  # a residual this small beside the target's spread is rounding
+
+
+@dataclass(frozen=True)
+class Inference:
+    """One entry per term, the intercept first. Several targets add a first axis."""
+
+    terms: list[str]
+    estimate: Floats
+    stderr: Floats
+    t: Floats
+    p: Floats
+    lower: Floats
+    upper: Floats
+    f: Floats  # the test that every coefficient but the intercept is zero
+    f_p: Floats
+
+
+def to_numpy(values: Tensor) -> Floats:
+    return values.detach().cpu().numpy()
+
+
+class Statistics:
+    """Arrays here are in the user's units, and always have a first axis of targets."""
+
+    def __init__(self, solution: Solution, rows: Rows) -> None:
+        self.moments, self.units = Moments(solution, rows), solution.units
+        self.converged = solution.evidence.status == "converged"
+        self.penalised = bool(self.units.l2.any())
+        self.dependent = solution.coordinates.dependent.cpu().numpy()
+        self.count, self.rank = rows.count, solution.coordinates.P.shape[1]
+        self.degrees_of_freedom = self.count - self.rank
+        self.mean_weight = rows.total_weight / rows.count * rows.weight_unit
+        self.y_scale = float(self.units.y_scale)
+        self.scale = to_numpy(self.units.lead(self.units.scale, 1.0))
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why there are no standard errors, tests or intervals, if there are none."""
+        if not self.converged:
+            return "the fit has not converged"
+        if self.penalised:
+            return "a penalty biases the coefficients"
+        if self.degrees_of_freedom < 1:
+            return "there are no more rows than coefficients, so no degrees of freedom are left"
+        return None
+
+    @cached_property
+    def unexplained(self) -> Floats:
+        """1 − R²; NaN for a target that does not vary."""
+        residual, total = self.moments.squares
+        return to_numpy(torch.where(total > 0, residual / total, math.nan))
+
+    @property
+    def exact(self) -> NDArray[np.bool_]:
+        """For each target, whether the residuals are nothing but rounding."""
+        residual, total = (to_numpy(squares) for squares in self.moments.squares)
+        rounding = 2.0**-52 * to_numpy(self.units.y_shift.abs()) / self.y_scale
+        return np.sqrt(residual) <= EXACT_FIT * np.sqrt(total) + rounding / 2
+
+    @property
+    def adjusted_r2(self) -> Floats:
+        return 1 - self.unexplained * (self.count - self.units.intercept) / self._freedom
+
+    @property
+    def row_sd(self) -> Floats:
+        """The residual standard deviation of a row of mean weight."""
+        mean_square = to_numpy(self.moments.squares[0])
+        return np.sqrt(mean_square * self.count / self._freedom) * self.y_scale
+
+    @property
+    def _freedom(self) -> float:
+        return math.nan if self.obstacle else self.degrees_of_freedom
+
+    @cached_property
+    def condition_number(self) -> float:
+        """Of the weighted matrix as given, with its column of ones."""
+        if self.penalised or self.dependent.any():
+            return math.nan
+        scale = self.units.lead(self.units.scale, 1.0)
+        to_given = torch.diag(scale)  # (1, x) = z · to_given
+        if self.units.intercept:
+            to_given[0, 1:] = self.units.shift
+        size, root = to_given.abs().max(), self.moments.reported_root / scale[:, None]
+        to_given, root_size = to_given / size, root.abs().max()  # squares must not overflow
+        largest = torch.linalg.eigvalsh(to_given.T @ self.moments.gram @ to_given)[-1]
+        inverse_smallest = torch.linalg.eigvalsh((root / root_size) @ (root / root_size).T)[-1]
+        return float((largest * inverse_smallest).sqrt() * size * root_size)
+
+    @cached_property
+    def vif(self) -> Floats:
+        first = int(self.units.intercept)
+        if self.penalised:
+            return np.full(len(self.scale) - first, np.nan)
+        variance = self.moments.gram.diagonal() - first * self.moments.gram[0].square()
+        inflation = to_numpy(variance * self.moments.root.square().sum(dim=1))
+        return np.where(self.dependent, np.nan, inflation)[first:]
+
+    @cached_property
+    def uncertainty(self) -> Uncertainty | None:
+        if self.obstacle:
+            return None
+        units, gram, root = self.units, self.moments.gram, self.moments.root
+        spread = gram.diagonal().sqrt()
+        rounding = units.lead(units.precision + 1e-15, 0.0) * torch.hypot(spread, units.origin[0])
+        slack = np.where(self.dependent, to_numpy(1e-6 * spread + 100 * rounding), np.inf)
+        no_intercept = (int(not units.intercept), 0)
+        return Uncertainty(
+            root=np.pad(to_numpy(root) / self.scale[:, None], (no_intercept, (0, 0)))
+            / self.count**0.5,
+            back=np.pad(to_numpy(root.T @ gram) * self.scale, ((0, 0), no_intercept))
+            * self.count**0.5,
+            slack=np.pad(slack * self.scale, no_intercept, constant_values=np.inf),
+            row_sd=self.row_sd,
+            mean_weight=self.mean_weight,
+            degrees_of_freedom=self.degrees_of_freedom,
+        )
+
+    @cached_property
+    def undetermined(self) -> NDArray[np.bool_]:
+        """The dependent columns, and the intercept too if their dependency involves a constant."""
+        terms = self.dependent.copy()
+        if self.units.intercept and terms.any() and self.uncertainty:
+            terms[0] = np.isnan(self.uncertainty.leverage(-to_numpy(self.units.shift)[None])[0])
+        return terms
+
+    @cached_property
+    def stderr(self) -> Floats:
+        if self.obstacle:
+            return np.full((len(self.units.y_shift), len(self.scale)), np.nan)
+        reach = to_numpy(self.moments.reported_root.norm(dim=1)) / self.count**0.5
+        return np.where(self.undetermined, np.nan, np.outer(self.row_sd, reach) / self.scale)
+
+    def infer(self, terms: list[str], estimate: Floats, robust: Robust, level: float) -> Inference:
+        from scipy.special import fdtrc, stdtr
+
+        if robust not in (None, "HC1", "HC3"):
+            raise InputError(f"Unknown robust errors {robust!r}. Use 'HC1', 'HC3' or None.")
+        slopes = self.rank - self.units.intercept or math.nan
+        with np.errstate(divide="ignore", invalid="ignore"):
+            stderr, explained = self.stderr, (1 / self.unexplained - 1) * self._freedom
+            if robust and not self.obstacle:
+                stderr, explained = self._robust(robust)
+            t = np.where(self.exact[:, None], np.nan, estimate / stderr)
+            f = np.where(self.exact, np.nan, np.maximum(explained, 0) / slopes)
+        margin = t_quantile(level, self._freedom) * stderr
+        p, f_p = 2 * stdtr(self._freedom, -np.abs(t)), fdtrc(slopes, self._freedom, f)
+        return Inference(
+            terms, estimate, stderr, t, p, estimate - margin, estimate + margin, f, f_p
+        )
+
+    def _robust(self, kind: Robust) -> tuple[Floats, Floats]:
+        """Standard errors that allow unequal variances, and Wald's statistic for the slopes."""
+        sandwich, root = self.moments.sandwich(kind == "HC3"), self.moments.reported_root
+        meat = sandwich.meat * (self.count / self._freedom if kind == "HC1" else 1)
+        variance = ((root @ meat) * root).sum(dim=2).clamp(min=0)
+        rests_on_one_row = ((root @ sandwich.lone) * root).sum(dim=1) > 1e-12 * root.square().sum(1)
+        stderr = to_numpy(variance.sqrt().masked_fill(rests_on_one_row, math.nan))
+
+        first = int(self.units.intercept)  # the other whitened coordinates are the slopes'
+        sizes, directions = torch.linalg.eigh(meat[:, first:, first:])
+        wald = ((sandwich.effects[:, None, first:] @ directions)[:, 0].square() / sizes).sum(dim=1)
+        singular = (sizes <= 1e-12 * sizes[:, -1:]).any(dim=1) | rests_on_one_row.any()
+        return (
+            np.where(self.undetermined, np.nan, stderr * self.y_scale / self.scale),
+            to_numpy(wald.masked_fill(singular, math.nan)),
+        )

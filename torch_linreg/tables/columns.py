@@ -1,0 +1,154 @@
+"""Decide what each column holds and how it is written, refusing to guess, and read it that way."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import repeat
+from typing import Literal, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from ..arrays import Floats
+from .dates import read_dates, temporal_days
+from .numbers import plain_numbers, read_numbers, undecorated, without_marks
+from .profile import DATE_KINDS, NUMBER_KINDS, Profile, is_numeric, is_temporal, profile, simplest
+from .table import Batch, ReadOptions, Table, shown
+
+Kind: TypeAlias = Literal["number", "date", "text", "empty"]
+
+STYLES = {"number": ("point", "comma"), "date": ("day-first", "month-first")}
+OPEN_KINDS = {"number": ("point?", "comma?"), "date": ("date?",)}
+OPTIONS = {"number": "--decimal", "date": "--dates"}
+CATEGORICAL_ADVICE = "Correct or empty the cell, or give --categorical if the column holds codes"
+
+
+class Columns:
+    """What a pass over all rows found in each column of a table."""
+
+    def __init__(self, table: Table, options: ReadOptions) -> None:
+        self.table, self.rows = table, 0
+        self.given = {"number": options.decimal, "date": options.dates}
+        self.notices = list(table.notices)
+        self.profiles = {name: Profile() for name in table.columns}
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            for start, cells in table:
+                self.rows += len(cells)
+                found = pool.map(profile, cells.columns, repeat(start))
+                for name, addition in zip(cells.column_names, found, strict=True):
+                    self.profiles[name] = self.profiles[name].merge(addition)
+
+    def kind(self, name: str) -> Kind:
+        found = self.profiles[name]
+        numbers, dates = found.count(NUMBER_KINDS), found.count(DATE_KINDS)
+        # One word such as "unknown" in most rows does not make varied numbers into levels.
+        placeholder = len(found.words) <= 2 and len(found.numbers) >= 10
+        if found.counts["word"] > numbers + dates and not placeholder:
+            return "text"
+        return "date" if dates > numbers else "number" if numbers else "empty"
+
+    def style(
+        self, name: str, kind: str, advice: str = CATEGORICAL_ADVICE, usual: str | None = None
+    ) -> str | None:
+        """How the column writes its numbers or dates, after checking every cell is one.
+
+        The evidence is its own cells, then the user's option, the other columns, and the `usual`
+        style. None means that both styles read it alike.
+        """
+        found, option = self.profiles[name], OPTIONS[kind]
+        self._refuse_strays(name, kind, advice)
+        own = {style: found.first[style] for style in STYLES[kind] if style in found.first}
+        given = self.given[kind]
+        if given:
+            for other in own.keys() - {given}:
+                message = f"{shown(own[other].text)} does not fit {option} {given}. Correct one."
+                raise self.table.error(own[other].row, name, message)
+            return given
+        if len(own) == 2:
+            earlier, later = sorted(own.values())
+            raise self.table.error(
+                later.row,
+                name,
+                f"{shown(later.text)} and the earlier {shown(earlier.text)} are written in "
+                f"different styles, {' and '.join(STYLES[kind])}. Write the column one way.",
+            )
+        unclear = found.earliest(OPEN_KINDS[kind])
+        if own or unclear is None:
+            return next(iter(own), None)
+
+        elsewhere = [style for style in STYLES[kind] if style in self._styles_in_use]
+        ordinary = found.earliest(("comma?", "date?")) is None and "comma" not in elsewhere
+        if ordinary and (elsewhere or not self.table.semicolons):
+            return "point"
+        style = elsewhere[0] if len(elsewhere) == 1 else None if elsewhere else usual
+        if style is None:
+            either = (
+                "a decimal or a thousands separator" if kind == "number" else "day or month first"
+            )
+            raise self.table.error(
+                unclear.row,
+                name,
+                f"{shown(unclear.text)} is ambiguous: it could have {either}, and nothing settles "
+                f"which. Give {' or '.join(f'{option} {style}' for style in STYLES[kind])}.",
+            )
+        like = "other columns" if elsewhere else "the table the model was fitted on"
+        self.notices.append(
+            f"Read {shown(unclear.text)} in {name!r} as {option} {style}, like {like}."
+        )
+        return style
+
+    @cached_property
+    def _styles_in_use(self) -> set[str]:
+        kinds = {name: self.kind(name) for name in self.profiles}
+        return {
+            style
+            for name, found in self.profiles.items()
+            for style in STYLES.get(kinds[name], ())
+            if style in found.first
+        }
+
+    def _refuse_strays(self, name: str, kind: str, advice: str) -> None:
+        found = self.profiles[name]
+        other_kinds = ("word", *(DATE_KINDS if kind == "number" else NUMBER_KINDS))
+        if stray := found.earliest(("infinite", *other_kinds)):
+            count = found.count(("infinite", *other_kinds))
+            more = f" ({count:,} such cells)" if count > 1 else ""
+            what = "finite number" if stray == found.first.get("infinite") else kind
+            message = f"{shown(stray.text)} is not a {what}{more}. {advice}."
+            raise self.table.error(stray.row, name, message)
+        # A bare number may share a currency's unit, but 0.5 beside 50% could be either.
+        units = sorted(cell for sign, cell in found.signs.items() if sign or "%" in found.signs)
+        if len(units) > 1:
+            raise self.table.error(
+                units[1].row,
+                name,
+                f"{shown(units[1].text)} and the earlier {shown(units[0].text)} are in different "
+                "units. Write the whole column in one.",
+            )
+
+
+def read_columns(batch: Batch, styles: Mapping[str, tuple[str, str | None]]) -> dict[str, Floats]:
+    """Each column, given as name → (kind, style), as float64 with NaN where it is missing."""
+
+    def read(name: str) -> Floats:
+        return _read(simplest(batch.cells[name]), *styles[name])
+
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        return dict(zip(styles, pool.map(read, styles), strict=True))
+
+
+def _read(cells: pa.Array, kind: str, style: str | None) -> Floats:
+    if is_temporal(cells):
+        return temporal_days(cells)
+    if is_numeric(cells):
+        return np.asarray(cells.to_numpy(zero_copy_only=False), dtype=np.float64)
+    if kind == "number" and style != "comma":
+        plain = plain_numbers(cells) or plain_numbers(without_marks(cells))
+        if plain is not None:
+            return np.asarray(plain)
+    encoded = without_marks(cells).dictionary_encode(null_encoding="encode")
+    if kind == "date":
+        values = read_dates(encoded.dictionary, style or "day-first")
+    else:
+        values = np.asarray(read_numbers(undecorated(encoded.dictionary), style or "point"))
+    return np.asarray(values[np.asarray(encoded.indices)])

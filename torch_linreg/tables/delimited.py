@@ -1,0 +1,244 @@
+"""Read delimited text with every cell as text, and say on which line it is broken."""
+
+import codecs
+import csv
+import io
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO, NamedTuple
+
+import clevercsv
+import pyarrow as pa
+import pyarrow.compute as pc
+from charset_normalizer import from_bytes
+from pyarrow import csv as arrow_csv
+
+from ..errors import InputError
+from .table import HEAD_ROWS, MAX_FIELD, ReadOptions, find_header, shown
+
+BLOCK = 2**22  # bytes parsed at a time, and so the longest row
+
+
+class Record(NamedTuple):
+    line: int  # where it starts, counting from 1
+    cells: list[str]
+    lines: list[str]
+
+    @property
+    def blank(self) -> bool:
+        return not "".join(self.cells).strip()
+
+
+@dataclass(frozen=True)
+class Text:
+    """Arrow reads the cells. Python's slower reader finds the header, and locates any fault."""
+
+    source: str
+    open: Callable[[], IO[bytes]]
+    encoding: str
+    delimiter: str
+
+    def lines(self) -> Iterator[str]:
+        with io.TextIOWrapper(self.open(), self.encoding, newline="") as stream:
+            try:
+                yield stream.readline(BLOCK).removeprefix("\ufeff")
+                yield from iter(lambda: stream.readline(BLOCK), "")
+            except UnicodeError:
+                raise InputError(
+                    f"{self.source} is not {self.encoding} text. Give its --encoding, or save it "
+                    "as UTF-8."
+                ) from None
+
+    def records(self, skip_lines: int) -> Iterator[Record]:
+        taken: list[str] = []
+
+        def remembered() -> Iterator[str]:
+            for text in islice(self.lines(), skip_lines, None):
+                taken.append(text)
+                yield text
+
+        line = skip_lines + 1
+        try:
+            for cells in csv.reader(remembered(), delimiter=self.delimiter):
+                yield Record(line, cells, taken.copy())
+                line += len(taken)
+                taken.clear()
+        except csv.Error:  # raised for a field over the module's limit, which is above ours
+            raise InputError(f"{self.source}, row {line}: {TOO_LONG}") from None
+
+
+TOO_LONG = (
+    f"a field is over the limit of {MAX_FIELD:,} characters. Look for an unclosed quote, or "
+    "shorten the field."
+)
+
+
+@dataclass(frozen=True)
+class Delimited:
+    text: Text
+    header: list[str]
+    header_lines: int  # down to the end of the header
+    footer_rows: int
+
+    def blocks(self) -> Iterator[pa.Table]:
+        """The cells, under names that are their positions."""
+        names = [str(position) for position in range(len(self.header))]
+        footer, checked = self._footer(), False
+
+        def on_ragged_row(row: arrow_csv.InvalidRow) -> str:
+            blank = not row.text.replace(self.text.delimiter, "").replace('""', "").strip()
+            return "skip" if blank or row.text in footer else "error"
+
+        try:
+            reader = arrow_csv.open_csv(
+                self.text.open(),
+                arrow_csv.ReadOptions(
+                    column_names=names,
+                    skip_rows=self.header_lines,
+                    encoding=self.text.encoding,
+                    block_size=BLOCK,
+                    use_threads=False,
+                ),
+                arrow_csv.ParseOptions(
+                    delimiter=self.text.delimiter,
+                    newlines_in_values=True,
+                    ignore_empty_lines=len(names) > 1,
+                    invalid_row_handler=on_ragged_row,
+                ),
+                arrow_csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.string()),
+                    null_values=[""],
+                    strings_can_be_null=True,
+                    quoted_strings_can_be_null=False,
+                ),
+            )
+            for block in reader:
+                if not checked and any(map(_may_hide_a_fault, block.columns)):
+                    self._check()
+                    checked = True
+                yield pa.Table.from_batches([block])
+        except (pa.ArrowInvalid, UnicodeError) as error:
+            self._check()
+            raise InputError(
+                f"{self.text.source} cannot be read ({error}). Save it again as CSV in UTF-8."
+            ) from None
+
+    def place(self, index: int) -> str:
+        width = len(self.header)
+        rows = (r for r in self._body() if len(r.cells) == width or (width == 1 and not r.cells))
+        return f"{self.text.source}, row {next(islice(rows, index, None)).line}"
+
+    def ragged_footer_rows(self) -> int:
+        return len(self._footer())
+
+    def _body(self) -> Iterator[Record]:
+        return self.text.records(self.header_lines)
+
+    def _footer(self) -> list[str]:
+        """The text of those rows to skip at the foot that Arrow would refuse."""
+        if not self.footer_rows:
+            return []
+        last = deque((record for record in self._body() if not record.blank), self.footer_rows)
+        return ["".join(r.lines).rstrip("\r\n") for r in last if len(r.cells) != len(self.header)]
+
+    def _check(self) -> None:
+        """Raise an error for the first broken row, if there is one."""
+        footer = self._footer()
+        for record in self._body():
+            if not record.blank and "".join(record.lines).rstrip("\r\n") not in footer:
+                self._check_row(record)
+
+    def _check_row(self, record: Record) -> None:
+        def fault(position: int, message: str) -> InputError:
+            column = repr(self.header[position]) if position < len(self.header) else position + 1
+            return InputError(f"{self.text.source}, row {record.line}, column {column}: {message}")
+
+        width, found = len(self.header), len(record.cells)
+        for position, cell in enumerate(record.cells):
+            if re.search("[\r\n]", cell) and self._swallows_rows(record):
+                raise fault(
+                    position,
+                    f"an unclosed quote before {shown(cell)} swallows the rows after it. "
+                    "Close the quote or remove it.",
+                )
+            if len(cell) > MAX_FIELD:
+                raise fault(position, TOO_LONG)
+        if found != width:
+            advice = (
+                f"Put quotes around a value that contains {self.text.delimiter!r}, or check the "
+                "header and the --delimiter"
+                if found > width
+                else "Complete the row, or give --skip-footer if it is a note below the table"
+            )
+            raise fault(
+                min(found, width),
+                f"too {'many' if found > width else 'few'} fields: {found}, where the header has "
+                f"{width}. {advice}.",
+            )
+
+    def _swallows_rows(self, record: Record) -> bool:
+        """A quoted line break is a fault if the quotes are malformed or each line is a full row."""
+        try:
+            list(csv.reader(record.lines, delimiter=self.text.delimiter, strict=True))
+        except csv.Error:
+            return True
+        separators = len(self.header) - 1
+        whole_rows = all(line.count(self.text.delimiter) == separators for line in record.lines)
+        return whole_rows and separators * len(record.lines) > 2
+
+
+def _may_hide_a_fault(column: pa.Array) -> bool:
+    """Arrow lets an unclosed quote run on without a word. Its trace is a line break in a cell."""
+    data = column.buffers()[2]
+    text = data.to_pybytes() if data else b""
+    longest = pc.max(pc.binary_length(column)).as_py() or 0
+    return b"\n" in text or b"\r" in text or longest > MAX_FIELD
+
+
+def open_delimited(
+    source: str, open_bytes: Callable[[], IO[bytes]], sample: bytes, options: ReadOptions
+) -> Delimited:
+    """Work out the encoding, the delimiter and the header."""
+    encoding = _encoding(source, sample, options.encoding)
+    skip = options.skip_rows or 0
+    lines = list(islice(Text(source, open_bytes, encoding, ",").lines(), skip, skip + HEAD_ROWS))
+    declared = re.fullmatch(r'"?sep=(.)"?[,;]*\s*', lines[0], re.IGNORECASE) if lines else None
+    delimiter = options.delimiter or (declared[1] if declared else _delimiter(lines))
+    delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(delimiter, delimiter)
+    if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n':
+        raise InputError(f"--delimiter is {delimiter!r}. Give one character, or tab or space.")
+
+    text = Text(source, open_bytes, encoding, delimiter)
+    head = [r for r in islice(text.records(skip + bool(declared)), HEAD_ROWS) if not r.blank]
+    first = find_header([record.cells for record in head]) if options.skip_rows is None else 0
+    if len(head) < first + 2:
+        raise InputError(f"{source} is empty: it needs a header and at least one row of data.")
+    header, below = head[first], [record.cells for record in head[first + 1 :]]
+    # Some programs end each row of data with a separator, but not the header.
+    names = header.cells + [""] * all(row[len(header.cells) :] == [""] for row in below)
+    return Delimited(text, names, header.line + len(header.lines) - 1, options.skip_footer or 0)
+
+
+def _encoding(source: str, sample: bytes, given: str | None) -> str:
+    if given:
+        try:
+            return codecs.lookup(given).name
+        except LookupError:
+            raise InputError(f"Unknown --encoding {given!r}. Try utf-8 or cp1252.") from None
+    # Left to choose among all encodings, it turns Süd into S³d. Numbers look like noise to it.
+    match = from_bytes(sample, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100).best()
+    if match is None:
+        raise InputError(
+            f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Give its --encoding, or save "
+            "it as CSV, Parquet or an Excel workbook."
+        )
+    return codecs.lookup(match.encoding).name
+
+
+def _delimiter(lines: list[str]) -> str:
+    sample = "".join(lines)[:30_000].replace("\0", "")
+    dialect = clevercsv.Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
+    return (dialect.delimiter if dialect else None) or ","

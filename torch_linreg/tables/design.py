@@ -1,0 +1,57 @@
+"""A table as X and y: read, typed, selected and encoded."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..arrays import Floats
+from .columns import Columns
+from .encoding import learn
+from .features import Numeric, encode
+from .reading import Data, read_table
+from .selection import Recipe, Sample, Selection, refuse_too_wide
+from .table import ReadOptions
+
+
+class Block(NamedTuple):
+    X: Floats
+    y: Floats
+    weights: Floats
+
+
+class Design:
+    def __init__(self, data: Data, recipe: Recipe, options: ReadOptions) -> None:
+        table = read_table(data, options)
+        table.find(recipe.target)
+        self.path = data if isinstance(data, str | os.PathLike) else None
+        if not recipe.features and not recipe.drop:  # known without looking at a single cell
+            refuse_too_wide(len(table.columns) - 1, table.source, "Choose some with --features")
+        self.recipe, self.selection = recipe, Selection(Columns(table, options), recipe)
+        self.splits = list(self.selection.splits())
+        self.features, self.tally = learn(self.selection, self.splits)
+        self.terms = [term for feature in self.features for term in feature.terms]
+        self.notices = self.selection.columns.notices
+
+    @property
+    def precision(self) -> torch.Tensor:
+        """For each term, the relative rounding error of the column it comes from."""
+        profiles = self.selection.columns.profiles
+        each = [
+            profiles[feature.name].precision if isinstance(feature, Numeric) else 0.0
+            for feature in self.features
+            for _ in feature.terms
+        ]
+        return torch.tensor(each, dtype=torch.float64)
+
+    def blocks(self, held_out: bool = False) -> Iterator[Block]:
+        for split in self.splits:
+            sample: Sample = split.held_out if held_out else split.training
+            X = encode(self.features, sample.numbers, sample.labels, len(sample.y))
+            yield Block(X, sample.y, sample.weights)
+
+    def arrays(self) -> Block:
+        """All the training rows."""
+        return Block(*map(np.concatenate, zip(*self.blocks(), strict=True)))

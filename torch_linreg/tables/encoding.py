@@ -1,0 +1,163 @@
+"""Learn the encoding from the training rows: levels, their shares, and means to fill gaps with."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..arrays import Floats
+from ..errors import InputError, listed
+from .features import MISSING, Categorical, Feature, Numeric, level_key, level_order
+from .selection import Selection, Split, refuse_too_wide
+from .table import shown, tidy
+
+MAX_LEVELS = 2000
+MAX_SPELLINGS = 100_000  # counted per column; text that has more is taken to be unique per row
+
+
+@dataclass
+class Tally:
+    """Sums over the training rows, and a count of the rest."""
+
+    used: int = 0
+    held_out: int = 0
+    dropped: int = 0
+    weightless: int = 0
+    weight: float = 0.0
+    target_sum: float = 0.0  # Σ v y
+    missing: Counter[str] = field(default_factory=Counter)  # among the dropped rows
+    filled: Counter[str] = field(default_factory=Counter)  # among the training rows
+    powers: dict[str, Floats] = field(default_factory=dict)  # Σ v xⁿ, for n from 0
+    values: dict[str, set[float]] = field(default_factory=dict)  # up to three distinct ones
+    spellings: dict[str, dict[str, tuple[int, float]]] = field(default_factory=dict)  # rows, weight
+
+    def add(self, split: Split, selection: Selection) -> None:
+        sample, recipe = split.training, selection.recipe
+        self.used += len(sample.y)
+        self.held_out += len(split.held_out.y)
+        self.dropped += split.dropped
+        self.weightless += split.weightless
+        self.weight += float(sample.weights.sum())
+        self.target_sum += float((sample.weights * sample.y).sum())
+        self.missing += split.missing
+        if recipe.missing == "fill" or recipe.degree > 1:
+            for name, column in sample.numbers.items():
+                known = ~np.isnan(column)
+                values, weights = column[known], sample.weights[known]
+                self.filled[name] += len(column) - len(values)
+                with np.errstate(over="ignore", invalid="ignore"):
+                    sums = np.array([weights @ values**n for n in range(recipe.degree + 1)])
+                self.powers[name] = self.powers.get(name, 0) + sums
+                if len(self.values.setdefault(name, set())) < 3:
+                    self.values[name] |= set(np.unique(values)[:3].tolist())
+        for name, (spellings, indices) in sample.labels.items():
+            seen = self.spellings.setdefault(name, {})
+            if len(seen) <= MAX_SPELLINGS:
+                rows, totals = np.bincount(indices), np.bincount(indices, sample.weights)
+                for at in np.flatnonzero(rows)[: MAX_SPELLINGS + 1].tolist():
+                    before = seen.get(spellings[at], (0, 0.0))
+                    seen[spellings[at]] = before[0] + int(rows[at]), before[1] + float(totals[at])
+
+
+def learn(selection: Selection, splits: Iterable[Split]) -> tuple[list[Feature], Tally]:
+    tally, recipe, source = Tally(), selection.recipe, selection.columns.table.source
+    for split in splits:
+        tally.add(split, selection)
+    _require_rows(tally, selection)
+
+    features: list[Feature] = []
+    for name in selection.features:
+        if name in selection.text:
+            reference = recipe.intercept or any(isinstance(f, Categorical) for f in features)
+            feature: Feature | None = _categorical(name, tally, selection, reference)
+        else:
+            feature = _numeric(name, tally, selection)
+        features += [feature] if feature else []
+
+    terms = [term for feature in features for term in feature.terms]
+    widest = sorted(features, key=lambda feature: -len(feature.terms))[:3]
+    largest = listed([f"{feature.name!r} ({len(feature.terms):,})" for feature in widest])
+    refuse_too_wide(len(terms), source, f"Use --drop or --features; the widest are {largest}")
+    if not terms:
+        raise InputError(
+            f"{source} has no usable column besides the target. "
+            + " ".join(
+                [*selection.columns.notices, "Add a feature, or check --features and --drop."]
+            )
+        )
+    for term, count in Counter(terms).most_common(1):
+        if count > 1:
+            raise InputError(f"{source}: two terms would be named {term!r}. Rename that column.")
+    return features, tally
+
+
+def _require_rows(tally: Tally, selection: Selection) -> None:
+    recipe, columns = selection.recipe, selection.columns
+    lost, present = tally.dropped - tally.weightless, columns.rows - tally.weightless
+    if lost and (lost == present or (lost > present / 2 and recipe.missing is None)):
+        counts = listed([f"{name!r} ({count:,})" for name, count in tally.missing.most_common()])
+        raise InputError(
+            f"{columns.table.source}: {lost:,} of {present:,} rows would be dropped for missing "
+            f"values, in {counts}. Give --missing fill to fill features with their means, "
+            "--drop those columns, or --missing drop to accept the loss."
+        )
+    if not present:
+        raise InputError(f"All weights in {selection.weights!r} are zero. Make some positive.")
+    if not tally.used or (recipe.holdout and not tally.held_out):
+        raise InputError(
+            f"--holdout {recipe.holdout:g} leaves {tally.used:,} rows to fit and "
+            f"{tally.held_out:,} to test on. Choose a share that leaves some for both."
+        )
+
+
+def _numeric(name: str, tally: Tally, selection: Selection) -> Numeric | None:
+    kind, style = selection.styles[name]
+    # The powers of a column with two values, such as a flag, would only repeat it.
+    degree = selection.recipe.degree if len(tally.values.get(name, ())) > 2 else 1
+    sums, notices = tally.powers.get(name, np.ones(1))[: degree + 1], selection.columns.notices
+    if not (np.abs(sums) < 1e300).all():
+        raise InputError(f"Powers of {name!r} overflow. Lower --degree, or use larger units.")
+    if not sums[0]:
+        notices.append(f"Left out {name!r}: it has no values in the rows used.")
+        return None
+    if kind == "date":
+        notices.append(f"{name!r} holds dates, and counts as days since 1970-01-01.")
+    fill = (sums[1:] / sums[0]).tolist() if selection.recipe.missing == "fill" else None
+    return Numeric(name, kind, style, degree, fill, indicator=tally.filled[name] > 0)
+
+
+def _categorical(
+    name: str, tally: Tally, selection: Selection, reference: bool
+) -> Categorical | None:
+    notices, spellings = selection.columns.notices, tally.spellings[name]
+    rows, weight = defaultdict[str, Counter[str]](Counter), defaultdict[str, float](float)
+    for spelling, (count, total) in spellings.items():
+        key = level_key(spelling)
+        rows[key][tidy(spelling) or MISSING] += count
+        weight[key] += total
+
+    filled, distinct = (
+        tally.used - rows.get(MISSING, Counter()).total(),
+        len(rows.keys() - {MISSING}),
+    )
+    unique = (distinct > 20 and distinct > filled / 2) or 2 < distinct == tally.used
+    if (unique or len(spellings) > MAX_SPELLINGS) and name not in selection.named + selection.codes:
+        example = min(rows[min(rows.keys() - {MISSING})])
+        notices.append(
+            f"Left out {name!r}: its text is nearly unique per row, like {shown(example)}. "
+            "If it holds numbers, remove any units; if it holds levels, give it to --categorical."
+        )
+        return None
+    if len(rows) > MAX_LEVELS:
+        raise InputError(
+            f"{selection.columns.table.source}, column {name!r}: {len(rows):,} levels"
+            f"{' or more' * (len(spellings) > MAX_SPELLINGS)}, and the limit is {MAX_LEVELS:,}. "
+            "Group the rare ones, or leave it out with --drop."
+        )
+    if len(rows) == 1 and reference:
+        notices.append(f"Left out {name!r}: it is the same in every row used.")
+        return None
+    keys, total = sorted(rows, key=level_order), sum(weight.values())
+    levels = [min(rows[key].items(), key=lambda item: (-item[1], item[0]))[0] for key in keys]
+    return Categorical(name, levels, [weight[key] / total for key in keys], reference)

@@ -1,0 +1,116 @@
+"""How one column of a table becomes columns of X."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ..arrays import Floats
+from .profile import simplest
+from .table import fold
+
+MISSING = "(missing)"
+
+
+class Labels(NamedTuple):
+    """A text column: its distinct spellings, and which one each row has."""
+
+    spellings: list[str]
+    indices: NDArray[np.int32]
+
+
+def read_labels(column: pa.ChunkedArray) -> Labels:
+    cells = simplest(column)
+    if pa.types.is_floating(cells.type):
+        cells = pc.if_else(pc.is_nan(cells), None, cells)
+    encoded = pc.cast(cells, pa.string()).fill_null("").dictionary_encode()
+    return Labels(encoded.dictionary.to_pylist(), np.asarray(encoded.indices))
+
+
+def level_key(spelling: str) -> str:
+    """What a level is matched by. The codes 020, 20 and 20.0 are one level, as in a spreadsheet."""
+    key = fold(spelling) or MISSING
+    whole = re.fullmatch(r"(-?)0*(\d+)(\.0+)?", key)
+    return whole[1] + whole[2] if whole else key
+
+
+def level_order(key: str) -> tuple[int, float, str]:
+    """Numbers by value, then words, then the missing level."""
+    if re.fullmatch(r"-?\d+(\.\d+)?", key):
+        return 0, float(key), key
+    return 1 + (key == MISSING), 0.0, key
+
+
+@dataclass(frozen=True)
+class Numeric:
+    name: str
+    kind: str  # "number" or "date"
+    style: str | None  # how the fitted table wrote it, if that showed
+    degree: int
+    fill: list[float] | None  # for each power, the mean that stands in for a missing value
+    indicator: bool  # whether a last term marks the missing values
+
+    @property
+    def terms(self) -> list[str]:
+        powers = [f"{self.name}^{power}" for power in range(2, self.degree + 1)]
+        return [self.name, *powers] + [f"{self.name}={MISSING}"] * self.indicator
+
+    def encode(self, values: Floats, out: Floats) -> None:
+        out[:, 0] = values
+        with np.errstate(over="ignore"):
+            for power in range(2, self.degree + 1):
+                out[:, power - 1] = values**power
+        if self.fill is not None:
+            missing = np.isnan(values)
+            out[missing, : self.degree] = self.fill
+            out[:, self.degree :] = missing[:, None]
+
+
+@dataclass(frozen=True)
+class Categorical:
+    name: str
+    levels: list[str]  # in sorted order, as most often spelled
+    shares: list[float]  # of the fitted rows
+    reference: bool  # whether the first level goes without a term
+
+    @property
+    def terms(self) -> list[str]:
+        return [f"{self.name}={level}" for level in self.levels[self.reference :]]
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {level_key(level): position for position, level in enumerate(self.levels)}
+
+    def positions(self, labels: Labels) -> NDArray[np.int64]:
+        """Each row's level; -1 for one that the fit never saw."""
+        known = [self._positions.get(level_key(spelling), -1) for spelling in labels.spellings]
+        return np.array(known, dtype=np.int64)[labels.indices]
+
+    def encode(self, labels: Labels, out: Floats) -> None:
+        """An unseen level is a blend of the known ones, and so gets the mean of their effects."""
+        positions = self.positions(labels)
+        marked = np.flatnonzero(positions >= self.reference)
+        out[marked, positions[marked] - self.reference] = 1
+        out[positions < 0] = self.shares[self.reference :]
+
+
+Feature: TypeAlias = Numeric | Categorical
+
+
+def encode(
+    features: list[Feature], numbers: dict[str, Floats], labels: dict[str, Labels], rows: int
+) -> Floats:
+    """X for one batch. A row with a missing number, and nothing to fill it with, holds NaN."""
+    widths = [len(feature.terms) for feature in features]
+    X = np.zeros((rows, sum(widths)), order="F")
+    for feature, end, width in zip(features, np.cumsum(widths), widths, strict=True):
+        if isinstance(feature, Numeric):
+            feature.encode(numbers[feature.name], X[:, end - width : end])
+        else:
+            feature.encode(labels[feature.name], X[:, end - width : end])
+    return X

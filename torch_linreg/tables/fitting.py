@@ -1,0 +1,151 @@
+"""`fit_table`: from a path or a DataFrame to a model, by the target's name."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from ..arrays import Floats
+from ..batches import Progress
+from ..devices import Device
+from ..errors import InputError, listed
+from ..files import PathLike, require_writable
+from ..fitting import MAX_STEPS, fit_rows, to_rows
+from ..prediction import Line
+from ..result import Fit
+from ..summary import Summary
+from .design import Design
+from .model import Predictions, TableModel
+from .reading import Data
+from .selection import Recipe
+from .table import ReadOptions
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Root mean squared errors on rows that took no part in the fit."""
+
+    rows: int
+    rmse: float
+    baseline_rmse: float  # of predicting the training rows' mean
+
+
+@dataclass(frozen=True, repr=False)
+class TableFit:
+    model: TableModel
+    fit: Fit  # the statistics, with the terms as its columns
+    rows_used: int
+    rows_dropped: int
+    missing: dict[str, int]  # how many of the dropped rows lack each column
+    holdout: Holdout | None
+    notices: list[str]
+    path: PathLike | None  # where the table was read from
+
+    def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
+        return self.model.predict(data, interval, **reading)
+
+    def save(self, path: PathLike) -> None:
+        require_writable(path, [self.path] if self.path else [])
+        self.model.save(path)
+
+    def summary(self) -> Summary:
+        summary = self.fit.summary()
+        return replace(summary, notes=[*self.notices, *summary.notes])
+
+    def __repr__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def fit_table(
+    data: Data,
+    target: str,
+    *,
+    l2: float = 0.0,
+    device: Device = "auto",
+    max_steps: int = MAX_STEPS,
+    allow_unconverged: bool = False,
+    progress: Progress | None = None,
+    **options: Any,
+) -> TableFit:
+    """Fit `target` to the other columns of a file or DataFrame.
+
+    `options` are the fields of Recipe and ReadOptions, named like the command's options. `l2`
+    penalises standardised columns, so that the result does not depend on their units.
+
+    >>> result = fit_table({"x": [1, 2, 3, 4], "kind": list("abab"), "y": [2, 5, 6, 9]}, "y")
+    >>> {term: round(value, 9) for term, value in result.model.coefficients.items()}
+    {'x': 2.0, 'kind=b': 1.0}
+    """
+    reading = {f.name: options.pop(f.name) for f in fields(ReadOptions) if f.name in options}
+    design = Design(data, Recipe(target, **options), ReadOptions(**reading))
+    return fit_design(design, l2, device, max_steps, allow_unconverged, progress)
+
+
+def fit_design(
+    design: Design,
+    l2: float,
+    device: Device,
+    max_steps: int,
+    allow_unconverged: bool,
+    progress: Progress | None,
+) -> TableFit:
+    if not 0 <= l2 < np.inf:
+        raise InputError(f"--l2 is {l2}. Use zero or a positive number.")
+    selection, tally = design.selection, design.tally
+    X, y, weights = design.arrays()
+    rows = to_rows(X, y, weights if selection.weights else None, device, progress)
+    rows = replace(rows, names=design.terms, precision=design.precision)
+    penalty = l2 and l2 * _variance(X, weights)
+    fit = fit_rows(rows, design.recipe.intercept, penalty, max_steps, allow_unconverged)
+
+    statistics = fit.statistics
+    model = TableModel(
+        target=selection.target,
+        features=design.features,
+        intercept=fit.intercept,
+        line=fit.line,
+        uncertainty=statistics.uncertainty,
+        obstacle=statistics.obstacle,
+        weights=selection.weights,
+    )
+    return TableFit(
+        model=model,
+        fit=fit,
+        rows_used=tally.used,
+        rows_dropped=tally.dropped,
+        missing=dict(tally.missing),
+        holdout=holdout_error(design, fit.line),
+        notices=design.notices + _row_notices(design),
+        path=design.path,
+    )
+
+
+def _variance(X: Floats, weights: Floats) -> Floats:
+    shifted = X - X[0]  # so that a constant column has a variance of exactly 0
+    deviation = shifted - np.average(shifted, axis=0, weights=weights)
+    return np.asarray(np.average(deviation**2, axis=0, weights=weights))
+
+
+def holdout_error(design: Design, line: Line) -> Holdout | None:
+    if not design.tally.held_out:
+        return None
+    mean, squares, total = design.tally.target_sum / design.tally.weight, np.zeros(2), 0.0
+    for X, y, weights in design.blocks(held_out=True):
+        squares += weights @ (line.predict(X)[:, 0] - y) ** 2, weights @ (mean - y) ** 2
+        total += weights.sum()
+    rmse, baseline = np.sqrt(squares / total).tolist()
+    return Holdout(design.tally.held_out, rmse, baseline)
+
+
+def _row_notices(design: Design) -> list[str]:
+    tally, notices = design.tally, []
+    reasons = [f"{count:,} missing {name!r}" for name, count in tally.missing.most_common()]
+    reasons += [f"{tally.weightless:,} of weight zero"] * bool(tally.weightless)
+    if reasons:
+        notices.append(f"Rows dropped: {tally.dropped:,} ({listed(reasons)}).")
+    if filled := [f"{count:,} in {name!r}" for name, count in (+tally.filled).most_common()]:
+        notices.append(f"Missing values filled with the column's mean: {listed(filled)}.")
+    return notices

@@ -1,0 +1,128 @@
+"""A fitted encoding and line: all that is needed to predict from a table."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays import Floats
+from ..errors import InputError, listed
+from ..prediction import Line, Uncertainty, require_level
+from .columns import Columns, read_columns
+from .features import Categorical, Feature, Numeric, encode, read_labels
+from .reading import Data, read_table
+from .table import Batch, ReadOptions, Table, shown
+
+
+class Predictions(NamedTuple):
+    """One entry per input row, NaN where there is no number. Bounds come with an interval."""
+
+    prediction: Floats
+    lower: Floats | None
+    upper: Floats | None
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class TableModel:
+    target: str
+    features: list[Feature]
+    intercept: float
+    line: Line
+    uncertainty: Uncertainty | None = field(repr=False)
+    obstacle: str | None  # why there is no uncertainty
+    weights: str | None  # the name of the weight column
+
+    @property
+    def coefficients(self) -> dict[str, float]:
+        terms = [term for feature in self.features for term in feature.terms]
+        return dict(zip(terms, self.line.coef[0].tolist(), strict=True))
+
+    def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
+        """Predict each row of a path or DataFrame. `reading` takes the fields of ReadOptions."""
+        options = ReadOptions(**reading)
+        run = Predictor(self, read_table(data, options, keep_gaps=True), options, interval)
+        prediction, *bounds = np.concatenate([values for _, values in run]).T
+        lower, upper = bounds or (None, None)
+        return Predictions(prediction, lower, upper, run.notices)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        from .saving import save
+
+        save(self, path)
+
+
+class Predictor:
+    """Yields each batch with its predictions, (n, 1), or (n, 3) with bounds."""
+
+    def __init__(
+        self, model: TableModel, table: Table, options: ReadOptions, interval: float | None
+    ) -> None:
+        if interval is not None:
+            require_level(interval)
+            if model.uncertainty is None:
+                raise InputError(f"This model has no intervals: {model.obstacle}. Drop --interval.")
+        self.model, self.table, self.interval = model, table, interval
+        self.names = {feature.name: table.find(feature.name) for feature in model.features}
+        self.columns = columns = Columns(table, options)
+        wanted = {f.name: (f.kind, f.style) for f in model.features if isinstance(f, Numeric)}
+        self.weights = model.weights if interval and table.has(model.weights or "") else None
+        if self.weights:
+            self.names[self.weights] = table.find(self.weights)
+            wanted.setdefault(self.weights, ("number", None))
+        advice = "Correct or empty the cell"
+        self.styles = {
+            name: (kind, columns.style(self.names[name], kind, advice, usual))
+            for name, (kind, usual) in wanted.items()
+        }
+        self.unseen: dict[str, dict[str, None]] = {}
+        self.empty = self.unbounded = 0
+
+    def __iter__(self) -> Iterator[tuple[Batch, Floats]]:
+        size = max(2**22 // len(self.model.line.centre), 256)
+        for start, cells in self.table:
+            for offset in range(0, len(cells), size):
+                batch = Batch(start + offset, cells.slice(offset, size))
+                yield batch, self._predict(batch)
+
+    def _predict(self, batch: Batch) -> Floats:
+        model = self.model
+        cells = batch.cells.select(list(self.names.values())).rename_columns(list(self.names))
+        numbers, labels = read_columns(Batch(batch.start, cells), self.styles), {}
+        for feature in model.features:
+            if isinstance(feature, Categorical):
+                labels[feature.name] = found = read_labels(cells[feature.name])
+                for at in np.unique(found.indices[feature.positions(found) < 0])[:20]:
+                    self.unseen.setdefault(feature.name, {})[shown(found.spellings[at])] = None
+        X = encode(model.features, numbers, labels, len(cells))
+        X[~np.isfinite(X).all(axis=1)] = np.nan
+        prediction = model.line.predict(X)
+        self.empty += int(np.isnan(prediction).sum())
+        if self.interval is None or model.uncertainty is None:
+            return prediction
+        weights = numbers[self.weights] if self.weights else None
+        margin = model.uncertainty.half_width(X - model.line.centre, self.interval, weights)
+        self.unbounded += int((np.isnan(margin) & ~np.isnan(prediction)).sum())
+        return np.hstack([prediction, prediction - margin, prediction + margin])
+
+    @property
+    def notices(self) -> list[str]:
+        notices = self.columns.notices + [
+            f"{name!r} has levels unseen in the fit, which get the mean of the known levels' "
+            f"effects: {listed(list(levels), 5)}."
+            for name, levels in self.unseen.items()
+        ]
+        if self.empty:
+            notices.append(f"Rows with a missing number, and so no prediction: {self.empty:,}.")
+        if self.unbounded:
+            notices.append(
+                f"Rows with no interval: {self.unbounded:,}. They have no positive weight, or "
+                "break a dependency that held between columns in the fit."
+            )
+        if self.interval and self.model.weights and not self.weights:
+            notices.append(
+                f"Without {self.model.weights!r}, intervals are for rows of mean weight."
+            )
+        return notices

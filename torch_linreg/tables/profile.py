@@ -1,0 +1,162 @@
+"""Count the kinds of cell in a column, so that it is typed from all its rows."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from .dates import read_dates
+from .numbers import plain_numbers, read_numbers, signs, undecorated, without_marks
+
+# "number" and "date" read the same either way. Those with "?" have two different readings.
+NUMBER_KINDS = ("number", "point", "comma", "point?", "comma?", "infinite")
+DATE_KINDS = ("date", "day-first", "month-first", "date?")
+MAX_EXAMPLES = 16
+
+
+class Cell(NamedTuple):
+    row: int
+    text: str
+
+
+@dataclass
+class Profile:
+    counts: Counter[str] = field(default_factory=Counter)
+    first: dict[str, Cell] = field(default_factory=dict)  # of each kind
+    signs: dict[str, Cell] = field(default_factory=dict)  # the first with each currency, % or ""
+    words: set[str] = field(default_factory=set)  # a few distinct ones
+    numbers: set[float] = field(default_factory=set)  # likewise
+    precision: float = 2.0**-52
+
+    def merge(self, later: "Profile") -> "Profile":
+        return Profile(
+            self.counts + later.counts,
+            later.first | self.first,
+            later.signs | self.signs,
+            set(sorted(self.words | later.words)[:MAX_EXAMPLES]),
+            set(sorted(self.numbers | later.numbers)[:MAX_EXAMPLES]),
+            max(self.precision, later.precision),
+        )
+
+    def count(self, kinds: tuple[str, ...]) -> int:
+        return sum(self.counts[kind] for kind in kinds)
+
+    def earliest(self, kinds: tuple[str, ...]) -> Cell | None:
+        return min((self.first[kind] for kind in kinds if kind in self.first), default=None)
+
+    def add(self, kind: str, where: NDArray[np.bool_], cells: pa.Array, start: int) -> None:
+        if where.any():
+            row = int(where.argmax())
+            self.counts[kind] += int(where.sum())
+            self.first[kind] = Cell(start + row, str(cells[row].as_py()))
+
+
+def simplest(column: pa.ChunkedArray) -> pa.Array:
+    """The column in one piece, as numbers, times or text."""
+    values, kind = column.combine_chunks(), column.type
+    if pa.types.is_dictionary(kind):
+        return simplest(pa.chunked_array([values.dictionary_decode()]))
+    if pa.types.is_decimal(kind):
+        return pc.cast(pc.cast(values, pa.string()), pa.float64())
+    if is_numeric(values) or is_temporal(values):
+        return values
+    try:
+        return pc.cast(values, pa.string())
+    except pa.ArrowException:  # lists, structs and bytes
+        return pa.array([None if v is None else str(v) for v in values.to_pylist()], pa.string())
+
+
+def is_numeric(values: pa.Array) -> bool:
+    return bool(pa.types.is_integer(values.type) or pa.types.is_floating(values.type))
+
+
+def is_temporal(values: pa.Array) -> bool:
+    return bool(pa.types.is_temporal(values.type) and not pa.types.is_time(values.type))
+
+
+def profile(column: pa.ChunkedArray, start: int) -> Profile:
+    cells, result = simplest(column), Profile()
+    if is_temporal(cells):
+        result.add("date", _mask(cells.is_valid()), cells, start)
+    elif is_numeric(cells):
+        _add_plain(result, cells, cells, start)
+        if pa.types.is_floating(cells.type):
+            result.precision = float(np.finfo(cells.type.to_pandas_dtype()).eps)
+    elif (values := plain_numbers(cells) or plain_numbers(without_marks(cells))) is not None:
+        _add_plain(result, values, cells, start)
+        _note_points(result, cells, start)
+    else:
+        _add_written(result, cells, start)
+    return result
+
+
+def _add_plain(result: Profile, numbers: pa.Array, cells: pa.Array, start: int) -> None:
+    values = numbers.to_numpy(zero_copy_only=False)
+    finite = np.isfinite(values)
+    result.add("number", finite, cells, start)
+    result.add("infinite", np.isinf(values), cells, start)
+    for row in np.flatnonzero(finite & (values != 0))[:1]:
+        result.signs[""] = Cell(start + int(row), str(cells[row].as_py()))
+    result.numbers = set(np.unique(values[finite][:1024])[:MAX_EXAMPLES].tolist())
+
+
+def _note_points(result: Profile, cells: pa.Array, start: int) -> None:
+    """Note one cell that shows the point to be decimal; failing that, one that leaves it open."""
+    for part in (cells[:64], cells):
+        dotted = np.flatnonzero(_mask(pc.match_substring(part, ".")))
+        text = without_marks(part.take(dotted))
+        like_thousands = pc.match_substring_regex(text, r"^[-+]?[1-9]\d{0,2}\.\d{3}$")
+        for kind, where in (("point", pc.invert(like_thousands)), ("point?", like_thousands)):
+            for row in dotted[_mask(where)][:1]:
+                result.first[kind] = Cell(start + int(row), part[row].as_py())
+        if "point" in result.first:
+            return
+
+
+def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
+    """The slow way, taken once for each distinct text."""
+    encoded = without_marks(cells).dictionary_encode(null_encoding="encode")
+    text, indices = encoded.dictionary, np.asarray(encoded.indices)
+    bare, sign = undecorated(text), signs(text).fill_null("")
+    point, comma = (np.asarray(read_numbers(bare, decimal)) for decimal in ("point", "comma"))
+    by_point, by_comma = ~np.isnan(point), ~np.isnan(comma)
+    number = by_point | by_comma
+    day_first, month_first = np.full((2, len(text)), np.nan)
+    day_first[~number] = read_dates(text.filter(~number), "day-first")
+    month_first[~number] = read_dates(text.filter(~number), "month-first")
+    by_day, by_month = ~np.isnan(day_first), ~np.isnan(month_first)
+    has_comma = _mask(pc.match_substring(bare, ","))
+    in_dollars = _mask(pc.match_substring_regex(text, r"^[-+(]?[$£]"))  # $1,234 has no decimals
+
+    tests = {
+        "missing": _mask(text.is_null()),
+        "infinite": np.isinf(point)
+        | _mask(pc.match_substring_regex(text, "(?i)^[-+]?inf(inity)?$")),
+        "number": point == comma,
+        "point": by_point & (~by_comma | (has_comma & in_dollars)),
+        "comma": by_comma & ~by_point,
+        "comma?": number & has_comma,
+        "point?": number,
+        "date": day_first == month_first,
+        "date?": by_day & by_month,
+        "day-first": by_day,
+        "month-first": by_month,
+        "word": ~number,
+    }
+    kinds = np.argmax(list(tests.values()), axis=0)  # the first test that each text passes
+    for index, kind in enumerate(tests):
+        if kind != "missing":
+            result.add(kind, (kinds == index)[indices], cells, start)
+    for symbol in sign.filter(number & (point != 0)).unique().to_pylist():
+        row = int((number & (point != 0) & _mask(pc.equal(sign, symbol)))[indices].argmax())
+        result.signs[symbol] = Cell(start + row, cells[row].as_py())
+    result.words = set(text.filter(kinds == len(tests) - 1)[:MAX_EXAMPLES].to_pylist())
+    result.numbers = set(np.where(by_point, point, comma)[number][:MAX_EXAMPLES].tolist())
+
+
+def _mask(flags: pa.Array) -> NDArray[np.bool_]:
+    return np.asarray(flags.fill_null(False))

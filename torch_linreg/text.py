@@ -1,0 +1,50 @@
+"""Tables of text for a terminal or a page, in which the user's words stay words."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+NO_NUMBER = "–"
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Rows of text under a header. The first column is names, the others numbers."""
+
+    header: list[str]
+    rows: list[list[str]]
+    title: str = ""
+    footer: str = ""
+
+    def __str__(self) -> str:
+        cells = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
+            for name, *rest in cells
+        ]
+        lines.insert(1, "─" * (sum(widths) + 2 * len(widths) - 2))
+        return "\n".join(filter(None, [printable(self.title), *lines, self.footer]))
+
+    def html(self) -> str:
+        def row(cells: Sequence[str], tag: str) -> str:
+            return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        body = "".join(row(cells, "td") for cells in self.rows)
+        footer = "<br>".join(map(escape, self.footer.splitlines()))
+        return (
+            f"<table><caption>{escape(self.title)}</caption><thead>{row(self.header, 'th')}</thead>"
+            f"<tbody>{body}</tbody></table><p>{footer}</p>"
+        )
+
+
+def number(value: float, style: str) -> str:
+    """Whole digits are written out up to a billion: 38380 reads better than 3.838e+04."""
+    text = format(value, style) if math.isfinite(value) else NO_NUMBER
+    return f"{value:.0f}" if "e+" in text and abs(value) < 1e9 else text
+
+
+def printable(text: str) -> str:
+    """Text with control characters spelled out, so that a terminal shows them and does not obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
