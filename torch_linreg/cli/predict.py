@@ -23,7 +23,8 @@ def run_predict(
         require_writable(out, [model, data])
         if Path(out).suffix.lower() in (".xlsx", ".xls", ".parquet", ".gz", ".tsv", ".safetensors"):
             raise InputError(f"Predictions are written as CSV. Give --out a .csv name, not {out}.")
-    predictor = Predictor(load(model), read_table(data, reading, keep_gaps=True), reading, interval)
+    fitted, table = load(model), read_table(data, reading, keep_gaps=True, keep_text=True)
+    predictor = Predictor(fitted, table, reading, interval)
     if out is None:
         sys.stdout.buffer.writelines(_csv(predictor, sys.stdout.isatty()))
         sys.stdout.buffer.flush()

@@ -14,9 +14,11 @@ from .double_double import Wide, widen
 from .objective import Objective, Pass, compensated_pass, plain_pass
 from .rows import Rows
 from .steps import Whitened, carrying
-from .stopping import Evidence, Stopper
+from .stopping import EPSILON, Evidence, Stopper
 from .units import Units, survey
 
+# Relative error of a gradient's sum. A CPU adds a chunk's rows in sequence, a GPU in a tree.
+PLAIN_ROUNDOFF = {"cpu": 32 * EPSILON, "cuda": 2 * EPSILON}
 SMALL = 2**21  # numbers in X times targets: up to here the last digits cost milliseconds
 
 
@@ -38,9 +40,9 @@ def minimise(rows: Rows, intercept: bool, l2: Tensor, max_steps: int) -> Solutio
     tolerance = 1e-6 if rows.X.is_floating_point() and rows.X.itemsize < 8 else 1e-10
     units = survey(rows, intercept, l2)
     run = Descent(rows, units, factorise(rows, units), 1e-10 if is_small(rows) else tolerance)
-    run.go(plain_pass, sgd(lr=1.0), max_steps)
+    run.go(plain_pass, sgd(lr=1.0), max_steps, PLAIN_ROUNDOFF[rows.device.type])
     if is_small(rows) or run.evidence.status != "converged":
-        run.go(partial(compensated_pass, low=run.low), carrying(run.low), max_steps, True)
+        run.go(partial(compensated_pass, low=run.low), carrying(run.low), max_steps, EPSILON**2)
     return run.solution()
 
 
@@ -64,11 +66,11 @@ class Descent:
         self.history = History({"theta": self.model.weight})
         self.steps = 0
 
-    def go(self, evaluate: Pass, step: Step, max_steps: int, compensated: bool = False) -> None:
+    def go(self, evaluate: Pass, step: Step, max_steps: int, roundoff: float) -> None:
         if self.steps == max_steps:
             return
         objective, whitened = Objective(evaluate, self.units), Whitened(self.coordinates, step)
-        stopper = Stopper(self.model.weight, objective, whitened, self.tolerance, compensated)
+        stopper = Stopper(self.model.weight, objective, whitened, self.tolerance, roundoff)
         batches = stopper.batches(self.rows, max_steps - self.steps)
         descend(self.model, objective, batches, whitened, self.history)
         self.steps += stopper.steps

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..model import LinearModel, cost
-from .double_double import MAX_TERMS, Wide, cut, product
+from .double_double import MAX_TERMS, Wide, cut, product, widen
 from .rows import Rows
 from .units import Units
 
@@ -47,18 +47,18 @@ class Objective:
 
 @torch.enable_grad()
 def plain_pass(theta: Tensor, rows: Rows, units: Units) -> tuple[Tensor, Tensor]:
-    """Ordinary autograd in float64, accumulated over the chunks."""
+    """Ordinary autograd in float64, on each chunk. Adding up the chunks loses no more digits."""
     theta = theta.detach().requires_grad_()
     penalties = (units.penalty * theta.square()).sum(dim=1) / 2
-    costs, (gradient,) = penalties.detach(), torch.autograd.grad(penalties.sum(), theta)
+    costs, gradient = penalties.detach(), widen(torch.autograd.grad(penalties.sum(), theta)[0])
     for chunk in rows.chunks():
         prediction = chunk.weigh(units.features(chunk.X) @ theta.T, power=0.5)
         target = chunk.weigh(units.targets(chunk.Y), power=0.5)
         each = torch.stack(list(map(cost, prediction.T, target.T)))
         shares = each * (len(target) / rows.total_weight)
         costs = costs + shares.detach()
-        gradient = gradient + torch.autograd.grad(shares.sum(), theta)[0]
-    return costs, gradient
+        gradient = gradient.plus(widen(torch.autograd.grad(shares.sum(), theta)[0]))
+    return costs, gradient.high
 
 
 def compensated_pass(

@@ -12,6 +12,7 @@ from ..arrays import require_finite
 from ..batches import Progress
 
 CPU_CHUNK = 2**18  # numbers: a chunk stays in the cache between the operations on it
+CPU_ROWS = 1024  # a CPU adds rows one after another, and longer sums drift where rows repeat
 GPU_CHUNK = 2**24  # numbers: enough to hide the cost of launching a kernel
 
 
@@ -64,8 +65,10 @@ class Rows:
 
     @property
     def chunk_size(self) -> int:
-        numbers = GPU_CHUNK if self.device.type == "cuda" else CPU_CHUNK
-        return max(numbers // (self.X.shape[1] + self.Y.shape[1]), 512)
+        width = self.X.shape[1] + self.Y.shape[1]
+        if self.device.type == "cuda":
+            return GPU_CHUNK // width
+        return min(max(CPU_CHUNK // width, 512), CPU_ROWS)
 
     def uploaded(self) -> Self:
         """On the GPU once and for all if the rows fit; otherwise each pass uploads its chunks."""

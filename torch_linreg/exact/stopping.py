@@ -13,6 +13,7 @@ from .steps import Whitened
 
 EPSILON = 2.0**-52
 NEGLIGIBLE = 1e-14  # of the largest effect: an error this small passes even for a coefficient of 0
+STDERR_ROWS = 100_000  # more rows do not tighten the tolerance of a coefficient near zero
 MIN_PROGRESS = 0.5  # a gradient that does not shrink to this share of the last one has stalled
 
 
@@ -37,11 +38,11 @@ class Stopper:
         objective: Objective,
         step: Whitened,
         tolerance: float,
-        compensated: bool,
+        roundoff: float,
     ) -> None:
         self.theta, self.objective, self.step = theta.detach(), objective, step
         self.units, self.coordinates = objective.units, step.coordinates
-        self.tolerance, self.compensated = tolerance, compensated
+        self.tolerance, self.roundoff, self.compensated = tolerance, roundoff, roundoff < EPSILON
         self.steps = 0
         # How far each coefficient moves per unit of whitened gradient, and per unit of effect.
         self.reach = self._as_reported(self.coordinates.P.T).norm(dim=0)
@@ -49,7 +50,11 @@ class Stopper:
         self.per_effect = torch.where(spread > 0, 1 / spread, 0.0)
         if self.units.intercept:
             self.per_effect[0] = (self.per_effect * self.units.origin[0]).norm()
-        self.condition = self.coordinates.condition
+        # And how far with a unit of rounding in each term of the gradient, judged by a few trials.
+        generator = torch.Generator().manual_seed(0)
+        trials = torch.randn(16, len(spread), generator=generator, dtype=spread.dtype, device="cpu")
+        moves = (trials.to(spread) * spread) @ self.coordinates.P @ self.coordinates.P.T
+        self.sensitivity = self._as_reported(moves).square().mean(dim=0).sqrt()
 
     def batches(self, rows: Rows, max_steps: int) -> Iterator[Rows]:
         previous = self.theta.new_full((len(self.theta),), math.inf)
@@ -84,15 +89,15 @@ class Stopper:
         negligible = NEGLIGIBLE * largest.maximum(residual) * self.per_effect
 
         # A coefficient near zero is measured against its standard error instead of itself.
-        stderr = residual * self.reach / math.sqrt(rows.count)
+        stderr = residual * self.reach / math.sqrt(min(rows.count, STDERR_ROWS))
         size = value.maximum(stderr.minimum(largest * self.per_effect))
         size = size.maximum(negligible / self.tolerance)
 
         # Rounding in the gradient can hold the steps at a wrong point, where they look finished.
-        unit = EPSILON**2 if self.compensated else EPSILON
-        averaging = min(1.0, 32 / math.sqrt(rows.total_weight))
-        terms = self.condition * residual + effects.norm(dim=1, keepdim=True)
-        rounding = unit * averaging * self.reach * terms
+        # No credit is taken for averaging over rows, because rows that repeat round alike.
+        typical_effect = effects.square().mean(dim=1, keepdim=True).sqrt()
+        rounding = self.roundoff * self.sensitivity * residual
+        rounding += min(self.roundoff, EPSILON) * self.reach * typical_effect
 
         enough = EPSILON * value if self.compensated else self.tolerance * size
         settled = (move <= enough.maximum(rounding)).all(dim=1)

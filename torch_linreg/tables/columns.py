@@ -1,15 +1,14 @@
 """Decide what each column holds and how it is written, refusing to guess, and read it that way."""
 
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Mapping
 from functools import cached_property
-from itertools import repeat
 from typing import Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from ..arrays import Floats
+from ..threads import in_parallel
 from .dates import read_dates, temporal_days
 from .numbers import plain_numbers, read_numbers, undecorated, without_marks
 from .profile import DATE_KINDS, NUMBER_KINDS, Profile, is_numeric, is_temporal, profile, simplest
@@ -24,19 +23,29 @@ CATEGORICAL_ADVICE = "Correct or empty the cell, or give --categorical if the co
 
 
 class Columns:
-    """What a pass over all rows found in each column of a table."""
+    """What the one pass over a table found in each column, and the batches it read.
 
-    def __init__(self, table: Table, options: ReadOptions) -> None:
-        self.table, self.rows = table, 0
+    Text that is plainly numbers is kept as numbers, unless its column is named in `verbatim`.
+    """
+
+    def __init__(self, table: Table, options: ReadOptions, verbatim: Collection[str]) -> None:
+        self.table, self.verbatim, self.rows = table, set(verbatim), 0
         self.given = {"number": options.decimal, "date": options.dates}
         self.notices = list(table.notices)
         self.profiles = {name: Profile() for name in table.columns}
-        with ThreadPoolExecutor(pa.cpu_count()) as pool:
-            for start, cells in table:
-                self.rows += len(cells)
-                found = pool.map(profile, cells.columns, repeat(start))
-                for name, addition in zip(cells.column_names, found, strict=True):
-                    self.profiles[name] = self.profiles[name].merge(addition)
+        self.batches: list[Batch] = []
+        for batch, found in in_parallel(self._profile, table.batches):
+            self.rows += len(batch.cells)
+            self.batches.append(batch)
+            for name, addition in found.items():
+                self.profiles[name] = self.profiles[name].merge(addition)
+
+    def _profile(self, batch: Batch) -> tuple[Batch, dict[str, Profile]]:
+        found, kept = {}, {}
+        for name, column in zip(batch.cells.column_names, batch.cells.columns, strict=True):
+            found[name], numbers = profile(column, batch.start)
+            kept[name] = column if numbers is None or name in self.verbatim else numbers
+        return Batch(batch.start, pa.table(kept)), found
 
     def kind(self, name: str) -> Kind:
         found = self.profiles[name]
@@ -129,12 +138,7 @@ class Columns:
 
 def read_columns(batch: Batch, styles: Mapping[str, tuple[str, str | None]]) -> dict[str, Floats]:
     """Each column, given as name → (kind, style), as float64 with NaN where it is missing."""
-
-    def read(name: str) -> Floats:
-        return _read(simplest(batch.cells[name]), *styles[name])
-
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        return dict(zip(styles, pool.map(read, styles), strict=True))
+    return {name: _read(simplest(batch.cells[name]), *style) for name, style in styles.items()}
 
 
 def _read(cells: pa.Array, kind: str, style: str | None) -> Floats:

@@ -7,19 +7,24 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import clevercsv
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from charset_normalizer import from_bytes
 from pyarrow import csv as arrow_csv
 
 from ..errors import InputError
-from .table import HEAD_ROWS, MAX_FIELD, ReadOptions, find_header, shown
+from .layout import HEAD_ROWS, empty_table, find_header
+from .numbers import plain_type
+from .table import MAX_FIELD, ReadOptions, shown
 
-BLOCK = 2**22  # bytes parsed at a time, and so the longest row
+BLOCK = 2**22  # bytes parsed at a time, and so the longest row; wide tables get more
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # nearly any bytes pass as the last, so it comes last
+ENCODING_BLOCKS = 64  # how many are searched for a byte that tells the encoding
 
 
 class Record(NamedTuple):
@@ -84,60 +89,78 @@ class Delimited:
     footer_rows: int
 
     def blocks(self) -> Iterator[pa.Table]:
-        """The cells, under names that are their positions."""
-        names = [str(position) for position in range(len(self.header))]
-        footer, checked = self._footer(), False
-
-        def on_ragged_row(row: arrow_csv.InvalidRow) -> str:
-            blank = not row.text.replace(self.text.delimiter, "").replace('""', "").strip()
-            return "skip" if blank or row.text in footer else "error"
-
+        """The cells as text, under names that are their positions."""
+        checked, options = False, self._options([pa.string()] * len(self.header), whole=False)
         try:
-            reader = arrow_csv.open_csv(
-                self.text.open(),
-                arrow_csv.ReadOptions(
-                    column_names=names,
-                    skip_rows=self.header_lines,
-                    encoding=self.text.encoding,
-                    block_size=BLOCK,
-                    use_threads=False,
-                ),
-                arrow_csv.ParseOptions(
-                    delimiter=self.text.delimiter,
-                    newlines_in_values=True,
-                    ignore_empty_lines=len(names) > 1,
-                    invalid_row_handler=on_ragged_row,
-                ),
-                arrow_csv.ConvertOptions(
-                    column_types=dict.fromkeys(names, pa.string()),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                    quoted_strings_can_be_null=False,
-                ),
-            )
-            for block in reader:
-                if not checked and any(map(_may_hide_a_fault, block.columns)):
-                    self._check()
-                    checked = True
-                yield pa.Table.from_batches([block])
+            with self.text.open() as stream:
+                for block in arrow_csv.open_csv(stream, *options):
+                    if not checked and any(map(_may_hide_a_fault, block.columns)):
+                        self._check()
+                        checked = True
+                    yield pa.Table.from_batches([block])
         except (pa.ArrowInvalid, UnicodeError) as error:
             self._check()
             raise InputError(
                 f"{self.text.source} cannot be read ({error}). Save it again as CSV in UTF-8."
             ) from None
 
+    def plain_numbers(self) -> pa.Table | None:
+        """All the cells at once and twice as fast, if every one proves to be a plain number.
+
+        The first rows only propose the types. Any later cell that differs sends us to `blocks`.
+        """
+        head = [
+            r.cells for r in islice(self._body(), HEAD_ROWS) if len(r.cells) == len(self.header)
+        ]
+        types = [plain_type(pa.array(cells)) for cells in zip(*head, strict=True)]
+        if not types or None in types:
+            return None
+        try:
+            with self.text.open() as stream:
+                return arrow_csv.read_csv(stream, *self._options(types, whole=True))
+        except (pa.ArrowInvalid, UnicodeError):
+            return None
+
+    def _options(self, types: list[pa.DataType], whole: bool) -> tuple[Any, Any, Any]:
+        names, footer = [str(at) for at in range(len(types))], self.ragged_footer
+
+        def on_ragged_row(row: arrow_csv.InvalidRow) -> str:
+            blank = not row.text.replace(self.text.delimiter, "").replace('""', "").strip()
+            return "skip" if blank or row.text in footer else "error"
+
+        return (
+            arrow_csv.ReadOptions(
+                column_names=names,
+                skip_rows=self.header_lines,
+                encoding=self.text.encoding,
+                block_size=BLOCK * min(1 + len(names) // 128, 32),
+                use_threads=whole,
+            ),
+            arrow_csv.ParseOptions(
+                delimiter=self.text.delimiter,
+                quote_char=False if whole else '"',
+                newlines_in_values=not whole,
+                ignore_empty_lines=len(names) > 1,
+                invalid_row_handler=None if whole else on_ragged_row,
+            ),
+            arrow_csv.ConvertOptions(
+                column_types=dict(zip(names, types, strict=True)),
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+
     def place(self, index: int) -> str:
         width = len(self.header)
         rows = (r for r in self._body() if len(r.cells) == width or (width == 1 and not r.cells))
         return f"{self.text.source}, row {next(islice(rows, index, None)).line}"
 
-    def ragged_footer_rows(self) -> int:
-        return len(self._footer())
-
     def _body(self) -> Iterator[Record]:
         return self.text.records(self.header_lines)
 
-    def _footer(self) -> list[str]:
+    @cached_property
+    def ragged_footer(self) -> list[str]:
         """The text of those rows to skip at the foot that Arrow would refuse."""
         if not self.footer_rows:
             return []
@@ -146,7 +169,7 @@ class Delimited:
 
     def _check(self) -> None:
         """Raise an error for the first broken row, if there is one."""
-        footer = self._footer()
+        footer = self.ragged_footer
         for record in self._body():
             if not record.blank and "".join(record.lines).rstrip("\r\n") not in footer:
                 self._check_row(record)
@@ -192,17 +215,17 @@ class Delimited:
 
 def _may_hide_a_fault(column: pa.Array) -> bool:
     """Arrow lets an unclosed quote run on without a word. Its trace is a line break in a cell."""
-    data = column.buffers()[2]
+    _, offsets, data = column.buffers()
+    longest = np.diff(np.frombuffer(offsets, np.int32, len(column) + 1)).max(initial=0)
     text = data.to_pybytes() if data else b""
-    longest = pc.max(pc.binary_length(column)).as_py() or 0
-    return b"\n" in text or b"\r" in text or longest > MAX_FIELD
+    return b"\n" in text or b"\r" in text or bool(longest > MAX_FIELD)
 
 
 def open_delimited(
-    source: str, open_bytes: Callable[[], IO[bytes]], sample: bytes, options: ReadOptions
+    source: str, open_bytes: Callable[[], IO[bytes]], options: ReadOptions
 ) -> Delimited:
     """Work out the encoding, the delimiter and the header."""
-    encoding = _encoding(source, sample, options.encoding)
+    encoding = _encoding(source, open_bytes, options.encoding)
     skip = options.skip_rows or 0
     lines = list(islice(Text(source, open_bytes, encoding, ",").lines(), skip, skip + HEAD_ROWS))
     declared = re.fullmatch(r'"?sep=(.)"?[,;]*\s*', lines[0], re.IGNORECASE) if lines else None
@@ -215,21 +238,27 @@ def open_delimited(
     head = [r for r in islice(text.records(skip + bool(declared)), HEAD_ROWS) if not r.blank]
     first = find_header([record.cells for record in head]) if options.skip_rows is None else 0
     if len(head) < first + 2:
-        raise InputError(f"{source} is empty: it needs a header and at least one row of data.")
+        raise empty_table(source)
     header, below = head[first], [record.cells for record in head[first + 1 :]]
     # Some programs end each row of data with a separator, but not the header.
     names = header.cells + [""] * all(row[len(header.cells) :] == [""] for row in below)
     return Delimited(text, names, header.line + len(header.lines) - 1, options.skip_footer or 0)
 
 
-def _encoding(source: str, sample: bytes, given: str | None) -> str:
+def _encoding(source: str, open_bytes: Callable[[], IO[bytes]], given: str | None) -> str:
     if given:
         try:
             return codecs.lookup(given).name
         except LookupError:
             raise InputError(f"Unknown --encoding {given!r}. Try utf-8 or cp1252.") from None
+    with open_bytes() as stream:
+        blocks = islice(iter(lambda: stream.read(BLOCK), b""), ENCODING_BLOCKS)
+        sample = next((block for block in blocks if not block.isascii()), b"")
+        while not sample[-1:].isascii() and (rest_of_character := stream.read(2)):
+            sample += rest_of_character
     # Left to choose among all encodings, it turns Süd into S³d. Numbers look like noise to it.
-    match = from_bytes(sample, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100).best()
+    matches = from_bytes(sample, cp_isolation=ENCODINGS, threshold=100)
+    match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
     if match is None:
         raise InputError(
             f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Give its --encoding, or save "
@@ -239,6 +268,6 @@ def _encoding(source: str, sample: bytes, given: str | None) -> str:
 
 
 def _delimiter(lines: list[str]) -> str:
-    sample = "".join(lines)[:30_000].replace("\0", "")
+    sample = "".join(lines)[:10_000].replace("\0", "")
     dialect = clevercsv.Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
     return (dialect.delimiter if dialect else None) or ","

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from ..arrays import Floats
+from ..threads import in_parallel
 from .columns import Columns
 from .encoding import learn
 from .features import Numeric, encode
 from .reading import Data, read_table
-from .selection import Recipe, Sample, Selection, refuse_too_wide
+from .selection import Recipe, Sample, Selection, find_all, refuse_too_wide
 from .table import ReadOptions
 
 
@@ -24,12 +25,13 @@ class Block(NamedTuple):
 
 class Design:
     def __init__(self, data: Data, recipe: Recipe, options: ReadOptions) -> None:
-        table = read_table(data, options)
+        table = read_table(data, options, keep_text=bool(recipe.categorical))
         table.find(recipe.target)
         self.path = data if isinstance(data, str | os.PathLike) else None
         if not recipe.features and not recipe.drop:  # known without looking at a single cell
             refuse_too_wide(len(table.columns) - 1, table.source, "Choose some with --features")
-        self.recipe, self.selection = recipe, Selection(Columns(table, options), recipe)
+        columns = Columns(table, options, verbatim=find_all(table, recipe.categorical))
+        self.recipe, self.selection = recipe, Selection(columns, recipe)
         self.splits = list(self.selection.splits())
         self.features, self.tally = learn(self.selection, self.splits)
         self.terms = [term for feature in self.features for term in feature.terms]
@@ -49,9 +51,19 @@ class Design:
     def blocks(self, held_out: bool = False) -> Iterator[Block]:
         for split in self.splits:
             sample: Sample = split.held_out if held_out else split.training
-            X = encode(self.features, sample.numbers, sample.labels, len(sample.y))
+            X = np.zeros((len(sample.y), len(self.terms)), order="F")
+            encode(self.features, sample.numbers, sample.labels, X)
             yield Block(X, sample.y, sample.weights)
 
     def arrays(self) -> Block:
         """All the training rows."""
-        return Block(*map(np.concatenate, zip(*self.blocks(), strict=True)))
+        X = np.zeros((self.tally.used, len(self.terms)), order="F")
+        samples = [split.training for split in self.splits]
+        places = np.split(X, np.cumsum([len(sample.y) for sample in samples])[:-1])
+
+        def fill(index: int) -> None:
+            encode(self.features, samples[index].numbers, samples[index].labels, places[index])
+
+        list(in_parallel(fill, range(len(samples))))
+        y, weights = zip(*((sample.y, sample.weights) for sample in samples), strict=True)
+        return Block(X, np.concatenate(y), np.concatenate(weights))

@@ -35,8 +35,9 @@ def read_labels(column: pa.ChunkedArray) -> Labels:
 def level_key(spelling: str) -> str:
     """What a level is matched by. The codes 020, 20 and 20.0 are one level, as in a spreadsheet."""
     key = fold(spelling) or MISSING
-    whole = re.fullmatch(r"(-?)0*(\d+)(\.0+)?", key)
-    return whole[1] + whole[2] if whole else key
+    if re.fullmatch(r"[-+]?(\d{1,15}(\.\d*)?|\.\d+)", key):
+        return repr(float(key) + 0.0)
+    return key
 
 
 def level_order(key: str) -> tuple[int, float, str]:
@@ -103,14 +104,12 @@ Feature: TypeAlias = Numeric | Categorical
 
 
 def encode(
-    features: list[Feature], numbers: dict[str, Floats], labels: dict[str, Labels], rows: int
-) -> Floats:
-    """X for one batch. A row with a missing number, and nothing to fill it with, holds NaN."""
+    features: list[Feature], numbers: dict[str, Floats], labels: dict[str, Labels], X: Floats
+) -> None:
+    """Write one batch into X, which holds zeros. A missing number that is not filled is NaN."""
     widths = [len(feature.terms) for feature in features]
-    X = np.zeros((rows, sum(widths)), order="F")
     for feature, end, width in zip(features, np.cumsum(widths), widths, strict=True):
         if isinstance(feature, Numeric):
             feature.encode(numbers[feature.name], X[:, end - width : end])
         else:
             feature.encode(labels[feature.name], X[:, end - width : end])
-    return X

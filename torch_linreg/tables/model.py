@@ -43,7 +43,8 @@ class TableModel:
     def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
         """Predict each row of a path or DataFrame. `reading` takes the fields of ReadOptions."""
         options = ReadOptions(**reading)
-        run = Predictor(self, read_table(data, options, keep_gaps=True), options, interval)
+        table = read_table(data, options, keep_gaps=True, keep_text=True)
+        run = Predictor(self, table, options, interval)
         prediction, *bounds = np.concatenate([values for _, values in run]).T
         lower, upper = bounds or (None, None)
         return Predictions(prediction, lower, upper, run.notices)
@@ -66,7 +67,7 @@ class Predictor:
                 raise InputError(f"This model has no intervals: {model.obstacle}. Drop --interval.")
         self.model, self.table, self.interval = model, table, interval
         self.names = {feature.name: table.find(feature.name) for feature in model.features}
-        self.columns = columns = Columns(table, options)
+        self.columns = columns = Columns(table, options, verbatim=table.columns)
         wanted = {f.name: (f.kind, f.style) for f in model.features if isinstance(f, Numeric)}
         self.weights = model.weights if interval and table.has(model.weights or "") else None
         if self.weights:
@@ -82,7 +83,7 @@ class Predictor:
 
     def __iter__(self) -> Iterator[tuple[Batch, Floats]]:
         size = max(2**22 // len(self.model.line.centre), 256)
-        for start, cells in self.table:
+        for start, cells in self.columns.batches:
             for offset in range(0, len(cells), size):
                 batch = Batch(start + offset, cells.slice(offset, size))
                 yield batch, self._predict(batch)
@@ -96,7 +97,8 @@ class Predictor:
                 labels[feature.name] = found = read_labels(cells[feature.name])
                 for at in np.unique(found.indices[feature.positions(found) < 0])[:20]:
                     self.unseen.setdefault(feature.name, {})[shown(found.spellings[at])] = None
-        X = encode(model.features, numbers, labels, len(cells))
+        X = np.zeros((len(cells), len(model.line.centre)), order="F")
+        encode(model.features, numbers, labels, X)
         X[~np.isfinite(X).all(axis=1)] = np.nan
         prediction = model.line.predict(X)
         self.empty += int(np.isnan(prediction).sum())

@@ -7,6 +7,7 @@ MISSING_MARKS = pa.array(
     ["", "na", "n/a", "n.a.", "#n/a", "<na>", "?", "nan", "nat", "null", "none", "-", "–", "—", "."]
 )
 CURRENCY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|SEK|NOK|DKK|PLN|kr\.?|zł)"
+LIKE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
 SPACE = r"[\s\p{Zs}]"
 
 
@@ -33,6 +34,19 @@ def plain_numbers(text: pa.Array) -> pa.Array | None:
         return pc.cast(text, pa.float64())
     except pa.ArrowInvalid:
         return None
+
+
+def plain_type(text: pa.Array) -> pa.DataType | None:
+    """int64 for whole numbers; float64 if some number shows that the point is a decimal point."""
+    text = text.filter(pc.not_equal(text, ""))
+    if not len(text) or plain_numbers(text) is None:
+        return None
+    dotted = text.filter(pc.match_substring(text, "."))
+    if not len(dotted):
+        return pa.int64()
+    return (
+        None if pc.all(pc.match_substring_regex(dotted, LIKE_THOUSANDS)).as_py() else pa.float64()
+    )
 
 
 def signs(text: pa.Array) -> pa.Array:

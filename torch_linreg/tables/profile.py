@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from .dates import read_dates
-from .numbers import plain_numbers, read_numbers, signs, undecorated, without_marks
+from .numbers import LIKE_THOUSANDS, plain_numbers, read_numbers, signs, undecorated, without_marks
 
 # "number" and "date" read the same either way. Those with "?" have two different readings.
 NUMBER_KINDS = ("number", "point", "comma", "point?", "comma?", "infinite")
@@ -51,15 +51,16 @@ class Profile:
     def add(self, kind: str, where: NDArray[np.bool_], cells: pa.Array, start: int) -> None:
         if where.any():
             row = int(where.argmax())
-            self.counts[kind] += int(where.sum())
+            self.counts[kind] += int(np.count_nonzero(where))
             self.first[kind] = Cell(start + row, str(cells[row].as_py()))
 
 
 def simplest(column: pa.ChunkedArray) -> pa.Array:
     """The column in one piece, as numbers, times or text."""
-    values, kind = column.combine_chunks(), column.type
+    values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    kind = column.type
     if pa.types.is_dictionary(kind):
-        return simplest(pa.chunked_array([values.dictionary_decode()]))
+        return simplest(pa.chunked_array([values.dictionary])).take(values.indices)
     if pa.types.is_decimal(kind):
         return pc.cast(pc.cast(values, pa.string()), pa.float64())
     if is_numeric(values) or is_temporal(values):
@@ -78,7 +79,8 @@ def is_temporal(values: pa.Array) -> bool:
     return bool(pa.types.is_temporal(values.type) and not pa.types.is_time(values.type))
 
 
-def profile(column: pa.ChunkedArray, start: int) -> Profile:
+def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | None]:
+    """The column's profile; and its text as numbers, if they can stand in for it from now on."""
     cells, result = simplest(column), Profile()
     if is_temporal(cells):
         result.add("date", _mask(cells.is_valid()), cells, start)
@@ -89,27 +91,36 @@ def profile(column: pa.ChunkedArray, start: int) -> Profile:
     elif (values := plain_numbers(cells) or plain_numbers(without_marks(cells))) is not None:
         _add_plain(result, values, cells, start)
         _note_points(result, cells, start)
+        # Other rows could still show that NA is a level here, or that 1.234 means 1234.
+        marks = result.counts["number"] < len(cells) - cells.null_count
+        if not marks and ("point" in result.first or "point?" not in result.first):
+            return result, values
     else:
         _add_written(result, cells, start)
-    return result
+    return result, None
 
 
 def _add_plain(result: Profile, numbers: pa.Array, cells: pa.Array, start: int) -> None:
     values = numbers.to_numpy(zero_copy_only=False)
     finite = np.isfinite(values)
     result.add("number", finite, cells, start)
-    result.add("infinite", np.isinf(values), cells, start)
-    for row in np.flatnonzero(finite & (values != 0))[:1]:
-        result.signs[""] = Cell(start + int(row), str(cells[row].as_py()))
-    result.numbers = set(np.unique(values[finite][:1024])[:MAX_EXAMPLES].tolist())
+    if not finite.all():
+        result.add("infinite", np.isinf(values), cells, start)
+    if (unsigned := finite & (values != 0)).any():
+        row = int(unsigned.argmax())
+        result.signs[""] = Cell(start + row, str(cells[row].as_py()))
+    some = values if finite.all() else values[finite]
+    result.numbers = set(np.unique(some[:256])[:MAX_EXAMPLES].tolist())
 
 
 def _note_points(result: Profile, cells: pa.Array, start: int) -> None:
     """Note one cell that shows the point to be decimal; failing that, one that leaves it open."""
+    if b"." not in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes():
+        return
     for part in (cells[:64], cells):
         dotted = np.flatnonzero(_mask(pc.match_substring(part, ".")))
         text = without_marks(part.take(dotted))
-        like_thousands = pc.match_substring_regex(text, r"^[-+]?[1-9]\d{0,2}\.\d{3}$")
+        like_thousands = pc.match_substring_regex(text, LIKE_THOUSANDS)
         for kind, where in (("point", pc.invert(like_thousands)), ("point?", like_thousands)):
             for row in dotted[_mask(where)][:1]:
                 result.first[kind] = Cell(start + int(row), part[row].as_py())

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..arrays import Floats, require_count
 from ..errors import InputError, listed
 from ..fitting import MAX_COLUMNS
+from ..threads import in_parallel
 from .columns import Columns, read_columns
 from .features import Labels, read_labels
 from .table import Batch, Table, require_choice, shown
@@ -58,12 +59,13 @@ class Sample(NamedTuple):
     def where(self, kept: NDArray[np.bool_]) -> "Sample":
         if kept.all():
             return self
+        at_rows = np.flatnonzero(kept)
         return Sample(
-            self.rows[kept],
-            {name: values[kept] for name, values in self.numbers.items()},
-            {name: Labels(text, at[kept]) for name, (text, at) in self.labels.items()},
-            self.y[kept],
-            self.weights[kept],
+            self.rows[at_rows],
+            {name: values[at_rows] for name, values in self.numbers.items()},
+            {name: Labels(text, at[at_rows]) for name, (text, at) in self.labels.items()},
+            self.y[at_rows],
+            self.weights[at_rows],
         )
 
 
@@ -82,8 +84,8 @@ class Selection:
         self.columns, self.recipe, table = columns, recipe, columns.table
         self.target = table.find(recipe.target)
         self.weights = None if recipe.weights is None else table.find(recipe.weights)
-        self.named = _find_all(table, recipe.features)
-        self.codes = _find_all(table, recipe.categorical)
+        self.named = find_all(table, recipe.features)
+        self.codes = find_all(table, recipe.categorical)
         self.styles = {self.target: self._must_be_numbers(self.target, "target")}
         if self.weights:
             self.styles[self.weights] = self._must_be_numbers(self.weights, "weight column")
@@ -93,7 +95,7 @@ class Selection:
                 "the weights. Take it out of that option."
             )
 
-        dropped = _find_all(table, recipe.drop)
+        dropped = find_all(table, recipe.drop)
         unused = {*dropped, *(() if self.named else self.styles)}
         self.features = [name for name in self.named or table.columns if name not in unused]
         if "" in self.features:
@@ -124,7 +126,7 @@ class Selection:
         )
 
     def splits(self) -> Iterator[Split]:
-        return map(self._split, self.columns.table)
+        return in_parallel(self._split, self.columns.batches)
 
     def _split(self, batch: Batch) -> Split:
         numbers, size = read_columns(batch, self.styles), len(batch.cells)
@@ -136,9 +138,9 @@ class Selection:
         needed = (self.target, self.weights) if self.recipe.missing == "fill" else numbers
         usable, missing = weights != 0, Counter[str]()
         for name in filter(None, needed):
-            gaps = np.isnan(numbers[name]) & (weights != 0)
-            usable &= ~gaps
-            missing[name] = int(gaps.sum())
+            if (gaps := np.isnan(numbers[name])).any():
+                usable &= ~gaps
+                missing[name] = int((gaps & (weights != 0)).sum())
         labels = {name: read_labels(batch.cells[name]) for name in self.text}
         sample = Sample(
             batch.start + np.arange(size), numbers, labels, numbers[self.target], weights
@@ -163,7 +165,7 @@ class Selection:
         return np.concatenate(blocks)[start % HOLDOUT_BLOCK :][:size]
 
 
-def _find_all(table: Table, entries: Iterable[str] | str) -> list[str]:
+def find_all(table: Table, entries: Iterable[str] | str) -> list[str]:
     """The named columns. An entry is a list with commas, unless a column has that very name."""
     entries = [entries] if isinstance(entries, str) else map(str, entries)
     names = [n for entry in entries for n in ([entry] if table.has(entry) else entry.split(","))]

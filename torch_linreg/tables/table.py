@@ -2,11 +2,9 @@
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import pyarrow as pa
@@ -15,7 +13,6 @@ from ..arrays import require_count
 from ..errors import InputError, unknown_column
 
 MAX_FIELD = 100_000  # characters
-HEAD_ROWS = 100  # how far down the header may be
 
 
 @dataclass(frozen=True)
@@ -51,13 +48,10 @@ class Batch(NamedTuple):
 class Table:
     source: str  # what messages call it
     columns: list[str]  # "" for an index column
-    batches: Iterable[Batch]
+    batches: Iterator[Batch]  # read once
     place: Callable[[int], str]  # from a row's index to where a person would find it
-    semicolons: bool = False
     notices: list[str] = field(default_factory=list)
-
-    def __iter__(self) -> Iterator[Batch]:
-        return iter(self.batches)
+    semicolons: bool = False
 
     @cached_property
     def _by_key(self) -> dict[str, str]:
@@ -98,46 +92,3 @@ def looks_numeric(text: str) -> bool:
 def shown(text: str) -> str:
     """A cell, quoted for a message."""
     return repr(text if len(text) <= 40 else text[:40] + "…")
-
-
-def find_header(head: Sequence[Sequence[str]]) -> int:
-    """Which of the first rows is the header. Those above it are titles, notes or blank."""
-    filled = [(i, [cell for cell in row if cell.strip()]) for i, row in enumerate(head)]
-    filled = [(i, cells) for i, cells in filled if cells]
-    widest = max((len(cells) for _, cells in filled), default=0)
-    for (i, cells), (_, following) in pairwise(filled):
-        beside_an_index = len(head[i]) == 2 and not head[i][0].strip()
-        title = len(cells) == 1 and widest > 1 and not beside_an_index
-        above_names = len(cells) < len(following) and not any(map(looks_numeric, following))
-        if not (title or above_names):
-            return i
-    return filled[-1][0] if filled else 0
-
-
-def name_columns(source: str, header: Sequence[str], cells: pa.Table) -> pa.Table:
-    """The cells under their tidied names, less the empty columns left by trailing separators."""
-    names = [tidy(name) for name in header]
-    if names and names[0] == "Unnamed: 0":  # an index that has been through pandas twice
-        names[0] = ""
-    kept: list[int] = []
-    for position, (name, column) in enumerate(zip(names, cells.columns, strict=True)):
-        if name or any(str(value).strip() for value in column.drop_null().unique().to_pylist()):
-            if kept and not name:
-                raise InputError(
-                    f"{source}, header: column {position + 1} has values but no name. Name it or "
-                    "delete it. If the header is further down, give --skip-rows."
-                )
-            kept.append(position)
-    for key, count in Counter(fold(names[position]) for position in kept).items():
-        if count > 1:
-            first, second, *_ = (position for position in kept if fold(names[position]) == key)
-            raise InputError(
-                f"{source}, header: columns {first + 1} and {second + 1} have the duplicate name "
-                f"{names[first]!r}. Rename one, or add a header row if this one is data."
-            )
-    return cells.select(kept).rename_columns([names[position] for position in kept])
-
-
-def in_batches(cells: pa.Table) -> list[Batch]:
-    size = max(2**21 // max(cells.num_columns, 1), 4096)
-    return [Batch(start, cells.slice(start, size)) for start in range(0, len(cells), size)]

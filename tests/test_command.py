@@ -1,0 +1,111 @@
+import subprocess
+import sys
+
+import pytest
+
+import torch_linreg as tl
+
+
+def modules_after(code):
+    script = f"import sys, atexit; atexit.register(lambda: print(*sys.modules)); {code}"
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+def test_help_does_not_load_torch():
+    loaded = modules_after(
+        "from torch_linreg.cli import main; sys.argv[1:] = ['fit', '--help']; main()"
+    )
+    assert "--target" in loaded
+    assert not loaded & {"torch", "pyarrow", "numpy"}
+
+
+def test_the_library_loads_only_torch_and_numpy():
+    loaded = modules_after("import torch_linreg as tl; tl.fit(*tl.load_houses()).stderr; tl.train")
+    assert not loaded & {"pyarrow", "scipy", "sklearn", "pandas", "typer", "rich", "numba"}
+
+
+def test_example(command):
+    out = command("example").out
+    assert all(part in out for part in ("17.380132", "$541,941.58", "$566,007.75", "Kannan"))
+
+
+def test_json(command, houses_csv, device):
+    report = command("fit", houses_csv, "--target", "price", "--json", "--device", device).json
+    assert report["converged"]
+    assert report["device"].startswith(device)
+    assert (report["rows_used"], report["rows_dropped"]) == (8, 0)
+    assert report["intercept"] == pytest.approx(5251 / 258, rel=1e-14)
+    assert report["coefficients"] == pytest.approx({"area": 1670 / 129}, rel=1e-14)
+    assert (report["stderr"]["area"], report["r2"]) == pytest.approx((1.125589, 0.956610))
+
+
+def test_statistics_without_meaning_are_null(command, houses_csv):
+    outcome = command("fit", houses_csv, "--target", "price", "--json", "--l2", 1)
+    assert outcome.json["coefficients"]["area"] == pytest.approx(1670 / 129 / 2)
+    assert outcome.json["stderr"] == outcome.json["p"] == {"area": None}
+    assert "penalty" in outcome.err
+
+
+def test_the_table_is_on_stdout_and_notices_on_stderr(command, write):
+    outcome = command("fit", write("[b]\x1b[2J,y\n1,3\n2,5.1\n,6\n4,9\n"), "--target", "y")
+    assert all(
+        part in outcome.out for part in (r"[b]\x1b[2J", "R² 0.9996", "3 rows (1 dropped)", "cpu")
+    )
+    assert r"1 missing '[b]\x1b[2J'" in outcome.err
+
+
+def test_choosing_columns(command, write):
+    path = write('a,b,"c, d",y\n1,5,2,1\n2,3,2,4\n3,4,7,2\n')
+
+    def names(*options):
+        return list(command("fit", path, "--target", "Y", "--json", *options).json["coefficients"])
+
+    assert names("--features", "a,b") == names("--features", "a", "--features", "b") == ["a", "b"]
+    assert names("--drop", "c, d", "--drop", "a") == ["b"]
+
+
+def test_the_literal_loop(command, houses_csv, tmp_path):
+    def fit(*options):
+        return command("fit", houses_csv, "--target", "price", "--json", *options)
+
+    short = fit("--lr", 0.01, "--epochs", 100, "--out", tmp_path / "m")
+    assert (short.code, short.json["converged"], short.json["steps"]) == (0, False, 100)
+    assert short.json["coefficients"]["area"] == pytest.approx(17.380132, abs=5e-7)
+    assert short.json["stderr"] == {"area": None}
+    assert tl.load(tmp_path / "m").predict({"area": [2.8]}).prediction == pytest.approx([54.194158])
+    assert fit("--lr", 0.01, "--epochs", 5, "--batch-size", 3).json["steps"] == 15
+    unfinished = fit("--lr", 0.01, "--out", tmp_path / "none")
+    assert (unfinished.code, unfinished.json["converged"]) == (1, False)
+    assert not (tmp_path / "none").exists()
+    finished = fit("--lr", 0.1, "--no-intercept")
+    assert (finished.code, finished.json["converged"]) == (0, True)
+    assert finished.json["coefficients"]["area"] == pytest.approx(19.02325)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--target", "prcie"], "Did you mean 'price'?"),
+        (["--drop", "aera"], "Did you mean 'area'?"),
+        (["--drop", "area"], "no usable column"),
+        (["--features", "price"], "is the target"),
+        (["--lr", 0.17, "--epochs", 100], "stable below 0.1674"),
+        (["--batch-size", 2], "need --lr"),
+        (["--device", "cuda:99"], "not available"),
+        (["--holdout", 0.01], "leaves 8 rows to fit and 0"),
+        (["--degree", 0], "--degree"),
+        (["--l2", -1], "--l2"),
+        (["--out", "no/such/folder/m"], "folder does not exist"),
+    ],
+)
+def test_bad_options(command, houses_csv, options, message):
+    outcome = command("fit", houses_csv, "--target", "price", *options)
+    assert (outcome.code, outcome.out) == (1, "")
+    assert message in outcome.err
+
+
+def test_a_text_target_and_an_absent_file(command, write, tmp_path):
+    assert (
+        "holds text, such as 'a'" in command("fit", write("x,y\n1,a\n2,b\n"), "--target", "y").err
+    )
+    assert "No such file" in command("fit", tmp_path / "absent", "--target", "y").err

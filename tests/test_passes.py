@@ -1,0 +1,50 @@
+"""Every way of making a pass over the rows, against plain autograd and the formulas."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import torch_linreg as tl
+from torch_linreg.exact.objective import Objective, compensated_pass, plain_pass
+from torch_linreg.exact.units import survey
+from torch_linreg.fitting import to_rows
+
+PASSES = {
+    "plain": lambda theta: plain_pass,
+    "compensated": lambda theta: partial(compensated_pass, low=torch.zeros_like(theta)),
+}
+
+
+@pytest.mark.parametrize("make_pass", PASSES.values(), ids=PASSES)
+@pytest.mark.parametrize("targets", [1, 3])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.parametrize("layout", ["C", "F", "strided"])
+def test_cost_and_gradient(rng, device, make_pass, targets, weighted, intercept, layout):
+    m, d = 20_003, 13
+    X = rng.normal(size=(m, 2 * d)) * 7 + 3
+    X = X[:, ::2] if layout == "strided" else X[:, :d].astype("f4", order=layout)
+    Y, weights = rng.normal(size=(m, targets)), rng.integers(0, 4, m) if weighted else None
+    l2 = torch.tensor(rng.uniform(size=d) * weighted, device=device)
+    rows = to_rows(X, Y, weights, device, None)
+    units = survey(rows, intercept, l2)
+    model = tl.LinearModel(d + intercept, targets, bias=False, random=True).to(
+        device, torch.float64
+    )
+    loss = Objective(make_pass(model.weight), units)(model, rows)
+    (gradient,) = torch.autograd.grad(3 * loss, model.weight)
+
+    repeated = np.repeat(np.arange(m), 1 if weights is None else weights)
+    Z = (torch.tensor(X[repeated], device=device) - units.shift) / units.scale
+    Z = torch.cat([torch.ones_like(Z[:, :1]), Z], dim=1) if intercept else Z
+    T = (torch.tensor(Y[repeated], device=device) - units.y_shift) / units.y_scale
+    penalty = (l2 * (model.weight[:, int(intercept) :] / units.scale) ** 2).sum() / 2
+    expected = targets * tl.cost(model(Z), T) + penalty
+    torch.testing.assert_close(loss, expected, rtol=1e-12, atol=0)
+    (by_autograd,) = torch.autograd.grad(3 * expected, model.weight)
+    torch.testing.assert_close(gradient, by_autograd, rtol=1e-11, atol=1e-13)
+    if not weighted:
+        by_formula = 3 * targets * tl.analytic_gradients(model, Z, T)[0]
+        torch.testing.assert_close(gradient, by_formula, rtol=1e-11, atol=1e-13)

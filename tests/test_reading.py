@@ -1,0 +1,252 @@
+"""A table as people save it reads the same as the clean one, or gets a message naming the cause."""
+
+import csv
+import datetime as dt
+import gzip
+import io
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import torch_linreg as tl
+from torch_linreg.tables import delimited
+from torch_linreg.tables.design import Design
+from torch_linreg.tables.selection import Recipe
+from torch_linreg.tables.table import ReadOptions
+
+EPOCH = dt.date(1970, 1, 1)
+
+
+def read(data, **options):
+    design = Design(data, Recipe("y"), ReadOptions(**options))
+    X, y, _ = design.arrays()
+    return [term.casefold() for term in design.terms], np.column_stack([X, y])
+
+
+def first_column(write, cells, **options):
+    rows = "".join(f'"{cell}"\t{i}\n' for i, cell in enumerate(cells))
+    return read(write("x\ty\n" + rows), **options)[1][:, 0].tolist()
+
+
+FORMS = st.fixed_dictionaries(
+    {
+        "delimiter": st.sampled_from(",;\t|"),
+        "decimal_comma": st.booleans(),
+        "thousands": st.sampled_from(["", ",", " ", "\xa0", "'"]),
+        "sign": st.sampled_from(["{}", "${}", "{} €", "{}%"]),
+        "encoding": st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+        "newline": st.sampled_from(["\n", "\r\n", "\r"]),
+        "above": st.sampled_from(["", "sep={d}\n", "Report\n\n", "\nReport{d}{d}{d}\n{d}{d}{d}\n"]),
+        "gap": st.sampled_from(["", "\n", "  \n", "{d}{d}{d}\n", "{d}\n"]),
+        "case": st.sampled_from([str, str.upper, " {} ".format]),
+        "mark": st.sampled_from(["", "NA", "N/A", "?", "NaN", "null", "#N/A"]),
+        "date": st.sampled_from(["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%Y", "%d %b %Y", "%B %d, %Y"]),
+        "quoting": st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+        "gzip": st.booleans(),
+    }
+)
+
+
+@settings(max_examples=300)
+@given(form=FORMS, rows=st.integers(6, 40), seed=st.integers(0, 2**31))
+def test_every_form_reads_back_the_same(write, form, rows, seed):
+    rng, levels = np.random.default_rng(seed), ["NA", "Süd", "west, far"]
+    x, y = rng.integers(-(10**8), 10**8, (2, rows)) / 100
+    kinds = np.r_[0, 1, 2, rng.integers(0, 3, rows - 3)]
+    days = np.r_[19_753, rng.integers(0, 30_000, rows - 1)]  # the first is the 31st of a month
+
+    def number(value):
+        point, group = ",." if form["decimal_comma"] else ".,"
+        marks = {".": point, ",": group if form["thousands"] == "," else form["thousands"]}
+        return form["sign"].format(f"{value:,.2f}".translate(str.maketrans(marks)))
+
+    def line(cells):
+        text = io.StringIO()
+        dialect = {"delimiter": form["delimiter"], "quoting": form["quoting"]}
+        csv.writer(text, lineterminator="\n", **dialect).writerow(cells)
+        return text.getvalue()
+
+    gap = form["gap"].format(d=form["delimiter"])
+    text = form["above"].format(d=form["delimiter"]) + line(
+        map(form["case"], ["x", "é", "on", "y"])
+    )
+    for i in range(rows):
+        level = (form["case"] if i % 2 else str)(levels[kinds[i]])
+        date = (EPOCH + dt.timedelta(int(days[i]))).strftime(form["date"])
+        cells = [form["mark"] if i == 4 else number(x[i]), level, date, number(y[i])]
+        text += line(cells) + gap * (i in (2, rows - 1))
+    content = text.replace("\n", form["newline"]).encode(form["encoding"])
+
+    terms, values = read(write(gzip.compress(content) if form["gzip"] else content))
+    assert terms == ["x", "é=süd", "é=west, far", "on"]
+    assert_array_equal(values, np.delete(np.c_[x, kinds == 1, kinds == 2, days, y], 4, axis=0))
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1.234", "2.500"], [1.234, 2.5]),
+        (["1.234", "1.234.567"], [1234, 1234567]),
+        (["1,234", "0,5"], [1.234, 0.5]),
+        (["1,234", "2.5"], [1234, 2.5]),
+        (["$1,234", "12"], [1234, 12]),
+        (["(1,200.50)", "−3", "4-", "-$5", "+.5e1"], [-1200.5, -3, -4, -5, 5]),
+        (["12,34,567", "1"], [1234567, 1]),
+        (["12.5%", "0", "3 %"], [12.5, 0, 3]),
+        (["1970-01-02T12:00:00Z", "1970-01-02 18:00+06:00", "1970-02"], [1.5, 1.5, 31]),
+        (["1/13/70 12:00 AM", "1/2/70 6:00 PM", "Feb 1970", "3-Jan-70"], [12, 1.75, 31, 2]),
+    ],
+)
+def test_cells(write, cells, expected):
+    assert first_column(write, cells) == expected
+
+
+def test_options_settle_what_is_ambiguous(write):
+    assert first_column(write, ["1,234", "5"], decimal="point") == [1234, 5]
+    assert first_column(write, ["1,234", "5"], decimal="comma") == [1.234, 5]
+    assert first_column(write, ["01/02/1970", "01/01/1970"], dates="day-first") == [31, 0]
+    assert first_column(write, ["01/02/1970", "01/01/1970"], dates="month-first") == [1, 0]
+    assert read(write("x;y\n1.234;0,5\n2.000;1\n"))[1].tolist() == [[1234, 0.5], [2000, 1]]
+    assert read(write("ž y\n1 2\n".encode("cp852")), encoding="cp852", delimiter="space")[0] == [
+        "ž"
+    ]
+    footed = write("a,b\nx,y\n1,2\n3,4\nTotal,6\n\nSource: us\n")
+    assert read(footed, skip_rows=1, skip_footer=2)[1].tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("last", "value"),
+    [("2.5", 2.5), ('"1,234.5"', 1234.5), ("7 €", 7)],
+    ids=["decimal", "grouped", "€"],
+)
+def test_a_column_is_typed_from_all_its_rows(write, monkeypatch, last, value):
+    monkeypatch.setattr(delimited, "BLOCK", 2**16)
+    text = "x,y\n" + "".join(f"{i},1\n" for i in range(60_000)) + f"{last},1\n"
+    assert_array_equal(read(write(text.encode("cp1252")))[1][:, 0], [*range(60_000), value])
+
+
+def test_late_evidence_changes_how_early_blocks_read(write, monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK", 2**12)
+    terms, values = read(write("x;k;y\n" + "1.250;01;1\n" * 2000 + "0,5;b;2\n" * 3000 + "1;1;3\n"))
+    assert terms == ["x", "k=b"]
+    assert values[[0, 2000, -1]].tolist() == [[1250, 0, 1], [0.5, 1, 2], [1, 0, 3]]
+
+
+def test_rows_are_numbered_as_in_the_file_across_blocks(write, monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK", 2**12)
+    text = "Title\n\nx,k,y\n" + '1,"two\nlines",2\n\n,,\n' * 1000 + "oops,a,3\n1,a,2\n"
+    with pytest.raises(tl.InputError, match="row 4004, column 'x'"):
+        read(write(text))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",x,y\n0,1,2\n1,3,5\n",
+        '"","x","y"\n"a",1,2\n"b",3,5\n',
+        "x,y,\n1,2,\n3,5,\n",
+        "x,y\n1,2,\n3,5,\n",
+        "# made today\n# by us\nx,y\n1,2\n3,5",
+        "x, y\n1, 2\n3, 5\n",
+        "x,empty,y\n1,,2\n3,NA,5\n",
+    ],
+)
+def test_layouts(write, text):
+    terms, values = read(write(text))
+    assert (terms, values.tolist()) == (["x"], [[1, 2], [3, 5]])
+
+
+@pytest.fixture
+def frame():
+    return pd.DataFrame(
+        {
+            "x": [1.5, None, 1.234, 7.0],
+            "k": pd.Categorical(["b", "a", None, "a"]),
+            "on": pd.to_datetime(["2024-01-31", "2024-02-01", "1999-12-31", "2030-06-01"]),
+            "flag": [True, False, False, True],
+            "y": [1, 2, 3, 4],
+        },
+        index=[9, 7, 5, 1],
+    )
+
+
+@pytest.mark.parametrize("form", ["parquet", "xlsx", "pandas", "polars", "stdin"])
+def test_other_formats(frame, tmp_path, monkeypatch, form):
+    frame.to_csv(tmp_path / "csv")
+    frame.to_parquet(tmp_path / "parquet")
+    frame.to_excel(tmp_path / "a.xlsx", startrow=2, startcol=1, index=False)
+    monkeypatch.setattr(
+        "sys.stdin", io.TextIOWrapper(io.BytesIO((tmp_path / "parquet").read_bytes()))
+    )
+    sources = {"pandas": frame, "polars": pl.from_pandas(frame), "stdin": "-"}
+    terms, values = read(sources.get(form, tmp_path / form.replace("xlsx", "a.xlsx")))
+    assert terms == ["x", "k=b", "k=(missing)", "on", "flag=true"]
+    assert_allclose(values[:2], [[1.5, 1, 0, 19753, 1, 1], [1.234, 0, 1, 10956, 0, 3]])
+    assert_array_equal(values, read(tmp_path / "csv")[1])
+
+
+def test_sheets(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "book.xlsx"
+    for title, rows in {"One": [[1.234, 2], ["NA", 3]], "Two": [[5, 6], [], ["5o", 7]]}.items():
+        sheet = book.create_sheet(title)
+        for row in [["Title"], [], ["x", "y"], *rows]:
+            sheet.append(row)
+    book.save(path)
+    assert read(path)[1].tolist() == [[1.234, 2]]
+    assert "Two" in tl.fit_table(path, "y").notices[0]
+    with pytest.raises(tl.InputError, match=r"book.xlsx, sheet 'Two', row 6, column 'x': '5o'"):
+        read(path, sheet="two")
+    with pytest.raises(tl.InputError, match="One, Two"):
+        read(path, sheet="Three")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('y,k\n1,a\n2,"b\n3,c\n4,d\n', "row 3, column 'k': an unclosed quote"),
+        ('y,k\n1,a\n2,"b\n3,"c"\n4,d\n', "row 3, column 'k': an unclosed quote"),
+        ('k,y\na,1\n"b,2\nc,3\n', "row 3, column 'k': an unclosed quote"),
+        ('y,k\n1,"a\n2,b\n3,c"\n4,d\n', "row 2, column 'k': an unclosed quote"),
+        ("x,y\n1,2\n3,4,5\n6,7\n", "row 3, column 3: too many fields"),
+        ("x,z,y\n1,2,3\n3,4\n6,7,8\n", "row 3, column 'y': too few fields"),
+        ("x,y\n1100,2\n12o0,4\n1300,5\n", "row 3, column 'x': '12o0' is not a number"),
+        ("x,y\n1,2\n2,4\n3,#DIV/0!\n", "row 4, column 'y': '#DIV/0!' is not a number"),
+        (
+            "x,y\n" + "".join(f"{i},1\nn/k,2\nn/k,3\n" for i in range(12)),
+            "row 3, column 'x': 'n/k'",
+        ),
+        ("x,y\n1,2\n-inf,4\n", "row 3, column 'x': '-inf' is not a finite number"),
+        ("x,y\n1,2\n1e999,4\n", "row 3, column 'x': .* is not a finite number"),
+        ("x,X ,y\n1,2,3\n", "columns 1 and 2 have the duplicate name 'x'"),
+        ("x,,y\n1,2,3\n", "column 2 has values but no name"),
+        ("1,2\n3,4\n", "add a header row"),
+        ("x,y\n01/02/2024,1\n03/04/2024,2\n", "row 2, column 'x'.*ambiguous.*--dates"),
+        ("x,y\n13/02/2024,1\n02/13/2024,2\n", "row 3, column 'x'.*different styles"),
+        ("x,y\n2023-02-28,1\n2023-02-29,2\n2023-03-01,3\n", "row 3.*'2023-02-29' is not a date"),
+        ('x,y\n5,1\n"1,234",2\n', "row 3, column 'x': '1,234' is ambiguous.*--decimal"),
+        ("x;y\n5;1\n1.234;2\n", "row 3, column 'x': '1.234' is ambiguous"),
+        ("x;y\n1,5;1\n2.5;2\n", "row 3, column 'x'.*different styles"),
+        ("x,y\n$5,1\n€6,2\n", "row 3, column 'x'.*different units"),
+        ("x,y\n50%,1\n0.5,2\n", "row 3, column 'x'.*different units"),
+        ("k,y\na,1\nb,2\nTotal,3\n,\n", "row 4, column 'k': 'Total'.*--skip-footer 1"),
+        ("k,y\na,1\n" + "b" * 100_001 + ",2\n", "row 3, column 'k'.*limit of 100,000"),
+        ("k,y\na,1\n" + "b" * 9_000_000 + ",2\n", "row 3.*limit of 100,000"),
+        ("", "empty"),
+        ("x,y\n", "empty"),
+        ("x,y\n,\n", "empty"),
+        (b"\x81\x8d\x8f\x90\x9d", "is not text"),
+        (gzip.compress(b"x,y\n1,2\n" * 99)[:-9], "damaged"),
+        (b"PAR1 and no more", "damaged"),
+        (b"PK\x03\x04 and no more", "not a workbook"),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_faults_name_the_file_the_place_and_the_cause(write, content, message):
+    with pytest.raises(tl.InputError, match=f"data.csv.*{message}"):
+        read(write(content))

@@ -1,0 +1,186 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from oracles import exact_fit
+from torch import nn
+
+import torch_linreg as tl
+
+
+@pytest.mark.parametrize(("start", "slope", "end"), [(0.5, -1, 0.6), (3.0, 1, 2.9)])
+def test_one_update(start, slope, end):
+    model = tl.LinearModel(1, bias=False)
+    nn.init.constant_(model.weight, start)
+    tl.train(model, [1.0], [start - slope], lr=0.1, epochs=1)
+    assert model.weight.item() == pytest.approx(end, rel=1e-15)
+
+
+def test_weight_and_bias_move_together():
+    model = tl.LinearModel(1)
+    nn.init.constant_(model.bias, 25.0)
+    tl.train(model, *tl.load_houses(), lr=0.01, epochs=1)
+    assert (model.weight.item(), model.bias.item()) == pytest.approx((1.267625, 25.3775), rel=1e-14)
+
+
+def test_houses_after_100_steps(device):
+    model = tl.LinearModel(1)
+    history = tl.train(model, *tl.load_houses(), lr=0.01, epochs=100, device=device)
+    assert model.weight.device.type == device
+    assert (round(model.weight.item(), 6), round(model.bias.item(), 6)) == (17.380132, 5.529788)
+    assert round(model([[2.8]]).item() * 1e4, 2) == 541_941.58
+    assert len(history) == 100
+    assert history.cost[0] == 1989.96875
+    assert history.final_cost < history.cost[-1]
+
+
+def test_a_random_start_reaches_the_same_minimum():
+    torch.manual_seed(1)
+    model = tl.LinearModel(1, random=True)
+    tl.train(model, *tl.load_houses(), lr=0.15, momentum=0.9, epochs=1500)
+    assert (model.weight.item(), model.bias.item()) == pytest.approx(
+        (1670 / 129, 5251 / 258), 1e-11
+    )
+
+
+@pytest.mark.parametrize("momentum", [0.0, 0.9])
+@pytest.mark.parametrize("batch_size", [None, 7])
+@pytest.mark.parametrize("deep", [False, True])
+def test_same_path_as_torch_optim(rng, device, momentum, batch_size, deep):
+    torch.manual_seed(0)
+    X, y = (torch.tensor(rng.normal(size=(30, n)), device=device) for n in (3, 2))
+    network = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    model = (network if deep else tl.LinearModel(3, 2)).to(device, torch.float64)
+    twin = copy.deepcopy(model)
+    history = tl.train(model, X, y, lr=0.05, epochs=20, batch_size=batch_size, momentum=momentum)
+
+    optimiser = torch.optim.SGD(twin.parameters(), lr=0.05, momentum=momentum)
+    generator, step = torch.Generator().manual_seed(0), 0
+    for _ in range(20):
+        for rows in torch.randperm(30, generator=generator).split(batch_size or 30):
+            optimiser.zero_grad()
+            (nn.functional.mse_loss(twin(X[rows]), y[rows]) / 2).backward()
+            optimiser.step()
+            step += 1
+            for name, value in twin.state_dict().items():
+                np.testing.assert_allclose(history.parameters[name][step], value.cpu(), atol=1e-13)
+    assert step == len(history)
+
+
+def test_sorted_rows_train_as_well_as_shuffled(rng):
+    X = rng.normal(size=(2000, 2))
+    y = X @ [2.0, -1.0] + 3 + rng.normal(size=2000)
+    model, order = tl.LinearModel(2), np.argsort(y)
+    tl.train(model, X[order], y[order], lr=0.02, epochs=8, batch_size=32)
+    w, b = exact_fit(X, y)
+    assert [*model.weight[0].tolist(), model.bias.item()] == pytest.approx([*w, b], abs=0.06)
+
+
+def test_the_seed_decides_shuffling_and_dropout_and_the_global_state_is_kept(rng):
+    X, y = rng.normal(size=(40, 3)), rng.normal(size=40)
+    start = nn.Sequential(nn.Linear(3, 8), nn.Dropout(), nn.Linear(8, 1))
+    state = torch.get_rng_state()
+    first, again, other = (
+        tl.train(copy.deepcopy(start), X, y, lr=0.01, epochs=3, batch_size=8, seed=seed).cost
+        for seed in (1, 1, 2)
+    )
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_other_costs_see_matching_shapes_and_class_labels(rng):
+    X = rng.normal(size=(200, 2))
+    labels, functional = (X[:, 0] > X[:, 1]).astype(np.int32), nn.functional
+    logistic, softmax, median = tl.LinearModel(2), tl.LinearModel(2, 2), tl.LinearModel(2)
+    tl.train(
+        logistic, X, labels, lr=1, epochs=200, cost=functional.binary_cross_entropy_with_logits
+    )
+    tl.train(softmax, X, labels, lr=1, epochs=200, cost=functional.cross_entropy)
+    tl.train(median, X, 3 * X[:, 0], lr=0.02, epochs=400, cost=lambda p, y: (p - y).abs().mean())
+    assert ((logistic(X)[:, 0] > 0).numpy() == labels).mean() > 0.97
+    assert (softmax(X).argmax(dim=1).numpy() == labels).mean() > 0.97
+    assert median.weight[0].tolist() == pytest.approx([3, 0], abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("units", "bias", "lr", "epochs", "stable"),
+    [
+        ((1000, 1e4), True, 0.01, 100, 1.8236e-7),
+        ((1, 1), True, 0.17, 100, 0.16740),
+        ((1, 1), True, 0.1675, 2, 0.16740),
+        ((1, 1), False, 0.183, 100, 0.18236),
+        ((1, 1), True, 1e300, 5, 0.16740),
+    ],
+)
+def test_divergence_gives_the_stable_rate_and_restores_the_model(units, bias, lr, epochs, stable):
+    (X, y), model = tl.load_houses(), tl.LinearModel(1, bias=bias)
+    with pytest.raises(tl.DivergenceError, match="stable below") as caught:
+        tl.train(model, X * units[0], y * units[1], lr=lr, epochs=epochs)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert error.stable_rate == pytest.approx(stable, rel=5e-5)
+    assert f"{error.stable_rate:.5g}" in str(error)
+    assert 0 < len(error.history) <= epochs
+    assert not any(parameter.any() for parameter in model.parameters())
+
+
+def test_just_below_the_stable_rate_converges():
+    model = tl.LinearModel(1, bias=False)
+    tl.train(model, *tl.load_houses(), lr=0.182, epochs=5000)
+    assert model.weight.item() == pytest.approx(19.02325, abs=5e-6)
+    tl.train(tl.LinearModel(1), *tl.load_houses(), lr=0.31, momentum=0.9, epochs=300)
+
+
+def test_minibatches_that_diverge_are_given_a_rate_that_works(rng):
+    X = rng.normal(size=(200, 20))
+    y = X.sum(axis=1)
+    with pytest.raises(tl.DivergenceError) as caught:
+        tl.train(tl.LinearModel(20), X, y, lr=0.2, epochs=2, batch_size=1)
+    rate = caught.value.stable_rate
+    assert tl.train(tl.LinearModel(20), X, y, lr=rate, epochs=10, batch_size=1).final_cost < 1e-6
+
+
+@pytest.mark.parametrize("lr", [0.168, 10.0])
+def test_any_module_that_diverges_is_an_error(lr):
+    with pytest.raises(tl.DivergenceError) as caught:
+        tl.train(nn.Sequential(tl.LinearModel(1)), *tl.load_houses(), lr=lr, epochs=100)
+    assert caught.value.stable_rate is None
+
+
+@pytest.mark.parametrize("noise", [0.0, 1.0])
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_jitter_at_the_minimum_is_not_divergence(rng, noise, batch_size):
+    X = rng.normal(size=(50, 3))
+    y = X @ [1.0, 2.0, 3.0] + noise * rng.normal(size=50)
+    model = tl.fit(X, y).model
+    assert tl.train(model, X, y, lr=0.1, epochs=30, batch_size=batch_size).final_cost < 1
+
+
+def test_works_inside_inference_mode():
+    model = tl.LinearModel(1)
+    with torch.inference_mode():
+        tl.train(model, *tl.load_houses(), lr=0.01, epochs=100)
+    assert round(model.weight.item(), 6) == 17.380132
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lr": 0}, "learning rate"),
+        ({"lr": float("nan")}, "learning rate"),
+        ({"epochs": 2.5}, "epochs"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"momentum": 1}, "momentum"),
+        ({"X": [1.0, float("nan")]}, "NaN at row 1"),
+        ({"y": [1.0]}, "2 rows but y has 1"),
+        ({"X": np.ones((2, 3))}, "takes 1 columns"),
+        ({"model": nn.ReLU()}, "nothing to train"),
+        ({"cost": lambda p, y: p - y}, "one number"),
+    ],
+)
+def test_bad_input(change, message):
+    good = {"model": tl.LinearModel(1), "X": [1.0, 2.0], "y": [1.0, 2.0], "lr": 0.1, "epochs": 1}
+    with pytest.raises(tl.InputError, match=message):
+        tl.train(**good | change)
