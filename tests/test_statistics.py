@@ -38,7 +38,7 @@ def test_against_statsmodels(rng, device, rows, weighted, intercept):
     for j in range(3):
         others = np.delete(A, j + intercept, axis=1)[kept]
         close(result.vif[j], 1 / (1 - sm.WLS(X[kept, j], others, v[kept]).fit().rsquared))
-    new = np.arange(1.0, A.shape[1] + 1)  # statsmodels takes only as many new weights as columns
+    new = np.arange(1.0, 6)
     bounds = np.array(result.prediction_interval(X[: len(new)], 0.9, weights=new))[:, :, 1]
     prediction = theirs.get_prediction(A[: len(new)], weights=new)
     close(bounds.T, prediction.conf_int(obs=True, alpha=0.1))
