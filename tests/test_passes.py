@@ -7,12 +7,14 @@ import pytest
 import torch
 
 import torch_linreg as tl
-from torch_linreg.exact.objective import Objective, compensated_pass, plain_pass
+from torch_linreg.exact.fused import fused_pass
+from torch_linreg.exact.objective import Objective, Pass, compensated_pass, plain_pass
 from torch_linreg.exact.units import survey
 from torch_linreg.fitting import to_rows
 
 PASSES = {
     "plain": lambda theta: plain_pass,
+    "fused": lambda theta: pytest.skip("CPU only") if theta.is_cuda else fused_pass,
     "compensated": lambda theta: partial(compensated_pass, low=torch.zeros_like(theta)),
 }
 
@@ -33,7 +35,7 @@ def test_cost_and_gradient(rng, device, make_pass, targets, weighted, intercept,
     model = tl.LinearModel(d + intercept, targets, bias=False, random=True).to(
         device, torch.float64
     )
-    loss = Objective(make_pass(model.weight), units)(model, rows)
+    loss = Objective(Pass(make_pass(model.weight), 0.0), units)(model, rows)
     (gradient,) = torch.autograd.grad(3 * loss, model.weight)
 
     repeated = np.repeat(np.arange(m), 1 if weights is None else weights)

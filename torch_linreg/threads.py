@@ -10,12 +10,12 @@ import torch
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MAX_THREADS = 8  # each holds an item in memory
 
-
-def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map(work, items)`, in order, reading only a few items ahead."""
-    threads = min(torch.get_num_threads(), MAX_THREADS)
+def in_parallel(
+    work: Callable[[Item], Result], items: Iterable[Item], max_threads: int = 8
+) -> Iterator[Result]:
+    """`map(work, items)`, in order, holding one item per thread and one more."""
+    threads = min(torch.get_num_threads(), max_threads)
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[Result]] = deque()
         for item in items:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from .units import Units
 # only where a Gram matrix off by that much could not have hidden a dependency.
 GRAM_ROWS, QR_ROWS = 2**14, 2**12
 CHOLESKY_LIMIT = 1e5
+GRAM_BLOCK = 128  # columns
 ARITHMETIC_NOISE = 1e-13  # of a column's spread: what QR of 10,000 rows cannot tell from zero
 INPUT_NOISE = 2.0  # times a column's precision: covers a few roundings in deriving it from others
 
@@ -24,6 +26,7 @@ class Coordinates:
     spread: Tensor  # (p,), the root of H's diagonal
     dependent: Tensor  # (p,), true for the columns whose coefficients the data does not determine
     gram: Tensor | None = None  # H without the penalty, if all rows went into it
+    understatement: float = 1.0  # how many times too short a step may be
 
     @property
     def condition(self) -> float:
@@ -35,16 +38,24 @@ def factorise(rows: Rows, units: Units) -> Coordinates:
     """Cholesky where that is safe; QR, three times dearer, where columns are nearly dependent."""
     if rows.count < int((units.penalty == 0).sum()):
         return by_qr(rows, units)
-    gram = gram_matrix(rows.chunks(min(rows.chunk_size, GRAM_ROWS)), units) / rows.total_weight
+    gram = gram_of(rows, units)
     return by_cholesky(gram, units) or replace(by_qr(rows, units), gram=gram)
 
 
+def gram_of(rows: Rows, units: Units) -> Tensor:
+    chunks = rows.chunks(min(2 * rows.chunk_size, GRAM_ROWS))
+    return gram_matrix(chunks, units) / rows.total_weight
+
+
 def gram_matrix(chunks: Iterable[Chunk], units: Units) -> Tensor:
-    gram = units.penalty.new_zeros(len(units.penalty), len(units.penalty))
+    """Σ v z zᵀ. It is symmetric, so only the blocks on and above the diagonal are multiplied."""
+    p = len(units.penalty)
+    gram, edges = units.penalty.new_zeros(p, p), [*range(0, max(p - 64, 1), GRAM_BLOCK), p]
     for chunk in chunks:
         Z = chunk.weigh(units.features(chunk.X), power=0.5)
-        gram += Z.T @ Z
-    return gram
+        for start, end in pairwise(edges):
+            gram[start:end, start:].addmm_(Z[:, start:end].T, Z[:, start:])
+    return gram.triu() + gram.triu(1).T
 
 
 def by_cholesky(gram: Tensor, units: Units) -> Coordinates | None:

@@ -10,15 +10,15 @@ from ..history import History
 from ..loop import Step, descend, sgd
 from ..model import LinearModel
 from .coordinates import Coordinates, factorise
-from .double_double import Wide, widen
-from .objective import Objective, Pass, compensated_pass, plain_pass
+from .double_double import EPSILON, Wide, widen
+from .fused import quickest_pass
+from .objective import Objective, Pass, compensated_pass
 from .rows import Rows
+from .sampling import draw_sample
 from .steps import Whitened, carrying
-from .stopping import EPSILON, Evidence, Stopper
+from .stopping import Evidence, Stopper
 from .units import Units, survey
 
-# Relative error of a gradient's sum. A CPU adds a chunk's rows in sequence, a GPU in a tree.
-PLAIN_ROUNDOFF = {"cpu": 32 * EPSILON, "cuda": 2 * EPSILON}
 SMALL = 2**21  # numbers in X times targets: up to here the last digits cost milliseconds
 
 
@@ -37,12 +37,23 @@ def is_small(rows: Rows) -> bool:
 
 
 def minimise(rows: Rows, intercept: bool, l2: Tensor, max_steps: int) -> Solution:
-    tolerance = 1e-6 if rows.X.is_floating_point() and rows.X.itemsize < 8 else 1e-10
+    """Each stage is dearer and more careful than the last, and runs only if that one fell short."""
+    narrow = rows.X.is_floating_point() and rows.X.itemsize < 8
+    tolerance = 1e-6 if narrow and not is_small(rows) else 1e-10
+    run, evaluate = Descent(rows, tolerance, max_steps), quickest_pass(rows)
+
+    if not is_small(rows) and (sample := draw_sample(rows, intercept, l2)):
+        run.start(sample.units, sample.coordinates)
+        run.warm_up(evaluate, sample.rows)
+        run.go(evaluate, sgd((1 - sample.momentum) ** 2, sample.momentum))
+        if run.converged or run.steps == max_steps:
+            return run.solution()
+
     units = survey(rows, intercept, l2)
-    run = Descent(rows, units, factorise(rows, units), 1e-10 if is_small(rows) else tolerance)
-    run.go(plain_pass, sgd(lr=1.0), max_steps, PLAIN_ROUNDOFF[rows.device.type])
-    if is_small(rows) or run.evidence.status != "converged":
-        run.go(partial(compensated_pass, low=run.low), carrying(run.low), max_steps, EPSILON**2)
+    run.start(units, factorise(rows, units))
+    run.go(evaluate, sgd(lr=1.0))
+    if is_small(rows) or not run.converged:
+        run.go(Pass(partial(compensated_pass, low=run.low), EPSILON**2), carrying(run.low))
     return run.solution()
 
 
@@ -51,32 +62,39 @@ class Descent:
 
     evidence: Evidence
 
-    def __init__(
-        self, rows: Rows, units: Units, coordinates: Coordinates, tolerance: float
-    ) -> None:
-        self.rows, self.units, self.coordinates, self.tolerance = (
-            rows,
-            units,
-            coordinates,
-            tolerance,
-        )
-        self.model = LinearModel(len(units.penalty), rows.Y.shape[1], bias=False)
-        self.model.to(rows.device, torch.float64)
+    def __init__(self, rows: Rows, tolerance: float, max_steps: int) -> None:
+        self.rows, self.tolerance, self.max_steps = rows, tolerance, max_steps
+
+    def start(self, units: Units, coordinates: Coordinates) -> None:
+        self.units, self.coordinates, self.steps = units, coordinates, 0
+        self.model = LinearModel(len(units.penalty), self.rows.Y.shape[1], bias=False)
+        self.model.to(self.rows.device, torch.float64)
         self.low = torch.zeros_like(self.model.weight)
         self.history = History({"theta": self.model.weight})
-        self.steps = 0
 
-    def go(self, evaluate: Pass, step: Step, max_steps: int, roundoff: float) -> None:
-        if self.steps == max_steps:
+    def warm_up(self, evaluate: Pass, sample: Rows) -> None:
+        """One minibatch step. It reaches the sample's own minimum for a fraction of a pass."""
+        if self.max_steps > 1:
+            step = Whitened(self.coordinates, sgd(lr=1.0))
+            descend(self.model, Objective(evaluate, self.units), [sample], step, self.history)
+            self.steps += 1
+
+    def go(self, evaluate: Pass, step: Step) -> None:
+        """Steps on all rows, until they settle, stall or run out."""
+        if self.steps == self.max_steps:
             return
         objective, whitened = Objective(evaluate, self.units), Whitened(self.coordinates, step)
-        stopper = Stopper(self.model.weight, objective, whitened, self.tolerance, roundoff)
-        batches = stopper.batches(self.rows, max_steps - self.steps)
+        stopper = Stopper(self.model.weight, objective, whitened, self.tolerance)
+        batches = stopper.batches(self.rows, self.max_steps - self.steps)
         descend(self.model, objective, batches, whitened, self.history)
         self.steps += stopper.steps
         self.evidence = stopper.evidence
         # In whitened coordinates a full step lowers the cost by half its squared length.
         self.cost = max(float(objective.costs.sum() - whitened.gradient.square().sum() / 2), 0.0)
+
+    @property
+    def converged(self) -> bool:
+        return self.evidence.status == "converged"
 
     def solution(self) -> Solution:
         """The end of the run, with its history translated to the user's units."""

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+EPSILON = 2.0**-52
 SLICE_BITS = 18
 MAX_TERMS = 2**14  # 18 + 18 bits in a product, 14 for its sum and 2 for adding sums: under 53
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +12,12 @@ from .double_double import MAX_TERMS, Wide, cut, product, widen
 from .rows import Rows
 from .units import Units
 
-# One pass over the rows at θ (k, p): each target's cost (k,), and the gradient of that cost (k, p).
-Pass: TypeAlias = Callable[[Tensor, Rows, Units], tuple[Tensor, Tensor]]
+
+class Pass(NamedTuple):
+    """One pass over the rows at θ (k, p), for each target's cost (k,) and its gradient (k, p)."""
+
+    run: Callable[[Tensor, Rows, Units], tuple[Tensor, Tensor]]
+    roundoff: float  # the relative error that it can leave in the gradient's sum
 
 
 class OnePass(torch.autograd.Function):
@@ -21,7 +25,7 @@ class OnePass(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, theta: Tensor, evaluate: Pass, rows: Rows, units: Units) -> Tensor:
-        costs, gradient = evaluate(theta.detach(), rows, units)
+        costs, gradient = evaluate.run(theta.detach(), rows, units)
         ctx.save_for_backward(gradient)
         return costs
 

@@ -79,6 +79,11 @@ class Rows:
         weights = None if self.weights is None else self.weights.to(self.device)
         return replace(self, X=self.X.to(self.device), Y=self.Y.to(self.device), weights=weights)
 
+    def every(self, stride: int) -> Self:
+        """A sample that shares the rows' memory."""
+        weights = None if self.weights is None else self.weights[::stride]
+        return replace(self, X=self.X[::stride], Y=self.Y[::stride], weights=weights, progress=None)
+
     def copy(self) -> Self:
         return replace(self, X=self.X.clone(), Y=self.Y.clone())
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .double_double import EPSILON
 from .objective import Objective
 from .rows import Rows
 from .steps import Whitened
 
-EPSILON = 2.0**-52
 NEGLIGIBLE = 1e-14  # of the largest effect: an error this small passes even for a coefficient of 0
 STDERR_ROWS = 100_000  # more rows do not tighten the tolerance of a coefficient near zero
 MIN_PROGRESS = 0.5  # a gradient that does not shrink to this share of the last one has stalled
@@ -25,7 +25,7 @@ class Evidence:
     error: float  # estimated relative error of the worst coefficient, before the last step
     tolerance: float
     gradient: float  # the whitened gradient over the target's range: 0 at the minimum
-    factor: str  # "cholesky" or "qr"
+    factor: str  # "sample", "cholesky" or "qr"
     compensated: bool  # whether the last steps used double-double arithmetic
 
 
@@ -38,11 +38,11 @@ class Stopper:
         objective: Objective,
         step: Whitened,
         tolerance: float,
-        roundoff: float,
     ) -> None:
         self.theta, self.objective, self.step = theta.detach(), objective, step
         self.units, self.coordinates = objective.units, step.coordinates
-        self.tolerance, self.roundoff, self.compensated = tolerance, roundoff, roundoff < EPSILON
+        self.tolerance, self.roundoff = tolerance, objective.evaluate.roundoff
+        self.compensated = self.roundoff < EPSILON
         self.steps = 0
         # How far each coefficient moves per unit of whitened gradient, and per unit of effect.
         self.reach = self._as_reported(self.coordinates.P.T).norm(dim=0)
@@ -82,7 +82,8 @@ class Stopper:
         value = self._as_reported(self.theta)
         if self.units.intercept:
             value[:, 0] += self.units.y_shift / self.units.y_scale
-        value, move = value.abs(), self._as_reported(self.step.direction).abs()
+        value = value.abs()
+        move = self._as_reported(self.step.direction).abs() * self.coordinates.understatement
         residual = (2 * self.objective.costs[:, None]).sqrt()
         effects = (self.theta * self.coordinates.spread).abs()
         largest = effects.amax(dim=1, keepdim=True)

@@ -1,0 +1,122 @@
+"""Compiled loops that read each row of X from memory once, for its residual and its gradient.
+
+They release the GIL and start no threads of their own, so they are safe under threads and forks.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from ..arrays import Floats
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ROWS = 128  # summed in float64 before their sum joins the compensated total
+COLUMN_ROWS = 512  # the same down a column, where vector lanes split the sum
+
+
+def compiled(reorder_sums: bool) -> Callable[[Function], Function]:
+    """Reordering lets sums use vector instructions. NaN and infinity still propagate."""
+    flags = {"reassoc", "contract"} if reorder_sums else False
+
+    def decorate(function: Function) -> Function:
+        try:
+            return cast(Function, numba.njit(function, nogil=True, fastmath=flags, cache=True))
+        except RuntimeError:  # there is no folder that the cache can be written to
+            return cast(Function, numba.njit(function, nogil=True, fastmath=flags))
+
+    return decorate
+
+
+@compiled(reorder_sums=False)
+def add_and_clear(total: Floats, part: Floats) -> None:
+    """Add to total[0], keeping the rounding errors in total[1]."""
+    high, low = total[0], total[1]
+    for j in range(len(part)):
+        added = high[j] + part[j]
+        kept = added - high[j]
+        low[j] += (high[j] - (added - kept)) + (part[j] - kept)
+        high[j], part[j] = added, 0.0
+
+
+# Both kernels find r = b + w·(x − shift) − t for each row, and add to `totals`, (k, 2, d + 2), the
+# sums of v r (x − shift), then of v r, then of v r². An empty v means weights of 1.
+
+
+@compiled(reorder_sums=True)
+def by_rows(
+    flat: NDArray[Any],
+    stride: int,
+    shift: Floats,
+    W: Floats,
+    b: Floats,
+    T: Floats,
+    v: Floats,
+    totals: Floats,
+) -> None:
+    """For X whose row i is flat[i * stride :][:d]. Four rows share each load of shift and w."""
+    m, d = len(T), len(shift)
+    part, last = np.zeros(d + 2), m - 1
+    for start in range(0, m, ROWS):
+        for k in range(len(W)):
+            w = W[k]
+            for i in range(start, min(start + ROWS, m), 4):
+                i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+                x0, x1 = flat[i * stride :], flat[i1 * stride :]
+                x2, x3 = flat[i2 * stride :], flat[i3 * stride :]
+                h0 = h1 = h2 = h3 = 0.0
+                for j in range(d):
+                    h0 += (x0[j] - shift[j]) * w[j]
+                    h1 += (x1[j] - shift[j]) * w[j]
+                    h2 += (x2[j] - shift[j]) * w[j]
+                    h3 += (x3[j] - shift[j]) * w[j]
+                r0, r1 = h0 + b[k] - T[i, k], h1 + b[k] - T[i1, k]
+                r2, r3 = h2 + b[k] - T[i2, k], h3 + b[k] - T[i3, k]
+                u0, u1, u2, u3 = r0, r1 * (i1 > i), r2 * (i2 > i1), r3 * (i3 > i2)  # 0 past the end
+                if len(v):
+                    u0, u1, u2, u3 = u0 * v[i], u1 * v[i1], u2 * v[i2], u3 * v[i3]
+                for j in range(d):
+                    s = shift[j]
+                    first_two = u0 * (x0[j] - s) + u1 * (x1[j] - s)
+                    part[j] += first_two + u2 * (x2[j] - s) + u3 * (x3[j] - s)
+                part[d] += u0 + u1 + u2 + u3
+                part[d + 1] += u0 * r0 + u1 * r1 + u2 * r2 + u3 * r3
+            add_and_clear(totals[k], part)
+
+
+@compiled(reorder_sums=True)
+def by_columns(
+    flat: NDArray[Any],
+    stride: int,
+    shift: Floats,
+    W: Floats,
+    b: Floats,
+    T: Floats,
+    v: Floats,
+    totals: Floats,
+) -> None:
+    """For X whose column j is flat[j * stride :][:m], as in a DataFrame."""
+    m, d = len(T), len(shift)
+    part, r = np.zeros(d + 2), np.empty(COLUMN_ROWS)
+    for start in range(0, m, COLUMN_ROWS):
+        n = min(COLUMN_ROWS, m - start)
+        for k in range(len(W)):
+            r[:] = b[k]
+            for j in range(d):
+                x, s, w = flat[j * stride + start :], shift[j], W[k, j]
+                for i in range(n):
+                    r[i] += (x[i] - s) * w
+            for i in range(n):
+                residual = r[i] - T[start + i, k]
+                r[i] = residual * v[start + i] if len(v) else residual
+                part[d + 1] += r[i] * residual
+            part[d] = r[:n].sum()
+            for j in range(d):
+                x, s, total = flat[j * stride + start :], shift[j], 0.0
+                for i in range(n):
+                    total += r[i] * (x[i] - s)
+                part[j] = total
+            add_and_clear(totals[k], part)
