@@ -225,7 +225,7 @@ def test_one_penalty_per_column(rng):
 
 
 def test_targets_of_very_different_size_each_get_their_digits(rng):
-    X, Y = conditioned(rng, 40, 3, 1e5), rng.normal(size=(40, 3)) * [1e-30, 1, 1e30]
+    X, Y = conditioned(rng, 40, 3, 1e5), rng.normal(size=(40, 3)) * [1e-200, 1, 1e200]
     result = tl.fit(X, Y)
     assert digits(result.coef, [exact_fit(X, y)[0] for y in Y.T]) > 14
 
@@ -278,3 +278,36 @@ def test_an_absent_device_is_an_error(name):
 def test_bad_input(change, message):
     with pytest.raises(tl.InputError, match=message):
         tl.fit(**{"X": [1, 2, 4], "y": [1, 2, 3]} | change)
+
+
+def test_coarse_columns_that_clearly_vary_keep_their_effect():
+    step = np.arange(1000) % 10
+    assert tl.fit(np.float32(1.7e9 + 128 * step), step).coef == pytest.approx([1 / 128])
+    rare = np.where(np.arange(100_000) < 5, 1000.52, 1000.5).astype("f4")
+    assert tl.fit(rare, rare > 1000.5).r2 == pytest.approx(1)
+
+
+def test_a_faint_penalty_still_chooses_among_dependent_columns():
+    seconds, y = np.arange(40.0) * 2592000, np.arange(40.0)
+    X = np.c_[seconds * 1e3, seconds * 1e9]
+    assert digits(tl.fit(X, y, l2=1e-6).coef, exact_fit(X, y, l2=1e-6)[0]) > 9
+
+
+def test_nanosecond_timestamps_predict_exactly():
+    t = 1_700_000_000_000_000_000 + np.arange(30) * 100
+    assert tl.fit(t, np.arange(30.0)).predict(t) == pytest.approx(np.arange(30.0), abs=1e-12)
+
+
+def test_labelled_rows_and_penalties_are_matched_by_name(rng):
+    table, y = pd.DataFrame(rng.normal(size=(9, 2)), columns=["a", "b"]), rng.normal(size=9)
+    result = tl.fit(table, y, l2=pd.Series({"b": 100, "a": 0}))
+    assert result.coef == pytest.approx(exact_fit(table, y, l2=[0, 100])[0])
+    assert result.predict(table.iloc[0][["b", "a"]]) == pytest.approx(result.predict(table)[:1])
+
+
+def test_changing_a_returned_array_changes_nothing_else():
+    result = tl.fit(*tl.load_houses(), intercept=False)
+    before = str(result), result.predict([1.0])
+    for array in (result.stderr, result.vif, result.coef, result.inference().estimate):
+        array[:] = 0
+    assert (str(result), result.predict([1.0])) == before

@@ -35,7 +35,7 @@ def test_cost_and_gradient(rng, device, make_pass, targets, weighted, intercept,
     model = tl.LinearModel(d + intercept, targets, bias=False, random=True).to(
         device, torch.float64
     )
-    loss = Objective(Pass(make_pass(model.weight), 0.0), units)(model, rows)
+    loss = Objective(Pass(make_pass(model.weight), 0.0), units, [])(model, rows)
     (gradient,) = torch.autograd.grad(3 * loss, model.weight)
 
     repeated = np.repeat(np.arange(m), 1 if weights is None else weights)

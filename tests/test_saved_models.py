@@ -135,3 +135,25 @@ def test_a_full_disk_leaves_the_earlier_model_whole(command, model, houses_csv, 
     monkeypatch.setattr(os, "fsync", full)
     assert "No space" in command("fit", houses_csv, "--target", "price", "--out", model).err
     assert (model.read_bytes(), set(model.parent.iterdir())) == (before, files)
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new", "expected"),
+    [
+        ("x;y\n1.200,5;1200,5\n950,0;950\n", "x\n1.200\n", 1200),
+        ("x;y\n1.200,5;1200,5\n950,0;950\n", "x\n1,5\n2\n", 1.5),
+        ("x,y\n1.5,1.5\n2,2\n", "x;id\n1.125;a\n", 1.125),
+        ("x,y\n1.5,1.5\n2,2\n", 'x,tags\n1.125,"1,2"\n', "ambiguous"),
+        ("x,y\n10%,10\n30%,30\n", "x\n20\n", 20),
+        ("x,y\n10%,10\n30%,30\n", "x\n0.2\n", "another unit"),
+        ("x,y\n0.1,10\n0.3,30\n", "x\n20%\n", "another unit"),
+        ("x,y\n$10,10\n$30,30\n", "x\n¥20\n", "another unit"),
+    ],
+)
+def test_the_model_remembers_how_its_numbers_were_written(write, fitted, new, expected):
+    result, path = tl.fit_table(write(fitted), "y"), write(new, "new.csv")
+    if isinstance(expected, str):
+        with pytest.raises(tl.InputError, match=expected):
+            result.predict(path)
+    else:
+        assert result.predict(path).prediction[0] == pytest.approx(expected)

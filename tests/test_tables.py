@@ -173,3 +173,12 @@ def test_limits_are_refused_before_anything_is_encoded():
         tl.fit_table(dict.fromkeys("abcdef", codes) | {"y": range(20_000)}, "y")
     with pytest.raises(tl.InputError, match=r"column 'k': 2,001 levels.*limit is 2,000"):
         tl.fit_table({"k": [f"c{i % 2001}" for i in range(20_000)], "y": range(20_000)}, "y")
+
+
+def test_a_pandas_categorical_is_levels_and_an_index_is_not_a_title(write):
+    result = tl.fit_table(
+        pd.DataFrame({"k": pd.Categorical([1, 2, 30] * 2), "y": [0, 5, 1] * 2}), "y"
+    )
+    assert result.model.coefficients == pytest.approx({"k=2": 5, "k=30": 1})
+    lettered = tl.fit_table({"k": list("abab"), "j": list("uuvv"), "y": [0, 1, 2, 3]}, "y")
+    assert lettered.predict(write(",k,j\nr1,a,v\nr2,b,v\n")).prediction == pytest.approx([2, 3])

@@ -184,3 +184,22 @@ def test_bad_input(change, message):
     good = {"model": tl.LinearModel(1), "X": [1.0, 2.0], "y": [1.0, 2.0], "lr": 0.1, "epochs": 1}
     with pytest.raises(tl.InputError, match=message):
         tl.train(**good | change)
+
+
+def test_jitter_from_a_warm_start_is_not_divergence_under_another_cost(rng):
+    X = rng.normal(size=(200, 3))
+    y = X @ [1, 2, 3] + 0.001 * rng.normal(size=200)
+    assert tl.train(tl.fit(X, y).model, X, y, lr=0.05, epochs=50, cost=nn.L1Loss()).final_cost < 0.1
+
+
+def test_mse_loss_halves_the_stable_rate():
+    with pytest.raises(tl.DivergenceError) as caught:
+        tl.train(nn.Linear(1, 1), *tl.load_houses(), lr=0.1, epochs=5, cost=nn.MSELoss())
+    assert caught.value.stable_rate == pytest.approx(0.16740 / 2, rel=1e-4)
+
+
+def test_numpy_settings_lazy_layers_and_sparse_embeddings():
+    settings = {"lr": 0.1, "epochs": np.int64(200), "batch_size": np.int64(2), "seed": np.int64(3)}
+    embedding = nn.Sequential(nn.Embedding(3, 1, sparse=True), nn.Flatten())
+    for model in (nn.LazyLinear(1), embedding):
+        assert tl.train(model, [0, 1, 2], [1.0, 3, 5], momentum=0.5, **settings).final_cost < 1e-6

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -42,7 +43,7 @@ def as_tensor(data: Array, name: str) -> Tensor:
 
 def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | None) -> None:
     for index, value in np.ndenumerate(array):
-        if array.dtype.kind != "O" or not isinstance(value, numbers.Real | np.bool_):
+        if array.dtype.kind != "O" or not isinstance(value, numbers.Real | np.bool_ | Decimal):
             raise InputError(
                 f"{name} has {str(value)!r}{_place(index, columns)}, which is not a real number. "
                 "Encode text and dates as numbers, and drop or fill missing values."
@@ -64,6 +65,10 @@ def as_rows(X: Array, y: Array) -> tuple[Tensor, Tensor]:
     return (features[:, None] if features.ndim == 1 else features), target
 
 
+def to_numpy(values: Tensor) -> Floats:
+    return values.detach().cpu().numpy()
+
+
 def column_names(data: Array) -> list[str] | None:
     """The column names of a DataFrame or Arrow table; None for a plain array."""
     names = getattr(data, "column_names", getattr(data, "columns", None))
@@ -72,6 +77,8 @@ def column_names(data: Array) -> list[str] | None:
 
 def select_columns(data: Array, wanted: list[str]) -> Array:
     """A table's columns in the wanted order. A plain array has no names, and is taken as it is."""
+    if hasattr(data, "iloc") and data.ndim == 1 and set(wanted) <= set(map(str, data.index)):
+        data = data.to_frame().T  # one row, labelled
     names = column_names(data)
     if names is None or names == wanted:
         return data

@@ -43,10 +43,8 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         result = fit_rows(rows, self.fit_intercept, self.l2, MAX_STEPS, allow_unconverged=False)
         self.coef_, self.intercept_ = result.coef, result.intercept
         self.rank_, self.n_iter_ = result.rank - bool(self.fit_intercept), result.steps
-        self._line = result.line
         return self
 
     def predict(self, X: Array) -> Floats:
         check_is_fitted(self)
-        prediction = self._line.predict(validate_data(self, X, reset=False))
-        return prediction[:, 0] if self.coef_.ndim == 1 else prediction
+        return np.asarray(validate_data(self, X, reset=False) @ self.coef_.T + self.intercept_)

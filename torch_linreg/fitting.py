@@ -1,5 +1,6 @@
 """`fit`: the same loop as `train`, with a better step and no settings, to the exact answer."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -13,12 +14,12 @@ from .arrays import (
     column_precision,
     require_count,
     require_finite,
+    select_columns,
 )
 from .batches import Progress
 from .devices import Device, autograd_on, choose_device
 from .errors import ConvergenceError, InputError
 from .exact.descent import SMALL, minimise
-from .exact.double_double import power_of_two
 from .exact.rows import Rows
 from .result import Fit
 
@@ -82,6 +83,8 @@ def fit_rows(
     require_count(max_steps, "max_steps")
     if rows.X.shape[1] == 0 and not intercept:
         raise InputError("There are no columns and no intercept. Give the model one or the other.")
+    if rows.names and column_names(labelled := select_columns(l2, rows.names)):
+        l2 = as_tensor(labelled, "l2").flatten()
     penalty = _penalty(l2, rows.X.shape[1]).to(rows.device)
     solution = minimise(rows.uploaded(), bool(intercept), penalty, max_steps)
     evidence = solution.evidence
@@ -122,8 +125,8 @@ def _row_weights(weights: Array, rows: int) -> tuple[Tensor, float]:
         )
     if not values.any():
         raise InputError("All weights are zero. Give at least one row a positive weight.")
-    unit = power_of_two(values.max() / 2)
-    return values.flatten() / unit, float(unit)
+    unit = math.ldexp(0.5, math.frexp(float(values.max()))[1])
+    return values.flatten() / values.new_full((1,), unit), unit
 
 
 def _penalty(l2: float | Array, columns: int) -> Tensor:

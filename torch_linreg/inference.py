@@ -8,9 +8,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from .arrays import Floats
+from .arrays import Floats, to_numpy
 from .errors import InputError
 from .exact.descent import Solution
 from .exact.moments import Moments
@@ -37,10 +36,6 @@ class Inference:
     f_p: Floats
 
 
-def to_numpy(values: Tensor) -> Floats:
-    return values.detach().cpu().numpy()
-
-
 class Statistics:
     """Arrays here are in the user's units, and always have a first axis of targets."""
 
@@ -52,7 +47,7 @@ class Statistics:
         self.count, self.rank = rows.count, solution.coordinates.P.shape[1]
         self.degrees_of_freedom = self.count - self.rank
         self.mean_weight = rows.total_weight / rows.count * rows.weight_unit
-        self.y_scale = float(self.units.y_scale)
+        self.y_scale = to_numpy(self.units.y_scale)
         self.scale = to_numpy(self.units.lead(self.units.scale, 1.0))
 
     @property
@@ -77,7 +72,7 @@ class Statistics:
         """For each target, whether the residuals are nothing but rounding."""
         residual, total = (to_numpy(squares) for squares in self.moments.squares)
         rounding = 2.0**-52 * to_numpy(self.units.y_shift.abs()) / self.y_scale
-        return np.sqrt(residual) <= EXACT_FIT * np.sqrt(total) + rounding / 2
+        return np.asarray(np.sqrt(residual) <= EXACT_FIT * np.sqrt(total) + rounding / 2)
 
     @property
     def adjusted_r2(self) -> Floats:
@@ -87,7 +82,7 @@ class Statistics:
     def row_sd(self) -> Floats:
         """The residual standard deviation of a row of mean weight."""
         mean_square = to_numpy(self.moments.squares[0])
-        return np.sqrt(mean_square * self.count / self._freedom) * self.y_scale
+        return np.asarray(np.sqrt(mean_square * self.count / self._freedom) * self.y_scale)
 
     @property
     def _freedom(self) -> float:
@@ -183,6 +178,6 @@ class Statistics:
         wald = ((sandwich.effects[:, None, first:] @ directions)[:, 0].square() / sizes).sum(dim=1)
         singular = (sizes <= 1e-12 * sizes[:, -1:]).any(dim=1) | rests_on_one_row.any()
         return (
-            np.where(self.undetermined, np.nan, stderr * self.y_scale / self.scale),
+            np.where(self.undetermined, np.nan, stderr * self.y_scale[:, None] / self.scale),
             to_numpy(wald.masked_fill(singular, math.nan)),
         )

@@ -43,8 +43,9 @@ def sgd(lr: float, momentum: float = 0.0) -> Step:
     def step(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         for parameter, direction in zip(parameters, gradients, strict=True):
             if momentum:
-                direction = momentum * velocities.get(parameter, 0.0) + direction
+                if parameter in velocities:
+                    direction = momentum * velocities[parameter] + direction
                 velocities[parameter] = direction
-            parameter.sub_(direction, alpha=lr)
+            parameter -= lr * direction
 
     return step

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from .arrays import Array, as_tensor, require_count
-from .errors import InputError
+from .arrays import Array, require_count
+from .shapes import features_for, matched
 
 
 class LinearModel(nn.Module):
@@ -27,7 +27,7 @@ class LinearModel(nn.Module):
         self.bias = nn.Parameter(start(out_features)) if bias else None
 
     def forward(self, X: Array) -> Tensor:
-        X = _features(self, X)
+        X = features_for(self.weight, X)
         bias = None if self.bias is None else self.bias.to(X.dtype)
         return nn.functional.linear(X, self.weight.to(X.dtype), bias)  # X wᵀ + b: (m, out)
 
@@ -41,7 +41,8 @@ def cost(prediction: Array, y: Array) -> Tensor:
     >>> cost(torch.tensor([[1.0], [5.0]]), torch.tensor([1.0, 3.0]))
     tensor(1.)
     """
-    return _residual(prediction, y).square().mean() / 2
+    h, y = matched(prediction, y)
+    return torch.mean(torch.square(h - y)) / 2
 
 
 @torch.no_grad()
@@ -53,33 +54,9 @@ def analytic_gradients(model: LinearModel, X: Array, y: Array) -> tuple[Tensor, 
     >>> analytic_gradients(LinearModel(1), torch.tensor([[2.0]]), torch.tensor([3.0]))
     (tensor([[-6.]]), tensor([-3.]))
     """
-    X = _features(model, X)  # (m, in)
-    residual = _residual(model(X), y)  # (m, out)
+    X = features_for(model.weight, X)  # (m, in)
+    h, y = matched(model(X), y)  # (m, out)
+    residual = h - y
     dw = residual.T @ X.to(residual.dtype) / residual.numel()
     db = residual.sum(dim=0) / residual.numel()
     return dw.to(model.weight), None if model.bias is None else db.to(model.bias)
-
-
-def _features(model: LinearModel, X: Array) -> Tensor:
-    """X beside the model's parameters, in the more precise of their two types."""
-    features = as_tensor(X, "X")
-    if features.ndim == 1 and model.in_features == 1:
-        features = features[:, None]
-    if features.shape[-1:] != (model.in_features,):
-        raise InputError(
-            f"The model takes {model.in_features} columns but X has shape {tuple(features.shape)}. "
-            "Give X one column per feature, or build the model with another in_features."
-        )
-    return features.to(model.weight.device, torch.promote_types(features.dtype, model.weight.dtype))
-
-
-def _residual(prediction: Array, y: Array) -> Tensor:
-    """h(x) − y, row by row. Left to broadcasting, (m, 1) − (m,) would be an m × m matrix."""
-    h, target = as_tensor(prediction, "prediction"), as_tensor(y, "y")
-    if h.shape != target.shape and {h.shape, target.shape} != {(h.numel(),), (h.numel(), 1)}:
-        raise InputError(
-            f"The prediction has shape {tuple(h.shape)} but y has shape {tuple(target.shape)}. "
-            "Give y one row per row of X and one column per output of the model."
-        )
-    h = h if h.is_floating_point() else h.double()
-    return h - target.to(h.device, torch.promote_types(h.dtype, target.dtype)).reshape(h.shape)

@@ -1,8 +1,10 @@
 """Predictions and their intervals, from the few arrays that a fit leaves behind."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .arrays import Floats
 from .errors import InputError
@@ -17,7 +19,13 @@ class Line:
     coef: Floats  # (k, d)
 
     def predict(self, X: Floats) -> Floats:
-        return (X - self.centre) @ self.coef.T + self.level
+        return self.centred(X) @ self.coef.T + self.level
+
+    def centred(self, X: NDArray[Any]) -> Floats:
+        last_bits = np.where(abs(X) > 2**53, X & 0x7FF, 0) if X.dtype.kind in "iu" else None
+        if last_bits is None:
+            return np.asarray(X - self.centre)
+        return np.asarray((X - last_bits) - self.centre + last_bits)  # float64 would round them off
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Uncertainty:
 
 
 def require_level(level: float) -> None:
-    if not 0 < level < 1:
+    if isinstance(level, str) or not 0 < level < 1:
         raise InputError(f"The level is {level}. Use a share between 0 and 1, such as 0.95.")
 
 

@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
-from .arrays import Array, Floats, as_tensor, column_names, require_finite, select_columns
+from .arrays import Array, Floats, as_tensor, column_names, require_finite, select_columns, to_numpy
 from .errors import InputError, listed
 from .exact.descent import Solution
 from .exact.rows import Rows
-from .inference import Inference, Robust, Statistics, to_numpy
+from .exact.units import LONG_INTEGERS
+from .inference import Inference, Robust, Statistics
 from .model import LinearModel
 from .prediction import Line
 from .summary import Summary, summarise
@@ -39,7 +39,7 @@ class Fit:
         self.targets, self.has_intercept = rows.targets, units.intercept
         self.names = rows.names or [f"x{j}" for j in range(weight.shape[1])]
         self.coef, self.intercept = (
-            self._shaped(to_numpy(weight).copy()),
+            self._shaped(to_numpy(weight)),
             self._shaped(to_numpy(bias)),
         )
         self.history, self.evidence, self.device = solution.history, solution.evidence, rows.device
@@ -83,7 +83,7 @@ class Fit:
     @property
     def vif(self) -> Floats:
         """How many times each coefficient's variance is inflated by the other columns."""
-        return self.statistics.vif
+        return self.statistics.vif.copy()
 
     @cached_property
     def notes(self) -> list[str]:
@@ -91,14 +91,17 @@ class Fit:
         statistics, notes = self.statistics, []
         if self.dependent:
             notes.append(
-                "Dependent columns (constant, or a combination of others): "
+                "Dependent columns (constant, or a combination of others, to the precision "
+                "of their type): "
                 f"{listed(self.dependent)}. The data cannot separate their effects, "
                 "so they get the smallest coefficients that fit, and no statistics."
             )
         if statistics.obstacle:
             notes.append(f"No standard errors, tests or intervals: {statistics.obstacle}.")
         if np.isnan(statistics.unexplained).any():
-            notes.append("The target is constant, so R² and the tests have no meaning.")
+            constant = np.isnan(statistics.unexplained).nonzero()[0]
+            which = listed([self.targets[k] for k in constant]) if self.targets else "The target"
+            notes.append(f"{which} is constant, so R² and the tests have no meaning.")
         elif statistics.exact.any() and self.degrees_of_freedom > 0:
             notes.append(
                 "The features reproduce the target exactly, so the tests have no meaning. "
@@ -133,7 +136,7 @@ class Fit:
         if own is not None and (len(own) not in (1, len(features)) or not (own > 0).all()):
             raise InputError(f"weights must be {len(features)} positive numbers, one per new row.")
         middle = self.line.predict(features)
-        margin = uncertainty.half_width(features - self.line.centre, level, own)
+        margin = uncertainty.half_width(self.line.centred(features), level, own)
         return self._by_row(middle - margin), self._by_row(middle + margin)
 
     def summary(self, level: float = 0.95, robust: Robust = None) -> Summary:
@@ -151,12 +154,15 @@ class Fit:
                 "Pass the columns it was fitted on."
             )
         require_finite(features, "X", column_names(X))
-        return (to_numpy(block.to(torch.float64)) for block in features.split(4096))
+        return (
+            to_numpy(block if block.dtype in LONG_INTEGERS else block.double())
+            for block in features.split(4096)
+        )
 
     def _shaped(self, per_target: Floats) -> Any:
         if self.targets:
-            return per_target
-        return per_target[0] if per_target.ndim > 1 else float(per_target[0])
+            return per_target.copy()
+        return per_target[0].copy() if per_target.ndim > 1 else float(per_target[0])
 
     def _by_row(self, values: Floats) -> Floats:
         return values if self.targets else values[:, 0]

@@ -53,7 +53,7 @@ def summarise(fit: Fit, level: float, robust: Robust) -> Summary:
             for j, term in enumerate(table.terms)
         ]
         quality = {
-            "R²" if fit.has_intercept else "uncentred R²": (fit.r2, ".6f"),
+            "R²" if fit.has_intercept else "uncentred R²": (fit.r2, "z.6f"),
             "adjusted R²": (fit.adjusted_r2, ".6f"),
             "residual s.d.": (fit.residual_sd, ".6g"),
         }
@@ -65,7 +65,8 @@ def summarise(fit: Fit, level: float, robust: Robust) -> Summary:
             ]
             for line in (quality, tests)
         ]
-        lines[1].append(f"degrees of freedom {fit.degrees_of_freedom:,}")
+        freedom = math.nan if fit.statistics.penalised else fit.degrees_of_freedom
+        lines[1].append(f"degrees of freedom {number(freedom, ',')}")
         lines[1].append(f"condition number {number(fit.condition_number, '.3g')}")
         grids.append(Grid(["", *shown], rows, title, "\n".join("   ".join(line) for line in lines)))
 
@@ -80,4 +81,5 @@ def summarise(fit: Fit, level: float, robust: Robust) -> Summary:
 
 
 def status_line(outcome: str, steps: int, fit: Fit) -> str:
-    return f"{outcome} after {steps:,} steps on {fit.device}, using {fit.rows_used:,} rows."
+    taken = f"{steps:,} step{'s' * (steps != 1)}"
+    return f"{outcome} after {taken} on {fit.device}, using {fit.rows_used:,} rows."

@@ -1,9 +1,9 @@
 """`train`: the loop run literally, with the user's learning rate, on any nn.Module."""
 
 import math
-from collections.abc import Callable, Iterator
+import numbers
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from .arrays import Array, as_rows, column_names, require_count, require_finite
 from .batches import Pair, Progress, epochs_of, while_finite
 from .devices import Device, autograd_on, choose_device
-from .divergence import Bowl, find_divergence
+from .divergence import Cost, DivergenceWatch
 from .errors import InputError
 from .history import History
 from .loop import descend, sgd
 from .model import LinearModel
 from .model import cost as half_mse
-
-Cost: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+from .shapes import row_by_row
 
 MAX_WATCHED = 1000  # parameters in a model whose path the history keeps
 MAX_PATH = 10_000_000  # numbers in that path
@@ -41,7 +40,7 @@ def train(
 ) -> History:
     """Train `model` in place by θ ← θ − lr·∂cost(model(X), y)/∂θ, and return the history.
 
-    A run that diverges raises DivergenceError, and puts the model back as it was.
+    A run that diverges raises DivergenceError, and puts the starting values back.
 
     >>> model = LinearModel(1)
     >>> history = train(model, [1.0, 2.0, 3.0], [3.0, 5.0, 7.0], lr=0.3, epochs=500)
@@ -50,37 +49,24 @@ def train(
     """
     _check_settings(model, lr, epochs, batch_size, momentum, seed)
     X, y = _prepare(model, X, y, device)
-    batch_size = min(batch_size or len(X), len(X))
-    steps = epochs * math.ceil(len(X) / batch_size)
+    batch_size, seed = min(int(batch_size or len(X)), len(X)), int(seed) % 2**63
+    steps = int(epochs) * math.ceil(len(X) / batch_size)
 
     def objective(model: nn.Module, batch: Pair) -> Tensor:
         features, target = batch
-        return cost(*_row_by_row(model(features), target))
-
-    bowl = _bowl(model, X) if cost is half_mse else None
-    rows_at_once = max(batch_size, 2**16) if bowl else batch_size
-    size = sum(parameter.numel() for parameter in model.parameters())
-    small = size <= MAX_WATCHED and size * steps <= MAX_PATH
-    history = History(dict(model.named_parameters()) if small else {})
-    start = {name: value.clone() for name, value in model.state_dict().items()}
+        return cost(*row_by_row(model(features), target))
 
     with _seeded(seed, X.device):
-        start_cost = _cost_of_all_rows(model, objective, X, y, rows_at_once)
-        if not math.isfinite(start_cost):
-            raise InputError(
-                f"The cost is {start_cost} before the first step. Check the model's starting "
-                "values and the cost function, or scale the data down."
-            )
+        watch = DivergenceWatch(model, X, y, cost, batch_size)
+        size = sum(parameter.numel() for parameter in model.parameters())
+        small = size <= MAX_WATCHED and size * steps <= MAX_PATH
+        history = History(dict(model.named_parameters()) if small else {})
+
         batches = while_finite(epochs_of(X, y, epochs, batch_size, seed), history, steps, progress)
         descend(model, objective, batches, sgd(lr, momentum), history)
-        history.close(_cost_of_all_rows(model, objective, X, y, rows_at_once))
 
-    error = find_divergence(
-        history, start_cost, bowl, y, lr=lr, momentum=momentum, batch_size=batch_size
-    )
-    if error:
-        model.load_state_dict(start)
-        raise error
+        history.close(watch.cost_of_all_rows())
+        watch.raise_if_diverged(history, lr, momentum)
     return history
 
 
@@ -89,7 +75,11 @@ def _check_settings(
 ) -> None:
     if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
         raise InputError("There is nothing to train. Pass an nn.Module with trainable parameters.")
-    if not 0 < lr < math.inf:
+    if any(not nn.parameter.is_lazy(p) and p.is_inference() for p in model.parameters()):
+        raise InputError(
+            "The model was built in inference_mode, so has no gradients. Build it outside."
+        )
+    if not isinstance(lr, numbers.Real | Tensor) or not 0 < lr < math.inf:
         raise InputError(f"The learning rate is {lr}. Use a positive number, such as 0.01.")
     if not 0 <= momentum < 1:
         raise InputError(
@@ -119,47 +109,6 @@ def _prepare(model: nn.Module, X: Array, y: Array, device: Device | None) -> Pai
         return values.to(like.device, dtype, copy=values.is_inference())
 
     return convert(features, embeds), convert(target, True)
-
-
-def _row_by_row(prediction: Tensor, y: Tensor) -> Pair:
-    """Give a one-column prediction y's shape, so that no cost function can broadcast the two."""
-    if prediction.shape != y.shape and prediction.numel() == y.numel() == len(y):
-        prediction = prediction.reshape(y.shape)
-    # Whole numbers stay whole only as class labels, which have fewer axes than their logits.
-    return prediction, y.to(prediction.dtype) if prediction.shape == y.shape else y
-
-
-def _bowl(model: nn.Module, X: Tensor) -> Bowl | None:
-    if type(model) not in (LinearModel, nn.Linear) or X.ndim != 2:
-        return None
-    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    targets = len(model.get_parameter("weight"))
-    return Bowl(X if "weight" in trainable else X[:, :0], "bias" in trainable, targets)
-
-
-@torch.no_grad()
-def _cost_of_all_rows(
-    model: nn.Module,
-    objective: Callable[[nn.Module, Pair], Tensor],
-    X: Tensor,
-    y: Tensor,
-    rows_at_once: int,
-) -> float:
-    """Measured in evaluation mode, so that dropout adds no noise and no running statistic moves."""
-    modes = {layer: layer.training for layer in model.modules()}
-    model.eval()
-    try:
-        batches = zip(X.split(rows_at_once), y.split(rows_at_once), strict=True)
-        costs = [objective(model, batch) * (len(batch[0]) / len(X)) for batch in batches]
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
-    if costs[0].numel() != 1:
-        raise InputError(
-            f"The cost function returned shape {tuple(costs[0].shape)}. "
-            "Reduce it to one number, with .mean() for example."
-        )
-    return float(torch.stack(costs).sum())
 
 
 @contextmanager

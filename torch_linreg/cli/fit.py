@@ -73,7 +73,7 @@ def run_fit(
         raise ConvergenceError(
             f"The fit did not converge{', so no model was saved' if out else ''}. "
             + (
-                "Give more --epochs, or leave out --lr for the exact answer."
+                "Leave out --lr for the exact answer, or give --epochs to accept where it ends."
                 if run
                 else "The columns are too nearly dependent: --drop some, or add a small --l2."
             )
@@ -117,12 +117,7 @@ def _as_text(result: TableFit, run: LiteralRun | None, robust: Robust) -> str:
         footer = f"R² {number(run.r2, '.6f')}, and {number(fit.r2, '.6f')} at the minimum"
         grid = Grid(["", "coefficient", "at the minimum"], rows, footer=footer)
     lines = [str(grid), f"{status[:-1]} ({result.rows_dropped:,} dropped)."]
-    if result.holdout:
-        held = result.holdout
-        lines.append(
-            f"On {held.rows:,} held-out rows the root mean squared error is {held.rmse:.6g}, "
-            f"against {held.baseline_rmse:.6g} for predicting the mean."
-        )
+    lines += [str(result.holdout)] if result.holdout else []
     return "\n".join(lines + summary.notes[len(fit.notes) :])
 
 

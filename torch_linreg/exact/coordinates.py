@@ -16,7 +16,7 @@ GRAM_ROWS, QR_ROWS = 2**14, 2**12
 CHOLESKY_LIMIT = 1e5
 GRAM_BLOCK = 128  # columns
 ARITHMETIC_NOISE = 1e-13  # of a column's spread: what QR of 10,000 rows cannot tell from zero
-INPUT_NOISE = 2.0  # times a column's precision: covers a few roundings in deriving it from others
+MAX_NOISE = 1 / 32  # of a column's spread: a coarse column that clearly varies still has its say
 
 
 @dataclass(frozen=True)
@@ -96,10 +96,23 @@ def by_qr(rows: Rows, units: Units) -> Coordinates:
     basis[free, torch.arange(len(free), device=R.device)] = 1
     if nullity:
         block = centred[:, tied]
-        U = torch.linalg.svd(block / noise[tied], full_matrices=False).U
-        row_space = (block / deviation[tied]).T @ U[:, : block.shape[1] - nullity]
-        basis[tied, len(free) :] = torch.linalg.qr(row_space).Q / deviation[tied, None]
+        U = torch.linalg.svd(block / noise[tied], full_matrices=False, driver=_driver(R)).U
+        metric = _metric(deviation[tied], units.penalty[tied].sqrt())
+        row_space = (block / metric).T @ U[:, : block.shape[1] - nullity]
+        basis[tied, len(free) :] = torch.linalg.qr(row_space).Q / metric[:, None]
     return Coordinates("qr", basis @ inverse(_triangle(R @ basis)), spread, dependent)
+
+
+def _metric(deviation: Tensor, penalty: Tensor) -> Tensor:
+    """The norm to keep least. A penalty too faint for the factor to show still decides that."""
+    if not penalty.any():
+        return deviation
+    faintest = (penalty / deviation)[penalty > 0].min()
+    return torch.where(penalty > 0, penalty, 1e-5 * faintest * deviation)
+
+
+def _driver(matrix: Tensor) -> str | None:
+    return "gesvd" if matrix.is_cuda else None  # CUDA's default is loose with small singular values
 
 
 def _tied_columns(columns: Tensor) -> tuple[Tensor, int]:
@@ -108,7 +121,7 @@ def _tied_columns(columns: Tensor) -> tuple[Tensor, int]:
     A combination smaller than 1 is a dependency. A column takes part if its share in one is more
     than noise could have put there.
     """
-    _, sizes, directions = torch.linalg.svd(columns)
+    _, sizes, directions = torch.linalg.svd(columns, driver=_driver(columns))
     rank = int((sizes > 1).sum())
     share = directions[rank:].norm(dim=0)
     from_noise = (directions[:rank] / sizes[:rank, None]).norm(dim=0)
@@ -118,7 +131,9 @@ def _tied_columns(columns: Tensor) -> tuple[Tensor, int]:
 def _input_noise(spread: Tensor, units: Units) -> Tensor:
     """How much of each column may be rounding. A penalised column has one answer regardless."""
     size_as_given = torch.hypot(spread, units.origin[0])
-    return INPUT_NOISE * units.lead(units.precision, 0.0) * size_as_given * (units.penalty == 0)
+    noise = units.lead(units.precision, 0.0) * size_as_given  # about five times one rounding's
+    steady = units.lead(units.steady, False)
+    return torch.where(steady, 4 * noise, noise.minimum(MAX_NOISE * spread)) * (units.penalty == 0)
 
 
 def _triangle(matrix: Tensor) -> Tensor:

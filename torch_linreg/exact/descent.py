@@ -27,7 +27,7 @@ class Solution:
     units: Units
     coordinates: Coordinates
     theta: Wide  # (k, p), in standard units
-    cost: float  # in standard units
+    cost: Tensor  # (k,), in standard units
     history: History
     evidence: Evidence
 
@@ -70,27 +70,37 @@ class Descent:
         self.model = LinearModel(len(units.penalty), self.rows.Y.shape[1], bias=False)
         self.model.to(self.rows.device, torch.float64)
         self.low = torch.zeros_like(self.model.weight)
+        self.costs: list[Tensor] = []
         self.history = History({"theta": self.model.weight})
 
     def warm_up(self, evaluate: Pass, sample: Rows) -> None:
         """One minibatch step. It reaches the sample's own minimum for a fraction of a pass."""
         if self.max_steps > 1:
             step = Whitened(self.coordinates, sgd(lr=1.0))
-            descend(self.model, Objective(evaluate, self.units), [sample], step, self.history)
+            descend(
+                self.model,
+                Objective(evaluate, self.units, self.costs),
+                [sample],
+                step,
+                self.history,
+            )
             self.steps += 1
 
     def go(self, evaluate: Pass, step: Step) -> None:
         """Steps on all rows, until they settle, stall or run out."""
         if self.steps == self.max_steps:
             return
-        objective, whitened = Objective(evaluate, self.units), Whitened(self.coordinates, step)
+        objective, whitened = (
+            Objective(evaluate, self.units, self.costs),
+            Whitened(self.coordinates, step),
+        )
         stopper = Stopper(self.model.weight, objective, whitened, self.tolerance)
         batches = stopper.batches(self.rows, self.max_steps - self.steps)
         descend(self.model, objective, batches, whitened, self.history)
         self.steps += stopper.steps
         self.evidence = stopper.evidence
         # In whitened coordinates a full step lowers the cost by half its squared length.
-        self.cost = max(float(objective.costs.sum() - whitened.gradient.square().sum() / 2), 0.0)
+        self.cost = (self.costs[-1] - whitened.gradient.square().sum(dim=1) / 2).clamp(min=0)
 
     @property
     def converged(self) -> bool:
@@ -99,9 +109,9 @@ class Descent:
     def solution(self) -> Solution:
         """The end of the run, with its history translated to the user's units."""
         theta, history, units = Wide(self.model.weight.detach(), self.low), self.history, self.units
-        y_scale, k = float(units.y_scale), len(theta.high)
-        history.close(self.cost / k * y_scale * y_scale)
-        history.cost = (torch.from_numpy(history.cost) / k * y_scale * y_scale).numpy()
+        costs = (torch.stack([*self.costs, self.cost]) * units.y_scale * units.y_scale).mean(dim=1)
+        history.close(float(costs[-1]))
+        history.cost = costs[:-1].cpu().numpy()
         path = torch.from_numpy(history.parameters.pop("theta")).to(self.rows.device)
         weights, biases = units.coefficients(widen(path))
         history.parameters["weight"] = weights.cpu().numpy()

@@ -17,12 +17,11 @@ TASK = 2**22  # numbers that a thread takes at a time, whatever the number of th
 
 
 def quickest_pass(rows: Rows) -> Pass:
-    if rows.device.type != "cpu":
-        return Pass(plain_pass, 2 * EPSILON)  # a GPU sums in a tree
     floats = rows.X.dtype in (torch.float32, torch.float64)
-    if floats and rows.X.numel() >= LARGE and rows.Y.shape[1] <= MAX_TARGETS:
+    large = rows.X.numel() >= LARGE and rows.Y.shape[1] <= MAX_TARGETS
+    if rows.device.type == "cpu" and floats and large:
         return Pass(fused_pass, 2 * EPSILON)
-    return Pass(plain_pass, 32 * EPSILON)  # a CPU adds a chunk's rows one after another
+    return Pass(plain_pass, 32 * EPSILON)  # a chunk's rows may be added one after another
 
 
 def fused_pass(theta: Tensor, rows: Rows, units: Units) -> tuple[Tensor, Tensor]:
@@ -30,7 +29,7 @@ def fused_pass(theta: Tensor, rows: Rows, units: Units) -> tuple[Tensor, Tensor]
 
     first, d = int(units.intercept), len(units.shift)
     W, b = (theta[:, first:] / units.scale).numpy(), theta[:, :first].sum(dim=1).numpy()
-    shift, y_shift, y_scale = units.shift.numpy(), units.y_shift.numpy(), float(units.y_scale)
+    shift, y_shift, y_scale = units.shift.numpy(), units.y_shift.numpy(), units.y_scale.numpy()
 
     def sums(chunk: Chunk) -> Floats:
         # NumPy, because a torch operation here would start threads of its own.

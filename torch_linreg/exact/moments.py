@@ -1,6 +1,5 @@
 """The sums behind the statistics, in standard units. Each costs at most one pass, when read."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -101,16 +100,16 @@ class Moments:
     def _residuals(self) -> Iterator[tuple[Chunk, Tensor]]:
         """One pass. Large arrays are not copied, so it checks they still give the fit's cost."""
         theta, evidence = self.solution.theta, self.solution.evidence
-        cost = float((self.units.penalty * theta.high.square()).sum()) / 2
+        cost = (self.units.penalty * theta.high.square()).sum(dim=1) / 2
         for chunk in self.rows.chunks():
             if evidence.compensated:
                 Z, t = self.units.unrounded(chunk)
                 r = matmul(Z, theta.T).plus(-t).high
             else:
                 r = self.units.features(chunk.X) @ theta.high.T - self.units.targets(chunk.Y)
-            cost += float(chunk.weigh(r.square()).sum()) / (2 * self.rows.total_weight)
+            cost += chunk.weigh(r.square()).sum(dim=0) / (2 * self.rows.total_weight)
             yield chunk, r
-        same = math.isclose(cost, self.solution.cost, rel_tol=1e-8, abs_tol=1e-14)
+        same = torch.allclose(cost, self.solution.cost, rtol=1e-8, atol=1e-14)
         if evidence.status == "converged" and not same:
             raise InputError(
                 "X or y has changed since the fit, so its statistics can no longer be computed. "

@@ -1,7 +1,7 @@
 """The cost over all rows as one node of the graph, so that memory does not grow with the rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -37,15 +37,15 @@ class OnePass(torch.autograd.Function):
 
 @dataclass
 class Objective:
-    """Σ v r² / (2 Σ v) + (l2 / 2) ‖w‖², summed over targets. `costs` keeps each target's latest."""
+    """Σ v r² / (2 Σ v) + (l2 / 2) ‖w‖², summed over targets. `costs` gains each target's."""
 
     evaluate: Pass
     units: Units
-    costs: Tensor = field(init=False)
+    costs: list[Tensor]
 
     def __call__(self, model: LinearModel, rows: Rows) -> Tensor:
         costs: Tensor = OnePass.apply(model.weight, self.evaluate, rows, self.units)  # type: ignore[no-untyped-call]
-        self.costs = costs.detach()
+        self.costs.append(costs.detach())
         return costs.sum()
 
 

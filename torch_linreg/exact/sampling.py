@@ -1,4 +1,4 @@
-"""Coordinates from a sample of the rows. A pass costs m·d and a factor m·d², so passes are cheap."""
+"""Coordinates from a sample of the rows. A pass costs only m·d, where a factor costs m·d²."""
 
 import math
 from dataclasses import dataclass, replace

@@ -84,7 +84,7 @@ class Stopper:
             value[:, 0] += self.units.y_shift / self.units.y_scale
         value = value.abs()
         move = self._as_reported(self.step.direction).abs() * self.coordinates.understatement
-        residual = (2 * self.objective.costs[:, None]).sqrt()
+        residual = (2 * self.objective.costs[-1][:, None]).sqrt()
         effects = (self.theta * self.coordinates.spread).abs()
         largest = effects.amax(dim=1, keepdim=True)
         negligible = NEGLIGIBLE * largest.maximum(residual) * self.per_effect

@@ -23,8 +23,9 @@ class Units:
     shift: Tensor  # (d,), zeros without an intercept
     scale: Tensor  # (d,)
     y_shift: Tensor  # (k,)
-    y_scale: Tensor  # (), one for all targets, so that their costs add up as they do for the user
+    y_scale: Tensor  # (k,)
     precision: Tensor  # (d,), the relative rounding error that each column arrived with
+    steady: Tensor  # (d,), true where a column varies by no more than a few such errors
     l2: Tensor  # (d,), in the user's units
 
     def features(self, X: Tensor) -> Tensor:
@@ -65,7 +66,7 @@ class Units:
 
     def coefficients(self, theta: Wide) -> tuple[Tensor, Tensor]:
         """w (..., k, d) and b (..., k) in the user's units. Finding b can cancel many digits."""
-        weight = theta.high[..., self.intercept :] * (self.y_scale / self.scale)
+        weight = theta.high[..., self.intercept :] * (self.y_scale[:, None] / self.scale)
         if not self.intercept:
             return weight, weight.new_zeros(weight.shape[:-1])
         at_origin = matmul(theta, widen(self.origin.T))
@@ -92,8 +93,8 @@ def survey(rows: Rows, intercept: bool, l2: Tensor) -> Units:
     shift = mean.clamp(least, most) if intercept else torch.zeros_like(mean)
     reach = torch.maximum(most - shift, shift - least)
     reach = torch.where(reach > 0, reach, largest)
-    scale, y_scale = power_of_two(reach[:d].maximum(l2.sqrt())), power_of_two(reach[d:].max())
-    if ((y_scale.log2() - scale.log2()).abs() > 1000).any():
+    scale, y_scale = power_of_two(reach[:d].maximum(l2.sqrt())), power_of_two(reach[d:])
+    if ((y_scale.log2()[:, None] - scale.log2()).abs() > 1000).any():
         raise InputError(
             "The target and a column differ in size by more than 1e300, so float64 cannot hold "
             "the coefficient. Use other units for one of them."
@@ -101,7 +102,8 @@ def survey(rows: Rows, intercept: bool, l2: Tensor) -> Units:
     precision = rows.precision.to(rows.device)
     unrounded = whole[:d] & (largest[:d] * precision <= 2)  # whole numbers that their type holds
     precision = precision.masked_fill(unrounded, 0)
-    return Units(intercept, shift[:d], scale, shift[d:], y_scale, precision, l2)
+    steady = ((most - least)[:d] <= 4 * precision * largest[:d]) & intercept
+    return Units(intercept, shift[:d], scale, shift[d:], y_scale, precision, steady, l2)
 
 
 def _exactly(values: Tensor) -> Wide:

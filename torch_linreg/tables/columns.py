@@ -11,7 +11,16 @@ from ..arrays import Floats
 from ..threads import in_parallel
 from .dates import read_dates, temporal_days
 from .numbers import plain_numbers, read_numbers, undecorated, without_marks
-from .profile import DATE_KINDS, NUMBER_KINDS, Profile, is_numeric, is_temporal, profile, simplest
+from .profile import (
+    DATE_KINDS,
+    NUMBER_KINDS,
+    Cell,
+    Profile,
+    is_numeric,
+    is_temporal,
+    profile,
+    simplest,
+)
 from .table import Batch, ReadOptions, Table, shown
 
 Kind: TypeAlias = Literal["number", "date", "text", "empty"]
@@ -52,7 +61,7 @@ class Columns:
         numbers, dates = found.count(NUMBER_KINDS), found.count(DATE_KINDS)
         # One word such as "unknown" in most rows does not make varied numbers into levels.
         placeholder = len(found.words) <= 2 and len(found.numbers) >= 10
-        if found.counts["word"] > numbers + dates and not placeholder:
+        if found.declared_levels or (found.counts["word"] > numbers + dates and not placeholder):
             return "text"
         return "date" if dates > numbers else "number" if numbers else "empty"
 
@@ -61,8 +70,8 @@ class Columns:
     ) -> str | None:
         """How the column writes its numbers or dates, after checking every cell is one.
 
-        The evidence is its own cells, then the user's option, the other columns, and the `usual`
-        style. None means that both styles read it alike.
+        The user's option decides, or its own cells; or else the other columns together with the
+        `usual` style. None means that both styles read it alike.
         """
         found, option = self.profiles[name], OPTIONS[kind]
         self._refuse_strays(name, kind, advice)
@@ -85,12 +94,18 @@ class Columns:
         if own or unclear is None:
             return next(iter(own), None)
 
-        elsewhere = [style for style in STYLES[kind] if style in self._styles_in_use]
-        ordinary = found.earliest(("comma?", "date?")) is None and "comma" not in elsewhere
-        if ordinary and (elsewhere or not self.table.semicolons):
+        return self._settle(name, kind, unclear, usual)
+
+    def _settle(self, name: str, kind: str, unclear: Cell, usual: str | None) -> str:
+        """The style of a column whose own cells read both ways, if the other evidence agrees."""
+        found, option = self.profiles[name], OPTIONS[kind]
+        votes = (self._styles_in_use | {usual}) & set(STYLES[kind])
+        only_points = found.earliest(("comma?", "date?")) is None
+        if only_points and ("grouped" in found.first or "€" in found.signs) and usual != "point":
+            votes |= {"comma"} if votes else {"point", "comma"}
+        elif only_points and votes <= {"point"} and (votes or not self.table.semicolons):
             return "point"
-        style = elsewhere[0] if len(elsewhere) == 1 else None if elsewhere else usual
-        if style is None:
+        if len(votes) != 1:
             either = (
                 "a decimal or a thousands separator" if kind == "number" else "day or month first"
             )
@@ -100,11 +115,23 @@ class Columns:
                 f"{shown(unclear.text)} is ambiguous: it could have {either}, and nothing settles "
                 f"which. Give {' or '.join(f'{option} {style}' for style in STYLES[kind])}.",
             )
-        like = "other columns" if elsewhere else "the table the model was fitted on"
+        style, like = str(votes.pop()), "the fitted table" if usual else "other columns"
         self.notices.append(
             f"Read {shown(unclear.text)} in {name!r} as {option} {style}, like {like}."
         )
         return style
+
+    def require_unit(self, name: str, fitted: str) -> None:
+        found = self.profiles[name]
+        units = {fitted, found.unit} - {""}
+        if len(units) == 2 and ("%" in units or "fraction" not in units):
+            cell = min(found.signs.values(), default=min(found.first.values()))
+            raise self.table.error(
+                cell.row,
+                name,
+                f"{shown(cell.text)} may be in another unit than the fitted table, which had "
+                f"{'fractions' if fitted == 'fraction' else fitted}. Write it the same way.",
+            )
 
     @cached_property
     def _styles_in_use(self) -> set[str]:

@@ -20,7 +20,7 @@ from pyarrow import csv as arrow_csv
 from ..errors import InputError
 from .layout import HEAD_ROWS, empty_table, find_header
 from .numbers import plain_type
-from .table import MAX_FIELD, ReadOptions, shown
+from .table import MAX_FIELD, ReadOptions, looks_numeric, shown
 
 BLOCK = 2**22  # bytes parsed at a time, and so the longest row; wide tables get more
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # nearly any bytes pass as the last, so it comes last
@@ -208,9 +208,15 @@ class Delimited:
             list(csv.reader(record.lines, delimiter=self.text.delimiter, strict=True))
         except csv.Error:
             return True
-        separators = len(self.header) - 1
-        whole_rows = all(line.count(self.text.delimiter) == separators for line in record.lines)
-        return whole_rows and separators * len(record.lines) > 2
+        numeric = [
+            at for at, cell in enumerate(record.cells) if cell.isprintable() and looks_numeric(cell)
+        ]
+        rows = [line.split(self.text.delimiter) for line in record.lines if line.strip()]
+        return len(rows) > 1 < len(self.header) and all(
+            len(row) == len(self.header)
+            and all(looks_numeric(row[at]) for at in numeric if at < len(row))
+            for row in rows
+        )
 
 
 def _may_hide_a_fault(column: pa.Array) -> bool:
@@ -248,6 +254,7 @@ def open_delimited(
 def _encoding(source: str, open_bytes: Callable[[], IO[bytes]], given: str | None) -> str:
     if given:
         try:
+            "".encode(given)
             return codecs.lookup(given).name
         except LookupError:
             raise InputError(f"Unknown --encoding {given!r}. Try utf-8 or cp1252.") from None
@@ -268,6 +275,9 @@ def _encoding(source: str, open_bytes: Callable[[], IO[bytes]], given: str | Non
 
 
 def _delimiter(lines: list[str]) -> str:
+    one_column = all(re.fullmatch(r"[^,;\t|]*(\d,\d[^,;\t|]*)?", line) for line in lines)
+    if one_column and any("," in line for line in lines) and "," not in lines[0]:
+        return ";"  # under a single name, the commas are decimal commas
     sample = "".join(lines)[:10_000].replace("\0", "")
     dialect = clevercsv.Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
     return (dialect.delimiter if dialect else None) or ","

@@ -10,11 +10,12 @@ import torch
 from ..arrays import Floats
 from ..threads import in_parallel
 from .columns import Columns
-from .encoding import learn
 from .features import Numeric, encode
+from .learning import learn
 from .reading import Data, read_table
 from .selection import Recipe, Sample, Selection, find_all, refuse_too_wide
 from .table import ReadOptions
+from .totals import refuse_sums
 
 
 class Block(NamedTuple):
@@ -32,6 +33,8 @@ class Design:
             refuse_too_wide(len(table.columns) - 1, table.source, "Choose some with --features")
         columns = Columns(table, options, verbatim=find_all(table, recipe.categorical))
         self.recipe, self.selection = recipe, Selection(columns, recipe)
+        if table.may_have_totals and options.skip_footer is None:
+            refuse_sums(self.selection)
         self.splits = list(self.selection.splits())
         self.features, self.tally = learn(self.selection, self.splits)
         self.terms = [term for feature in self.features for term in feature.terms]

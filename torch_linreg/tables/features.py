@@ -7,11 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ..arrays import Floats
-from .profile import simplest
+from .profile import as_text, simplest
 from .table import fold
 
 MISSING = "(missing)"
@@ -25,19 +24,15 @@ class Labels(NamedTuple):
 
 
 def read_labels(column: pa.ChunkedArray) -> Labels:
-    cells = simplest(column)
-    if pa.types.is_floating(cells.type):
-        cells = pc.if_else(pc.is_nan(cells), None, cells)
-    encoded = pc.cast(cells, pa.string()).fill_null("").dictionary_encode()
+    encoded = as_text(simplest(column)).dictionary_encode()
     return Labels(encoded.dictionary.to_pylist(), np.asarray(encoded.indices))
 
 
 def level_key(spelling: str) -> str:
     """What a level is matched by. The codes 020, 20 and 20.0 are one level, as in a spreadsheet."""
     key = fold(spelling) or MISSING
-    if re.fullmatch(r"[-+]?(\d{1,15}(\.\d*)?|\.\d+)", key):
-        return repr(float(key) + 0.0)
-    return key
+    whole = re.fullmatch(r"(-?)0*(\d+)(\.0)?", key)
+    return whole[1] + whole[2] if whole else key
 
 
 def level_order(key: str) -> tuple[int, float, str]:
@@ -52,6 +47,7 @@ class Numeric:
     name: str
     kind: str  # "number" or "date"
     style: str | None  # how the fitted table wrote it, if that showed
+    unit: str  # and in what unit: see Profile.unit
     degree: int
     fill: list[float] | None  # for each power, the mean that stands in for a missing value
     indicator: bool  # whether a last term marks the missing values

@@ -15,6 +15,7 @@ from ..prediction import Line
 from ..result import Fit
 from ..summary import Summary
 from .design import Design
+from .features import Numeric
 from .model import Predictions, TableModel
 from .reading import Data
 from .selection import Recipe
@@ -28,6 +29,12 @@ class Holdout:
     rows: int
     rmse: float
     baseline_rmse: float  # of predicting the training rows' mean
+
+    def __str__(self) -> str:
+        return (
+            f"On {self.rows:,} held-out rows the root mean squared error is {self.rmse:.6g}, "
+            f"against {self.baseline_rmse:.6g} for predicting the mean."
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,8 +56,8 @@ class TableFit:
         self.model.save(path)
 
     def summary(self) -> Summary:
-        summary = self.fit.summary()
-        return replace(summary, notes=[*self.notices, *summary.notes])
+        summary, held_out = self.fit.summary(), [str(self.holdout)] if self.holdout else []
+        return replace(summary, notes=[*held_out, *self.notices, *summary.notes])
 
     def __repr__(self) -> str:
         return str(self.summary())
@@ -80,7 +87,9 @@ def fit_table(
     {'x': 2.0, 'kind=b': 1.0}
     """
     reading = {f.name: options.pop(f.name) for f in fields(ReadOptions) if f.name in options}
-    design = Design(data, Recipe(target, **options), ReadOptions(**reading))
+    for name in options.keys() - {f.name for f in fields(Recipe)}:
+        raise TypeError(f"fit_table() got an unexpected keyword argument {name!r}")
+    design = Design(data, Recipe(str(target), **options), ReadOptions(**reading))
     return fit_design(design, l2, device, max_steps, allow_unconverged, progress)
 
 
@@ -118,7 +127,7 @@ def fit_design(
         rows_dropped=tally.dropped,
         missing=dict(tally.missing),
         holdout=holdout_error(design, fit.line),
-        notices=design.notices + _row_notices(design),
+        notices=design.notices + _row_notices(design) + _power_notices(design, fit),
         path=design.path,
     )
 
@@ -138,6 +147,16 @@ def holdout_error(design: Design, line: Line) -> Holdout | None:
         total += weights.sum()
     rmse, baseline = np.sqrt(squares / total).tolist()
     return Holdout(design.tally.held_out, rmse, baseline)
+
+
+def _power_notices(design: Design, fit: Fit) -> list[str]:
+    powered = (f for f in design.features if isinstance(f, Numeric) and f.degree > 1)
+    return [
+        f"The powers of {feature.name!r} cannot all be told apart, so the curve has a lower degree "
+        "in effect. Subtract a typical value from the column, or lower --degree."
+        for feature in powered
+        if feature.terms[feature.degree - 1] in fit.dependent
+    ]
 
 
 def _row_notices(design: Design) -> list[str]:

@@ -14,9 +14,9 @@ from ..errors import InputError
 from .table import fold, looks_numeric, tidy
 
 HEAD_ROWS = 100  # how far down the header may be
-FOOT_ROWS = 3  # how far up a row of totals may be
+FOOT_ROWS = 10  # how far up a row of totals may be
 TOTAL = re.compile(
-    r"(grand |sub-? ?)?totals?( général| general| \(.*\))?|sum|summe|gesamt\w*|totale|totaal"
+    r"(grand |sub-? ?)?totals?( général| general| \(.*\)| \d{4})?|sum|summe|gesamt\w*|totale|totaal"
 )
 
 
@@ -26,10 +26,10 @@ def find_header(head: Sequence[Sequence[str]]) -> int:
     filled = [(i, cells) for i, cells in filled if cells]
     widest = max((len(cells) for _, cells in filled), default=0)
     for (i, cells), (_, following) in pairwise(filled):
-        beside_an_index = len(head[i]) == 2 and not head[i][0].strip()
-        title = len(cells) == 1 and widest > 1 and not beside_an_index
+        beside_an_index = len(cells) == len(head[i]) - 1 and not head[i][0].strip()
+        title = len(cells) == 1 and widest > 1
         above_names = len(cells) < len(following) and not any(map(looks_numeric, following))
-        if not (title or above_names):
+        if beside_an_index or not (title or above_names):
             return i
     return filled[-1][0] if filled else 0
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays import to_numpy
 from ..history import History
-from ..inference import to_numpy
 from ..model import LinearModel
 from ..prediction import Line
 from ..training import train

@@ -78,6 +78,9 @@ class Predictor:
             name: (kind, columns.style(self.names[name], kind, advice, usual))
             for name, (kind, usual) in wanted.items()
         }
+        for feature in model.features:
+            if isinstance(feature, Numeric):
+                columns.require_unit(self.names[feature.name], feature.unit)
         self.unseen: dict[str, dict[str, None]] = {}
         self.empty = self.unbounded = 0
 

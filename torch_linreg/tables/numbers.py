@@ -62,6 +62,7 @@ def undecorated(text: pa.Array) -> pa.Array:
         (rf"{SPACE}*(?:{CURRENCY}|%)(\)?)$", r"\1"),
         (r"^\((.*)\)$", r"-\1"),  # accountants' negatives
         (r"^(.*\d)-$", r"-\1"),
+        ("^-$", "0"),  # and their zero, $ -
     ]
     for pattern, replacement in rewrites:
         text = pc.replace_substring_regex(text, pattern, replacement, max_replacements=1)

@@ -1,6 +1,7 @@
 """Count the kinds of cell in a column, so that it is typed from all its rows."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,6 +32,8 @@ class Profile:
     words: set[str] = field(default_factory=set)  # a few distinct ones
     numbers: set[float] = field(default_factory=set)  # likewise
     precision: float = 2.0**-52
+    largest: float = 0.0
+    declared_levels: bool = False  # by its type, as in a pandas Categorical
 
     def merge(self, later: "Profile") -> "Profile":
         return Profile(
@@ -40,7 +43,14 @@ class Profile:
             set(sorted(self.words | later.words)[:MAX_EXAMPLES]),
             set(sorted(self.numbers | later.numbers)[:MAX_EXAMPLES]),
             max(self.precision, later.precision),
+            max(self.largest, later.largest),
+            self.declared_levels or later.declared_levels,
         )
+
+    @property
+    def unit(self) -> str:
+        """The numbers' currency or % sign; or else "fraction" if none is beyond 1."""
+        return max(self.signs, default="") or ("fraction" if 0 < self.largest <= 1 else "")
 
     def count(self, kinds: tuple[str, ...]) -> int:
         return sum(self.counts[kind] for kind in kinds)
@@ -71,6 +81,15 @@ def simplest(column: pa.ChunkedArray) -> pa.Array:
         return pa.array([None if v is None else str(v) for v in values.to_pylist()], pa.string())
 
 
+def as_text(values: pa.Array) -> pa.Array:
+    """Cells as text, "" where missing. Whole numbers such as ids are written out in full."""
+    if pa.types.is_floating(values.type):
+        values = pc.if_else(pc.is_nan(values), None, values)
+        with suppress(pa.ArrowInvalid):
+            values = pc.cast(values, pa.int64())
+    return pc.cast(values, pa.string()).fill_null("")
+
+
 def is_numeric(values: pa.Array) -> bool:
     return bool(pa.types.is_integer(values.type) or pa.types.is_floating(values.type))
 
@@ -81,7 +100,7 @@ def is_temporal(values: pa.Array) -> bool:
 
 def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | None]:
     """The column's profile; and its text as numbers, if they can stand in for it from now on."""
-    cells, result = simplest(column), Profile()
+    cells, result = simplest(column), Profile(declared_levels=pa.types.is_dictionary(column.type))
     if is_temporal(cells):
         result.add("date", _mask(cells.is_valid()), cells, start)
     elif is_numeric(cells):
@@ -110,6 +129,7 @@ def _add_plain(result: Profile, numbers: pa.Array, cells: pa.Array, start: int) 
         row = int(unsigned.argmax())
         result.signs[""] = Cell(start + row, str(cells[row].as_py()))
     some = values if finite.all() else values[finite]
+    result.largest = max(float(some.max(initial=0)), -float(some.min(initial=0)))
     result.numbers = set(np.unique(some[:256])[:MAX_EXAMPLES].tolist())
 
 
@@ -126,6 +146,9 @@ def _note_points(result: Profile, cells: pa.Array, start: int) -> None:
                 result.first[kind] = Cell(start + int(row), part[row].as_py())
         if "point" in result.first:
             return
+    # No way of writing decimals gives both 950 and 1.200.
+    if len(dotted) < result.counts["number"] and pc.any(pc.ends_with(text, "0")).as_py():
+        result.first["grouped"] = result.first["point?"]
 
 
 def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
@@ -165,6 +188,7 @@ def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
     for symbol in sign.filter(number & (point != 0)).unique().to_pylist():
         row = int((number & (point != 0) & _mask(pc.equal(sign, symbol)))[indices].argmax())
         result.signs[symbol] = Cell(start + row, cells[row].as_py())
+    result.largest = float(np.abs(np.fmax(point, comma)[number]).max(initial=0))
     result.words = set(text.filter(kinds == len(tests) - 1)[:MAX_EXAMPLES].to_pylist())
     result.numbers = set(np.where(by_point, point, comma)[number][:MAX_EXAMPLES].tolist())
 

@@ -33,7 +33,7 @@ def read_table(
     """`keep_gaps` keeps empty rows within the table; `keep_text`, the way numbers are written."""
     if not isinstance(data, str | os.PathLike):
         cells = _from_frame(data)
-        return _typed("The table", cells.column_names, _in_blocks(cells))
+        return _typed("The table", cells.column_names, _in_blocks(cells), options)
     source = "Standard input" if data == "-" else os.fspath(data)
     with _reading(source):
         return _from_file(source, _opener(os.fspath(data)), options, keep_gaps, keep_text)
@@ -58,7 +58,7 @@ def _from_file(
         with open_bytes() as stream:
             names = parquet.ParquetFile(stream).schema_arrow.names
         names = [name for name in names if not name.startswith("__index_level_")]
-        return _typed(source, names, _parquet_blocks(open_bytes, names))
+        return _typed(source, names, _parquet_blocks(open_bytes, names), options)
 
     file = open_delimited(source, open_bytes, options)
     numbers = None if keep_text or not _is_short(open_bytes) else file.plain_numbers()
@@ -112,9 +112,19 @@ def _numbered(source: str, blocks: Iterable[pa.Table]) -> Iterator[Batch]:
         raise empty_table(source)
 
 
-def _typed(source: str, header: list[str], blocks: Iterable[pa.Table]) -> Table:
+def _typed(
+    source: str, header: list[str], blocks: Iterable[pa.Table], options: ReadOptions
+) -> Table:
+    if options.skip_rows or options.skip_footer:
+        raise InputError(f"{source}: only text and workbooks have rows to skip. Remove them first.")
     names, blocks = name_columns(source, header, blocks)
-    return Table(source, names, _numbered(source, blocks), lambda i: f"{source}, row {i + 1}")
+    return Table(
+        source,
+        names,
+        _numbered(source, blocks),
+        lambda i: f"{source}, row {i + 1}",
+        may_have_totals=False,
+    )
 
 
 def _block_rows(columns: int) -> int:
@@ -135,16 +145,20 @@ def _parquet_blocks(open_bytes: Opener, names: list[str]) -> Iterator[pa.Table]:
 
 def _from_frame(frame: Any) -> pa.Table:
     try:
-        if not hasattr(frame, "iloc"):
+        if not hasattr(frame, "iloc") or frame.ndim != 2:
             return pa.table(frame)
         # Column by column, because pandas allows duplicate names and columns of mixed types.
-        columns = [
-            pa.array(column.astype("string") if column.dtype == object else column)
-            for _, column in frame.items()
-        ]
+        columns = [_from_series(column) for _, column in frame.items()]
         return pa.table(columns, names=[str(name) for name in frame.columns])
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise InputError(
             f"Cannot read this {type(frame).__name__} as a table ({error}). Pass a path, a "
             "DataFrame or a dict of columns."
         ) from None
+
+
+def _from_series(column: Any) -> pa.Array:
+    try:
+        return pa.array(column)
+    except (pa.ArrowException, TypeError, OverflowError):  # mixed types, or one that Arrow lacks
+        return pa.array(column.astype(object).astype("string"))

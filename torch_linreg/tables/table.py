@@ -52,6 +52,7 @@ class Table:
     place: Callable[[int], str]  # from a row's index to where a person would find it
     notices: list[str] = field(default_factory=list)
     semicolons: bool = False
+    may_have_totals: bool = True
 
     @cached_property
     def _by_key(self) -> dict[str, str]:
@@ -66,7 +67,10 @@ class Table:
             return self._by_key[fold(name)]
         error = unknown_column(name, list(self._by_key.values()), self.source)
         if any(map(looks_numeric, self.columns)):
-            raise InputError(f"{error} If that is a row of data, add a header row above it.")
+            raise InputError(
+                f"{error} If that is a row of data, add a header row above it; if it is a title, "
+                "give --skip-rows."
+            )
         if len(self.columns) == 1:
             raise InputError(f"{error} If those are several columns, give the --delimiter.")
         raise error
@@ -77,7 +81,8 @@ class Table:
 
 def tidy(text: str) -> str:
     """Text without the differences nobody sees: spacing, padding and how accents are stored."""
-    return " ".join(unicodedata.normalize("NFC", re.sub("[\0\u200b\ufeff]", "", text)).split())
+    text = " ".join(unicodedata.normalize("NFC", re.sub("[\0\u200b\ufeff]", "", text)).split())
+    return re.sub(r'^"([^"]+)"$', r"\1", text)  # quotes survive a space after the separator
 
 
 def fold(text: str) -> str:

@@ -5,7 +5,7 @@ import re
 from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from ..errors import InputError, listed
 from .layout import HEAD_ROWS, empty_table, find_header
@@ -24,7 +24,7 @@ class Sheet(NamedTuple):
 
 
 def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
-    """The sheet that was asked for, or else the first that is not empty."""
+    """The sheet that was asked for, or else the first visible one that is not empty."""
     try:
         book = CalamineWorkbook.from_filelike(stream)
         wanted = [name for name in book.sheet_names if fold(options.sheet or name) == fold(name)]
@@ -33,6 +33,8 @@ def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
                 f"{source} has no sheet {options.sheet!r}. Give --sheet one of: "
                 f"{listed(book.sheet_names)}."
             )
+        hidden = {s.name for s in book.sheets_metadata if s.visible != SheetVisibleEnum.Visible}
+        wanted.sort(key=hidden.__contains__)
         sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in wanted)
         sheet = next((s for s in sheets if s.height), None)
         rows = sheet.to_python(skip_empty_area=False) if sheet else []

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .numbers import CURRENCY
-from .profile import simplest
+from .profile import as_text, simplest
 
 FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"
 SIGNED_NUMBER = rf"^\s*[-+]({CURRENCY})?[\d.,'’\s\p{{Zs}}]*([eE][-+]?\d+)?\s*({CURRENCY}|%)?\s*$"
@@ -21,9 +21,7 @@ def csv_lines(columns: Sequence[pa.ChunkedArray], terminal: bool) -> bytes:
 
 def _fields(column: pa.ChunkedArray, terminal: bool) -> pa.Array:
     cells = simplest(column)
-    if pa.types.is_floating(cells.type):
-        cells = pc.if_else(pc.is_nan(cells), None, cells)
-    text = pc.cast(cells, pa.string()).fill_null("")
+    text = as_text(cells)
     if cells.type != pa.string():
         return text
     formula = pc.match_substring_regex(text, FORMULA)

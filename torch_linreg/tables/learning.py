@@ -1,13 +1,16 @@
 """Learn the encoding from the training rows: levels, their shares, and means to fill gaps with."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 
 from ..arrays import Floats
 from ..errors import InputError, listed
+from .dates import read_dates
 from .features import MISSING, Categorical, Feature, Numeric, level_key, level_order
 from .selection import Selection, Split, refuse_too_wide
 from .table import shown, tidy
@@ -112,7 +115,7 @@ def _require_rows(tally: Tally, selection: Selection) -> None:
 
 
 def _numeric(name: str, tally: Tally, selection: Selection) -> Numeric | None:
-    kind, style = selection.styles[name]
+    (kind, style), found = selection.styles[name], selection.columns.profiles[name]
     # The powers of a column with two values, such as a flag, would only repeat it.
     degree = selection.recipe.degree if len(tally.values.get(name, ())) > 2 else 1
     sums, notices = tally.powers.get(name, np.ones(1))[: degree + 1], selection.columns.notices
@@ -122,9 +125,14 @@ def _numeric(name: str, tally: Tally, selection: Selection) -> Numeric | None:
         notices.append(f"Left out {name!r}: it has no values in the rows used.")
         return None
     if kind == "date":
-        notices.append(f"{name!r} holds dates, and counts as days since 1970-01-01.")
+        text = min(found.first.values()).text
+        days = read_dates(pa.array([text.strip()]), style or "day-first")[0]
+        reading = f" ({shown(text)} is {np.datetime64(int(days // 1), 'D')})" if style else ""
+        notices.append(f"{name!r} holds dates{reading}, and counts as days since 1970-01-01.")
+    elif style is None and not all(value.is_integer() for value in map(float, found.numbers)):
+        style = "point"  # stored numbers, which any program writes that way
     fill = (sums[1:] / sums[0]).tolist() if selection.recipe.missing == "fill" else None
-    return Numeric(name, kind, style, degree, fill, indicator=tally.filled[name] > 0)
+    return Numeric(name, kind, style, found.unit, degree, fill, indicator=tally.filled[name] > 0)
 
 
 def _categorical(
@@ -158,6 +166,12 @@ def _categorical(
     if len(rows) == 1 and reference:
         notices.append(f"Left out {name!r}: it is the same in every row used.")
         return None
+    numeric = [key for key in rows if re.match(r"\W*\d|[a-z]{3}-\d\d$", key)]
+    if len(numeric) > max(len(rows) / 2, 4) and name not in selection.codes:
+        notices.append(
+            f"{name!r} is fitted as {len(rows):,} levels, like {shown(min(rows[min(numeric)]))}. "
+            "If it holds numbers or dates, remove the other text or write the dates as 2024-01-31."
+        )
     keys, total = sorted(rows, key=level_order), sum(weight.values())
     levels = [min(rows[key].items(), key=lambda item: (-item[1], item[0]))[0] for key in keys]
     return Categorical(name, levels, [weight[key] / total for key in keys], reference)
