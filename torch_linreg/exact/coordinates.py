@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from .fused import LARGE, is_large_on_cpu, threaded_gram
 from .rows import Chunk, Rows
 from .units import Units
 
@@ -14,7 +14,6 @@ from .units import Units
 # only where a Gram matrix off by that much could not have hidden a dependency.
 GRAM_ROWS, QR_ROWS = 2**14, 2**12
 CHOLESKY_LIMIT = 1e5
-GRAM_BLOCK = 128  # columns
 ARITHMETIC_NOISE = 1e-13  # of a column's spread: what QR of 10,000 rows cannot tell from zero
 MAX_NOISE = 1 / 32  # of a column's spread: a coarse column that clearly varies still has its say
 
@@ -43,19 +42,19 @@ def factorise(rows: Rows, units: Units) -> Coordinates:
 
 
 def gram_of(rows: Rows, units: Units) -> Tensor:
+    """Σ v z zᵀ / Σ v."""
+    if is_large_on_cpu(rows, LARGE // 8):
+        return threaded_gram(rows, units)
     chunks = rows.chunks(min(2 * rows.chunk_size, GRAM_ROWS))
     return gram_matrix(chunks, units) / rows.total_weight
 
 
 def gram_matrix(chunks: Iterable[Chunk], units: Units) -> Tensor:
-    """Σ v z zᵀ. It is symmetric, so only the blocks on and above the diagonal are multiplied."""
-    p = len(units.penalty)
-    gram, edges = units.penalty.new_zeros(p, p), [*range(0, max(p - 64, 1), GRAM_BLOCK), p]
+    gram = units.penalty.new_zeros(len(units.penalty), len(units.penalty))
     for chunk in chunks:
         Z = chunk.weigh(units.features(chunk.X), power=0.5)
-        for start, end in pairwise(edges):
-            gram[start:end, start:].addmm_(Z[:, start:end].T, Z[:, start:])
-    return gram.triu() + gram.triu(1).T
+        gram += Z.T @ Z
+    return gram
 
 
 def by_cholesky(gram: Tensor, units: Units) -> Coordinates | None:

@@ -1,4 +1,10 @@
-"""The pass for large arrays on a CPU, which runs at about the speed of memory."""
+"""Passes for large arrays on a CPU, in as many threads as torch is allowed."""
+
+import math
+import threading
+from functools import cache, reduce
+from operator import iadd
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +19,16 @@ from .units import LONG_INTEGERS, Units
 
 LARGE = 2**23  # numbers in X: below this, loading the compiler costs more than it saves
 MAX_TARGETS = 8  # beyond this, matrix products win
-TASK = 2**22  # numbers that a thread takes at a time, whatever the number of threads
+TASK = 2**23  # numbers that a thread takes at a time, whatever the number of threads
+
+
+def is_large_on_cpu(rows: Rows, numbers: int) -> bool:
+    floats = rows.X.dtype in (torch.float32, torch.float64)
+    return rows.device.type == "cpu" and floats and rows.X.numel() >= numbers
 
 
 def quickest_pass(rows: Rows) -> Pass:
-    floats = rows.X.dtype in (torch.float32, torch.float64)
-    large = rows.X.numel() >= LARGE and rows.Y.shape[1] <= MAX_TARGETS
-    if rows.device.type == "cpu" and floats and large:
+    if is_large_on_cpu(rows, LARGE) and rows.Y.shape[1] <= MAX_TARGETS:
         return Pass(fused_pass, 2 * EPSILON)
     return Pass(plain_pass, 32 * EPSILON)  # a chunk's rows may be added one after another
 
@@ -50,9 +59,39 @@ def fused_pass(theta: Tensor, rows: Rows, units: Units) -> tuple[Tensor, Tensor]
             kernels.by_columns(flat, across, shift, W, b, T, v, totals)
         return totals
 
-    chunks = rows.chunks(max(TASK // (d + 8), 512))
+    tasks = 2 * math.ceil(len(rows.X) * (d + 8) / TASK / 2)
+    chunks = rows.chunks(math.ceil(len(rows.X) / tasks))
     parts = np.stack(list(in_parallel(sums, chunks, torch.get_num_threads())))
     total = torch.from_numpy(parts).sum(dim=(0, 2)) / rows.total_weight  # (k, d + 2)
     gradient = torch.cat([total[:, d : d + first], total[:, :d] / units.scale], dim=1)
     costs = (total[:, -1] + (units.penalty * theta.square()).sum(dim=1)) / 2
     return costs, gradient + units.penalty * theta
+
+
+def threaded_gram(rows: Rows, units: Units) -> Tensor:
+    """NumPy knows that ZᵀZ is symmetric and does half the work. Each thread takes whole chunks."""
+    first, shift, scale = int(units.intercept), units.shift.numpy(), units.scale.numpy()
+
+    @np.errstate(all="ignore")
+    def gram(chunk: Chunk) -> Floats:
+        Z = np.empty((len(chunk.X), first + len(shift)))
+        Z[:, :first], Z[:, first:] = 1, chunk.X.numpy()
+        Z -= np.pad(shift, (first, 0))
+        Z *= np.pad(1 / scale, (first, 0), constant_values=1)
+        if chunk.weights is not None:
+            Z *= np.sqrt(chunk.weights.numpy())
+        return Z.T @ Z
+
+    with _ONE_AT_A_TIME, _blas().limit(limits=1), np.errstate(all="ignore"):
+        total = reduce(iadd, in_parallel(gram, rows.chunks(2 * rows.chunk_size)))
+    return torch.from_numpy(total).div_(rows.total_weight)
+
+
+_ONE_AT_A_TIME = threading.Lock()  # the limit is global, and must be undone in the order it was set
+
+
+@cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")

@@ -8,12 +8,16 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from ..arrays import Floats
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+CACHE_LINE = 64  # bytes
 ROWS = 128  # summed in float64 before their sum joins the compensated total
 COLUMN_ROWS = 512  # the same down a column, where vector lanes split the sum
 
@@ -29,6 +33,21 @@ def compiled(reorder_sums: bool) -> Callable[[Function], Function]:
             return cast(Function, numba.njit(function, nogil=True, fastmath=flags))
 
     return decorate
+
+
+@cast(Callable[[Any], Callable[[NDArray[Any], int], None]], intrinsic)
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start loading array[index] into the cache. It is only a hint, and harmless out of bounds."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # to read, keep near, and is data
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [address, *flags])
+
+    return numba.void(array, index), generate
 
 
 @compiled(reorder_sums=False)
@@ -57,14 +76,19 @@ def by_rows(
     v: Floats,
     totals: Floats,
 ) -> None:
-    """For X whose row i is flat[i * stride :][:d]. Four rows share each load of shift and w."""
-    m, d = len(T), len(shift)
-    part, last = np.zeros(d + 2), m - 1
-    for start in range(0, m, ROWS):
+    """For X whose row i is flat[i * stride :][:d]. Four rows share each load of shift and w.
+
+    They come from the four quarters of X, because memory serves four streams faster than one.
+    """
+    m, d, line = len(T), len(shift), CACHE_LINE // flat.itemsize
+    part, quarter, ahead = np.zeros(d + 2), (m + 3) // 4, stride * max(1, 512 // d)
+    for start in range(0, quarter, ROWS // 4):
         for k in range(len(W)):
             w = W[k]
-            for i in range(start, min(start + ROWS, m), 4):
-                i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+            for i in range(start, min(start + ROWS // 4, quarter)):
+                # Past the end, a row repeats the last one and counts for nothing.
+                i1, i2 = min(i + quarter, m - 1), min(i + 2 * quarter, m - 1)
+                i3 = min(i + 3 * quarter, m - 1)
                 x0, x1 = flat[i * stride :], flat[i1 * stride :]
                 x2, x3 = flat[i2 * stride :], flat[i3 * stride :]
                 h0 = h1 = h2 = h3 = 0.0
@@ -73,9 +97,15 @@ def by_rows(
                     h1 += (x1[j] - shift[j]) * w[j]
                     h2 += (x2[j] - shift[j]) * w[j]
                     h3 += (x3[j] - shift[j]) * w[j]
+                for j in range(ahead, ahead + d, line):
+                    prefetch(x0, j)
+                    prefetch(x1, j)
+                    prefetch(x2, j)
+                    prefetch(x3, j)
                 r0, r1 = h0 + b[k] - T[i, k], h1 + b[k] - T[i1, k]
                 r2, r3 = h2 + b[k] - T[i2, k], h3 + b[k] - T[i3, k]
-                u0, u1, u2, u3 = r0, r1 * (i1 > i), r2 * (i2 > i1), r3 * (i3 > i2)  # 0 past the end
+                u0, u1 = r0, r1 * (i + quarter < m)
+                u2, u3 = r2 * (i + 2 * quarter < m), r3 * (i + 3 * quarter < m)
                 if len(v):
                     u0, u1, u2, u3 = u0 * v[i], u1 * v[i1], u2 * v[i2], u3 * v[i3]
                 for j in range(d):
@@ -107,6 +137,8 @@ def by_columns(
             r[:] = b[k]
             for j in range(d):
                 x, s, w = flat[j * stride + start :], shift[j], W[k, j]
+                for i in range(0, n, CACHE_LINE // flat.itemsize):
+                    prefetch(x, stride + i)
                 for i in range(n):
                     r[i] += (x[i] - s) * w
             for i in range(n):

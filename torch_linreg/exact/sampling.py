@@ -10,7 +10,7 @@ from .coordinates import Coordinates, by_cholesky, gram_of
 from .rows import Rows
 from .units import Units, survey
 
-STRIDES = (11, 13, 17, 23, 37, 59, 101, 211, 503, 1009)  # primes, out of step with common cycles
+STRIDES = (5, 11, 13, 17, 23, 37, 59, 101, 211, 503, 1009)  # primes, out of step with common cycles
 MIN_ROWS_PER_COLUMN = 8
 SURVEY_ROWS = 512  # enough to choose units
 
@@ -49,4 +49,4 @@ def draw_sample(rows: Rows, intercept: bool, l2: Tensor) -> Sample | None:
 
 def _passes(sampled: int, p: int, stride: int) -> float:
     """The whole fit's time, in passes: the sample's factor, then steps to gain about 8 digits."""
-    return (10 + p / 20) / stride + 2 * math.log(1e8) / math.log(sampled / p)
+    return (6 + p / 20) / stride + 2 * math.log(1e8) / math.log(sampled / p)

@@ -83,7 +83,7 @@ class Stopper:
         if self.units.intercept:
             value[:, 0] += self.units.y_shift / self.units.y_scale
         value = value.abs()
-        move = self._as_reported(self.step.direction).abs() * self.coordinates.understatement
+        move = self._as_reported(self.step.direction).abs()
         residual = (2 * self.objective.costs[-1][:, None]).sqrt()
         effects = (self.theta * self.coordinates.spread).abs()
         largest = effects.amax(dim=1, keepdim=True)
@@ -93,6 +93,12 @@ class Stopper:
         stderr = residual * self.reach / math.sqrt(min(rows.count, STDERR_ROWS))
         size = value.maximum(stderr.minimum(largest * self.per_effect))
         size = size.maximum(negligible / self.tolerance)
+
+        # A step may be too short by a known factor. Even then no error may show beside the largest.
+        worst_case = (
+            self.coordinates.understatement * size / size.maximum(largest * self.per_effect)
+        )
+        move = move * worst_case.nan_to_num(1.0).clamp(min=1)
 
         # Rounding in the gradient can hold the steps at a wrong point, where they look finished.
         # No credit is taken for averaging over rows, because rows that repeat round alike.
