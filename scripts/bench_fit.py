@@ -107,7 +107,7 @@ def compare(m: int, d: int, dtype: torch.dtype, device: str) -> None:
     truth, shape = reference(X, y).cpu(), f"{m:,} × {d} {str(dtype).removeprefix('torch.')}"
     for name, solve in solvers(device).items():
         first, coef = seconds(solve, X, y)
-        warm = min(seconds(solve, X, y)[0] for _ in range(3 if first > 1 else 5))
+        warm = min(seconds(solve, X, y)[0] for _ in range(2 if first > 2.2 else 9))
         error = (torch.as_tensor(coef).cpu() - truth).abs().max() / truth.abs().max()
         memory = extra_bytes(solve, X, y) / X.nbytes
         if name == "torch_linreg":

@@ -120,9 +120,7 @@ def test_under_threads_and_joblib(problem):
 
 def test_a_new_process_finds_the_kernel_in_the_cache(problem):
     tl.fit(*problem)
-    script = (
-        "import torch, torch_linreg as tl; X = torch.rand(220000, 40).double(); tl.fit(X, X[:, 0])"
-    )
+    script = "import numpy, torch_linreg; X = numpy.eye(220_000, 40); torch_linreg.fit(X, X[:, 0])"
     environment = os.environ | {"NUMBA_DEBUG_CACHE": "1"}
     log = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert "data loaded" in log

@@ -25,7 +25,6 @@ class Coordinates:
     spread: Tensor  # (p,), the root of H's diagonal
     dependent: Tensor  # (p,), true for the columns whose coefficients the data does not determine
     gram: Tensor | None = None  # H without the penalty, if all rows went into it
-    understatement: float = 1.0  # how many times too short a step may be
 
     @property
     def condition(self) -> float:

@@ -74,9 +74,13 @@ class Descent:
         self.history = History({"theta": self.model.weight})
 
     def warm_up(self, evaluate: Pass, sample: Rows) -> None:
-        """One minibatch step. It reaches the sample's own minimum for a fraction of a pass."""
+        """One minibatch step, which nears the sample's own minimum for a fraction of a pass.
+
+        An outlier in the sample counts for many rows, and so shortens later steps in its direction.
+        Stopping short leaves enough error there for that to show as a stall.
+        """
         if self.max_steps > 1:
-            step = Whitened(self.coordinates, sgd(lr=1.0))
+            step = Whitened(self.coordinates, sgd(lr=0.999))
             descend(
                 self.model,
                 Objective(evaluate, self.units, self.costs),

@@ -19,6 +19,7 @@ from .units import LONG_INTEGERS, Units
 
 LARGE = 2**23  # numbers in X: below this, loading the compiler costs more than it saves
 MAX_TARGETS = 8  # beyond this, matrix products win
+GRAM_TASK = 2500  # rows
 TASK = 2**23  # numbers that a thread takes at a time, whatever the number of threads
 
 
@@ -70,20 +71,22 @@ def fused_pass(theta: Tensor, rows: Rows, units: Units) -> tuple[Tensor, Tensor]
 
 def threaded_gram(rows: Rows, units: Units) -> Tensor:
     """NumPy knows that ZᵀZ is symmetric and does half the work. Each thread takes whole chunks."""
-    first, shift, scale = int(units.intercept), units.shift.numpy(), units.scale.numpy()
+    first, shift = int(units.intercept), units.shift.numpy()
+    inverse_scale = units.lead(1 / units.scale, 1.0).numpy()
 
     @np.errstate(all="ignore")
     def gram(chunk: Chunk) -> Floats:
         Z = np.empty((len(chunk.X), first + len(shift)))
-        Z[:, :first], Z[:, first:] = 1, chunk.X.numpy()
-        Z -= np.pad(shift, (first, 0))
-        Z *= np.pad(1 / scale, (first, 0), constant_values=1)
+        Z[:, :first] = 1
+        np.subtract(chunk.X.numpy(), shift, out=Z[:, first:])
+        Z *= inverse_scale
         if chunk.weights is not None:
             Z *= np.sqrt(chunk.weights.numpy())
         return Z.T @ Z
 
+    size = math.ceil(len(rows.X) / (2 * math.ceil(len(rows.X) / GRAM_TASK / 2)))
     with _ONE_AT_A_TIME, _blas().limit(limits=1), np.errstate(all="ignore"):
-        total = reduce(iadd, in_parallel(gram, rows.chunks(2 * rows.chunk_size)))
+        total = reduce(iadd, in_parallel(gram, rows.chunks(size)))
     return torch.from_numpy(total).div_(rows.total_weight)
 
 

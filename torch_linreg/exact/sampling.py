@@ -41,9 +41,7 @@ def draw_sample(rows: Rows, intercept: bool, l2: Tensor) -> Sample | None:
     found = by_cholesky(gram_of(sample, units), units)
     if found is None or found.dependent.any():
         return None
-    # An outlier in the sample counts for `stride` rows, and so shortens the steps in its direction.
-    understatement = rows.total_weight / sample.total_weight
-    coordinates = replace(found, method="sample", gram=None, understatement=understatement)
+    coordinates = replace(found, method="sample", gram=None)
     return Sample(sample, units, coordinates, p / sample.count)
 
 

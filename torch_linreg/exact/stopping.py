@@ -22,7 +22,7 @@ class Evidence:
     """Why the fit stopped. It has converged if `error` is within `tolerance`."""
 
     status: str  # "converged", "stalled" or "out of steps"
-    error: float  # estimated relative error of the worst coefficient, before the last step
+    error: float  # estimated relative error of the worst coefficient
     tolerance: float
     gradient: float  # the whitened gradient over the target's range: 0 at the minimum
     factor: str  # "sample", "cholesky" or "qr"
@@ -61,8 +61,8 @@ class Stopper:
         while self.steps < max_steps:
             yield rows
             self.steps += 1
-            error, settled = self._assess(rows)
             gradient = self.step.gradient.norm(dim=1)
+            error, settled = self._assess(rows, gradient / previous)
             stalled = not (gradient < MIN_PROGRESS * previous)[~settled].any()
             status = "stalled" if stalled else "out of steps"
             self.evidence = Evidence(
@@ -77,13 +77,16 @@ class Stopper:
                 return
             previous = gradient
 
-    def _assess(self, rows: Rows) -> tuple[float, Tensor]:
+    def _assess(self, rows: Rows, shrinkage: Tensor) -> tuple[float, Tensor]:
         """The worst relative error, and for each target whether more steps would be wasted."""
         value = self._as_reported(self.theta)
         if self.units.intercept:
             value[:, 0] += self.units.y_shift / self.units.y_scale
         value = value.abs()
         move = self._as_reported(self.step.direction).abs()
+        if self.coordinates.method == "sample" and self.steps > 2:
+            # These steps shrink the error at a steady rate, so the one just taken has done so too.
+            move = move * (1.5 * shrinkage[:, None]).nan_to_num(1.0).clamp(max=1)
         residual = (2 * self.objective.costs[-1][:, None]).sqrt()
         effects = (self.theta * self.coordinates.spread).abs()
         largest = effects.amax(dim=1, keepdim=True)
@@ -93,12 +96,6 @@ class Stopper:
         stderr = residual * self.reach / math.sqrt(min(rows.count, STDERR_ROWS))
         size = value.maximum(stderr.minimum(largest * self.per_effect))
         size = size.maximum(negligible / self.tolerance)
-
-        # A step may be too short by a known factor. Even then no error may show beside the largest.
-        worst_case = (
-            self.coordinates.understatement * size / size.maximum(largest * self.per_effect)
-        )
-        move = move * worst_case.nan_to_num(1.0).clamp(min=1)
 
         # Rounding in the gradient can hold the steps at a wrong point, where they look finished.
         # No credit is taken for averaging over rows, because rows that repeat round alike.
