@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from .errors import LinregError as LinregError
     from .estimator import LinearRegressor as LinearRegressor
     from .fitting import fit as fit
+    from .gradcheck.checking import assert_gradients as assert_gradients
+    from .gradcheck.checking import check_gradients as check_gradients
+    from .gradcheck.checking import check_module as check_module
     from .history import History as History
     from .houses import load_houses as load_houses
     from .model import LinearModel as LinearModel
@@ -34,6 +37,9 @@ _MODULES = {
     "LinregError": "errors",
     "LinearRegressor": "estimator",
     "fit": "fitting",
+    "assert_gradients": "gradcheck.checking",
+    "check_gradients": "gradcheck.checking",
+    "check_module": "gradcheck.checking",
     "History": "history",
     "load_houses": "houses",
     "LinearModel": "model",

@@ -108,6 +108,34 @@ def predict(
 
 
 @app.command()
+def gradcheck(
+    case: Annotated[
+        str | None,
+        typer.Argument(
+            help="A table, or module:function returning (fn, inputs) and perhaps a formula. "
+            "The eight houses if not given.",
+            metavar="[DATA | MODULE:FUNCTION]",
+        ),
+    ] = None,
+    target: Annotated[str | None, option("The table's column to predict.", metavar="COL")] = None,
+    as_json: shared.Json = False,
+    sheet: shared.Sheet = None,
+    encoding: shared.Encoding = None,
+    delimiter: shared.Delimiter = None,
+    decimal: shared.Decimal = None,
+    dates: shared.Dates = None,
+    skip_rows: shared.SkipRows = None,
+    skip_footer: shared.SkipFooter = None,
+) -> None:
+    """Compare the formula, autograd and numerical gradients."""
+    from ..tables.table import ReadOptions
+    from .gradcheck import run_gradcheck
+
+    reading = ReadOptions(sheet, encoding, delimiter, decimal, dates, skip_rows, skip_footer)
+    raise typer.Exit(0 if run_gradcheck(case, target, reading, as_json) else 1)
+
+
+@app.command()
 def example() -> None:
     """Work through the eight houses: train, check the gradients, predict."""
     from .example import run_example

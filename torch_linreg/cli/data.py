@@ -1,0 +1,15 @@
+"""The data for a command that works on the eight houses unless it is given a table."""
+
+from ..errors import InputError
+from ..houses import AREA, PRICE
+from ..tables.design import Design
+from ..tables.selection import Recipe
+from ..tables.table import ReadOptions
+
+
+def design_of(data: str | None, target: str | None, reading: ReadOptions) -> Design:
+    if data is None:
+        return Design({"area": AREA, "price": PRICE}, Recipe(target or "price"), reading)
+    if target is None:
+        raise InputError(f"Give --target, the column of {data} to predict.")
+    return Design(data, Recipe(target), reading)

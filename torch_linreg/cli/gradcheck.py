@@ -1,0 +1,93 @@
+"""The gradcheck command."""
+
+import os
+import pkgutil
+import re
+import sys
+import traceback
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError, LinregError
+from ..gradcheck.checking import check, check_gradients, check_module
+from ..gradcheck.report import Report
+from ..model import LinearModel, analytic_gradients, cost
+from ..tables.table import ReadOptions
+from ..text import Grid, number
+from .console import show, show_json
+from .data import design_of
+
+MAX_ROWS = 2000  # a formula that is right on these is right on the rest
+SOURCES = ("formula", "autograd", "numerical")
+CONTRACT = "(fn, inputs), (fn, inputs, analytic) or (module, cost, (X, y))"
+
+
+def run_gradcheck(
+    case: str | None, target: str | None, reading: ReadOptions, as_json: bool
+) -> bool:
+    gradients: dict[str, dict[str, float]] = {}
+    if case and target is None and re.fullmatch(r"[\w.]+:[\w.]+", case):
+        report = _check_own_case(case)
+    else:
+        report, gradients = _check_linear_model(case, target, reading)
+    if as_json:
+        findings = [asdict(finding) for finding in report.findings]
+        verdict = {"ok": report.ok, "status": report.status, "findings": findings}
+        show_json(verdict | {"inconclusive": report.inconclusive, "gradients": gradients})
+        return report.ok
+    if gradients:
+        rows = [[term, *(number(g[s], "#.12g") for s in SOURCES)] for term, g in gradients.items()]
+        show(f"{Grid(['∂Cost/∂', *SOURCES], rows, 'At w = 0, b = 25')}\n")
+    show(report)
+    return report.ok
+
+
+def _check_linear_model(
+    data: str | None, target: str | None, reading: ReadOptions
+) -> tuple[Report, dict[str, dict[str, float]]]:
+    design = design_of(data, target, reading)
+    block = next(block for block in design.blocks() if len(block.y))
+    X, y = torch.tensor(block.X[:MAX_ROWS]), torch.tensor(block.y[:MAX_ROWS])
+    model = LinearModel(X.shape[1]).double()
+    nn.init.constant_(model.get_parameter("bias"), 25.0)
+
+    def loss(w: Tensor, b: Tensor) -> Tensor:
+        return cost(torch.func.functional_call(model, {"weight": w, "bias": b}, (X,)), y)
+
+    def formula(*_: Tensor) -> Any:
+        return analytic_gradients(model, X, y)
+
+    report = check(loss, list(model.parameters()), formula, ["w", "b"], one_by_one=X.shape[1])
+    if len(report.gradients) < 2:
+        return report, {}
+    w, b = report.gradients["w"], report.gradients["b"]
+    columns = [torch.cat([b[source], w[source][0]]).tolist() for source in SOURCES]
+    rows = zip(["(intercept)", *design.terms], *columns, strict=True)
+    return report, {term: dict(zip(SOURCES, values, strict=True)) for term, *values in rows}
+
+
+def _check_own_case(name: str) -> Report:
+    sys.path.insert(0, os.getcwd())
+    try:
+        with redirect_stdout(sys.stderr):
+            case = pkgutil.resolve_name(name)()
+            if not (isinstance(case, tuple | list) and len(case) in (2, 3) and callable(case[0])):
+                raise InputError(f"{name} must return {CONTRACT}.")
+            of_module = len(case) == 3 and isinstance(case[0], nn.Module) and callable(case[1])
+            return check_module(*case) if of_module else check_gradients(*case)
+    except LinregError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames if f.filename.startswith(os.getcwd()) and f.filename != __file__]
+        place = f" at {os.path.relpath(own[-1].filename)}, line {own[-1].lineno}" if own else ""
+        raise InputError(
+            f"{name} failed{place}: {type(error).__name__}: {error}. It must be a function in a "
+            f"module on the path, take no arguments, and return {CONTRACT}."
+        ) from None
+    finally:
+        sys.path.remove(os.getcwd())

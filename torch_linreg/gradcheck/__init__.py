@@ -1,0 +1,1 @@
+"""Check autograd and a formula against numerical differences, and name the mistake."""

@@ -1,0 +1,194 @@
+"""`check_gradients` and its companions."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..arrays import Array, as_tensor
+from ..devices import autograd_on
+from ..errors import InputError
+from ..shapes import row_by_row
+from .diagnosis import Element, Verdict, judge
+from .probes import Prober
+from .report import Finding, Report
+from .sandbox import Subject, Watch, sandbox
+
+ONE_BY_ONE = 64  # an input with more elements than this is checked in blocks
+
+
+def check_gradients(
+    fn: Callable[..., Any],
+    inputs: Tensor | Sequence[Any],
+    analytic: Callable[..., Any] | None = None,
+) -> Report:
+    """Check the gradient of `fn(*inputs)` by each input that has `requires_grad`.
+
+    Autograd's gradients, and those from `analytic(*inputs)` if given, are each compared with
+    numerical differences. If `fn` returns several numbers, `analytic` is for their sum.
+
+    >>> w = torch.tensor([1.0, 2.0], requires_grad=True)
+    >>> print(check_gradients(lambda w: (w**2).sum() / 2, [w], lambda w: [2 * w]).findings[0])
+    input 0, formula: It is 2 times the true gradient: was the ½ dropped?
+    """
+    inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    return check(fn, inputs, analytic, [f"input {index}" for index in range(len(inputs))])
+
+
+def assert_gradients(
+    fn: Callable[..., Any],
+    inputs: Tensor | Sequence[Any],
+    analytic: Callable[..., Any] | None = None,
+) -> None:
+    """For tests: raise the report as an AssertionError unless it is ok."""
+    __tracebackhide__ = True
+    report = check_gradients(fn, inputs, analytic)
+    if not report.ok:
+        raise AssertionError(str(report))
+
+
+@autograd_on()
+def check_module(
+    module: nn.Module, cost: Callable[[Tensor, Tensor], Tensor], batch: tuple[Array, Array]
+) -> Report:
+    """Check the gradient of `cost(module(X), y)` by each trainable parameter; batch is (X, y)."""
+    parameters = dict(module.named_parameters())
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise InputError(
+            "The module has no trainable parameters. Use check_gradients on its input."
+        )
+    device = next(iter(parameters.values())).device
+    X, y = (
+        as_tensor(data, name).detach().to(device) for data, name in zip(batch, "Xy", strict=True)
+    )
+    # Tensors that the module computed and kept, as weight_norm does, cannot be deep-copied.
+    kept = [v for layer in module.modules() for v in vars(layer).values() if isinstance(v, Tensor)]
+    twin = copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in kept}).double()
+
+    def loss(*arguments: Tensor) -> Tensor:
+        *values, features, target = arguments
+        state = {name: buffer.clone() for name, buffer in twin.named_buffers()}
+        state |= zip(parameters, values, strict=True)
+        return cost(*row_by_row(torch.func.functional_call(twin, state, (features,)), target))
+
+    return check(loss, [*parameters.values(), X, y], None, list(parameters))
+
+
+class Claim(NamedTuple):
+    """The gradient of Σ weights·output, or else why there is none to judge."""
+
+    weights: Tensor
+    gradient: Tensor | Verdict
+    suspicion: str | None = None  # the likely cause, should it prove wrong
+
+
+def check(
+    fn: Callable[..., Any],
+    inputs: list[Any],
+    analytic: Callable[..., Any] | None,
+    names: list[str],
+    one_by_one: int = ONE_BY_ONE,
+) -> Report:
+    subject, report = Subject(fn, inputs), Report()
+    sources = ["autograd", "formula"] if analytic else ["autograd"]
+    report.outcomes = {names[i]: dict.fromkeys(sources, "inconclusive") for i in subject.checked}
+    with sandbox(subject) as obstacle:
+        if obstacle:
+            report.inconclusive.append(obstacle)
+            return report
+        generator, output = torch.Generator().manual_seed(0), subject.value()
+        # Weights other than 1 show up a backward that ignores them.
+        weights = torch.rand(2, len(output), generator=generator, device="cpu").to(output.device)
+        weights = (0.6 + 0.3 * weights[0]) * (weights[1] - 0.5).sign()
+        claims = {
+            "autograd": [_by_autograd(subject, at, weights) for at in range(len(subject.checked))]
+        }
+        if analytic:
+            claims["formula"] = list(_by_formula(subject, analytic, weights))
+        tensors = [output, *(x for x in inputs if isinstance(x, Tensor))]
+        row_counts = {count for tensor in tensors for count in (*tensor.shape, tensor.numel())}
+
+        for source, found in claims.items():
+            for index, claim in zip(subject.checked, found, strict=True):
+                verdict = claim.gradient
+                if isinstance(verdict, Tensor):
+                    prober = Prober(subject, index, claim.weights, generator)
+                    verdict = judge(prober, verdict.cpu(), one_by_one, row_counts)
+                _record(report, index, names[index], source, claim, verdict)
+    return report
+
+
+def _by_autograd(subject: Subject, position: int, weights: Tensor) -> Claim:
+    index = subject.checked[position]
+
+    def gradient(weights: Tensor) -> Tensor:
+        leaves, arguments = subject.arguments()
+        leaf, original, found = leaves[position], subject.originals[index], None
+        with Watch():
+            output = subject.output(arguments)
+            if output.requires_grad:
+                found, bypass = torch.autograd.grad(
+                    output, [leaf, original], weights, allow_unused=True
+                )
+                if found is None and bypass is not None:
+                    raise InputError(
+                        f"The function ignores input {index} and reaches the same tensor another "
+                        "way. Use its arguments; for a module's parameters, use check_module."
+                    )
+        return torch.zeros_like(leaf) if found is None else found.to_dense().detach()
+
+    try:
+        found = gradient(weights)
+    except NotImplementedError as error:
+        return Claim(weights, Verdict("missing", f"It is not implemented: {error}", 0.0))
+    except RuntimeError as error:
+        if "returned an invalid gradient" in str(error):
+            return Claim(weights, Verdict("shape", f"Its shape is not the input's: {error}"))
+        raise
+    if found.any() and torch.equal(found, gradient(2 * weights)):
+        return Claim(
+            weights, found, "It does not follow grad_output: does backward multiply by it?"
+        )
+    return Claim(weights, found)
+
+
+def _by_formula(subject: Subject, analytic: Callable[..., Any], weights: Tensor) -> Iterator[Claim]:
+    arguments = subject.arguments()[1]
+    with Watch():
+        returned = analytic(*arguments)
+    gradients = list(returned) if isinstance(returned, list | tuple) else [returned]
+    if len(gradients) != len(subject.checked):
+        raise InputError(
+            f"analytic returned {len(gradients)} gradients for {len(subject.checked)} inputs with "
+            "requires_grad. Return one for each, in order."
+        )
+    for index, given in zip(subject.checked, gradients, strict=True):
+        x = subject.point[index]
+        gradient = torch.zeros_like(x) if given is None else as_tensor(given, "analytic's gradient")
+        yield Claim(torch.ones_like(weights), gradient.detach().double())
+
+
+def _record(
+    report: Report, index: int, name: str, source: str, claim: Claim, verdict: Verdict
+) -> None:
+    if verdict.kind and claim.suspicion:
+        verdict = replace(verdict, kind="mismatch", cause=claim.suspicion, factor=None, elements=[])
+    weight = float(claim.weights) if len(claim.weights) == 1 else 1.0  # report without it
+    if verdict.kind:
+        elements = [Element(e.index, e.claimed / weight, e.true / weight) for e in verdict.elements]
+        details = verdict.cause, verdict.factor, elements
+        report.findings.append(Finding(verdict.kind, index, name, source, *details))
+    doubt = f"in {name}, the function {verdict.doubt}"
+    if verdict.doubt and doubt not in report.inconclusive:
+        report.inconclusive.append(doubt)
+    report.outcomes[name][source] = verdict.kind or ("inconclusive" if verdict.doubt else "ok")
+    if (
+        len(claim.weights) == 1
+        and isinstance(claim.gradient, Tensor)
+        and verdict.numerical is not None
+    ):
+        values = {source: claim.gradient.cpu() / weight, "numerical": verdict.numerical / weight}
+        report.gradients.setdefault(name, {}).update(values)
