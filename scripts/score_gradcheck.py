@@ -3,6 +3,7 @@
 python scripts/score_gradcheck.py
 """
 
+import sys
 import time
 import warnings
 from functools import partial
@@ -35,6 +36,8 @@ def gradcheck(case: Case, inputs: list[torch.Tensor], fast: bool) -> bool | None
 
 def main() -> None:
     warnings.simplefilter("ignore")
+    # To word a failure, fast mode builds the whole Jacobian: 80 GB for the large cases.
+    sys.modules["torch.autograd.gradcheck"]._run_slow_mode_and_get_error = lambda *_: ""
     checkers = {
         "`check_gradients`": ours,
         "`gradcheck`": partial(gradcheck, fast=False),
@@ -50,7 +53,7 @@ def main() -> None:
         )
         print(
             f"| {name} | {right.count(False)} of {len(right)} | {wrong.count(True)} of "
-            f"{len(wrong)} | {(right + wrong).count(None)} | {time.perf_counter() - start:.0f} |"
+            f"{len(wrong)} | {(right + wrong).count(None)} | {time.perf_counter() - start:.1f} |"
         )
 
 

@@ -115,7 +115,7 @@ def test_nothing_is_changed(device):
     X, y = torch.randn(8, 3, device=device, requires_grad=True), torch.randn(8, device=device)
     before, values, state = copy.deepcopy(network.state_dict()), X.clone(), torch.get_rng_state()
     with torch.inference_mode():
-        assert tl.check_module(network, F.mse_loss, (X, y)).ok
+        assert tl.check_module(network, tl.cost, (X, y)).ok
         assert tl.check_gradients(lambda X: network(X.mul_(2)), [X]).ok
         assert not tl.check_gradients(F.dropout, [X]).ok
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
@@ -228,3 +228,35 @@ def test_command_on_a_case_of_ones_own(command, write, monkeypatch, tmp_path):
     assert (outcome.code, outcome.json["findings"][0]["kind"]) == (1, "scale")
     assert "ZeroDivisionError" in command("gradcheck", "own_cases:broken").err
     assert "absent" in command("gradcheck", "own_cases:absent").err
+
+
+@pytest.mark.parametrize("fn", [torch.sigmoid, lambda x: x.sigmoid().sum()])
+def test_many_saturated_sigmoids(fn):
+    tl.assert_gradients(fn, [torch.linspace(-70, 70, 300).requires_grad_()])
+
+
+@pytest.mark.parametrize(
+    ("fn", "point", "formula"),
+    [
+        (torch.floor, 2.3, torch.ones_like),
+        (lambda x: 1e9 + x.sin(), 1.0, lambda x: 1.0005 * x.cos()),
+        (lambda x: 1e3 + 1e-10 * x.sin(), 1.0, lambda x: -1e-10 * x.cos()),
+        (torch.sigmoid, 28.0, lambda x: -0.25 / (x / 2).cosh() ** 2),
+    ],
+)
+def test_a_faint_or_stepped_slope_never_lets_a_wrong_formula_pass(fn, point, formula):
+    outcome = tl.check_gradients(fn, [torch.tensor([point], requires_grad=True)], formula).outcomes
+    assert outcome["input 0"]["formula"] != "ok"
+    assert outcome["input 0"]["autograd"] in ("ok", "inconclusive")
+
+
+def test_a_backward_that_loses_the_sign_of_grad_output():
+    fn = with_backward(lambda x: x.sin().sum(), lambda g, x: g.abs() * x.cos())
+    assert tl.check_gradients(fn, [normal(3).requires_grad_()]).findings
+
+
+def test_a_penalty_on_the_modules_own_parameters_is_checked():
+    layer, batch = nn.Linear(2, 1), (torch.eye(2), torch.ones(2))
+    assert tl.check_module(layer, lambda p, y: (p[:, 0] - y).norm() + layer.weight.norm(), batch).ok
+    report = tl.check_module(layer, lambda p, y: p.sum() + layer.weight.detach().norm(), batch)
+    assert [finding.name for finding in report.findings] == ["weight"]

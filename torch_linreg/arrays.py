@@ -23,7 +23,7 @@ def as_tensor(data: Array, name: str) -> Tensor:
     if isinstance(data, Tensor):
         if data.is_complex() or data.layout != torch.strided:
             raise InputError(f"{name} is complex or sparse. Pass a dense tensor of real numbers.")
-        return data
+        return data.resolve_neg()
     if hasattr(data, "toarray"):
         raise InputError(f"{name} is sparse, which is not supported. Pass {name}.toarray().")
     if np.ma.is_masked(data):

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -22,6 +22,14 @@ def require_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
         source = Path("/dev/stdin" if source == "-" else source).expanduser()
         if target.exists() and source.exists() and target.samefile(source):
             raise InputError(f"{path} is an input, and would be overwritten. Choose another path.")
+
+
+def require_distinct_outputs(paths: Iterable[PathLike | None], inputs: Sequence[PathLike]) -> None:
+    given = [path for path in paths if path is not None]
+    for path in given:
+        require_writable(path, inputs)
+    if len({Path(path).expanduser().resolve() for path in given}) < len(given):
+        raise InputError("Two outputs have the same path. Give each its own.")
 
 
 @contextmanager

@@ -15,25 +15,27 @@ app = typer.Typer(
 )
 
 MODEL, LOOP, OUTPUT = "The model", "The loop", "Output"
+Features = Annotated[list[str] | None, option("Use only these: a,b,c.", MODEL, "COLS")]
+Drop = Annotated[list[str] | None, option("Leave these out.", MODEL, "COLS")]
+Categorical = Annotated[list[str] | None, option("Numbers that are codes.", MODEL, "COLS")]
+Missing = Annotated[
+    Literal["drop", "fill"] | None,
+    option("Drop rows with a missing number, or fill in the mean.", MODEL),
+]
 
 
 @app.command()
 def fit(
     data: shared.Data,
     target: Annotated[str, option("The column to predict.", metavar="COL")],
-    features: Annotated[list[str] | None, option("Use only these: a,b,c.", MODEL, "COLS")] = None,
-    drop: Annotated[list[str] | None, option("Leave these out.", MODEL, "COLS")] = None,
-    categorical: Annotated[
-        list[str] | None, option("Numbers that are codes.", MODEL, "COLS")
-    ] = None,
+    features: Features = None,
+    drop: Drop = None,
+    categorical: Categorical = None,
     degree: Annotated[int, option("Add powers of each number up to this.", MODEL, "N")] = 1,
     intercept: Annotated[bool, option("Whether there is a constant term.", MODEL)] = True,
     l2: Annotated[float, option("Ridge penalty on standardised columns.", MODEL, "X")] = 0.0,
     weights: Annotated[str | None, option("The column of row weights.", MODEL, "COL")] = None,
-    missing: Annotated[
-        Literal["drop", "fill"] | None,
-        option("Drop rows with a missing number, or fill in the mean.", MODEL),
-    ] = None,
+    missing: Missing = None,
     holdout: Annotated[float, option("Share of rows to test on, not fit.", MODEL, "SHARE")] = 0.0,
     lr: Annotated[
         float | None, option("Run plain gradient descent at this rate.", LOOP, "X")
@@ -54,6 +56,7 @@ def fit(
         ),
     ] = None,
     out: Annotated[str | None, option("Save the model here.", OUTPUT, "FILE")] = None,
+    report: Annotated[str | None, option("Write an HTML report here.", OUTPUT, "FILE")] = None,
     as_json: shared.Json = False,
     sheet: shared.Sheet = None,
     encoding: shared.Encoding = None,
@@ -82,7 +85,9 @@ def fit(
     )
     reading = ReadOptions(sheet, encoding, delimiter, decimal, dates, skip_rows, skip_footer)
     loop = Loop(lr, epochs, batch_size, momentum, device)
-    run_fit(data, recipe, reading, loop, l2=l2, robust=robust, out=out, as_json=as_json)
+    run_fit(
+        data, recipe, reading, loop, l2=l2, robust=robust, out=out, report=report, as_json=as_json
+    )
 
 
 @app.command()
@@ -133,6 +138,34 @@ def gradcheck(
 
     reading = ReadOptions(sheet, encoding, delimiter, decimal, dates, skip_rows, skip_footer)
     raise typer.Exit(0 if run_gradcheck(case, target, reading, as_json) else 1)
+
+
+@app.command()
+def explore(
+    out: Annotated[str, option("Write the page here.", metavar="FILE")],
+    data: Annotated[
+        str | None, typer.Argument(help="A table; the eight houses if not given.", metavar="[DATA]")
+    ] = None,
+    target: Annotated[str | None, option("The column to predict.", metavar="COL")] = None,
+    features: Features = None,
+    drop: Drop = None,
+    categorical: Categorical = None,
+    missing: Missing = None,
+    sheet: shared.Sheet = None,
+    encoding: shared.Encoding = None,
+    delimiter: shared.Delimiter = None,
+    decimal: shared.Decimal = None,
+    dates: shared.Dates = None,
+    skip_rows: shared.SkipRows = None,
+    skip_footer: shared.SkipFooter = None,
+) -> None:
+    """Write an interactive page on which a line learns your data."""
+    from ..tables.table import ReadOptions
+    from .explore import run_explore
+
+    reading = ReadOptions(sheet, encoding, delimiter, decimal, dates, skip_rows, skip_footer)
+    columns = {"features": features or (), "drop": drop or (), "categorical": categorical or ()}
+    run_explore(data, target, reading, out, missing=missing, **columns)
 
 
 @app.command()

@@ -1,5 +1,7 @@
 """The data for a command that works on the eight houses unless it is given a table."""
 
+from typing import Any
+
 from ..errors import InputError
 from ..houses import AREA, PRICE
 from ..tables.design import Design
@@ -7,9 +9,9 @@ from ..tables.selection import Recipe
 from ..tables.table import ReadOptions
 
 
-def design_of(data: str | None, target: str | None, reading: ReadOptions) -> Design:
+def design_of(data: str | None, target: str | None, reading: ReadOptions, **recipe: Any) -> Design:
     if data is None:
-        return Design({"area": AREA, "price": PRICE}, Recipe(target or "price"), reading)
+        return Design({"area": AREA, "price": PRICE}, Recipe(target or "price", **recipe), reading)
     if target is None:
         raise InputError(f"Give --target, the column of {data} to predict.")
-    return Design(data, Recipe(target), reading)
+    return Design(data, Recipe(target, **recipe), reading)

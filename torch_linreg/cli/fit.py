@@ -1,7 +1,7 @@
 """The fit command."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -9,10 +9,10 @@ import torch
 from ..arrays import require_count
 from ..devices import choose_device
 from ..errors import ConvergenceError, InputError
-from ..files import require_writable
+from ..files import replacing, require_distinct_outputs
 from ..fitting import MAX_STEPS
 from ..inference import Robust
-from ..summary import status_line
+from ..summary import Summary, status_line
 from ..tables.design import Design
 from ..tables.fitting import TableFit, fit_design
 from ..tables.literal import LiteralRun, run_literally
@@ -49,12 +49,12 @@ def run_fit(
     l2: float,
     robust: Robust,
     out: str | None,
+    report: str | None,
     as_json: bool,
 ) -> None:
     if loop.lr is not None and (l2 or recipe.weights):
         raise InputError("--lr runs the plain cost, without --l2 or --weights. Leave one out.")
-    if out is not None:
-        require_writable(out, [data])
+    require_distinct_outputs([out, report], [data])
     design = Design(data, recipe, reading)
     max_steps = loop.epochs if loop.epochs and loop.lr is None else MAX_STEPS
     with progress_bar("Pass {}", "rows") as progress:
@@ -68,7 +68,9 @@ def run_fit(
     if as_json:
         show_json(_as_json(result, run, robust))
     else:
-        show(_as_text(result, run, robust))
+        show(_summary(result, run, robust))
+    if report is not None:
+        _write_report(report, design, result, run, robust)
     if not converged and loop.epochs is None:
         raise ConvergenceError(
             f"The fit did not converge{', so no model was saved' if out else ''}. "
@@ -101,24 +103,36 @@ def _notices(result: TableFit, run: LiteralRun | None) -> list[str]:
     return result.notices + (unfinished if run and not run.converged else result.fit.notes)
 
 
-def _as_text(result: TableFit, run: LiteralRun | None, robust: Robust) -> str:
+def _summary(result: TableFit, run: LiteralRun | None, robust: Robust) -> Summary:
+    """Its notes are those that `_notices` lacks."""
     fit, summary = result.fit, result.fit.summary(robust=robust)
     grid, status = summary.grids[0], summary.status
     if run:
-        outcome = "Converged" if run.converged else "Not converged"
-        status = status_line(outcome, len(run.history), fit)
+        status = status_line(
+            "Converged" if run.converged else "Not converged", len(run.history), fit
+        )
     if run and not run.converged:
-        reached = [result.model.intercept] * fit.has_intercept + [
-            *result.model.coefficients.values()
-        ]
+        reached = [result.model.intercept] * fit.has_intercept + result.model.line.coef[0].tolist()
         rows = [
             [row[0], f"{value:.7g}", row[1]] for row, value in zip(grid.rows, reached, strict=True)
         ]
         footer = f"R² {number(run.r2, '.6f')}, and {number(fit.r2, '.6f')} at the minimum"
         grid = Grid(["", "coefficient", "at the minimum"], rows, footer=footer)
-    lines = [str(grid), f"{status[:-1]} ({result.rows_dropped:,} dropped)."]
-    lines += [str(result.holdout)] if result.holdout else []
-    return "\n".join(lines + summary.notes[len(fit.notes) :])
+    notes = [str(result.holdout)] * bool(result.holdout) + summary.notes[len(fit.notes) :]
+    return Summary([grid], f"{status[:-1]} ({result.rows_dropped:,} dropped).", notes)
+
+
+def _write_report(
+    path: str, design: Design, result: TableFit, run: LiteralRun | None, robust: Robust
+) -> None:
+    from ..pages.report import report_page
+
+    summary = _summary(result, run, robust)
+    summary = replace(summary, notes=_notices(result, run) + summary.notes)
+    page = report_page(design, result, run.history if run else result.fit.history, summary, robust)
+    with replacing(path) as stream:
+        stream.write(page.encode())
+    say(f"Wrote the report to {path}.")
 
 
 def _as_json(result: TableFit, run: LiteralRun | None, robust: Robust) -> dict[str, Any]:

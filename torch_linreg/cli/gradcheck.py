@@ -30,8 +30,8 @@ def run_gradcheck(
     case: str | None, target: str | None, reading: ReadOptions, as_json: bool
 ) -> bool:
     gradients: dict[str, dict[str, float]] = {}
-    if case and target is None and re.fullmatch(r"[\w.]+:[\w.]+", case):
-        report = _check_own_case(case)
+    if case and target is None and re.search(r".:\w[\w.]*$", case):
+        report = _check_own_case(case.removeprefix("./").replace(".py:", ":").replace("/", "."))
     else:
         report, gradients = _check_linear_model(case, target, reading)
     if as_json:

@@ -60,6 +60,7 @@ def fused_pass(theta: Tensor, rows: Rows, units: Units) -> tuple[Tensor, Tensor]
             kernels.by_columns(flat, across, shift, W, b, T, v, totals)
         return totals
 
+    # An even number keeps two threads level. A row's overhead is that of about 8 more columns.
     tasks = 2 * math.ceil(len(rows.X) * (d + 8) / TASK / 2)
     chunks = rows.chunks(math.ceil(len(rows.X) / tasks))
     parts = np.stack(list(in_parallel(sums, chunks, torch.get_num_threads())))

@@ -10,7 +10,7 @@ from .coordinates import Coordinates, by_cholesky, gram_of
 from .rows import Rows
 from .units import Units, survey
 
-STRIDES = (5, 11, 13, 17, 23, 37, 59, 101, 211, 503, 1009)  # primes, out of step with common cycles
+STRIDES = (5, 11, 13, 17, 23, 37, 59, 101, 211, 503, 1009)  # primes, so that few cycles are in step
 MIN_ROWS_PER_COLUMN = 8
 SURVEY_ROWS = 512  # enough to choose units
 
@@ -31,7 +31,7 @@ def draw_sample(rows: Rows, intercept: bool, l2: Tensor) -> Sample | None:
         return None
     stride = min(strides, key=lambda stride: _passes(rows.count // stride, p, stride))
     sample = rows.every(stride)
-    few = sample.every(max(sample.count // SURVEY_ROWS, 1) | 1)
+    few = sample.every(max(sample.count // SURVEY_ROWS, 1) | 1)  # odd, to see alternating flags
     if sample.count < MIN_ROWS_PER_COLUMN * p or not few.count:
         return None
     try:
@@ -47,4 +47,5 @@ def draw_sample(rows: Rows, intercept: bool, l2: Tensor) -> Sample | None:
 
 def _passes(sampled: int, p: int, stride: int) -> float:
     """The whole fit's time, in passes: the sample's factor, then steps to gain about 8 digits."""
-    return (6 + p / 20) / stride + 2 * math.log(1e8) / math.log(sampled / p)
+    factor_of_all_rows = 6 + p / 20  # measured: standardising, then the Gram matrix
+    return factor_of_all_rows / stride + 2 * math.log(1e8) / math.log(sampled / p)

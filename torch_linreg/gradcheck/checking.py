@@ -1,8 +1,8 @@
 """`check_gradients` and its companions."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from ..arrays import Array, as_tensor
 from ..devices import autograd_on
 from ..errors import InputError
-from ..shapes import row_by_row
 from .diagnosis import Element, Verdict, judge
 from .probes import Prober
 from .report import Finding, Report
-from .sandbox import Subject, Watch, sandbox
+from .sandbox import Subject, Watch, sandbox, widened
 
 ONE_BY_ONE = 64  # an input with more elements than this is checked in blocks
 
@@ -35,6 +34,7 @@ def check_gradients(
     input 0, formula: It is 2 times the true gradient: was the ½ dropped?
     """
     inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    fn = partial(_call, fn, {}) if isinstance(fn, nn.Module) else fn
     return check(fn, inputs, analytic, [f"input {index}" for index in range(len(inputs))])
 
 
@@ -64,17 +64,31 @@ def check_module(
     X, y = (
         as_tensor(data, name).detach().to(device) for data, name in zip(batch, "Xy", strict=True)
     )
-    # Tensors that the module computed and kept, as weight_norm does, cannot be deep-copied.
-    kept = [v for layer in module.modules() for v in vars(layer).values() if isinstance(v, Tensor)]
-    twin = copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in kept}).double()
+    scored = _Scored(module, cost)
 
-    def loss(*arguments: Tensor) -> Tensor:
+    def loss(*arguments: Tensor) -> Any:
         *values, features, target = arguments
-        state = {name: buffer.clone() for name, buffer in twin.named_buffers()}
-        state |= zip(parameters, values, strict=True)
-        return cost(*row_by_row(torch.func.functional_call(twin, state, (features,)), target))
+        names = (f"module.{name}" for name in parameters)
+        return _call(scored, dict(zip(names, values, strict=True)), features, target)
 
     return check(loss, [*parameters.values(), X, y], None, list(parameters))
+
+
+class _Scored(nn.Module):
+    """The cost runs inside, so that a penalty on the module's parameters sees them move too."""
+
+    def __init__(self, module: nn.Module, cost: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.module, self.cost = module, cost
+
+    def forward(self, X: Tensor, y: Tensor) -> Tensor:
+        return self.cost(self.module(X), y)
+
+
+def _call(module: nn.Module, parameters: dict[str, Tensor], *arguments: Any) -> Any:
+    """Call the module with these parameters, and with float64 copies of its buffers."""
+    buffers = {name: widened(buffer).clone() for name, buffer in module.named_buffers()}
+    return torch.func.functional_call(module, buffers | parameters, arguments)
 
 
 class Claim(NamedTuple):
@@ -100,9 +114,10 @@ def check(
             report.inconclusive.append(obstacle)
             return report
         generator, output = torch.Generator().manual_seed(0), subject.value()
-        # Weights other than 1 show up a backward that ignores them.
+        # Weights other than 1, the first negative, show up a backward that mishandles them.
         weights = torch.rand(2, len(output), generator=generator, device="cpu").to(output.device)
         weights = (0.6 + 0.3 * weights[0]) * (weights[1] - 0.5).sign()
+        weights *= -weights[0].sign()
         claims = {
             "autograd": [_by_autograd(subject, at, weights) for at in range(len(subject.checked))]
         }

@@ -74,9 +74,7 @@ class Prober:
             return Response(math.nan, math.nan, math.nan)  # the step left the function's domain
         if not ahead.shape == behind.shape == self.centre.shape:
             return Response(math.nan, math.nan, math.nan)
-        # Outputs are subtracted before they are summed, so those that stand still add no rounding.
-        moved = (ahead != self.centre) | (behind != self.centre)
-        sizes = self.weights.abs() * torch.maximum(ahead.abs(), behind.abs())
-        rounding = EPSILON * (sizes[moved] if moved.any() else sizes).norm()
+        # Outputs are subtracted before they are summed, so that the sum adds no rounding.
+        rounding = EPSILON * (self.weights * torch.maximum(ahead.abs(), behind.abs())).norm()
         changes = torch.stack([ahead, behind]).sub_(self.centre) @ self.weights
         return Response(float(changes[0]), float(changes[1]), float(rounding))

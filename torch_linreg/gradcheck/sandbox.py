@@ -1,5 +1,6 @@
 """Run the user's function in float64, on copies, and leave no trace."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -19,7 +20,7 @@ def _is_narrow(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype != torch.float64
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     return tensor.double() if _is_narrow(tensor) else tensor
 
 
@@ -48,7 +49,7 @@ class Watch(TorchDispatchMode):
             self.overwritten += [(target, target.clone()) for target in targets]
         if wide and any(map(_is_narrow, given)) and not in_place:
             self.widened = True
-            args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, widened, (args, kwargs))
         result = func(*args, **kwargs)
         if any(map(_is_narrow, _tensors(result))) and "_like" not in func.__name__:
             self.narrowed += [t.clone() for t in wide if not func.__name__.startswith("new_")]
@@ -68,7 +69,7 @@ class Subject:
                 "No input has requires_grad. Call .requires_grad_() on those to check."
             )
         self.point = tree_map_only(
-            Tensor, lambda x: _widened(as_tensor(x, "input").detach()), inputs
+            Tensor, lambda x: widened(as_tensor(x, "input").detach()), inputs
         )
         self.needs_widening = True
 
@@ -101,6 +102,7 @@ class Subject:
 def sandbox(subject: Subject) -> Iterator[str | None]:
     """Float64 by default, then everything put back. Yields why numbers cannot decide, if so."""
     default, numpy_state, first = torch.get_default_dtype(), np.random.get_state(), Watch()
+    python_state = random.getstate()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with autograd_on(), torch.random.fork_rng(gpus):
         torch.set_default_dtype(torch.float64)
@@ -109,6 +111,7 @@ def sandbox(subject: Subject) -> Iterator[str | None]:
         finally:
             torch.set_default_dtype(default)
             np.random.set_state(numpy_state)
+            random.setstate(python_state)
             for tensor, before in reversed(first.overwritten):
                 if tensor.shape == before.shape and not torch.equal(tensor, before):
                     tensor.data.copy_(before)

@@ -16,7 +16,7 @@ from ..arrays import Floats
 
 EPSILON = 2.0**-52
 RELATIVE = 1e-6  # a claim this close to the slope is right
-NO_SLOPE = 1e-9  # a claim this small passes where the function shows no slope at all
+NO_SLOPE = 1e-12  # a claim this small passes where the function shows no slope at all
 SAFETY = 4.0  # times the estimated error
 GRID = 2.0**-42  # steps are multiples of this, so that adding one to the input does not round
 RATIO = 3.7  # between rungs; not a power of two, which would line up with rounding
@@ -66,6 +66,7 @@ class Ladder:
         self.flat = ((forward == 0) & (backward == 0))[2:]
         one_sided = np.fmax(np.abs(forward), np.abs(backward)) / h
         self.steepness = next(iter(one_sided[np.isfinite(one_sided)]), 0.0)
+        self.steepest = one_sided[np.isfinite(one_sided) & (h > 1e-2)].max(initial=0.0)
 
     def jumps(self) -> bool:
         """Whether the function leaps by far more than rounding, however short the step."""
@@ -81,7 +82,9 @@ class Ladder:
         """For a slope that is zero, or too small to know to six digits."""
         # At the finest steps that move the function at all, the unsteadiness is its own noise.
         moving = np.flatnonzero(~self.flat & np.isfinite(self.error))
-        noise = (self.unsteady * self.h)[moving[-3:]].max(initial=0.0)
+        leaps = (self.unsteady * self.h)[moving[-3:]]
+        fading = len(leaps) == 3 and (leaps[:-1] > 10 * leaps[1:]).all()  # curvature, not noise
+        noise = leaps[-1] if fading else leaps.max(initial=0.0)
         error: Floats = self.error + noise / self.h
         if not np.isfinite(error).any():
             return Slope(0.0, math.inf, EDGE)
@@ -89,9 +92,10 @@ class Ladder:
         apart = np.abs(self.value[:, None] - self.value) > SAFETY * (error[:, None] + error)
         rung = int(np.where(np.triu(apart).any(axis=1), np.inf, error).argmin())
         negligible = 1e-12 * self.steepness
-        plain = self.kink > 10 * (self.rounding + noise / self.h)
-        lasting = (self.kink > error[rung] / 3) & (self.kink < 3 * error[rung])
-        if (plain & lasting).sum() >= 2 and error[rung] > 1e-5 * self.steepness:
+        # A kink keeps its size down to the finest steps that can show it. Curvature fades.
+        finest = self.kink[self.kink > 10 * (self.rounding + noise / self.h)][-2:]
+        lasts = len(finest) == 2 and finest.max() < min(2 * finest.min(), 3 * error[rung])
+        if lasts and error[rung] > 1e-5 * self.steepness:
             return self.slope(rung, error[rung], KINK)
         known = error[rung] <= max(1e-4 * abs(self.value[rung]), RELATIVE * self.steepness)
         return self.slope(rung, error[rung] + negligible, None if known else NOISE)
@@ -108,27 +112,41 @@ def measure(respond: Callable[[float], Response], size: float, claim: float) -> 
     if quick and quick.allows(claim):
         return quick
     unit = min(max(1.0, 1 / size), 1e30)  # the step that is the input's size, or 1 if that is more
-    slope = _climb(respond, 0.4 * unit, claim)
-    if slope.doubt == NOISE:  # the function barely moved, so step much further
-        further = _climb(respond, 4e6 * unit, claim)
-        slope = further if further.doubt is None else slope
-    known_roughly = slope.tolerance < 0.05 * abs(slope.value) or abs(claim) * unit < NO_SLOPE
-    return Slope(slope.value, slope.tolerance) if slope.doubt == NOISE and known_roughly else slope
+    slope = _judge(_ladder(respond, 0.4 * unit), claim)
+    if slope.doubt != NOISE:
+        return slope
+
+    # The function barely moved, so step much further.
+    ladder = _ladder(respond, 4e6 * unit)
+    further = _judge(ladder, claim)
+    if (
+        further.doubt is None
+        and further.tolerance < slope.tolerance
+        and slope.allows(further.value)
+    ):
+        return further
+    saturated = slope.tolerance < RELATIVE * ladder.steepest  # level here, beside slopes elsewhere
+    level = abs(claim) * unit < NO_SLOPE
+    return Slope(slope.value, slope.tolerance) if saturated or level else slope
 
 
-def _climb(respond: Callable[[float], Response], top: float, claim: float) -> Slope:
+def _ladder(respond: Callable[[float], Response], top: float) -> Ladder:
     span = top / (2 * GRID)
     rungs = min(math.ceil(math.log(span, RATIO)), 48)
-    ladder = Ladder(respond, top, rungs, span ** (1 / (rungs - 1)))
+    return Ladder(respond, top, rungs, span ** (1 / (rungs - 1)))
+
+
+def _judge(ladder: Ladder, claim: float) -> Slope:
     if ladder.jumps():
         return Slope(0.0, math.inf, KINK)
     slope = ladder.precise() or ladder.best()
-    seen = (slope.doubt is None and not ladder.flat.all()) or slope.tolerance < abs(
-        slope.value
-    ) / 20
+    long_flat = ladder.flat[ladder.h < 1e-3].all()  # longer than any cancellation explains
+    seen = (slope.doubt is None and not long_flat) or slope.tolerance < abs(slope.value) / 2
     if seen or not ladder.flat[-3:].all():
         return slope
     # The function stands still nearby, and no longer step shows a slope that rounding has hidden.
     rung = int(np.flatnonzero(~ladder.flat).max(initial=-1)) + 1
     hidden = SAFETY * max(ladder.rounding[rung], EPSILON / ladder.h[rung])
+    if slope.doubt == KINK and hidden > slope.tolerance / 100:
+        return slope
     return Slope(0.0, float(hidden), None if claim == 0 and rung else NOISE)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..arrays import Floats
+from ..errors import listed
 from ..threads import in_parallel
 from .columns import Columns
 from .features import Numeric, encode
@@ -70,3 +71,24 @@ class Design:
         list(in_parallel(fill, range(len(samples))))
         y, weights = zip(*((sample.y, sample.weights) for sample in samples), strict=True)
         return Block(X, np.concatenate(y), np.concatenate(weights))
+
+    def variance(self) -> Floats:
+        """Each term's weighted variance over the training rows."""
+        origin, sums = None, np.zeros((2, len(self.terms)))
+        for X, _, weights in self.blocks():
+            if len(X):
+                origin = X[0].copy() if origin is None else origin  # so a constant gives exactly 0
+                X -= origin
+                sums += weights @ X, weights @ np.square(X)
+        mean, square = sums / self.tally.weight
+        return np.asarray(np.maximum(square - mean**2, 0))
+
+    def row_notices(self) -> list[str]:
+        tally, notices = self.tally, []
+        reasons = [f"{count:,} missing {name!r}" for name, count in tally.missing.most_common()]
+        reasons += [f"{tally.weightless:,} of weight zero"] * bool(tally.weightless)
+        if reasons:
+            notices.append(f"Rows dropped: {tally.dropped:,} ({listed(reasons)}).")
+        if filled := [f"{count:,} in {name!r}" for name, count in (+tally.filled).most_common()]:
+            notices.append(f"Missing values filled with the column's mean: {listed(filled)}.")
+        return notices

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Floats
 from ..batches import Progress
 from ..devices import Device
-from ..errors import InputError, listed
+from ..errors import InputError
 from ..files import PathLike, require_writable
 from ..fitting import MAX_STEPS, fit_rows, to_rows
 from ..prediction import Line
@@ -107,7 +106,7 @@ def fit_design(
     X, y, weights = design.arrays()
     rows = to_rows(X, y, weights if selection.weights else None, device, progress)
     rows = replace(rows, names=design.terms, precision=design.precision)
-    penalty = l2 and l2 * _variance(X, weights)
+    penalty = l2 and l2 * design.variance()
     fit = fit_rows(rows, design.recipe.intercept, penalty, max_steps, allow_unconverged)
 
     statistics = fit.statistics
@@ -127,15 +126,9 @@ def fit_design(
         rows_dropped=tally.dropped,
         missing=dict(tally.missing),
         holdout=holdout_error(design, fit.line),
-        notices=design.notices + _row_notices(design) + _power_notices(design, fit),
+        notices=design.notices + design.row_notices() + _power_notices(design, fit),
         path=design.path,
     )
-
-
-def _variance(X: Floats, weights: Floats) -> Floats:
-    shifted = X - X[0]  # so that a constant column has a variance of exactly 0
-    deviation = shifted - np.average(shifted, axis=0, weights=weights)
-    return np.asarray(np.average(deviation**2, axis=0, weights=weights))
 
 
 def holdout_error(design: Design, line: Line) -> Holdout | None:
@@ -157,14 +150,3 @@ def _power_notices(design: Design, fit: Fit) -> list[str]:
         for feature in powered
         if feature.terms[feature.degree - 1] in fit.dependent
     ]
-
-
-def _row_notices(design: Design) -> list[str]:
-    tally, notices = design.tally, []
-    reasons = [f"{count:,} missing {name!r}" for name, count in tally.missing.most_common()]
-    reasons += [f"{tally.weightless:,} of weight zero"] * bool(tally.weightless)
-    if reasons:
-        notices.append(f"Rows dropped: {tally.dropped:,} ({listed(reasons)}).")
-    if filled := [f"{count:,} in {name!r}" for name, count in (+tally.filled).most_common()]:
-        notices.append(f"Missing values filled with the column's mean: {listed(filled)}.")
-    return notices

@@ -1,0 +1,42 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import torch_linreg as tl
+from torch_linreg import plots
+
+X, y = tl.load_houses()
+
+
+def test_residual_bars_join_each_point_to_the_line():
+    figure = plots.plot_fit(tl.fit(X, y).model, pd.DataFrame({"<b>": X[:, 0]}), y)
+    bars = figure.data[0].y.reshape(8, 3)
+    assert_allclose(bars[:, :2], np.c_[y, 1670 / 129 * X + 5251 / 258])
+    assert "<" not in figure.layout.xaxis.title.text
+
+
+def test_the_path_lies_on_the_surface_at_the_costs_of_the_run():
+    history = tl.train(tl.LinearModel(1), X, y, lr=0.01, epochs=30)
+    surface, path = plots.plot_surface(X, y, history).data
+    assert_allclose(path.z[:-1], history.cost)
+    assert_allclose(plots.plot_cost(history).data[0].y[:-1], history.cost)
+    assert surface.z[3, 7] == pytest.approx(tl.cost(surface.x[7] * X + surface.y[3], y).item())
+
+
+def test_rates_include_one_that_diverges():
+    slow, wild = plots.plot_rates(X, y, [0.01, 0.18]).data
+    assert slow.y[-1] < slow.y[0] == wild.y[0] < wild.y[-1]
+    assert "diverges" in wild.name
+
+
+def test_snapshots_run_from_the_start_to_the_best_fit():
+    start, midway, best = (trace.y for trace in plots.plot_snapshots(X, y).data[1::3])
+    assert_allclose(start, 25)
+    assert_allclose(best[0], 1670 / 129 * 2.5 + 5251 / 258)
+    assert ((start < midway) & (midway < best)).all()
+
+
+def test_several_features_are_refused():
+    with pytest.raises(tl.InputError, match="one feature"):
+        plots.plot_snapshots(np.eye(8), y)

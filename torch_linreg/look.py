@@ -1,0 +1,44 @@
+"""The colours and layout that every picture shares."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+
+BLUE, RED, AMBER, INK, SOFT = "#2563c9", "#d1342f", "#e07b00", "#1c2433", "#5a6577"
+SHADES = [[0, "#f4f8ff"], [0.5, "#a9c4ef"], [1, "#3f6fc4"]]
+DEEP_SHADES = [[0, "#b9d0f5"], [0.3, "#6f9be3"], [1, "#1d3f85"]]  # for a surface, on white
+AXIS = {"gridcolor": "#edf0f4", "zeroline": False, "automargin": True, "nticks": 7}
+LAYOUT = {
+    "font": {"family": "system-ui, sans-serif", "size": 12, "color": SOFT},
+    "margin": {"l": 50, "r": 10, "t": 10, "b": 40},
+    "showlegend": False,
+    "paper_bgcolor": "white",
+    "plot_bgcolor": "white",
+    "xaxis": AXIS,
+    "yaxis": AXIS,
+}
+FOR_SCRIPTS: dict[str, Any] = {"blue": BLUE, "red": RED, "amber": AMBER, "ink": INK, "soft": SOFT}
+FOR_SCRIPTS |= {"shades": SHADES, "deepShades": DEEP_SHADES, "layout": LAYOUT}
+
+
+def plain(text: str) -> str:
+    """Text in which Plotly will find no markup, formula or template."""
+    return re.sub("[&<>$%]", lambda match: f"&#{ord(match[0])};", text)
+
+
+def figure(traces: Sequence[Any], x_title: str, y_title: str) -> go.Figure:
+    drawn = go.Figure(list(traces), {"template": {"layout": LAYOUT}})
+    return drawn.update_layout(xaxis_title=plain(x_title), yaxis_title=plain(y_title))
+
+
+def dots(x: Any, y: Any) -> go.Scatter:
+    size, opacity = (5, 0.4) if len(x) > 100 else (9, 0.9)
+    return go.Scatter(
+        x=x, y=y, mode="markers", marker={"color": BLUE, "size": size, "opacity": opacity}
+    )
+
+
+def stroke(x: Any, y: Any, colour: str, width: float = 2.5) -> go.Scatter:
+    return go.Scatter(x=x, y=y, mode="lines", line={"color": colour, "width": width})
