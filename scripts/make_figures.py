@@ -40,7 +40,9 @@ def animate(page: Page) -> None:
         page.evaluate(f"advance({steps})")
         page.wait_for_timeout(300)
         frames.append(Image.open(io.BytesIO(page.locator(".bench .grid").screenshot())))
-    first, *rest = (frame.convert("RGB").quantize(96, dither=Image.Dither.NONE) for frame in frames)
+    first, *rest = (
+        frame.convert("RGB").quantize(200, Image.Quantize.FASTOCTREE) for frame in frames
+    )
     pauses = [900] + [260] * (len(rest) - 1) + [2000]
     first.save(FOLDER / "descent.gif", save_all=True, append_images=rest, duration=pauses, loop=0)
 

@@ -1,19 +1,17 @@
 """Coordinates in which the cost is a round bowl, found by factorising the features alone."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from .fused import LARGE, is_large_on_cpu, threaded_gram
-from .rows import Chunk, Rows
+from .gram import gram_of
+from .rows import Rows
 from .units import Units
 
-# A sum of n equal terms can be off by n roundings, so sums are kept short, and Cholesky is trusted
-# only where a Gram matrix off by that much could not have hidden a dependency.
-GRAM_ROWS, QR_ROWS = 2**14, 2**12
-CHOLESKY_LIMIT = 1e5
+QR_ROWS = 2**12  # a sum of n equal terms can be off by n roundings, so sums are kept short
+CHOLESKY_LIMIT = 1e5  # a condition number that rounding in a Gram matrix cannot fake
 ARITHMETIC_NOISE = 1e-13  # of a column's spread: what QR of 10,000 rows cannot tell from zero
 MAX_NOISE = 1 / 32  # of a column's spread: a coarse column that clearly varies still has its say
 
@@ -26,10 +24,15 @@ class Coordinates:
     dependent: Tensor  # (p,), true for the columns whose coefficients the data does not determine
     gram: Tensor | None = None  # H without the penalty, if all rows went into it
 
+    @cached_property
+    def reach(self) -> Tensor:
+        """How far each coefficient moves per unit of whitened gradient, (p,)."""
+        return self.P.square().sum(dim=1).sqrt()
+
     @property
     def condition(self) -> float:
         """‖P‖ in standardised units: the condition number, to within a factor of √p."""
-        return float((self.spread * self.P.norm(dim=1)).norm())
+        return float((self.spread * self.reach).norm())
 
 
 def factorise(rows: Rows, units: Units) -> Coordinates:
@@ -40,22 +43,6 @@ def factorise(rows: Rows, units: Units) -> Coordinates:
     return by_cholesky(gram, units) or replace(by_qr(rows, units), gram=gram)
 
 
-def gram_of(rows: Rows, units: Units) -> Tensor:
-    """Σ v z zᵀ / Σ v."""
-    if is_large_on_cpu(rows, LARGE // 8):
-        return threaded_gram(rows, units)
-    chunks = rows.chunks(min(2 * rows.chunk_size, GRAM_ROWS))
-    return gram_matrix(chunks, units) / rows.total_weight
-
-
-def gram_matrix(chunks: Iterable[Chunk], units: Units) -> Tensor:
-    gram = units.penalty.new_zeros(len(units.penalty), len(units.penalty))
-    for chunk in chunks:
-        Z = chunk.weigh(units.features(chunk.X), power=0.5)
-        gram += Z.T @ Z
-    return gram
-
-
 def by_cholesky(gram: Tensor, units: Units) -> Coordinates | None:
     """None unless the columns are far from dependent. Columns of zeros are set aside."""
     spread = (gram.diagonal() + units.penalty).sqrt()
@@ -63,8 +50,9 @@ def by_cholesky(gram: Tensor, units: Units) -> Coordinates | None:
     R, failed = torch.linalg.cholesky_ex(gram + torch.diag(units.penalty + zero), upper=True)
     if failed:
         return None
-    found = Coordinates("cholesky", inverse(R)[:, ~zero], spread, zero, gram)
-    above_noise = (_input_noise(spread, units) * found.P.norm(dim=1)).norm() < 1
+    P = inverse(R)
+    found = Coordinates("cholesky", P[:, ~zero] if zero.any() else P, spread, zero, gram)
+    above_noise = (_input_noise(spread, units) * found.reach).norm() < 1
     return found if above_noise and found.condition < CHOLESKY_LIMIT else None
 
 

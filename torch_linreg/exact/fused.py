@@ -1,10 +1,6 @@
-"""Passes for large arrays on a CPU, in as many threads as torch is allowed."""
+"""The pass for large arrays on a CPU, in as many threads as torch is allowed."""
 
 import math
-import threading
-from functools import cache, reduce
-from operator import iadd
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +15,6 @@ from .units import LONG_INTEGERS, Units
 
 LARGE = 2**23  # numbers in X: below this, loading the compiler costs more than it saves
 MAX_TARGETS = 8  # beyond this, matrix products win
-GRAM_TASK = 2500  # rows
 TASK = 2**23  # numbers that a thread takes at a time, whatever the number of threads
 
 
@@ -68,34 +63,3 @@ def fused_pass(theta: Tensor, rows: Rows, units: Units) -> tuple[Tensor, Tensor]
     gradient = torch.cat([total[:, d : d + first], total[:, :d] / units.scale], dim=1)
     costs = (total[:, -1] + (units.penalty * theta.square()).sum(dim=1)) / 2
     return costs, gradient + units.penalty * theta
-
-
-def threaded_gram(rows: Rows, units: Units) -> Tensor:
-    """NumPy knows that ZᵀZ is symmetric and does half the work. Each thread takes whole chunks."""
-    first, shift = int(units.intercept), units.shift.numpy()
-    inverse_scale = units.lead(1 / units.scale, 1.0).numpy()
-
-    @np.errstate(all="ignore")
-    def gram(chunk: Chunk) -> Floats:
-        Z = np.empty((len(chunk.X), first + len(shift)))
-        Z[:, :first] = 1
-        np.subtract(chunk.X.numpy(), shift, out=Z[:, first:])
-        Z *= inverse_scale
-        if chunk.weights is not None:
-            Z *= np.sqrt(chunk.weights.numpy())
-        return Z.T @ Z
-
-    size = math.ceil(len(rows.X) / (2 * math.ceil(len(rows.X) / GRAM_TASK / 2)))
-    with _ONE_AT_A_TIME, _blas().limit(limits=1), np.errstate(all="ignore"):
-        total = reduce(iadd, in_parallel(gram, rows.chunks(size)))
-    return torch.from_numpy(total).div_(rows.total_weight)
-
-
-_ONE_AT_A_TIME = threading.Lock()  # the limit is global, and must be undone in the order it was set
-
-
-@cache
-def _blas() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")

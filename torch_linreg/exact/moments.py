@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .coordinates import gram_matrix, inverse
+from .coordinates import inverse
 from .descent import Solution, is_small
 from .double_double import matmul, widen
+from .gram import gram_matrix
 from .rows import Chunk, Rows
 
 GRAM_LIMIT = 1e4  # condition number up to which the Gram matrix gives standard errors to 9 digits

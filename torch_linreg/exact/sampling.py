@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from ..errors import InputError
-from .coordinates import Coordinates, by_cholesky, gram_of
+from .coordinates import Coordinates, by_cholesky
+from .gram import gram_of
 from .rows import Rows
 from .units import Units, survey
 

@@ -13,7 +13,7 @@ from .rows import Rows
 from .steps import Whitened
 
 NEGLIGIBLE = 1e-14  # of the largest effect: an error this small passes even for a coefficient of 0
-STDERR_ROWS = 100_000  # more rows do not tighten the tolerance of a coefficient near zero
+STDERR_ROWS = 10_000  # more rows do not tighten the tolerance of a coefficient near zero
 MIN_PROGRESS = 0.5  # a gradient that does not shrink to this share of the last one has stalled
 
 
@@ -45,10 +45,10 @@ class Stopper:
         self.compensated = self.roundoff < EPSILON
         self.steps = 0
         # How far each coefficient moves per unit of whitened gradient, and per unit of effect.
-        self.reach = self._as_reported(self.coordinates.P.T).norm(dim=0)
-        spread = self.coordinates.spread
+        spread, self.reach = self.coordinates.spread, self.coordinates.reach.clone()
         self.per_effect = torch.where(spread > 0, 1 / spread, 0.0)
         if self.units.intercept:
+            self.reach[0] = (self.units.origin @ self.coordinates.P).norm()
             self.per_effect[0] = (self.per_effect * self.units.origin[0]).norm()
         # And how far with a unit of rounding in each term of the gradient, judged by a few trials.
         generator = torch.Generator().manual_seed(0)

@@ -92,7 +92,7 @@ function drawSurface(land, path) {
   ], {
     margin: { l: 0, r: 0, t: 0, b: 0 },
     uirevision: "kept",
-    scene: { xaxis: side("w", land.w), yaxis: side("b", land.b), zaxis: side("cost", [0, 1.05 * land.top]), aspectmode: "manual", aspectratio: { x: 1, y: 1, z: 0.6 }, camera: { eye: { x: 1.1, y: -1.6, z: 0.9 }, center: { x: 0, y: 0, z: -0.15 } } },
+    scene: { xaxis: side("w", land.w), yaxis: side("b", land.b), zaxis: side("cost", [0, 1.05 * land.top]), aspectmode: "manual", aspectratio: { x: 1, y: 1, z: 0.6 }, camera: { eye: { x: 1.1, y: -1.6, z: 0.9 }, center: { x: -0.1, y: -0.05, z: -0.15 } } },
   });
 }
 
