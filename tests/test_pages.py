@@ -119,6 +119,14 @@ def test_a_large_table_on_a_phone_with_names_that_stay_text(visit, hostile_table
     assert "sample of 600" in page.inner_text("#rows")
     assert page.locator("#features b").all_inner_texts() == [HOSTILE, f"k={max('a', HOSTILE)}"]
     assert page.text_content("#line .xtitle") == HOSTILE
+    page.fill("#new-x", "2")
+    before = values(page, "best-prediction")
+    page.check("#centre")
+    page.fill("#new-x", "2")
+    assert values(page, "best-prediction", "db") == pytest.approx(
+        [*before, -table.iloc[:, -1].mean()]
+    )
+    page.uncheck("#centre")
     page.locator("#features button").nth(1).click()
     page.fill("#w", "2")
     expected = ((2 * (table.k == "a") - table.iloc[:, -1]) ** 2).mean() / 2
@@ -130,6 +138,6 @@ def test_report(visit, hostile_table, options):
     page = visit("fit", *hostile_table[1], *options, "--report")
     assert HOSTILE in page.inner_text("h1")
     assert HOSTILE in page.inner_text("table")
-    assert HOSTILE[:30] in page.text_content("#figure-0")
+    assert HOSTILE in page.text_content("#figure-0")
     assert page.locator(".js-plotly-plot").count() == 5
     assert ("97.5%" in page.inner_text("table")) == (not options)

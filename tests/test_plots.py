@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from torch import nn
 
 import torch_linreg as tl
 from torch_linreg import plots
@@ -40,3 +41,10 @@ def test_snapshots_run_from_the_start_to_the_best_fit():
 def test_several_features_are_refused():
     with pytest.raises(tl.InputError, match="one feature"):
         plots.plot_snapshots(np.eye(8), y)
+
+
+def test_drawing_leaves_the_model_as_it_was():
+    model = nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    plots.plot_fit(model, X, y)
+    assert model.training
+    assert not model[1].running_mean.any()

@@ -1,4 +1,4 @@
-"""Choose where to compute."""
+"""Where and in what mode torch computes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,3 +40,16 @@ def autograd_on() -> Iterator[None]:
     """Let autograd record, even inside the caller's `no_grad` or `inference_mode`."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """No gradients, no dropout, and no running statistic moves. Each layer's mode is put back."""
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training

@@ -11,29 +11,33 @@ from torch import nn
 
 from . import look
 from .arrays import Array, Floats, as_rows, column_names, require_finite, to_numpy
+from .devices import evaluating
 from .errors import DivergenceError, InputError
 from .fitting import fit
 from .history import History
 from .model import LinearModel
+from .result import Fit
 from .training import train
 
 MAX_POINTS = 2000
 
 
-def plot_fit(model: nn.Module, X: Array, y: Array) -> go.Figure:
+def plot_fit(model: nn.Module | Fit, X: Array, y: Array) -> go.Figure:
     """The data, the model's line or curve, and the residuals between them."""
-    x, target = _sampled(*_one_feature(X, y))
-    like = next(model.parameters())
+    x, target = _one_feature(X, y)
+    module = model.model if isinstance(model, Fit) else model
+    like = next(module.parameters())
 
     def predict(values: Floats) -> Floats:
-        return to_numpy(model(torch.as_tensor(values[:, None]).to(like)).double()).ravel()
+        with evaluating(module):
+            return to_numpy(module(torch.as_tensor(values[:, None]).to(like)).double()).ravel()
 
-    return look.figure(_fit_traces(x, target, predict), *_titles(X, y))
+    return look.figure(_fit_traces(*_sampled(x, target), predict), *_titles(X, y))
 
 
-def plot_cost(history: History) -> go.Figure:
+def plot_cost(history: History | Fit) -> go.Figure:
     """The cost at each step, on a logarithmic scale if it is positive."""
-    return _costs({"": history})
+    return _costs({"": history.history if isinstance(history, Fit) else history})
 
 
 def plot_surface(X: Array, y: Array, history: History) -> go.Figure:
@@ -64,6 +68,8 @@ def plot_surface(X: Array, y: Array, history: History) -> go.Figure:
 def plot_rates(X: Array, y: Array, rates: Sequence[float], epochs: int = 50) -> go.Figure:
     """The cost curves of a linear model, trained from zeros at each rate."""
     features, target = as_rows(X, y)
+    if not len(rates):
+        raise InputError("There are no rates to compare. Give some, such as [0.01, 0.1].")
     runs = {}
     for rate in rates:
         model = LinearModel(features.shape[1], target[0].numel())
@@ -82,11 +88,17 @@ def plot_snapshots(X: Array, y: Array, start: tuple[float, float] = (0.0, 25.0))
     """The line at `start` (w, b), midway down, and at the best fit."""
     x, target = _one_feature(X, y)
     model, best = LinearModel(1).double(), fit(x, target)
-    model.load_state_dict({"weight": torch.tensor([[start[0]]]), "bias": torch.tensor([start[1]])})
-    train(model, x, target, lr=0.1 / (np.mean(x**2) + 1), epochs=7)  # about halves the residuals
+    # Trained on the standardised feature, so that any units get midway in the same few steps.
+    mean, spread = x.mean(), x.std() or 1.0
+    tilt, height = torch.tensor(
+        [start[0] * spread, start[1] + start[0] * mean], dtype=torch.float64
+    )
+    model.load_state_dict({"weight": tilt.view(1, 1), "bias": height.view(1)})
+    train(model, (x - mean) / spread, target, lr=0.1, epochs=7)
+    slope, level = (parameter.item() for parameter in model.parameters())
     lines = {
         "Start": start,
-        "Midway": tuple(parameter.item() for parameter in model.parameters()),
+        "Midway": (slope / spread, level - slope / spread * mean),
         "Best fit": (best.coef[0], best.intercept),
     }
     titles = [
@@ -119,10 +131,11 @@ def _sampled(x: Floats, y: Floats) -> tuple[Floats, Floats]:
 
 
 def _titles(X: Array, y: Array) -> list[str]:
-    return [
+    x_title, y_title = (
         (column_names(data) or [str(getattr(data, "name", None) or default)])[0]
         for data, default in ((X, "x"), (y, "y"))
-    ]
+    )
+    return [x_title + f" (a sample of {MAX_POINTS:,} rows)" * (len(y) > MAX_POINTS), y_title]
 
 
 def _fit_traces(x: Floats, y: Floats, predict: Any) -> list[go.Scatter]:
@@ -136,7 +149,7 @@ def _costs(runs: dict[str, History]) -> go.Figure:
     colours, curves = (look.AMBER, look.BLUE, look.SOFT, look.RED, look.INK), []
     for index, (name, run) in enumerate(runs.items()):
         costs = np.append(run.cost, run.final_cost)
-        steps = np.unique(np.linspace(0, len(costs) - 1, MAX_POINTS).round().astype(int))
+        steps = np.unique(np.geomspace(1, len(costs), MAX_POINTS).round().astype(int) - 1)
         curves.append(look.stroke(steps, costs[steps], colours[index % 5]).update(name=name))
     positive = not any((run.cost <= 0).any() or run.final_cost <= 0 for run in runs.values())
     figure = look.figure(curves, "step", "cost (log scale)" if positive else "cost")

@@ -22,7 +22,7 @@ def say(message: str) -> None:
 
 def show(result: object) -> None:
     """Print text in which whatever the terminal's encoding lacks is escaped, not fatal."""
-    encoding = sys.stdout.encoding
+    encoding = sys.stdout.encoding or "utf-8"
     print(str(result).encode(encoding, "backslashreplace").decode(encoding))
 
 

@@ -77,7 +77,7 @@ function drawCurve(feature, path) {
   const exact = feature.cost < 1e-20 * DATA.variance;
   draw("curve", [...(exact ? [] : [floor]), stroke(each(shown, "i"), each(shown, "cost"), amber, 2.5), ball(path.length - 1, path.at(-1).cost)], {
     xaxis: axis("step", [-0.03 * last, 1.03 * last]),
-    yaxis: axis("cost (log scale)", undefined, { type: "log", exponentformat: "power" }),
+    yaxis: axis("cost (log scale)", undefined, { type: "log", tickformat: "~g", minorloglabels: "complete" }),
   });
 }
 
@@ -92,7 +92,7 @@ function drawSurface(land, path) {
   ], {
     margin: { l: 0, r: 0, t: 0, b: 0 },
     uirevision: "kept",
-    scene: { xaxis: side("w", land.w), yaxis: side("b", land.b), zaxis: side("cost", [0, 1.05 * land.top]), aspectmode: "manual", aspectratio: { x: 1, y: 1, z: 0.6 }, camera: { eye: { x: 1.1, y: -1.6, z: 0.9 }, center: { x: -0.1, y: -0.05, z: -0.15 } } },
+    scene: { xaxis: side("w", land.w), yaxis: side("b", land.b), zaxis: side("cost", [0, 1.05 * land.top]), aspectmode: "manual", aspectratio: { x: 1, y: 1, z: 0.6 }, camera: { eye: { x: 1.25, y: -1.8, z: 1 }, center: { x: -0.1, y: -0.05, z: -0.15 } } },
   });
 }
 

@@ -5,18 +5,18 @@ const RATES = { "Too small": 0.08, Good: 0.7, Overshooting: 1.8, Diverging: 2.1 
 const $ = (id) => document.getElementById(id);
 const rounded = (value, digits = 6) => Number(value.toPrecision(digits));
 const written = (value, digits = 6) => {
-  const size = Math.abs(value), far = size >= 1e9 || (size > 0 && size < 1e-4);
+  const size = Math.abs(value), far = size >= 1e15 || (size > 0 && size < 1e-4);
   return (far ? rounded(value, digits).toExponential() : String(rounded(value, digits))).replace(/^-/, "−");
 };
 
-let feature, land, limit, rate, path, playing = false, drawing = false;
+let chosen, feature, land, limit, rate, path, playing = false, drawing = false;
 
 function add(parent, tag, text = "", className = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
 }
 
 function show(id, value) {
-  $(id).textContent = Number.isFinite(value) ? written(value, 8) : "–";
+  $(id).textContent = Number.isFinite(value) ? written(value, Math.abs(value) < 1e6 ? 8 : 12) : "–";
   $(id).dataset.value = value;
 }
 
@@ -25,15 +25,17 @@ function name(role, text) {
 }
 
 function choose(index) {
-  feature = DATA.features[index];
+  const given = DATA.features[(chosen = index)];
+  const centred = { name: `${given.name} − ${written(given.mean, 10)}`, mean: 0, shift: given.mean, b: DATA.mean, x: given.x.map((x) => x - given.mean) };
+  feature = { ...given, shift: 0, ...($("centre").checked ? centred : {}) };
   land = landscape(feature);
   limit = 2 / curvatures(feature).steepest;
   rate = rounded(0.06 * limit, 1);
   [...$("features").children].forEach((button, i) => button.setAttribute("aria-pressed", i === index));
-  name("feature", feature.name);
+  name("feature", given.name);
   for (const key of ["w", "b"]) [$(`${key}-slider`).min, $(`${key}-slider`).max] = land[key];
   $("limit").textContent = written(limit, 4);
-  $("new-x").value = rounded(feature.mean, 6);
+  $("new-x").value = rounded(given.mean, 6 + Math.max(0, Math.min(9, Math.floor(Math.log10(Math.abs(given.mean) / Math.sqrt(given.variance))))));
   showFourRates();
   showWhitening();
   restart(0, 0);
@@ -56,7 +58,7 @@ function showWhitening() {
   const needed = Math.ceil(Math.log(1e-6) / Math.max(Math.log1p(-Math.min(alpha * flattest, 1)), Math.log(0.9)));
   $("raw-note").textContent =
     `The valley is ${written(steepest / flattest, 3)} times steeper across than along. Here are 100 steps ` +
-    `near the stable limit. Six correct digits would take about ${written(needed, 2)}.`;
+    `near the stable limit. Six correct digits would take about ${written(needed, 2)} steps.`;
   drawMap("raw", feature, land, repeat(100, start, (p) => step(feature, p, alpha)));
   drawWhitened(feature, start);
 }
@@ -82,6 +84,7 @@ function status() {
   if (rate > limit) return [rising ? "Diverging: each step overshoots by more than the last." : "This rate is above the stable limit.", true];
   if (arrived(now)) return ["Converged: both gradients are about zero.", false];
   if (path.length > MAX_STEPS) return ["Still far to go, and this page stops here. Part 4 shows why.", false];
+  if (Math.abs(feature.mean) > 20 * Math.sqrt(feature.variance)) return ["This feature is far from zero, so the valley is very narrow. Try subtracting its mean, above.", false];
   return [`The best line has w = ${written(feature.w)}, b = ${written(feature.b)} and cost ${written(feature.cost)}.`, false];
 }
 
@@ -89,15 +92,16 @@ function status() {
 function refresh() {
   const now = path.at(-1), next = step(feature, now, rate), [message, bad] = status();
   for (const [id, value] of [["w", now.w], ["b", now.b], ["rate", rate]]) {
-    if (document.activeElement !== $(id) || playing) $(id).value = rounded(value, 8);
+    if (document.activeElement !== $(id) || playing) $(id).value = rounded(value, 7);
     $(id).dataset.value = value;
     $(`${id}-slider`).value = id === "rate" ? Math.log10(rate / limit) : value;
     $(`${id}-slider`).setAttribute("aria-valuetext", written(value));
   }
   for (const key of ["cost", "dw", "db"]) show(key, now[key]);
   show("steps", path.length - 1);
-  show("prediction", now.w * $("new-x").valueAsNumber + now.b);
-  show("best-prediction", feature.w * $("new-x").valueAsNumber + feature.b);
+  const x = $("new-x").valueAsNumber - feature.shift;
+  show("prediction", now.w * x + now.b);
+  show("best-prediction", feature.w * x + feature.b);
   const sum = (key) => `${key} ← ${written(now[key])} − ${written(rate, 3)} × (${written(now[`d${key}`])})\n  = ${written(next[key])}`;
   $("update").textContent = `${sum("w")}\n${sum("b")}`;
   if ($("status").textContent !== message) Object.assign($("status"), { textContent: message, className: bad ? "bad" : "" });
@@ -120,7 +124,7 @@ function onNumber(id, act) {
 }
 
 function setRate(value) {
-  if (value > 0) rate = value;
+  if (value > 0) rate = Math.min(value, 1000 * limit);
   refresh();
 }
 
@@ -130,6 +134,8 @@ for (const suffix of ["", "-slider"]) {
 }
 onNumber("rate", setRate);
 onNumber("rate-slider", (exponent) => setRate(rounded(limit * 10 ** exponent, 3)));
+$("rate").onchange = () => ($("rate").value = rate); // shows the rate in use, after one that cannot be
+$("centre").onchange = () => choose(chosen);
 $("new-x").oninput = refresh;
 $("step").onclick = () => advance(1);
 $("reset").onclick = () => restart(0, 0);

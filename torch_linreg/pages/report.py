@@ -64,15 +64,17 @@ def report_page(
         ),
         (
             "The cost, step by step",
-            "It should fall and then stay level. With whitened steps, the first does nearly all.",
+            "It should fall and then stay level. Without --lr, the first step does nearly all.",
             plot_cost(history),
         ),
     ]
+    if result.fit.statistics.exact.all() and history is result.fit.history:
+        del cards[2:4]  # the residuals are only rounding, and a notice says so
     sampled = f" The plots show a random sample of {len(actual):,}." * (
         len(actual) < result.rows_used
     )
     figures = "".join(
-        f'<div class="card"><h3>{title}</h3><p>{advice}</p><div class="plot" id="figure-{i}" '
+        f'<div class="card{" wide" * (i == 0)}"><h3>{title}</h3><p>{advice}</p><div class="plot" id="figure-{i}" '
         f'role="img" aria-label="{title}" style="height: {figure.layout.height or 320}px">'
         "</div></div>"
         for i, (title, advice, figure) in enumerate(cards)
@@ -84,14 +86,19 @@ def report_page(
 <p>What was left out, filled in or could not be determined. Read these before the numbers.</p>
 {_list(summary.notes or ["None: every row and column was used as it is."])}
 <h2>Coefficients</h2>
-<p>Each is the change in the target for one unit of its term, with the others held fixed; a level is
-compared with its column's first. A VIF above 10 means the term largely repeats others.</p>
+<p>Each is the change in the target for one unit of its term, with the others held fixed. A term such as
+kind=b is compared with that column's first level. A variance inflation factor (VIF) above 10 means that the term
+largely repeats others.</p>
 <div class="card scroll" tabindex="0">{grid.html()}</div>
 <h2>How well it fits</h2>
 <div class="grid">{figures}</div>
 """
     data = [json.loads(figure.to_json()) for _, _, figure in cards]
     return page(f"A linear model of {target}", body, data, SCRIPT)
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= 48 else f"{name[:23]}…{name[-24:]}"
 
 
 def _list(items: Sequence[str]) -> str:
@@ -140,6 +147,6 @@ def _effects(result: TableFit, spread: Floats, robust: Robust) -> go.Figure:
     )
     title = "effect" if len(largest) == len(effects) else f"the {MAX_BARS} largest effects"
     figure = look.figure([bars], title, "").update_layout(height=max(320, 18 * len(largest) + 60))
-    names = [look.plain(result.fit.names[j][:30]) for j in largest]
+    names = [look.plain(_shortened(result.fit.names[j])) for j in largest]
     figure.update_yaxes(tickvals=list(range(len(largest))), ticktext=names)
     return figure.update_xaxes(zeroline=True, zerolinecolor=look.SOFT, rangemode="tozero")
