@@ -10,7 +10,7 @@ import torch_linreg as tl
 from torch_linreg.exact.fused import fused_pass
 from torch_linreg.exact.objective import Objective, Pass, compensated_pass, plain_pass
 from torch_linreg.exact.units import survey
-from torch_linreg.fitting import to_rows
+from torch_linreg.inputs import to_rows
 
 PASSES = {
     "plain": lambda theta: plain_pass,

@@ -50,7 +50,7 @@ def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | No
             )
 
 
-def as_rows(X: Array, y: Array) -> tuple[Tensor, Tensor]:
+def as_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Tensor]:
     """X and y as tensors with the same, non-zero number of rows. A flat X is one column."""
     features, target = as_tensor(X, "X").detach(), as_tensor(y, "y").detach()
     if features.ndim == 0 or target.ndim == 0:
@@ -60,7 +60,7 @@ def as_rows(X: Array, y: Array) -> tuple[Tensor, Tensor]:
             f"X has {len(features)} rows but y has {len(target)}. "
             "Give one target per row, with rows along the first axis."
         )
-    if target.numel() == 0:
+    if target.numel() == 0 and not may_be_empty:
         raise InputError("The data is empty. Pass at least one row with a target.")
     return (features[:, None] if features.ndim == 1 else features), target
 

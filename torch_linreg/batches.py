@@ -1,7 +1,7 @@
 """The batches that `train` feeds to the loop."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 import torch
@@ -15,25 +15,46 @@ Progress: TypeAlias = Callable[[int, int], None]  # called with the work done an
 STEPS_BETWEEN_CHECKS = 16  # reading a cost makes the host wait for a GPU
 
 
-def epochs_of(X: Tensor, y: Tensor, epochs: int, batch_size: int, seed: int) -> Iterator[Pair]:
-    """Every row once per epoch: all together, or in minibatches shuffled afresh each epoch."""
-    generator = torch.Generator().manual_seed(seed)
-    for _ in range(epochs):
-        if batch_size >= len(X):
-            yield X, y
-            continue
-        order = torch.randperm(len(X), generator=generator, device="cpu").to(X.device)
-        for rows in order.split(batch_size):
-            yield X.index_select(0, rows), y.index_select(0, rows)
+class Epochs:
+    """Every row once per epoch: all together, or in minibatches shuffled afresh each epoch.
+
+    Iteration starts after the steps that are `done`. Ranks take the same number of steps, each on
+    its share of a batch, out of `all_rows`.
+    """
+
+    def __init__(
+        self, X: Tensor, y: Tensor, epochs: int, batch_size: int, seed: int, all_rows: int
+    ) -> None:
+        self.X, self.y, self.share = X, y, batch_size * len(X) / all_rows
+        self.per_epoch = math.ceil(all_rows / batch_size)
+        self.steps, self.done = epochs * self.per_epoch, 0
+        self.shuffle_state = torch.Generator().manual_seed(seed).get_state()  # as the epoch began
+
+    @property
+    def finished(self) -> bool:
+        return self.done == self.steps
+
+    def __iter__(self) -> Iterator[Pair]:
+        X, y, generator = self.X, self.y, torch.Generator().set_state(self.shuffle_state)
+        edges = [round(step * self.share) for step in range(1, self.per_epoch)]
+        while not self.finished:
+            if not edges:
+                self.done += 1
+                yield X, y
+                continue
+            order = torch.randperm(len(X), generator=generator, device="cpu").to(X.device)
+            for rows in order.tensor_split(edges)[self.done % self.per_epoch :]:
+                self.done += 1
+                if self.done % self.per_epoch == 0:
+                    self.shuffle_state = generator.get_state()
+                yield X.index_select(0, rows), y.index_select(0, rows)
 
 
-def while_finite(
-    batches: Iterable[Pair], history: History, steps: int, progress: Progress | None
-) -> Iterator[Pair]:
+def while_finite(epochs: Epochs, history: History, progress: Progress | None) -> Iterator[Pair]:
     """Pass the batches on, and stop soon after the cost overflows."""
-    for done, batch in enumerate(batches, start=1):
+    for batch in epochs:
         yield batch
         if progress:
-            progress(done, steps)
-        if done % STEPS_BETWEEN_CHECKS == 0 and not math.isfinite(history.latest_cost()):
+            progress(epochs.done, epochs.steps)
+        if epochs.done % STEPS_BETWEEN_CHECKS == 0 and not math.isfinite(history.latest_cost()):
             return

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .errors import DivergenceError, InputError
+from .errors import DivergenceError, InputError, LinregError
 from .history import History
 from .model import LinearModel
 from .model import cost as half_mse
+from .ranks import Ranks
 from .shapes import row_by_row
 
 Cost: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -29,6 +30,8 @@ class Bowl:
 
     X: Tensor  # (m, d), without columns if the weight is frozen
     bias: bool
+    rows: int  # on all ranks
+    ranks: Ranks
     divisor: float  # the Hessian is XᵀX/m over this
 
     def stable_rate(self, lr: float, momentum: float, batch_size: int) -> float:
@@ -39,13 +42,16 @@ class Bowl:
         hessian, steepest_row = torch.zeros((), dtype=torch.float64, device=self.X.device), 0.0
         for chunk in self.X.split(4096):
             rows = torch.nn.functional.pad(chunk.double(), (0, int(self.bias)), value=1.0)
-            hessian = hessian + rows.T @ rows / len(self.X)
-            steepest_row = max(steepest_row, float(rows.square().sum(dim=1).max()))
+            hessian = hessian + rows.T @ rows / self.rows
+            steepest_row = max(
+                [steepest_row, *rows.square().sum(dim=1).topk(min(len(rows), 1))[0].tolist()]
+            )
+        hessian, steepest_row = self.ranks.sum(hessian), max(self.ranks.gather(steepest_row))
         if not hessian.isfinite().all():
             return 0.0
         largest = float(torch.linalg.eigvalsh(hessian)[-1])
         limit = 2 * (1 + momentum) * self.divisor / largest if largest else math.inf
-        if lr > limit or batch_size >= len(self.X) or not largest:
+        if lr > limit or batch_size >= self.rows or not largest:
             return limit
         return 2 * (1 - momentum) * self.divisor / (largest + (steepest_row - largest) / batch_size)
 
@@ -53,12 +59,17 @@ class Bowl:
 class DivergenceWatch:
     """Notes where a run starts, so that it can judge where the run ends."""
 
-    def __init__(self, model: nn.Module, X: Tensor, y: Tensor, cost: Cost, batch_size: int) -> None:
+    def __init__(
+        self, model: nn.Module, X: Tensor, y: Tensor, cost: Cost, batch_size: int, ranks: Ranks
+    ) -> None:
         self.model, self.X, self.y, self.cost, self.batch_size = model, X, y, cost, batch_size
-        self.bowl = _bowl(model, X, cost)
+        self.ranks, self.rows = ranks, sum(ranks.gather(len(X)))
+        if not self.rows:
+            raise InputError("The data is empty on every rank. Pass at least one row.")
+        self.bowl = _bowl(model, X, cost, self.rows, ranks)
         try:
             self.start_cost = self.cost_of_all_rows()
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, LinregError):
             raise
         except (RuntimeError, TypeError) as error:
             raise InputError(
@@ -80,24 +91,26 @@ class DivergenceWatch:
         self.model.eval()
         try:
             for X, y in zip(self.X.split(rows), self.y.split(rows), strict=True):
+                if not len(X):
+                    break
                 cost = self.cost(*row_by_row((predict or self.model)(X), y))
                 if not isinstance(cost, Tensor) or cost.numel() != 1:
                     raise InputError(
                         "The cost function must return one number as a tensor. End it with "
                         ".mean(), and without .item()."
                     )
-                costs.append(cost * (len(X) / len(self.X)))
+                costs.append(cost * (len(X) / self.rows))
         finally:
             for layer, training in modes.items():
                 layer.training = training
-        return float(torch.stack(costs).sum())
+        return sum(self.ranks.gather(float(torch.stack(costs).sum()) if costs else 0.0))
 
     def raise_if_diverged(self, history: History, lr: float, momentum: float) -> None:
         """Raise whether or not the run got as far as overflow, and put the starting values back."""
         costs = np.append(history.cost, history.final_cost)
         finite = all(np.isfinite(values).all() for values in (costs, *history.parameters.values()))
         blew_up = not finite or self._blew_up(history.final_cost)
-        full_batch, rose = self.batch_size >= len(self.X), history.final_cost > self.start_cost
+        full_batch, rose = self.batch_size >= self.rows, history.final_cost > self.start_cost
         rises, rate = costs[1:] > costs[:-1], None
         if self.bowl is None:
             steady = len(rises) >= 3 and rises[-STEADY_RISE:].all()
@@ -106,7 +119,7 @@ class DivergenceWatch:
             cheap = self.bowl.X.shape[1] <= CHEAP_COLUMNS
             if blew_up or rose or (full_batch and (cheap or rises.any())):
                 rate = self.bowl.stable_rate(
-                    lr, momentum, self.batch_size if blew_up else len(self.X)
+                    lr, momentum, self.batch_size if blew_up else self.rows
                 )
             diverged = (
                 (rate is not None and lr > rate) or not finite or (blew_up and not full_batch)
@@ -128,13 +141,13 @@ class DivergenceWatch:
         return not final_cost <= self.cost_of_all_rows(lambda X: torch.zeros_like(self.model(X)))
 
 
-def _bowl(model: nn.Module, X: Tensor, cost: Cost) -> Bowl | None:
+def _bowl(model: nn.Module, X: Tensor, cost: Cost, rows: int, ranks: Ranks) -> Bowl | None:
     mse = cost is nn.functional.mse_loss or (type(cost) is nn.MSELoss and cost.reduction == "mean")
     if type(model) not in (LinearModel, nn.Linear) or X.ndim != 2 or not (mse or cost is half_mse):
         return None
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     divisor = len(model.get_parameter("weight")) / (2 if mse else 1)
-    return Bowl(X if "weight" in trainable else X[:, :0], "bias" in trainable, divisor)
+    return Bowl(X if "weight" in trainable else X[:, :0], "bias" in trainable, rows, ranks, divisor)
 
 
 def _advice(lr: float, rate: float | None) -> str:

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 class LinregError(Exception):
     """Base of every error raised on purpose."""
 
+    shared = False  # whether every rank is raising it
+
 
 class InputError(LinregError, ValueError):
     """The data or a setting cannot be used."""

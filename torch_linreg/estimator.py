@@ -7,7 +7,8 @@ import numpy as np
 
 from .arrays import Array, Floats, column_precision
 from .devices import Device
-from .fitting import MAX_STEPS, fit_rows, to_rows
+from .fitting import MAX_STEPS, fit_rows
+from .inputs import to_rows
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin

@@ -11,6 +11,8 @@ from .errors import InputError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+OUTPUTS = (".safetensors", ".html", "")
+
 
 def require_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
     """Refuse, before any work is done, a path that cannot be written or is one of the inputs."""
@@ -20,7 +22,9 @@ def require_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
         raise InputError(f"Cannot write {path}: {cause}. Choose another path.")
     for source in inputs:
         source = Path("/dev/stdin" if source == "-" else source).expanduser()
-        if target.exists() and source.exists() and target.samefile(source):
+        # In a folder of tables, any file but a model, checkpoint or page may be one of them.
+        place = target.parent if source.is_dir() and target.suffix not in OUTPUTS else target
+        if target.exists() and source.exists() and place.samefile(source):
             raise InputError(f"{path} is an input, and would be overwritten. Choose another path.")
 
 

@@ -1,36 +1,28 @@
 """`fit`: the same loop as `train`, with a better step and no settings, to the exact answer."""
 
-import math
 from dataclasses import replace
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from .arrays import (
     Array,
-    as_rows,
-    as_tensor,
-    column_names,
-    column_precision,
     require_count,
-    require_finite,
-    select_columns,
 )
 from .batches import Progress
-from .devices import Device, autograd_on, choose_device
+from .devices import Device, autograd_on
 from .errors import ConvergenceError, InputError
 from .exact.descent import SMALL, minimise
 from .exact.rows import Rows
+from .inputs import to_penalty, to_rows
+from .ranks import Ranks
 from .result import Fit
+from .streams import to_stream
 
-MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
 MAX_STEPS = 100
-GPU_WORK = 1e11  # rows × columns²: about where a CPU needs as long as CUDA does to start
 
 
 def fit(
     X: Array,
-    y: Array,
+    y: Array | None = None,
     *,
     intercept: bool = True,
     l2: float | Array = 0.0,
@@ -38,6 +30,7 @@ def fit(
     device: Device = "auto",
     max_steps: int = MAX_STEPS,
     allow_unconverged: bool = False,
+    group: Any = None,
     progress: Progress | None = None,
 ) -> Fit:
     """Minimise Σ vᵢ (w·xᵢ + b − yᵢ)² / (2 Σ vᵢ) + (l2 / 2) ‖w‖², with the row weights v.
@@ -45,35 +38,22 @@ def fit(
     y may have one column per target, and `l2` one value per column of X. Without evidence of
     convergence this raises ConvergenceError, unless `allow_unconverged`.
 
+    Without y, X is a re-iterable source of (X, y) or (X, y, weights) batches. With a
+    torch.distributed `group`, each rank passes its own rows and gets the answer for all of them.
+
     >>> result = fit([1.0, 2.0, 3.0], [3.0, 5.0, 7.0])
     >>> result.coef, result.intercept, result.converged
     (array([2.]), 1.0, True)
     """
-    rows = to_rows(X, y, weights, device, progress)
-    return fit_rows(rows, intercept, l2, max_steps, allow_unconverged)
-
-
-@autograd_on()
-def to_rows(
-    X: Array, y: Array, weights: Array | None, device: Device, progress: Progress | None
-) -> Rows:
-    features, target = as_rows(X, y)
-    _check_shapes(features, target)
-    m, d = features.shape
-    Y = target.reshape(m, -1)
-    row_weights, weight_unit = (None, 1.0) if weights is None else _row_weights(weights, m)
-    targets = column_names(y) or [f"y{i}" for i in range(Y.shape[1])]
-    return Rows(
-        X=features,
-        Y=Y,
-        weights=row_weights,
-        weight_unit=weight_unit,
-        precision=column_precision(X, features),
-        device=choose_device(device, features.device, m * d * d > GPU_WORK),
-        names=column_names(X),
-        targets=None if target.ndim == 1 else targets,
-        progress=progress,
-    )
+    ranks = Ranks(group)
+    with ranks.failing_together():
+        if y is None and weights is not None:
+            raise InputError("With batches, put the weights in each batch: (X, y, weights).")
+        if y is None or group is not None:
+            rows: Rows = to_stream(X if y is None else [(X, y, weights)], ranks, device, progress)
+        else:
+            rows = to_rows(X, y, weights, device, progress)
+        return fit_rows(rows, intercept, l2, max_steps, allow_unconverged)
 
 
 @autograd_on()
@@ -83,9 +63,7 @@ def fit_rows(
     require_count(max_steps, "max_steps")
     if rows.X.shape[1] == 0 and not intercept:
         raise InputError("There are no columns and no intercept. Give the model one or the other.")
-    if rows.names and column_names(labelled := select_columns(l2, rows.names)):
-        l2 = as_tensor(labelled, "l2").flatten()
-    penalty = _penalty(l2, rows.X.shape[1]).to(rows.device)
+    penalty = to_penalty(l2, rows)
     solution = minimise(rows.uploaded(), bool(intercept), penalty, max_steps)
     evidence = solution.evidence
     if evidence.status != "converged" and not allow_unconverged:
@@ -100,52 +78,7 @@ def fit_rows(
             "or pass allow_unconverged=True to see what it has."
         )
     # Statistics read the rows again later. Small ones are copied, so the user may reuse the arrays.
-    return Fit(solution, replace(rows.copy() if rows.X.numel() <= SMALL else rows, progress=None))
-
-
-def _check_shapes(X: Tensor, y: Tensor) -> None:
-    if X.ndim > 2 or y.ndim > 2:
-        raise InputError(
-            f"X has shape {tuple(X.shape)} and y {tuple(y.shape)}. "
-            "Reshape them to (rows, columns) and (rows,) or (rows, targets)."
-        )
-    if X.shape[1] > MAX_COLUMNS:
-        raise InputError(
-            f"X has {X.shape[1]:,} columns and the limit is {MAX_COLUMNS:,}. "
-            "Use fewer columns, or check that X is not transposed."
-        )
-
-
-def _row_weights(weights: Array, rows: int) -> tuple[Tensor, float]:
-    """The weights, scaled exactly so that the largest is about 1, and the unit they are now in."""
-    values = _non_negative(weights, "weights")
-    if values.shape not in ((rows,), (rows, 1)):
-        raise InputError(
-            f"weights has shape {tuple(values.shape)} but there are {rows} rows. Give one per row."
-        )
-    if not values.any():
-        raise InputError("All weights are zero. Give at least one row a positive weight.")
-    unit = math.ldexp(0.5, math.frexp(float(values.max()))[1])
-    return values.flatten() / values.new_full((1,), unit), unit
-
-
-def _penalty(l2: float | Array, columns: int) -> Tensor:
-    values = _non_negative(l2, "l2")
-    if values.shape not in ((), (columns,)):
-        raise InputError(
-            f"l2 has shape {tuple(values.shape)} but X has {columns} columns. "
-            "Give one number, or one per column."
-        )
-    return values.expand(columns).clone()
-
-
-def _non_negative(data: Array, name: str) -> Tensor:
-    values = as_tensor(data, name).detach().to(torch.float64)
-    require_finite(values, name)
-    if (values < 0).any():
-        first = int((values.flatten() < 0).nonzero()[0])
-        place = f" at position {first}" if values.ndim else ""
-        raise InputError(
-            f"{name} has the negative value {values.flatten()[first]:g}{place}. Use zero or more."
-        )
-    return values
+    result = Fit(solution, replace(rows.copy() if rows.X.numel() <= SMALL else rows, progress=None))
+    if rows.ranks.size > 1:  # all ranks must take part in a pass, and only one may read these later
+        _ = result.r2, result.statistics.moments.polish, result.statistics.moments.gram
+    return result

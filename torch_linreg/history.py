@@ -30,13 +30,22 @@ class History:
         self._record_parameters()
 
     def latest_cost(self) -> float:
-        return float(self._costs.recent[-1])
+        return float((self._costs.recent or self._costs.blocks[-1].tolist())[-1])
+
+    def so_far(self) -> tuple[Floats, dict[str, Floats]]:
+        return self._costs.array(), {name: path.array() for name, path in self._paths.items()}
+
+    def extend(self, cost: Floats, paths: Mapping[str, Floats]) -> None:
+        """Take up the steps that a checkpoint recorded."""
+        if len(cost):
+            self._costs.blocks.append(cost)
+            for name, path in paths.items():
+                self._paths[name].blocks.append(path)
 
     def close(self, final_cost: float) -> None:
         """End the run: fill in the public attributes and let go of the model."""
         self._record_parameters()
-        self.cost = self._costs.array()
-        self.parameters = {name: path.array() for name, path in self._paths.items()}
+        self.cost, self.parameters = self.so_far()
         self.final_cost = final_cost
         self._watched, self._costs, self._paths = {}, _Series(), {}
 

@@ -30,7 +30,7 @@ def descend(
             step(parameters, gradients)  # update
 
 
-def sgd(lr: float, momentum: float = 0.0) -> Step:
+def sgd(lr: float, momentum: float = 0.0, velocities: dict[Tensor, Tensor] | None = None) -> Step:
     """The step θ ← θ − α·gradient. With momentum β: v ← β·v + gradient, then θ ← θ − α·v.
 
     >>> theta = torch.tensor(0.5)
@@ -38,7 +38,7 @@ def sgd(lr: float, momentum: float = 0.0) -> Step:
     >>> theta
     tensor(0.6000)
     """
-    velocities: dict[Tensor, Tensor] = {}
+    velocities = {} if velocities is None else velocities
 
     def step(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         for parameter, direction in zip(parameters, gradients, strict=True):

@@ -3,20 +3,24 @@
 import math
 import numbers
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .arrays import Array, as_rows, column_names, require_count, require_finite
-from .batches import Pair, Progress, epochs_of, while_finite
+from .batches import Epochs, Pair, Progress, while_finite
 from .devices import Device, autograd_on, choose_device
 from .divergence import Cost, DivergenceWatch
 from .errors import InputError
+from .files import PathLike
 from .history import History
+from .lockstep import Objective, shared_objective, shared_step, start_alike
 from .loop import descend, sgd
 from .model import LinearModel
 from .model import cost as half_mse
+from .ranks import Ranks
 from .shapes import row_by_row
 
 MAX_WATCHED = 1000  # parameters in a model whose path the history keeps
@@ -36,6 +40,8 @@ def train(
     seed: int = 0,
     cost: Cost = half_mse,
     device: Device | None = None,
+    checkpoint: PathLike | None = None,
+    group: Any = None,
     progress: Progress | None = None,
 ) -> History:
     """Train `model` in place by θ ← θ − lr·∂cost(model(X), y)/∂θ, and return the history.
@@ -47,27 +53,70 @@ def train(
     >>> round(model.weight.item(), 6), round(model.bias.item(), 6)
     (2.0, 1.0)
     """
-    _check_settings(model, lr, epochs, batch_size, momentum, seed)
-    X, y = _prepare(model, X, y, device)
-    batch_size, seed = min(int(batch_size or len(X)), len(X)), int(seed) % 2**63
-    steps = int(epochs) * math.ceil(len(X) / batch_size)
+    ranks = Ranks(group)
+    with ranks.failing_together():
+        _check_settings(model, lr, epochs, batch_size, momentum, seed)
+        if checkpoint is not None and group is not None:
+            raise InputError(
+                "A checkpoint is for one process. Leave out the checkpoint or the ranks."
+            )
+        X, y = _prepare(model, X, y, device, may_be_empty=group is not None)
+        rows, seed = max(sum(ranks.gather(len(X))), 1), int(seed) % 2**62
+        batch_size = min(int(batch_size or rows), rows)
+        schedule = Epochs(X, y, int(epochs), batch_size, seed + ranks.index, rows)
 
-    def objective(model: nn.Module, batch: Pair) -> Tensor:
-        features, target = batch
-        return cost(*row_by_row(model(features), target))
+        def own_objective(model: nn.Module, batch: Pair) -> Tensor:
+            features, target = batch
+            return cost(*row_by_row(model(features), target))
 
-    with _seeded(seed, X.device):
-        watch = DivergenceWatch(model, X, y, cost, batch_size)
-        size = sum(parameter.numel() for parameter in model.parameters())
-        small = size <= MAX_WATCHED and size * steps <= MAX_PATH
-        history = History(dict(model.named_parameters()) if small else {})
+        velocities: dict[Tensor, Tensor] = {}
+        objective: Objective = own_objective
+        step = sgd(lr, momentum, velocities)
+        if group is not None:
+            start_alike(model, ranks)
+            objective, step = shared_objective(objective, ranks), shared_step(step, ranks)
 
-        batches = while_finite(epochs_of(X, y, epochs, batch_size, seed), history, steps, progress)
-        descend(model, objective, batches, sgd(lr, momentum), history)
+        with _seeded(seed + ranks.index, X.device), ExitStack() as stack:
+            watch = DivergenceWatch(model, X, y, cost, batch_size, ranks)
+            history = _new_history(model, schedule.steps)
+            batches = while_finite(schedule, history, progress)
+            if checkpoint is not None:
+                from .checkpoints import Checkpoint
 
-        history.close(watch.cost_of_all_rows())
-        watch.raise_if_diverged(history, lr, momentum)
+                settings = {"lr": float(lr), "epochs": int(epochs), "momentum": float(momentum)}
+                identity = settings | _identity(model, X, y, cost, batch_size, seed)
+                saver = Checkpoint(checkpoint, identity, model, velocities, schedule, history)
+                stack.enter_context(saver.deferring_interrupts())
+                saver.resume()
+                batches = saver.between(batches)
+
+            descend(model, objective, batches, step, history)
+
+            history.close(watch.cost_of_all_rows())
+            watch.raise_if_diverged(history, lr, momentum)
     return history
+
+
+def _new_history(model: nn.Module, steps: int) -> History:
+    size = sum(parameter.numel() for parameter in model.parameters())
+    small = size <= MAX_WATCHED and size * steps <= MAX_PATH
+    return History(dict(model.named_parameters()) if small else {})
+
+
+def _identity(
+    model: nn.Module, X: Tensor, y: Tensor, cost: Cost, batch_size: int, seed: int
+) -> dict[str, Any]:
+    """What a checkpoint must share with the run that takes it up."""
+    from .archives import checksum
+
+    shapes = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
+    return {
+        "data": checksum("", {"X": X, "y": y}),
+        "model": f"{model} {shapes}",
+        "cost": getattr(cost, "__qualname__", type(cost).__qualname__),
+        "batch size": batch_size,
+        "seed": seed,
+    }
 
 
 def _check_settings(
@@ -91,9 +140,11 @@ def _check_settings(
         require_count(batch_size, "batch_size")
 
 
-def _prepare(model: nn.Module, X: Array, y: Array, device: Device | None) -> Pair:
+def _prepare(
+    model: nn.Module, X: Array, y: Array, device: Device | None, may_be_empty: bool
+) -> Pair:
     """The data on the model's device and in its type. A LinearModel widens to hold float64 data."""
-    features, target = as_rows(X, y)
+    features, target = as_rows(X, y, may_be_empty)
     require_finite(features, "X", column_names(X))
     require_finite(target, "y", column_names(y))
     if device is not None:

@@ -1,5 +1,6 @@
 """The command line. Each command imports its work when it runs, so --help does not load torch."""
 
+import os
 import sys
 
 from ..errors import LinregError
@@ -8,6 +9,18 @@ from .console import say
 
 
 def main() -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
+        _run()
+    elif sys.argv[1:2] == ["fit"]:
+        from .launch import joined
+
+        with joined():
+            _run()
+    elif os.environ["RANK"] == "0":  # no other command has work to share
+        _run()
+
+
+def _run() -> None:
     try:
         app(prog_name="torch-linreg")
     except LinregError as error:

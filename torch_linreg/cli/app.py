@@ -1,6 +1,6 @@
 """The commands and their options."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -47,6 +47,9 @@ def fit(
     momentum: Annotated[float, option("Momentum, with --lr.", LOOP, "X")] = 0.0,
     seed: Annotated[int, option("For shuffling and --holdout.", LOOP, "N")] = 0,
     device: Annotated[str, option("auto, cpu, cuda or cuda:N.", LOOP, "NAME")] = "auto",
+    checkpoint: Annotated[
+        str | None, option("Save and resume a run with --lr here.", LOOP, "FILE")
+    ] = None,
     robust: Annotated[
         Literal["HC1", "HC3"] | None,
         typer.Option(
@@ -70,6 +73,7 @@ def fit(
     from ..tables.selection import Recipe
     from ..tables.table import ReadOptions
     from .fit import Loop, run_fit
+    from .launch import launched_ranks
 
     recipe = Recipe(
         target=target,
@@ -84,10 +88,10 @@ def fit(
         seed=seed,
     )
     reading = ReadOptions(sheet, encoding, delimiter, decimal, dates, skip_rows, skip_footer)
-    loop = Loop(lr, epochs, batch_size, momentum, device)
-    run_fit(
-        data, recipe, reading, loop, l2=l2, robust=robust, out=out, report=report, as_json=as_json
-    )
+    loop = Loop(lr, epochs, batch_size, momentum, device, checkpoint)
+    outputs: dict[str, Any] = {"robust": robust, "out": out, "report": report, "as_json": as_json}
+    with (ranks := launched_ranks()).failing_together():
+        run_fit(ranks, data, recipe, reading, loop, l2=l2, **outputs)
 
 
 @app.command()

@@ -12,6 +12,7 @@ from ..errors import ConvergenceError, InputError
 from ..files import replacing, require_distinct_outputs
 from ..fitting import MAX_STEPS
 from ..inference import Robust
+from ..ranks import Ranks
 from ..summary import Summary, status_line
 from ..tables.design import Design
 from ..tables.fitting import TableFit, fit_design
@@ -20,6 +21,7 @@ from ..tables.selection import Recipe
 from ..tables.table import ReadOptions
 from ..text import Grid, number
 from .console import progress_bar, say, show, show_json
+from .launch import launched_device
 
 DEFAULT_EPOCHS = 1000
 
@@ -31,16 +33,21 @@ class Loop:
     batch_size: int | None
     momentum: float
     device: str
+    checkpoint: str | None
 
     def __post_init__(self) -> None:
         choose_device(self.device, torch.device("cpu"), worth_a_gpu=False)
         if self.epochs is not None:
             require_count(self.epochs, "--epochs")
-        if self.lr is None and (self.batch_size is not None or self.momentum):
-            raise InputError("--batch-size and --momentum need --lr. Add it, or leave them out.")
+        if self.lr is None and (self.batch_size is not None or self.momentum or self.checkpoint):
+            raise InputError(
+                "--batch-size, --momentum and --checkpoint need --lr. Add it, or leave them out: "
+                "the exact fit takes only a few passes."
+            )
 
 
 def run_fit(
+    ranks: Ranks,
     data: str,
     recipe: Recipe,
     reading: ReadOptions,
@@ -54,11 +61,14 @@ def run_fit(
 ) -> None:
     if loop.lr is not None and (l2 or recipe.weights):
         raise InputError("--lr runs the plain cost, without --l2 or --weights. Leave one out.")
-    require_distinct_outputs([out, report], [data])
-    design = Design(data, recipe, reading)
+    if ranks.size > 1 and (report or data == "-"):
+        raise InputError("--report and standard input are for one process. Run without torchrun.")
+    if ranks.index == 0:
+        require_distinct_outputs([out, report, loop.checkpoint], [data])
+    design = Design(data, recipe, reading, ranks)
     max_steps = loop.epochs if loop.epochs and loop.lr is None else MAX_STEPS
     with progress_bar("Pass {}", "rows") as progress:
-        result = fit_design(design, l2, loop.device, max_steps, True, progress)
+        result = fit_design(design, l2, launched_device(loop.device), max_steps, True, progress)
     run = None if loop.lr is None else _train(design, result, loop)
     result = run.result if run else result
     converged = run.converged if run else result.fit.converged
@@ -80,7 +90,7 @@ def run_fit(
                 else "The columns are too nearly dependent: --drop some, or add a small --l2."
             )
         )
-    if out is not None:
+    if out is not None and ranks.index == 0:
         result.save(out)
         say(f"Saved the model to {out}.")
 
@@ -94,6 +104,7 @@ def _train(design: Design, exact: TableFit, loop: Loop) -> LiteralRun:
             epochs=loop.epochs or DEFAULT_EPOCHS,
             batch_size=loop.batch_size,
             momentum=loop.momentum,
+            checkpoint=loop.checkpoint,
             progress=progress,
         )
 

@@ -10,7 +10,7 @@ def option(text: str, panel: str | None = None, metavar: str | None = None) -> A
 
 
 READING = "Reading the file (each is worked out if not given)"
-DATA_HELP = "Delimited text (also gzipped), Parquet or an Excel workbook; - for standard input."
+DATA_HELP = "Delimited text (also gzipped), Parquet, Excel, or a folder of them; - for stdin."
 
 Data = Annotated[str, typer.Argument(help=DATA_HELP, metavar="DATA", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from ..errors import InputError
 from ..files import replacing, require_writable
+from ..tables.folders import open_table
 from ..tables.model import Predictor
-from ..tables.reading import read_table
 from ..tables.saving import load
 from ..tables.table import ReadOptions, Table
 from ..tables.writing import csv_lines
@@ -23,7 +23,7 @@ def run_predict(
         require_writable(out, [model, data])
         if Path(out).suffix.lower() in (".xlsx", ".xls", ".parquet", ".gz", ".tsv", ".safetensors"):
             raise InputError(f"Predictions are written as CSV. Give --out a .csv name, not {out}.")
-    fitted, table = load(model), read_table(data, reading, keep_gaps=True, keep_text=True)
+    fitted, table = load(model), open_table(data, reading, keep_gaps=True, keep_text=True)
     predictor = Predictor(fitted, table, reading, interval)
     if out is None:
         sys.stdout.buffer.writelines(_csv(predictor, sys.stdout.isatty()))

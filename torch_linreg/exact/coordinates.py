@@ -62,7 +62,7 @@ def by_qr(rows: Rows, units: Units) -> Coordinates:
     R = units.penalty.new_zeros(0, p)
     for chunk in rows.chunks(max(QR_ROWS, 2 * p)):
         R = _triangle(torch.cat([R, chunk.weigh(units.features(chunk.X), power=0.5)]))
-    R = R / rows.total_weight**0.5
+    R = _triangle(torch.cat(rows.ranks.each(R))) / rows.total_weight**0.5
     if units.penalty.any():
         R = _triangle(torch.cat([R, torch.diag(units.penalty.sqrt())]))
 

@@ -20,7 +20,7 @@ TASK = 2**23  # numbers that a thread takes at a time, whatever the number of th
 
 def is_large_on_cpu(rows: Rows, numbers: int) -> bool:
     floats = rows.X.dtype in (torch.float32, torch.float64)
-    return rows.device.type == "cpu" and floats and rows.X.numel() >= numbers
+    return rows.in_memory and rows.device.type == "cpu" and floats and rows.X.numel() >= numbers
 
 
 def quickest_pass(rows: Rows) -> Pass:

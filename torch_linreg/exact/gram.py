@@ -27,7 +27,7 @@ def gram_of(rows: Rows, units: Units) -> Tensor:
     if is_large_on_cpu(rows, WORTH_THREADS):
         return threaded_gram(rows, units)
     chunks = rows.chunks(min(2 * rows.chunk_size, GRAM_ROWS))
-    return gram_matrix(chunks, units) / rows.total_weight
+    return rows.ranks.sum(gram_matrix(chunks, units)) / rows.total_weight
 
 
 def gram_matrix(chunks: Iterable[Chunk], units: Units) -> Tensor:

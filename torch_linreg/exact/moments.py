@@ -38,6 +38,7 @@ class Moments:
             residual += chunk.weigh(r.square()).sum(dim=0) / self.rows.total_weight
             total += chunk.weigh(t.square()).sum(dim=0) / self.rows.total_weight
             mean += chunk.weigh(t).sum(dim=0) / self.rows.total_weight
+        residual, total, mean = self.rows.ranks.sum(torch.stack([residual, total, mean]))
         return residual, total - mean.square() * self.units.intercept
 
     @cached_property
@@ -46,7 +47,7 @@ class Moments:
         if known is not None:
             return known
         chunks = (chunk for chunk, _ in self._residuals())
-        return gram_matrix(chunks, self.units) / self.rows.total_weight
+        return self.rows.ranks.sum(gram_matrix(chunks, self.units)) / self.rows.total_weight
 
     @cached_property
     def polish(self) -> Tensor:
@@ -58,6 +59,7 @@ class Moments:
             for chunk, _ in self._residuals():
                 U = chunk.weigh(self._whiten(chunk), power=0.5)
                 inner += U.T @ U / self.rows.total_weight
+            inner = self.rows.ranks.sum(inner)
         return inverse(torch.linalg.cholesky(inner, upper=True))
 
     @cached_property
@@ -91,7 +93,7 @@ class Moments:
             for target, column in enumerate(r.T):
                 scores = U * column[:, None]
                 meat[target] += scores.T @ scores
-        return Sandwich(meat, effects, lone)
+        return Sandwich(*map(self.rows.ranks.sum, (meat, effects, lone)))
 
     def _whiten(self, chunk: Chunk) -> Tensor:
         if is_small(self.rows) or self.solution.coordinates.condition > 1e6:
@@ -101,7 +103,7 @@ class Moments:
     def _residuals(self) -> Iterator[tuple[Chunk, Tensor]]:
         """One pass. Large arrays are not copied, so it checks they still give the fit's cost."""
         theta, evidence = self.solution.theta, self.solution.evidence
-        cost = (self.units.penalty * theta.high.square()).sum(dim=1) / 2
+        cost = torch.zeros_like(self.solution.cost)
         for chunk in self.rows.chunks():
             if evidence.compensated:
                 Z, t = self.units.unrounded(chunk)
@@ -110,6 +112,7 @@ class Moments:
                 r = self.units.features(chunk.X) @ theta.high.T - self.units.targets(chunk.Y)
             cost += chunk.weigh(r.square()).sum(dim=0) / (2 * self.rows.total_weight)
             yield chunk, r
+        cost = self.rows.ranks.sum(cost) + (self.units.penalty * theta.high.square()).sum(1) / 2
         same = torch.allclose(cost, self.solution.cost, rtol=1e-8, atol=1e-14)
         if evidence.status == "converged" and not same:
             raise InputError(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +54,7 @@ class Objective:
 def plain_pass(theta: Tensor, rows: Rows, units: Units) -> tuple[Tensor, Tensor]:
     """Ordinary autograd in float64, on each chunk. Adding up the chunks loses no more digits."""
     theta = theta.detach().requires_grad_()
-    penalties = (units.penalty * theta.square()).sum(dim=1) / 2
+    penalties = (_own_penalty(rows, units) * theta.square()).sum(dim=1) / 2
     costs, gradient = penalties.detach(), widen(torch.autograd.grad(penalties.sum(), theta)[0])
     for chunk in rows.chunks():
         prediction = chunk.weigh(units.features(chunk.X) @ theta.T, power=0.5)
@@ -62,7 +63,7 @@ def plain_pass(theta: Tensor, rows: Rows, units: Units) -> tuple[Tensor, Tensor]
         shares = each * (len(target) / rows.total_weight)
         costs = costs + shares.detach()
         gradient = gradient.plus(widen(torch.autograd.grad(shares.sum(), theta)[0]))
-    return costs, gradient.high
+    return rows.ranks.sum(costs), _over_ranks(gradient, rows)
 
 
 def compensated_pass(
@@ -74,7 +75,7 @@ def compensated_pass(
     square of the condition number. Here the sum is rounded once, after the cancellation.
     """
     parameters = Wide(theta, low).T  # (p, k)
-    penalty = units.penalty[:, None] * rows.total_weight
+    penalty = _own_penalty(rows, units)[:, None] * rows.total_weight
     gradient = parameters.times(penalty)
     squares = (penalty * parameters.high.square()).sum(dim=0)
     parameter_slices = cut(parameters, 0)
@@ -85,4 +86,15 @@ def compensated_pass(
         weighted = residual if chunk.weights is None else residual.times(chunk.weights)
         gradient = gradient.plus(product([part.T for part in slices], cut(weighted, 0)))
         squares = squares + (weighted.high * residual.high).sum(dim=0)
-    return squares / (2 * rows.total_weight), gradient.high.T / rows.total_weight
+    costs = rows.ranks.sum(squares) / (2 * rows.total_weight)
+    return costs, _over_ranks(gradient, rows).T / rows.total_weight
+
+
+def _own_penalty(rows: Rows, units: Units) -> Tensor:
+    """Only the first rank counts the penalty, so that the sum over ranks has it once."""
+    return units.penalty * (rows.ranks.index == 0)
+
+
+def _over_ranks(gradient: Wide, rows: Rows) -> Tensor:
+    """The ranks' gradients cancel at the minimum, so they are added before they are rounded."""
+    return reduce(Wide.plus, (Wide(*part) for part in rows.ranks.each(torch.stack(gradient)))).high

@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from ..arrays import require_finite
 from ..batches import Progress
+from ..ranks import ALONE, Ranks
+from .extent import Extent, extent_of
 
 CPU_CHUNK = 2**18  # numbers: a chunk stays in the cache between the operations on it
 CPU_ROWS = 1024  # a CPU adds rows one after another, and longer sums drift where rows repeat
@@ -36,6 +38,8 @@ class Rows:
     names: list[str] | None  # of X's columns, if it named them
     targets: list[str] | None  # of Y's columns; None if y was flat
     progress: Progress | None
+    ranks: Ranks = ALONE  # `chunks` yields this rank's rows; the counts are of all ranks'
+    in_memory: ClassVar[bool] = True
 
     @cached_property
     def count(self) -> int:
@@ -45,6 +49,9 @@ class Rows:
     @cached_property
     def total_weight(self) -> float:
         return len(self.X) if self.weights is None else float(self.weights.sum())
+
+    def extent(self) -> Extent:
+        return extent_of(self.chunks(max(self.chunk_size, CPU_CHUNK // (self.X.shape[1] + 1))))
 
     def chunks(self, size: int | None = None) -> Iterator[Chunk]:
         size = size or self.chunk_size

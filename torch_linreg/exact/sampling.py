@@ -28,7 +28,7 @@ def draw_sample(rows: Rows, intercept: bool, l2: Tensor) -> Sample | None:
     """None if a sample would not pay, or leaves any doubt about the rank: all rows settle that."""
     p = rows.X.shape[1] + intercept
     strides = [stride for stride in STRIDES if rows.count // stride >= MIN_ROWS_PER_COLUMN * p]
-    if not strides:
+    if not strides or not rows.in_memory:
         return None
     stride = min(strides, key=lambda stride: _passes(rows.count // stride, p, stride))
     sample = rows.every(stride)

@@ -77,13 +77,7 @@ class Units:
 def survey(rows: Rows, intercept: bool, l2: Tensor) -> Units:
     """Choose the units, in one pass over the rows."""
     d = rows.X.shape[1]
-    mean = torch.zeros(d + rows.Y.shape[1], dtype=torch.float64, device=rows.device)
-    least, most, whole = mean + torch.inf, mean - torch.inf, mean == 0
-    for chunk in rows.chunks():
-        values = torch.cat([chunk.X.double(), chunk.Y.double()], dim=1)
-        least, most = least.minimum(values.amin(dim=0)), most.maximum(values.amax(dim=0))
-        whole &= values.frac().abs_().amax(dim=0) == 0
-        mean += chunk.weigh(values.div_(rows.total_weight)).sum(dim=0)
+    least, most, mean, whole, _ = rows.extent()
     largest = torch.maximum(-least, most)
     if not (largest <= MAX_MAGNITUDE).all():
         rows.require_finite()

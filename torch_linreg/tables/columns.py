@@ -1,13 +1,15 @@
 """Decide what each column holds and how it is written, refusing to guess, and read it that way."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from ..arrays import Floats
+from ..ranks import ALONE, Ranks
 from ..threads import in_parallel
 from .dates import read_dates, temporal_days
 from .numbers import plain_numbers, read_numbers, undecorated, without_marks
@@ -21,7 +23,8 @@ from .profile import (
     profile,
     simplest,
 )
-from .table import Batch, ReadOptions, Table, shown
+from .store import Store
+from .table import FILE_ROWS, Batch, ReadOptions, Table, shown
 
 Kind: TypeAlias = Literal["number", "date", "text", "empty"]
 
@@ -37,17 +40,20 @@ class Columns:
     Text that is plainly numbers is kept as numbers, unless its column is named in `verbatim`.
     """
 
-    def __init__(self, table: Table, options: ReadOptions, verbatim: Collection[str]) -> None:
-        self.table, self.verbatim, self.rows = table, set(verbatim), 0
+    def __init__(
+        self, table: Table, options: ReadOptions, verbatim: Collection[str], ranks: Ranks = ALONE
+    ) -> None:
+        self.table, self.verbatim, self.ranks = table, set(verbatim), ranks
         self.given = {"number": options.decimal, "date": options.dates}
         self.notices = list(table.notices)
-        self.profiles = {name: Profile() for name in table.columns}
-        self.batches: list[Batch] = []
+        self.batches, self.file_rows = Store(table.again), Counter[int]()
+        own = {name: Profile() for name in table.columns}
         for batch, found in in_parallel(self._profile, table.batches):
-            self.rows += len(batch.cells)
-            self.batches.append(batch)
-            for name, addition in found.items():
-                self.profiles[name] = self.profiles[name].merge(addition)
+            self.file_rows[batch.start // FILE_ROWS] += len(batch.cells)
+            self.batches.add(batch)
+            own = _merged(own, found)
+        self.profiles = reduce(_merged, ranks.gather(own))
+        self.rows = sum(ranks.gather(self.file_rows.total()))
 
     def _profile(self, batch: Batch) -> tuple[Batch, dict[str, Profile]]:
         found, kept = {}, {}
@@ -161,6 +167,10 @@ class Columns:
                 f"{shown(units[1].text)} and the earlier {shown(units[0].text)} are in different "
                 "units. Write the whole column in one.",
             )
+
+
+def _merged(first: dict[str, Profile], second: dict[str, Profile]) -> dict[str, Profile]:
+    return {name: found.merge(second[name]) for name, found in first.items()}
 
 
 def read_columns(batch: Batch, styles: Mapping[str, tuple[str, str | None]]) -> dict[str, Floats]:

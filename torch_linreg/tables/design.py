@@ -1,7 +1,9 @@
 """A table as X and y: read, typed, selected and encoded."""
 
 import os
+import tempfile
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +11,19 @@ import torch
 
 from ..arrays import Floats
 from ..errors import listed
+from ..ranks import ALONE, Ranks
 from ..threads import in_parallel
 from .columns import Columns
 from .features import Numeric, encode
+from .folders import open_table
 from .learning import learn
-from .reading import Data, read_table
-from .selection import Recipe, Sample, Selection, find_all, refuse_too_wide
+from .reading import Data
+from .selection import Recipe, Selection, find_all, refuse_too_wide
 from .table import ReadOptions
 from .totals import refuse_sums
+
+BLOCK = 2**22  # numbers encoded at a time
+MAX_DENSE = 384 * 2**20  # bytes of X that are held in memory; more is streamed
 
 
 class Block(NamedTuple):
@@ -26,17 +33,20 @@ class Block(NamedTuple):
 
 
 class Design:
-    def __init__(self, data: Data, recipe: Recipe, options: ReadOptions) -> None:
-        table = read_table(data, options, keep_text=bool(recipe.categorical))
+    def __init__(
+        self, data: Data, recipe: Recipe, options: ReadOptions, ranks: Ranks = ALONE
+    ) -> None:
+        self.ranks = ranks
+        table = open_table(data, options, ranks, keep_text=bool(recipe.categorical))
         table.find(recipe.target)
         self.path = data if isinstance(data, str | os.PathLike) else None
         if not recipe.features and not recipe.drop:  # known without looking at a single cell
             refuse_too_wide(len(table.columns) - 1, table.source, "Choose some with --features")
-        columns = Columns(table, options, verbatim=find_all(table, recipe.categorical))
+        columns = Columns(table, options, find_all(table, recipe.categorical), ranks)
         self.recipe, self.selection = recipe, Selection(columns, recipe)
         if table.may_have_totals and options.skip_footer is None:
             refuse_sums(self.selection)
-        self.splits = list(self.selection.splits())
+        self.splits = list(self.selection) if columns.batches.in_memory else self.selection
         self.features, self.tally = learn(self.selection, self.splits)
         self.terms = [term for feature in self.features for term in feature.terms]
         self.notices = self.selection.columns.notices
@@ -52,36 +62,61 @@ class Design:
         ]
         return torch.tensor(each, dtype=torch.float64)
 
+    def __iter__(self) -> Iterator[Block]:
+        return self.blocks()
+
     def blocks(self, held_out: bool = False) -> Iterator[Block]:
+        """This rank's rows, encoded a bounded number at a time."""
+        size = max(BLOCK // len(self.terms), 256)
         for split in self.splits:
-            sample: Sample = split.held_out if held_out else split.training
-            X = np.zeros((len(sample.y), len(self.terms)), order="F")
-            encode(self.features, sample.numbers, sample.labels, X)
-            yield Block(X, sample.y, sample.weights)
+            whole = split.held_out if held_out else split.training
+            for start in range(0, len(whole.y), size):
+                sample = whole.at(slice(start, start + size))
+                X = np.zeros((len(sample.y), len(self.terms)), order="F")
+                encode(self.features, sample.numbers, sample.labels, X)
+                yield Block(X, sample.y, sample.weights)
+
+    @property
+    def in_memory(self) -> bool:
+        fits = self.tally.used * len(self.terms) * 8 <= MAX_DENSE
+        return fits and self.selection.columns.batches.in_memory
 
     def arrays(self) -> Block:
-        """All the training rows."""
-        X = np.zeros((self.tally.used, len(self.terms)), order="F")
-        samples = [split.training for split in self.splits]
-        places = np.split(X, np.cumsum([len(sample.y) for sample in samples])[:-1])
+        """This rank's training rows at once: mapped from a nameless file if they are large."""
+        if self.in_memory:
+            samples = [split.training for split in self.splits]
+            X = np.zeros((sum(len(sample.y) for sample in samples), len(self.terms)), order="F")
+            places = np.split(X, np.cumsum([len(sample.y) for sample in samples], dtype=int)[:-1])
 
-        def fill(index: int) -> None:
-            encode(self.features, samples[index].numbers, samples[index].labels, places[index])
+            def fill(index: int) -> None:
+                encode(self.features, samples[index].numbers, samples[index].labels, places[index])
 
-        list(in_parallel(fill, range(len(samples))))
-        y, weights = zip(*((sample.y, sample.weights) for sample in samples), strict=True)
-        return Block(X, np.concatenate(y), np.concatenate(weights))
+            list(in_parallel(fill, range(len(samples))))
+            rest = [(sample.y, sample.weights) for sample in samples]
+        else:
+            with tempfile.TemporaryFile() as file:
+                rest = []
+                for block in self:
+                    file.write(block.X.tobytes())
+                    rest.append((block.y.copy(), block.weights.copy()))
+                file.flush()
+                flat = np.memmap(file, np.float64, "r") if rest else np.empty(0)
+            X = flat.reshape(-1, len(self.terms))
+        y, weights = np.concatenate([np.empty((2, 0)), *rest], axis=1)
+        return Block(X, y, weights)
 
-    def variance(self) -> Floats:
-        """Each term's weighted variance over the training rows."""
-        origin, sums = None, np.zeros((2, len(self.terms)))
-        for X, _, weights in self.blocks():
-            if len(X):
-                origin = X[0].copy() if origin is None else origin  # so a constant gives exactly 0
-                X -= origin
-                sums += weights @ X, weights @ np.square(X)
-        mean, square = sums / self.tally.weight
-        return np.asarray(np.maximum(square - mean**2, 0))
+    def variance(self, centre: Floats | None = None) -> Floats:
+        """Each term's weighted mean square about `centre`, or else about its mean."""
+        about = centre
+        if about is None:  # any one row will do, and leaves a constant column at exactly 0
+            first = [X[0].copy() for X, _, _ in islice(self, 1)]
+            about = next(row for rows in self.ranks.gather(first) for row in rows)
+        sums = np.zeros((2, len(self.terms)))
+        for X, _, weights in self:
+            X -= about
+            sums += weights @ X, weights @ np.square(X)
+        mean, square = np.sum(self.ranks.gather(sums), axis=0) / self.tally.weight
+        return np.asarray(square if centre is not None else np.maximum(square - mean**2, 0))
 
     def row_notices(self) -> list[str]:
         tally, notices = self.tally, []

@@ -1,17 +1,21 @@
 """`fit_table`: from a path or a DataFrame to a model, by the target's name."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 
+from ..arrays import Floats
 from ..batches import Progress
 from ..devices import Device
 from ..errors import InputError
 from ..files import PathLike, require_writable
-from ..fitting import MAX_STEPS, fit_rows, to_rows
+from ..fitting import MAX_STEPS, fit_rows
+from ..inputs import to_rows
 from ..prediction import Line
 from ..result import Fit
+from ..streams import to_stream
 from ..summary import Summary
 from .design import Design
 from .features import Numeric
@@ -103,8 +107,11 @@ def fit_design(
     if not 0 <= l2 < np.inf:
         raise InputError(f"--l2 is {l2}. Use zero or a positive number.")
     selection, tally = design.selection, design.tally
-    X, y, weights = design.arrays()
-    rows = to_rows(X, y, weights if selection.weights else None, device, progress)
+    if design.in_memory and design.ranks.size == 1:
+        X, y, weights = design.arrays()
+        rows = to_rows(X, y, weights if selection.weights else None, device, progress)
+    else:
+        rows = to_stream(_Batches(design), design.ranks, device, progress)
     rows = replace(rows, names=design.terms, precision=design.precision)
     penalty = l2 and l2 * design.variance()
     fit = fit_rows(rows, design.recipe.intercept, penalty, max_steps, allow_unconverged)
@@ -131,6 +138,14 @@ def fit_design(
     )
 
 
+@dataclass(frozen=True)
+class _Batches:
+    design: Design
+
+    def __iter__(self) -> Iterator[tuple[Floats, ...]]:
+        return (block if self.design.selection.weights else block[:2] for block in self.design)
+
+
 def holdout_error(design: Design, line: Line) -> Holdout | None:
     if not design.tally.held_out:
         return None
@@ -138,7 +153,8 @@ def holdout_error(design: Design, line: Line) -> Holdout | None:
     for X, y, weights in design.blocks(held_out=True):
         squares += weights @ (line.predict(X)[:, 0] - y) ** 2, weights @ (mean - y) ** 2
         total += weights.sum()
-    rmse, baseline = np.sqrt(squares / total).tolist()
+    sums = np.sum(design.ranks.gather(np.append(squares, total)), axis=0)
+    rmse, baseline = np.sqrt(sums[:2] / sums[2]).tolist()
     return Holdout(design.tally.held_out, rmse, baseline)
 
 

@@ -3,7 +3,9 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -62,11 +64,30 @@ class Tally:
                     before = seen.get(spellings[at], (0, 0.0))
                     seen[spellings[at]] = before[0] + int(rows[at]), before[1] + float(totals[at])
 
+    def merge(self, other: "Tally") -> "Tally":
+        """This tally with another rank's."""
+        merged = Tally(*(a + b for a, b in zip(self._sums(), other._sums(), strict=True)))
+        for tally in (self, other):
+            for name, sums in tally.powers.items():
+                merged.powers[name] = merged.powers.get(name, 0) + sums
+                merged.values[name] = merged.values.get(name, set()) | tally.values[name]
+            for name, spellings in tally.spellings.items():
+                seen = merged.spellings.setdefault(name, {})
+                for spelling, (rows, weight) in spellings.items():
+                    before = seen.get(spelling, (0, 0.0))
+                    seen[spelling] = before[0] + rows, before[1] + weight
+        return merged
+
+    def _sums(self) -> list[Any]:
+        """The leading fields, which simply add up."""
+        return [getattr(self, field.name) for field in fields(self)[:-3]]
+
 
 def learn(selection: Selection, splits: Iterable[Split]) -> tuple[list[Feature], Tally]:
     tally, recipe, source = Tally(), selection.recipe, selection.columns.table.source
     for split in splits:
         tally.add(split, selection)
+    tally = reduce(Tally.merge, selection.columns.ranks.gather(tally))
     _require_rows(tally, selection)
 
     features: list[Feature] = []

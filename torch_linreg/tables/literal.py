@@ -28,17 +28,27 @@ def run_literally(design: Design, exact: TableFit, **settings: Any) -> LiteralRu
     """Train from zeros on the columns as they are, with the settings of `train`."""
     X, y, _ = design.arrays()
     model = LinearModel(X.shape[1], bias=design.recipe.intercept)
-    history = train(model, X, y, seed=design.recipe.seed, device=exact.fit.device, **settings)
+    history = train(
+        model,
+        X,
+        y,
+        seed=design.recipe.seed,
+        device=exact.fit.device,
+        group=design.ranks.group,
+        **settings,
+    )
     intercept, coef = 0.0 if model.bias is None else model.bias.item(), to_numpy(model.weight)
     centre = exact.model.line.centre
     line = Line(centre, intercept + coef @ centre, coef)
 
     # Both the predictions and each determined coefficient's effect must match the minimum's.
-    spread = np.sqrt(np.mean((y - y.mean() * design.recipe.intercept) ** 2))
-    effects = (coef[0] - exact.fit.coef) * np.sqrt(np.mean((X - centre) ** 2, axis=0))
-    determined = ~np.isin(design.terms, exact.fit.dependent)
-    gaps = np.append(effects[determined], line.predict(X) - exact.model.line.predict(X))
-    converged = bool(np.abs(gaps).max() <= TOLERANCE * (spread or np.abs(y).max()))
+    statistics = exact.fit.statistics
+    spread = float(statistics.moments.squares[1].sqrt()) * float(statistics.y_scale[0])
+    effects = (coef[0] - exact.fit.coef) * np.sqrt(design.variance(centre))
+    gaps = np.abs(effects[~np.isin(design.terms, exact.fit.dependent)]).tolist()
+    gaps += [np.abs(line.predict(X) - exact.model.line.predict(X)).max() for X, _, _ in design]
+    worst = max(design.ranks.gather(max(gaps, default=0.0)))
+    converged = bool(worst <= TOLERANCE * (spread or abs(exact.model.line.level[0])))
 
     trained = replace(exact.model, intercept=intercept, line=line)
     if not converged:

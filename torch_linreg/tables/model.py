@@ -12,7 +12,8 @@ from ..errors import InputError, listed
 from ..prediction import Line, Uncertainty, require_level
 from .columns import Columns, read_columns
 from .features import Categorical, Feature, Numeric, encode, read_labels
-from .reading import Data, read_table
+from .folders import open_table
+from .reading import Data
 from .table import Batch, ReadOptions, Table, shown
 
 
@@ -43,7 +44,7 @@ class TableModel:
     def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
         """Predict each row of a path or DataFrame. `reading` takes the fields of ReadOptions."""
         options = ReadOptions(**reading)
-        table = read_table(data, options, keep_gaps=True, keep_text=True)
+        table = open_table(data, options, keep_gaps=True, keep_text=True)
         run = Predictor(self, table, options, interval)
         prediction, *bounds = np.concatenate([values for _, values in run]).T
         lower, upper = bounds or (None, None)

@@ -38,8 +38,8 @@ class Profile:
     def merge(self, later: "Profile") -> "Profile":
         return Profile(
             self.counts + later.counts,
-            later.first | self.first,
-            later.signs | self.signs,
+            _earliest(self.first, later.first),
+            _earliest(self.signs, later.signs),
             set(sorted(self.words | later.words)[:MAX_EXAMPLES]),
             set(sorted(self.numbers | later.numbers)[:MAX_EXAMPLES]),
             max(self.precision, later.precision),
@@ -63,6 +63,10 @@ class Profile:
             row = int(where.argmax())
             self.counts[kind] += int(np.count_nonzero(where))
             self.first[kind] = Cell(start + row, str(cells[row].as_py()))
+
+
+def _earliest(a: dict[str, Cell], b: dict[str, Cell]) -> dict[str, Cell]:
+    return {key: min(cell, a.get(key, cell)) for key, cell in (a | b).items()}
 
 
 def simplest(column: pa.ChunkedArray) -> pa.Array:

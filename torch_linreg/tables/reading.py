@@ -7,6 +7,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeAlias, cast
@@ -58,7 +59,21 @@ def _from_file(
         with open_bytes() as stream:
             names = parquet.ParquetFile(stream).schema_arrow.names
         names = [name for name in names if not name.startswith("__index_level_")]
-        return _typed(source, names, _parquet_blocks(open_bytes, names), options)
+        stamp = _stamp(source)
+
+        def read() -> Table:
+            return _typed(source, names, _parquet_blocks(open_bytes, names), options)
+
+        def again() -> Iterator[Batch]:
+            with _reading(source):
+                if _stamp(source) == stamp:
+                    yield from read().batches
+            if _stamp(source) != stamp:
+                raise InputError(
+                    f"{source} changed between passes. Fit it when nothing writes to it."
+                )
+
+        return replace(read(), again=again)
 
     file = open_delimited(source, open_bytes, options)
     numbers = None if keep_text or not _is_short(open_bytes) else file.plain_numbers()
@@ -77,6 +92,11 @@ def _opener(path: str) -> Opener:
     if path != "-" and file.is_file():
         return lambda: file.open("rb")
     return partial(io.BytesIO, sys.stdin.buffer.read() if path == "-" else file.read_bytes())
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    file = Path(path).expanduser()
+    return (file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() else None
 
 
 def _is_short(open_bytes: Opener) -> bool:

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from ..arrays import Floats, require_count
 from ..errors import InputError, listed
-from ..fitting import MAX_COLUMNS
+from ..inputs import MAX_COLUMNS
 from ..threads import in_parallel
 from .columns import Columns, read_columns
 from .features import Labels, read_labels
-from .table import Batch, Table, require_choice, shown
+from .table import FILE_ROWS, Batch, Table, require_choice, shown
 
 MAX_DEGREE = 20
 HOLDOUT_BLOCK = 2**16  # rows shuffled together, so that the split does not depend on the batches
@@ -57,9 +57,9 @@ class Sample(NamedTuple):
     weights: Floats
 
     def where(self, kept: NDArray[np.bool_]) -> "Sample":
-        if kept.all():
-            return self
-        at_rows = np.flatnonzero(kept)
+        return self if kept.all() else self.at(np.flatnonzero(kept))
+
+    def at(self, at_rows: slice | NDArray[np.intp]) -> "Sample":
         return Sample(
             self.rows[at_rows],
             {name: values[at_rows] for name, values in self.numbers.items()},
@@ -125,7 +125,7 @@ class Selection:
             f"{holds}. Choose a column of numbers, or code this one as numbers."
         )
 
-    def splits(self) -> Iterator[Split]:
+    def __iter__(self) -> Iterator[Split]:
         return in_parallel(self._split, self.columns.batches)
 
     def _split(self, batch: Batch) -> Split:
@@ -159,7 +159,9 @@ class Selection:
             return np.zeros(size, dtype=bool)
         blocks = []
         for first in range(start - start % HOLDOUT_BLOCK, start + size, HOLDOUT_BLOCK):
-            rows = min(HOLDOUT_BLOCK, self.columns.rows - first)
+            rows = min(
+                HOLDOUT_BLOCK, self.columns.file_rows[first // FILE_ROWS] - first % FILE_ROWS
+            )
             order = np.random.default_rng([self.recipe.seed, first]).permutation(rows)
             blocks.append(order < round(self.recipe.holdout * rows))
         return np.concatenate(blocks)[start % HOLDOUT_BLOCK :][:size]

@@ -12,6 +12,7 @@ import pyarrow as pa
 from ..arrays import require_count
 from ..errors import InputError, unknown_column
 
+FILE_ROWS = 2**40  # the rows of a folder's nth file are numbered from n times this
 MAX_FIELD = 100_000  # characters
 
 
@@ -53,6 +54,7 @@ class Table:
     notices: list[str] = field(default_factory=list)
     semicolons: bool = False
     may_have_totals: bool = True
+    again: Callable[[], Iterator[Batch]] | None = None  # where reading anew beats keeping a copy
 
     @cached_property
     def _by_key(self) -> dict[str, str]:

@@ -1,0 +1,124 @@
+"""Data that is read a batch at a time gives the answer that it gives in memory."""
+
+import tempfile
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from oracles import conditioned, digits, exact_fit
+from torch.utils.data import DataLoader, TensorDataset
+
+import torch_linreg as tl
+from torch_linreg.tables import delimited, design, store
+
+
+def test_batches_of_any_size_and_weight(rng, device):
+    X, y, v = conditioned(rng, 90, 4, 1e8) + 5, rng.normal(size=90), rng.uniform(size=90)
+    v[:10], v[50:] = 0, v[50:] * 1e3
+    batches = [
+        (X[a:b], y[a:b], v[a:b]) for a, b in [(0, 10), (10, 10), (10, 11), (11, 50), (50, 90)]
+    ]
+    result, whole = tl.fit(batches, device=device), tl.fit(X, y, weights=v)
+    assert digits(result.coef, exact_fit(X, y, weights=v)[0]) > 14
+    assert result.rows_used == 80
+    assert_allclose([*result.stderr, result.residual_sd], [*whole.stderr, whole.residual_sd])
+
+
+def test_a_shuffling_data_loader_and_a_memory_map(tmp_path):
+    X, y = tl.load_houses()
+    loader = DataLoader(TensorDataset(X, y), 3, shuffle=True, generator=torch.Generator())
+    np.save(tmp_path / "X.npy", X)
+    for result in tl.fit(loader), tl.fit(np.load(tmp_path / "X.npy", mmap_mode="r"), y):
+        assert digits(result.coef, [1670 / 129]) > 14
+
+
+class Drifting:
+    def __iter__(self):
+        yield np.random.rand(5, 1), np.arange(5.0)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (iter([([1.0], [2.0])]), "one-shot"),
+        (Drifting(), "changed between passes"),
+        ([(np.ones((2, 2)), [1, 2]), (np.ones((2, 3)), [1, 2])], "disagree"),
+        ([([1, 2], [1, 2]), ([3, np.nan], [1, 2])], "after 2 rows.*NaN at row 1"),
+        ([], "empty"),
+        (np.ones((4, 2)), "y is missing"),
+    ],
+)
+def test_bad_sources(source, message):
+    with pytest.raises(tl.InputError, match=message):
+        tl.fit(source)
+
+
+@pytest.fixture
+def table(rng):
+    table = pd.DataFrame({"a": rng.normal(size=3000), "k": rng.choice(["p", "q"], 3000)})
+    table["y"] = table.a + (table.k == "q") + rng.normal(size=3000)
+    table = table.sort_values("y", ignore_index=True)
+    table.loc[::50, "a"], table.loc[2997:, "k"] = np.nan, "late"
+    return table
+
+
+@pytest.fixture
+def little_memory(monkeypatch, tmp_path):
+    def shrink():
+        (tmp_path / "spill").mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "spill"))
+        for module, name in (store, "MEMORY"), (design, "MAX_DENSE"), (delimited, "BLOCK"):
+            monkeypatch.setattr(module, name, 4096)
+
+    return shrink
+
+
+def write_folder(table, folder, suffix):
+    folder.mkdir()
+    (folder / "_SUCCESS").touch()
+    for number, part in enumerate([table[:1000], table[1000:2990], table[2990:][["y", "k", "a"]]]):
+        getattr(part, f"to_{suffix}")(folder / f"{number}.{suffix}", index=False)
+    return folder
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize(
+    "options",
+    [["--robust", "HC3"], ["--missing", "fill", "--l2", 0.1], ["--lr", 0.1, "--epochs", 9]],
+)
+def test_a_streamed_folder_matches_one_table(
+    command, table, tmp_path, little_memory, suffix, options
+):
+    def run(data):
+        model = tmp_path / "m.safetensors"
+        report = command("fit", data, "--target", "y", "--json", "--out", model, *options).json
+        rows = command("predict", model, data).out.splitlines()[1:]
+        return report, [float(row.split(",")[-1] or "nan") for row in rows]
+
+    table.to_csv(tmp_path / "whole.csv", index=False)
+    expected, predictions = run(tmp_path / "whole.csv")
+    little_memory()
+    found, streamed = run(write_folder(table, tmp_path / "parts", suffix))
+    for key in expected.keys() - {"steps"}:
+        assert found[key] == pytest.approx(expected[key], rel=1e-9), key
+    assert_allclose(streamed, predictions, atol=1e-11)
+    assert not any((tmp_path / "spill").iterdir())
+
+
+def test_faults_name_their_file(table, tmp_path):
+    folder = write_folder(table, tmp_path / "parts", "csv")
+    (folder / "3.csv").write_text("a,k,y\n1,p,2\n\n1o,p,2\n")
+    with pytest.raises(tl.InputError, match=r"3\.csv, row 4, column 'a'"):
+        tl.fit_table(folder, "y")
+    (folder / "3.csv").write_text("a,y\n1,2\n")
+    with pytest.raises(tl.InputError, match=r"3\.csv and .*disagree on columns.*'k'"):
+        tl.fit_table(folder, "y")
+
+
+def test_a_file_that_changes_between_passes(table, tmp_path, little_memory):
+    folder = write_folder(table, tmp_path / "parts", "parquet")
+    little_memory()
+    with pytest.raises(tl.InputError, match=r"0\.parquet changed between passes"):
+        tl.fit_table(folder, "y", progress=lambda *_: table[:5].to_parquet(folder / "0.parquet"))
