@@ -3,6 +3,7 @@
 from fractions import Fraction
 
 import numpy as np
+import pytest
 
 
 def rational(array):
@@ -58,3 +59,12 @@ def conditioned(rng, rows, columns, condition):
     U = np.linalg.qr(rng.normal(size=(rows, columns))).Q
     V = np.linalg.qr(rng.normal(size=(columns, columns))).Q
     return U * np.geomspace(1, 1 / condition, columns) @ V * rows**0.5
+
+
+def assert_same_report(found, expected, tolerance):
+    """Two outputs of fit --json agree in all but the number of steps."""
+    for key in expected.keys() - {"steps"}:
+        words = isinstance(expected[key], str | list | None)
+        assert found[key] == (
+            expected[key] if words else pytest.approx(expected[key], tolerance)
+        ), key

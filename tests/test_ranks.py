@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from oracles import assert_same_report
 
 import torch_linreg as tl
 
@@ -41,18 +42,13 @@ def folder(rng, tmp_path):
     return tmp_path / "parts"
 
 
-def assert_same(found, expected):
-    for key in ("rows_used", "rows_dropped", "notices", "coefficients", "stderr", "r2", "holdout"):
-        assert found[key] == pytest.approx(expected[key], rel=1e-10), key
-
-
 def test_three_ranks_on_two_unequal_files(command, folder, port, tmp_path):
     fit = ["fit", folder, "--target", "y", "--json", "--robust", "HC1", "--out", tmp_path / "m"]
     out, err, code = finish(torchrun(*port, "--nproc-per-node", 3, "-m", "torch_linreg", *fit))
     assert code == 0, err
     assert err.count("Saved the model") == 1
     assert tl.load(tmp_path / "m").coefficients == json.loads(out)["coefficients"]
-    assert_same(json.loads(out), command(*fit).json)
+    assert_same_report(json.loads(out), command(*fit).json, 1e-9)
 
 
 def test_two_nodes(command, folder, port):
@@ -74,7 +70,7 @@ def test_two_nodes(command, folder, port):
     ]
     (out, err, code), (silence, _, other_code) = map(finish, agents)
     assert (code, other_code, silence) == (0, 0, ""), err
-    assert_same(json.loads(out), command(*fit).json)
+    assert_same_report(json.loads(out), command(*fit).json, 1e-9)
 
 
 def test_bad_data_on_one_rank_ends_all_with_the_cause(folder, port):

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from oracles import conditioned, digits, exact_fit
+from oracles import assert_same_report, conditioned, digits, exact_fit
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_linreg as tl
@@ -101,8 +101,7 @@ def test_a_streamed_folder_matches_one_table(
     expected, predictions = run(tmp_path / "whole.csv")
     little_memory()
     found, streamed = run(write_folder(table, tmp_path / "parts", suffix))
-    for key in expected.keys() - {"steps"}:
-        assert found[key] == pytest.approx(expected[key], rel=1e-9), key
+    assert_same_report(found, expected, 1e-9)
     assert_allclose(streamed, predictions, atol=1e-11)
     assert not any((tmp_path / "spill").iterdir())
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .devices import evaluating
 from .errors import DivergenceError, InputError, LinregError
 from .history import History
 from .model import LinearModel
@@ -83,13 +84,10 @@ class DivergenceWatch:
             )
         self.start = copy.deepcopy(model.state_dict())
 
-    @torch.no_grad()
     def cost_of_all_rows(self, predict: Callable[[Tensor], Tensor] | None = None) -> float:
-        """In evaluation mode, so that dropout adds no noise and no running statistic moves."""
         rows = max(self.batch_size, 2**16) if self.bowl else self.batch_size
-        modes, costs = {layer: layer.training for layer in self.model.modules()}, []
-        self.model.eval()
-        try:
+        costs = []
+        with evaluating(self.model):
             for X, y in zip(self.X.split(rows), self.y.split(rows), strict=True):
                 if not len(X):
                     break
@@ -100,9 +98,6 @@ class DivergenceWatch:
                         ".mean(), and without .item()."
                     )
                 costs.append(cost * (len(X) / self.rows))
-        finally:
-            for layer, training in modes.items():
-                layer.training = training
         return sum(self.ranks.gather(float(torch.stack(costs).sum()) if costs else 0.0))
 
     def raise_if_diverged(self, history: History, lr: float, momentum: float) -> None:

@@ -149,9 +149,9 @@ def _parts(batches: Iterable[Any]) -> Iterator[Rows]:
             or not hasattr(batch[0], "__len__")
         ):
             raise InputError("y is missing. Pass X and y, or a source of (X, y) batches.")
-        X, y, weights = (*batch, None)[:3]
+        X, y, weights = batch[0], batch[1], batch[2] if len(batch) == 3 else None
         if (len(X) or len(y)) and (weights is None or as_tensor(weights, "weights").any()):
-            yield to_rows(X, y, weights, (getattr(X, "is_cuda", False) and X.device) or "cpu", None)
+            yield to_rows(X, y, weights, X.device if getattr(X, "is_cuda", False) else "cpu", None)
 
 
 def _checksum(part: Rows) -> int:

@@ -74,7 +74,8 @@ def report_page(
         len(actual) < result.rows_used
     )
     figures = "".join(
-        f'<div class="card{" wide" * (i == 0)}"><h3>{title}</h3><p>{advice}</p><div class="plot" id="figure-{i}" '
+        f'<div class="card{" wide" * (i == 0)}"><h3>{title}</h3><p>{advice}</p>'
+        f'<div class="plot" id="figure-{i}" '
         f'role="img" aria-label="{title}" style="height: {figure.layout.height or 320}px">'
         "</div></div>"
         for i, (title, advice, figure) in enumerate(cards)
@@ -86,9 +87,9 @@ def report_page(
 <p>What was left out, filled in or could not be determined. Read these before the numbers.</p>
 {_list(summary.notes or ["None: every row and column was used as it is."])}
 <h2>Coefficients</h2>
-<p>Each is the change in the target for one unit of its term, with the others held fixed. A term such as
-kind=b is compared with that column's first level. A variance inflation factor (VIF) above 10 means that the term
-largely repeats others.</p>
+<p>Each is the change in the target for one unit of its term, with the others held fixed. A term
+such as kind=b is compared with that column's first level. A variance inflation factor (VIF) above
+10 means that the term largely repeats others.</p>
 <div class="card scroll" tabindex="0">{grid.html()}</div>
 <h2>How well it fits</h2>
 <div class="grid">{figures}</div>
