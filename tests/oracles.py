@@ -63,8 +63,10 @@ def conditioned(rng, rows, columns, condition):
 
 def assert_same_report(found, expected, tolerance):
     """Two outputs of fit --json agree in all but the number of steps."""
-    for key in expected.keys() - {"steps"}:
-        words = isinstance(expected[key], str | list | None)
-        assert found[key] == (
-            expected[key] if words else pytest.approx(expected[key], tolerance)
-        ), key
+    if isinstance(expected, dict):
+        assert list(found) == list(expected)
+        for key in expected.keys() - {"steps"}:
+            assert_same_report(found[key], expected[key], tolerance)
+    else:
+        exact = not isinstance(expected, float)
+        assert found == (expected if exact else pytest.approx(expected, tolerance))

@@ -110,7 +110,7 @@ def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | No
     elif is_numeric(cells):
         _add_plain(result, cells, cells, start)
         if pa.types.is_floating(cells.type):
-            result.precision = float(np.finfo(cells.type.to_pandas_dtype()).eps)
+            result.precision = float(np.finfo(f"f{cells.type.byte_width}").eps)
     elif (values := plain_numbers(cells) or plain_numbers(without_marks(cells))) is not None:
         _add_plain(result, values, cells, start)
         _note_points(result, cells, start)
