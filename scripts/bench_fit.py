@@ -79,7 +79,6 @@ def solvers(device: str) -> dict[str, Callable[[Tensor, Tensor], Any]]:
 
 
 def seconds(work: Callable[..., Any], X: Tensor, *more: Tensor) -> tuple[float, Any]:
-    time.sleep(0.2)  # the last solver's threads go on spinning for a while
     start = time.perf_counter()
     result = work(X, *more)
     if X.is_cuda:
@@ -106,6 +105,7 @@ def compare(m: int, d: int, dtype: torch.dtype, device: str) -> None:
     X, y = make_data(m, d, dtype, device)
     truth, shape = reference(X, y).cpu(), f"{m:,} × {d} {str(dtype).removeprefix('torch.')}"
     for name, solve in solvers(device).items():
+        time.sleep(0.3)  # the last solver's threads go on spinning for a while
         first, coef = seconds(solve, X, y)
         warm = min(seconds(solve, X, y)[0] for _ in range(2 if first > 2.2 else 9))
         error = (torch.as_tensor(coef).cpu() - truth).abs().max() / truth.abs().max()

@@ -63,7 +63,9 @@ def test_the_command_survives_sigkill(command, houses_csv, tmp_path):
     assert command(*fit, "--checkpoint", path).json == command(*fit).json
 
 
-@pytest.mark.parametrize("change", [{"lr": 0.001}, {"seed": 1}, {"epochs": 21}, {"y": y + 1}])
+@pytest.mark.parametrize(
+    "change", [{"lr": 0.001}, {"seed": 1}, {"epochs": 21}, {"y": y + 1}, {"cost": nn.HuberLoss()}]
+)
 def test_another_run_is_refused(tmp_path, change):
     interrupted_at(5, tl.LinearModel(1), tmp_path / "c")
     before = (tmp_path / "c").read_bytes()

@@ -23,9 +23,9 @@ PASSES = {
 @pytest.mark.parametrize("targets", [1, 3])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("intercept", [False, True])
-@pytest.mark.parametrize("layout", ["C", "F", "strided"])
+@pytest.mark.parametrize("layout", ["C", "F", "strided", "wide"])
 def test_cost_and_gradient(rng, device, make_pass, targets, weighted, intercept, layout):
-    m, d = 20_003, 13
+    m, d, layout = (1001, 301, "C") if layout == "wide" else (20_003, 13, layout)
     X = rng.normal(size=(m, 2 * d)) * 7 + 3
     X = X[:, ::2] if layout == "strided" else X[:, :d].astype("f4", order=layout)
     Y, weights = rng.normal(size=(m, targets)), rng.integers(0, 4, m) if weighted else None

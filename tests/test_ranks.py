@@ -48,7 +48,9 @@ def test_three_ranks_on_two_unequal_files(command, folder, port, tmp_path):
     assert code == 0, err
     assert err.count("Saved the model") == 1
     assert tl.load(tmp_path / "m").coefficients == json.loads(out)["coefficients"]
-    assert_same_report(json.loads(out), command(*fit).json, 1e-9)
+    found = json.loads(out)
+    assert "Only 2 of 3 ranks" in found["notices"].pop(0)
+    assert_same_report(found, command(*fit).json, 1e-9)
 
 
 def test_two_nodes(command, folder, port):
@@ -96,6 +98,7 @@ tl.train(model, X[own], y[own], lr=0.01, epochs=100, group=world)
 batched = tl.train(tl.LinearModel(1), X[own], y[own], lr=0.01, epochs=50, batch_size=3, group=world)
 attempts = {
     "diverged": lambda: tl.train(tl.LinearModel(1), X[own], y[own], lr=0.17, epochs=9, group=world),
+    "unlike": lambda: tl.fit(X[own], y[own], l2=rank, group=world),
     "bad": lambda: tl.fit(X[own] / (rank != 2), y[own], group=world),
     "killed": lambda: os._exit(0) if rank == 2 else tl.fit(X[own], y[own], group=world),
 }
@@ -119,5 +122,6 @@ def test_fit_and_train_over_a_group(write, port):
     assert found["dependent"] == ["x0", "x1"]
     assert found["batched"] == pytest.approx([150, 3.3], abs=0.3)
     assert "stable below 0.1674" in found["diverged"]
+    assert "different l2" in found["unlike"]
     assert "rank 2" in found["bad"]
     assert "Another rank has stopped" in found["killed"]

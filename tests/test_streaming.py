@@ -34,16 +34,22 @@ def test_a_shuffling_data_loader_and_a_memory_map(tmp_path):
         assert digits(result.coef, [1670 / 129]) > 14
 
 
-class Drifting:
+class Changing:
+    def __init__(self, change):
+        self.batch, self.change = (np.sin(np.arange(12.0)).reshape(6, 2), np.arange(6.0)), change
+
     def __iter__(self):
-        yield np.random.rand(5, 1), np.arange(5.0)
+        yield self.batch
+        self.batch = self.change(*self.batch)
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
         (iter([([1.0], [2.0])]), "one-shot"),
-        (Drifting(), "changed between passes"),
+        (Changing(lambda X, y: (X, -y)), "changed between passes"),
+        (Changing(lambda X, y: (X[:, ::-1], y)), "changed between passes"),
+        (Changing(lambda X, y: (X, y[::-1])), "changed between passes"),
         ([(np.ones((2, 2)), [1, 2]), (np.ones((2, 3)), [1, 2])], "disagree"),
         ([([1, 2], [1, 2]), ([3, np.nan], [1, 2])], "after 2 rows.*NaN at row 1"),
         ([], "empty"),
@@ -78,6 +84,7 @@ def little_memory(monkeypatch, tmp_path):
 def write_folder(table, folder, suffix):
     folder.mkdir()
     (folder / "_SUCCESS").touch()
+    getattr(table[:0], f"to_{suffix}")(folder / f"0-empty.{suffix}", index=False)
     for number, part in enumerate([table[:1000], table[1000:2990], table[2990:][["y", "k", "a"]]]):
         getattr(part, f"to_{suffix}")(folder / f"{number}.{suffix}", index=False)
     return folder
@@ -86,7 +93,11 @@ def write_folder(table, folder, suffix):
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 @pytest.mark.parametrize(
     "options",
-    [["--robust", "HC3"], ["--missing", "fill", "--l2", 0.1], ["--lr", 0.1, "--epochs", 9]],
+    [
+        ["--robust", "HC3", "--holdout", 0.1],
+        ["--missing", "fill", "--l2", 0.1],
+        ["--lr", 0.1, "--epochs", 9],
+    ],
 )
 def test_a_streamed_folder_matches_one_table(
     command, table, tmp_path, little_memory, suffix, options
@@ -110,6 +121,9 @@ def test_faults_name_their_file(table, tmp_path):
     folder = write_folder(table, tmp_path / "parts", "csv")
     (folder / "3.csv").write_text("a,k,y\n1,p,2\n\n1o,p,2\n")
     with pytest.raises(tl.InputError, match=r"3\.csv, row 4, column 'a'"):
+        tl.fit_table(folder, "y")
+    (folder / "3.csv").write_text("a,k,y\n" + "1,p,2\n" * 6 + "6,,12\n")
+    with pytest.raises(tl.InputError, match=r"3\.csv, row 8.*sum of the rows above"):
         tl.fit_table(folder, "y")
     (folder / "3.csv").write_text("a,y\n1,2\n")
     with pytest.raises(tl.InputError, match=r"3\.csv and .*disagree on columns.*'k'"):

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .archives import read_archive, write_archive
+from .archives import checksum, read_archive, write_archive
 from .batches import Epochs, Pair
+from .divergence import DivergenceWatch
 from .errors import InputError
 from .files import PathLike
 from .history import History
@@ -22,6 +23,21 @@ from .history import History
 FORMAT_VERSION = 1
 INTERVAL = 1.0  # seconds between saves, at least
 OVERHEAD = 0.05  # the share of the time that saving may take
+
+
+def identify(run: DivergenceWatch) -> dict[str, Any]:
+    """The data, the model's shape, and the cost function by its values at two fixed predictions."""
+    model = run.model
+    shapes = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
+
+    def cost_at(level: float) -> str:
+        return f"{run.cost_of_all_rows(lambda X: torch.full_like(model(X), level)):.5g}"
+
+    return {
+        "data": checksum("", {"X": run.X, "y": run.y}),
+        "model": f"{model} {shapes}",
+        "cost": [cost_at(0.25), cost_at(0.75)],
+    }
 
 
 @dataclass
@@ -87,7 +103,7 @@ class Checkpoint:
                 self.save()
                 due = time.monotonic() + max(INTERVAL, (time.monotonic() - start) / OVERHEAD)
                 if self.interrupted:
-                    raise KeyboardInterrupt
+                    raise KeyboardInterrupt(f"Saved {self.path}. Run the same again to resume.")
 
     @contextmanager
     def deferring_interrupts(self) -> Iterator[None]:

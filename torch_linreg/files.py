@@ -23,8 +23,9 @@ def require_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
     for source in inputs:
         source = Path("/dev/stdin" if source == "-" else source).expanduser()
         # In a folder of tables, any file but a model, checkpoint or page may be one of them.
-        place = target.parent if source.is_dir() and target.suffix not in OUTPUTS else target
-        if target.exists() and source.exists() and place.samefile(source):
+        if source.is_dir() and target.suffix not in OUTPUTS and target.parent.samefile(source):
+            raise InputError(f"{path} would be among the input's files. Choose another folder.")
+        if target.exists() and source.exists() and target.samefile(source):
             raise InputError(f"{path} is an input, and would be overwritten. Choose another path.")
 
 

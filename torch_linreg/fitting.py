@@ -64,6 +64,7 @@ def fit_rows(
     if rows.X.shape[1] == 0 and not intercept:
         raise InputError("There are no columns and no intercept. Give the model one or the other.")
     penalty = to_penalty(l2, rows)
+    rows.ranks.require_same(l2=penalty.tolist(), intercept=bool(intercept), max_steps=max_steps)
     solution = minimise(rows.uploaded(), bool(intercept), penalty, max_steps)
     evidence = solution.evidence
     if evidence.status != "converged" and not allow_unconverged:

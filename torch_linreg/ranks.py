@@ -35,9 +35,9 @@ class Ranks:
         values: list[Any] = [None] * self.size
         try:
             dist.all_gather_object(values, value, self.group)
-        except RuntimeError as error:
+        except RuntimeError:
             values = [
-                DeviceError(f"Another rank has stopped ({error}). See its output, and rerun.")
+                DeviceError("Another rank has stopped or cannot be reached. Check it, and rerun.")
             ]
         if errors := [value for value in values if isinstance(value, LinregError)]:
             # Only the rank that read a bad row can say where it is. The others send no words.
@@ -45,6 +45,11 @@ class Ranks:
             failure.shared = True
             raise failure
         return values
+
+    def require_same(self, **settings: Any) -> None:
+        first, *others = self.gather(settings)
+        if differing := [k for k in first if any(other.get(k) != first[k] for other in others)]:
+            raise InputError(f"The ranks have different {', '.join(differing)}. Give all the same.")
 
     def each(self, tensor: Tensor) -> list[Tensor]:
         if self.group is None:

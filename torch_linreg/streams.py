@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any, ClassVar, Self
 
 import torch
+from torch import Tensor
 
 from .arrays import as_tensor
 from .batches import Progress
@@ -51,6 +52,7 @@ class Stream(Rows):
     in_memory: ClassVar[bool] = False
     batches: Iterable[Any] = field(kw_only=True)
     scan: Scan = field(kw_only=True)
+    verify: bool = field(kw_only=True)  # false for a source that notices changes itself
     seen: tuple[int, int] = field(kw_only=True)  # this rank's rows, and a checksum of them
 
     @property
@@ -67,7 +69,7 @@ class Stream(Rows):
     def chunks(self, size: int | None = None) -> Iterator[Chunk]:
         count = checksum = 0
         for part in _parts(self.batches):
-            count, checksum = count + part.count, checksum + _checksum(part)
+            count, checksum = count + part.count, checksum + (self.verify and _checksum(part))
             if part.X.shape[1] != self.X.shape[1]:
                 break
             weights = part.weights
@@ -97,7 +99,11 @@ class Stream(Rows):
 
 @autograd_on()
 def to_stream(
-    batches: Iterable[Any], ranks: Ranks, device: Device, progress: Progress | None
+    batches: Iterable[Any],
+    ranks: Ranks,
+    device: Device,
+    progress: Progress | None,
+    verify: bool = True,
 ) -> Stream:
     if isinstance(batches, Iterator):
         raise InputError(
@@ -117,7 +123,7 @@ def to_stream(
                 ) from None
         like = replace(part, X=part.X[:0].to("meta"), Y=part.Y[:0].to("meta"), weights=None)
         found = Scan(like, extent._replace(weight=extent.weight * part.weight_unit), part.count)
-        own, checksum = own.merge(found) if own else found, checksum + _checksum(part)
+        own, checksum = own.merge(found) if own else found, checksum + (verify and _checksum(part))
     scans = [scan for scan in ranks.gather(own) if scan]
     if not scans:
         raise InputError("The data is empty. Pass at least one row of positive weight.")
@@ -136,6 +142,7 @@ def to_stream(
         ranks=ranks,
         batches=batches,
         scan=scan,
+        verify=verify,
         seen=(own.count if own else 0, checksum % 2**64),
     )
 
@@ -148,13 +155,24 @@ def _parts(batches: Iterable[Any]) -> Iterator[Rows]:
             or len(batch) not in (2, 3)
             or not hasattr(batch[0], "__len__")
         ):
-            raise InputError("y is missing. Pass X and y, or a source of (X, y) batches.")
+            raise InputError(
+                "y is missing. Pass X and y, or a source of (X, y) batches such as a DataLoader."
+            )
         X, y, weights = batch[0], batch[1], batch[2] if len(batch) == 3 else None
         if (len(X) or len(y)) and (weights is None or as_tensor(weights, "weights").any()):
             yield to_rows(X, y, weights, X.device if getattr(X, "is_cuda", False) else "cpu", None)
 
 
 def _checksum(part: Rows) -> int:
-    """The sum of every number's bits. It does not depend on the order, so a source may shuffle."""
-    weights = [] if part.weights is None else [part.weights * part.weight_unit]
-    return sum(int(t.view(BITS[t.itemsize]).sum()) for t in (part.X, part.Y, *weights))
+    """The sum of a hash of each row. It does not depend on their order, so a source may shuffle."""
+
+    def mixed(bits: Tensor) -> Tensor:
+        return (bits ^ (bits >> 29)) * 0x2545F4914F6CDD1D  # an odd number; overflow wraps
+
+    total = 0
+    for X, Y, weights in part.chunks():
+        weighted = [] if weights is None else [weights * part.weight_unit]
+        bits = torch.cat([t.view(BITS[t.itemsize]).long() for t in (X, Y, *weighted)], dim=1)
+        places = torch.arange(1, 2 * bits.shape[1], 2, device=bits.device)
+        total += int(mixed(mixed((mixed(bits) * places).sum(dim=1))).sum())
+    return total

@@ -63,6 +63,9 @@ def train(
         X, y = _prepare(model, X, y, device, may_be_empty=group is not None)
         rows, seed = max(sum(ranks.gather(len(X))), 1), int(seed) % 2**62
         batch_size = min(int(batch_size or rows), rows)
+        settings = {"lr": float(lr), "epochs": int(epochs), "momentum": float(momentum)}
+        settings |= {"batch size": batch_size, "seed": seed}
+        ranks.require_same(**settings)
         schedule = Epochs(X, y, int(epochs), batch_size, seed + ranks.index, rows)
 
         def own_objective(model: nn.Module, batch: Pair) -> Tensor:
@@ -81,10 +84,9 @@ def train(
             history = _new_history(model, schedule.steps)
             batches = while_finite(schedule, history, progress)
             if checkpoint is not None:
-                from .checkpoints import Checkpoint
+                from .checkpoints import Checkpoint, identify
 
-                settings = {"lr": float(lr), "epochs": int(epochs), "momentum": float(momentum)}
-                identity = settings | _identity(model, X, y, cost, batch_size, seed)
+                identity = settings | identify(watch)
                 saver = Checkpoint(checkpoint, identity, model, velocities, schedule, history)
                 stack.enter_context(saver.deferring_interrupts())
                 saver.resume()
@@ -101,22 +103,6 @@ def _new_history(model: nn.Module, steps: int) -> History:
     size = sum(parameter.numel() for parameter in model.parameters())
     small = size <= MAX_WATCHED and size * steps <= MAX_PATH
     return History(dict(model.named_parameters()) if small else {})
-
-
-def _identity(
-    model: nn.Module, X: Tensor, y: Tensor, cost: Cost, batch_size: int, seed: int
-) -> dict[str, Any]:
-    """What a checkpoint must share with the run that takes it up."""
-    from .archives import checksum
-
-    shapes = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
-    return {
-        "data": checksum("", {"X": X, "y": y}),
-        "model": f"{model} {shapes}",
-        "cost": getattr(cost, "__qualname__", type(cost).__qualname__),
-        "batch size": batch_size,
-        "seed": seed,
-    }
 
 
 def _check_settings(

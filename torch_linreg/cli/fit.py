@@ -1,6 +1,8 @@
 """The fit command."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -95,8 +97,17 @@ def run_fit(
         say(f"Saved the model to {out}.")
 
 
+@contextmanager
+def _saying_why_it_stopped() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        say(f"Interrupted. {interrupt}")
+        raise
+
+
 def _train(design: Design, exact: TableFit, loop: Loop) -> LiteralRun:
-    with progress_bar("Training", "steps") as progress:
+    with _saying_why_it_stopped(), progress_bar("Training", "steps") as progress:
         return run_literally(
             design,
             exact,

@@ -19,6 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 CACHE_LINE = 64  # bytes
 PREFETCH = 512  # how many numbers ahead to start loading
+PIECE = 64  # numbers
 ROWS = 128  # summed in float64 before their sum joins the compensated total
 COLUMN_ROWS = 512  # the same down a column, where vector lanes split the sum
 
@@ -82,7 +83,7 @@ def by_rows(
     They come from the four quarters of X, because memory serves four streams faster than one.
     """
     m, d, line = len(T), len(shift), CACHE_LINE // flat.itemsize
-    part, quarter, span = np.zeros(d + 2), (m + 3) // 4, d if d < 256 else 64
+    part, quarter, head = np.zeros(d + 2), (m + 3) // 4, d if d < 4 * PIECE else d % PIECE
     ahead = stride * max(1, PREFETCH // d)
     for start in range(0, quarter, ROWS // 4):
         for k in range(len(W)):
@@ -99,20 +100,28 @@ def by_rows(
                     h1 += (x1[j] - shift[j]) * w[j]
                     h2 += (x2[j] - shift[j]) * w[j]
                     h3 += (x3[j] - shift[j]) * w[j]
+                for j in range(ahead, ahead + head, line):  # the rows to come load meanwhile
+                    prefetch(x0, j)
+                    prefetch(x1, j)
+                    prefetch(x2, j)
+                    prefetch(x3, j)
                 r0, r1 = h0 + b[k] - T[i, k], h1 + b[k] - T[i1, k]
                 r2, r3 = h2 + b[k] - T[i2, k], h3 + b[k] - T[i3, k]
                 u0, u1 = r0, r1 * (i + quarter < m)
                 u2, u3 = r2 * (i + 2 * quarter < m), r3 * (i + 3 * quarter < m)
                 if len(v):
                     u0, u1, u2, u3 = u0 * v[i], u1 * v[i1], u2 * v[i2], u3 * v[i3]
-                for left in range(0, d, span):  # the rows to come load while these are used
-                    right = min(left + span, d)
-                    for j in range(ahead + left, ahead + right, line):
+                for j in range(head):
+                    s = shift[j]
+                    first_two = u0 * (x0[j] - s) + u1 * (x1[j] - s)
+                    part[j] += first_two + u2 * (x2[j] - s) + u3 * (x3[j] - s)
+                for left in range(head, d, PIECE):  # long rows load a piece at a time
+                    for j in range(ahead + left, ahead + left + PIECE, line):
                         prefetch(x0, j)
                         prefetch(x1, j)
                         prefetch(x2, j)
                         prefetch(x3, j)
-                    for c in range(np.uint64(left), np.uint64(right)):  # unsigned, to vectorise
+                    for c in range(np.uint64(left), np.uint64(left + PIECE)):  # unsigned vectorises
                         s = shift[c]
                         first_two = u0 * (x0[c] - s) + u1 * (x1[c] - s)
                         part[c] += first_two + u2 * (x2[c] - s) + u3 * (x3[c] - s)

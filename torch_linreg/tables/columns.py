@@ -12,6 +12,7 @@ from ..arrays import Floats
 from ..ranks import ALONE, Ranks
 from ..threads import in_parallel
 from .dates import read_dates, temporal_days
+from .layout import empty_table
 from .numbers import plain_numbers, read_numbers, undecorated, without_marks
 from .profile import (
     DATE_KINDS,
@@ -53,7 +54,10 @@ class Columns:
             self.batches.add(batch)
             own = _merged(own, found)
         self.profiles = reduce(_merged, ranks.gather(own))
-        self.rows = sum(ranks.gather(self.file_rows.total()))
+        self.file_rows = sum(ranks.gather(self.file_rows), Counter[int]())
+        self.rows = self.file_rows.total()
+        if not self.rows:
+            raise empty_table(table.source)
 
     def _profile(self, batch: Batch) -> tuple[Batch, dict[str, Profile]]:
         found, kept = {}, {}

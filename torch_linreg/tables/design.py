@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from .folders import open_table
 from .learning import learn
 from .reading import Data
 from .selection import Recipe, Selection, find_all, refuse_too_wide
+from .store import spilling
 from .table import ReadOptions
 from .totals import refuse_sums
 
@@ -94,7 +94,7 @@ class Design:
             list(in_parallel(fill, range(len(samples))))
             rest = [(sample.y, sample.weights) for sample in samples]
         else:
-            with tempfile.TemporaryFile() as file:
+            with spilling(), tempfile.TemporaryFile() as file:
                 rest = []
                 for block in self:
                     file.write(block.X.tobytes())
@@ -107,16 +107,15 @@ class Design:
 
     def variance(self, centre: Floats | None = None) -> Floats:
         """Each term's weighted mean square about `centre`, or else about its mean."""
-        about = centre
-        if about is None:  # any one row will do, and leaves a constant column at exactly 0
-            first = [X[0].copy() for X, _, _ in islice(self, 1)]
-            about = next(row for rows in self.ranks.gather(first) for row in rows)
-        sums = np.zeros((2, len(self.terms)))
+        own = []
         for X, _, weights in self:
-            X -= about
-            sums += weights @ X, weights @ np.square(X)
-        mean, square = np.sum(self.ranks.gather(sums), axis=0) / self.tally.weight
-        return np.asarray(square if centre is not None else np.maximum(square - mean**2, 0))
+            origin = X[0].copy()  # so that a constant column gives exactly 0
+            X -= origin
+            offset = weights @ X / weights.sum()
+            own.append((weights.sum(), origin + offset, weights @ np.square(X - offset)))
+        parts = _pooled([part for found in self.ranks.gather(_pooled(own)) for part in found])
+        weight, mean, squares = parts[0]
+        return np.asarray(squares / weight + (0 if centre is None else (mean - centre) ** 2))
 
     def row_notices(self) -> list[str]:
         tally, notices = self.tally, []
@@ -127,3 +126,12 @@ class Design:
         if filled := [f"{count:,} in {name!r}" for name, count in (+tally.filled).most_common()]:
             notices.append(f"Missing values filled with the column's mean: {listed(filled)}.")
         return notices
+
+
+def _pooled(parts: list[tuple[float, Floats, Floats]]) -> list[tuple[float, Floats, Floats]]:
+    """The weight, mean and sum of squares about the mean of several groups of rows, as one."""
+    if not parts:
+        return []
+    weights, means, squares = map(np.array, zip(*parts, strict=True))
+    mean = means[0] + weights @ (means - means[0]) / weights.sum()
+    return [(weights.sum(), mean, squares.sum(axis=0) + weights @ (means - mean) ** 2)]

@@ -111,7 +111,7 @@ def fit_design(
         X, y, weights = design.arrays()
         rows = to_rows(X, y, weights if selection.weights else None, device, progress)
     else:
-        rows = to_stream(_Batches(design), design.ranks, device, progress)
+        rows = to_stream(_Batches(design), design.ranks, device, progress, verify=False)
     rows = replace(rows, names=design.terms, precision=design.precision)
     penalty = l2 and l2 * design.variance()
     fit = fit_rows(rows, design.recipe.intercept, penalty, max_steps, allow_unconverged)

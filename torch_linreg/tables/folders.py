@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from ..errors import InputError, listed
 from ..ranks import ALONE, Ranks
+from .layout import EmptyTable, empty_table
 from .reading import Data, read_table
 from .table import FILE_ROWS, Batch, ReadOptions, Table, fold
 
@@ -20,22 +22,34 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
     if not is_folder and ranks.size == 1:
         return read_table(data, options, **keep)
     files, notices = _files(Path(data).expanduser()) if is_folder else ([data], [])
-    own = range(ranks.index, len(files), ranks.size)
-    opened = {number: read_table(files[number], options, **keep) for number in own[:1]}
-    heads = [(t.columns, t.semicolons, t.again is not None) for t in opened.values()]
-    columns, semicolons, _ = ranks.gather(heads)[0][0]
+    ranks.require_same(files=[Path(file).name for file in files] if is_path else None)
+    if len(files) < ranks.size:
+        notices.append(
+            f"Only {len(files)} of {ranks.size} ranks have a file. Split the data further."
+        )
+    own, opened = range(ranks.index, len(files), ranks.size), dict[int, Table]()
+
+    def tables() -> Iterator[tuple[int, Table]]:
+        for number in own:
+            with suppress(EmptyTable):
+                opened[number] = opened.get(number) or read_table(files[number], options, **keep)
+                yield number, opened[number]
+
+    own_heads = [(number, t.columns, t.semicolons) for number, t in islice(tables(), 1)]
+    heads = [head for found in ranks.gather(own_heads) for head in found]
+    if not heads:
+        raise empty_table(str(data))
+    first, columns, semicolons = min(heads)
 
     def batches() -> Iterator[Batch]:
-        for number in own:
-            if number not in opened:
-                opened[number] = read_table(files[number], options, **keep)
-            table = opened[number]
+        for number, table in tables():
             if differing := set(map(fold, columns)) ^ set(map(fold, table.columns)):
                 raise InputError(
-                    f"{table.source} and {files[0]} disagree on columns: only one has "
+                    f"{table.source} and {files[first]} disagree on columns: only one has "
                     f"{listed(sorted(map(repr, differing)))}. Give every file the same columns."
                 )
-            yield from renumbered(number, table.batches)
+            with suppress(EmptyTable):
+                yield from renumbered(number, table.batches)
 
     def renumbered(number: int, found: Iterator[Batch]) -> Iterator[Batch]:
         names = [name and opened[number].find(name) for name in columns]
@@ -43,9 +57,9 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
             yield Batch(number * FILE_ROWS + start, cells.select(names).rename_columns(columns))
 
     def again() -> Iterator[Batch]:
-        for number in own:
-            if read_again := opened[number].again:
-                yield from renumbered(number, read_again())
+        for number, table in opened.items():
+            if table.again:
+                yield from renumbered(number, table.again())
 
     def place(index: int) -> str:
         number, row = divmod(index, FILE_ROWS)
@@ -54,8 +68,17 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         return opened[number].place(row)
 
     all_parquet = all(str(file).lower().endswith((".parquet", ".pq")) for file in files)
-    table = Table(str(data), columns, batches(), place, notices, semicolons, may_have_totals=False)
-    return replace(table, again=again if all_parquet and all(h[2] for h in heads) else None)
+    rereadable = all_parquet and all(table.again for table in opened.values())
+    return Table(
+        str(data),
+        columns,
+        batches(),
+        place,
+        notices,
+        semicolons,
+        not all_parquet,
+        again if rereadable else None,
+    )
 
 
 def _files(folder: Path) -> tuple[list[Data], list[str]]:
@@ -63,5 +86,5 @@ def _files(folder: Path) -> tuple[list[Data], list[str]]:
     files = [path for path in entries if path.is_file() and path.suffix.lower() in SUFFIXES]
     if not files:
         raise InputError(f"{folder} holds no file ending in {listed(SUFFIXES)}. Check the path.")
-    others = [path.name for path in entries if path not in set(files)]
+    others = sorted(path.name for path in set(entries) - set(files))
     return files, [f"Not read, as they are not tables: {listed(others, 5)}."] * bool(others)

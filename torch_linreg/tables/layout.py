@@ -34,8 +34,12 @@ def find_header(head: Sequence[Sequence[str]]) -> int:
     return filled[-1][0] if filled else 0
 
 
-def empty_table(source: str) -> InputError:
-    return InputError(f"{source} is empty: it needs a header and at least one row of data.")
+class EmptyTable(InputError):
+    """No rows of data. One file of a folder may well have none."""
+
+
+def empty_table(source: str) -> EmptyTable:
+    return EmptyTable(f"{source} is empty: it needs a header and at least one row of data.")
 
 
 def name_columns(

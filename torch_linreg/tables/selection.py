@@ -157,11 +157,10 @@ class Selection:
     def _held_out(self, start: int, size: int) -> NDArray[np.bool_]:
         if not self.recipe.holdout:
             return np.zeros(size, dtype=bool)
-        blocks = []
+        earlier = sum(n for file, n in self.columns.file_rows.items() if file < start // FILE_ROWS)
+        blocks, start = [], earlier + start % FILE_ROWS
         for first in range(start - start % HOLDOUT_BLOCK, start + size, HOLDOUT_BLOCK):
-            rows = min(
-                HOLDOUT_BLOCK, self.columns.file_rows[first // FILE_ROWS] - first % FILE_ROWS
-            )
+            rows = min(HOLDOUT_BLOCK, self.columns.rows - first)
             order = np.random.default_rng([self.recipe.seed, first]).permutation(rows)
             blocks.append(order < round(self.recipe.holdout * rows))
         return np.concatenate(blocks)[start % HOLDOUT_BLOCK :][:size]

@@ -4,6 +4,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO
 
 import pyarrow as pa
@@ -52,15 +53,21 @@ class Store:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.cells.schema) as writer:
             writer.write_table(batch.cells)
-        try:
+        with spilling():
             if self.file is None:
                 # It has no name, so the system reclaims it however the process ends.
                 self.file = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, self.file.close)
             self.spilled.append((batch.start, self.file.tell(), self.file.write(sink.getvalue())))
             self.file.flush()
-        except OSError as error:
-            raise InputError(
-                f"Cannot spill the table to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR "
-                "to a folder with room for it."
-            ) from None
+
+
+@contextmanager
+def spilling() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot spill the table to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a "
+            "folder with room for it."
+        ) from None

@@ -68,6 +68,8 @@ class Table:
         if self.has(name):
             return self._by_key[fold(name)]
         error = unknown_column(name, list(self._by_key.values()), self.source)
+        if self.notices:
+            raise InputError(" ".join([str(error), *self.notices]))
         if any(map(looks_numeric, self.columns)):
             raise InputError(
                 f"{error} If that is a row of data, add a header row above it; if it is a title, "

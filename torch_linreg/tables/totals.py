@@ -1,35 +1,42 @@
 """Notice a row of totals by its numbers, whatever its label."""
 
+from itertools import groupby
+
 import numpy as np
-from numpy.typing import NDArray
 
 from .columns import read_columns
 from .layout import FOOT_ROWS
 from .selection import Selection
+from .table import FILE_ROWS
 
 MIN_ROWS_ABOVE = 5  # with fewer, a sum is too often a coincidence
 
 
 def refuse_sums(selection: Selection) -> None:
-    """Raise if a row near the foot is the sum of those above, in the target and in a feature."""
+    """Raise if a row near a file's foot is the sum of those above, in the target and a feature."""
     columns = selection.columns
 
-    def sums(name: str) -> NDArray[np.bool_]:
-        """For the last rows, from the foot up."""
-        total, foot = 0.0, np.empty(0)
-        for batch in columns.batches:
-            values = np.nan_to_num(read_columns(batch, {name: selection.styles[name]})[name])
-            total, foot = total + values.sum(), np.append(foot, values)[-FOOT_ROWS:]
-        foot = foot[::-1][: max(columns.rows - MIN_ROWS_ABOVE, 0)]
-        return np.asarray(np.isclose(foot, total - foot.cumsum(), rtol=1e-4, atol=0) & (foot != 0))
+    def sums(name: str) -> set[int]:
+        """The indices of such rows, for one column."""
+        found = set()
+        for file, batches in groupby(columns.batches, lambda batch: batch.start // FILE_ROWS):
+            total, foot, rows = 0.0, np.empty(0), columns.file_rows[file]
+            for batch in batches:
+                values = np.nan_to_num(read_columns(batch, {name: selection.styles[name]})[name])
+                total, foot = total + values.sum(), np.append(foot, values)[-FOOT_ROWS:]
+            upward = foot[::-1][: max(rows - MIN_ROWS_ABOVE, 0)]
+            is_sum = np.isclose(upward, total - upward.cumsum(), rtol=1e-4, atol=0) & (upward != 0)
+            found |= {file * FILE_ROWS + rows - 1 - int(up) for up in np.flatnonzero(is_sum)}
+        return found
 
     suspects = sums(selection.target)
     others = [name for name in selection.styles if name != selection.target]
-    if suspects.any() and others:
-        suspects &= np.any([sums(name) for name in others], axis=0)
-    for from_foot in np.flatnonzero(suspects)[-1:] + 1:
+    if suspects and others:
+        suspects &= set().union(*map(sums, others))
+    for index in sorted(suspects)[:1]:
+        from_foot = columns.file_rows[index // FILE_ROWS] - index % FILE_ROWS
         raise columns.table.error(
-            columns.rows - int(from_foot),
+            index,
             selection.target,
             "this is the sum of the rows above, so it looks like a row of totals. Leave it out "
             f"with --skip-footer {from_foot}, or keep it with --skip-footer 0.",
