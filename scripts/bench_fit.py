@@ -119,7 +119,8 @@ def compare(m: int, d: int, dtype: torch.dtype, device: str) -> None:
             relative = f"{warm / ours:.2g}×"
         times = f"{first * 1000:,.1f} | {warm * 1000:,.1f}"
         print(
-            f"| {shape} | {name} | {times} | {relative} | {memory:.2f} | {error:.0e} |", flush=True
+            f"| {shape} | {name} | {times} | {relative} | {max(memory, 0):.2f} | {error:.0e} |",
+            flush=True,
         )
         shape = ""
 

@@ -34,7 +34,8 @@ def main() -> None:
             optimiser.step()
         return loss.item()
 
-    fast, slow = (min(timeit.repeat(epoch, number=1, repeat=7)) for epoch in (ours, usual))
+    rounds = [[timeit.timeit(epoch, number=1) for epoch in (ours, usual)] for _ in range(20)]
+    fast, slow = map(min, zip(*rounds, strict=True))
     print(f"train {fast * 1000:.0f} ms, DataLoader {slow * 1000:.0f} ms: {slow / fast:.1f}× faster")
 
 
