@@ -35,6 +35,11 @@ class Bowl:
     ranks: Ranks
     divisor: float  # the Hessian is XᵀX/m over this
 
+    def is_surely_stable(self, lr: float) -> bool:
+        """The Hessian's trace bounds its eigenvalues, and costs one read, not a Gram matrix."""
+        squares = sum(float(chunk.norm().double().square()) for chunk in self.X.split(4096))
+        return lr * (sum(self.ranks.gather(squares)) / self.rows + self.bias) < 1.9 * self.divisor
+
     def stable_rate(self, lr: float, momentum: float, batch_size: int) -> float:
         """2(1 + β)/λ for the Hessian's largest eigenvalue λ: beyond it every run diverges.
 
@@ -112,7 +117,8 @@ class DivergenceWatch:
             diverged = blew_up or (full_batch and rose and steady)
         else:
             cheap = self.bowl.X.shape[1] <= CHEAP_COLUMNS
-            if blew_up or rose or (full_batch and (cheap or rises.any())):
+            suspect = rose or (full_batch and (cheap or rises.any()))
+            if blew_up or (suspect and not self.bowl.is_surely_stable(lr)):
                 rate = self.bowl.stable_rate(
                     lr, momentum, self.batch_size if blew_up else self.rows
                 )
