@@ -3,9 +3,8 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -61,26 +60,33 @@ class Tally:
             if len(seen) <= MAX_SPELLINGS:
                 rows, totals = np.bincount(indices), np.bincount(indices, sample.weights)
                 for at in np.flatnonzero(rows)[: MAX_SPELLINGS + 1].tolist():
-                    before = seen.get(spellings[at], (0, 0.0))
-                    seen[spellings[at]] = before[0] + int(rows[at]), before[1] + float(totals[at])
+                    self._count(name, spellings[at], int(rows[at]), float(totals[at]))
 
     def merge(self, other: "Tally") -> "Tally":
         """This tally with another rank's."""
-        merged = Tally(*(a + b for a, b in zip(self._sums(), other._sums(), strict=True)))
+        merged = Tally(
+            used=self.used + other.used,
+            held_out=self.held_out + other.held_out,
+            dropped=self.dropped + other.dropped,
+            weightless=self.weightless + other.weightless,
+            weight=self.weight + other.weight,
+            target_sum=self.target_sum + other.target_sum,
+            missing=self.missing + other.missing,
+            filled=self.filled + other.filled,
+        )
         for tally in (self, other):
             for name, sums in tally.powers.items():
                 merged.powers[name] = merged.powers.get(name, 0) + sums
                 merged.values[name] = merged.values.get(name, set()) | tally.values[name]
             for name, spellings in tally.spellings.items():
-                seen = merged.spellings.setdefault(name, {})
+                merged.spellings.setdefault(name, {})
                 for spelling, (rows, weight) in spellings.items():
-                    before = seen.get(spelling, (0, 0.0))
-                    seen[spelling] = before[0] + rows, before[1] + weight
+                    merged._count(name, spelling, rows, weight)
         return merged
 
-    def _sums(self) -> list[Any]:
-        """The leading fields, which simply add up."""
-        return [getattr(self, field.name) for field in fields(self)[:-3]]
+    def _count(self, name: str, spelling: str, rows: int, weight: float) -> None:
+        earlier_rows, earlier_weight = self.spellings[name].get(spelling, (0, 0.0))
+        self.spellings[name][spelling] = earlier_rows + rows, earlier_weight + weight
 
 
 def learn(selection: Selection, splits: Iterable[Split]) -> tuple[list[Feature], Tally]:
