@@ -1,19 +1,18 @@
 """Coordinates in which the cost is a round bowl, found by factorising the features alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from .gram import gram_of
+from .rank import input_noise, noise_of, rank_of
 from .rows import Rows
+from .triangle import svd, triangle_of
 from .units import Units
 
-QR_ROWS = 2**12  # a sum of n equal terms can be off by n roundings, so sums are kept short
 CHOLESKY_LIMIT = 1e5  # a condition number that rounding in a Gram matrix cannot fake
-ARITHMETIC_NOISE = 1e-13  # of a column's spread: what QR of 10,000 rows cannot tell from zero
-MAX_NOISE = 1 / 32  # of a column's spread: a coarse column that clearly varies still has its say
 
 
 @dataclass(frozen=True)
@@ -38,9 +37,9 @@ class Coordinates:
 def factorise(rows: Rows, units: Units) -> Coordinates:
     """Cholesky where that is safe; QR, three times dearer, where columns are nearly dependent."""
     if rows.count < int((units.penalty == 0).sum()):
-        return by_qr(rows, units)
+        return by_qr(rows, units, None)
     gram = gram_of(rows, units)
-    return by_cholesky(gram, units) or replace(by_qr(rows, units), gram=gram)
+    return by_cholesky(gram, units) or by_qr(rows, units, gram)
 
 
 def by_cholesky(gram: Tensor, units: Units) -> Coordinates | None:
@@ -52,29 +51,19 @@ def by_cholesky(gram: Tensor, units: Units) -> Coordinates | None:
         return None
     P = inverse(R)
     found = Coordinates("cholesky", P[:, ~zero] if zero.any() else P, spread, zero, gram)
-    above_noise = (_input_noise(spread, units) * found.reach).norm() < 1
+    above_noise = (input_noise(spread, units) * found.reach).norm() < 1
     return found if above_noise and found.condition < CHOLESKY_LIMIT else None
 
 
-def by_qr(rows: Rows, units: Units) -> Coordinates:
+def by_qr(rows: Rows, units: Units, gram: Tensor | None) -> Coordinates:
     """Steps are confined to what the data determines, so from zero they reach the minimum norm."""
     p = len(units.penalty)
-    R = units.penalty.new_zeros(0, p)
-    for chunk in rows.chunks(max(QR_ROWS, 2 * p)):
-        R = _triangle(torch.cat([R, chunk.weigh(units.features(chunk.X), power=0.5)]))
-    R = _triangle(torch.cat(rows.ranks.each(R))) / rows.total_weight**0.5
-    if units.penalty.any():
-        R = _triangle(torch.cat([R, torch.diag(units.penalty.sqrt())]))
-
+    R = triangle_of(rows, units, gram).R
     # Below the intercept's row, R is the factor of the exactly centred columns.
     spread, centred = R.norm(dim=0), R[units.intercept :]
-    arithmetic_noise = ARITHMETIC_NOISE * max(1.0, rows.count / 1e4) ** 0.5 * spread
-    noise, deviation = _input_noise(spread, units).hypot(arithmetic_noise), centred.norm(dim=0)
-    varies = deviation > noise
-    tied, nullity = torch.zeros_like(varies), 0
-    if varies.any():
-        tied[varies], nullity = _tied_columns(centred[:, varies] / noise[varies])
-    dependent = tied | ~varies
+    noise, deviation = noise_of(spread, units), centred.norm(dim=0)
+    tied, constant, nullity = rank_of(centred, noise)
+    dependent = tied | constant
     dependent[: units.intercept] = False
 
     free = (~dependent).nonzero()[:, 0]
@@ -82,11 +71,11 @@ def by_qr(rows: Rows, units: Units) -> Coordinates:
     basis[free, torch.arange(len(free), device=R.device)] = 1
     if nullity:
         block = centred[:, tied]
-        U = torch.linalg.svd(block / noise[tied], full_matrices=False, driver=_driver(R)).U
+        U = svd(block / noise[tied])[0]
         metric = _metric(deviation[tied], units.penalty[tied].sqrt())
         row_space = (block / metric).T @ U[:, : block.shape[1] - nullity]
         basis[tied, len(free) :] = torch.linalg.qr(row_space).Q / metric[:, None]
-    return Coordinates("qr", basis @ inverse(_triangle(R @ basis)), spread, dependent)
+    return Coordinates("qr", basis @ inverse(_triangle(R @ basis)), spread, dependent, gram)
 
 
 def _metric(deviation: Tensor, penalty: Tensor) -> Tensor:
@@ -95,31 +84,6 @@ def _metric(deviation: Tensor, penalty: Tensor) -> Tensor:
         return deviation
     faintest = (penalty / deviation)[penalty > 0].min()
     return torch.where(penalty > 0, penalty, 1e-5 * faintest * deviation)
-
-
-def _driver(matrix: Tensor) -> str | None:
-    return "gesvd" if matrix.is_cuda else None  # CUDA's default is loose with small singular values
-
-
-def _tied_columns(columns: Tensor) -> tuple[Tensor, int]:
-    """Which columns, given in units of their noise, take part in a dependency; and how many exist.
-
-    A combination smaller than 1 is a dependency. A column takes part if its share in one is more
-    than noise could have put there.
-    """
-    _, sizes, directions = torch.linalg.svd(columns, driver=_driver(columns))
-    rank = int((sizes > 1).sum())
-    share = directions[rank:].norm(dim=0)
-    from_noise = (directions[:rank] / sizes[:rank, None]).norm(dim=0)
-    return share > from_noise.clamp(max=0.1 / len(share) ** 0.5), len(share) - rank
-
-
-def _input_noise(spread: Tensor, units: Units) -> Tensor:
-    """How much of each column may be rounding. A penalised column has one answer regardless."""
-    size_as_given = torch.hypot(spread, units.origin[0])
-    noise = units.lead(units.precision, 0.0) * size_as_given  # about five times one rounding's
-    steady = units.lead(units.steady, False)
-    return torch.where(steady, 4 * noise, noise.minimum(MAX_NOISE * spread)) * (units.penalty == 0)
 
 
 def _triangle(matrix: Tensor) -> Tensor:
