@@ -2,9 +2,12 @@
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from oracles import digits, exact_fit
 
 import torch_linreg as tl
 
@@ -61,3 +64,68 @@ def test_a_thousand_copies_of_a_column(rng):
     x = rng.normal(size=1500)
     result = tl.fit(np.tile(x[:, None], 1000), 2 * x)
     assert (result.rank, result.coef) == (2, pytest.approx(np.full(1000, 0.002)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("rows", "columns"), [(1500, 768), (150, 200)])
+def test_narrow_embeddings_predict_as_well_as_their_float32_copy(rng, dtype, rows, columns):
+    turn = np.linalg.qr(rng.normal(size=(columns, columns))).Q
+    X = rng.normal(size=(rows + 500, columns)) / np.arange(1, columns + 1) @ turn
+    X = torch.tensor(X + rng.normal(size=columns) * 1.2e-3 / torch.finfo(dtype).eps).to(dtype)
+    y = X.double().numpy() @ rng.normal(size=columns) + 1e-3 * rng.normal(size=len(X))
+    narrow, wide = tl.fit(X[:rows], y[:rows]), tl.fit(X[:rows].float(), y[:rows])
+    assert narrow.rank == min(rows, columns + 1)
+    assert_allclose(narrow.predict(X[rows:]), wide.predict(X[rows:]), atol=1e-8)
+
+
+@pytest.mark.parametrize(("start", "span"), [(1.7e9, 600), (51.5, 1.2e-5)], ids=["time", "place"])
+@pytest.mark.parametrize("rows", [30, 600_000])
+def test_a_column_of_a_few_float32_steps_keeps_its_effect(rng, device, start, span, rows):
+    x = np.float32(start + np.linspace(0, span, rows))
+    y = (x - np.float64(start)) / span + 0.05 * rng.normal(size=rows)
+    c = rng.uniform(0, 30, rows)
+    result = tl.fit(np.float32([x, c, 1.8 * c + 32]).T, y, device=device)
+    expected = np.linalg.lstsq(np.c_[(x - np.float64(start)) / span, c, np.ones(rows)], y)[0]
+    assert result.coef[0] * span == pytest.approx(expected[0], rel=1e-5)
+    assert result.dependent == ["x1", "x2"]
+
+
+def test_a_small_difference_of_float32_columns_keeps_its_effect(rng):
+    start = np.float32(1.7e9 + rng.uniform(0, 3e7, 2000))
+    end = np.float32(start + rng.uniform(0, 400, 2000))
+    y = (end - start) + 200 * rng.normal(size=2000)
+    slope = np.linalg.lstsq(np.c_[end - start, (start - 1.7e9) / 1e7, np.ones(2000)], y)[0][0]
+    assert tl.fit(np.c_[start, end], y).coef == pytest.approx([-slope, slope], rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("target", ["line", "curve", "noise"])
+@pytest.mark.parametrize("values", [12, 41, 20_000])
+def test_rounding_is_not_taken_for_signal(rng, dtype, target, values):
+    c = rng.integers(0, values, 20_000) * (40 / values)
+    X = np.c_[c, 1.8 * c + 32].astype(dtype)
+    y = {"line": 2.0 * X[:, 1], "curve": np.sin(c), "noise": c + rng.normal(size=len(c))}[target]
+    assert tl.fit(X, y).dependent == ["x0", "x1"]
+
+
+def test_powers_at_the_edge_of_float64_keep_their_last_direction():
+    year = np.arange(2000.0, 2025)
+    X, y = year[:, None] ** np.arange(1, 7), np.cos((year - 2012) / 1.7)
+    assert digits(tl.fit(X, y).coef, exact_fit(X, y)[0]) > 10
+
+
+FRAMES = {
+    "arrow": pa.table,
+    "record batch": pa.record_batch,
+    "polars": pl.DataFrame,
+    "pandas on arrow": lambda columns: pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype),
+    "repeated names": lambda columns: pd.DataFrame(columns).set_axis(["t", "t"], axis=1),
+}
+
+
+@pytest.mark.parametrize("frame", FRAMES.values(), ids=FRAMES)
+def test_any_frame_tells_the_precision_of_its_columns(frame):
+    c = np.arange(20.0)
+    result = tl.fit(frame({"c": c, "f": np.float32(1.8 * c + 32)}), 2 * c + np.sin(c))
+    slope = exact_fit(c, 2 * c + np.sin(c))[0][0]
+    assert result.coef == pytest.approx([slope / 2, slope / 3.6], rel=1e-5)

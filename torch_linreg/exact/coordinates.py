@@ -1,4 +1,4 @@
-"""Coordinates in which the cost is a round bowl, found by factorising the features alone."""
+"""Coordinates in which the cost is a round bowl, found by factorising the features."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .gram import gram_of
-from .rank import input_noise, noise_of, rank_of
+from .rank import find_rank, input_noise
 from .rows import Rows
 from .triangle import svd, triangle_of
 from .units import Units
@@ -58,11 +58,10 @@ def by_cholesky(gram: Tensor, units: Units) -> Coordinates | None:
 def by_qr(rows: Rows, units: Units, gram: Tensor | None) -> Coordinates:
     """Steps are confined to what the data determines, so from zero they reach the minimum norm."""
     p = len(units.penalty)
-    R = triangle_of(rows, units, gram).R
-    # Below the intercept's row, R is the factor of the exactly centred columns.
-    spread, centred = R.norm(dim=0), R[units.intercept :]
-    noise, deviation = noise_of(spread, units), centred.norm(dim=0)
-    tied, constant, nullity = rank_of(centred, noise)
+    triangle = triangle_of(rows, units, gram)
+    R, centred = triangle.R, triangle.below(units.intercept).R
+    spread, deviation = R.norm(dim=0), centred.norm(dim=0)
+    noise, tied, constant, nullity, *_ = find_rank(triangle, rows, units)
     dependent = tied | constant
     dependent[: units.intercept] = False
 

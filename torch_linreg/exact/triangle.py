@@ -19,6 +19,10 @@ class Triangle(NamedTuple):
     targets: Tensor  # (len(R), k), Qᵀt
     rest: Tensor  # (k,), the mean square of t outside Q
 
+    def below(self, intercept: bool) -> "Triangle":
+        """Without the intercept's row, it is the triangle of the exactly centred columns."""
+        return Triangle(self.R[intercept:], self.targets[intercept:], self.rest)
+
 
 def triangle_of(rows: Rows, units: Units, gram: Tensor | None) -> Triangle:
     """Of the rows and their penalty, with an error that does not grow with the rows.

@@ -96,7 +96,8 @@ def survey(rows: Rows, intercept: bool, l2: Tensor) -> Units:
     precision = rows.precision.to(rows.device)
     unrounded = whole[:d] & (largest[:d] * precision <= 2)  # whole numbers that their type holds
     precision = precision.masked_fill(unrounded, 0)
-    steady = ((most - least)[:d] <= 4 * precision * largest[:d]) & intercept
+    # Large whole numbers that differ in the last bits are times or counts, not a jittery constant.
+    steady = ((most - least)[:d] <= 4 * precision * largest[:d]) & ~whole[:d] & intercept
     return Units(intercept, shift[:d], scale, shift[d:], y_scale, precision, steady, l2)
 
 
