@@ -70,3 +70,23 @@ def assert_same_report(found, expected, tolerance):
     else:
         exact = not isinstance(expected, float)
         assert found == (expected if exact else pytest.approx(expected, tolerance))
+
+
+def refined_fit(X, y, weights=None):
+    """(b, w) and the classical errors at up to 10,000 rows, for too many rows to use fractions.
+
+    QR of the centred columns, then refinement on gradients summed pairwise in long double.
+    """
+    X, y = np.asfortranarray(X, np.longdouble), y.astype(np.longdouble)
+    v = np.ones_like(y) if weights is None else weights.astype(np.longdouble)
+    v /= v.sum()
+    mean = np.array([(v * column).sum() for column in X.T])
+    A = np.asfortranarray(np.c_[np.ones_like(y), X - mean])
+    inverse = np.linalg.inv(np.linalg.qr((A * np.sqrt(v)[:, None]).astype(float), mode="r"))
+    theta, r = np.zeros(A.shape[1], np.longdouble), y
+    for _ in range(3):
+        theta += inverse @ (inverse.T @ [(v * r * column).sum() for column in A.T])
+        r = y - sum(value * column for value, column in zip(theta, A.T, strict=True))
+    at_origin = np.vstack([np.append(1, -mean), np.eye(len(theta))[1:]])
+    reach = np.linalg.norm(at_origin @ inverse, axis=1)
+    return at_origin @ theta, reach * np.sqrt((v * r * r).sum() / min(len(y), 10_000))

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, TypeAlias
@@ -16,6 +17,9 @@ from .errors import InputError, unknown_column
 
 Array: TypeAlias = Any  # a tensor, a NumPy array, a DataFrame of numbers, or nested lists
 Floats: TypeAlias = NDArray[np.float64]
+
+# Relative spacings, by the names of types in NumPy, pandas and Polars, then in Arrow.
+NARROW = {"float32": 2.0**-23, "float16": 2.0**-10, "float": 2.0**-23, "halffloat": 2.0**-10}
 
 
 def as_tensor(data: Array, name: str) -> Tensor:
@@ -95,10 +99,11 @@ def column_precision(data: Array, X: Tensor) -> Tensor:
     """The relative spacing of the numbers in each column as the user stored them; 0 if exact."""
     spacing = torch.finfo(X.dtype).eps if X.is_floating_point() else 0.0
     # A DataFrame's narrow columns keep their rounding errors when widened to a common type.
-    kinds = getattr(data, "dtypes", []) if hasattr(data, "columns") else []
-    narrow = {"float32": 2.0**-23, "float16": 2.0**-10}
-    each = [narrow.get(str(kind).lower(), spacing) for kind in kinds] or [spacing] * X.shape[1]
-    return torch.tensor(each, dtype=torch.float64, device="cpu")
+    kinds = getattr(data, "dtypes", None) if column_names(data) else []
+    kinds = getattr(getattr(data, "schema", None), "types", []) if kinds is None else kinds
+    words = (re.findall(r"\w+", str(kind).lower()) for kind in kinds)
+    each = [max(NARROW.get(word, spacing) for word in name) for name in words]
+    return torch.tensor(each or [spacing] * X.shape[1], dtype=torch.float64, device="cpu")
 
 
 def require_finite(values: Tensor, name: str, columns: Sequence[str] | None = None) -> None:
