@@ -14,7 +14,7 @@ from .double_double import EPSILON, Wide, widen
 from .fused import quickest_pass
 from .objective import Objective, Pass, compensated_pass
 from .rows import Rows
-from .sampling import draw_sample
+from .sampling import SHORTFALL, Sample, draw_sample
 from .steps import Whitened, carrying
 from .stopping import Evidence, Stopper
 from .units import Units, survey
@@ -44,8 +44,8 @@ def minimise(rows: Rows, intercept: bool, l2: Tensor, max_steps: int) -> Solutio
 
     if not is_small(rows) and (sample := draw_sample(rows, intercept, l2)):
         run.start(sample.units, sample.coordinates)
-        run.warm_up(evaluate, sample.rows)
-        run.go(evaluate, sgd((1 - sample.momentum) ** 2, sample.momentum))
+        run.warm_up(evaluate, sample)
+        run.go(evaluate, sgd((1 - sample.momentum) ** 2, sample.momentum), sample)
         if run.converged or run.steps == max_steps:
             return run.solution()
 
@@ -58,7 +58,7 @@ def minimise(rows: Rows, intercept: bool, l2: Tensor, max_steps: int) -> Solutio
 
 
 class Descent:
-    """A model in standard units on its way down from zero."""
+    """A model in standard units on its way down."""
 
     evidence: Evidence
 
@@ -73,24 +73,16 @@ class Descent:
         self.costs: list[Tensor] = []
         self.history = History({"theta": self.model.weight})
 
-    def warm_up(self, evaluate: Pass, sample: Rows) -> None:
-        """One minibatch step, which nears the sample's own minimum for a fraction of a pass.
-
-        An outlier in the sample counts for many rows, and so shortens later steps in its direction.
-        Stopping short leaves enough error there for that to show as a stall.
-        """
+    def warm_up(self, evaluate: Pass, sample: Sample) -> None:
+        """One minibatch step, from the sample's start nearly to its own minimum."""
+        self.model.load_state_dict({"weight": sample.start})
         if self.max_steps > 1:
-            step = Whitened(self.coordinates, sgd(lr=0.999))
-            descend(
-                self.model,
-                Objective(evaluate, self.units, self.costs),
-                [sample],
-                step,
-                self.history,
-            )
+            objective = Objective(evaluate, self.units, self.costs)
+            step = Whitened(self.coordinates, sgd(lr=1 - SHORTFALL))
+            descend(self.model, objective, [sample.rows], step, self.history)
             self.steps += 1
 
-    def go(self, evaluate: Pass, step: Step) -> None:
+    def go(self, evaluate: Pass, step: Step, sample: Sample | None = None) -> None:
         """Steps on all rows, until they settle, stall or run out."""
         if self.steps == self.max_steps:
             return
@@ -98,7 +90,7 @@ class Descent:
             Objective(evaluate, self.units, self.costs),
             Whitened(self.coordinates, step),
         )
-        stopper = Stopper(self.model.weight, objective, whitened, self.tolerance)
+        stopper = Stopper(self.model.weight, objective, whitened, self.tolerance, sample)
         batches = stopper.batches(self.rows, self.max_steps - self.steps)
         descend(self.model, objective, batches, whitened, self.history)
         self.steps += stopper.steps

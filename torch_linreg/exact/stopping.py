@@ -10,6 +10,7 @@ from torch import Tensor
 from .double_double import EPSILON
 from .objective import Objective
 from .rows import Rows
+from .sampling import Sample
 from .steps import Whitened
 
 NEGLIGIBLE = 1e-14  # of the largest effect: an error this small passes even for a coefficient of 0
@@ -38,7 +39,9 @@ class Stopper:
         objective: Objective,
         step: Whitened,
         tolerance: float,
+        sample: Sample | None,  # if the factor is from one
     ) -> None:
+        self.sample = sample
         self.theta, self.objective, self.step = theta.detach(), objective, step
         self.units, self.coordinates = objective.units, step.coordinates
         self.tolerance, self.roundoff = tolerance, objective.evaluate.roundoff
@@ -62,7 +65,7 @@ class Stopper:
             yield rows
             self.steps += 1
             gradient = self.step.gradient.norm(dim=1)
-            error, settled = self._assess(rows, gradient / previous)
+            error, settled = self._assess(rows, gradient, previous)
             stalled = not (gradient < MIN_PROGRESS * previous)[~settled].any()
             status = "stalled" if stalled else "out of steps"
             self.evidence = Evidence(
@@ -77,16 +80,15 @@ class Stopper:
                 return
             previous = gradient
 
-    def _assess(self, rows: Rows, shrinkage: Tensor) -> tuple[float, Tensor]:
+    def _assess(self, rows: Rows, gradient: Tensor, previous: Tensor) -> tuple[float, Tensor]:
         """The worst relative error, and for each target whether more steps would be wasted."""
         value = self._as_reported(self.theta)
         if self.units.intercept:
             value[:, 0] += self.units.y_shift / self.units.y_scale
         value = value.abs()
         move = self._as_reported(self.step.direction).abs()
-        if self.coordinates.method == "sample" and self.steps > 2:
-            # These steps shrink the error at a steady rate, so the one just taken has done so too.
-            move = move * (1.5 * shrinkage[:, None]).nan_to_num(1.0).clamp(max=1)
+        if self.sample:
+            move = move.maximum(self.sample.error_left(gradient, previous)[:, None] * self.reach)
         residual = (2 * self.objective.costs[-1][:, None]).sqrt()
         effects = (self.theta * self.coordinates.spread).abs()
         largest = effects.amax(dim=1, keepdim=True)
