@@ -3,8 +3,9 @@
 import math
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from itertools import combinations
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,8 +55,28 @@ def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | No
             )
 
 
+def require_aligned(named: Mapping[str, Array]) -> None:
+    """Rows are paired by position. Refuse pandas indexes that would pair them otherwise."""
+    labelled = [(name, data.index) for name, data in named.items() if hasattr(data, "iloc")]
+    for (name, one), (other_name, other) in combinations(labelled, 2):
+        if len(one) != len(other) or one.equals(other):
+            continue
+        a, b = one.to_flat_index().astype(object), other.to_flat_index().astype(object)
+        shared, moved = a.isin(b), np.flatnonzero(a != b)
+        # Row numbers 0, 1, 2, … label nothing, unless the other index holds those very numbers.
+        numbered = any((index == np.arange(len(index))).all() for index in (a, b))
+        if len(moved) and (shared.all() or (shared.any() and not numbered)):
+            row = moved[0]
+            raise InputError(
+                f"The index of {name} does not match the index of {other_name}: row {row} is "
+                f"labelled {a[row]} in one and {b[row]} in the other. Put them in one order, as "
+                "with b.loc[a.index], or pass .to_numpy() to pair the rows by position."
+            )
+
+
 def as_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Tensor]:
     """X and y as tensors with the same, non-zero number of rows. A flat X is one column."""
+    require_aligned({"X": X, "y": y})
     features, target = as_tensor(X, "X").detach(), as_tensor(y, "y").detach()
     if features.ndim == 0 or target.ndim == 0:
         raise InputError("X and y need one entry per row, but one is a single value. Pass arrays.")

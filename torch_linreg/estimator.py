@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from .arrays import Array, Floats, column_precision
+from .arrays import Array, Floats, column_precision, require_aligned
 from .devices import Device
 from .fitting import MAX_STEPS, fit_rows
 from .inputs import to_rows
@@ -36,6 +36,7 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         self.device = device
 
     def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
+        require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
         features, y = validate_data(self, X, y, multi_output=True, y_numeric=True)
         if sample_weight is not None:
             sample_weight = _check_sample_weight(sample_weight, features, dtype=np.float64)

@@ -11,6 +11,7 @@ from .arrays import (
     as_tensor,
     column_names,
     column_precision,
+    require_aligned,
     require_finite,
     select_columns,
 )
@@ -28,6 +29,7 @@ def to_rows(
     X: Array, y: Array, weights: Array | None, device: Device, progress: Progress | None
 ) -> Rows:
     features, target = as_rows(X, y)
+    require_aligned({"X": X, "y": y, "weights": weights})
     _check_shapes(features, target)
     m, d = features.shape
     Y = target.reshape(m, -1)

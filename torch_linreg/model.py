@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .arrays import Array, require_count
+from .arrays import Array, require_aligned, require_count
 from .shapes import features_for, matched
 
 
@@ -54,6 +54,7 @@ def analytic_gradients(model: LinearModel, X: Array, y: Array) -> tuple[Tensor, 
     >>> analytic_gradients(LinearModel(1), torch.tensor([[2.0]]), torch.tensor([3.0]))
     (tensor([[-6.]]), tensor([-3.]))
     """
+    require_aligned({"X": X, "y": y})
     X = features_for(model.weight, X)  # (m, in)
     h, y = matched(model(X), y)  # (m, out)
     residual = h - y

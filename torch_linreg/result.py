@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from .arrays import Array, Floats, as_tensor, column_names, require_finite, select_columns, to_numpy
+from .arrays import (
+    Array,
+    Floats,
+    as_tensor,
+    column_names,
+    require_aligned,
+    require_finite,
+    select_columns,
+    to_numpy,
+)
 from .errors import InputError, listed
 from .exact.descent import Solution
 from .exact.rows import Rows
@@ -131,6 +140,7 @@ class Fit:
         uncertainty = self.statistics.uncertainty
         if uncertainty is None:
             raise InputError(f"There are no intervals: {self.statistics.obstacle}. Use predict.")
+        require_aligned({"X": X, "weights": weights})
         features = np.concatenate(list(self._blocks(X)))
         own = None if weights is None else to_numpy(as_tensor(weights, "weights").double()).ravel()
         if own is not None and (len(own) not in (1, len(features)) or not (own > 0).all()):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .arrays import Array, as_tensor
+from .arrays import Array, as_tensor, require_aligned
 from .errors import InputError
 
 
@@ -22,6 +22,8 @@ def features_for(weight: Tensor, X: Array) -> Tensor:
 
 def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
     """Both in one shape. Left to broadcasting, (m, 1) − (m,) would be an m × m matrix."""
+    if not isinstance(y, Tensor):
+        require_aligned({"the prediction": prediction, "y": y})
     h, target = as_tensor(prediction, "prediction"), as_tensor(y, "y")
     if h.shape != target.shape:
         if {h.shape, target.shape} != {(h.numel(),), (h.numel(), 1)}:

@@ -5,7 +5,7 @@ import io
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from typing import IO, Any, TypeAlias, cast
 import pyarrow as pa
 from pyarrow import parquet
 
+from ..arrays import require_aligned
 from ..errors import InputError
 from .delimited import open_delimited
 from .layout import Body, empty_table, name_columns
@@ -164,6 +165,8 @@ def _parquet_blocks(open_bytes: Opener, names: list[str]) -> Iterator[pa.Table]:
 
 
 def _from_frame(frame: Any) -> pa.Table:
+    if isinstance(frame, Mapping):
+        require_aligned({repr(name): column for name, column in frame.items()})
     try:
         if not hasattr(frame, "iloc") or frame.ndim != 2:
             return pa.table(frame)
