@@ -135,3 +135,35 @@ def test_a_file_that_changes_between_passes(table, tmp_path, little_memory):
     little_memory()
     with pytest.raises(tl.InputError, match=r"0\.parquet changed between passes"):
         tl.fit_table(folder, "y", progress=lambda *_: table[:5].to_parquet(folder / "0.parquet"))
+
+
+class Encoder:
+    def __init__(self, mode, last=4.0):
+        self.mode, self.last = mode, last
+
+    def __iter__(self):
+        with self.mode():
+            for x in torch.tensor([[1.0, 2.0], [3.0, self.last]]):
+                yield 2 * x, 6 * x + 1, x
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("outside", [torch.enable_grad, torch.no_grad])
+def test_a_source_that_yields_inside_a_mode(mode, outside):
+    with outside():
+        before = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        result = tl.fit(Encoder(mode))
+        assert (*result.coef, result.intercept, result.r2) == pytest.approx((3, 1, 1))
+        with pytest.raises(tl.InputError, match="NaN"):
+            tl.fit(Encoder(mode, last=np.nan))
+        assert (torch.is_grad_enabled(), torch.is_inference_mode_enabled()) == before
+
+
+@pytest.mark.parametrize("types", ["u2 u2", "u4 u4", "u8 u8", "u2 i8", "f4 u8"])
+def test_unsigned_batches(rng, types):
+    X, y, v = rng.integers(0, 60_000, (2, 9, 2)), rng.integers(0, 99, (2, 9)), np.arange(9) % 3
+    batches = [(X[i].astype(kind), y[i].astype(kind), v) for i, kind in enumerate(types.split())]
+    result = tl.fit(batches)
+    expected = exact_fit(np.vstack(X), y.ravel(), weights=np.tile(v, 2))
+    assert digits(result.coef, expected[0]) > 14
+    assert result.predict(batches[1][0]) == pytest.approx(X[1] @ expected[0] + expected[1])

@@ -38,7 +38,7 @@ class Scan:
             )
         like = replace(
             a,
-            X=a.X.to(torch.promote_types(a.X.dtype, b.X.dtype)),
+            X=a.X if a.X.dtype == b.X.dtype else a.X.double(),
             precision=a.precision.maximum(b.precision),
             weight_unit=max(a.weight_unit, b.weight_unit),
         )
@@ -160,7 +160,10 @@ def _parts(batches: Iterable[Any]) -> Iterator[Rows]:
             )
         X, y, weights = batch[0], batch[1], batch[2] if len(batch) == 3 else None
         if (len(X) or len(y)) and (weights is None or as_tensor(weights, "weights").any()):
-            yield to_rows(X, y, weights, X.device if getattr(X, "is_cuda", False) else "cpu", None)
+            # A generator that yields inside no_grad or inference_mode leaves that mode on for us.
+            with autograd_on():
+                home = X.device if getattr(X, "is_cuda", False) else "cpu"
+                yield to_rows(X, y, weights, home, None)
 
 
 def _checksum(part: Rows) -> int:
