@@ -125,3 +125,28 @@ def test_a_new_process_finds_the_kernel_in_the_cache(problem):
     log = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert "data loaded" in log
     assert "data saved" not in log
+
+
+def in_a_new_process(script, **environment):
+    setup = "import numpy as np, torch_linreg as tl\nX = np.random.rand(220_000, 40)\n"
+    setup += "def slope(_=None): return tl.fit(X, 2 * X[:, 0]).coef[0]\n"
+    line = [sys.executable, "-c", setup + script]
+    return float(subprocess.check_output(line, env=os.environ | environment, timeout=60))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_fit_in_a_forked_pool_after_one_in_the_parent():
+    script = """
+import multiprocessing
+slope()
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(sum(pool.map_async(slope, range(2)).get(40)))
+"""
+    assert in_a_new_process(script, OMP_NUM_THREADS="2") == pytest.approx(4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
+def test_a_cache_that_cannot_be_written(tmp_path):
+    script = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))\n"
+    found = in_a_new_process(script + "print(slope())", NUMBA_CACHE_DIR=str(tmp_path))
+    assert found == pytest.approx(2)

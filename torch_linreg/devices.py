@@ -1,5 +1,6 @@
 """Where and in what mode torch computes."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -9,6 +10,10 @@ import torch
 from .errors import DeviceError
 
 Device: TypeAlias = str | torch.device
+
+# OpenMP's threads do not survive a fork, and a child that asks for them waits for ever.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def choose_device(request: Device, home: torch.device, worth_a_gpu: bool) -> torch.device:

@@ -4,12 +4,15 @@ They release the GIL and start no threads of their own, so they are safe under t
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -24,15 +27,22 @@ ROWS = 128  # summed in float64 before their sum joins the compensated total
 COLUMN_ROWS = 512  # the same down a column, where vector lanes split the sum
 
 
+class OptionalCache(FunctionCache):  # type: ignore[misc]
+    """The cache only saves time, so a full disk or a damaged file must not stop a fit."""
+
+    def _guard_against_spurious_io_errors(self) -> AbstractContextManager[None]:
+        return suppress(OSError, EOFError, UnpicklingError)
+
+
 def compiled(reorder_sums: bool) -> Callable[[Function], Function]:
     """Reordering lets sums use vector instructions. NaN and infinity still propagate."""
     flags = {"reassoc", "contract"} if reorder_sums else False
 
     def decorate(function: Function) -> Function:
-        try:
-            return cast(Function, numba.njit(function, nogil=True, fastmath=flags, cache=True))
-        except RuntimeError:  # there is no folder that the cache can be written to
-            return cast(Function, numba.njit(function, nogil=True, fastmath=flags))
+        kernel = numba.njit(function, nogil=True, fastmath=flags)
+        with suppress(RuntimeError):  # there is no folder that the cache can be written to
+            kernel._cache = OptionalCache(function)
+        return cast(Function, kernel)
 
     return decorate
 
