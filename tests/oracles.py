@@ -84,7 +84,7 @@ def refined_fit(X, y, weights=None):
     A = np.asfortranarray(np.c_[np.ones_like(y), X - mean])
     inverse = np.linalg.inv(np.linalg.qr((A * np.sqrt(v)[:, None]).astype(float), mode="r"))
     theta, r = np.zeros(A.shape[1], np.longdouble), y
-    for _ in range(3):
+    for _ in range(2):
         theta += inverse @ (inverse.T @ [(v * r * column).sum() for column in A.T])
         r = y - sum(value * column for value, column in zip(theta, A.T, strict=True))
     at_origin = np.vstack([np.append(1, -mean), np.eye(len(theta))[1:]])

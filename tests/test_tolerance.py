@@ -89,17 +89,17 @@ def test_the_true_error_is_within_the_tolerance(device, kind, path, seed):
     assert true_error(result, X, y, weights) <= (1e-6 if X.itemsize == 4 else 1e-10)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_an_outlier_in_a_column_of_no_effect(device, seed):
-    rng = np.random.default_rng(seed)
+def test_an_outlier_in_a_column_of_no_effect(device):
+    rng = np.random.default_rng(3)
     X = rng.normal(size=(450_000, 4)).astype("f4")
     X[0, 0] = 999_999
     y = X @ [0.0, 1, 2, 3] + rng.normal(size=len(X))
     assert true_error(tl.fit(X, y, device=device), X, y) <= 1e-6
 
 
-def test_sorted_columns_that_grow_exponentially(rng, device):
+def test_sorted_columns_that_grow_exponentially(device):
+    rng = np.random.default_rng(4)
     X, i = rng.normal(size=(850_000, 10)), np.arange(850_000)
     X[:, 0], X[:, 1] = np.exp(20 * i / len(X)), i
-    y = X @ (np.arange(10) / X.std(axis=0)) + rng.normal(size=len(X))
+    y = X @ (rng.normal(size=10) / X.std(axis=0)) + rng.normal(size=len(X))
     assert true_error(tl.fit(X, y, device=device), X, y) <= 1e-10

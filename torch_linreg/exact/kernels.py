@@ -3,8 +3,9 @@
 They release the GIL and start no threads of their own, so they are safe under threads and forks.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
@@ -30,8 +31,13 @@ COLUMN_ROWS = 512  # the same down a column, where vector lanes split the sum
 class OptionalCache(FunctionCache):  # type: ignore[misc]
     """The cache only saves time, so a full disk or a damaged file must not stop a fit."""
 
-    def _guard_against_spurious_io_errors(self) -> AbstractContextManager[None]:
-        return suppress(OSError, EOFError, UnpicklingError)
+    @contextmanager
+    def _guard_against_spurious_io_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, UnpicklingError):
+            with suppress(OSError):  # it may list a file that was never written
+                os.remove(self._cache_file._index_path)
 
 
 def compiled(reorder_sums: bool) -> Callable[[Function], Function]:
