@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .errors import DivergenceError as DivergenceError
     from .errors import InputError as InputError
     from .errors import LinregError as LinregError
+    from .errors import OutOfMemoryError as OutOfMemoryError
     from .estimator import LinearRegressor as LinearRegressor
     from .fitting import fit as fit
     from .gradcheck.checking import assert_gradients as assert_gradients
@@ -35,6 +36,7 @@ _MODULES = {
     "DivergenceError": "errors",
     "InputError": "errors",
     "LinregError": "errors",
+    "OutOfMemoryError": "errors",
     "LinearRegressor": "estimator",
     "fit": "fitting",
     "assert_gradients": "gradcheck.checking",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .devices import evaluating
-from .errors import DivergenceError, InputError, LinregError
+from .errors import DivergenceError, InputError, LinregError, plain_memory_errors
 from .history import History
 from .model import LinearModel
 from .model import cost as half_mse
@@ -74,8 +74,9 @@ class DivergenceWatch:
             raise InputError("The data is empty on every rank. Pass at least one row.")
         self.bowl = _bowl(model, X, cost, self.rows, ranks)
         try:
-            self.start_cost = self.cost_of_all_rows()
-        except (torch.OutOfMemoryError, LinregError):
+            with plain_memory_errors("a smaller batch_size or model"):
+                self.start_cost = self.cost_of_all_rows()
+        except LinregError:
             raise
         except (RuntimeError, TypeError) as error:
             raise InputError(

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .history import History
+
+NO_MEMORY = "OutOfMemory|out of memory|allocate memory|not enough memory|bad_alloc|ALLOC_FAILED"
 
 
 class LinregError(Exception):
@@ -24,6 +28,10 @@ class DeviceError(LinregError, RuntimeError):
     """The requested device is unknown or absent."""
 
 
+class OutOfMemoryError(LinregError, MemoryError):
+    """The host or a GPU had too little memory for the work."""
+
+
 class ConvergenceError(LinregError, RuntimeError):
     """`fit` stopped without evidence that it had reached the minimum."""
 
@@ -37,6 +45,24 @@ class DivergenceError(LinregError, RuntimeError):
         super().__init__(message)
         self.history = history
         self.stable_rate = stable_rate
+
+
+@contextmanager
+def plain_memory_errors(less: str = "fewer rows or columns") -> Iterator[None]:
+    """torch reports a failed allocation as a RuntimeError, in its allocator's words."""
+    try:
+        yield
+    except LinregError:
+        raise
+    except (MemoryError, RuntimeError) as error:
+        words = f"{type(error).__name__} {error}"
+        if not isinstance(error, MemoryError) and not re.search(NO_MEMORY, words):
+            raise
+        raise OutOfMemoryError(
+            f"The GPU ran out of memory. Use {less}, or the device cpu."
+            if re.search("CUDA|CUBLAS|CUSOLVER|GPU", words)
+            else f"Ran out of memory. Use {less}, or a machine with more."
+        ) from error
 
 
 def unknown_column(name: str, columns: Sequence[str], source: str = "The data") -> InputError:

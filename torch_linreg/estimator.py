@@ -7,6 +7,7 @@ import numpy as np
 
 from .arrays import Array, Floats, column_precision, require_aligned
 from .devices import Device
+from .errors import plain_memory_errors
 from .fitting import MAX_STEPS, fit_rows
 from .inputs import to_rows
 
@@ -35,6 +36,7 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         self.l2 = l2
         self.device = device
 
+    @plain_memory_errors()
     def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
         require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
         features, y = validate_data(self, X, y, multi_output=True, y_numeric=True)

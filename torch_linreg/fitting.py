@@ -9,7 +9,7 @@ from .arrays import (
 )
 from .batches import Progress
 from .devices import Device, autograd_on
-from .errors import ConvergenceError, InputError
+from .errors import ConvergenceError, InputError, plain_memory_errors
 from .exact.descent import SMALL, minimise
 from .exact.rows import Rows
 from .inputs import to_penalty, to_rows
@@ -46,7 +46,7 @@ def fit(
     (array([2.]), 1.0, True)
     """
     ranks = Ranks(group)
-    with ranks.failing_together():
+    with ranks.failing_together(), plain_memory_errors():
         if y is None and weights is not None:
             raise InputError("With batches, put the weights in each batch: (X, y, weights).")
         if y is None or group is not None:

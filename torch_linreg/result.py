@@ -18,7 +18,7 @@ from .arrays import (
     select_columns,
     to_numpy,
 )
-from .errors import InputError, listed
+from .errors import InputError, listed, plain_memory_errors
 from .exact.descent import Solution
 from .exact.rows import Rows
 from .exact.units import LONG_INTEGERS
@@ -118,6 +118,7 @@ class Fit:
             )
         return notes
 
+    @plain_memory_errors()
     def inference(self, level: float = 0.95, robust: Robust = None) -> Inference:
         """Standard errors, t and p values, confidence intervals and the F test."""
         estimate = self.line.coef
@@ -128,11 +129,13 @@ class Fit:
         arrays = {field.name: getattr(table, field.name) for field in fields(table)[1:]}
         return replace(table, **{name: self._shaped(array) for name, array in arrays.items()})
 
+    @plain_memory_errors()
     def predict(self, X: Array) -> Floats:
         """If the fit and X both have named columns, they are matched by name."""
         blocks = [self.line.predict(block) for block in self._blocks(X)]
         return self._by_row(np.concatenate(blocks))
 
+    @plain_memory_errors()
     def prediction_interval(
         self, X: Array, level: float = 0.95, weights: Array | None = None
     ) -> tuple[Floats, Floats]:

@@ -13,7 +13,7 @@ from .arrays import Array, as_rows, column_names, require_count, require_finite
 from .batches import Epochs, Pair, Progress, while_finite
 from .devices import Device, autograd_on, choose_device
 from .divergence import Cost, DivergenceWatch
-from .errors import InputError
+from .errors import InputError, plain_memory_errors
 from .files import PathLike
 from .history import History
 from .lockstep import Objective, shared_objective, shared_step, start_alike
@@ -54,7 +54,7 @@ def train(
     (2.0, 1.0)
     """
     ranks = Ranks(group)
-    with ranks.failing_together():
+    with ranks.failing_together(), plain_memory_errors("a smaller batch_size or model"):
         _check_settings(model, lr, epochs, batch_size, momentum, seed)
         if checkpoint is not None and group is not None:
             raise InputError(

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from ..errors import LinregError
+from ..errors import LinregError, plain_memory_errors
 from .app import app
 from .console import say
 
@@ -22,10 +22,8 @@ def main() -> None:
 
 def _run() -> None:
     try:
-        app(prog_name="torch-linreg")
+        with plain_memory_errors():
+            app(prog_name="torch-linreg")
     except LinregError as error:
         say(f"Error: {error}")
-        sys.exit(1)
-    except MemoryError:
-        say("Error: out of memory. Use fewer rows or columns, or a machine with more.")
         sys.exit(1)

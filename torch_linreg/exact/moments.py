@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, plain_memory_errors
 from .coordinates import inverse
 from .descent import Solution, is_small
 from .double_double import matmul, widen
@@ -30,6 +30,7 @@ class Moments:
         self.P = solution.coordinates.P
 
     @cached_property
+    @plain_memory_errors()
     def squares(self) -> tuple[Tensor, Tensor]:
         """The weighted mean squares of the residual and of the target about its mean, each (k,)."""
         residual, total, mean = self.P.new_zeros(3, len(self.units.y_shift))
@@ -42,6 +43,7 @@ class Moments:
         return residual, total - mean.square() * self.units.intercept
 
     @cached_property
+    @plain_memory_errors()
     def gram(self) -> Tensor:
         known = self.solution.coordinates.gram
         if known is not None:
@@ -50,6 +52,7 @@ class Moments:
         return self.rows.ranks.sum(gram_matrix(chunks, self.units)) / self.rows.total_weight
 
     @cached_property
+    @plain_memory_errors()
     def polish(self) -> Tensor:
         """The matrix C, close to the identity, for which the columns of Z P C are orthonormal."""
         if not is_small(self.rows) and self.solution.coordinates.condition < GRAM_LIMIT:

@@ -9,7 +9,7 @@ import numpy as np
 from ..arrays import Floats
 from ..batches import Progress
 from ..devices import Device
-from ..errors import InputError
+from ..errors import InputError, plain_memory_errors
 from ..files import PathLike, require_writable
 from ..fitting import MAX_STEPS, fit_rows
 from ..inputs import to_rows
@@ -69,6 +69,7 @@ class TableFit:
         return self.summary()._repr_html_()
 
 
+@plain_memory_errors()
 def fit_table(
     data: Data,
     target: str,

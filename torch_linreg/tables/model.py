@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays import Floats
-from ..errors import InputError, listed
+from ..errors import InputError, listed, plain_memory_errors
 from ..prediction import Line, Uncertainty, require_level
 from .columns import Columns, read_columns
 from .features import Categorical, Feature, Numeric, encode, read_labels
@@ -41,6 +41,7 @@ class TableModel:
         terms = [term for feature in self.features for term in feature.terms]
         return dict(zip(terms, self.line.coef[0].tolist(), strict=True))
 
+    @plain_memory_errors()
     def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
         """Predict each row of a path or DataFrame. `reading` takes the fields of ReadOptions."""
         options = ReadOptions(**reading)

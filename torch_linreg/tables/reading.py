@@ -16,7 +16,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from ..arrays import require_aligned
-from ..errors import InputError
+from ..errors import InputError, plain_memory_errors
 from .delimited import open_delimited
 from .layout import Body, empty_table, name_columns
 from .table import Batch, ReadOptions, Table
@@ -115,7 +115,8 @@ def _unzipped(open_bytes: Opener) -> IO[bytes]:
 @contextmanager
 def _reading(source: str) -> Iterator[None]:
     try:
-        yield
+        with plain_memory_errors():
+            yield
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         if cause := getattr(error, "strerror", None):
             raise InputError(f"Cannot read {source}: {cause}. Check the path.") from None
@@ -173,6 +174,8 @@ def _from_frame(frame: Any) -> pa.Table:
         # Column by column, because pandas allows duplicate names and columns of mixed types.
         columns = [_from_series(column) for _, column in frame.items()]
         return pa.table(columns, names=[str(name) for name in frame.columns])
+    except MemoryError:
+        raise
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise InputError(
             f"Cannot read this {type(frame).__name__} as a table ({error}). Pass a path, a "
