@@ -119,3 +119,32 @@ def test_the_summary_keeps_names_as_text():
     assert all(part in str(result) for part in ("12.94574", "1.126", "0.956610", r"<b>\x1b[31m"))
     assert "&lt;b&gt;" in result._repr_html_()
     assert "<b>" not in result._repr_html_()
+
+
+@pytest.mark.parametrize("rows", [1000, 600_000])
+@pytest.mark.parametrize("form", ["arrays", "batches", "table", "penalised"])
+def test_a_pickle_has_the_statistics_and_no_rows(rng, rows, form):
+    X, y, v = rng.normal(size=(rows, 3)), rng.normal(size=rows), rng.uniform(size=rows)
+    result = {
+        "arrays": lambda: tl.fit(X, y, weights=v),
+        "batches": lambda: tl.fit([(X[:9], y[:9]), (X[9:], y[9:])]),
+        "table": lambda: tl.fit_table({"x": X[:, 0], "y": y}, "y"),
+        "penalised": lambda: tl.fit(X, y, l2=1),
+    }[form]()
+    stored = pickle.dumps(result)
+    assert len(stored) < 25_000
+    assert not any(values[:1].tobytes() in stored for values in (X[0], y))
+    copy = pickle.loads(pickle.dumps(pickle.loads(stored)))
+    assert str(copy) == str(result)
+    copy, result = (getattr(found, "fit", found) for found in (copy, result))
+    assert str(copy.summary(robust="HC3")) == str(result.summary(robust="HC3"))
+
+
+def test_what_a_pickle_could_not_take_along_is_an_error(rng, monkeypatch):
+    monkeypatch.setattr("torch_linreg.inference.QUICK_ROBUST", 0)
+    result = tl.fit(*tl.load_houses())
+    expected = result.inference(robust="HC1").stderr
+    copy = pickle.loads(pickle.dumps(result))
+    assert_allclose(copy.inference(robust="HC1").stderr, expected)
+    with pytest.raises(tl.InputError, match="before pickling"):
+        copy.inference(robust="HC3")

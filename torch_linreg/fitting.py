@@ -81,5 +81,5 @@ def fit_rows(
     # Statistics read the rows again later. Small ones are copied, so the user may reuse the arrays.
     result = Fit(solution, replace(rows.copy() if rows.X.numel() <= SMALL else rows, progress=None))
     if rows.ranks.size > 1:  # all ranks must take part in a pass, and only one may read these later
-        _ = result.r2, result.statistics.moments.polish, result.statistics.moments.gram
+        result.statistics.read_rows()
     return result

@@ -1,9 +1,10 @@
 """The statistics of a fit. One that has no meaning is NaN, and `notes` says why."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from .prediction import Uncertainty, t_quantile
 Robust: TypeAlias = Literal["HC1", "HC3"] | None
 
 EXACT_FIT = 1e-13  # a residual this small beside the target's spread is rounding
+QUICK_ROBUST = 1e10  # rows × columns² × targets: a second or two
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,24 @@ class Statistics:
         self.mean_weight = rows.total_weight / rows.count * rows.weight_unit
         self.y_scale = to_numpy(self.units.y_scale)
         self.scale = to_numpy(self.units.lead(self.units.scale, 1.0))
+        work = self.count * len(self.scale) ** 2 * len(self.y_scale)
+        self._robust_is_quick = rows.ranks.size == 1 and work <= QUICK_ROBUST
+        self._robust_errors: dict[Robust, tuple[Floats, Floats]] = {}
+
+    def read_rows(self) -> None:
+        """Take now all that the classical statistics will need from the rows."""
+        _ = self.moments.squares
+        if not self.penalised:
+            _ = self.moments.gram, self.moments.polish
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The rows are left behind, so they are read first, if they are still there to read."""
+        with suppress(InputError):
+            self.read_rows()
+            if self._robust_is_quick and not self.obstacle:
+                self._robust("HC1")
+                self._robust("HC3")
+        return vars(self)
 
     @property
     def obstacle(self) -> str | None:
@@ -166,6 +186,11 @@ class Statistics:
         )
 
     def _robust(self, kind: Robust) -> tuple[Floats, Floats]:
+        if kind not in self._robust_errors:
+            self._robust_errors[kind] = self._by_sandwich(kind)
+        return self._robust_errors[kind]
+
+    def _by_sandwich(self, kind: Robust) -> tuple[Floats, Floats]:
         """Standard errors that allow unequal variances, and Wald's statistic for the slopes."""
         sandwich, root = self.moments.sandwich(kind == "HC3"), self.moments.reported_root
         meat = sandwich.meat * (self.count / self._freedom if kind == "HC1" else 1)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,8 +27,20 @@ class Sandwich:
 
 class Moments:
     def __init__(self, solution: Solution, rows: Rows) -> None:
-        self.solution, self.units, self.rows = solution, solution.units, rows
-        self.P = solution.coordinates.P
+        self.solution, self.units, self.P = solution, solution.units, solution.coordinates.P
+        self._rows: Rows | None = rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_rows": None}
+
+    @property
+    def rows(self) -> Rows:
+        if self._rows is None:
+            raise InputError(
+                "This statistic needs the rows, which a pickled or copied result does not hold. "
+                "Read it once before pickling, or fit again."
+            )
+        return self._rows
 
     @cached_property
     @plain_memory_errors()
