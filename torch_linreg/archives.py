@@ -33,7 +33,9 @@ def write_archive(
         stream.write(safetensors.torch.save(copies, metadata))
 
 
-def read_archive(path: PathLike, kind: str, version: int) -> tuple[Any, dict[str, Tensor]]:
+def read_archive(path: PathLike, kind: str, version: int) -> tuple[int, Any, dict[str, Tensor]]:
+    """The file's own version, which is at most `version`; its description; and its tensors."""
+
     def damaged(cause: object) -> InputError:
         return InputError(
             f"{path} is damaged or is not a torch_linreg {kind} ({cause}). Check the path, copy "
@@ -58,7 +60,7 @@ def read_archive(path: PathLike, kind: str, version: int) -> tuple[Any, dict[str
         )
     if metadata.get("sha256") != checksum(metadata.get("description", ""), tensors):
         raise damaged("its checksum does not match")
-    return json.loads(metadata["description"]), tensors
+    return int(found), json.loads(metadata["description"]), tensors
 
 
 def checksum(text: str, tensors: Mapping[str, Tensor]) -> str:

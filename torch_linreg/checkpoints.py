@@ -54,7 +54,7 @@ class Checkpoint:
         """Load the file if it exists; otherwise write it, to learn now whether that can be done."""
         if not Path(self.path).expanduser().exists():
             return self.save()
-        description, tensors = read_archive(self.path, "checkpoint", FORMAT_VERSION)
+        _, description, tensors = read_archive(self.path, "checkpoint", FORMAT_VERSION)
         if changed := [k for k, v in self.identity.items() if description["identity"].get(k) != v]:
             raise InputError(
                 f"{self.path} is the checkpoint of a run with other {', '.join(changed)}. Repeat "

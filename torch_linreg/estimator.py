@@ -1,5 +1,6 @@
 """`fit` as a scikit-learn estimator."""
 
+import warnings
 from dataclasses import replace
 from typing import Self
 
@@ -47,8 +48,18 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         result = fit_rows(rows, self.fit_intercept, self.l2, MAX_STEPS, allow_unconverged=False)
         self.coef_, self.intercept_ = result.coef, result.intercept
         self.rank_, self.n_iter_ = result.rank - bool(self.fit_intercept), result.steps
+        self._centre, self._dependencies = result.line.centre, result.statistics.dependencies
         return self
 
     def predict(self, X: Array) -> Floats:
+        """Always a number, as scikit-learn requires, and so a warning where `Fit` gives NaN."""
         check_is_fitted(self)
-        return np.asarray(validate_data(self, X, reset=False) @ self.coef_.T + self.intercept_)
+        X = validate_data(self, X, reset=False)
+        tied = len(self._dependencies.columns)
+        if broken := tied and self._dependencies.withheld(X - self._centre).sum():
+            warnings.warn(
+                f"Rows that break a dependency among the fitted columns: {broken:,}. The data does "
+                "not determine their predictions. Drop the redundant columns, or give a small l2.",
+                stacklevel=2,
+            )
+        return np.asarray(X @ self.coef_.T + self.intercept_)

@@ -15,7 +15,7 @@ from .errors import InputError
 from .exact.descent import Solution
 from .exact.moments import Moments
 from .exact.rows import Rows
-from .prediction import Uncertainty, t_quantile
+from .prediction import Dependencies, Uncertainty, t_quantile
 
 Robust: TypeAlias = Literal["HC1", "HC3"] | None
 
@@ -136,28 +136,40 @@ class Statistics:
     def uncertainty(self) -> Uncertainty | None:
         if self.obstacle:
             return None
-        units, gram, root = self.units, self.moments.gram, self.moments.root
-        spread = gram.diagonal().sqrt()
-        rounding = units.lead(units.precision + 1e-15, 0.0) * torch.hypot(spread, units.origin[0])
-        slack = np.where(self.dependent, to_numpy(1e-6 * spread + 100 * rounding), np.inf)
-        no_intercept = (int(not units.intercept), 0)
+        root = to_numpy(self.moments.root) / self.scale[:, None] / self.count**0.5
         return Uncertainty(
-            root=np.pad(to_numpy(root) / self.scale[:, None], (no_intercept, (0, 0)))
-            / self.count**0.5,
-            back=np.pad(to_numpy(root.T @ gram) * self.scale, ((0, 0), no_intercept))
-            * self.count**0.5,
-            slack=np.pad(slack * self.scale, no_intercept, constant_values=np.inf),
+            root=np.pad(root, ((int(not self.units.intercept), 0), (0, 0))),
             row_sd=self.row_sd,
             mean_weight=self.mean_weight,
             degrees_of_freedom=self.degrees_of_freedom,
         )
 
     @cached_property
+    def dependencies(self) -> Dependencies:
+        """A penalty chooses among dependent columns, so those it reaches are not here."""
+        units, coordinates = self.units, self.moments.solution.coordinates
+        chosen = bool(units.penalty[coordinates.dependent].any())
+        at = np.flatnonzero(self.dependent & (not chosen))
+        forth, back = map(to_numpy, coordinates.ties)
+        spread, offset = to_numpy(coordinates.spread)[at], to_numpy(units.origin[0].abs())[at]
+        rounding = to_numpy(units.lead(units.precision + 1e-15, 0.0))[at] * np.hypot(spread, offset)
+        # New rows may have been through float32, or been printed with six digits.
+        slack = np.where(forth[at].any(axis=1), 1e-5 * spread, 1e-7 * offset) + 100 * rounding
+        return Dependencies(
+            columns=at - units.intercept,
+            forth=forth[at] / self.scale[at, None],
+            back=back[:, at] * self.scale[at],
+            slack=slack * self.scale[at],
+            drift=(1e-9 * spread + 100 * rounding) * self.scale[at],
+            few_rows=self.count < len(self.scale),
+        )
+
+    @cached_property
     def undetermined(self) -> NDArray[np.bool_]:
         """The dependent columns, and the intercept too if their dependency involves a constant."""
         terms = self.dependent.copy()
-        if self.units.intercept and terms.any() and self.uncertainty:
-            terms[0] = np.isnan(self.uncertainty.leverage(-to_numpy(self.units.shift)[None])[0])
+        if self.units.intercept:
+            terms[0] = self.dependencies.broken(-to_numpy(self.units.shift)[None])[0]
         return terms
 
     @cached_property

@@ -29,33 +29,49 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Uncertainty:
-    """For z = (1, x − centre), the variance of h(x) is ‖z·root‖² times that of a typical row.
+class Dependencies:
+    """What held among the dependent columns in every fitted row.
 
-    With dependent columns that holds only for rows that obey the same dependencies. Those are the
-    rows for which (z·root)·back returns z, to within `slack`.
+    For those columns of x − centre and u = x·forth, u·back returns x to within slack + drift·‖u‖.
+    Where it does not, another equally good set of coefficients would predict something else.
     """
 
+    columns: NDArray[np.int64]  # (t,)
+    forth: Floats  # (t, their rank)
+    back: Floats  # (their rank, t)
+    slack: Floats  # (t,)
+    drift: Floats  # (t,)
+    few_rows: bool  # fewer rows than coefficients, so that nearly every new row breaks them
+
+    def breaches(self, centred: Floats) -> NDArray[np.bool_]:
+        """(n, t): in which of the columns each row breaks a dependency."""
+        x = centred[:, self.columns]
+        u = x @ self.forth
+        allowed = self.slack + np.outer(np.linalg.norm(u, axis=1), self.drift)
+        return np.asarray(np.abs(u @ self.back - x) > allowed)
+
+    def broken(self, centred: Floats) -> NDArray[np.bool_]:
+        return np.asarray(self.breaches(centred).any(axis=1))
+
+    def withheld(self, centred: Floats) -> NDArray[np.bool_]:
+        """The rows that get no prediction. With few rows, minimum norm is the model."""
+        return np.zeros(len(centred), dtype=bool) if self.few_rows else self.broken(centred)
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """For z = (1, x − centre), the variance of h(x) is ‖z·root‖² times that of a typical row."""
+
     root: Floats  # (1 + d, rank)
-    back: Floats  # (rank, 1 + d)
-    slack: Floats  # (1 + d,), infinite for the columns that are in no dependency
     row_sd: Floats  # (k,), the residual standard deviation of a row of mean weight
     mean_weight: float
     degrees_of_freedom: int
 
-    def leverage(self, centred: Floats) -> Floats:
-        """‖z·root‖² for each row; NaN where the data does not determine the prediction."""
-        Z = np.insert(centred, 0, 1.0, axis=1)
-        U, tied = Z @ self.root, np.isfinite(self.slack)
-        leverage: Floats = np.square(U).sum(axis=1)
-        allowed = np.outer(1 + np.sqrt(leverage), self.slack[tied])
-        leverage[(np.abs(U @ self.back[:, tied] - Z[:, tied]) > allowed).any(axis=1)] = np.nan
-        return leverage
-
     def half_width(self, centred: Floats, level: float, weights: Floats | None) -> Floats:
         """Half the width of the interval that holds a new row's target, (n, k)."""
         own = 1.0 if weights is None else self.mean_weight / np.where(weights > 0, weights, np.nan)
-        spread = np.outer(np.sqrt(own + self.leverage(centred)), self.row_sd)
+        leverage = np.square(self.root[0] + centred @ self.root[1:]).sum(axis=1)
+        spread = np.outer(np.sqrt(own + leverage), self.row_sd)
         return t_quantile(level, self.degrees_of_freedom) * spread
 
 

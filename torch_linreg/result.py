@@ -105,6 +105,12 @@ class Fit:
                 f"{listed(self.dependent)}. The data cannot separate their effects, "
                 "so they get the smallest coefficients that fit, and no statistics."
             )
+        if len(statistics.dependencies.columns):
+            notes[-1] += (
+                " With fewer rows than coefficients, new predictions rest on that choice."
+                if statistics.dependencies.few_rows
+                else " A new row that breaks their dependency gets no prediction."
+            )
         if statistics.obstacle:
             notes.append(f"No standard errors, tests or intervals: {statistics.obstacle}.")
         if np.isnan(statistics.unexplained).any():
@@ -131,8 +137,14 @@ class Fit:
 
     @plain_memory_errors()
     def predict(self, X: Array) -> Floats:
-        """If the fit and X both have named columns, they are matched by name."""
-        blocks = [self.line.predict(block) for block in self._blocks(X)]
+        """NaN for a row that breaks a dependency among the columns, since any value would fit.
+
+        If the fit and X both have named columns, they are matched by name.
+        """
+        blocks = []
+        for block in self._blocks(X):
+            blocks.append(self.line.predict(block))
+            blocks[-1][self.statistics.dependencies.withheld(self.line.centred(block))] = np.nan
         return self._by_row(np.concatenate(blocks))
 
     @plain_memory_errors()
@@ -148,8 +160,9 @@ class Fit:
         own = None if weights is None else to_numpy(as_tensor(weights, "weights").double()).ravel()
         if own is not None and (len(own) not in (1, len(features)) or not (own > 0).all()):
             raise InputError(f"weights must be {len(features)} positive numbers, one per new row.")
-        middle = self.line.predict(features)
-        margin = uncertainty.half_width(self.line.centred(features), level, own)
+        middle, centred = self.line.predict(features), self.line.centred(features)
+        margin = uncertainty.half_width(centred, level, own)
+        margin[self.statistics.dependencies.broken(centred)] = np.nan
         return self._by_row(middle - margin), self._by_row(middle + margin)
 
     def summary(self, level: float = 0.95, robust: Robust = None) -> Summary:

@@ -21,7 +21,8 @@ class Coordinates:
     P: Tensor  # (p, rank), with Pᵀ H P = I for the Hessian H; a Newton step is P Pᵀ gradient
     spread: Tensor  # (p,), the root of H's diagonal
     dependent: Tensor  # (p,), true for the columns whose coefficients the data does not determine
-    gram: Tensor | None = None  # H without the penalty, if all rows went into it
+    gram: Tensor | None  # H without the penalty, if all rows went into it
+    ties: tuple[Tensor, Tensor]  # (p, n) and (n, p): to the dependent columns' row space, and back
 
     @cached_property
     def reach(self) -> Tensor:
@@ -50,7 +51,8 @@ def by_cholesky(gram: Tensor, units: Units) -> Coordinates | None:
     if failed:
         return None
     P = inverse(R)
-    found = Coordinates("cholesky", P[:, ~zero] if zero.any() else P, spread, zero, gram)
+    P = P[:, ~zero] if zero.any() else P
+    found = Coordinates("cholesky", P, spread, zero, gram, (P[:, :0], P[:, :0].T))
     above_noise = (input_noise(spread, units) * found.reach).norm() < 1
     return found if above_noise and found.condition < CHOLESKY_LIMIT else None
 
@@ -68,13 +70,16 @@ def by_qr(rows: Rows, units: Units, gram: Tensor | None) -> Coordinates:
     free = (~dependent).nonzero()[:, 0]
     basis = R.new_zeros(p, len(free) + int(tied.sum()) - nullity)
     basis[free, torch.arange(len(free), device=R.device)] = 1
+    back = torch.zeros_like(basis[:, len(free) :].T)
     if nullity:
         block = centred[:, tied]
         U = svd(block / noise[tied])[0]
         metric = _metric(deviation[tied], units.penalty[tied].sqrt())
         row_space = (block / metric).T @ U[:, : block.shape[1] - nullity]
-        basis[tied, len(free) :] = torch.linalg.qr(row_space).Q / metric[:, None]
-    return Coordinates("qr", basis @ inverse(_triangle(R @ basis)), spread, dependent, gram)
+        Q = torch.linalg.qr(row_space).Q
+        basis[tied, len(free) :], back[:, tied] = Q / metric[:, None], Q.T * metric
+    P = basis @ inverse(_triangle(R @ basis))
+    return Coordinates("qr", P, spread, dependent, gram, (basis[:, len(free) :], back))
 
 
 def _metric(deviation: Tensor, penalty: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from ..errors import InputError, plain_memory_errors
 from ..files import PathLike, require_writable
 from ..fitting import MAX_STEPS, fit_rows
 from ..inputs import to_rows
-from ..prediction import Line
 from ..result import Fit
 from ..streams import to_stream
 from ..summary import Summary
@@ -32,12 +31,17 @@ class Holdout:
     rows: int
     rmse: float
     baseline_rmse: float  # of predicting the training rows' mean
+    unpredicted: int  # further held-out rows, which break a dependency and so have no prediction
 
     def __str__(self) -> str:
-        return (
+        scored = (
             f"On {self.rows:,} held-out rows the root mean squared error is {self.rmse:.6g}, "
             f"against {self.baseline_rmse:.6g} for predicting the mean."
         )
+        rest = (
+            f"Held-out rows that break a dependency, and so are not scored: {self.unpredicted:,}."
+        )
+        return " ".join([scored] * bool(self.rows) + [rest] * bool(self.unpredicted))
 
 
 @dataclass(frozen=True, repr=False)
@@ -123,6 +127,7 @@ def fit_design(
         features=design.features,
         intercept=fit.intercept,
         line=fit.line,
+        dependencies=statistics.dependencies,
         uncertainty=statistics.uncertainty,
         obstacle=statistics.obstacle,
         weights=selection.weights,
@@ -133,7 +138,7 @@ def fit_design(
         rows_used=tally.used,
         rows_dropped=tally.dropped,
         missing=dict(tally.missing),
-        holdout=holdout_error(design, fit.line),
+        holdout=holdout_error(design, model),
         notices=design.notices + design.row_notices() + _power_notices(design, fit),
         path=design.path,
     )
@@ -147,16 +152,18 @@ class _Batches:
         return (block if self.design.selection.weights else block[:2] for block in self.design)
 
 
-def holdout_error(design: Design, line: Line) -> Holdout | None:
+def holdout_error(design: Design, model: TableModel) -> Holdout | None:
     if not design.tally.held_out:
         return None
-    mean, squares, total = design.tally.target_sum / design.tally.weight, np.zeros(2), 0.0
-    for X, y, weights in design.blocks(held_out=True):
-        squares += weights @ (line.predict(X)[:, 0] - y) ** 2, weights @ (mean - y) ** 2
-        total += weights.sum()
-    sums = np.sum(design.ranks.gather(np.append(squares, total)), axis=0)
-    rmse, baseline = np.sqrt(sums[:2] / sums[2]).tolist()
-    return Holdout(design.tally.held_out, rmse, baseline)
+    mean, sums = design.tally.target_sum / design.tally.weight, np.zeros(4)
+    for block in design.blocks(held_out=True):
+        predicted = ~model.dependencies.withheld(model.line.centred(block.X))
+        X, y, weights = (values[predicted] for values in block)
+        errors = model.line.predict(X)[:, 0] - y
+        sums += np.array([weights @ errors**2, weights @ (mean - y) ** 2, weights.sum(), len(y)])
+    sums = np.sum(design.ranks.gather(sums), axis=0)
+    rmse, baseline = np.sqrt(sums[:2] / (sums[2] or np.nan)).tolist()
+    return Holdout(int(sums[3]), rmse, baseline, design.tally.held_out - int(sums[3]))
 
 
 def _power_notices(design: Design, fit: Fit) -> list[str]:

@@ -53,6 +53,6 @@ def run_literally(design: Design, exact: TableFit, **settings: Any) -> LiteralRu
     trained = replace(exact.model, intercept=intercept, line=line)
     if not converged:
         trained = replace(trained, uncertainty=None, obstacle="the fit has not converged")
-    result = replace(exact, model=trained, holdout=holdout_error(design, line))
+    result = replace(exact, model=trained, holdout=holdout_error(design, trained))
     r2 = float(1 - 2 * history.final_cost / spread**2) if spread else np.nan
     return LiteralRun(result, history, converged, r2)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..arrays import Floats
 from ..errors import InputError, listed, plain_memory_errors
-from ..prediction import Line, Uncertainty, require_level
+from ..prediction import Dependencies, Line, Uncertainty, require_level
 from .columns import Columns, read_columns
 from .features import Categorical, Feature, Numeric, encode, read_labels
 from .folders import open_table
@@ -32,6 +32,7 @@ class TableModel:
     features: list[Feature]
     intercept: float
     line: Line
+    dependencies: Dependencies = field(repr=False)
     uncertainty: Uncertainty | None = field(repr=False)
     obstacle: str | None  # why there is no uncertainty
     weights: str | None  # the name of the weight column
@@ -84,7 +85,8 @@ class Predictor:
             if isinstance(feature, Numeric):
                 columns.require_unit(self.names[feature.name], feature.unit)
         self.unseen: dict[str, dict[str, None]] = {}
-        self.empty = self.unbounded = 0
+        self.empty = self.unbounded = self.broken = 0
+        self.breached: set[int] = set()  # the terms in which rows broke a dependency
 
     def __iter__(self) -> Iterator[tuple[Batch, Floats]]:
         size = max(2**22 // len(self.model.line.centre), 256)
@@ -105,13 +107,20 @@ class Predictor:
         X = np.zeros((len(cells), len(model.line.centre)), order="F")
         encode(model.features, numbers, labels, X)
         X[~np.isfinite(X).all(axis=1)] = np.nan
-        prediction = model.line.predict(X)
+        prediction, centred = model.line.predict(X), model.line.centred(X)
         self.empty += int(np.isnan(prediction).sum())
+        breaches = model.dependencies.breaches(centred)
+        broken = breaches.any(axis=1)
+        self.broken += int(broken.sum())
+        self.breached.update(model.dependencies.columns[breaches.any(axis=0)].tolist())
+        if not model.dependencies.few_rows:
+            prediction[broken] = np.nan
         if self.interval is None or model.uncertainty is None:
             return prediction
         weights = numbers[self.weights] if self.weights else None
-        margin = model.uncertainty.half_width(X - model.line.centre, self.interval, weights)
+        margin = model.uncertainty.half_width(centred, self.interval, weights)
         self.unbounded += int((np.isnan(margin) & ~np.isnan(prediction)).sum())
+        margin[broken] = np.nan
         return np.hstack([prediction, prediction - margin, prediction + margin])
 
     @property
@@ -123,11 +132,21 @@ class Predictor:
         ]
         if self.empty:
             notices.append(f"Rows with a missing number, and so no prediction: {self.empty:,}.")
-        if self.unbounded:
-            notices.append(
-                f"Rows with no interval: {self.unbounded:,}. They have no positive weight, or "
-                "break a dependency that held between columns in the fit."
+        if self.broken:
+            owners = [feature.name for feature in self.model.features for _ in feature.terms]
+            names = dict.fromkeys(repr(owners[term]) for term in sorted(self.breached))
+            outcome = (
+                "rest on the smallest coefficients that fit"
+                if self.model.dependencies.few_rows
+                else "get no prediction, as any value would fit"
             )
+            notices.append(
+                f"Rows that break a dependency which held in the fit, and so {outcome}: "
+                f"{self.broken:,}, in {listed(list(names), 5)}. Fit again with --drop for a "
+                "constant or redundant column, or with a small --l2."
+            )
+        if self.unbounded:
+            notices.append(f"Rows with no positive weight, and so no interval: {self.unbounded:,}.")
         if self.interval and self.model.weights and not self.weights:
             notices.append(
                 f"Without {self.model.weights!r}, intervals are for rows of mean weight."

@@ -3,26 +3,29 @@
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..archives import read_archive, write_archive
 from ..files import PathLike
-from ..prediction import Line, Uncertainty
+from ..prediction import Dependencies, Line, Uncertainty
 from .features import Categorical, Feature, Numeric
 from .model import TableModel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+DEPENDENCIES = ("columns", "forth", "back", "slack", "drift")
 
 
 def save(model: TableModel, path: PathLike) -> None:
-    arrays, scalars = asdict(model.line), None
+    arrays, scalars = asdict(model.line) | asdict(model.dependencies), None
     if model.uncertainty:
         scalars = asdict(model.uncertainty)
-        arrays |= {name: scalars.pop(name) for name in ("root", "back", "slack", "row_sd")}
+        arrays |= {name: scalars.pop(name) for name in ("root", "row_sd")}
     description = {
         "target": model.target,
         "features": [asdict(feature) for feature in model.features],
         "intercept": model.intercept,
+        "few_rows": arrays.pop("few_rows"),
         "uncertainty": scalars,
         "obstacle": model.obstacle,
         "weights": model.weights,
@@ -33,13 +36,39 @@ def save(model: TableModel, path: PathLike) -> None:
 
 def load(path: PathLike) -> TableModel:
     """Load a model that `save` or `torch-linreg fit --out` wrote, on any device."""
-    description, tensors = read_archive(path, "model", FORMAT_VERSION)
+    version, description, tensors = read_archive(path, "model", FORMAT_VERSION)
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
+    if version == 1:
+        _migrate_from_1(description, arrays)
     line = Line(arrays.pop("centre"), arrays.pop("level"), arrays.pop("coef"))
+    dependencies = Dependencies(
+        **{name: arrays.pop(name) for name in DEPENDENCIES}, few_rows=description.pop("few_rows")
+    )
     features: list[Feature] = [
         Categorical(**fields) if "levels" in fields else Numeric(**fields)
         for fields in description.pop("features")
     ]
     scalars = description.pop("uncertainty")
     uncertainty = Uncertainty(**arrays, **scalars) if scalars else None
-    return TableModel(features=features, line=line, uncertainty=uncertainty, **description)
+    return TableModel(
+        features=features,
+        line=line,
+        dependencies=dependencies,
+        uncertainty=uncertainty,
+        **description,
+    )
+
+
+def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """Format 1 kept dependencies only beside its uncertainty, over (1, x), as a finite slack."""
+    none, scalars = np.empty((0, 0)), description["uncertainty"]
+    root, back, slack = (
+        arrays.get("root", none),
+        arrays.get("back", none),
+        arrays.get("slack", np.empty(0)),
+    )
+    tied = np.flatnonzero(np.isfinite(slack))
+    arrays |= {"columns": tied - 1, "forth": root[tied], "back": back[:, tied]}
+    arrays |= {"slack": slack[tied], "drift": slack[tied]}
+    rows = scalars["degrees_of_freedom"] + root.shape[1] if scalars else 0
+    description["few_rows"] = rows < len(arrays["centre"]) + bool(root[:1].any())

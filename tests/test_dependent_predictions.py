@@ -1,0 +1,75 @@
+"""Where the fitted rows leave a prediction open, none is made up."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from oracles import conditioned
+
+import torch_linreg as tl
+
+TRAINING = pd.DataFrame(
+    {"c": [0, 5, 10, 15, 20, 30.0], "k": list("ababba"), "y": [1, 12, 20, 33, 41, 62.0]}
+).assign(f=lambda table: 1.8 * table.c + 32)
+NEW = pd.DataFrame({"c": [12.1, 12.1, 1e6], "k": "a", "f": [53.78, 60, 1_800_032]})
+LINE = np.linalg.lstsq(np.c_[np.ones(6), TRAINING.c, TRAINING.k == "b"], TRAINING.y)[0]
+EXPECTED = LINE[0] + LINE[1] * np.array([12.1, np.nan, 1e6])
+
+
+@pytest.mark.parametrize("origin", ["fresh", "saved", "format 1", "format 1, saved again"])
+def test_a_table_model(tmp_path, origin):
+    old = Path(__file__).parent / "data" / "format-1-dependent.safetensors"
+    model = tl.load(old) if "format 1" in origin else tl.fit_table(TRAINING, "y").model
+    if "saved" in origin:
+        model.save(tmp_path / "m")
+        model = tl.load(tmp_path / "m")
+    found = model.predict(NEW)
+    assert_allclose(found.prediction, EXPECTED)
+    assert "no prediction, as any value would fit: 1, in 'c', 'f'" in found.notices[0]
+    assert np.isnan(model.predict(NEW, interval=0.9).lower).tolist() == [False, True, False]
+
+
+def test_arrays_and_the_estimator():
+    X, new = (table.assign(k=table.k == "b")[["c", "k", "f"]] * 1.0 for table in (TRAINING, NEW))
+    result, estimator = tl.fit(X, TRAINING.y), tl.LinearRegressor().fit(X, TRAINING.y)
+    assert_allclose(result.predict(new), EXPECTED)
+    assert_allclose(result.predict(new.astype("f4")), EXPECTED, rtol=1e-6)
+    assert "gets no prediction" in result.notes[0]
+    with pytest.warns(UserWarning, match="break a dependency among the fitted columns: 1"):
+        assert_allclose(estimator.predict(new)[::2], EXPECTED[::2])
+    assert np.isfinite(tl.fit(X, TRAINING.y, l2=1e-3).predict(new)).all()
+
+
+def test_a_town_in_another_region_and_a_constant_that_changes():
+    table = {"town": list("aabbcc"), "region": list("nnnnss"), "year": [2024] * 6, "y": range(6)}
+    new = {"town": list("aac"), "region": list("nss"), "year": [2024, 2024, 2025]}
+    assert_allclose(tl.fit_table(table, "y").predict(new).prediction, [0.5, np.nan, np.nan])
+
+
+def test_no_fitted_row_is_refused_however_ill_conditioned(rng):
+    X = conditioned(rng, 300, 6, 1e10) + 1
+    X = np.c_[X, X[:, 0] + X[:, 1], np.arange(300) == 0, np.arange(300) != 0]
+    result = tl.fit(X, rng.normal(size=300))
+    assert result.rank == 8
+    assert np.isfinite(result.predict(X)).all()
+
+
+def test_with_fewer_rows_than_coefficients_the_minimum_norm_is_the_model(rng):
+    X, y = rng.normal(size=(8, 20)), rng.normal(size=5)
+    Z = (X - X[:5].mean(axis=0)) / X[:5].std(axis=0)
+    expected = y.mean() + Z @ np.linalg.pinv(Z[:5], rcond=1e-9) @ y
+    assert_allclose(tl.fit(X[:5], y).predict(X), expected)
+    found = tl.fit_table(pd.DataFrame(X[:5]).assign(y=y), "y").predict(pd.DataFrame(X))
+    assert_allclose(found.prediction, expected)
+    assert "smallest coefficients that fit: 3" in found.notices[0]
+
+
+def test_a_holdout_scores_only_the_rows_that_have_a_prediction():
+    x = np.arange(40.0)
+    table = pd.DataFrame(np.eye(40)[:, :20]).assign(x=x, y=2 * x + 100 * (x < 20) * x)
+    holdout = tl.fit_table(table, "y", holdout=0.25).holdout
+    assert holdout.rows + holdout.unpredicted == 10
+    assert 0 < holdout.unpredicted < 10
+    assert holdout.rmse < 1e-9
