@@ -136,6 +136,31 @@ def test_degree():
     assert result.predict({"x": [20], "flag": [0]}).prediction == pytest.approx([7221])
 
 
+@pytest.mark.parametrize(("start", "step", "degree"), [(2000, 1, 6), (2000, 1, 12), (-1.7e9, 7, 3)])
+@pytest.mark.parametrize("options", [{}, {"missing": "fill"}, {"intercept": False}])
+def test_powers_of_a_column_far_from_zero(rng, tmp_path, start, step, degree, options):
+    u = np.tile(np.arange(25), 2)
+    table = pd.DataFrame({"x": start + step * u, "k": ["a"] * 25 + ["b"] * 25})
+    curve = np.cos(u[:25] / 1.7) + 0.01 * rng.normal(size=25)
+    table["y"] = np.r_[curve, curve + 1]
+    tl.fit_table(table, "y", degree=degree, **options).save(tmp_path / "m")
+    expected = np.polynomial.Chebyshev.fit(u[:25], curve, degree)
+    new = {"x": [start + step * 3.5, start + step * 25, None], "k": ["a"] * 3}
+    filled = curve.mean() if "missing" in options else np.nan
+    found = tl.load(tmp_path / "m").predict(new).prediction
+    assert_allclose(found, [expected(3.5), expected(25), filled], atol=1e-9)
+
+
+def test_terms_say_where_their_powers_are_centred():
+    table = {"year": range(2000, 2025), "y": [(i - 12) ** 6 for i in range(25)]}
+    assert tl.fit_table(table, "y", degree=3).fit.names == ["year", "year^2", "year^3"]
+    assert tl.fit_table(table, "y", degree=6).model.coefficients["(year-2012)^6"] == pytest.approx(
+        1
+    )
+    with pytest.raises(tl.InputError, match=r"powers of 'year'.*--no-intercept"):
+        tl.fit_table(table, "y", degree=10, intercept=False)
+
+
 def test_degree_keeps_filip_at_its_ceiling(reference):
     result = tl.fit_table(reference("nist/Filip.csv"), "y", degree=10)
     assert (

@@ -51,17 +51,20 @@ class Numeric:
     degree: int
     fill: list[float] | None  # for each power, the mean that stands in for a missing value
     indicator: bool  # whether a last term marks the missing values
+    centre: float = 0.0  # subtracted before the second and higher powers are taken
 
     @property
     def terms(self) -> list[str]:
-        powers = [f"{self.name}^{power}" for power in range(2, self.degree + 1)]
+        shift = f"{-self.centre:+}".removesuffix(".0")
+        base = f"({self.name}{shift})" if self.centre else self.name
+        powers = [f"{base}^{power}" for power in range(2, self.degree + 1)]
         return [self.name, *powers] + [f"{self.name}={MISSING}"] * self.indicator
 
     def encode(self, values: Floats, out: Floats) -> None:
         out[:, 0] = values
         with np.errstate(over="ignore"):
             for power in range(2, self.degree + 1):
-                out[:, power - 1] = values**power
+                out[:, power - 1] = (values - self.centre) ** power
         if self.fill is not None:
             missing = np.isnan(values)
             out[missing, : self.degree] = self.fill

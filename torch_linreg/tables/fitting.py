@@ -1,7 +1,7 @@
 """`fit_table`: from a path or a DataFrame to a model, by the target's name."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -121,6 +121,8 @@ def fit_design(
     penalty = l2 and l2 * design.variance()
     fit = fit_rows(rows, design.recipe.intercept, penalty, max_steps, allow_unconverged)
 
+    _require_distinct_powers(design, fit)
+
     statistics = fit.statistics
     model = TableModel(
         target=selection.target,
@@ -139,7 +141,7 @@ def fit_design(
         rows_dropped=tally.dropped,
         missing=dict(tally.missing),
         holdout=holdout_error(design, model),
-        notices=design.notices + design.row_notices() + _power_notices(design, fit),
+        notices=design.notices + design.row_notices(),
         path=design.path,
     )
 
@@ -147,9 +149,11 @@ def fit_design(
 @dataclass(frozen=True)
 class _Batches:
     design: Design
+    terms: slice | list[int] = field(default_factory=lambda: slice(None))
 
     def __iter__(self) -> Iterator[tuple[Floats, ...]]:
-        return (block if self.design.selection.weights else block[:2] for block in self.design)
+        for X, y, weights in self.design:
+            yield (X[:, self.terms], y, weights)[: 3 if self.design.selection.weights else 2]
 
 
 def holdout_error(design: Design, model: TableModel) -> Holdout | None:
@@ -166,11 +170,19 @@ def holdout_error(design: Design, model: TableModel) -> Holdout | None:
     return Holdout(int(sums[3]), rmse, baseline, design.tally.held_out - int(sums[3]))
 
 
-def _power_notices(design: Design, fit: Fit) -> list[str]:
-    powered = (f for f in design.features if isinstance(f, Numeric) and f.degree > 1)
-    return [
-        f"The powers of {feature.name!r} cannot all be told apart, so the curve has a lower degree "
-        "in effect. Subtract a typical value from the column, or lower --degree."
-        for feature in powered
-        if feature.terms[feature.degree - 1] in fit.dependent
-    ]
+def _require_distinct_powers(design: Design, fit: Fit) -> None:
+    """With more values than powers, only rounding can make a column's own powers dependent."""
+    intercept = design.recipe.intercept
+    for feature in design.features:
+        if not isinstance(feature, Numeric) or feature.degree == 1:
+            continue
+        powers = feature.terms[: feature.degree]
+        if len(design.tally.values[feature.name]) > feature.degree and powers[-1] in fit.dependent:
+            alone = _Batches(design, list(map(design.terms.index, powers)))
+            rows = to_stream(alone, design.ranks, fit.device, None, verify=False)
+            if fit_rows(rows, intercept, 0.0, 1, allow_unconverged=True).dependent:
+                raise InputError(
+                    f"float64 cannot tell the powers of {feature.name!r} apart up to "
+                    f"{feature.degree}. Lower --degree, or "
+                    + ("look for extreme values." if intercept else "leave out --no-intercept.")
+                )

@@ -13,6 +13,7 @@ from ..arrays import Floats
 from ..errors import InputError, listed
 from .dates import read_dates
 from .features import MISSING, Categorical, Feature, Numeric, level_key, level_order
+from .powers import centre_for, with_means
 from .selection import Selection, Split, refuse_too_wide
 from .table import shown, tidy
 
@@ -32,8 +33,8 @@ class Tally:
     target_sum: float = 0.0  # Σ v y
     missing: Counter[str] = field(default_factory=Counter)  # among the dropped rows
     filled: Counter[str] = field(default_factory=Counter)  # among the training rows
-    powers: dict[str, Floats] = field(default_factory=dict)  # Σ v xⁿ, for n from 0
-    values: dict[str, set[float]] = field(default_factory=dict)  # up to three distinct ones
+    sums: dict[str, Floats] = field(default_factory=dict)  # Σ v and Σ v x
+    values: dict[str, set[float]] = field(default_factory=dict)  # the ends, and one per power
     spellings: dict[str, dict[str, tuple[int, float]]] = field(default_factory=dict)  # rows, weight
 
     def add(self, split: Split, selection: Selection) -> None:
@@ -51,10 +52,12 @@ class Tally:
                 values, weights = column[known], sample.weights[known]
                 self.filled[name] += len(column) - len(values)
                 with np.errstate(over="ignore", invalid="ignore"):
-                    sums = np.array([weights @ values**n for n in range(recipe.degree + 1)])
-                self.powers[name] = self.powers.get(name, 0) + sums
-                if len(self.values.setdefault(name, set())) < 3:
-                    self.values[name] |= set(np.unique(values)[:3].tolist())
+                    sums = np.array([weights.sum(), weights @ values])
+                self.sums[name] = self.sums.get(name, 0) + sums
+                distinct = self.values.setdefault(name, set())
+                if len(distinct) <= recipe.degree:
+                    distinct.update(np.unique(values)[: recipe.degree + 1].tolist())
+                distinct.update([float(values.min()), float(values.max())] if len(values) else [])
         for name, (spellings, indices) in sample.labels.items():
             seen = self.spellings.setdefault(name, {})
             if len(seen) <= MAX_SPELLINGS:
@@ -75,8 +78,8 @@ class Tally:
             filled=self.filled + other.filled,
         )
         for tally in (self, other):
-            for name, sums in tally.powers.items():
-                merged.powers[name] = merged.powers.get(name, 0) + sums
+            for name, sums in tally.sums.items():
+                merged.sums[name] = merged.sums.get(name, 0) + sums
                 merged.values[name] = merged.values.get(name, set()) | tally.values[name]
             for name, spellings in tally.spellings.items():
                 merged.spellings.setdefault(name, {})
@@ -96,14 +99,23 @@ def learn(selection: Selection, splits: Iterable[Split]) -> tuple[list[Feature],
     tally = reduce(Tally.merge, selection.columns.ranks.gather(tally))
     _require_rows(tally, selection)
 
-    features: list[Feature] = []
-    for name in selection.features:
-        if name in selection.text:
-            reference = recipe.intercept or any(isinstance(f, Categorical) for f in features)
-            feature: Feature | None = _categorical(name, tally, selection, reference)
-        else:
-            feature = _numeric(name, tally, selection)
-        features += [feature] if feature else []
+    found: dict[str, Feature] = {}
+    for name in selection.text:
+        if levels := _categorical(
+            name, tally, selection, reference=recipe.intercept or bool(found)
+        ):
+            found[name] = levels
+    has_constant = recipe.intercept or bool(found)
+    numeric = (
+        _numeric(n, tally, selection, has_constant)
+        for n in selection.features
+        if n not in selection.text
+    )
+    numbers = {feature.name: feature for feature in numeric if feature}
+    if recipe.missing == "fill" and recipe.degree > 1:
+        numbers = with_means(list(numbers.values()), splits, selection.columns.ranks)
+    found |= numbers
+    features = [found[name] for name in selection.features if name in found]
 
     terms = [term for feature in features for term in feature.terms]
     widest = sorted(features, key=lambda feature: -len(feature.terms))[:3]
@@ -141,16 +153,23 @@ def _require_rows(tally: Tally, selection: Selection) -> None:
         )
 
 
-def _numeric(name: str, tally: Tally, selection: Selection) -> Numeric | None:
+def _numeric(name: str, tally: Tally, selection: Selection, has_constant: bool) -> Numeric | None:
+    """Only beside a constant term do powers about any centre give the same curves."""
     (kind, style), found = selection.styles[name], selection.columns.profiles[name]
-    # The powers of a column with two values, such as a flag, would only repeat it.
-    degree = selection.recipe.degree if len(tally.values.get(name, ())) > 2 else 1
-    sums, notices = tally.powers.get(name, np.ones(1))[: degree + 1], selection.columns.notices
-    if not (np.abs(sums) < 1e300).all():
-        raise InputError(f"Powers of {name!r} overflow. Lower --degree, or use larger units.")
+    sums, notices = tally.sums.get(name, np.ones(2)), selection.columns.notices
     if not sums[0]:
         notices.append(f"Left out {name!r}: it has no values in the rows used.")
         return None
+    mean, values = float(sums[1] / sums[0]), tally.values.get(name, {0.0})
+    # The powers of a column with two values, such as a flag, would only repeat it.
+    degree, least, most = (
+        selection.recipe.degree if len(values) > 2 else 1,
+        min(values),
+        max(values),
+    )
+    if not (abs(mean) < 1e300 and max(-least, most) < 1e300 ** (1 / degree)):
+        raise InputError(f"Powers of {name!r} overflow. Lower --degree, or use larger units.")
+    centre = centre_for(least, most, mean, degree) if has_constant else 0.0
     if kind == "date":
         text = min(found.first.values()).text
         days = read_dates(pa.array([text.strip()]), style or "day-first")[0]
@@ -158,8 +177,8 @@ def _numeric(name: str, tally: Tally, selection: Selection) -> Numeric | None:
         notices.append(f"{name!r} holds dates{reading}, and counts as days since 1970-01-01.")
     elif style is None and not all(value.is_integer() for value in map(float, found.numbers)):
         style = "point"  # stored numbers, which any program writes that way
-    fill = (sums[1:] / sums[0]).tolist() if selection.recipe.missing == "fill" else None
-    return Numeric(name, kind, style, found.unit, degree, fill, indicator=tally.filled[name] > 0)
+    fill = [mean] if selection.recipe.missing == "fill" else None
+    return Numeric(name, kind, style, found.unit, degree, fill, tally.filled[name] > 0, centre)
 
 
 def _categorical(
