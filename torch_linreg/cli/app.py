@@ -22,6 +22,10 @@ Missing = Annotated[
     Literal["drop", "fill"] | None,
     option("Drop rows with a missing number, or fill in the mean.", MODEL),
 ]
+Spellings = Annotated[
+    Literal["keep", "merge"] | None,
+    option("Whether AA and Aa, or 01 and 1, are two levels or one.", MODEL),
+]
 
 
 @app.command()
@@ -31,6 +35,7 @@ def fit(
     features: Features = None,
     drop: Drop = None,
     categorical: Categorical = None,
+    spellings: Spellings = None,
     degree: Annotated[int, option("Add powers of each number up to this.", MODEL, "N")] = 1,
     intercept: Annotated[bool, option("Whether there is a constant term.", MODEL)] = True,
     l2: Annotated[float, option("Ridge penalty on standardised columns.", MODEL, "X")] = 0.0,
@@ -82,6 +87,7 @@ def fit(
         categorical=categorical or (),
         weights=weights,
         missing=missing,
+        spellings=spellings,
         degree=degree,
         intercept=intercept,
         holdout=holdout,
@@ -127,6 +133,7 @@ def gradcheck(
         ),
     ] = None,
     target: Annotated[str | None, option("The table's column to predict.", metavar="COL")] = None,
+    spellings: Spellings = None,
     as_json: shared.Json = False,
     sheet: shared.Sheet = None,
     encoding: shared.Encoding = None,
@@ -141,7 +148,7 @@ def gradcheck(
     from .gradcheck import run_gradcheck
 
     reading = ReadOptions(sheet, encoding, delimiter, decimal, dates, skip_rows, skip_footer)
-    raise typer.Exit(0 if run_gradcheck(case, target, reading, as_json) else 1)
+    raise typer.Exit(0 if run_gradcheck(case, target, reading, as_json, spellings=spellings) else 1)
 
 
 @app.command()
@@ -154,6 +161,7 @@ def explore(
     features: Features = None,
     drop: Drop = None,
     categorical: Categorical = None,
+    spellings: Spellings = None,
     missing: Missing = None,
     sheet: shared.Sheet = None,
     encoding: shared.Encoding = None,
@@ -169,7 +177,7 @@ def explore(
 
     reading = ReadOptions(sheet, encoding, delimiter, decimal, dates, skip_rows, skip_footer)
     columns = {"features": features or (), "drop": drop or (), "categorical": categorical or ()}
-    run_explore(data, target, reading, out, missing=missing, **columns)
+    run_explore(data, target, reading, out, missing=missing, spellings=spellings, **columns)
 
 
 @app.command()

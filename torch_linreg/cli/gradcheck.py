@@ -27,13 +27,13 @@ CONTRACT = "(fn, inputs), (fn, inputs, analytic) or (module, cost, (X, y))"
 
 
 def run_gradcheck(
-    case: str | None, target: str | None, reading: ReadOptions, as_json: bool
+    case: str | None, target: str | None, reading: ReadOptions, as_json: bool, **recipe: Any
 ) -> bool:
     gradients: dict[str, dict[str, float]] = {}
     if case and target is None and re.search(r".:\w[\w.]*$", case):
         report = _check_own_case(case.removeprefix("./").replace(".py:", ":").replace("/", "."))
     else:
-        report, gradients = _check_linear_model(case, target, reading)
+        report, gradients = _check_linear_model(case, target, reading, **recipe)
     if as_json:
         findings = [asdict(finding) for finding in report.findings]
         verdict = {"ok": report.ok, "status": report.status, "findings": findings}
@@ -47,9 +47,9 @@ def run_gradcheck(
 
 
 def _check_linear_model(
-    data: str | None, target: str | None, reading: ReadOptions
+    data: str | None, target: str | None, reading: ReadOptions, **recipe: Any
 ) -> tuple[Report, dict[str, dict[str, float]]]:
-    design = design_of(data, target, reading)
+    design = design_of(data, target, reading, **recipe)
     block = next(block for block in design.blocks() if len(block.y))
     X, y = torch.tensor(block.X[:MAX_ROWS]), torch.tensor(block.y[:MAX_ROWS])
     model = LinearModel(X.shape[1]).double()

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import cached_property, reduce
-from typing import Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +17,7 @@ from .profile import (
     DATE_KINDS,
     NUMBER_KINDS,
     Cell,
+    Kind,
     Profile,
     is_numeric,
     is_temporal,
@@ -26,8 +26,6 @@ from .profile import (
 )
 from .store import Store
 from .table import FILE_ROWS, Batch, ReadOptions, Table, shown
-
-Kind: TypeAlias = Literal["number", "date", "text", "empty"]
 
 STYLES = {"number": ("point", "comma"), "date": ("day-first", "month-first")}
 OPEN_KINDS = {"number": ("point?", "comma?"), "date": ("date?",)}
@@ -63,17 +61,20 @@ class Columns:
         found, kept = {}, {}
         for name, column in zip(batch.cells.column_names, batch.cells.columns, strict=True):
             found[name], numbers = profile(column, batch.start)
-            kept[name] = column if numbers is None or name in self.verbatim else numbers
+            as_written = name in self.verbatim or found[name].declared is not None
+            kept[name] = column if numbers is None or as_written else numbers
+            found[name].counts["as numbers"] = is_numeric(kept[name]) and not as_written
         return Batch(batch.start, pa.table(kept)), found
 
     def kind(self, name: str) -> Kind:
         found = self.profiles[name]
-        numbers, dates = found.count(NUMBER_KINDS), found.count(DATE_KINDS)
-        # One word such as "unknown" in most rows does not make varied numbers into levels.
-        placeholder = len(found.words) <= 2 and len(found.numbers) >= 10
-        if found.declared_levels or (found.counts["word"] > numbers + dates and not placeholder):
-            return "text"
-        return "date" if dates > numbers else "number" if numbers else "empty"
+        return found.kind if found.declared is None else "text"
+
+    @property
+    def respelled(self) -> list[str]:
+        """Text columns of which a part was kept as numbers, where 3.10 has become 3.1."""
+        profiles = self.profiles.items()
+        return [n for n, found in profiles if found.counts["as numbers"] and self.kind(n) == "text"]
 
     def style(
         self, name: str, kind: str, advice: str = CATEGORICAL_ADVICE, usual: str | None = None

@@ -16,7 +16,7 @@ from .columns import Columns
 from .features import Numeric, encode
 from .folders import open_table
 from .learning import learn
-from .reading import Data
+from .reading import Data, rereadable
 from .selection import Recipe, Selection, find_all, refuse_too_wide
 from .store import spilling
 from .table import ReadOptions
@@ -37,12 +37,16 @@ class Design:
         self, data: Data, recipe: Recipe, options: ReadOptions, ranks: Ranks = ALONE
     ) -> None:
         self.ranks = ranks
+        self.path = data if isinstance(data, str | os.PathLike) else None
+        data = rereadable(data)
         table = open_table(data, options, ranks, keep_text=bool(recipe.categorical))
         table.find(recipe.target)
-        self.path = data if isinstance(data, str | os.PathLike) else None
         if not recipe.features and not recipe.drop:  # known without looking at a single cell
             refuse_too_wide(len(table.columns) - 1, table.source, "Choose some with --features")
         columns = Columns(table, options, find_all(table, recipe.categorical), ranks)
+        if columns.respelled:
+            table = open_table(data, options, ranks, keep_text=True)
+            columns = Columns(table, options, [*columns.verbatim, *columns.respelled], ranks)
         self.recipe, self.selection = recipe, Selection(columns, recipe)
         if table.may_have_totals and options.skip_footer is None:
             refuse_sums(self.selection)

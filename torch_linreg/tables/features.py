@@ -1,6 +1,6 @@
 """How one column of a table becomes columns of X."""
 
-import re
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from ..arrays import Floats
 from .profile import as_text, simplest
-from .table import fold
-
-MISSING = "(missing)"
+from .spellings import MISSING, NULLED, case_may_matter, level_key
+from .table import tidy
 
 
 class Labels(NamedTuple):
@@ -23,23 +22,9 @@ class Labels(NamedTuple):
     indices: NDArray[np.int32]
 
 
-def read_labels(column: pa.ChunkedArray) -> Labels:
-    encoded = as_text(simplest(column)).dictionary_encode()
+def read_labels(column: pa.ChunkedArray, null: str = "") -> Labels:
+    encoded = as_text(simplest(column), null).dictionary_encode()
     return Labels(encoded.dictionary.to_pylist(), np.asarray(encoded.indices))
-
-
-def level_key(spelling: str) -> str:
-    """What a level is matched by. The codes 020, 20 and 20.0 are one level, as in a spreadsheet."""
-    key = fold(spelling) or MISSING
-    whole = re.fullmatch(r"(-?)0*(\d+)(\.0)?", key)
-    return whole[1] + whole[2] if whole else key
-
-
-def level_order(key: str) -> tuple[int, float, str]:
-    """Numbers by value, then words, then the missing level."""
-    if re.fullmatch(r"-?\d+(\.\d+)?", key):
-        return 0, float(key), key
-    return 1 + (key == MISSING), 0.0, key
 
 
 @dataclass(frozen=True)
@@ -74,21 +59,36 @@ class Numeric:
 @dataclass(frozen=True)
 class Categorical:
     name: str
-    levels: list[str]  # in sorted order, as most often spelled
+    levels: list[str]  # in declared or sorted order, as most often spelled
     shares: list[float]  # of the fitted rows
     reference: bool  # whether the first level goes without a term
+    verbatim: bool = False  # whether codes that differ in case are different levels
 
     @property
     def terms(self) -> list[str]:
         return [f"{self.name}={level}" for level in self.levels[self.reference :]]
 
     @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {level_key(level): position for position, level in enumerate(self.levels)}
+    def _alike(self) -> dict[str, dict[str, int]]:
+        """Each level's position, under its key and then its spelling."""
+        alike = defaultdict[str, dict[str, int]](dict)
+        for position, level in enumerate(self.levels):
+            alike[level_key(level)][level] = position
+        return dict(alike)
+
+    def _position(self, spelling: str) -> int:
+        alike = self._alike.get(level_key(spelling), {})
+        for exact in (spelling or MISSING, tidy(spelling)):
+            if exact in alike:
+                return alike[exact]
+        if len(alike) == 1 and not (self.verbatim and case_may_matter([spelling, *alike])):
+            return min(alike.values())
+        # The fitted table may have been through pandas, which made such a cell a blank.
+        return self._position("") if spelling in NULLED else -1
 
     def positions(self, labels: Labels) -> NDArray[np.int64]:
         """Each row's level; -1 for one that the fit never saw."""
-        known = [self._positions.get(level_key(spelling), -1) for spelling in labels.spellings]
+        known = list(map(self._position, labels.spellings))
         return np.array(known, dtype=np.int64)[labels.indices]
 
     def encode(self, labels: Labels, out: Floats) -> None:

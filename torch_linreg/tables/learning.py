@@ -1,95 +1,20 @@
 """Learn the encoding from the training rows: levels, their shares, and means to fill gaps with."""
 
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from functools import reduce
 
 import numpy as np
 import pyarrow as pa
 
-from ..arrays import Floats
 from ..errors import InputError, listed
 from .dates import read_dates
-from .features import MISSING, Categorical, Feature, Numeric, level_key, level_order
+from .features import Feature, Numeric
+from .levels import learn_levels
 from .powers import centre_for, with_means
 from .selection import Selection, Split, refuse_too_wide
-from .table import shown, tidy
-
-MAX_LEVELS = 2000
-MAX_SPELLINGS = 100_000  # counted per column; text that has more is taken to be unique per row
-
-
-@dataclass
-class Tally:
-    """Sums over the training rows, and a count of the rest."""
-
-    used: int = 0
-    held_out: int = 0
-    dropped: int = 0
-    weightless: int = 0
-    weight: float = 0.0
-    target_sum: float = 0.0  # Σ v y
-    missing: Counter[str] = field(default_factory=Counter)  # among the dropped rows
-    filled: Counter[str] = field(default_factory=Counter)  # among the training rows
-    sums: dict[str, Floats] = field(default_factory=dict)  # Σ v and Σ v x
-    values: dict[str, set[float]] = field(default_factory=dict)  # the ends, and one per power
-    spellings: dict[str, dict[str, tuple[int, float]]] = field(default_factory=dict)  # rows, weight
-
-    def add(self, split: Split, selection: Selection) -> None:
-        sample, recipe = split.training, selection.recipe
-        self.used += len(sample.y)
-        self.held_out += len(split.held_out.y)
-        self.dropped += split.dropped
-        self.weightless += split.weightless
-        self.weight += float(sample.weights.sum())
-        self.target_sum += float((sample.weights * sample.y).sum())
-        self.missing += split.missing
-        if recipe.missing == "fill" or recipe.degree > 1:
-            for name, column in sample.numbers.items():
-                known = ~np.isnan(column)
-                values, weights = column[known], sample.weights[known]
-                self.filled[name] += len(column) - len(values)
-                with np.errstate(over="ignore", invalid="ignore"):
-                    sums = np.array([weights.sum(), weights @ values])
-                self.sums[name] = self.sums.get(name, 0) + sums
-                distinct = self.values.setdefault(name, set())
-                if len(distinct) <= recipe.degree:
-                    distinct.update(np.unique(values)[: recipe.degree + 1].tolist())
-                distinct.update([float(values.min()), float(values.max())] if len(values) else [])
-        for name, (spellings, indices) in sample.labels.items():
-            seen = self.spellings.setdefault(name, {})
-            if len(seen) <= MAX_SPELLINGS:
-                rows, totals = np.bincount(indices), np.bincount(indices, sample.weights)
-                for at in np.flatnonzero(rows)[: MAX_SPELLINGS + 1].tolist():
-                    self._count(name, spellings[at], int(rows[at]), float(totals[at]))
-
-    def merge(self, other: "Tally") -> "Tally":
-        """This tally with another rank's."""
-        merged = Tally(
-            used=self.used + other.used,
-            held_out=self.held_out + other.held_out,
-            dropped=self.dropped + other.dropped,
-            weightless=self.weightless + other.weightless,
-            weight=self.weight + other.weight,
-            target_sum=self.target_sum + other.target_sum,
-            missing=self.missing + other.missing,
-            filled=self.filled + other.filled,
-        )
-        for tally in (self, other):
-            for name, sums in tally.sums.items():
-                merged.sums[name] = merged.sums.get(name, 0) + sums
-                merged.values[name] = merged.values.get(name, set()) | tally.values[name]
-            for name, spellings in tally.spellings.items():
-                merged.spellings.setdefault(name, {})
-                for spelling, (rows, weight) in spellings.items():
-                    merged._count(name, spelling, rows, weight)
-        return merged
-
-    def _count(self, name: str, spelling: str, rows: int, weight: float) -> None:
-        earlier_rows, earlier_weight = self.spellings[name].get(spelling, (0, 0.0))
-        self.spellings[name][spelling] = earlier_rows + rows, earlier_weight + weight
+from .table import shown
+from .tally import Tally
 
 
 def learn(selection: Selection, splits: Iterable[Split]) -> tuple[list[Feature], Tally]:
@@ -101,8 +26,8 @@ def learn(selection: Selection, splits: Iterable[Split]) -> tuple[list[Feature],
 
     found: dict[str, Feature] = {}
     for name in selection.text:
-        if levels := _categorical(
-            name, tally, selection, reference=recipe.intercept or bool(found)
+        if levels := learn_levels(
+            name, tally.spellings[name], selection, reference=recipe.intercept or bool(found)
         ):
             found[name] = levels
     has_constant = recipe.intercept or bool(found)
@@ -179,45 +104,3 @@ def _numeric(name: str, tally: Tally, selection: Selection, has_constant: bool) 
         style = "point"  # stored numbers, which any program writes that way
     fill = [mean] if selection.recipe.missing == "fill" else None
     return Numeric(name, kind, style, found.unit, degree, fill, tally.filled[name] > 0, centre)
-
-
-def _categorical(
-    name: str, tally: Tally, selection: Selection, reference: bool
-) -> Categorical | None:
-    notices, spellings = selection.columns.notices, tally.spellings[name]
-    rows, weight = defaultdict[str, Counter[str]](Counter), defaultdict[str, float](float)
-    for spelling, (count, total) in spellings.items():
-        key = level_key(spelling)
-        rows[key][tidy(spelling) or MISSING] += count
-        weight[key] += total
-
-    filled, distinct = (
-        tally.used - rows.get(MISSING, Counter()).total(),
-        len(rows.keys() - {MISSING}),
-    )
-    unique = (distinct > 20 and distinct > filled / 2) or 2 < distinct == tally.used
-    if (unique or len(spellings) > MAX_SPELLINGS) and name not in selection.named + selection.codes:
-        example = min(rows[min(rows.keys() - {MISSING})])
-        notices.append(
-            f"Left out {name!r}: its text is nearly unique per row, like {shown(example)}. "
-            "If it holds numbers, remove any units; if it holds levels, give it to --categorical."
-        )
-        return None
-    if len(rows) > MAX_LEVELS:
-        raise InputError(
-            f"{selection.columns.table.source}, column {name!r}: {len(rows):,} levels"
-            f"{' or more' * (len(spellings) > MAX_SPELLINGS)}, and the limit is {MAX_LEVELS:,}. "
-            "Group the rare ones, or leave it out with --drop."
-        )
-    if len(rows) == 1 and reference:
-        notices.append(f"Left out {name!r}: it is the same in every row used.")
-        return None
-    numeric = [key for key in rows if re.match(r"\W*\d|[a-z]{3}-\d\d$", key)]
-    if len(numeric) > max(len(rows) / 2, 4) and name not in selection.codes:
-        notices.append(
-            f"{name!r} is fitted as {len(rows):,} levels, like {shown(min(rows[min(numeric)]))}. "
-            "If it holds numbers or dates, remove the other text or write the dates as 2024-01-31."
-        )
-    keys, total = sorted(rows, key=level_order), sum(weight.values())
-    levels = [min(rows[key].items(), key=lambda item: (-item[1], item[0]))[0] for key in keys]
-    return Categorical(name, levels, [weight[key] / total for key in keys], reference)

@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,9 @@ from .numbers import LIKE_THOUSANDS, plain_numbers, read_numbers, signs, undecor
 NUMBER_KINDS = ("number", "point", "comma", "point?", "comma?", "infinite")
 DATE_KINDS = ("date", "day-first", "month-first", "date?")
 MAX_EXAMPLES = 16
+MAX_DECLARED = 100_000  # levels whose order is kept
+
+Kind: TypeAlias = Literal["number", "date", "text", "empty"]
 
 
 class Cell(NamedTuple):
@@ -33,7 +36,7 @@ class Profile:
     numbers: set[float] = field(default_factory=set)  # likewise
     precision: float = 2.0**-52
     largest: float = 0.0
-    declared_levels: bool = False  # by its type, as in a pandas Categorical
+    declared: list[str] | None = None  # the levels of a categorical type, if in a known order
 
     def merge(self, later: "Profile") -> "Profile":
         return Profile(
@@ -44,8 +47,18 @@ class Profile:
             set(sorted(self.numbers | later.numbers)[:MAX_EXAMPLES]),
             max(self.precision, later.precision),
             max(self.largest, later.largest),
-            self.declared_levels or later.declared_levels,
+            _declared(self.declared, later.declared),
         )
+
+    @property
+    def kind(self) -> Kind:
+        """What the cells hold, whatever the column's type declares."""
+        numbers, dates = self.count(NUMBER_KINDS), self.count(DATE_KINDS)
+        # One word such as "unknown" in most rows does not make varied numbers into levels.
+        placeholder = len(self.words) <= 2 and len(self.numbers) >= 10
+        if self.counts["word"] > numbers + dates and not placeholder:
+            return "text"
+        return "date" if dates > numbers else "number" if numbers else "empty"
 
     @property
     def unit(self) -> str:
@@ -69,6 +82,23 @@ def _earliest(a: dict[str, Cell], b: dict[str, Cell]) -> dict[str, Cell]:
     return {key: min(cell, a.get(key, cell)) for key, cell in (a | b).items()}
 
 
+def _declared(a: list[str] | None, b: list[str] | None) -> list[str] | None:
+    """Parts of a table may each declare only the levels they use, and then give no common order."""
+    if a is None or b is None:
+        return b if a is None else a
+    shorter, longer = sorted([a, b], key=len)
+    return longer if set(shorter) <= set(longer) else []
+
+
+def _declared_levels(column: pa.ChunkedArray) -> list[str] | None:
+    if not pa.types.is_dictionary(column.type):
+        return None
+    if pa.types.is_unsigned_integer(column.type.index_type) and not column.type.ordered:
+        return []  # Polars' Categorical, whose dictionary is in order of arrival
+    levels = column.unify_dictionaries().chunk(0).dictionary[:MAX_DECLARED]
+    return list(as_text(simplest(pa.chunked_array([levels]))).to_pylist())
+
+
 def simplest(column: pa.ChunkedArray) -> pa.Array:
     """The column in one piece, as numbers, times or text."""
     values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
@@ -85,13 +115,13 @@ def simplest(column: pa.ChunkedArray) -> pa.Array:
         return pa.array([None if v is None else str(v) for v in values.to_pylist()], pa.string())
 
 
-def as_text(values: pa.Array) -> pa.Array:
-    """Cells as text, "" where missing. Whole numbers such as ids are written out in full."""
+def as_text(values: pa.Array, null: str = "") -> pa.Array:
+    """Cells as text, `null` where missing. Whole numbers such as ids are written out in full."""
     if pa.types.is_floating(values.type):
         values = pc.if_else(pc.is_nan(values), None, values)
         with suppress(pa.ArrowInvalid):
             values = pc.cast(values, pa.int64())
-    return pc.cast(values, pa.string()).fill_null("")
+    return pc.cast(values, pa.string()).fill_null(null)
 
 
 def is_numeric(values: pa.Array) -> bool:
@@ -104,7 +134,7 @@ def is_temporal(values: pa.Array) -> bool:
 
 def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | None]:
     """The column's profile; and its text as numbers, if they can stand in for it from now on."""
-    cells, result = simplest(column), Profile(declared_levels=pa.types.is_dictionary(column.type))
+    cells, result = simplest(column), Profile(declared=_declared_levels(column))
     if is_temporal(cells):
         result.add("date", _mask(cells.is_valid()), cells, start)
     elif is_numeric(cells):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeAlias, cast
+from typing import IO, Any, NamedTuple, TypeAlias, cast
 
 import pyarrow as pa
 from pyarrow import parquet
@@ -29,16 +29,36 @@ SHORT_FILE = 2**28  # bytes that may be parsed all at once
 GZIP, PARQUET, WORKBOOKS = b"\x1f\x8b", b"PAR1", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
+class Piped(NamedTuple):
+    source: str
+    content: bytes
+
+
+def rereadable(data: Data) -> Data:
+    """Standard input or a pipe is held in memory, so that it can be read again and again."""
+    if not isinstance(data, str | os.PathLike):
+        return data
+    source, path = os.fspath(data), Path(data).expanduser()
+    with _reading(source):
+        if source == "-":
+            return Piped("Standard input", sys.stdin.buffer.read())
+        return data if path.is_file() or path.is_dir() else Piped(source, path.read_bytes())
+
+
 def read_table(
     data: Data, options: ReadOptions, *, keep_gaps: bool = False, keep_text: bool = False
 ) -> Table:
     """`keep_gaps` keeps empty rows within the table; `keep_text`, the way numbers are written."""
-    if not isinstance(data, str | os.PathLike):
+    data = rereadable(data)
+    if isinstance(data, Piped):
+        source, open_bytes = data.source, cast(Opener, partial(io.BytesIO, data.content))
+    elif isinstance(data, str | os.PathLike):
+        source, open_bytes = os.fspath(data), lambda: Path(data).expanduser().open("rb")
+    else:
         cells = _from_frame(data)
         return _typed("The table", cells.column_names, _in_blocks(cells), options)
-    source = "Standard input" if data == "-" else os.fspath(data)
     with _reading(source):
-        return _from_file(source, _opener(os.fspath(data)), options, keep_gaps, keep_text)
+        return _from_file(source, open_bytes, options, keep_gaps, keep_text)
 
 
 def _from_file(
@@ -85,14 +105,6 @@ def _from_file(
     body = Body(blocks, file.place, footer, keep_gaps)
     semicolons = file.text.delimiter == ";"
     return Table(source, names, _numbered(source, body), body.place, semicolons=semicolons)
-
-
-def _opener(path: str) -> Opener:
-    """A way to read from the start, again and again, even if the path is a pipe."""
-    file = Path(path).expanduser()
-    if path != "-" and file.is_file():
-        return lambda: file.open("rb")
-    return partial(io.BytesIO, sys.stdin.buffer.read() if path == "-" else file.read_bytes())
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

@@ -30,6 +30,7 @@ class Recipe:
     categorical: Sequence[str] | str = ()
     weights: str | None = None
     missing: Literal["drop", "fill"] | None = None
+    spellings: Literal["keep", "merge"] | None = None
     degree: int = 1
     intercept: bool = True
     holdout: float = 0.0
@@ -37,6 +38,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         require_choice(self.missing, "--missing", ("drop", "fill"))
+        require_choice(self.spellings, "--spellings", ("keep", "merge"))
         require_count(self.degree, "--degree")
         require_count(self.seed, "--seed", least=0)
         if self.degree > MAX_DEGREE:
@@ -75,6 +77,7 @@ class Split(NamedTuple):
     dropped: int
     missing: Counter[str]  # of the dropped rows, how many lack each column
     weightless: int
+    labels: dict[str, Labels]  # of every row that has weight, used or not
 
 
 class Selection:
@@ -111,7 +114,7 @@ class Selection:
                 self.styles[name] = columns.kind(name), columns.style(name, columns.kind(name))
 
     def _must_be_numbers(self, name: str, role: str) -> tuple[str, str | None]:
-        kind, found = self.columns.kind(name), self.columns.profiles[name]
+        kind, found = self.columns.profiles[name].kind, self.columns.profiles[name]
         if kind == "number":
             return kind, self.columns.style(name, kind, advice="Correct or empty the cell")
         example = min(found.first.values(), default=None)
@@ -152,6 +155,7 @@ class Selection:
             int((~usable).sum()),
             +missing,
             int((weights == 0).sum()),
+            {name: Labels(text, at[weights != 0]) for name, (text, at) in labels.items()},
         )
 
     def _held_out(self, start: int, size: int) -> NDArray[np.bool_]:
