@@ -225,7 +225,7 @@ def test_sheets(tmp_path):
         ),
         ("x,y\n1,2\n-inf,4\n", "row 3, column 'x': '-inf' is not a finite number"),
         ("x,y\n1,2\n1e999,4\n", "row 3, column 'x': .* is not a finite number"),
-        ("x,X ,y\n1,2,3\n", "columns 1 and 2 have the duplicate name 'x'"),
+        ("x, x ,y\n1,2,3\n", "columns 1 and 2 have the duplicate name 'x'"),
         ("x,,y\n1,2,3\n", "column 2 has values but no name"),
         ("1,2\n3,4\n", "add a header row"),
         ("x,y\n01/02/2024,1\n03/04/2024,2\n", "row 2, column 'x'.*ambiguous.*--dates"),

@@ -207,3 +207,17 @@ def test_a_pandas_categorical_is_levels_and_an_index_is_not_a_title(write):
     assert result.model.coefficients == pytest.approx({"k=2": 5, "k=30": 1})
     lettered = tl.fit_table({"k": list("abab"), "j": list("uuvv"), "y": [0, 1, 2, 3]}, "y")
     assert lettered.predict(write(",k,j\nr1,a,v\nr2,b,v\n")).prediction == pytest.approx([2, 3])
+
+
+def test_names_that_differ_in_case_are_two_columns(write, tmp_path):
+    path = write("T,t,y\n1,0,2\n0,1,3\n2,2,10\n5,1,13\n")
+    result = tl.fit_table(path, "Y")
+    assert result.model.coefficients == pytest.approx({"T": 2, "t": 3})
+    assert result.predict({"t": [1], "T": [10]}).prediction == pytest.approx([23])
+    for fitted in result, tl.fit_table(path, "T"):
+        with pytest.raises(tl.InputError, match="no column 't', and 'T' is another"):
+            fitted.predict({"T": [1], "y": [1]})
+    with pytest.raises(tl.InputError, match="any of 'AB', 'ab'"):
+        tl.fit_table({"AB": [1, 2], "ab": [2, 1]}, "Ab")
+    write("y,t,T\n23,1,10\n", "more.csv")
+    assert tl.fit_table(tmp_path, "y").model.coefficients == pytest.approx({"T": 2, "t": 3})

@@ -1,6 +1,7 @@
 """A folder of files as one table, of which each rank reads its share."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -43,7 +44,8 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
 
     def batches() -> Iterator[Batch]:
         for number, table in tables():
-            if differing := set(map(fold, columns)) ^ set(map(fold, table.columns)):
+            expected, found = Counter(map(fold, columns)), Counter(map(fold, table.columns))
+            if differing := (expected - found) + (found - expected):
                 raise InputError(
                     f"{table.source} and {files[first]} disagree on columns: only one has "
                     f"{listed(sorted(map(repr, differing)))}. Give every file the same columns."
@@ -52,7 +54,8 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
                 yield from renumbered(number, table.batches)
 
     def renumbered(number: int, found: Iterator[Batch]) -> Iterator[Batch]:
-        names = [name and opened[number].find(name) for name in columns]
+        named = iter(opened[number].find_each(list(filter(None, columns))))
+        names = [name and next(named) for name in columns]
         for start, cells in found:
             yield Batch(number * FILE_ROWS + start, cells.select(names).rename_columns(columns))
 

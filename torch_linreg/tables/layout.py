@@ -56,9 +56,9 @@ def name_columns(
     kept = [position for position, name in enumerate(names) if name]
     before_the_names = range(min(kept, default=len(names)))
     kept = [at for at in before_the_names if _filled(first.select([at])).any()][:1] + kept
-    for key, count in Counter(fold(names[position]) for position in kept).items():
+    for key, count in Counter(names[position] for position in kept).items():
         if count > 1:
-            one, other, *_ = (position for position in kept if fold(names[position]) == key)
+            one, other, *_ = (position for position in kept if names[position] == key)
             raise InputError(
                 f"{source}, header: columns {one + 1} and {other + 1} have the duplicate name "
                 f"{names[one]!r}. Rename one, or add a header row if this one is data."

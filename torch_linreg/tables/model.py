@@ -69,12 +69,14 @@ class Predictor:
             if model.uncertainty is None:
                 raise InputError(f"This model has no intervals: {model.obstacle}. Drop --interval.")
         self.model, self.table, self.interval = model, table, interval
-        self.names = {feature.name: table.find(feature.name) for feature in model.features}
+        self.weights = model.weights if interval and table.has(model.weights or "") else None
+        names = [feature.name for feature in model.features]
+        names += [self.weights] if self.weights and self.weights not in names else []
+        found = table.find_each(names, unused=[model.target])
+        self.names = dict(zip(names, found, strict=True))
         self.columns = columns = Columns(table, options, verbatim=table.columns)
         wanted = {f.name: (f.kind, f.style) for f in model.features if isinstance(f, Numeric)}
-        self.weights = model.weights if interval and table.has(model.weights or "") else None
         if self.weights:
-            self.names[self.weights] = table.find(self.weights)
             wanted.setdefault(self.weights, ("number", None))
         advice = "Correct or empty the cell"
         self.styles = {

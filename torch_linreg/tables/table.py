@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Literal, NamedTuple
 import pyarrow as pa
 
 from ..arrays import require_count
-from ..errors import InputError, unknown_column
+from ..errors import InputError, listed, unknown_column
 
 FILE_ROWS = 2**40  # the rows of a folder's nth file are numbered from n times this
 MAX_FIELD = 100_000  # characters
@@ -57,17 +58,38 @@ class Table:
     again: Callable[[], Iterator[Batch]] | None = None  # where reading anew beats keeping a copy
 
     @cached_property
-    def _by_key(self) -> dict[str, str]:
-        return {fold(name): name for name in self.columns if name}
+    def _by_key(self) -> dict[str, list[str]]:
+        alike = defaultdict[str, list[str]](list)
+        for name in filter(None, self.columns):
+            alike[fold(name)].append(name)
+        return dict(alike)
 
     def has(self, name: str) -> bool:
         return fold(name) in self._by_key
 
+    def find_each(self, names: Sequence[str], unused: Sequence[str] = ()) -> list[str]:
+        """A column for each name. T stands in for t only if no other name has a claim to it."""
+        found = [self.find(name) for name in names]
+        claims = Counter([*found, *unused])
+        for name, column in zip(names, found, strict=True):
+            if column != name and claims[column] > 1:
+                raise InputError(
+                    f"{self.source} has no column {name!r}, and {column!r} is another column. "
+                    "Add it, or correct the header."
+                )
+        return found
+
     def find(self, name: str) -> str:
-        """The column of this name, whatever its spacing and letter case."""
-        if self.has(name):
-            return self._by_key[fold(name)]
-        error = unknown_column(name, list(self._by_key.values()), self.source)
+        """The column of this name, whatever its spacing, and its case too if only one fits."""
+        alike = self._by_key.get(fold(name), [])
+        if len(alike) == 1 or tidy(name) in alike:
+            return alike[0] if len(alike) == 1 else tidy(name)
+        if alike:
+            raise InputError(
+                f"{self.source}: {name!r} could be any of {listed(list(map(repr, alike)))}. "
+                "Match the letter case of one."
+            )
+        error = unknown_column(name, list(filter(None, self.columns)), self.source)
         if self.notices:
             raise InputError(" ".join([str(error), *self.notices]))
         if any(map(looks_numeric, self.columns)):
