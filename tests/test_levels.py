@@ -115,3 +115,47 @@ def test_too_many_groups_are_refused_not_left_out(panel, monkeypatch):
     with pytest.raises(tl.InputError, match="levels or more"):
         tl.fit_table(panel, "y")
     assert tl.fit_table(panel[::2], "y").fit.names == ["x"]
+
+
+def both_ways(path, target, **options):
+    from_file, frame = (
+        tl.fit_table(path, target, **options),
+        pd.read_csv(path, sep=None, engine="python"),
+    )
+    return from_file, frame, tl.fit_table(frame, target, **options)
+
+
+@pytest.mark.parametrize("mark", ["None", "NA", "N/A", "null"])
+def test_a_level_that_pandas_turns_into_a_null(write, mark):
+    path = write(f"k,y\n{mark},1\nbrick,5\nstone,9\n{mark},1\n")
+    from_file, frame, from_frame = both_ways(path, "y")
+    assert_allclose(from_file.predict(frame).prediction, frame.y)
+    assert_allclose(from_file.predict(frame[["k"]][:1].astype(float)).prediction, [1])
+    assert_allclose(from_frame.predict(path).prediction, frame.y)
+    assert "unseen" in from_file.predict({"k": [mark, None]}).notices[0]
+
+
+def test_a_null_is_refused_where_it_could_be_that_level_or_a_blank(write):
+    path = write("k,y\nbrick,5\nNone,1\n,3\n")
+    from_file, frame, _ = both_ways(path, "y")
+    with pytest.raises(tl.InputError, match=r"row 2, column 'k'.*'None', blank.*keep_default_na"):
+        from_file.predict(frame)
+    for faithful in pd.read_csv(path, keep_default_na=False), pl.read_csv(path), path:
+        assert_allclose(from_file.predict(faithful).prediction, frame.y)
+
+
+def test_ames_from_its_file_and_from_pandas(reference):
+    path, features = reference("real/AmesHousing.txt"), ["Gr Liv Area", "Mas Vnr Type", "Alley"]
+    frame = pd.read_csv(path, sep="\t")
+    with pytest.raises(tl.InputError, match=r"'Mas Vnr Type'.*'None', blank"):
+        tl.fit_table(path, "SalePrice", features=features).predict(frame)
+    alley = tl.fit_table(path, "SalePrice", features=features[::2])
+    assert_allclose(alley.predict(frame).prediction, alley.predict(path).prediction)
+
+
+def test_a_code_that_pandas_turns_into_a_number(write):
+    one = tl.fit_table(write("k,y\n3.10,1\n3.2,5\n"), "y", categorical="k")
+    assert_allclose(one.predict({"k": [3.2, 3.1]}).prediction, [5, 1])
+    two = tl.fit_table(write("k,y\n3.10,1\n3.1,5\n"), "y", categorical="k")
+    with pytest.raises(tl.InputError, match=r"row 1.*'3.1', '3.10'.*as text"):
+        two.predict({"k": [3.1]})

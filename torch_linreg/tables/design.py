@@ -48,7 +48,7 @@ class Design:
             table = open_table(data, options, ranks, keep_text=True)
             columns = Columns(table, options, [*columns.verbatim, *columns.respelled], ranks)
         self.recipe, self.selection = recipe, Selection(columns, recipe)
-        if table.may_have_totals and options.skip_footer is None:
+        if not table.typed and options.skip_footer is None:
             refuse_sums(self.selection)
         self.splits = list(self.selection) if columns.batches.in_memory else self.selection
         self.features, self.tally = learn(self.selection, self.splits)

@@ -79,7 +79,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         place,
         notices,
         semicolons,
-        not all_parquet,
+        all_parquet,
         again if rereadable else None,
     )
 

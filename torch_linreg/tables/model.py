@@ -11,9 +11,10 @@ from ..arrays import Floats
 from ..errors import InputError, listed, plain_memory_errors
 from ..prediction import Dependencies, Line, Uncertainty, require_level
 from .columns import Columns, read_columns
-from .features import Categorical, Feature, Numeric, encode, read_labels
+from .features import Categorical, Feature, Numeric, encode
 from .folders import open_table
 from .reading import Data
+from .respelling import respelling
 from .table import Batch, ReadOptions, Table, shown
 
 
@@ -86,6 +87,11 @@ class Predictor:
         for feature in model.features:
             if isinstance(feature, Numeric):
                 columns.require_unit(self.names[feature.name], feature.unit)
+        self.respellings = {
+            feature.name: respelling(feature, self.names[feature.name], columns)
+            for feature in model.features
+            if isinstance(feature, Categorical)
+        }
         self.unseen: dict[str, dict[str, None]] = {}
         self.empty = self.unbounded = self.broken = 0
         self.breached: set[int] = set()  # the terms in which rows broke a dependency
@@ -103,7 +109,8 @@ class Predictor:
         numbers, labels = read_columns(Batch(batch.start, cells), self.styles), {}
         for feature in model.features:
             if isinstance(feature, Categorical):
-                labels[feature.name] = found = read_labels(cells[feature.name])
+                found = self.respellings[feature.name].labels(cells[feature.name])
+                labels[feature.name] = found
                 for at in np.unique(found.indices[feature.positions(found) < 0])[:20]:
                     self.unseen.setdefault(feature.name, {})[shown(found.spellings[at])] = None
         X = np.zeros((len(cells), len(model.line.centre)), order="F")

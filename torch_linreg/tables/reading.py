@@ -157,7 +157,7 @@ def _typed(
         names,
         _numbered(source, blocks),
         lambda i: f"{source}, row {i + 1}",
-        may_have_totals=False,
+        typed=True,
     )
 
 

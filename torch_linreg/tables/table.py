@@ -54,7 +54,7 @@ class Table:
     place: Callable[[int], str]  # from a row's index to where a person would find it
     notices: list[str] = field(default_factory=list)
     semicolons: bool = False
-    may_have_totals: bool = True
+    typed: bool = False  # a frame or Parquet: it has nulls for blanks, and no row of totals
     again: Callable[[], Iterator[Batch]] | None = None  # where reading anew beats keeping a copy
 
     @cached_property
