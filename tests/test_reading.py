@@ -256,3 +256,15 @@ def test_sheets(tmp_path):
 def test_faults_name_the_file_the_place_and_the_cause(write, content, message):
     with pytest.raises(tl.InputError, match=f"data.csv.*{message}"):
         read(write(content))
+
+
+def test_cells_merged_down_hold_the_top_value(tmp_path):
+    book = openpyxl.Workbook()
+    rows = [["k", "x", "y"], [], ["a", 1, 1], [None, None, 2], ["b", 2, 3], [None, 5, 4]]
+    for row in [[], *rows, [None, None, 5], ["b", 7, 6], [], ["a", None, 7]]:
+        book.active.append([None, *row])
+    for merged in ["B2:B3", "B4:B5", "C4:C5", "B6:B8", "C7:C8", "B9:B10", "C9:C10", "D9:D10"]:
+        book.active.merge_cells(merged)
+    book.save(tmp_path / "a.xlsx")
+    expected = [[0, 1, 1], [0, 1, 2], [1, 2, 3], [1, 5, 4], [1, 5, 5], [1, 7, 6]]
+    assert read(tmp_path / "a.xlsx")[1].tolist() == expected

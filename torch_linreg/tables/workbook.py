@@ -2,14 +2,22 @@
 
 import datetime
 import re
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    MergedCellsNotSupported,
+    SheetVisibleEnum,
+)
 
 from ..errors import InputError, listed
 from .layout import HEAD_ROWS, empty_table, find_header
 from .table import ReadOptions, fold
+
+Range: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # two corners, as (row, column)
 
 
 class Sheet(NamedTuple):
@@ -35,7 +43,7 @@ def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
             )
         hidden = {s.name for s in book.sheets_metadata if s.visible != SheetVisibleEnum.Visible}
         wanted.sort(key=hidden.__contains__)
-        sheets = (book.get_sheet_by_name(name, load_merged_cells=False) for name in wanted)
+        sheets = (_sheet(book, name) for name in wanted)
         sheet = next((s for s in sheets if s.height), None)
         rows = sheet.to_python(skip_empty_area=False) if sheet else []
     except CalamineError as error:
@@ -49,6 +57,7 @@ def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
     if sheet is None or len(rows) < first + 2:
         raise empty_table(source)
 
+    _fill_merged(rows, first + 1, sheet.merged_cell_ranges or [])
     header = list(map(_text, rows[first]))
     cells = pa.table(list(map(_column, zip(*rows[first + 1 :], strict=True))), names=header)
     others = [name for name in wanted if name != sheet.name]
@@ -56,6 +65,22 @@ def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
     return Sheet(
         f"{source}, sheet {sheet.name!r}", header, cells, first + 2, notices * bool(others)
     )
+
+
+def _sheet(book: CalamineWorkbook, name: str) -> CalamineSheet:
+    try:
+        return book.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:  # an OpenDocument spreadsheet
+        return book.get_sheet_by_name(name, load_merged_cells=False)
+
+
+def _fill_merged(rows: list[list[Any]], first: int, ranges: list[Range]) -> None:
+    """Cells merged downward hold the top one's value, in the rows that have any of their own."""
+    own = [any(cell != "" for cell in row) for row in rows] if ranges else []
+    for (top, left), (bottom, _) in ranges:
+        for below in range(top + 1, min(bottom + 1, len(rows))):
+            if top >= first and own[below] and left < len(rows[top]):
+                rows[below][left] = rows[top][left]
 
 
 def _column(values: tuple[Any, ...]) -> pa.Array:
