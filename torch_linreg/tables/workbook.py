@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from itertools import pairwise
 from typing import IO, Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
@@ -57,7 +58,10 @@ def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
     if sheet is None or len(rows) < first + 2:
         raise empty_table(source)
 
-    _fill_merged(rows, first + 1, sheet.merged_cell_ranges or [])
+    try:
+        _fill_merged(rows, first + 1, sheet.merged_cell_ranges)
+    except MergedCellsNotSupported:
+        _refuse_possible_merges(source, rows[first + 1 :])
     header = list(map(_text, rows[first]))
     cells = pa.table(list(map(_column, zip(*rows[first + 1 :], strict=True))), names=header)
     others = [name for name in wanted if name != sheet.name]
@@ -70,7 +74,7 @@ def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
 def _sheet(book: CalamineWorkbook, name: str) -> CalamineSheet:
     try:
         return book.get_sheet_by_name(name, load_merged_cells=True)
-    except MergedCellsNotSupported:  # an OpenDocument spreadsheet
+    except MergedCellsNotSupported:  # the library lists them only in Excel's formats
         return book.get_sheet_by_name(name, load_merged_cells=False)
 
 
@@ -81,6 +85,17 @@ def _fill_merged(rows: list[list[Any]], first: int, ranges: list[Range]) -> None
         for below in range(top + 1, min(bottom + 1, len(rows))):
             if top >= first and own[below] and left < len(rows[top]):
                 rows[below][left] = rows[top][left]
+
+
+def _refuse_possible_merges(source: str, rows: list[list[Any]]) -> None:
+    filled = [[cell != "" for cell in row] for row in rows]
+    if any(
+        a and not b for pair in pairwise(filter(any, filled)) for a, b in zip(*pair, strict=True)
+    ):
+        raise InputError(
+            f"{source} has empty cells, which in its format cannot be told from merged ones. "
+            "Save it as .xlsx."
+        )
 
 
 def _column(values: tuple[Any, ...]) -> pa.Array:
