@@ -5,7 +5,7 @@ import io
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,9 +15,9 @@ from typing import IO, Any, NamedTuple, TypeAlias, cast
 import pyarrow as pa
 from pyarrow import parquet
 
-from ..arrays import require_aligned
 from ..errors import InputError, plain_memory_errors
 from .delimited import open_delimited
+from .frames import from_frame
 from .layout import Body, empty_table, name_columns
 from .table import Batch, ReadOptions, Table
 from .workbook import read_sheet
@@ -55,7 +55,7 @@ def read_table(
     elif isinstance(data, str | os.PathLike):
         source, open_bytes = os.fspath(data), lambda: Path(data).expanduser().open("rb")
     else:
-        cells = _from_frame(data)
+        cells = from_frame(data)
         return _typed("The table", cells.column_names, _in_blocks(cells), options)
     with _reading(source):
         return _from_file(source, open_bytes, options, keep_gaps, keep_text)
@@ -175,28 +175,3 @@ def _parquet_blocks(open_bytes: Opener, names: list[str]) -> Iterator[pa.Table]:
         file = parquet.ParquetFile(stream, buffer_size=2**16, pre_buffer=False)
         for block in file.iter_batches(_block_rows(len(names)), columns=names):
             yield pa.Table.from_batches([block])
-
-
-def _from_frame(frame: Any) -> pa.Table:
-    if isinstance(frame, Mapping):
-        require_aligned({repr(name): column for name, column in frame.items()})
-    try:
-        if not hasattr(frame, "iloc") or frame.ndim != 2:
-            return pa.table(frame)
-        # Column by column, because pandas allows duplicate names and columns of mixed types.
-        columns = [_from_series(column) for _, column in frame.items()]
-        return pa.table(columns, names=[str(name) for name in frame.columns])
-    except MemoryError:
-        raise
-    except (pa.ArrowException, TypeError, ValueError) as error:
-        raise InputError(
-            f"Cannot read this {type(frame).__name__} as a table ({error}). Pass a path, a "
-            "DataFrame or a dict of columns."
-        ) from None
-
-
-def _from_series(column: Any) -> pa.Array:
-    try:
-        return pa.array(column)
-    except (pa.ArrowException, TypeError, OverflowError):  # mixed types, or one that Arrow lacks
-        return pa.array(column.astype(object).astype("string"))
