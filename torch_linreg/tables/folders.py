@@ -36,11 +36,11 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
                 opened[number] = opened.get(number) or read_table(files[number], options, **keep)
                 yield number, opened[number]
 
-    own_heads = [(number, t.columns, t.semicolons) for number, t in islice(tables(), 1)]
+    own_heads = [(number, t.columns, t.semicolons, t.index) for number, t in islice(tables(), 1)]
     heads = [head for found in ranks.gather(own_heads) for head in found]
     if not heads:
         raise empty_table(str(data))
-    first, columns, semicolons = min(heads)
+    first, columns, semicolons, index = min(heads)
 
     def batches() -> Iterator[Batch]:
         for number, table in tables():
@@ -64,8 +64,8 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
             if table.again:
                 yield from renumbered(number, table.again())
 
-    def place(index: int) -> str:
-        number, row = divmod(index, FILE_ROWS)
+    def place(at: int) -> str:
+        number, row = divmod(at, FILE_ROWS)
         if number not in opened:
             raise InputError()  # the rank that read this row will say where it is
         return opened[number].place(row)
@@ -81,6 +81,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         semicolons,
         all_parquet,
         again if rereadable else None,
+        index,
     )
 
 

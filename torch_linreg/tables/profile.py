@@ -53,7 +53,7 @@ class Profile:
     @property
     def kind(self) -> Kind:
         """What the cells hold, whatever the column's type declares."""
-        numbers, dates = self.count(NUMBER_KINDS), self.count(DATE_KINDS)
+        numbers, dates = self.count((*NUMBER_KINDS, "duration")), self.count(DATE_KINDS)
         # One word such as "unknown" in most rows does not make varied numbers into levels.
         placeholder = len(self.words) <= 2 and len(self.numbers) >= 10
         if self.counts["word"] > numbers + dates and not placeholder:
@@ -136,7 +136,8 @@ def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | No
     """The column's profile; and its text as numbers, if they can stand in for it from now on."""
     cells, result = simplest(column), Profile(declared=_declared_levels(column))
     if is_temporal(cells):
-        result.add("date", _mask(cells.is_valid()), cells, start)
+        kind = "duration" if pa.types.is_duration(cells.type) else "date"
+        result.add(kind, _mask(cells.is_valid()), cells, start)
     elif is_numeric(cells):
         _add_plain(result, cells, cells, start)
         if pa.types.is_floating(cells.type):

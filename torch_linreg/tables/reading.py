@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from json import JSONDecodeError
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeAlias, cast
 
@@ -17,9 +18,9 @@ from pyarrow import parquet
 
 from ..errors import InputError, plain_memory_errors
 from .delimited import open_delimited
-from .frames import from_frame
+from .frames import as_pandas_meant, from_frame, index_columns
 from .layout import Body, empty_table, name_columns
-from .table import Batch, ReadOptions, Table
+from .table import Batch, ReadOptions, Table, tidy
 from .workbook import read_sheet
 
 Data: TypeAlias = Any  # a path, "-" for standard input, a DataFrame, or a dict of columns
@@ -56,7 +57,7 @@ def read_table(
         source, open_bytes = os.fspath(data), lambda: Path(data).expanduser().open("rb")
     else:
         cells = from_frame(data)
-        return _typed("The table", cells.column_names, _in_blocks(cells), options)
+        return _typed("The table", cells.schema, partial(_frame_blocks, cells), options)
     with _reading(source):
         return _from_file(source, open_bytes, options, keep_gaps, keep_text)
 
@@ -78,12 +79,11 @@ def _from_file(
         raise InputError(f"{source} is not a workbook, so it has no sheets. Leave out --sheet.")
     if magic == PARQUET:
         with open_bytes() as stream:
-            names = parquet.ParquetFile(stream).schema_arrow.names
-        names = [name for name in names if not name.startswith("__index_level_")]
+            schema = parquet.ParquetFile(stream).schema_arrow
         stamp = _stamp(source)
 
         def read() -> Table:
-            return _typed(source, names, _parquet_blocks(open_bytes, names), options)
+            return _typed(source, schema, partial(_parquet_blocks, open_bytes), options)
 
         def again() -> Iterator[Batch]:
             with _reading(source):
@@ -129,7 +129,7 @@ def _reading(source: str) -> Iterator[None]:
     try:
         with plain_memory_errors():
             yield
-    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+    except (OSError, EOFError, zlib.error, JSONDecodeError, pa.ArrowException) as error:
         if cause := getattr(error, "strerror", None):
             raise InputError(f"Cannot read {source}: {cause}. Check the path.") from None
         raise InputError(f"{source} is damaged ({error}). Copy or save it again.") from None
@@ -147,17 +147,22 @@ def _numbered(source: str, blocks: Iterable[pa.Table]) -> Iterator[Batch]:
 
 
 def _typed(
-    source: str, header: list[str], blocks: Iterable[pa.Table], options: ReadOptions
+    source: str,
+    schema: pa.Schema,
+    read: Callable[[list[str]], Iterable[pa.Table]],
+    options: ReadOptions,
 ) -> Table:
     if options.skip_rows or options.skip_footer:
         raise InputError(f"{source}: only text and workbooks have rows to skip. Remove them first.")
-    names, blocks = name_columns(source, header, blocks)
+    header = [name for name in schema.names if not name.startswith("__index_level_")]
+    names, blocks = name_columns(source, header, read(header))
     return Table(
         source,
         names,
         _numbered(source, blocks),
         lambda i: f"{source}, row {i + 1}",
         typed=True,
+        index=[tidy(name) for name in index_columns(schema)],
     )
 
 
@@ -170,8 +175,12 @@ def _in_blocks(cells: pa.Table) -> Iterator[pa.Table]:
     return (cells.slice(start, size) for start in range(0, cells.num_rows, size))
 
 
+def _frame_blocks(cells: pa.Table, names: list[str]) -> Iterator[pa.Table]:
+    return _in_blocks(cells.drop_columns(list(set(cells.column_names) - set(names))))
+
+
 def _parquet_blocks(open_bytes: Opener, names: list[str]) -> Iterator[pa.Table]:
     with open_bytes() as stream:
         file = parquet.ParquetFile(stream, buffer_size=2**16, pre_buffer=False)
         for block in file.iter_batches(_block_rows(len(names)), columns=names):
-            yield pa.Table.from_batches([block])
+            yield as_pandas_meant(pa.Table.from_batches([block]))

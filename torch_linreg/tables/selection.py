@@ -104,6 +104,13 @@ class Selection:
         if "" in self.features:
             self.features.remove("")
             columns.notices.append("Left out the first column: it has no name, so it is an index.")
+        if index := [
+            n for n in self.features if n in table.index and n not in self.named + self.codes
+        ]:
+            self.features = [name for name in self.features if name not in index]
+            columns.notices.append(
+                f"Left out the index, {listed(list(map(repr, index)))}. --features keeps it."
+            )
         empty = [n for n in self.features if columns.kind(n) == "empty" and n not in self.codes]
         if empty:
             columns.notices.append(f"Left out {listed(list(map(repr, empty)))}: no values.")
@@ -112,6 +119,9 @@ class Selection:
         for name in self.features:
             if name not in self.text:
                 self.styles[name] = columns.kind(name), columns.style(name, columns.kind(name))
+        for name in self.styles:
+            if columns.profiles[name].counts["duration"]:
+                columns.notices.append(f"{name!r} holds durations, and counts in days.")
 
     def _must_be_numbers(self, name: str, role: str) -> tuple[str, str | None]:
         kind, found = self.columns.profiles[name].kind, self.columns.profiles[name]

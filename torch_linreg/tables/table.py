@@ -56,6 +56,7 @@ class Table:
     semicolons: bool = False
     typed: bool = False  # a frame or Parquet: it has nulls for blanks, and no row of totals
     again: Callable[[], Iterator[Batch]] | None = None  # where reading anew beats keeping a copy
+    index: list[str] = field(default_factory=list)  # the columns that were a frame's index
 
     @cached_property
     def _by_key(self) -> dict[str, list[str]]:
