@@ -167,3 +167,21 @@ def test_unsigned_batches(rng, types):
     expected = exact_fit(np.vstack(X), y.ravel(), weights=np.tile(v, 2))
     assert digits(result.coef, expected[0]) > 14
     assert result.predict(batches[1][0]) == pytest.approx(X[1] @ expected[0] + expected[1])
+
+
+@pytest.mark.parametrize("commas", ["x,y\n1,1\n2,2\n", "x,y\n1.5,1.5\nNA,2\n"])
+@pytest.mark.parametrize("name", ["a.csv", "c.csv"])
+def test_one_file_does_not_settle_the_decimals_of_another_kind(write, tmp_path, commas, name):
+    write(commas, name)
+    write("x;y\n1.234;1234\n951;951\n", "b.csv")
+    with pytest.raises(tl.InputError, match=r"b\.csv, row 2, column 'x'.*ambiguous"):
+        tl.fit_table(tmp_path, "y")
+    if "." not in commas:
+        assert tl.fit_table(tmp_path, "y", decimal="comma").fit.coef == pytest.approx([1])
+
+
+def test_files_that_settle_differently_are_refused(write, tmp_path):
+    write("x,y\n1.234,1\n2.345,2\n", "a.csv")
+    write("x;y\n1,5;1\n", "b.csv")
+    with pytest.raises(tl.InputError, match="different styles"):
+        tl.fit_table(tmp_path, "y")

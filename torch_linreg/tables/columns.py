@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from functools import cached_property, reduce
+from functools import reduce
+from itertools import chain
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +29,8 @@ from .profile import (
 from .store import Store
 from .table import FILE_ROWS, Batch, ReadOptions, Table, shown
 
+Profiles: TypeAlias = dict[str, Profile]
+
 STYLES = {"number": ("point", "comma"), "date": ("day-first", "month-first")}
 OPEN_KINDS = {"number": ("point?", "comma?"), "date": ("date?",)}
 OPTIONS = {"number": "--decimal", "date": "--dates"}
@@ -46,13 +50,19 @@ class Columns:
         self.given = {"number": options.decimal, "date": options.dates}
         self.notices = list(table.notices)
         self.batches, self.file_rows = Store(table.again), Counter[int]()
-        own = {name: Profile() for name in table.columns}
+        own: dict[str, Profiles] = {}
         for batch, found in in_parallel(self._profile, table.batches):
             self.file_rows[batch.start // FILE_ROWS] += len(batch.cells)
             self.batches.add(batch)
-            own = _merged(own, found)
-        self.profiles = reduce(_merged, ranks.gather(own))
+            delimiter = table.delimiter(batch.start)
+            own[delimiter] = _merged(own.get(delimiter, {}), found)
+        # Files with different delimiters have different origins, and prove nothing of each other.
+        self.by_delimiter: dict[str, Profiles] = {}
+        for delimiter, found in chain.from_iterable(part.items() for part in ranks.gather(own)):
+            self.by_delimiter[delimiter] = _merged(self.by_delimiter.get(delimiter, {}), found)
+        self.profiles = reduce(_merged, self.by_delimiter.values(), Profiles())
         self.file_rows = sum(ranks.gather(self.file_rows), Counter[int]())
+        self._in_use: dict[str, set[str]] = {}
         self.rows = self.file_rows.total()
         if not self.rows:
             raise empty_table(table.source)
@@ -93,6 +103,10 @@ class Columns:
                 message = f"{shown(own[other].text)} does not fit {option} {given}. Correct one."
                 raise self.table.error(own[other].row, name, message)
             return given
+        for delimiter, profiles in self.by_delimiter.items():
+            unclear = profiles[name].earliest(OPEN_KINDS[kind])
+            if unclear and not profiles[name].earliest(STYLES[kind]):
+                own.setdefault(self._settle(name, kind, unclear, usual, delimiter), unclear)
         if len(own) == 2:
             earlier, later = sorted(own.values())
             raise self.table.error(
@@ -101,20 +115,18 @@ class Columns:
                 f"{shown(later.text)} and the earlier {shown(earlier.text)} are written in "
                 f"different styles, {' and '.join(STYLES[kind])}. Write the column one way.",
             )
-        unclear = found.earliest(OPEN_KINDS[kind])
-        if own or unclear is None:
-            return next(iter(own), None)
+        return next(iter(own), None)
 
-        return self._settle(name, kind, unclear, usual)
-
-    def _settle(self, name: str, kind: str, unclear: Cell, usual: str | None) -> str:
+    def _settle(
+        self, name: str, kind: str, unclear: Cell, usual: str | None, delimiter: str
+    ) -> str:
         """The style of a column whose own cells read both ways, if the other evidence agrees."""
-        found, option = self.profiles[name], OPTIONS[kind]
-        votes = (self._styles_in_use | {usual}) & set(STYLES[kind])
+        found, option = self.by_delimiter[delimiter][name], OPTIONS[kind]
+        votes = (self._styles_in_use(delimiter) | {usual}) & set(STYLES[kind])
         only_points = found.earliest(("comma?", "date?")) is None
         if only_points and ("grouped" in found.first or "€" in found.signs) and usual != "point":
             votes |= {"comma"} if votes else {"point", "comma"}
-        elif only_points and votes <= {"point"} and (votes or not self.table.semicolons):
+        elif only_points and votes <= {"point"} and (votes or delimiter != ";"):
             return "point"
         if len(votes) != 1:
             either = (
@@ -144,15 +156,15 @@ class Columns:
                 f"{'fractions' if fitted == 'fraction' else fitted}. Write it the same way.",
             )
 
-    @cached_property
-    def _styles_in_use(self) -> set[str]:
-        kinds = {name: self.kind(name) for name in self.profiles}
-        return {
-            style
-            for name, found in self.profiles.items()
-            for style in STYLES.get(kinds[name], ())
-            if style in found.first
-        }
+    def _styles_in_use(self, delimiter: str) -> set[str]:
+        if delimiter not in self._in_use:
+            self._in_use[delimiter] = {
+                style
+                for name, found in self.by_delimiter[delimiter].items()
+                for style in STYLES.get(self.kind(name), ())
+                if style in found.first
+            }
+        return self._in_use[delimiter]
 
     def _refuse_strays(self, name: str, kind: str, advice: str) -> None:
         found = self.profiles[name]
@@ -174,8 +186,8 @@ class Columns:
             )
 
 
-def _merged(first: dict[str, Profile], second: dict[str, Profile]) -> dict[str, Profile]:
-    return {name: found.merge(second[name]) for name, found in first.items()}
+def _merged(first: Profiles, second: Profiles) -> Profiles:
+    return {name: first[name].merge(found) for name, found in second.items()} if first else second
 
 
 def read_columns(batch: Batch, styles: Mapping[str, tuple[str, str | None]]) -> dict[str, Floats]:

@@ -103,8 +103,9 @@ def _from_file(
     )
     footer = options.skip_footer and options.skip_footer - len(file.ragged_footer)
     body = Body(blocks, file.place, footer, keep_gaps)
-    semicolons = file.text.delimiter == ";"
-    return Table(source, names, _numbered(source, body), body.place, semicolons=semicolons)
+    return Table(
+        source, names, _numbered(source, body), body.place, delimiter=lambda _: file.text.delimiter
+    )
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

@@ -53,7 +53,7 @@ class Table:
     batches: Iterator[Batch]  # read once
     place: Callable[[int], str]  # from a row's index to where a person would find it
     notices: list[str] = field(default_factory=list)
-    semicolons: bool = False
+    delimiter: Callable[[int], str] = lambda _: ""  # of the file that has the row of this index
     typed: bool = False  # a frame or Parquet: it has nulls for blanks, and no row of totals
     again: Callable[[], Iterator[Batch]] | None = None  # where reading anew beats keeping a copy
     index: list[str] = field(default_factory=list)  # the columns that were a frame's index
