@@ -2,6 +2,8 @@ import csv
 import errno
 import io
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -157,3 +159,35 @@ def test_the_model_remembers_how_its_numbers_were_written(write, fitted, new, ex
             result.predict(path)
     else:
         assert result.predict(path).prediction[0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+def test_a_table_that_a_folder_links_to_is_an_input(command, model, write, tmp_path, link):
+    data, folder = write(TRAINING), tmp_path / "folder"
+    folder.mkdir()
+    link(folder / "part.csv", data)
+    for arguments in ["predict", model, folder], ["fit", folder, "--target", "y"]:
+        assert "is an input" in command(*arguments, "--out", data).err
+    assert data.read_text() == TRAINING
+    for _ in range(2):
+        assert command("fit", folder, "--target", "y", "--out", folder / "m.safetensors").code == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
+@pytest.mark.parametrize(("name", "unbuffered"), [("predict", "1"), ("predict", ""), ("fit", "1")])
+def test_output_that_is_cut_short_is_an_error(model, write, tmp_path, name, unbuffered):
+    data = write(TRAINING + "1,1,q,14\n" * 2000)
+    arguments = [model, data] if name == "predict" else [data, "--target", "y", "--json"]
+    script = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))\n"
+    script += "from torch_linreg.cli import main; main()"
+    with (tmp_path / "out").open("wb") as out:
+        outcome = subprocess.run(
+            [sys.executable, "-B", "-c", script, name, *arguments],
+            stdout=out,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+        )
+    assert outcome.returncode == 1
+    assert outcome.stderr.splitlines()[-1].startswith("Error: Cannot write the output: File too")
+    assert "Traceback" not in outcome.stderr

@@ -25,7 +25,12 @@ def require_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
         # In a folder of tables, any file but a model, checkpoint or page may be one of them.
         if source.is_dir() and target.suffix not in OUTPUTS and target.parent.samefile(source):
             raise InputError(f"{path} would be among the input's files. Choose another folder.")
-        if target.exists() and source.exists() and target.samefile(source):
+        tables = (
+            [file for file in source.iterdir() if file.suffix not in OUTPUTS]
+            if source.is_dir()
+            else [source]
+        )
+        if target.exists() and any(table.exists() and target.samefile(table) for table in tables):
             raise InputError(f"{path} is an input, and would be overwritten. Choose another path.")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
+from ..errors import InputError
 from ..text import printable
 
 QUIET_SECONDS = 1.0  # shorter work shows no progress bar
@@ -22,12 +24,30 @@ def say(message: str) -> None:
 
 def show(result: object) -> None:
     """Print text in which whatever the terminal's encoding lacks is escaped, not fatal."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(str(result).encode(encoding, "backslashreplace").decode(encoding))
+    text = f"{result}\n".replace("\n", os.linesep)
+    write_out(text.encode(sys.stdout.encoding or "utf-8", "backslashreplace"))
 
 
 def show_json(result: dict[str, Any]) -> None:
-    print(json.dumps(_without_nan(result), indent=2))
+    show(json.dumps(_without_nan(result), indent=2))
+
+
+def write_out(content: bytes) -> None:
+    """All of it, or an error. Unbuffered, stdout may take a part and report only how much."""
+    stream, rest = sys.stdout.buffer, memoryview(content)
+    try:
+        while rest:
+            rest = rest[stream.write(rest) :]
+        stream.flush()
+    except BrokenPipeError:
+        raise  # the reader has had enough, which is no error of ours
+    except OSError as error:
+        # Python flushes again as it exits, and would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise InputError(
+            f"Cannot write the output: {error.strerror}. What was written is incomplete. Free some "
+            "space or send it elsewhere."
+        ) from None
 
 
 def _without_nan(value: Any) -> Any:

@@ -24,7 +24,7 @@ def joined() -> Iterator[None]:
     ranks = launched_ranks()
     with ExitStack() as stack:
         if ranks.index:
-            stack.enter_context(redirect_stdout(io.StringIO()))
+            stack.enter_context(redirect_stdout(io.TextIOWrapper(io.BytesIO())))
             stack.enter_context(redirect_stderr(io.StringIO()))
         try:
             yield

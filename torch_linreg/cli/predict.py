@@ -13,7 +13,7 @@ from ..tables.model import Predictor
 from ..tables.saving import load
 from ..tables.table import ReadOptions, Table
 from ..tables.writing import csv_lines
-from .console import say
+from .console import say, write_out
 
 
 def run_predict(
@@ -26,8 +26,8 @@ def run_predict(
     fitted, table = load(model), open_table(data, reading, keep_gaps=True, keep_text=True)
     predictor = Predictor(fitted, table, reading, interval)
     if out is None:
-        sys.stdout.buffer.writelines(_csv(predictor, sys.stdout.isatty()))
-        sys.stdout.buffer.flush()
+        for lines in _csv(predictor, sys.stdout.isatty()):
+            write_out(lines)
     else:
         with replacing(out) as stream:
             stream.writelines(_csv(predictor, terminal=False))
