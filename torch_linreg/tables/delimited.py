@@ -113,13 +113,22 @@ class Delimited:
             r.cells for r in islice(self._body(), HEAD_ROWS) if len(r.cells) == len(self.header)
         ]
         types = [plain_type(pa.array(cells)) for cells in zip(*head, strict=True)]
-        if not types or None in types:
+        if not types or None in types or (pa.int64() in types and self._may_have_hexadecimal()):
             return None
         try:
             with self.text.open() as stream:
                 return arrow_csv.read_csv(stream, *self._options(types, whole=True))
         except (pa.ArrowInvalid, UnicodeError):
             return None
+
+    def _may_have_hexadecimal(self) -> bool:
+        """Arrow would take 0x1F for a whole number, so look for an x below the header."""
+        above = "".join(islice(self.text.lines(), self.header_lines)).encode(self.text.encoding)
+        with self.text.open() as stream:
+            stream.read(len(above))  # short by any byte order mark, which errs on the safe side
+            return any(
+                b"x" in block or b"X" in block for block in iter(lambda: stream.read(BLOCK), b"")
+            )
 
     def _options(self, types: list[pa.DataType], whole: bool) -> tuple[Any, Any, Any]:
         names, footer = [str(at) for at in range(len(types))], self.ragged_footer
@@ -245,10 +254,37 @@ def open_delimited(
     first = find_header([record.cells for record in head]) if options.skip_rows is None else 0
     if len(head) < first + 2:
         raise empty_table(source)
-    header, below = head[first], [record.cells for record in head[first + 1 :]]
-    # Some programs end each row of data with a separator, but not the header.
-    names = header.cells + [""] * all(row[len(header.cells) :] == [""] for row in below)
+    header = head[first]
+    names = _with_unnamed_column(text, header, head[first + 1 :])
     return Delimited(text, names, header.line + len(header.lines) - 1, options.skip_footer or 0)
+
+
+def _with_unnamed_column(text: Text, header: Record, body: list[Record]) -> list[str]:
+    """The names, with an empty one if every row has one field more than the header.
+
+    R's write.table starts each row with its quoted name. Other programs end each with a separator.
+    """
+    if any(len(record.cells) != len(header.cells) + 1 for record in body):
+        return header.cells
+    firsts = [record.cells[0] for record in body]
+    # A program that quotes every field is not R, which leaves numbers bare.
+    all_quoted = all(
+        record.lines[0].startswith(text.delimiter.join(f'"{cell}"' for cell in record.cells[:-1]))
+        for record in body
+    )
+    quoted = all(record.lines[0].startswith('"') for record in [header, *body])
+    row_names = quoted and len(set(firsts)) == len(firsts)
+    if any(record.cells[-1] for record in body):
+        return [""] * row_names + header.cells
+    if not row_names or (all_quoted and len(header.cells) > 1):
+        return [*header.cells, ""]
+    if all(re.fullmatch(r"[1-9]\d*", first) for first in firsts):  # R numbers unnamed rows
+        return ["", *header.cells]
+    raise InputError(
+        f"{text.source}: each row has one field more than the header, and its last is empty. If "
+        f"the first field is a row name, start the header with {text.delimiter!r}. If not, end the "
+        "header with it."
+    )
 
 
 def _encoding(source: str, open_bytes: Callable[[], IO[bytes]], given: str | None) -> str:
