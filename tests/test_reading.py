@@ -101,6 +101,11 @@ def test_every_form_reads_back_the_same(write, form, rows, seed):
         (["12.5%", "0", "3 %"], [12.5, 0, 3]),
         (["1970-01-02T12:00:00Z", "1970-01-02 18:00+06:00", "1970-02"], [1.5, 1.5, 31]),
         (["1/13/70 12:00 AM", "1/2/70 6:00 PM", "Feb 1970", "3-Jan-70"], [12, 1.75, 31, 2]),
+        (
+            ["0001-01-01", "0069-01-01", "1 Jan 0001", "1-Jan-01"],
+            [-719162, -694325, -719162, 11323],
+        ),
+        (["1/1970", "02/1970", "12/1969"], [0, 31, -31]),
     ],
 )
 def test_cells(write, cells, expected):
@@ -156,6 +161,9 @@ def test_rows_are_numbered_as_in_the_file_across_blocks(write, monkeypatch):
         "x, y\n1, 2\n3, 5\n",
         '"x", "y"\n1, 2\n3, 5\n',
         'x,y,at\n1,2,"12 Main St\nSpringfield, IL, US"\n3,5,"12 Main St\nSpringfield, IL, US"\n',
+        '"x"\t"y"\t"z"\n"1"\t1\t2\t\n"4"\t3\t5\t\n',
+        '"x","y"\n"a",1,2\n"b",3,5\n',
+        '"x","y"\n"1","2",\n"3","5",\n',
         "x,empty,y\n1,,2\n3,NA,5\n",
     ],
 )
@@ -231,6 +239,8 @@ def test_sheets(tmp_path):
         ("x,y\n01/02/2024,1\n03/04/2024,2\n", "row 2, column 'x'.*ambiguous.*--dates"),
         ("x,y\n13/02/2024,1\n02/13/2024,2\n", "row 3, column 'x'.*different styles"),
         ("x,y\n2023-02-28,1\n2023-02-29,2\n2023-03-01,3\n", "row 3.*'2023-02-29' is not a date"),
+        ("x,y\n1/31/65,1\n1/31/72,2\n", "two-digit years would run from 1972 to 2065"),
+        ("x,y\n1/1000,1\n1/2000,2\n", "row 2, column 'x': '1/1000' is not a date.*--categorical"),
         ('x,y\n5,1\n"1,234",2\n', "row 3, column 'x': '1,234' is ambiguous.*--decimal"),
         ("x;y\n5;1\n1.234;2\n", "row 3, column 'x': '1.234' is ambiguous"),
         ("x;y\n1,5;1\n2.5;2\n", "row 3, column 'x'.*different styles"),
@@ -243,6 +253,11 @@ def test_sheets(tmp_path):
         ("x,y\n950,1\n1.200,2\n", "row 3, column 'x': '1.200' is ambiguous"),
         ("x,y\n€1.201,1\n€2.345,2\n", "row 2, column 'x'.* is ambiguous"),
         ('k,y\na,0\n",1\n",2\nb,4\n', "row 3, column 'k': an unclosed quote"),
+        ("x,y\n0x1F,1\n2,2\n", "row 2, column 'x': '0x1F' is not a number"),
+        ("x,y\n" + "1,2\n" * 200 + "0x1F,1\n", "row 202, column 'x': '0x1F' is not a number"),
+        ('x,y\n1,1\n2,2\n"1,2",5\n3,3\n', "row 4, column 'x'.*list of choices.*--categorical"),
+        ("x\tz\ty\n1\t3\t1\n2\t1,3\t2\n2,1\t1\t5\n", "row 4, column 'x'.*list of choices"),
+        ('"x","y","z"\n"a",1,2,\n"b",3,5,\n', "one field more than the header"),
         ("", "empty"),
         ("x,y\n", "empty"),
         ("x,y\n,\n", "empty"),
@@ -268,3 +283,16 @@ def test_cells_merged_down_hold_the_top_value(tmp_path):
     book.save(tmp_path / "a.xlsx")
     expected = [[0, 1, 1], [0, 1, 2], [1, 2, 3], [1, 5, 4], [1, 5, 5], [1, 7, 6]]
     assert read(tmp_path / "a.xlsx")[1].tolist() == expected
+
+
+def test_shutter_speeds_are_not_months():
+    table = {"x": ["1/1000", "1/2000", "1/4000"] * 2, "y": [0, 1, 2] * 2}
+    assert tl.fit_table(table, "y").fit.names == ["x=1/2000", "x=1/4000"]
+
+
+def test_a_comma_between_small_numbers_is_a_decimal_on_any_other_evidence(write):
+    assert first_column(write, ["1", "1,5", "2", "2,5"]) == [1, 1.5, 2, 2.5]
+    assert first_column(write, ["1", "2", "1,2", "0,5"]) == [1, 2, 1.2, 0.5]
+    assert first_column(write, ["1", "2", "1,2"], decimal="comma") == [1, 2, 1.2]
+    for text in "x;y\n1;1\n2;2\n1,2;3\n", "x\ty\n1\t0,5\n2\t2\n1,2\t3\n":
+        assert read(write(text))[1][:, 0].tolist() == [1, 2, 1.2]

@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from ..arrays import Floats
+from ..errors import InputError
 from ..ranks import ALONE, Ranks
 from ..threads import in_parallel
-from .dates import read_dates, temporal_days
+from .dates import read_dates, temporal_days, torn_apart
 from .layout import empty_table
 from .numbers import plain_numbers, read_numbers, undecorated, without_marks
 from .profile import (
@@ -104,6 +105,17 @@ class Columns:
                 raise self.table.error(own[other].row, name, message)
             return given
         for delimiter, profiles in self.by_delimiter.items():
+            if _lists(profiles[name], delimiter) and "comma" not in {
+                usual,
+                *self._styles_in_use(delimiter),
+            }:
+                cell = profiles[name].first["comma"]
+                raise self.table.error(
+                    cell.row,
+                    name,
+                    f"{shown(cell.text)} is ambiguous: it could be a decimal or a list of choices. "
+                    "Give --decimal comma, or --categorical for a level per list.",
+                )
             unclear = profiles[name].earliest(OPEN_KINDS[kind])
             if unclear and not profiles[name].earliest(STYLES[kind]):
                 own.setdefault(self._settle(name, kind, unclear, usual, delimiter), unclear)
@@ -162,7 +174,7 @@ class Columns:
                 style
                 for name, found in self.by_delimiter[delimiter].items()
                 for style in STYLES.get(self.kind(name), ())
-                if style in found.first
+                if style in found.first and not (style == "comma" and _lists(found, delimiter))
             }
         return self._in_use[delimiter]
 
@@ -175,6 +187,12 @@ class Columns:
             what = "finite number" if stray == found.first.get("infinite") else kind
             message = f"{shown(stray.text)} is not a {what}{more}. {advice}."
             raise self.table.error(stray.row, name, message)
+        if kind == "date" and torn_apart(found.short_years):
+            raise InputError(
+                f"{self.table.source}, column {name!r}: its two-digit years would run from "
+                f"{min(found.short_years)} to {max(found.short_years)}, which looks like the wrong "
+                "century for some. Write the years with four digits."
+            )
         # A bare number may share a currency's unit, but 0.5 beside 50% could be either.
         units = sorted(cell for sign, cell in found.signs.items() if sign or "%" in found.signs)
         if len(units) > 1:
@@ -184,6 +202,10 @@ class Columns:
                 f"{shown(units[1].text)} and the earlier {shown(units[0].text)} are in different "
                 "units. Write the whole column in one.",
             )
+
+
+def _lists(found: Profile, delimiter: str) -> bool:
+    return delimiter != ";" and found.may_be_lists  # semicolons are there for decimal commas
 
 
 def _merged(first: Profiles, second: Profiles) -> Profiles:

@@ -13,6 +13,7 @@ NAME = (
 )
 DAY, MONTH = r"(?P<day>\d\d?)", r"(?P<month>\d\d?)"
 YEAR, ANY_YEAR = r"(?P<year>\d{4})", r"(?P<year>\d{4}|\d\d)"
+MONTHS_YEAR = r"(?P<year>1[6-9]\d\d|2[01]\d\d)"  # with no day, 1/4000 and 1234-01 are not dates
 TIME = (
     r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:\.\d+)?))?"
     r" *(?P<half>[ap]m)? *(?:z|utc|(?P<zone_hours>[-+]\d\d):?(?P<zone_minutes>\d\d)?)?)?"
@@ -21,8 +22,8 @@ UNAMBIGUOUS = (
     f"{YEAR}[-/.]{MONTH}[-/.]{DAY}",
     rf"{DAY}(?:st|nd|rd|th|\.)?[- ]{NAME}[-, ]+{ANY_YEAR}",
     f"{NAME} {DAY}(?:st|nd|rd|th)?,? {YEAR}",
-    rf"{YEAR}[-/](?P<month>\d\d)(?P<day>)",
-    rf"(?P<month>\d\d?)/{YEAR}(?P<day>)",
+    rf"{MONTHS_YEAR}[-/](?P<month>\d\d)(?P<day>)",
+    rf"(?P<month>\d\d?)/{MONTHS_YEAR}(?P<day>)",
     f"{NAME}[- ]{YEAR}(?P<day>)",
 )
 BY_ORDER = {
@@ -52,7 +53,8 @@ def _days(parts: pa.StructArray) -> Floats:
     named = pc.index_in(pc.utf8_slice_codeunits(parts.field("month"), 0, 3), pa.array(MONTHS))
     month = np.asarray(pc.add(named, 1)) if named.null_count == 0 else number("month")
     year, day, hour = number("year"), number("day", absent="1"), number("hour")
-    year = year + np.where(year < 69, 2000, np.where(year < 100, 1900, 0))  # as POSIX does
+    short = np.asarray(pc.utf8_length(parts.field("year"))) == 2
+    year = year + short * np.where(year < 69, 2000, 1900)  # as POSIX does
     months = ((year - 1970) * 12 + month - 1).astype("int64").astype("datetime64[M]")
     first, following = (m.astype("datetime64[D]").astype("int64") for m in (months, months + 1))
     real = (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first) & (hour <= 24)
@@ -62,6 +64,22 @@ def _days(parts: pa.StructArray) -> Floats:
     minutes = (hour - number("zone_hours")) * 60 + number("minute")
     seconds = (minutes - zone_sign * number("zone_minutes")) * 60 + number("second")
     return np.where(real, first + day - 1 + seconds / 86400, np.nan)
+
+
+def two_digit_years(text: pa.Array, days: Floats) -> set[int]:
+    """The years that were chosen for those of the dates that have no century."""
+    short = ~np.isnan(days) & ~np.asarray(
+        pc.match_substring_regex(text, r"^[^:]*\d{4}").fill_null(True)
+    )
+    years = days[short].astype("int64").astype("datetime64[D]").astype("datetime64[Y]")
+    return set((np.unique(years).astype("int64") + 1970).tolist())
+
+
+def torn_apart(years: set[int]) -> bool:
+    """Whether they would lie closer together if the latest belonged to the century before."""
+    if max(years, default=0) < 2040:
+        return False
+    return bool(np.diff(sorted(years)).max(initial=0) > min(years) + 100 - max(years))
 
 
 def temporal_days(values: pa.Array) -> Floats:
