@@ -203,3 +203,100 @@ def test_numpy_settings_lazy_layers_and_sparse_embeddings():
     embedding = nn.Sequential(nn.Embedding(3, 1, sparse=True), nn.Flatten())
     for model in (nn.LazyLinear(1), embedding):
         assert tl.train(model, [0, 1, 2], [1.0, 3, 5], momentum=0.5, **settings).final_cost < 1e-6
+
+
+@pytest.mark.parametrize("batch_size", [None, 16])
+def test_steps_under_autocast_see_the_weights_move(rng, batch_size):
+    torch.manual_seed(0)
+    X = torch.randn(64, 3)
+    model, y = nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 1)), X @ torch.tensor([1.0, 2, -2])
+    with torch.autocast("cpu", torch.bfloat16):
+        model(X)
+        history = tl.train(model, X, y, lr=0.05, epochs=60, batch_size=batch_size)
+        inside = tl.cost(model(X), y).item()
+    assert history.cost[0] > 1
+    assert max(history.cost[-1], history.final_cost, inside, tl.cost(model(X), y).item()) < 1e-3
+
+
+@pytest.fixture
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(1, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
+
+
+def costs(model, epochs=4, **settings):
+    return tl.train(model, *tl.load_houses(), lr=1e-3, epochs=epochs, **settings).cost.tolist()
+
+
+def test_training_is_in_training_mode_and_leaves_the_mode_as_it_was(network):
+    expected, evaluated, watched = costs(copy.deepcopy(network)), copy.deepcopy(network), network
+    assert costs(evaluated.eval()) == expected
+    assert costs(watched, progress=lambda *_: watched.eval()) == expected
+    assert (evaluated[2].training, watched[2].training) == (False, True)
+
+
+def test_a_layer_frozen_on_purpose_stays_frozen(network):
+    network[1].eval()
+    costs(network)
+    assert (network[1].running_mean.any(), network[1].training) == (False, False)
+
+
+@pytest.mark.parametrize("settings", [{}, {"batch_size": 4}, {"batch_size": 4, "seed": 7}])
+def test_successive_calls_go_on_as_one_call_does(network, settings):
+    start, expected = copy.deepcopy(network.state_dict()), costs(copy.deepcopy(network), **settings)
+    for _ in range(2):
+        assert [cost for _ in range(4) for cost in costs(network, 1, **settings)] == expected
+        network.load_state_dict(start)
+
+
+@pytest.mark.parametrize("first", [nn.ReLU(inplace=True), nn.Dropout(inplace=True)])
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_work_in_place_does_not_reach_the_data(rng, first, batch_size):
+    X, y = rng.normal(size=(8, 2)).astype("f4"), rng.normal(size=8).astype("f4")
+    before = np.c_[X, y]
+    tl.train(
+        nn.Sequential(first, nn.Linear(2, 1)),
+        X,
+        y,
+        lr=0.01,
+        epochs=3,
+        batch_size=batch_size,
+        cost=lambda p, y: tl.cost(p, y.mul_(2)),
+    )
+    assert np.array_equal(np.c_[X, y], before)
+
+
+class Subclass(tl.LinearModel):
+    pass
+
+
+class Halved(tl.LinearModel):
+    def forward(self, X):
+        return super().forward(X) / 2
+
+
+@pytest.mark.parametrize("kind", [tl.LinearModel, Subclass])
+@pytest.mark.parametrize("multiple", [1, 3])
+@pytest.mark.parametrize("warm", [False, True])
+def test_the_stable_rate_is_found_by_behaviour_not_by_type(kind, multiple, warm):
+    (X, y), model = tl.load_houses(), kind(1)
+    settings = {"epochs": 2, "cost": lambda p, y: multiple * tl.cost(p, y)}
+    tl.train(model, X, y, lr=0.08 / multiple, **settings | {"epochs": 9 * warm})
+    with pytest.raises(tl.DivergenceError) as caught:
+        tl.train(model, X, y, lr=0.1675 / multiple, **settings)
+    assert caught.value.stable_rate == pytest.approx(0.16740 / multiple, rel=5e-5)
+
+
+def test_what_only_looks_like_the_linear_model_is_judged_by_its_run():
+    X, y = tl.load_houses()
+    assert tl.train(Halved(1), X, y, lr=0.5, epochs=9).final_cost < 300
+    assert tl.train(Subclass(1), X, y, lr=0.5, epochs=9, cost=nn.HuberLoss()).final_cost < 20
+    for model, lr in (Halved(1), 0.67), (nn.Sequential(tl.LinearModel(1)).double(), 0.1675):
+        with pytest.raises(tl.DivergenceError, match="in 2 steps"):
+            tl.train(model, X, y, lr=lr, epochs=2)
+
+
+def test_a_short_run_that_only_overshoots_ends_where_its_steps_did():
+    model = tl.LinearModel(1, bias=False)
+    tl.train(model, [1.0], [1.0], lr=3, epochs=1, cost=nn.L1Loss())
+    assert model.weight.item() == 3

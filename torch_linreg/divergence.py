@@ -3,63 +3,24 @@
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .devices import evaluating
+from .arrays import Floats
+from .bowl import Cost, find_bowl
 from .errors import DivergenceError, InputError, LinregError, plain_memory_errors
 from .history import History
 from .model import LinearModel
 from .model import cost as half_mse
+from .modes import evaluating
 from .ranks import Ranks
 from .shapes import row_by_row
-
-Cost: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 BLOW_UP = 10  # a cost this many times its start is beyond minibatch noise
 STEADY_RISE = 10  # so are this many rises in a row, in a full-batch run
 CHEAP_COLUMNS = 100  # up to here the stable rate costs about as much as a few steps
-
-
-@dataclass(frozen=True)
-class Bowl:
-    """The quadratic cost of a linear model, as far as its trainable parameters see it."""
-
-    X: Tensor  # (m, d), without columns if the weight is frozen
-    bias: bool
-    rows: int  # on all ranks
-    ranks: Ranks
-    divisor: float  # the Hessian is XᵀX/m over this
-
-    def is_surely_stable(self, lr: float) -> bool:
-        """The Hessian's trace bounds its eigenvalues, and costs one read, not a Gram matrix."""
-        squares = sum(float(chunk.norm().double().square()) for chunk in self.X.split(4096))
-        return lr * (sum(self.ranks.gather(squares)) / self.rows + self.bias) < 1.9 * self.divisor
-
-    def stable_rate(self, lr: float, momentum: float, batch_size: int) -> float:
-        """2(1 + β)/λ for the Hessian's largest eigenvalue λ: beyond it every run diverges.
-
-        Minibatches can diverge below that, so if `lr` is below it they get a rate that is safe.
-        """
-        hessian, steepest_row = torch.zeros((), dtype=torch.float64, device=self.X.device), 0.0
-        for chunk in self.X.split(4096):
-            rows = torch.nn.functional.pad(chunk.double(), (0, int(self.bias)), value=1.0)
-            hessian = hessian + rows.T @ rows / self.rows
-            steepest_row = max(
-                [steepest_row, *rows.square().sum(dim=1).topk(min(len(rows), 1))[0].tolist()]
-            )
-        hessian, steepest_row = self.ranks.sum(hessian), max(self.ranks.gather(steepest_row))
-        if not hessian.isfinite().all():
-            return 0.0
-        largest = float(torch.linalg.eigvalsh(hessian)[-1])
-        limit = 2 * (1 + momentum) * self.divisor / largest if largest else math.inf
-        if lr > limit or batch_size >= self.rows or not largest:
-            return limit
-        return 2 * (1 - momentum) * self.divisor / (largest + (steepest_row - largest) / batch_size)
 
 
 class DivergenceWatch:
@@ -72,7 +33,6 @@ class DivergenceWatch:
         self.ranks, self.rows = ranks, sum(ranks.gather(len(X)))
         if not self.rows:
             raise InputError("The data is empty on every rank. Pass at least one row.")
-        self.bowl = _bowl(model, X, cost, self.rows, ranks)
         try:
             with plain_memory_errors("a smaller batch_size or model"):
                 self.start_cost = self.cost_of_all_rows()
@@ -91,13 +51,18 @@ class DivergenceWatch:
         self.start = copy.deepcopy(model.state_dict())
 
     def cost_of_all_rows(self, predict: Callable[[Tensor], Tensor] | None = None) -> float:
-        rows = max(self.batch_size, 2**16) if self.bowl else self.batch_size
+        rows = (
+            max(self.batch_size, 2**16)
+            if is_plain(self.model) and self.cost is half_mse
+            else self.batch_size
+        )
         costs = []
         with evaluating(self.model):
             for X, y in zip(self.X.split(rows), self.y.split(rows), strict=True):
                 if not len(X):
                     break
-                cost = self.cost(*row_by_row((predict or self.model)(X), y))
+                features = X if is_plain(self.model) else X.clone()
+                cost = self.cost(*row_by_row((predict or self.model)(features), y.clone()))
                 if not isinstance(cost, Tensor) or cost.numel() != 1:
                     raise InputError(
                         "The cost function must return one number as a tensor. End it with "
@@ -106,23 +71,25 @@ class DivergenceWatch:
                 costs.append(cost * (len(X) / self.rows))
         return sum(self.ranks.gather(float(torch.stack(costs).sum()) if costs else 0.0))
 
-    def raise_if_diverged(self, history: History, lr: float, momentum: float) -> None:
-        """Raise whether or not the run got as far as overflow, and put the starting values back."""
+    def raise_if_diverged(
+        self, history: History, lr: float, momentum: float, go_on: Callable[[int], History]
+    ) -> None:
+        """Raise whether or not the run got as far as overflow, and put the starting values back.
+
+        `go_on` takes so many further steps on all rows.
+        """
         costs = np.append(history.cost, history.final_cost)
         finite = all(np.isfinite(values).all() for values in (costs, *history.parameters.values()))
         blew_up = not finite or self._blew_up(history.final_cost)
         full_batch, rose = self.batch_size >= self.rows, history.final_cost > self.start_cost
         rises, rate = costs[1:] > costs[:-1], None
-        if self.bowl is None:
-            steady = len(rises) >= 3 and rises[-STEADY_RISE:].all()
-            diverged = blew_up or (full_batch and rose and steady)
+        if (bowl := find_bowl(self.model, self.X, self.y, self.cost, self.ranks)) is None:
+            diverged = blew_up or (full_batch and rose and self._keeps_rising(costs, go_on))
         else:
-            cheap = self.bowl.X.shape[1] <= CHEAP_COLUMNS
+            cheap = bowl.X.shape[1] <= CHEAP_COLUMNS
             suspect = rose or (full_batch and (cheap or rises.any()))
-            if blew_up or (suspect and not self.bowl.is_surely_stable(lr)):
-                rate = self.bowl.stable_rate(
-                    lr, momentum, self.batch_size if blew_up else self.rows
-                )
+            if blew_up or (suspect and not bowl.is_surely_stable(lr)):
+                rate = bowl.stable_rate(lr, momentum, self.batch_size if blew_up else self.rows)
             diverged = (
                 (rate is not None and lr > rate) or not finite or (blew_up and not full_batch)
             )
@@ -136,6 +103,15 @@ class DivergenceWatch:
                 rate,
             )
 
+    def _keeps_rising(self, costs: Floats, go_on: Callable[[int], History]) -> bool:
+        """A run too short to tell is taken further, and then put back where it ended."""
+        if len(costs) <= STEADY_RISE and (costs[1:] > costs[:-1]).all():
+            end = copy.deepcopy(self.model.state_dict())
+            further, _ = go_on(STEADY_RISE + 2 - len(costs)).so_far()
+            self.model.load_state_dict(end)
+            costs = np.append(costs[:-1], further)
+        return not (costs[1:] <= costs[:-1])[-STEADY_RISE:].any()
+
     def _blew_up(self, final_cost: float) -> bool:
         """Jitter multiplies a cost that starts near 0, but stays below that of predicting 0."""
         if final_cost - self.start_cost <= (BLOW_UP - 1) * abs(self.start_cost):
@@ -143,13 +119,9 @@ class DivergenceWatch:
         return not final_cost <= self.cost_of_all_rows(lambda X: torch.zeros_like(self.model(X)))
 
 
-def _bowl(model: nn.Module, X: Tensor, cost: Cost, rows: int, ranks: Ranks) -> Bowl | None:
-    mse = cost is nn.functional.mse_loss or (type(cost) is nn.MSELoss and cost.reduction == "mean")
-    if type(model) not in (LinearModel, nn.Linear) or X.ndim != 2 or not (mse or cost is half_mse):
-        return None
-    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    divisor = len(model.get_parameter("weight")) / (2 if mse else 1)
-    return Bowl(X if "weight" in trainable else X[:, :0], "bias" in trainable, rows, ranks, divisor)
+def is_plain(model: nn.Module) -> bool:
+    """Such a model leaves its input alone. Any other may have a layer that works in place."""
+    return type(model) in (LinearModel, nn.Linear)
 
 
 def _advice(lr: float, rate: float | None) -> str:

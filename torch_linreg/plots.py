@@ -11,11 +11,11 @@ from torch import nn
 
 from . import look
 from .arrays import Array, Floats, as_rows, column_names, require_finite, to_numpy
-from .devices import evaluating
 from .errors import DivergenceError, InputError
 from .fitting import fit
 from .history import History
 from .model import LinearModel
+from .modes import evaluating
 from .result import Fit
 from .training import train
 

@@ -2,8 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,8 +10,9 @@ from torch import Tensor, nn
 
 from .arrays import Array, as_rows, column_names, require_count, require_finite
 from .batches import Epochs, Pair, Progress, while_finite
+from .bowl import Cost
 from .devices import Device, autograd_on, choose_device
-from .divergence import Cost, DivergenceWatch
+from .divergence import DivergenceWatch, is_plain
 from .errors import InputError, plain_memory_errors
 from .files import PathLike
 from .history import History
@@ -20,6 +20,8 @@ from .lockstep import Objective, shared_objective, shared_step, start_alike
 from .loop import descend, sgd
 from .model import LinearModel
 from .model import cost as half_mse
+from .modes import learning, with_fresh_weights
+from .randomness import seeded
 from .ranks import Ranks
 from .shapes import row_by_row
 
@@ -66,7 +68,9 @@ def train(
         settings = {"lr": float(lr), "epochs": int(epochs), "momentum": float(momentum)}
         settings |= {"batch size": batch_size, "seed": seed}
         ranks.require_same(**settings)
-        schedule = Epochs(X, y, int(epochs), batch_size, seed + ranks.index, rows)
+        schedule = Epochs(
+            X, y, int(epochs), batch_size, seed + ranks.index, rows, copy=not is_plain(model)
+        )
 
         def own_objective(model: nn.Module, batch: Pair) -> Tensor:
             features, target = batch
@@ -79,10 +83,16 @@ def train(
             start_alike(model, ranks)
             objective, step = shared_objective(objective, ranks), shared_step(step, ranks)
 
-        with _seeded(seed + ranks.index, X.device), ExitStack() as stack:
+        def go_on(steps: int) -> History:
+            with torch.random.fork_rng([]):
+                further = with_fresh_weights((X.clone(), y.clone()) for _ in range(steps))
+                descend(model, objective, further, step, trial := History({}))
+            return trial
+
+        with seeded(model, seed + ranks.index, schedule), learning(model), ExitStack() as stack:
             watch = DivergenceWatch(model, X, y, cost, batch_size, ranks)
             history = _new_history(model, schedule.steps)
-            batches = while_finite(schedule, history, progress)
+            batches = while_finite(model, schedule, history, progress)
             if checkpoint is not None:
                 from .checkpoints import Checkpoint, identify
 
@@ -92,10 +102,10 @@ def train(
                 saver.resume()
                 batches = saver.between(batches)
 
-            descend(model, objective, batches, step, history)
+            descend(model, objective, with_fresh_weights(batches), step, history)
 
             history.close(watch.cost_of_all_rows())
-            watch.raise_if_diverged(history, lr, momentum)
+            watch.raise_if_diverged(history, lr, momentum, go_on)
     return history
 
 
@@ -146,16 +156,3 @@ def _prepare(
         return values.to(like.device, dtype, copy=values.is_inference())
 
     return convert(features, embeds), convert(target, True)
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed what the model itself draws, such as dropout, and restore the caller's random state."""
-    gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
-        for generator in (
-            torch.default_generator,
-            *(torch.cuda.default_generators[i] for i in gpus),
-        ):
-            generator.manual_seed(int(seed))
-        yield
