@@ -1,9 +1,9 @@
 """`check_gradients` and its companions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from ..arrays import Array, as_tensor
 from ..devices import autograd_on
 from ..errors import InputError
+from .claims import Claim, by_autograd, by_formula
 from .diagnosis import Element, Verdict, judge
 from .probes import Prober
 from .report import Finding, Report
-from .sandbox import Subject, Watch, sandbox, widened
+from .sandbox import Subject, sandbox, widened
 
 ONE_BY_ONE = 64  # an input with more elements than this is checked in blocks
 
@@ -91,14 +92,6 @@ def _call(module: nn.Module, parameters: dict[str, Tensor], *arguments: Any) -> 
     return torch.func.functional_call(module, buffers | parameters, arguments)
 
 
-class Claim(NamedTuple):
-    """The gradient of Σ weights·output, or else why there is none to judge."""
-
-    weights: Tensor
-    gradient: Tensor | Verdict
-    suspicion: str | None = None  # the likely cause, should it prove wrong
-
-
 def check(
     fn: Callable[..., Any],
     inputs: list[Any],
@@ -119,10 +112,10 @@ def check(
         weights = (0.6 + 0.3 * weights[0]) * (weights[1] - 0.5).sign()
         weights *= -weights[0].sign()
         claims = {
-            "autograd": [_by_autograd(subject, at, weights) for at in range(len(subject.checked))]
+            "autograd": [by_autograd(subject, at, weights) for at in range(len(subject.checked))]
         }
         if analytic:
-            claims["formula"] = list(_by_formula(subject, analytic, weights))
+            claims["formula"] = list(by_formula(subject, analytic, weights))
         tensors = [output, *(x for x in inputs if isinstance(x, Tensor))]
         row_counts = {count for tensor in tensors for count in (*tensor.shape, tensor.numel())}
 
@@ -134,56 +127,6 @@ def check(
                     verdict = judge(prober, verdict.cpu(), one_by_one, row_counts)
                 _record(report, index, names[index], source, claim, verdict)
     return report
-
-
-def _by_autograd(subject: Subject, position: int, weights: Tensor) -> Claim:
-    index = subject.checked[position]
-
-    def gradient(weights: Tensor) -> Tensor:
-        leaves, arguments = subject.arguments()
-        leaf, original, found = leaves[position], subject.originals[index], None
-        with Watch():
-            output = subject.output(arguments)
-            if output.requires_grad:
-                found, bypass = torch.autograd.grad(
-                    output, [leaf, original], weights, allow_unused=True
-                )
-                if found is None and bypass is not None:
-                    raise InputError(
-                        f"The function ignores input {index} and reaches the same tensor another "
-                        "way. Use its arguments; for a module's parameters, use check_module."
-                    )
-        return torch.zeros_like(leaf) if found is None else found.to_dense().detach()
-
-    try:
-        found = gradient(weights)
-    except NotImplementedError as error:
-        return Claim(weights, Verdict("missing", f"It is not implemented: {error}", 0.0))
-    except RuntimeError as error:
-        if "returned an invalid gradient" in str(error):
-            return Claim(weights, Verdict("shape", f"Its shape is not the input's: {error}"))
-        raise
-    if found.any() and torch.equal(found, gradient(2 * weights)):
-        return Claim(
-            weights, found, "It does not follow grad_output: does backward multiply by it?"
-        )
-    return Claim(weights, found)
-
-
-def _by_formula(subject: Subject, analytic: Callable[..., Any], weights: Tensor) -> Iterator[Claim]:
-    arguments = subject.arguments()[1]
-    with Watch():
-        returned = analytic(*arguments)
-    gradients = list(returned) if isinstance(returned, list | tuple) else [returned]
-    if len(gradients) != len(subject.checked):
-        raise InputError(
-            f"analytic returned {len(gradients)} gradients for {len(subject.checked)} inputs with "
-            "requires_grad. Return one for each, in order."
-        )
-    for index, given in zip(subject.checked, gradients, strict=True):
-        x = subject.point[index]
-        gradient = torch.zeros_like(x) if given is None else as_tensor(given, "analytic's gradient")
-        yield Claim(torch.ones_like(weights), gradient.detach().double())
 
 
 def _record(
