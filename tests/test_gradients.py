@@ -22,10 +22,11 @@ def agrees(model, X, y, formula=tl.analytic_gradients):
     with torch.no_grad():
         size = (model(X) - y.reshape(len(X), -1)).abs()
         terms = size.T @ X.abs() / size.numel(), size.sum(dim=0) / size.numel()
-    return all(
+    claimed = [gradient for gradient in formula(model, X, y) or () if gradient is not None]
+    return len(claimed) == len(automatic) and all(
         ours.shape == theirs.shape
         and bool(((ours - theirs).abs() <= 64 * torch.finfo(X.dtype).eps * scale).all())
-        for ours, theirs, scale in zip(formula(model, X, y), automatic, terms, strict=False)
+        for ours, theirs, scale in zip(claimed, automatic, terms[: len(claimed)], strict=True)
     )
 
 
@@ -73,6 +74,14 @@ def test_a_wrong_formula_fails_the_same_comparison(factor, wrong):
         gradients = list(tl.analytic_gradients(*arguments))
         gradients[wrong] *= factor
         return gradients
+
+    assert not agrees(model_at([[0.0]], [25.0]), *tl.load_houses(), formula)
+
+
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_a_formula_must_give_one_gradient_for_each_parameter(count):
+    def formula(*arguments):
+        return (tl.analytic_gradients(*arguments) * 2)[:count]
 
     assert not agrees(model_at([[0.0]], [25.0]), *tl.load_houses(), formula)
 
