@@ -1,5 +1,6 @@
 import copy
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -260,3 +261,79 @@ def test_a_penalty_on_the_modules_own_parameters_is_checked():
     assert tl.check_module(layer, lambda p, y: (p[:, 0] - y).norm() + layer.weight.norm(), batch).ok
     report = tl.check_module(layer, lambda p, y: p.sum() + layer.weight.detach().norm(), batch)
     assert [finding.name for finding in report.findings] == ["weight"]
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3)])
+def test_a_backward_that_overwrites_grad_output(shape):
+    x = [normal(*shape).requires_grad_()]
+    wrong = tl.check_gradients(with_backward(torch.clone, lambda g, x: g.neg_()), x)
+    assert [finding.kind for finding in wrong.findings] == ["sign"]
+    tl.assert_gradients(with_backward(lambda x: 3 * x, lambda g, x: g.mul_(3)), x)
+
+
+def test_tensors_within_lists_and_dicts():
+    a, b, c = (normal(3).requires_grad_() for _ in range(3))
+    inputs = [a, {"pair": [2, b], "c": c}]
+    report = tl.check_gradients(lambda a, d: a * d["pair"][1].detach() * d["c"], inputs)
+    (finding,) = report.findings
+    assert (finding.input, finding.name, finding.kind) == (1, "input 1['pair'][1]", "missing")
+
+    def product(a, d):
+        return a * d["pair"][1] * d["c"]
+
+    tl.assert_gradients(product, inputs, lambda *_: [b * c, a * c, a * b])
+    tl.assert_gradients(product, inputs, lambda *_: [b * c, {"c": a * b, "pair": [None, a * c]}])
+    assert not tl.check_gradients(product, inputs, lambda *_: [b * c, a * b, a * c])
+    tl.assert_gradients(torch.cat, [[a, b]], lambda _: [torch.ones(3), torch.ones(3)])
+    with pytest.raises(tl.InputError, match=r"inputs\[1\] is a SimpleNamespace"):
+        tl.check_gradients(lambda a, held: a * held.b, [a, SimpleNamespace(b=b)])
+
+
+def raw(x):
+    """What a kernel sees that takes the tensor to be contiguous."""
+    return x.as_strided((x.numel(),), (1,)).view(x.shape)
+
+
+VIEWS = {
+    "every other": lambda: normal(8)[::2],
+    "float32 column": lambda: torch.randn(4, 1000)[:, 1],
+    "block": lambda: normal(4, 5)[1:3, 1:4],
+    "transposed": lambda: normal(2, 3).T,
+    "expanded": lambda: normal(3).expand(2, 3),
+    "windows": lambda: normal(5).unfold(0, 3, 1),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_backward_that_ignores_the_strides_of_an_input(view):
+    x = [view().detach().requires_grad_()]
+    report = tl.check_gradients(with_backward(torch.sin, lambda g, x: g * raw(x).cos()), x)
+    assert "ignore strides" in report.findings[0].cause
+    tl.assert_gradients(with_backward(torch.sin, lambda g, x: g * x.cos()), x, torch.cos)
+
+
+def test_a_backward_that_ignores_the_strides_of_grad_output():
+    x = [normal(2, 3).requires_grad_()]
+    report = tl.check_gradients(with_backward(torch.sin, lambda g, x: raw(g) * x.cos()), x)
+    assert "grad_output is not contiguous" in report.findings[0].cause
+
+
+@pytest.mark.parametrize("mistake", [None, "gives up", "crashes"])
+def test_an_output_whose_gradient_is_wrong_only_when_the_other_is_unused(mistake):
+    class SineAndCosine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(mistake is None)
+            ctx.save_for_backward(x)
+            return x.sin(), x.cos()
+
+        @staticmethod
+        def backward(ctx, by_sine, by_cosine):
+            (x,) = ctx.saved_tensors
+            if mistake == "gives up" and (by_sine is None or by_cosine is None):
+                return None
+            return by_sine * x.cos() - by_cosine * x.sin()
+
+    report = tl.check_gradients(SineAndCosine.apply, [normal(3).requires_grad_()])
+    assert report.status == ("wrong" if mistake else "ok")
+    assert all("unused" in finding.cause for finding in report.findings)

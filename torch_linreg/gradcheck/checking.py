@@ -1,12 +1,13 @@
 """`check_gradients` and its companions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import keystr
 
 from ..arrays import Array, as_tensor
 from ..devices import autograd_on
@@ -25,7 +26,7 @@ def check_gradients(
     inputs: Tensor | Sequence[Any],
     analytic: Callable[..., Any] | None = None,
 ) -> Report:
-    """Check the gradient of `fn(*inputs)` by each input that has `requires_grad`.
+    """Check the gradient of `fn(*inputs)` by each tensor with `requires_grad`, however nested.
 
     Autograd's gradients, and those from `analytic(*inputs)` if given, are each compared with
     numerical differences. If `fn` returns several numbers, `analytic` is for their sum.
@@ -101,7 +102,8 @@ def check(
 ) -> Report:
     subject, report = Subject(fn, inputs), Report()
     sources = ["autograd", "formula"] if analytic else ["autograd"]
-    report.outcomes = {names[i]: dict.fromkeys(sources, "inconclusive") for i in subject.checked}
+    labels = {i: names[subject.position(i)] + keystr(subject.paths[i][1:]) for i in subject.checked}
+    report.outcomes = {label: dict.fromkeys(sources, "inconclusive") for label in labels.values()}
     with sandbox(subject) as obstacle:
         if obstacle:
             report.inconclusive.append(obstacle)
@@ -111,21 +113,24 @@ def check(
         weights = torch.rand(2, len(output), generator=generator, device="cpu").to(output.device)
         weights = (0.6 + 0.3 * weights[0]) * (weights[1] - 0.5).sign()
         weights *= -weights[0].sign()
-        claims = {
-            "autograd": [by_autograd(subject, at, weights) for at in range(len(subject.checked))]
+        claims: dict[str, Iterable[Iterable[Claim]]] = {
+            "autograd": [by_autograd(subject, index, weights) for index in subject.checked]
         }
         if analytic:
             claims["formula"] = list(by_formula(subject, analytic, weights))
-        tensors = [output, *(x for x in inputs if isinstance(x, Tensor))]
+        tensors = [output, *(x for x in subject.originals if isinstance(x, Tensor))]
         row_counts = {count for tensor in tensors for count in (*tensor.shape, tensor.numel())}
 
         for source, found in claims.items():
-            for index, claim in zip(subject.checked, found, strict=True):
-                verdict = claim.gradient
-                if isinstance(verdict, Tensor):
-                    prober = Prober(subject, index, claim.weights, generator)
-                    verdict = judge(prober, verdict.cpu(), one_by_one, row_counts)
-                _record(report, index, names[index], source, claim, verdict)
+            for index, attempts in zip(subject.checked, found, strict=True):
+                for claim in attempts:
+                    verdict = claim.gradient
+                    if isinstance(verdict, Tensor):
+                        prober = Prober(subject, index, claim.weights, generator)
+                        verdict = judge(prober, verdict.cpu(), one_by_one, row_counts)
+                    _record(report, subject.position(index), labels[index], source, claim, verdict)
+                    if verdict.kind or verdict.doubt:
+                        break
     return report
 
 

@@ -1,19 +1,28 @@
 """Run the user's function in float64, on copies, and leave no trace."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import (
+    SequenceKey,
+    keystr,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 
 from ..arrays import as_tensor
 from ..devices import autograd_on
 from ..errors import InputError
+from .layouts import Layout, laid_out_like
 
 
 def _is_narrow(tensor: Tensor) -> bool:
@@ -26,6 +35,26 @@ def widened(tensor: Tensor) -> Tensor:
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _needs_grad(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _hides_a_tensor(leaf: Any) -> bool:
+    """A module's parameters are for check_module. Any other object's would be skipped unseen."""
+    if isinstance(leaf, Tensor | torch.nn.Module | ModuleType) or callable(leaf):
+        return False
+    held = list(getattr(leaf, "__dict__", {}).values())
+    held += [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())]
+    held += (
+        leaf.values()
+        if isinstance(leaf, Mapping)
+        else leaf
+        if isinstance(leaf, list | tuple | set)
+        else ()
+    )
+    return any(map(_needs_grad, tree_leaves(held)))
 
 
 class Watch(TorchDispatchMode):
@@ -57,39 +86,61 @@ class Watch(TorchDispatchMode):
 
 
 class Subject:
-    """A function and the point to check it at. Every call gets fresh copies of the inputs."""
+    """A function and the point to check it at. Every call gets fresh copies of the inputs.
+
+    An index counts the inputs' leaves, so that a tensor within a list or dict has one too.
+    """
 
     def __init__(self, fn: Callable[..., Any], inputs: Sequence[Any]) -> None:
-        self.fn, self.originals = fn, inputs
-        self.checked = [
-            i for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.requires_grad
-        ]
+        found, self.structure = tree_flatten_with_path(list(inputs))
+        self.fn, self.paths, self.originals = fn, [path for path, _ in found], [x for _, x in found]
+        self.checked = [i for i, x in enumerate(self.originals) if _needs_grad(x)]
+        for path, leaf in found:
+            if _hides_a_tensor(leaf):
+                raise InputError(
+                    f"inputs{keystr(path)} is a {type(leaf).__name__} that holds a tensor with "
+                    "requires_grad, out of the check's reach. Pass it in a list, tuple or dict."
+                )
         if not self.checked:
             raise InputError(
                 "No input has requires_grad. Call .requires_grad_() on those to check."
             )
         self.point = tree_map_only(
-            Tensor, lambda x: widened(as_tensor(x, "input").detach()), inputs
+            Tensor, lambda x: widened(as_tensor(x, "input").detach()), self.originals
         )
-        self.needs_widening = True
+        self.needs_widening, self.output_count = True, 0  # until a first call shows
 
-    def arguments(self, moves: dict[int, Tensor] | None = None) -> tuple[list[Tensor], list[Any]]:
-        """The leaves to differentiate by, and arguments that a function is free to overwrite."""
-        arguments, leaves = list(tree_map_only(Tensor, torch.clone, self.point)), []
-        for index in self.checked:
-            if moves and index in moves:
-                arguments[index] += moves[index]
-            leaves.append(arguments[index].requires_grad_())
-            arguments[index] = leaves[-1].clone()
-        return leaves, arguments
+    def position(self, index: int) -> int:
+        """Which of the function's arguments holds this leaf."""
+        return int(cast(SequenceKey[Any], self.paths[index][0]).idx)
 
-    def output(self, arguments: Sequence[Any]) -> Tensor:
-        """Every floating-point number that the function returns, in one flat tensor."""
+    def arguments(
+        self, moves: dict[int, Tensor] | None = None, layout: Layout = "spaced"
+    ) -> tuple[dict[int, Tensor], list[Any]]:
+        """The tensors to differentiate by, and arguments that a function is free to overwrite."""
+        arguments, leaves = list(self.point), {}
+        for index, x in enumerate(self.point):
+            if isinstance(x, Tensor):
+                x = x + moves[index] if moves and index in moves else x.clone()
+                leaves[index] = x.requires_grad_(index in self.checked)
+                arguments[index] = laid_out_like(x, self.originals[index], layout)
+                if x.requires_grad and not arguments[index].requires_grad:
+                    leaves[index] = arguments[index].requires_grad_()
+        return leaves, tree_unflatten(arguments, self.structure)
+
+    def outputs(self, arguments: Sequence[Any]) -> list[Tensor]:
+        """Every floating-point tensor that the function returns."""
         leaves = [leaf for leaf in tree_leaves(self.fn(*arguments)) if leaf is not None]
         parts = [as_tensor(leaf, "The function's output") for leaf in leaves]
         parts = [part for part in parts if part.is_floating_point() and part.numel()]
         if not parts:
             raise InputError("The function returned no floating-point numbers. Return a tensor.")
+        self.output_count = len(parts)
+        return parts
+
+    def output(self, arguments: Sequence[Any]) -> Tensor:
+        """Their numbers in one flat tensor."""
+        parts = self.outputs(arguments)
         return torch.cat([part.flatten().to(parts[0].device, torch.float64) for part in parts])
 
     def value(self, moves: dict[int, Tensor] | None = None) -> Tensor:
