@@ -151,6 +151,15 @@ def test_powers_of_a_column_far_from_zero(rng, tmp_path, start, step, degree, op
     assert_allclose(found, [expected(3.5), expected(25), filled], atol=1e-9)
 
 
+@pytest.mark.parametrize("degree", [3, 4, 6])
+@pytest.mark.parametrize("step", [1, 1 / 12])
+def test_powers_of_a_float32_column(rng, degree, step):
+    year, y = np.float32(2000 + step * np.arange(25)), rng.normal(size=25)
+    found = tl.fit_table(pd.DataFrame({"year": year, "y": y}), "y", degree=degree)
+    expected = np.polynomial.Chebyshev.fit(np.float64(year), y, degree)(np.float64(year))
+    assert_allclose(found.predict({"year": year}).prediction, expected, atol=1e-5)
+
+
 def test_terms_say_where_their_powers_are_centred():
     table = {"year": range(2000, 2025), "y": [(i - 12) ** 6 for i in range(25)]}
     assert tl.fit_table(table, "y", degree=3).fit.names == ["year", "year^2", "year^3"]

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..arrays import Floats
 from ..batches import Progress
 from ..devices import Device
 from ..errors import InputError, plain_memory_errors
+from ..exact.rows import Rows
 from ..files import PathLike, require_writable
 from ..fitting import MAX_STEPS, fit_rows
 from ..inputs import to_rows
@@ -121,7 +123,12 @@ def fit_design(
     penalty = l2 and l2 * design.variance()
     fit = fit_rows(rows, design.recipe.intercept, penalty, max_steps, allow_unconverged)
 
-    _require_distinct_powers(design, fit)
+    if blurred := _blurred_powers(design, fit):
+        precision = design.precision.masked_fill(
+            torch.tensor([t in blurred for t in design.terms]), 0
+        )
+        rows = replace(rows, precision=precision)
+        fit = fit_rows(rows, design.recipe.intercept, penalty, max_steps, allow_unconverged)
 
     statistics = fit.statistics
     model = TableModel(
@@ -170,19 +177,29 @@ def holdout_error(design: Design, model: TableModel) -> Holdout | None:
     return Holdout(int(sums[3]), rmse, baseline, design.tally.held_out - int(sums[3]))
 
 
-def _require_distinct_powers(design: Design, fit: Fit) -> None:
-    """With more values than powers, only rounding can make a column's own powers dependent."""
-    intercept = design.recipe.intercept
+def _blurred_powers(design: Design, fit: Fit) -> list[str]:
+    """The powers that only their column's narrow type makes dependent, though taken in float64.
+
+    With more values than powers, nothing but rounding can make a column's own powers dependent.
+    """
+    blurred, intercept = [], design.recipe.intercept
     for feature in design.features:
-        if not isinstance(feature, Numeric) or feature.degree == 1:
+        powers = feature.terms[: feature.degree] if isinstance(feature, Numeric) else []
+        if len(powers) < 2 or len(design.tally.values[feature.name]) <= len(powers):
             continue
-        powers = feature.terms[: feature.degree]
-        if len(design.tally.values[feature.name]) > feature.degree and powers[-1] in fit.dependent:
-            alone = _Batches(design, list(map(design.terms.index, powers)))
-            rows = to_stream(alone, design.ranks, fit.device, None, verify=False)
-            if fit_rows(rows, intercept, 0.0, 1, allow_unconverged=True).dependent:
+        if powers[-1] in fit.dependent:
+            at = list(map(design.terms.index, powers))
+            rows = to_stream(_Batches(design, at), design.ranks, fit.device, None, verify=False)
+            if _are_dependent(rows, intercept):
                 raise InputError(
                     f"float64 cannot tell the powers of {feature.name!r} apart up to "
-                    f"{feature.degree}. Lower --degree, or "
+                    f"{len(powers)}. Lower --degree, or "
                     + ("look for extreme values." if intercept else "leave out --no-intercept.")
                 )
+            if _are_dependent(replace(rows, precision=design.precision[at]), intercept):
+                blurred += powers
+    return blurred
+
+
+def _are_dependent(rows: Rows, intercept: bool) -> bool:
+    return bool(fit_rows(rows, intercept, 0.0, 1, allow_unconverged=True).dependent)
