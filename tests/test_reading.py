@@ -4,6 +4,7 @@ import csv
 import datetime as dt
 import gzip
 import io
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -161,7 +162,7 @@ def test_rows_are_numbered_as_in_the_file_across_blocks(write, monkeypatch):
         "x, y\n1, 2\n3, 5\n",
         '"x", "y"\n1, 2\n3, 5\n',
         'x,y,at\n1,2,"12 Main St\nSpringfield, IL, US"\n3,5,"12 Main St\nSpringfield, IL, US"\n',
-        '"x"\t"y"\t"z"\n"1"\t1\t2\t\n"4"\t3\t5\t\n',
+        '"x"\t"y"\t"z"\n"1"\t1\t2\t\n"2"\t3\t5\t\n',
         '"x","y"\n"a",1,2\n"b",3,5\n',
         '"x","y"\n"1","2",\n"3","5",\n',
         "x,empty,y\n1,,2\n3,NA,5\n",
@@ -258,6 +259,7 @@ def test_sheets(tmp_path):
         ('x,y\n1,1\n2,2\n"1,2",5\n3,3\n', "row 4, column 'x'.*list of choices.*--categorical"),
         ("x\tz\ty\n1\t3\t1\n2\t1,3\t2\n2,1\t1\t5\n", "row 4, column 'x'.*list of choices"),
         ('"x","y","z"\n"a",1,2,\n"b",3,5,\n', "one field more than the header"),
+        ('"id","x","y"\n"100",1,2,\n"101",3,5,\n', "one field more than the header"),
         ("", "empty"),
         ("x,y\n", "empty"),
         ("x,y\n,\n", "empty"),
@@ -296,3 +298,24 @@ def test_a_comma_between_small_numbers_is_a_decimal_on_any_other_evidence(write)
     assert first_column(write, ["1", "2", "1,2"], decimal="comma") == [1, 2, 1.2]
     for text in "x;y\n1;1\n2;2\n1,2;3\n", "x\ty\n1\t0,5\n2\t2\n1,2\t3\n":
         assert read(write(text))[1][:, 0].tolist() == [1, 2, 1.2]
+
+
+@pytest.mark.parametrize("span", [1, 2])
+def test_an_opendocument_sheet_is_refused_only_with_merged_cells(tmp_path, span):
+    def row(*cells):
+        return "<table:table-row>" + "".join(cells) + "</table:table-row>"
+
+    def cell(text, rows=1):
+        attributes = f'office:value-type="string" table:number-rows-spanned="{rows}"'
+        return f"<table:table-cell {attributes}><text:p>{text}</text:p></table:table-cell>"
+
+    rows = row(cell("y"), cell("k")) + row(cell(1), cell("a", span)) + row(cell(3))
+    with zipfile.ZipFile(tmp_path / "a.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f'<table:table table:name="s">{rows}</table:table>')
+    if span == 1:
+        assert read(tmp_path / "a.ods")[1].tolist() == [[0, 1], [1, 3]]
+    else:
+        with pytest.raises(tl.InputError, match=r"merged downward.*\.xlsx"):
+            read(tmp_path / "a.ods")

@@ -278,7 +278,7 @@ def _with_unnamed_column(text: Text, header: Record, body: list[Record]) -> list
         return [""] * row_names + header.cells
     if not row_names or (all_quoted and len(header.cells) > 1):
         return [*header.cells, ""]
-    if all(re.fullmatch(r"[1-9]\d*", first) for first in firsts):  # R numbers unnamed rows
+    if firsts == [str(row + 1) for row in range(len(body))]:  # as R numbers unnamed rows
         return ["", *header.cells]
     raise InputError(
         f"{text.source}: each row has one field more than the header, and its last is empty. If "

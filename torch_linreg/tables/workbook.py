@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from itertools import pairwise
+import zipfile
 from typing import IO, Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
@@ -61,7 +61,7 @@ def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
     try:
         _fill_merged(rows, first + 1, sheet.merged_cell_ranges)
     except MergedCellsNotSupported:
-        _refuse_possible_merges(source, rows[first + 1 :])
+        _refuse_merges(source, stream)
     header = list(map(_text, rows[first]))
     cells = pa.table(list(map(_column, zip(*rows[first + 1 :], strict=True))), names=header)
     others = [name for name in wanted if name != sheet.name]
@@ -87,15 +87,13 @@ def _fill_merged(rows: list[list[Any]], first: int, ranges: list[Range]) -> None
                 rows[below][left] = rows[top][left]
 
 
-def _refuse_possible_merges(source: str, rows: list[list[Any]]) -> None:
-    filled = [[cell != "" for cell in row] for row in rows]
-    if any(
-        a and not b for pair in pairwise(filter(any, filled)) for a, b in zip(*pair, strict=True)
-    ):
-        raise InputError(
-            f"{source} has empty cells, which in its format cannot be told from merged ones. "
-            "Save it as .xlsx."
-        )
+def _refuse_merges(source: str, stream: IO[bytes]) -> None:
+    with zipfile.ZipFile(stream) as archive:
+        if re.search(rb'number-rows-spanned="(?!1")', archive.read("content.xml")):
+            raise InputError(
+                f"{source} has cells merged downward, which cannot be read from an OpenDocument "
+                "file. Save it as .xlsx."
+            )
 
 
 def _column(values: tuple[Any, ...]) -> pa.Array:
