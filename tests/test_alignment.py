@@ -46,3 +46,8 @@ def test_any_kind_of_index(one, other):
 )
 def test_indexes_that_agree_or_say_nothing_pair_by_position(one, other):
     assert tl.fit(x.set_axis(one), (2 * x + 1).set_axis(other)).coef == pytest.approx([2])
+
+
+def test_the_columns_of_a_dict_must_agree_even_with_row_numbers():
+    with pytest.raises(tl.InputError, match="index of 'x'"):
+        tl.fit_table({"x": x[1:], "y": x[:-1]}, "y")

@@ -132,7 +132,7 @@ def test_a_level_that_pandas_turns_into_a_null(write, mark):
     assert_allclose(from_file.predict(frame).prediction, frame.y)
     assert_allclose(from_file.predict(frame[["k"]][:1].astype(float)).prediction, [1])
     assert_allclose(from_frame.predict(path).prediction, frame.y)
-    assert "unseen" in from_file.predict({"k": [mark, None]}).notices[0]
+    assert "unseen" in from_file.predict(pd.DataFrame({"k": [mark, None]})).notices[0]
 
 
 def test_a_null_is_refused_where_it_could_be_that_level_or_a_blank(write):
@@ -142,6 +142,8 @@ def test_a_null_is_refused_where_it_could_be_that_level_or_a_blank(write):
         from_file.predict(frame)
     for faithful in pd.read_csv(path, keep_default_na=False), pl.read_csv(path), path:
         assert_allclose(from_file.predict(faithful).prediction, frame.y)
+    for true_null in pl.read_csv(path).tail(1), {"k": [None]}:
+        assert_allclose(from_file.predict(true_null).prediction, [3])
 
 
 def test_ames_from_its_file_and_from_pandas(reference):

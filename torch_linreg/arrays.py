@@ -55,17 +55,19 @@ def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | No
             )
 
 
-def require_aligned(named: Mapping[str, Array]) -> None:
-    """Rows are paired by position. Refuse pandas indexes that would pair them otherwise."""
-    labelled = [(name, data.index) for name, data in named.items() if hasattr(data, "iloc")]
-    for (name, one), (other_name, other) in combinations(labelled, 2):
+def require_aligned(named: Mapping[str, Array], labelled: bool = False) -> None:
+    """Rows are paired by position. Refuse pandas indexes that would pair them otherwise.
+
+    Unless `labelled`, an index 0, 1, 2, … beside other labels may be only that of a wrapped array.
+    """
+    indexes = [(name, data.index) for name, data in named.items() if hasattr(data, "iloc")]
+    for (name, one), (other_name, other) in combinations(indexes, 2):
         if len(one) != len(other) or one.equals(other):
             continue
         a, b = one.to_flat_index().astype(object), other.to_flat_index().astype(object)
         shared, moved = a.isin(b), np.flatnonzero(a != b)
-        # Row numbers 0, 1, 2, … label nothing, unless the other index holds those very numbers.
         numbered = any((index == np.arange(len(index))).all() for index in (a, b))
-        if len(moved) and (shared.all() or (shared.any() and not numbered)):
+        if len(moved) and (shared.all() or (shared.any() and (labelled or not numbered))):
             row = moved[0]
             raise InputError(
                 f"The index of {name} does not match the index of {other_name}: row {row} is "

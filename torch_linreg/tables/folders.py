@@ -36,11 +36,11 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
                 opened[number] = opened.get(number) or read_table(files[number], options, **keep)
                 yield number, opened[number]
 
-    own_heads = [(number, t.columns, t.index) for number, t in islice(tables(), 1)]
+    own_heads = [(number, t.columns, t.index, t.from_pandas) for number, t in islice(tables(), 1)]
     heads = [head for found in ranks.gather(own_heads) for head in found]
     if not heads:
         raise empty_table(str(data))
-    first, columns, index = min(heads)
+    first, columns, index, from_pandas = min(heads)
 
     def batches() -> Iterator[Batch]:
         for number, table in tables():
@@ -79,9 +79,10 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         place,
         notices,
         lambda at: opened[at // FILE_ROWS].delimiter(0),
-        all_parquet,
-        again if rereadable else None,
-        index,
+        typed=all_parquet,
+        from_pandas=from_pandas and all_parquet,
+        again=again if rereadable else None,
+        index=index,
     )
 
 

@@ -16,7 +16,7 @@ from ..errors import InputError
 
 def from_frame(frame: Any) -> pa.Table:
     if isinstance(frame, Mapping):
-        require_aligned({repr(name): column for name, column in frame.items()})
+        require_aligned({repr(name): column for name, column in frame.items()}, labelled=True)
     try:
         if isinstance(frame, Mapping):
             return pa.table(
@@ -34,6 +34,11 @@ def from_frame(frame: Any) -> pa.Table:
             f"Cannot read this {type(frame).__name__} as a table ({error}). Pass a path, a "
             "DataFrame or a dict of columns."
         ) from None
+
+
+def is_from_pandas(frame: Any) -> bool:
+    parts = frame.values() if isinstance(frame, Mapping) else [frame]
+    return any(hasattr(part, "iloc") for part in parts)
 
 
 def index_columns(schema: pa.Schema) -> list[str]:

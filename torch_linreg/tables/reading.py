@@ -18,7 +18,7 @@ from pyarrow import parquet
 
 from ..errors import InputError, plain_memory_errors
 from .delimited import open_delimited
-from .frames import as_pandas_meant, from_frame, index_columns
+from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas
 from .layout import Body, empty_table, name_columns
 from .table import Batch, ReadOptions, Table, tidy
 from .workbook import read_sheet
@@ -57,7 +57,8 @@ def read_table(
         source, open_bytes = os.fspath(data), lambda: Path(data).expanduser().open("rb")
     else:
         cells = from_frame(data)
-        return _typed("The table", cells.schema, partial(_frame_blocks, cells), options)
+        table = _typed("The table", cells.schema, partial(_frame_blocks, cells), options)
+        return replace(table, from_pandas=table.from_pandas or is_from_pandas(data))
     with _reading(source):
         return _from_file(source, open_bytes, options, keep_gaps, keep_text)
 
@@ -163,6 +164,7 @@ def _typed(
         _numbered(source, blocks),
         lambda i: f"{source}, row {i + 1}",
         typed=True,
+        from_pandas=bool(schema.pandas_metadata),
         index=[tidy(name) for name in index_columns(schema)],
     )
 

@@ -43,7 +43,9 @@ def respelling(feature: Categorical, name: str, columns: Columns) -> Respelling:
 
     by_number = _by_number(feature.levels)
     found, first_null, spelled_out = Respelling(), None, False
-    nulled = [level for level in feature.levels if level in NULLED] if columns.table.typed else []
+    nulled = (
+        [level for level in feature.levels if level in NULLED] if columns.table.from_pandas else []
+    )
     for start, batch in columns.batches if nulled or by_number else ():
         cells = simplest(batch[name])
         spellings, indices = read_labels(batch[name])

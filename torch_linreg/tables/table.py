@@ -54,7 +54,8 @@ class Table:
     place: Callable[[int], str]  # from a row's index to where a person would find it
     notices: list[str] = field(default_factory=list)
     delimiter: Callable[[int], str] = lambda _: ""  # of the file that has the row of this index
-    typed: bool = False  # a frame or Parquet: it has nulls for blanks, and no row of totals
+    typed: bool = False  # a frame or Parquet, and so with no row of totals
+    from_pandas: bool = False  # where a null may once have been the text NA or None
     again: Callable[[], Iterator[Batch]] | None = None  # where reading anew beats keeping a copy
     index: list[str] = field(default_factory=list)  # the columns that were a frame's index
 
