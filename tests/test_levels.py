@@ -22,6 +22,9 @@ def table_of(spellings, repeats=3):
         ["AA", "Aa", "aa"],
         ["AABB", "AaBb", "aabb"],
         ["AaBbCc", "AABbCc", "x"],
+        ["AABBCC", "AaBbCc", "aabbcc"],
+        ["APOE genotype AA", "APOE genotype Aa", "x"],
+        ["5 mW laser", "5 MW laser", "x"],
         ["mW", "MW", "kW"],
         ["a", "A", "unknown"],
         ["Type A", "Type a", "Type B"],
@@ -49,7 +52,6 @@ def test_spellings_that_could_be_codes_are_asked_about(command, write, tmp_path,
         ["No", "no", "NO"],
         ["St Ives", "ST IVES"],
         ["McDonald", "MCDONALD"],
-        ["Tata Nano CX", "Tata Nano Cx"],
         ["90Nm@ 3500rpm", "90nm@ 3500rpm"],
         ["20", "20.0"],
     ],
@@ -58,6 +60,15 @@ def test_careless_spellings_are_one_level(alike):
     result = tl.fit_table(table_of([*alike, "p", "q", "r"]), "y")
     assert_allclose(result.predict({"k": alike}).prediction, (len(alike) - 1) / 2)
     assert "--spellings keep" in result.notices[0]
+
+
+def test_a_phrase_is_careless_where_others_are_and_a_rare_code_is_no_slip():
+    cars = ["Nano CX", "Nano Cx", "Alto STD", "Alto Std"]
+    assert tl.fit_table(table_of(cars), "y").fit.coef == pytest.approx([-2])
+    with pytest.raises(tl.InputError, match="'AA', 'Aa'"):
+        tl.fit_table({"k": ["AA"] * 5 + ["Aa", "BB"], "y": range(7)}, "y")
+    kept = tl.fit_table(table_of(["AA", "BB"]), "y", spellings="keep")
+    assert "unseen" in kept.predict({"k": ["Aa"]}).notices[0]
 
 
 def test_categorical_says_that_codes_are_codes():
@@ -95,9 +106,11 @@ def panel(rng):
     return pd.DataFrame({"id": [f"u{i}" for i in unit], "x": x, "y": x + 2 * effect})
 
 
-@pytest.mark.parametrize("lost", ["last row", "holdout", "attrition", "missing"])
+@pytest.mark.parametrize("lost", ["last row", "holdout", "attrition", "half gone", "missing"])
 def test_the_ids_of_a_panel_are_levels(panel, lost):
-    gone = {"last row": [199], "attrition": range(0, 80, 2)}.get(lost, [])
+    gone = {"last row": [199], "attrition": range(0, 80, 2), "half gone": range(0, 124, 2)}.get(
+        lost, []
+    )
     if lost == "missing":
         panel.loc[:150:2, "y"] = np.nan
     result = tl.fit_table(panel.drop(gone), "y", holdout=0.4 * (lost == "holdout"))

@@ -3,12 +3,23 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from functools import reduce
+from operator import add
 from typing import NamedTuple
+
+import numpy as np
 
 from ..errors import InputError, listed
 from .features import Categorical
 from .selection import Selection
-from .spellings import MISSING, case_may_matter, level_key, level_order, zeros_may_matter
+from .spellings import (
+    MISSING,
+    case_is_careless,
+    case_may_matter,
+    level_key,
+    level_order,
+    zeros_may_matter,
+)
 from .table import shown, tidy
 
 MAX_LEVELS = 2000
@@ -17,11 +28,13 @@ MAX_SPELLINGS = 100_000  # counted per column; any further ones are not
 
 class Count(NamedTuple):
     rows: int = 0  # in the whole table, so that a holdout or dropped rows decide nothing
-    used: int = 0  # of the training rows
-    weight: float = 0.0  # likewise
+    used: int = 0  # the training rows, over which the rest are sums
+    weight: float = 0.0
+    target: float = 0.0
+    squares: float = 0.0  # of the target
 
     def plus(self, other: "Count") -> "Count":
-        return Count(self.rows + other.rows, self.used + other.used, self.weight + other.weight)
+        return Count(*map(add, self, other))
 
 
 def learn_levels(
@@ -35,7 +48,9 @@ def learn_levels(
         group[text] = count.plus(group.get(text, Count()))
 
     asked_for = declared is not None or name in selection.named + selection.codes
-    if not asked_for and _is_an_id(alike):
+    if not asked_for and _is_an_id(
+        {key: reduce(Count.plus, group.values()) for key, group in alike.items()}
+    ):
         example = min(alike[min(alike.keys() - {MISSING})])
         notices.append(
             f"Left out {name!r}: its text is nearly unique per row, like {shown(example)}. "
@@ -44,8 +59,10 @@ def learn_levels(
         return None
 
     weights, merged, verbatim = dict[str, float](), [], declared is not None
+    verbatim |= selection.recipe.spellings == "keep"
+    careless = any(case_is_careless(group) for group in alike.values() if len(group) > 1)
     for group in alike.values():
-        apart = len(group) > 1 and _are_distinct(name, group, selection)
+        apart = len(group) > 1 and _are_distinct(name, group, selection, careless)
         verbatim |= apart
         for level in [{text: count} for text, count in group.items()] if apart else [group]:
             if any(count.used for count in level.values()):
@@ -69,19 +86,36 @@ def learn_levels(
     )
 
 
-def _is_an_id(alike: Mapping[str, Mapping[str, Count]]) -> bool:
-    """Many values, and one row is the commonest size for a value's group. In a panel it is not."""
-    sizes = Counter(sum(count.rows for count in group.values()) for group in alike.values())
-    if MISSING in alike:
-        sizes[sum(count.rows for count in alike[MISSING].values())] -= 1
-    distinct, rows = sizes.total(), sum(size * groups for size, groups in sizes.items())
-    if 2 < distinct == rows and MISSING not in alike:
-        return True
-    return distinct > max(20, rows / 2) and all(sizes[1] > n for s, n in sizes.items() if s > 1)
+def _is_an_id(values: Mapping[str, Count]) -> bool:
+    """Nearly a value for each row, with no sign that those which repeat are groups."""
+    filled = [count for key, count in values.items() if key != MISSING]
+    sizes, rows = Counter(count.rows for count in filled), sum(count.rows for count in filled)
+    if len(filled) <= max(20, rows / 2):
+        return 2 < len(values) == rows == len(filled)
+    a_panel = any(groups >= sizes[1] for size, groups in sizes.items() if size > 1)
+    return not (a_panel or (sizes[1] < rows / 2 and _targets_agree(filled)))
 
 
-def _are_distinct(name: str, group: Mapping[str, Count], selection: Selection) -> bool:
-    """Whether spellings that differ only in case or in leading zeros are levels of their own."""
+def _targets_agree(groups: list[Count]) -> bool:
+    """Whether the target is more alike within the groups than chance explains: a one-way F test."""
+    from scipy.special import betainc
+
+    _, used, _, target, squares = np.array([count for count in groups if count.used] or [Count()]).T
+    with np.errstate(all="ignore"):
+        within = squares.sum() - (target**2 / used).sum()
+        share = np.clip(within / (squares.sum() - target.sum() ** 2 / used.sum()), 0, 1)
+    return bool(
+        betainc((used.sum() - len(used)) / 2, (len(used) - 1) / 2, share) < 0.01
+    ) and used.sum() > len(used)
+
+
+def _are_distinct(
+    name: str, group: Mapping[str, Count], selection: Selection, careless: bool
+) -> bool:
+    """Whether spellings that differ only in case or in leading zeros are levels of their own.
+
+    In a column whose case is `careless` elsewhere, so is that of a phrase.
+    """
     if selection.recipe.spellings:
         return selection.recipe.spellings == "keep"
     if selection.columns.profiles[name].declared is not None:
@@ -89,8 +123,9 @@ def _are_distinct(name: str, group: Mapping[str, Count], selection: Selection) -
     by_case = case_may_matter(group)
     if by_case and name in selection.codes:
         return True
+    by_case &= not (careless and " " in min(group))
     rows = sorted(count.rows for count in group.values())
-    a_slip = sum(rows[:-1]) == 1 < rows[-1]  # a single cell among others
+    a_slip = sum(rows[:-1]) == 1 < rows[-1] and (not by_case or len(min(group)) == 1)
     if (by_case or zeros_may_matter(group)) and not a_slip:
         spelled, how = listed(list(map(shown, sorted(group)))), "case" if by_case else "zeros"
         raise InputError(

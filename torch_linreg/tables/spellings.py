@@ -27,24 +27,32 @@ def level_order(level: str) -> tuple[int, float, str, str]:
 
 
 def case_may_matter(spellings: Collection[str]) -> bool:
-    """For spellings of one key: true of AA and Aa, mW and MW, or Type A and Type a.
+    """For spellings of one key: true of AA and Aa, or Type A and Type a, where no word differs."""
+    differing = _differing(spellings)
+    return bool(differing) and not any(map(_is_a_word, differing))
 
-    Case is careless in a word, which has three different letters, and in a longer phrase.
-    """
-    split = [tidy(spelling).split() for spelling in spellings]
-    differing = [set(words) for words in zip(*split, strict=False) if len(set(words)) > 1]
-    if not differing or any(map(_is_a_word, differing)):
-        return False
-    phrase = len(split[0]) > 2 or (len(split[0]) == 2 and len("".join(split[0])) > 11)
-    return not phrase and any(letter.isalpha() for letter in min(differing[0]))
+
+def case_is_careless(spellings: Collection[str]) -> bool:
+    """True of Leeds and LEEDS; and of 90Nm at 3500 and 90nm at 3500, a quantity within a phrase."""
+    in_phrase = " " in tidy(min(spellings))
+    return any(
+        _is_a_word(cases) or (in_phrase and min(cases)[0].isdigit())
+        for cases in _differing(spellings)
+    )
+
+
+def _differing(spellings: Collection[str]) -> list[set[str]]:
+    """For each of their words that they write in different cases, those ways."""
+    words = map(set, zip(*(tidy(spelling).split() for spelling in spellings), strict=False))
+    return [cases for cases in words if len(cases) > len(set(map(str.casefold, cases)))]
 
 
 def _is_a_word(cases: set[str]) -> bool:
     folded = min(cases).casefold()
-    runs = re.findall(r"[^\W\d_]+", folded)
+    spelled_out = any(len(set(run)) > 2 for run in re.findall(r"[^\W\d_]+", folded))
+    like_a_code = re.search(r"\d", folded) or re.fullmatch(r"(?:(.)\1\W?)+", folded)  # aabbcc
     unusual = [word for word in cases if word not in (word.lower(), word.upper(), word.title())]
-    spelled_out = any(len(set(run)) > 2 for run in runs) and not re.search(r"\d", folded)
-    return folded in SHORT_WORDS or (spelled_out and len(unusual) < 2)
+    return folded in SHORT_WORDS or (spelled_out and not like_a_code and len(unusual) < 2)
 
 
 def zeros_may_matter(spellings: Collection[str]) -> bool:

@@ -52,8 +52,10 @@ class Tally:
             size = len(spellings)
             rows = np.bincount(split.labels[name].indices, minlength=size).tolist()
             used = np.bincount(indices, minlength=size).tolist()
-            weights = np.bincount(indices, sample.weights, size).tolist()
-            self._count(name, zip(spellings, map(Count, rows, used, weights), strict=True))
+            with np.errstate(over="ignore"):
+                summed = sample.weights, sample.y, sample.y**2
+            totals = (np.bincount(indices, values, size).tolist() for values in summed)
+            self._count(name, zip(spellings, map(Count, rows, used, *totals), strict=True))
 
     def merge(self, other: "Tally") -> "Tally":
         """This tally with another rank's."""
