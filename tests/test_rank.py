@@ -1,5 +1,7 @@
 """What is dependent is named, and what the target depends on is kept."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -8,6 +10,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from oracles import digits, exact_fit
+from scipy import sparse
+from sklearn.preprocessing import OneHotEncoder, scale
 
 import torch_linreg as tl
 
@@ -50,14 +54,32 @@ def test_redundant_text_columns(device, levels, rows, towns_in_a_region):
 
 
 def test_cars_whose_names_fix_their_engines(reference):
-    columns = ["name", "fuel", "transmission", "engine", "max_power"]
-    cars = pd.read_csv(reference("published/cars.csv.gz")).dropna()
-    cars = cars[cars.name.str.startswith("Maruti")].sort_values("name")
-    table = cars[columns].map(str.lower).assign(x=cars.km_driven / 1e5, y=cars.selling_price)
-    A = np.c_[pd.get_dummies(table[columns]).astype(float), table.x]
-    expected, _, rank, _ = np.linalg.lstsq(A, table.y, rcond=1e-9)
-    result = tl.fit_table(table, "y").fit
-    assert (result.rank, result.coef[-1]) == (rank, pytest.approx(expected[-1], rel=1e-9))
+    path = reference("published/cars.csv.gz")
+    cars = pd.read_csv(path).dropna(subset="seats")
+    y, numbers = cars.pop("selling_price").to_numpy(float), cars.select_dtypes("number")
+    text = cars.drop(columns=numbers.columns).fillna("").map(lambda s: " ".join(s.lower().split()))
+    A = sparse.hstack([OneHotEncoder().fit_transform(text), scale(numbers)]).tocsr()
+    sizes, directions = np.linalg.eigh((A.T @ A).toarray())
+    kept = directions[:, sizes > 1e-8]
+    expected = kept @ (kept.T @ (A.T @ y) / sizes[sizes > 1e-8])
+    result = tl.fit_table(path, "selling_price")
+    assert result.fit.rank == kept.shape[1]
+    found = [result.model.coefficients[name] for name in numbers]
+    assert_allclose(found, expected[-3:] / numbers.std(ddof=0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_decomposition_that_gives_up_is_tried_another_way(monkeypatch, failures):
+    true_svd, calls = torch.linalg.svd, itertools.count()
+
+    def svd(*arguments, **options):
+        if next(calls) % 2 < failures:
+            raise torch.linalg.LinAlgError("The algorithm failed to converge")
+        return true_svd(*arguments, **options)
+
+    monkeypatch.setattr(torch.linalg, "svd", svd)
+    X, y = np.c_[np.arange(9), 2 * np.arange(9), np.arange(9) ** 2], np.sin(np.arange(9))
+    assert digits(tl.fit(X, y).coef, exact_fit(X, y)[0]) > 13
 
 
 def test_a_thousand_copies_of_a_column(rng):
@@ -129,3 +151,8 @@ def test_any_frame_tells_the_precision_of_its_columns(frame):
     result = tl.fit(frame({"c": c, "f": np.float32(1.8 * c + 32)}), 2 * c + np.sin(c))
     slope = exact_fit(c, 2 * c + np.sin(c))[0][0]
     assert result.coef == pytest.approx([slope / 2, slope / 3.6], rel=1e-5)
+
+
+def test_three_rows_do_not_make_float16_fahrenheit_independent():
+    c = np.array([3.3, 17.1, 25.7])
+    assert tl.fit(np.float16([c, 1.8 * c + 32]).T, [1, 5, 6]).dependent == ["x0", "x1"]

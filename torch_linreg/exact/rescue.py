@@ -39,14 +39,14 @@ def needed_by_a_target(
     residual = unexplained(centred.targets)
     left, gains = residual.square().sum(dim=0) + centred.rest, (U.T @ residual).square()
     material = MATERIAL**2 * (centred.targets.square().sum(dim=0) + centred.rest)
-    chance = max([CHANCE, *units.precision.tolist()]) / len(left)
-    coarse = chance * len(left) > CHANCE
+    precision = max([0.0, *units.precision.tolist()])
+    chance = max(CHANCE, precision) / len(left)
 
     def passes(gain: Tensor, directions: int, freedom: int) -> bool:
         from scipy.special import betainc
 
-        if freedom < 1:  # there is no telling, and in 16 bits rounding is the less likely cause
-            return coarse
+        if freedom < 1:  # no telling, but in wide 16-bit data rounding is the less likely cause
+            return precision > CHANCE and rows.count < len(spread)
         share = (1 - gain / left)[gain > material].clamp(min=0).cpu().numpy()
         return bool(
             (betainc(min(freedom, EVIDENCE_ROWS) / 2, directions / 2, share) < chance).any()

@@ -1,6 +1,7 @@
 """The rows reduced to a triangle by Householder's QR, a chunk at a time."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from .rows import Rows
 from .units import Units
 
 QR_ROWS = 2**12  # a sum of n equal terms can be off by n roundings, so sums are kept short
+NO_CONVERGENCE = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
 class Triangle(NamedTuple):
@@ -77,8 +79,16 @@ def _reduced(tall: Triangle) -> Triangle:
 
 
 def svd(matrix: Tensor, full: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    # CUDA's default driver is loose with small singular values.
-    U, sizes, directions = torch.linalg.svd(
-        matrix, full, driver="gesvd" if matrix.is_cuda else None
-    )
+    """LAPACK's quick driver now and then gives up on a cluster of zeros. Its slow one does not."""
+    driver = "gesvd" if matrix.is_cuda else None  # CUDA's default is loose with small values
+    with suppress(NO_CONVERGENCE):
+        U, sizes, directions = torch.linalg.svd(matrix, full, driver=driver)
+        return U, sizes, directions
+    with suppress(NO_CONVERGENCE):
+        V, sizes, Ut = torch.linalg.svd(matrix.T, full, driver=driver)
+        return Ut.T, sizes, V.T
+    from scipy import linalg
+
+    slow = linalg.svd(matrix.cpu().numpy(), full, lapack_driver="gesvd")
+    U, sizes, directions = (torch.from_numpy(part).to(matrix) for part in slow)
     return U, sizes, directions
