@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from oracles import conditioned
 
@@ -73,3 +74,38 @@ def test_a_holdout_scores_only_the_rows_that_have_a_prediction():
     assert holdout.rows + holdout.unpredicted == 10
     assert 0 < holdout.unpredicted < 10
     assert holdout.rmse < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("mean", "sd", "slope", "shift"), [(15, 8, 1, 273.15), (51.5, 0.05, 0.01745, 0)]
+)
+def test_rows_that_were_printed_or_narrowed_still_obey(rng, mean, sd, slope, shift):
+    a = rng.normal(mean, sd, 500)
+    X = np.c_[a, slope * a + shift]
+    result = tl.fit(X, a + rng.normal(size=500))
+    for rounded in X.astype("f4"), np.char.mod("%.6g", X).astype(float):
+        assert_allclose(result.predict(rounded), result.predict(X), atol=1e-3)
+    assert np.isnan(result.predict(X + np.array([sd / 20, 0]))).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_coarse_type_excuses_its_rounding_and_no_more(rng, dtype):
+    c = rng.normal(15, 8, 500)
+    X = torch.tensor(np.c_[c, 1.8 * c + 32]).to(dtype)
+    result = tl.fit(X, c + rng.normal(size=500))
+    assert np.isfinite(result.predict(X)).all()
+    assert np.isnan(result.predict([[0, 100], [20, 20], [20, 80]])).all()
+
+
+def test_an_offset_small_beside_the_spread_still_leaves_the_intercept_open(rng):
+    start = 1.7e9 + rng.integers(0, 30_000_000, 50)
+    assert np.isnan(tl.fit(np.c_[start, start + 3600], rng.normal(size=50)).intercept_stderr)
+
+
+def test_format_1_with_intervals_and_nearly_dependent_powers():
+    """The expected numbers are those that the release gave."""
+    folder = Path(__file__).parent / "data"
+    table = pd.DataFrame({"year": range(2000, 2025), "k": pd.cut(np.arange(25) % 3, [-1, 0, 1, 2])})
+    found = tl.load(folder / "format-1-powers.safetensors").predict(table)
+    assert found.notices == []
+    assert_allclose(found.prediction[:3], [1.6942, 1.3727, 1.6304], atol=1e-3)

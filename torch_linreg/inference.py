@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -14,12 +14,15 @@ from .arrays import Floats, to_numpy
 from .errors import InputError
 from .exact.descent import Solution
 from .exact.moments import Moments
+from .exact.rank import MAX_NOISE
 from .exact.rows import Rows
 from .prediction import Dependencies, Uncertainty, t_quantile
 
 Robust: TypeAlias = Literal["HC1", "HC3"] | None
 
 EXACT_FIT = 1e-13  # a residual this small beside the target's spread is rounding
+SIX_DIGITS = 1e-5  # new rows may have been printed with no more, or been through float32
+MAX_PRINTING = 3e-3  # of a column's spread: the most that is put down to that
 QUICK_ROBUST = 1e10  # rows × columns² × targets: a second or two
 
 
@@ -152,15 +155,18 @@ class Statistics:
         at = np.flatnonzero(self.dependent & (not chosen))
         forth, back = map(to_numpy, coordinates.ties)
         spread, offset = to_numpy(coordinates.spread)[at], to_numpy(units.origin[0].abs())[at]
-        rounding = to_numpy(units.lead(units.precision + 1e-15, 0.0))[at] * np.hypot(spread, offset)
-        # New rows may have been through float32, or been printed with six digits.
-        slack = np.where(forth[at].any(axis=1), 1e-5 * spread, 1e-7 * offset) + 100 * rounding
+        size, tied = np.hypot(spread, offset), forth[at].any(axis=1)
+        rounding = to_numpy(units.lead(units.precision + 1e-15, 0.0))[at] * size
+        # One column's rounding shows in all those tied to it, so the coarsest sets their share.
+        own = min((rounding[tied] / spread[tied]).max(initial=1e-9), MAX_NOISE)
+        printed = min((SIX_DIGITS * size[tied] / spread[tied]).max(initial=0), MAX_PRINTING)
+        slack = np.where(tied, (printed + 4 * own) * spread, SIX_DIGITS * size + 8 * rounding)
         return Dependencies(
             columns=at - units.intercept,
             forth=forth[at] / self.scale[at, None],
             back=back[:, at] * self.scale[at],
             slack=slack * self.scale[at],
-            drift=(1e-9 * spread + 100 * rounding) * self.scale[at],
+            drift=tied * own * spread * self.scale[at],
             few_rows=self.count < len(self.scale),
         )
 
@@ -169,7 +175,8 @@ class Statistics:
         """The dependent columns, and the intercept too if their dependency involves a constant."""
         terms = self.dependent.copy()
         if self.units.intercept:
-            terms[0] = self.dependencies.broken(-to_numpy(self.units.shift)[None])[0]
+            unprinted = replace(self.dependencies, slack=4 * self.dependencies.drift)
+            terms[0] = unprinted.broken(-to_numpy(self.units.shift)[None])[0]
         return terms
 
     @cached_property

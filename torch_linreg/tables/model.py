@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..arrays import Floats
 from ..errors import InputError, listed, plain_memory_errors
 from ..prediction import Dependencies, Line, Uncertainty, require_level
 from .columns import Columns, read_columns
-from .features import Categorical, Feature, Numeric, encode
+from .features import Categorical, Feature, Labels, Numeric, encode
 from .folders import open_table
 from .reading import Data
 from .respelling import respelling
@@ -109,21 +110,19 @@ class Predictor:
         numbers, labels = read_columns(Batch(batch.start, cells), self.styles), {}
         for feature in model.features:
             if isinstance(feature, Categorical):
-                found = self.respellings[feature.name].labels(cells[feature.name])
-                labels[feature.name] = found
-                for at in np.unique(found.indices[feature.positions(found) < 0])[:20]:
-                    self.unseen.setdefault(feature.name, {})[shown(found.spellings[at])] = None
+                labels[feature.name] = self.respellings[feature.name].labels(cells[feature.name])
         X = np.zeros((len(cells), len(model.line.centre)), order="F")
         encode(model.features, numbers, labels, X)
         X[~np.isfinite(X).all(axis=1)] = np.nan
         prediction, centred = model.line.predict(X), model.line.centred(X)
         self.empty += int(np.isnan(prediction).sum())
         breaches = model.dependencies.breaches(centred)
-        broken = breaches.any(axis=1)
+        broken = np.asarray(breaches.any(axis=1))
+        withheld = broken & (not model.dependencies.few_rows)
         self.broken += int(broken.sum())
         self.breached.update(model.dependencies.columns[breaches.any(axis=0)].tolist())
-        if not model.dependencies.few_rows:
-            prediction[broken] = np.nan
+        prediction[withheld] = np.nan
+        self._note_unseen(labels, ~withheld)
         if self.interval is None or model.uncertainty is None:
             return prediction
         weights = numbers[self.weights] if self.weights else None
@@ -131,6 +130,13 @@ class Predictor:
         self.unbounded += int((np.isnan(margin) & ~np.isnan(prediction)).sum())
         margin[broken] = np.nan
         return np.hstack([prediction, prediction - margin, prediction + margin])
+
+    def _note_unseen(self, labels: dict[str, Labels], predicted: NDArray[np.bool_]) -> None:
+        for feature in self.model.features:
+            if isinstance(feature, Categorical):
+                found = labels[feature.name]
+                for at in np.unique(found.indices[predicted & (feature.positions(found) < 0)])[:20]:
+                    self.unseen.setdefault(feature.name, {})[shown(found.spellings[at])] = None
 
     @property
     def notices(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Save and load a TableModel. docs/saved-models.md describes the format."""
 
+import re
 from dataclasses import asdict
 from typing import Any
 
@@ -59,8 +60,16 @@ def load(path: PathLike) -> TableModel:
     )
 
 
+def _interval_from_1(level: str) -> str:
+    """Format 1 named an interval by its ends alone. pandas closes it on the right unless told."""
+    return re.sub(r"^\{'left': (.+), 'right': (.+)\}$", r"(\1, \2]", level)
+
+
 def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None:
     """Format 1 kept dependencies only beside its uncertainty, over (1, x), as a finite slack."""
+    for feature in description["features"]:
+        if "levels" in feature:
+            feature["levels"] = list(map(_interval_from_1, feature["levels"]))
     none, scalars = np.empty((0, 0)), description["uncertainty"]
     root, back, slack = (
         arrays.get("root", none),
@@ -69,6 +78,9 @@ def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None
     )
     tied = np.flatnonzero(np.isfinite(slack))
     arrays |= {"columns": tied - 1, "forth": root[tied], "back": back[:, tied]}
-    arrays |= {"slack": slack[tied], "drift": slack[tied]}
     rows = scalars["degrees_of_freedom"] + root.shape[1] if scalars else 0
+    # Its `back` came through a Gram matrix, whose rounding grows as the condition number squared.
+    spread = np.linalg.norm(back, axis=0)
+    rounding = 1e-14 * np.square(spread[:, None] * root).sum() * spread[tied] / max(rows, 1) ** 0.5
+    arrays["slack"] = arrays["drift"] = slack[tied] + rounding
     description["few_rows"] = rows < len(arrays["centre"]) + bool(root[:1].any())
