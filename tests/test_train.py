@@ -230,6 +230,7 @@ def costs(model, epochs=4, **settings):
 
 def test_training_is_in_training_mode_and_leaves_the_mode_as_it_was(network):
     expected, evaluated, watched = costs(copy.deepcopy(network)), copy.deepcopy(network), network
+    assert costs(nn.Sequential(copy.deepcopy(network).eval())) == expected
     assert costs(evaluated.eval()) == expected
     assert costs(watched, progress=lambda *_: watched.eval()) == expected
     assert (evaluated[2].training, watched[2].training) == (False, True)
@@ -242,11 +243,26 @@ def test_a_layer_frozen_on_purpose_stays_frozen(network):
 
 
 @pytest.mark.parametrize("settings", [{}, {"batch_size": 4}, {"batch_size": 4, "seed": 7}])
-def test_successive_calls_go_on_as_one_call_does(network, settings):
-    start, expected = copy.deepcopy(network.state_dict()), costs(copy.deepcopy(network), **settings)
-    for _ in range(2):
-        assert [cost for _ in range(4) for cost in costs(network, 1, **settings)] == expected
-        network.load_state_dict(start)
+def test_successive_calls_differ_while_scripts_and_snapshots_repeat(network, settings):
+    def draws(model):
+        """The order in which the rows arrive, and what dropout keeps."""
+        seen = []
+        hooks = [
+            model[0].register_forward_hook(lambda _, x, __: seen.append(x[0].tolist())),
+            model[2].register_forward_hook(lambda _, __, out: seen.append((out != 0).tolist())),
+        ]
+        costs(model, 1, **settings)
+        for hook in hooks:
+            hook.remove()
+        return seen
+
+    twin, first = copy.deepcopy(network), draws(network)
+    snapshot, second = copy.deepcopy(network.state_dict()), draws(network)
+    assert first[1::2] != second[1::2]
+    assert (first[::2] != second[::2]) == bool(settings)
+    assert [draws(twin), draws(twin)] == [first, second]
+    network.load_state_dict(snapshot)
+    assert draws(network) == second
 
 
 @pytest.mark.parametrize("first", [nn.ReLU(inplace=True), nn.Dropout(inplace=True)])
@@ -300,3 +316,12 @@ def test_a_short_run_that_only_overshoots_ends_where_its_steps_did():
     model = tl.LinearModel(1, bias=False)
     tl.train(model, [1.0], [1.0], lr=3, epochs=1, cost=nn.L1Loss())
     assert model.weight.item() == 3
+
+
+def test_a_summed_cost_is_no_fixed_multiple_of_the_mean(rng):
+    X, summed = rng.normal(size=(1000, 3)), nn.MSELoss(reduction="sum")
+    y = X.sum(axis=1) + rng.normal(size=1000)
+    with pytest.raises(tl.DivergenceError):
+        tl.train(tl.LinearModel(3), X, y, lr=0.0015, epochs=30, cost=summed)
+    model = tl.fit(X, y).model
+    assert tl.train(model, X, y, lr=0.01, epochs=1, batch_size=8, cost=summed).final_cost < 12

@@ -81,17 +81,20 @@ def _multiple(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | Non
     try:
         with (
             torch.no_grad(),
-            torch.random.fork_rng([]),
             torch.autocast(X.device.type, enabled=False),
         ):
-            for size in (0.01, 1.0, 100.0, -1e4):
+            # A sum over the rows is no fixed multiple of their mean, so their number varies too.
+            for size, rows in (0.01, len(X)), (1.0, 2), (100.0, len(X)), (-1e4, len(X)):
                 for parameter in own.values():
                     draw = torch.randn(parameter.shape, generator=generator, device="cpu")
                     parameter.data = size * draw.to(parameter)
                 own["weight"].data /= X.abs().sum(dim=1).mean().clamp(min=1)
-                squares = half_mse(nn.functional.linear(X, own["weight"], own.get("bias")), y)
+                squares = half_mse(
+                    nn.functional.linear(X[:rows], own["weight"], own.get("bias")), y[:rows]
+                )
                 if squares.isfinite():
-                    ratios.append(float(cost(*row_by_row(model(X.clone()), y.clone())) / squares))
+                    found = cost(*row_by_row(model(X[:rows].clone()), y[:rows].clone()))
+                    ratios.append(float(found / squares))
     except Exception:  # whatever cannot take these rows and values is something else
         return None
     finally:

@@ -83,6 +83,8 @@ class DivergenceWatch:
         blew_up = not finite or self._blew_up(history.final_cost)
         full_batch, rose = self.batch_size >= self.rows, history.final_cost > self.start_cost
         rises, rate = costs[1:] > costs[:-1], None
+        if not (full_batch or rose or blew_up):
+            return
         if (bowl := find_bowl(self.model, self.X, self.y, self.cost, self.ranks)) is None:
             diverged = blew_up or (full_batch and rose and self._keeps_rising(costs, go_on))
         else:
@@ -90,8 +92,9 @@ class DivergenceWatch:
             suspect = rose or (full_batch and (cheap or rises.any()))
             if blew_up or (suspect and not bowl.is_surely_stable(lr)):
                 rate = bowl.stable_rate(lr, momentum, self.batch_size if blew_up else self.rows)
+            overshoots = full_batch and momentum > 0  # a stable run may, on its way
             diverged = (
-                (rate is not None and lr > rate) or not finite or (blew_up and not full_batch)
+                (rate is not None and lr > rate) or not finite or (blew_up and not overshoots)
             )
         if diverged:
             self.model.load_state_dict(self.start)
@@ -121,7 +124,7 @@ class DivergenceWatch:
 
 def is_plain(model: nn.Module) -> bool:
     """Such a model leaves its input alone. Any other may have a layer that works in place."""
-    return type(model) in (LinearModel, nn.Linear)
+    return type(model) in (LinearModel, nn.Linear) and not model._forward_pre_hooks
 
 
 def _advice(lr: float, rate: float | None) -> str:

@@ -33,9 +33,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def learning(model: nn.Module) -> Iterator[None]:
-    """Training mode. A layer in eval mode within a model that is not has been frozen on purpose."""
+    """Training mode. Where only some layers are in eval mode, those have been frozen on purpose."""
     with modes_restored(model):
-        if not model.training:
+        layers = (layer for layer in model.modules() if not any(True for _ in layer.children()))
+        if not model.training or not any(layer.training for layer in layers):
             model.train()
         yield
 

@@ -21,7 +21,7 @@ from .loop import descend, sgd
 from .model import LinearModel
 from .model import cost as half_mse
 from .modes import learning, with_fresh_weights
-from .randomness import seeded
+from .randomness import seed_for_call, seeded
 from .ranks import Ranks
 from .shapes import row_by_row
 
@@ -68,9 +68,8 @@ def train(
         settings = {"lr": float(lr), "epochs": int(epochs), "momentum": float(momentum)}
         settings |= {"batch size": batch_size, "seed": seed}
         ranks.require_same(**settings)
-        schedule = Epochs(
-            X, y, int(epochs), batch_size, seed + ranks.index, rows, copy=not is_plain(model)
-        )
+        own_seed = seed_for_call(model, seed + ranks.index)
+        schedule = Epochs(X, y, int(epochs), batch_size, own_seed, rows, copy=not is_plain(model))
 
         def own_objective(model: nn.Module, batch: Pair) -> Tensor:
             features, target = batch
@@ -84,12 +83,11 @@ def train(
             objective, step = shared_objective(objective, ranks), shared_step(step, ranks)
 
         def go_on(steps: int) -> History:
-            with torch.random.fork_rng([]):
-                further = with_fresh_weights((X.clone(), y.clone()) for _ in range(steps))
-                descend(model, objective, further, step, trial := History({}))
+            further = with_fresh_weights((X.clone(), y.clone()) for _ in range(steps))
+            descend(model, objective, further, step, trial := History({}))
             return trial
 
-        with seeded(model, seed + ranks.index, schedule), learning(model), ExitStack() as stack:
+        with seeded(own_seed, X.device), learning(model), ExitStack() as stack:
             watch = DivergenceWatch(model, X, y, cost, batch_size, ranks)
             history = _new_history(model, schedule.steps)
             batches = while_finite(model, schedule, history, progress)
