@@ -16,6 +16,7 @@ CALLS = {
     "formula": lambda a, b: tl.analytic_gradients(tl.LinearModel(1), a, b),
     "estimator": lambda a, b: tl.LinearRegressor().fit(a.to_frame(), b),
     "sample_weight": lambda a, b: tl.LinearRegressor().fit(a.to_frame(), a, b),
+    "score": lambda a, b: tl.LinearRegressor().fit(a.to_frame(), a).score(a.to_frame(), b),
     "dict": lambda a, b: tl.fit_table({"x": a, "y": b}, "y"),
 }
 
@@ -31,6 +32,7 @@ def test_indexes_in_different_orders_are_refused(call):
     [
         (list("abcd"), list("abdc")),
         ([0, 2, 3, 4], [0, 1, 3, 4]),
+        ([0, 2, 3, 4], range(4)),
         (pd.date_range("2024", periods=4), pd.date_range("2024", periods=4)[::-1]),
         (pd.MultiIndex.from_product([[1, 2], [3, 4]]), [(1, 3), (2, 3), (1, 4), (2, 4)]),
     ],

@@ -46,3 +46,8 @@ def test_names_memory_maps_and_pickles(problem, tmp_path):
     np.save(tmp_path / "X.npy", X)
     mapped = np.load(tmp_path / "X.npy", mmap_mode="r")
     assert_allclose(tl.LinearRegressor().fit(mapped, y).coef_, expected.coef_)
+
+
+def test_a_labelled_penalty_is_matched_by_name(problem):
+    by_name = tl.LinearRegressor(l2=pd.Series({"c": 9, "a": 0, "b": 0})).fit(*problem)
+    assert_allclose(by_name.coef_, tl.fit(*problem, l2=[0, 0, 9]).coef)

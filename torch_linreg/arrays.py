@@ -55,25 +55,26 @@ def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | No
             )
 
 
-def require_aligned(named: Mapping[str, Array], labelled: bool = False) -> None:
-    """Rows are paired by position. Refuse pandas indexes that would pair them otherwise.
-
-    Unless `labelled`, an index 0, 1, 2, … beside other labels may be only that of a wrapped array.
-    """
+def require_aligned(named: Mapping[str, Array]) -> None:
+    """Rows are paired by position. Refuse pandas indexes that would pair them otherwise."""
     indexes = [(name, data.index) for name, data in named.items() if hasattr(data, "iloc")]
     for (name, one), (other_name, other) in combinations(indexes, 2):
         if len(one) != len(other) or one.equals(other):
             continue
         a, b = one.to_flat_index().astype(object), other.to_flat_index().astype(object)
         shared, moved = a.isin(b), np.flatnonzero(a != b)
-        numbered = any((index == np.arange(len(index))).all() for index in (a, b))
-        if len(moved) and (shared.all() or (shared.any() and (labelled or not numbered))):
+        if len(moved) and (shared.all() or (shared.any() and not (_split(a, b) or _split(b, a)))):
             row = moved[0]
             raise InputError(
                 f"The index of {name} does not match the index of {other_name}: row {row} is "
                 f"labelled {a[row]} in one and {b[row]} in the other. Put them in one order, as "
                 "with b.loc[a.index], or pass .to_numpy() to pair the rows by position."
             )
+
+
+def _split(one: Any, other: Any) -> bool:
+    """A shuffled part, as from train_test_split, beside an array wrapped afresh as 0, 1, 2, …"""
+    return bool((one == np.arange(len(one))).all() and not other.is_monotonic_increasing)
 
 
 def as_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Tensor]:

@@ -6,11 +6,12 @@ from typing import Self
 
 import numpy as np
 
-from .arrays import Array, Floats, column_precision, require_aligned
+from .arrays import Array, Floats, column_names, column_precision, require_aligned
 from .devices import Device
 from .errors import plain_memory_errors
 from .fitting import MAX_STEPS, fit_rows
 from .inputs import to_rows
+from .prediction import Dependencies
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
@@ -30,6 +31,8 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
     array([21.])
     """
 
+    _dependencies: Dependencies | None = None  # kept only if the fit had any
+
     def __init__(
         self, *, fit_intercept: bool = True, l2: float | Array = 0.0, device: Device = "auto"
     ) -> None:
@@ -44,22 +47,26 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         if sample_weight is not None:
             sample_weight = _check_sample_weight(sample_weight, features, dtype=np.float64)
         rows = to_rows(features, y, sample_weight, self.device, progress=None)
-        rows = replace(rows, precision=column_precision(X, rows.X))  # a DataFrame's, per column
+        rows = replace(rows, precision=column_precision(X, rows.X), names=column_names(X))
         result = fit_rows(rows, self.fit_intercept, self.l2, MAX_STEPS, allow_unconverged=False)
         self.coef_, self.intercept_ = result.coef, result.intercept
         self.rank_, self.n_iter_ = result.rank - bool(self.fit_intercept), result.steps
-        self._centre, self._dependencies = result.line.centre, result.statistics.dependencies
+        self._centre = result.line.centre
+        self._dependencies = result.statistics.dependencies if result.dependent else None
         return self
 
     def predict(self, X: Array) -> Floats:
         """Always a number, as scikit-learn requires, and so a warning where `Fit` gives NaN."""
         check_is_fitted(self)
         X = validate_data(self, X, reset=False)
-        tied = len(self._dependencies.columns)
-        if broken := tied and self._dependencies.withheld(X - self._centre).sum():
+        if self._dependencies and (broken := self._dependencies.withheld(X - self._centre).sum()):
             warnings.warn(
                 f"Rows that break a dependency among the fitted columns: {broken:,}. The data does "
                 "not determine their predictions. Drop the redundant columns, or give a small l2.",
                 stacklevel=2,
             )
         return np.asarray(X @ self.coef_.T + self.intercept_)
+
+    def score(self, X: Array, y: Array, sample_weight: Array | None = None) -> float:
+        require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
+        return float(super().score(X, y, sample_weight))

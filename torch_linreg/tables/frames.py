@@ -16,7 +16,7 @@ from ..errors import InputError
 
 def from_frame(frame: Any) -> pa.Table:
     if isinstance(frame, Mapping):
-        require_aligned({repr(name): column for name, column in frame.items()}, labelled=True)
+        require_aligned({repr(name): column for name, column in frame.items()})
     try:
         if isinstance(frame, Mapping):
             return pa.table(
