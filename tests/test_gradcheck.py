@@ -289,6 +289,20 @@ def test_tensors_within_lists_and_dicts():
         tl.check_gradients(lambda a, held: a * held.b, [a, SimpleNamespace(b=b)])
 
 
+def test_no_nested_tensor_is_passed_over():
+    a, b = (nn.Parameter(normal(3)) for _ in range(2))
+    for holder in nn.ParameterList([b]), SimpleNamespace(inner=SimpleNamespace(b=b)):
+        with pytest.raises(tl.InputError, match="out of the check's reach"):
+            tl.check_gradients(lambda a, _: a, [a, holder])
+    with pytest.raises(tl.InputError, match="1 gradients for 2"):
+        tl.check_gradients(torch.cat, [[a, b]], lambda _: torch.ones(3))
+
+
+def test_a_copy_keeps_the_alignment_of_its_input():
+    for x in normal(4, 2)[1:], normal(4, 100)[:, 2:4]:
+        tl.assert_gradients(lambda x: torch.view_as_complex(x).abs(), [x.requires_grad_()])
+
+
 def raw(x):
     """What a kernel sees that takes the tensor to be contiguous."""
     return x.as_strided((x.numel(),), (1,)).view(x.shape)

@@ -15,6 +15,7 @@ from .diagnosis import Verdict
 from .layouts import Layout, scattered
 from .sandbox import Subject, Watch
 
+NESTS = (list, tuple, Mapping)
 MAX_PARTS = 16  # further outputs share a backward pass with one of these
 IGNORES_GRAD_OUTPUT = "It does not follow grad_output: does backward multiply by it?"
 IGNORES_STRIDES = "It changes when {} is not contiguous: does backward ignore strides?"
@@ -117,8 +118,9 @@ def _one_for_each(subject: Subject, returned: Any) -> list[Any]:
     positions = list(dict.fromkeys(map(subject.position, subject.checked)))
     if len(positions) < len(gradients) == len(subject.checked):
         return gradients
-    if len(gradients) == len(positions):
-        nested = dict(zip(positions, gradients, strict=True))
+    nested = dict(zip(positions, gradients, strict=False))
+    bare = [i for i in subject.checked if not isinstance(nested.get(subject.position(i)), NESTS)]
+    if len(gradients) == len(positions) and len(bare) == len(set(map(subject.position, bare))):
         with suppress(LookupError, TypeError, AttributeError):
             return [_within(nested[subject.position(i)], subject.paths[i]) for i in subject.checked]
     raise InputError(
@@ -128,4 +130,4 @@ def _one_for_each(subject: Subject, returned: Any) -> list[Any]:
 
 
 def _within(gradient: Any, path: KeyPath) -> Any:
-    return key_get(gradient, path[1:]) if isinstance(gradient, list | tuple | Mapping) else gradient
+    return key_get(gradient, path[1:]) if isinstance(gradient, NESTS) else gradient

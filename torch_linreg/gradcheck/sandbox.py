@@ -41,9 +41,11 @@ def _needs_grad(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _hides_a_tensor(leaf: Any) -> bool:
+def _hides_a_tensor(leaf: Any, depth: int = 4) -> bool:
     """A module's parameters are for check_module. Any other object's would be skipped unseen."""
-    if isinstance(leaf, Tensor | torch.nn.Module | ModuleType) or callable(leaf):
+    if isinstance(leaf, torch.nn.ParameterList | torch.nn.ParameterDict):
+        return any(map(_needs_grad, leaf.parameters()))
+    if isinstance(leaf, Tensor | ModuleType) or callable(leaf) or not depth:
         return False
     held = list(getattr(leaf, "__dict__", {}).values())
     held += [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())]
@@ -54,7 +56,7 @@ def _hides_a_tensor(leaf: Any) -> bool:
         if isinstance(leaf, list | tuple | set)
         else ()
     )
-    return any(map(_needs_grad, tree_leaves(held)))
+    return any(_needs_grad(x) or _hides_a_tensor(x, depth - 1) for x in tree_leaves(held))
 
 
 class Watch(TorchDispatchMode):
