@@ -13,8 +13,9 @@ from ..arrays import Floats
 from ..errors import InputError
 from ..ranks import ALONE, Ranks
 from ..threads import in_parallel
-from .dates import read_dates, temporal_days, torn_apart
+from .dates import read_dates, temporal_days
 from .layout import empty_table
+from .lookalikes import doubt_about_dates, may_be_lists
 from .numbers import plain_numbers, read_numbers, undecorated, without_marks
 from .profile import (
     DATE_KINDS,
@@ -74,7 +75,7 @@ class Columns:
             found[name], numbers = profile(column, batch.start)
             as_written = name in self.verbatim or found[name].declared is not None
             kept[name] = column if numbers is None or as_written else numbers
-            found[name].counts["as numbers"] = is_numeric(kept[name]) and not as_written
+            found[name].kept_as_numbers = is_numeric(kept[name]) and not as_written
         return Batch(batch.start, pa.table(kept)), found
 
     def kind(self, name: str) -> Kind:
@@ -82,10 +83,10 @@ class Columns:
         return found.kind if found.declared is None else "text"
 
     @property
-    def respelled(self) -> list[str]:
+    def text_kept_as_numbers(self) -> list[str]:
         """Text columns of which a part was kept as numbers, where 3.10 has become 3.1."""
         profiles = self.profiles.items()
-        return [n for n, found in profiles if found.counts["as numbers"] and self.kind(n) == "text"]
+        return [n for n, found in profiles if found.kept_as_numbers and self.kind(n) == "text"]
 
     def style(
         self, name: str, kind: str, advice: str = CATEGORICAL_ADVICE, usual: str | None = None
@@ -105,17 +106,8 @@ class Columns:
                 raise self.table.error(own[other].row, name, message)
             return given
         for delimiter, profiles in self.by_delimiter.items():
-            if _lists(profiles[name], delimiter) and "comma" not in {
-                usual,
-                *self._styles_in_use(delimiter),
-            }:
-                cell = profiles[name].first["comma"]
-                raise self.table.error(
-                    cell.row,
-                    name,
-                    f"{shown(cell.text)} is ambiguous: it could be a decimal or a list of choices. "
-                    "Give --decimal comma, or --categorical for a level per list.",
-                )
+            if usual != "comma":
+                self._refuse_lists(name, delimiter)
             unclear = profiles[name].earliest(OPEN_KINDS[kind])
             if unclear and not profiles[name].earliest(STYLES[kind]):
                 own.setdefault(self._settle(name, kind, unclear, usual, delimiter), unclear)
@@ -128,6 +120,16 @@ class Columns:
                 f"different styles, {' and '.join(STYLES[kind])}. Write the column one way.",
             )
         return next(iter(own), None)
+
+    def _refuse_lists(self, name: str, delimiter: str) -> None:
+        found = self.by_delimiter[delimiter][name]
+        if _lists(found, delimiter) and "comma" not in self._styles_in_use(delimiter):
+            raise self.table.error(
+                found.first["comma"].row,
+                name,
+                f"{shown(found.first['comma'].text)} is ambiguous: it could be a decimal or a list "
+                "of choices. Give --decimal comma, or --categorical for a level per list.",
+            )
 
     def _settle(
         self, name: str, kind: str, unclear: Cell, usual: str | None, delimiter: str
@@ -187,12 +189,8 @@ class Columns:
             what = "finite number" if stray == found.first.get("infinite") else kind
             message = f"{shown(stray.text)} is not a {what}{more}. {advice}."
             raise self.table.error(stray.row, name, message)
-        if kind == "date" and torn_apart(found.short_years):
-            raise InputError(
-                f"{self.table.source}, column {name!r}: its two-digit years would run from "
-                f"{min(found.short_years)} to {max(found.short_years)}, which looks like the wrong "
-                "century for some. Write the years with four digits."
-            )
+        if doubt := doubt_about_dates(found.lookalikes, found.counts["date"], found.short_years):
+            raise InputError(f"{self.table.source}, column {name!r}: {doubt}")
         # A bare number may share a currency's unit, but 0.5 beside 50% could be either.
         units = sorted(cell for sign, cell in found.signs.items() if sign or "%" in found.signs)
         if len(units) > 1:
@@ -205,7 +203,8 @@ class Columns:
 
 
 def _lists(found: Profile, delimiter: str) -> bool:
-    return delimiter != ";" and found.may_be_lists  # semicolons are there for decimal commas
+    """Semicolons are there for the sake of decimal commas."""
+    return delimiter != ";" and may_be_lists(found.lookalikes, found.counts["comma"])
 
 
 def _merged(first: Profiles, second: Profiles) -> Profiles:

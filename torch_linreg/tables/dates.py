@@ -13,7 +13,7 @@ NAME = (
 )
 DAY, MONTH = r"(?P<day>\d\d?)", r"(?P<month>\d\d?)"
 YEAR, ANY_YEAR = r"(?P<year>\d{4})", r"(?P<year>\d{4}|\d\d)"
-MONTHS_YEAR = r"(?P<year>1[6-9]\d\d|2[01]\d\d)"  # with no day, 1/4000 and 1234-01 are not dates
+MONTHS_YEAR = r"(?P<year>1[7-9]\d\d|2[01]\d\d)"  # with no day, 1/4000 and 1234-01 are not dates
 TIME = (
     r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:\.\d+)?))?"
     r" *(?P<half>[ap]m)? *(?:z|utc|(?P<zone_hours>[-+]\d\d):?(?P<zone_minutes>\d\d)?)?)?"
@@ -73,13 +73,6 @@ def two_digit_years(text: pa.Array, days: Floats) -> set[int]:
     )
     years = days[short].astype("int64").astype("datetime64[D]").astype("datetime64[Y]")
     return set((np.unique(years).astype("int64") + 1970).tolist())
-
-
-def torn_apart(years: set[int]) -> bool:
-    """Whether they would lie closer together if the latest belonged to the century before."""
-    if max(years, default=0) < 2040:
-        return False
-    return bool(np.diff(sorted(years)).max(initial=0) > min(years) + 100 - max(years))
 
 
 def temporal_days(values: pa.Array) -> Floats:

@@ -44,9 +44,9 @@ class Design:
         if not recipe.features and not recipe.drop:  # known without looking at a single cell
             refuse_too_wide(len(table.columns) - 1, table.source, "Choose some with --features")
         columns = Columns(table, options, find_all(table, recipe.categorical), ranks)
-        if columns.respelled:
+        if lost := columns.text_kept_as_numbers:
             table = open_table(data, options, ranks, keep_text=True)
-            columns = Columns(table, options, [*columns.verbatim, *columns.respelled], ranks)
+            columns = Columns(table, options, [*columns.verbatim, *lost], ranks)
         self.recipe, self.selection = recipe, Selection(columns, recipe)
         if not table.typed and options.skip_footer is None:
             refuse_sums(self.selection)

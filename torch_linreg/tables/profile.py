@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from .dates import read_dates, two_digit_years
+from .lookalikes import LOOKALIKE
 from .numbers import LIKE_THOUSANDS, plain_numbers, read_numbers, signs, undecorated, without_marks
 
 # "number" and "date" read the same either way. Those with "?" have two different readings.
 NUMBER_KINDS = ("number", "point", "comma", "point?", "comma?", "infinite")
 DATE_KINDS = ("date", "day-first", "month-first", "date?")
-CHOICES = r"^[1-9]\d?(,[1-9]\d?)?$"
 MAX_EXAMPLES = 16
 MAX_DECLARED = 100_000  # levels whose order is kept
 
@@ -36,10 +36,11 @@ class Profile:
     words: set[str] = field(default_factory=set)  # a few distinct ones
     numbers: set[float] = field(default_factory=set)  # likewise
     short_years: set[int] = field(default_factory=set)  # as read, of dates with two digits for one
-    choices: set[str] = field(default_factory=set)  # the distinct cells like 3 and 1,2
+    lookalikes: Counter[str] = field(default_factory=Counter)  # see lookalikes.py
     precision: float = 2.0**-52
     largest: float = 0.0
     declared: list[str] | None = None  # the levels of a categorical type, if in a known order
+    kept_as_numbers: bool = False  # some batch of it, whose spelling is therefore lost
 
     def merge(self, later: "Profile") -> "Profile":
         return Profile(
@@ -49,10 +50,11 @@ class Profile:
             set(sorted(self.words | later.words)[:MAX_EXAMPLES]),
             set(sorted(self.numbers | later.numbers)[:MAX_EXAMPLES]),
             self.short_years | later.short_years,
-            self.choices | later.choices,
+            self.lookalikes + later.lookalikes,
             max(self.precision, later.precision),
             max(self.largest, later.largest),
             _declared(self.declared, later.declared),
+            self.kept_as_numbers or later.kept_as_numbers,
         )
 
     @property
@@ -69,16 +71,6 @@ class Profile:
     def unit(self) -> str:
         """The numbers' currency or % sign; or else "fraction" if none is beyond 1."""
         return max(self.signs, default="") or ("fraction" if 0 < self.largest <= 1 else "")
-
-    @property
-    def may_be_lists(self) -> bool:
-        """Whether each comma could part two ticked choices, as 1,2 does where 1 and 2 occur."""
-        pairs = [cell.split(",") for cell in self.choices if "," in cell]
-        return (
-            self.counts["pair"] == self.counts["comma"]
-            and all(one != other for one, other in pairs)
-            and any(self.choices.issuperset(pair) for pair in pairs)
-        )
 
     def count(self, kinds: tuple[str, ...]) -> int:
         return sum(self.counts[kind] for kind in kinds)
@@ -240,9 +232,9 @@ def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
         result.signs[symbol] = Cell(start + row, cells[row].as_py())
     result.largest = float(np.abs(np.fmax(point, comma)[number]).max(initial=0))
     result.short_years = two_digit_years(text, np.fmax(day_first, month_first))
-    choices = _mask(pc.match_substring_regex(text, CHOICES))
-    result.choices = set(text.filter(choices).to_pylist())
-    result.counts["pair"] = int((choices & has_comma)[indices].sum())
+    odd = _mask(pc.match_substring_regex(text, LOOKALIKE))
+    times = np.bincount(indices, minlength=len(text))[odd].tolist()
+    result.lookalikes = Counter(dict(zip(text.filter(odd).to_pylist(), times, strict=True)))
     result.words = set(text.filter(kinds == len(tests) - 1)[:MAX_EXAMPLES].to_pylist())
     result.numbers = set(np.where(by_point, point, comma)[number][:MAX_EXAMPLES].tolist())
 
