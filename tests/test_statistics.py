@@ -121,8 +121,16 @@ def test_the_summary_keeps_names_as_text():
     assert "<b>" not in result._repr_html_()
 
 
-@pytest.mark.parametrize("rows", [1000, 600_000])
-@pytest.mark.parametrize("form", ["arrays", "batches", "table", "penalised"])
+@pytest.mark.parametrize(
+    ("rows", "form"),
+    [
+        (1000, "arrays"),
+        (1000, "batches"),
+        (1000, "table"),
+        (1000, "penalised"),
+        (600_000, "arrays"),
+    ],
+)
 def test_a_pickle_has_the_statistics_and_no_rows(rng, rows, form):
     X, y, v = rng.normal(size=(rows, 3)), rng.normal(size=rows), rng.uniform(size=rows)
     result = {

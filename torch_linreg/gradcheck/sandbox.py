@@ -49,13 +49,8 @@ def _hides_a_tensor(leaf: Any, depth: int = 4) -> bool:
         return False
     held = list(getattr(leaf, "__dict__", {}).values())
     held += [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())]
-    held += (
-        leaf.values()
-        if isinstance(leaf, Mapping)
-        else leaf
-        if isinstance(leaf, list | tuple | set)
-        else ()
-    )
+    if isinstance(leaf, Mapping | list | tuple | set):  # of a kind that torch does not open
+        held += leaf.values() if isinstance(leaf, Mapping) else leaf
     return any(_needs_grad(x) or _hides_a_tensor(x, depth - 1) for x in tree_leaves(held))
 
 
