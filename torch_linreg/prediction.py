@@ -19,7 +19,10 @@ class Line:
     coef: Floats  # (k, d)
 
     def predict(self, X: Floats) -> Floats:
-        return self.centred(X) @ self.coef.T + self.level
+        return self.at(self.centred(X))
+
+    def at(self, centred: Floats) -> Floats:
+        return centred @ self.coef.T + self.level
 
     def centred(self, X: NDArray[Any]) -> Floats:
         last_bits = np.where(abs(X) > 2**53, X & 0x7FF, 0) if X.dtype.kind in "iu" else None

@@ -142,9 +142,10 @@ class Fit:
         If the fit and X both have named columns, they are matched by name.
         """
         blocks = []
-        for block in self._blocks(X):
-            blocks.append(self.line.predict(block))
-            blocks[-1][self.statistics.dependencies.withheld(self.line.centred(block))] = np.nan
+        for centred in map(self.line.centred, self._blocks(X)):
+            prediction = self.line.at(centred)
+            prediction[self.statistics.dependencies.withheld(centred)] = np.nan
+            blocks.append(prediction)
         return self._by_row(np.concatenate(blocks))
 
     @plain_memory_errors()
@@ -160,8 +161,8 @@ class Fit:
         own = None if weights is None else to_numpy(as_tensor(weights, "weights").double()).ravel()
         if own is not None and (len(own) not in (1, len(features)) or not (own > 0).all()):
             raise InputError(f"weights must be {len(features)} positive numbers, one per new row.")
-        middle, centred = self.line.predict(features), self.line.centred(features)
-        margin = uncertainty.half_width(centred, level, own)
+        centred = self.line.centred(features)
+        middle, margin = self.line.at(centred), uncertainty.half_width(centred, level, own)
         margin[self.statistics.dependencies.broken(centred)] = np.nan
         return self._by_row(middle - margin), self._by_row(middle + margin)
 

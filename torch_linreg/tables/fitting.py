@@ -168,9 +168,10 @@ def holdout_error(design: Design, model: TableModel) -> Holdout | None:
         return None
     mean, sums = design.tally.target_sum / design.tally.weight, np.zeros(4)
     for block in design.blocks(held_out=True):
-        predicted = ~model.dependencies.withheld(model.line.centred(block.X))
-        X, y, weights = (values[predicted] for values in block)
-        errors = model.line.predict(X)[:, 0] - y
+        centred = model.line.centred(block.X)
+        predicted = ~model.dependencies.withheld(centred)
+        y, weights = block.y[predicted], block.weights[predicted]
+        errors = model.line.at(centred)[predicted, 0] - y
         sums += np.array([weights @ errors**2, weights @ (mean - y) ** 2, weights.sum(), len(y)])
     sums = np.sum(design.ranks.gather(sums), axis=0)
     rmse, baseline = np.sqrt(sums[:2] / (sums[2] or np.nan)).tolist()

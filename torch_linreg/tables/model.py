@@ -114,7 +114,8 @@ class Predictor:
         X = np.zeros((len(cells), len(model.line.centre)), order="F")
         encode(model.features, numbers, labels, X)
         X[~np.isfinite(X).all(axis=1)] = np.nan
-        prediction, centred = model.line.predict(X), model.line.centred(X)
+        centred = model.line.centred(X)
+        prediction = model.line.at(centred)
         self.empty += int(np.isnan(prediction).sum())
         breaches = model.dependencies.breaches(centred)
         broken = np.asarray(breaches.any(axis=1))
