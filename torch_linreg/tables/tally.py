@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 
@@ -48,14 +49,22 @@ class Tally:
                 if len(distinct) <= recipe.degree:
                     distinct.update(np.unique(values)[: recipe.degree + 1].tolist())
                 distinct.update([float(values.min()), float(values.max())] if len(values) else [])
-        for name, (spellings, indices) in sample.labels.items():
-            size = len(spellings)
-            rows = np.bincount(split.labels[name].indices, minlength=size).tolist()
-            used = np.bincount(indices, minlength=size).tolist()
-            with np.errstate(over="ignore"):
-                summed = sample.weights, sample.y, sample.y**2
-            totals = (np.bincount(indices, values, size).tolist() for values in summed)
-            self._count(name, zip(spellings, map(Count, rows, used, *totals), strict=True))
+        for name in sample.labels:
+            self._count(name, self._counts(name, split))
+
+    def _counts(self, name: str, split: Split) -> Iterable[tuple[str, Count]]:
+        """Of one batch, less the spellings that `_count` would have no room for."""
+        sample, seen = split.training, self.spellings.get(name, {})
+        spellings, indices = sample.labels[name]
+        size = len(spellings)
+        rows = np.bincount(split.labels[name].indices, minlength=size)
+        with np.errstate(over="ignore"):
+            summed = None, sample.weights, sample.y, sample.y**2
+        totals = [rows, *(np.bincount(indices, values, size) for values in summed)]
+        wanted = np.fromiter(map(seen.__contains__, spellings), bool, size)
+        wanted[np.flatnonzero(~wanted & (rows > 0))[: MAX_SPELLINGS + 1 - len(seen)]] = True
+        counts = map(Count, *(total[wanted].tolist() for total in totals))
+        return zip(compress(spellings, wanted), counts, strict=True)
 
     def merge(self, other: "Tally") -> "Tally":
         """This tally with another rank's."""
