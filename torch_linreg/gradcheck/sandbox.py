@@ -117,12 +117,13 @@ class Subject:
         """The tensors to differentiate by, and arguments that a function is free to overwrite."""
         arguments, leaves = list(self.point), {}
         for index, x in enumerate(self.point):
-            if isinstance(x, Tensor):
+            if index in self.checked:
                 x = x + moves[index] if moves and index in moves else x.clone()
-                leaves[index] = x.requires_grad_(index in self.checked)
+                leaves[index] = x.requires_grad_()
+            if isinstance(x, Tensor):
                 arguments[index] = laid_out_like(x, self.originals[index], layout)
-                if x.requires_grad and not arguments[index].requires_grad:
-                    leaves[index] = arguments[index].requires_grad_()
+            if index in leaves and not arguments[index].requires_grad:  # it repeats its numbers
+                leaves[index] = arguments[index].requires_grad_()
         return leaves, tree_unflatten(arguments, self.structure)
 
     def outputs(self, arguments: Sequence[Any]) -> list[Tensor]:
