@@ -87,11 +87,8 @@ def _numeric(name: str, tally: Tally, selection: Selection, has_constant: bool) 
         return None
     mean, values = float(sums[1] / sums[0]), tally.values.get(name, {0.0})
     # The powers of a column with two values, such as a flag, would only repeat it.
-    degree, least, most = (
-        selection.recipe.degree if len(values) > 2 else 1,
-        min(values),
-        max(values),
-    )
+    degree = selection.recipe.degree if len(values) > 2 else 1
+    least, most = min(values), max(values)
     if not (abs(mean) < 1e300 and max(-least, most) < 1e300 ** (1 / degree)):
         raise InputError(f"Powers of {name!r} overflow. Lower --degree, or use larger units.")
     centre = centre_for(least, most, mean, degree) if has_constant else 0.0

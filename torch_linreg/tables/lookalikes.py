@@ -20,7 +20,8 @@ def may_be_lists(lookalikes: Counter[str], commas: int) -> bool:
     if any(one == other or (one == 0 and 0 not in alone) for one, other in pairs):
         return False
     if all(one < other for one, other in pairs):
-        return any(other in alone | {one for one, _ in pairs} for _, other in pairs)
+        elsewhere = alone | {one for one, _ in pairs}
+        return any(other in elsewhere for _, other in pairs)
     return any(alone.issuperset(pair) for pair in pairs)
 
 

@@ -71,11 +71,8 @@ def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None
         if "levels" in feature:
             feature["levels"] = list(map(_interval_from_1, feature["levels"]))
     none, scalars = np.empty((0, 0)), description["uncertainty"]
-    root, back, slack = (
-        arrays.get("root", none),
-        arrays.get("back", none),
-        arrays.get("slack", np.empty(0)),
-    )
+    root, back = arrays.get("root", none), arrays.get("back", none)
+    slack = arrays.get("slack", np.empty(0))
     tied = np.flatnonzero(np.isfinite(slack))
     arrays |= {"columns": tied - 1, "forth": root[tied], "back": back[:, tied]}
     rows = scalars["degrees_of_freedom"] + root.shape[1] if scalars else 0

@@ -124,7 +124,8 @@ class Selection:
                 columns.notices.append(f"{name!r} holds durations, and counts in days.")
 
     def _must_be_numbers(self, name: str, role: str) -> tuple[str, str | None]:
-        kind, found = self.columns.profiles[name].kind, self.columns.profiles[name]
+        found = self.columns.profiles[name]
+        kind = found.kind  # by its cells, so that a categorical of numbers will do
         if kind == "number":
             return kind, self.columns.style(name, kind, advice="Correct or empty the cell")
         example = min(found.first.values(), default=None)
