@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from torch_linreg.tables.design import Design
-from torch_linreg.tables.selection import Recipe
-from torch_linreg.tables.table import ReadOptions
+from torch_linreg.tables.encode.design import Design
+from torch_linreg.tables.encode.selection import Recipe
+from torch_linreg.tables.read.table import ReadOptions
 
 COLUMNS, BYTES = 20, 200e6
 

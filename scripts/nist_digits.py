@@ -16,7 +16,7 @@ import statsmodels.api as sm
 from sklearn.linear_model import LinearRegression
 
 import torch_linreg as tl
-from torch_linreg.arrays import Floats
+from torch_linreg.support.tensors import Floats
 
 mpmath.mp.dps = 80
 

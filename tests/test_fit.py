@@ -238,7 +238,7 @@ def test_running_out_of_steps_raises_unless_allowed():
 
 
 def test_steps_that_do_not_help_are_a_stall_not_convergence(monkeypatch):
-    from torch_linreg.exact import coordinates
+    from torch_linreg.solver import coordinates
 
     true_inverse = coordinates.inverse
     monkeypatch.setattr(coordinates, "inverse", lambda R: 0.3 * true_inverse(R))

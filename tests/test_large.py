@@ -13,7 +13,7 @@ import torch
 from oracles import conditioned, digits
 
 import torch_linreg as tl
-from torch_linreg.exact import kernels
+from torch_linreg.solver.passes import kernels
 
 ROWS, COLUMNS = 220_000, 40
 

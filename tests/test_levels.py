@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import torch_linreg as tl
-from torch_linreg.tables import delimited, levels, tally
+from torch_linreg.tables.encode import levels, tally
+from torch_linreg.tables.read import delimited
 
 
 def table_of(spellings, repeats=3):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import torch_linreg as tl
-from torch_linreg.exact.units import Units
-from torch_linreg.tables.delimited import Delimited
+from torch_linreg.solver.units import Units
+from torch_linreg.tables.read.delimited import Delimited
 
 
 def on_the_host(*_):

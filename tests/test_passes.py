@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import torch_linreg as tl
-from torch_linreg.exact.fused import fused_pass
-from torch_linreg.exact.objective import Objective, Pass, compensated_pass, plain_pass
-from torch_linreg.exact.units import survey
-from torch_linreg.inputs import to_rows
+from torch_linreg.rows.checks import to_rows
+from torch_linreg.solver.passes.fused import fused_pass
+from torch_linreg.solver.passes.objective import Objective, Pass, compensated_pass, plain_pass
+from torch_linreg.solver.units import survey
 
 PASSES = {
     "plain": lambda theta: plain_pass,

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import torch_linreg as tl
-from torch_linreg.tables import delimited
-from torch_linreg.tables.design import Design
-from torch_linreg.tables.selection import Recipe
-from torch_linreg.tables.table import ReadOptions
+from torch_linreg.tables.encode.design import Design
+from torch_linreg.tables.encode.selection import Recipe
+from torch_linreg.tables.read import delimited
+from torch_linreg.tables.read.table import ReadOptions
 
 EPOCH = dt.date(1970, 1, 1)
 

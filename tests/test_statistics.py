@@ -149,7 +149,7 @@ def test_a_pickle_has_the_statistics_and_no_rows(rng, rows, form):
 
 
 def test_what_a_pickle_could_not_take_along_is_an_error(rng, monkeypatch):
-    monkeypatch.setattr("torch_linreg.inference.QUICK_ROBUST", 0)
+    monkeypatch.setattr("torch_linreg.stats.variances.QUICK_ROBUST", 0)
     result = tl.fit(*tl.load_houses())
     expected = result.inference(robust="HC1").stderr
     copy = pickle.loads(pickle.dumps(result))

@@ -11,7 +11,8 @@ from oracles import assert_same_report, conditioned, digits, exact_fit
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_linreg as tl
-from torch_linreg.tables import delimited, design, store
+from torch_linreg.tables.encode import design
+from torch_linreg.tables.read import delimited, store
 
 
 def test_batches_of_any_size_and_weight(rng, device):

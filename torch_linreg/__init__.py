@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from .errors import LinregError as LinregError
     from .errors import OutOfMemoryError as OutOfMemoryError
     from .estimator import LinearRegressor as LinearRegressor
-    from .fitting import fit as fit
+    from .fitting.fit import fit as fit
+    from .fitting.result import Fit as Fit
     from .gradcheck.checking import assert_gradients as assert_gradients
     from .gradcheck.checking import check_gradients as check_gradients
     from .gradcheck.checking import check_module as check_module
@@ -23,12 +24,11 @@ if TYPE_CHECKING:
     from .model import LinearModel as LinearModel
     from .model import analytic_gradients as analytic_gradients
     from .model import cost as cost
-    from .result import Fit as Fit
     from .tables.fitting import TableFit as TableFit
     from .tables.fitting import fit_table as fit_table
     from .tables.model import TableModel as TableModel
     from .tables.saving import load as load
-    from .training import train as train
+    from .training.train import train as train
 
 _MODULES = {
     "ConvergenceError": "errors",
@@ -38,7 +38,7 @@ _MODULES = {
     "LinregError": "errors",
     "OutOfMemoryError": "errors",
     "LinearRegressor": "estimator",
-    "fit": "fitting",
+    "fit": "fitting.fit",
     "assert_gradients": "gradcheck.checking",
     "check_gradients": "gradcheck.checking",
     "check_module": "gradcheck.checking",
@@ -47,12 +47,12 @@ _MODULES = {
     "LinearModel": "model",
     "analytic_gradients": "model",
     "cost": "model",
-    "Fit": "result",
+    "Fit": "fitting.result",
     "TableFit": "tables.fitting",
     "fit_table": "tables.fitting",
     "TableModel": "tables.model",
     "load": "tables.saving",
-    "train": "training",
+    "train": "training.train",
 }
 __all__ = [name for name in _MODULES if name != "LinearRegressor"]  # which needs an extra
 

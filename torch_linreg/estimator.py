@@ -6,12 +6,12 @@ from typing import Self
 
 import numpy as np
 
-from .arrays import Array, Floats, column_names, column_precision, require_aligned
-from .devices import Device
 from .errors import plain_memory_errors
-from .fitting import MAX_STEPS, fit_rows
-from .inputs import to_rows
-from .prediction import Dependencies
+from .fitting.fit import MAX_STEPS, fit_rows
+from .rows.checks import to_rows
+from .stats.intervals import Dependencies
+from .support.devices import Device
+from .support.tensors import Array, Floats, column_names, column_precision, require_aligned
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin

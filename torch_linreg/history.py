@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import Floats
+from .support.tensors import Floats
 
 
 class History:

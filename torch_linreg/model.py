@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from .arrays import Array, require_aligned, require_count
-from .shapes import features_for, matched
+from .support.matching import features_for, matched
+from .support.tensors import Array, require_aligned, require_count
 
 
 class LinearModel(nn.Module):

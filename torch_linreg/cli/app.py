@@ -75,8 +75,8 @@ def fit(
     skip_footer: shared.SkipFooter = None,
 ) -> None:
     """Fit one column of a table to the others."""
-    from ..tables.selection import Recipe
-    from ..tables.table import ReadOptions
+    from ..tables.encode.selection import Recipe
+    from ..tables.read.table import ReadOptions
     from .fit import Loop, run_fit
     from .launch import launched_ranks
 
@@ -115,7 +115,7 @@ def predict(
     skip_footer: shared.SkipFooter = None,
 ) -> None:
     """Write a table's rows as CSV, with a prediction for each."""
-    from ..tables.table import ReadOptions
+    from ..tables.read.table import ReadOptions
     from .predict import run_predict
 
     reading = ReadOptions(sheet, encoding, delimiter, decimal, dates, skip_rows, skip_footer)
@@ -144,7 +144,7 @@ def gradcheck(
     skip_footer: shared.SkipFooter = None,
 ) -> None:
     """Compare the formula, autograd and numerical gradients."""
-    from ..tables.table import ReadOptions
+    from ..tables.read.table import ReadOptions
     from .gradcheck import run_gradcheck
 
     reading = ReadOptions(sheet, encoding, delimiter, decimal, dates, skip_rows, skip_footer)
@@ -172,7 +172,7 @@ def explore(
     skip_footer: shared.SkipFooter = None,
 ) -> None:
     """Write an interactive page on which a line learns your data."""
-    from ..tables.table import ReadOptions
+    from ..tables.read.table import ReadOptions
     from .explore import run_explore
 
     reading = ReadOptions(sheet, encoding, delimiter, decimal, dates, skip_rows, skip_footer)

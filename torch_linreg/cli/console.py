@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..errors import InputError
-from ..text import printable
+from ..support.text import printable
 
 QUIET_SECONDS = 1.0  # shorter work shows no progress bar
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from ..errors import InputError
 from ..houses import AREA, PRICE
-from ..tables.design import Design
-from ..tables.selection import Recipe
-from ..tables.table import ReadOptions
+from ..tables.encode.design import Design
+from ..tables.encode.selection import Recipe
+from ..tables.read.table import ReadOptions
 
 
 def design_of(data: str | None, target: str | None, reading: ReadOptions, **recipe: Any) -> Design:

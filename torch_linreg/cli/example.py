@@ -2,11 +2,11 @@
 
 import torch
 
-from ..fitting import fit
+from ..fitting.fit import fit
 from ..houses import load_houses
 from ..model import LinearModel, analytic_gradients, cost
-from ..text import Grid
-from ..training import train
+from ..support.text import Grid
+from ..training.train import train
 from .console import show
 
 LEARNING_RATE, STEPS, NEW_AREA = 0.01, 100, 2.8

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..files import replacing, require_writable
 from ..pages.explorer import HOUSES_CREDIT, explorer_page
-from ..tables.table import ReadOptions
+from ..support.files import replacing, require_writable
+from ..tables.read.table import ReadOptions
 from .console import say
 from .data import design_of
 

@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-from ..arrays import require_count
-from ..devices import choose_device
 from ..errors import ConvergenceError, InputError
-from ..files import replacing, require_distinct_outputs
-from ..fitting import MAX_STEPS
-from ..inference import Robust
-from ..ranks import Ranks
-from ..summary import Summary, status_line
-from ..tables.design import Design
+from ..fitting.fit import MAX_STEPS
+from ..fitting.summary import Summary, status_line
+from ..stats.variances import Robust
+from ..support.devices import choose_device
+from ..support.files import replacing, require_distinct_outputs
+from ..support.ranks import Ranks
+from ..support.tensors import require_count
+from ..support.text import Grid, number
+from ..tables.encode.design import Design
+from ..tables.encode.selection import Recipe
 from ..tables.fitting import TableFit, fit_design
 from ..tables.literal import LiteralRun, run_literally
-from ..tables.selection import Recipe
-from ..tables.table import ReadOptions
-from ..text import Grid, number
+from ..tables.read.table import ReadOptions
 from .console import progress_bar, say, show, show_json
 from .launch import launched_device
 

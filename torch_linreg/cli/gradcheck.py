@@ -16,8 +16,8 @@ from ..errors import InputError, LinregError
 from ..gradcheck.checking import check, check_gradients, check_module
 from ..gradcheck.report import Report
 from ..model import LinearModel, analytic_gradients, cost
-from ..tables.table import ReadOptions
-from ..text import Grid, number
+from ..support.text import Grid, number
+from ..tables.read.table import ReadOptions
 from .console import show, show_json
 from .data import design_of
 

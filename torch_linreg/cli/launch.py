@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import LinregError
-from ..ranks import Ranks
+from ..support.ranks import Ranks
 
 
 @contextmanager

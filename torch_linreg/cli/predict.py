@@ -7,11 +7,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from ..errors import InputError
-from ..files import replacing, require_writable
-from ..tables.folders import open_table
+from ..support.files import replacing, require_writable
 from ..tables.model import Predictor
+from ..tables.read.folders import open_table
+from ..tables.read.table import ReadOptions, Table
 from ..tables.saving import load
-from ..tables.table import ReadOptions, Table
 from ..tables.writing import csv_lines
 from .console import say, write_out
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr
 
-from ..arrays import Array, as_tensor
-from ..devices import autograd_on
 from ..errors import InputError
+from ..support.devices import autograd_on
+from ..support.tensors import Array, as_tensor
 from .claims import Claim, by_autograd, by_formula
 from .diagnosis import Element, Verdict, judge
 from .probes import Prober

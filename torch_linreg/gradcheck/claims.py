@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import KeyPath, key_get
 
-from ..arrays import as_tensor
 from ..errors import InputError
+from ..support.tensors import as_tensor
 from .diagnosis import Verdict
 from .layouts import Layout, scattered
 from .sandbox import Subject, Watch

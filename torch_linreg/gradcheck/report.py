@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..text import printable
+from ..support.text import printable
 from .diagnosis import Element
 
 

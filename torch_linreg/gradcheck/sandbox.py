@@ -19,9 +19,9 @@ from torch.utils._pytree import (
     tree_unflatten,
 )
 
-from ..arrays import as_tensor
-from ..devices import autograd_on
 from ..errors import InputError
+from ..support.devices import autograd_on
+from ..support.tensors import as_tensor
 from .layouts import Layout, laid_out_like
 
 

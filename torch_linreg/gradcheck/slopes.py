@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Floats
+from ..support.tensors import Floats
 
 EPSILON = 2.0**-52
 RELATIVE = 1e-6  # a claim this close to the slope is right

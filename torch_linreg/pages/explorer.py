@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import look
-from ..arrays import Floats
 from ..errors import InputError
-from ..fitting import fit
-from ..tables.design import Design
+from ..fitting.fit import fit
+from ..plots import style as look
+from ..support.tensors import Floats
+from ..tables.encode.design import Design
 from .page import asset, page
 
 MAX_POINTS = 600

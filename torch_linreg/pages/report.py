@@ -8,13 +8,13 @@ import numpy as np
 import plotly.graph_objects as go
 from scipy.special import ndtri
 
-from .. import look
-from ..arrays import Floats
+from ..fitting.summary import Summary
 from ..history import History
-from ..inference import Robust
 from ..plots import plot_cost
-from ..summary import Summary
-from ..tables.design import Design
+from ..plots import style as look
+from ..stats.variances import Robust
+from ..support.tensors import Floats
+from ..tables.encode.design import Design
 from ..tables.fitting import TableFit
 from .page import page
 

@@ -7,23 +7,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..arrays import Floats
-from ..batches import Progress
-from ..devices import Device
 from ..errors import InputError, plain_memory_errors
-from ..exact.rows import Rows
-from ..files import PathLike, require_writable
-from ..fitting import MAX_STEPS, fit_rows
-from ..inputs import to_rows
-from ..result import Fit
-from ..streams import to_stream
-from ..summary import Summary
-from .design import Design
-from .features import Numeric
+from ..fitting.fit import MAX_STEPS, fit_rows
+from ..fitting.result import Fit
+from ..fitting.summary import Summary
+from ..rows.arrays import Rows
+from ..rows.checks import to_rows
+from ..rows.stream import to_stream
+from ..support.devices import Device
+from ..support.files import PathLike, require_writable
+from ..support.tensors import Floats
+from ..training.batches import Progress
+from .encode.design import Design
+from .encode.features import Numeric
+from .encode.selection import Recipe
 from .model import Predictions, TableModel
-from .reading import Data
-from .selection import Recipe
-from .table import ReadOptions
+from .read.formats import Data
+from .read.table import ReadOptions
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import to_numpy
 from ..history import History
 from ..model import LinearModel
-from ..prediction import Line
-from ..training import train
-from .design import Design
+from ..stats.intervals import Line
+from ..support.tensors import to_numpy
+from ..training.train import train
+from .encode.design import Design
 from .fitting import TableFit, holdout_error
 
 TOLERANCE = 1e-6

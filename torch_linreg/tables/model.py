@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import Floats
 from ..errors import InputError, listed, plain_memory_errors
-from ..prediction import Dependencies, Line, Uncertainty, require_level
-from .columns import Columns, read_columns
-from .features import Categorical, Feature, Labels, Numeric, encode
-from .folders import open_table
-from .reading import Data
-from .respelling import respelling
-from .table import Batch, ReadOptions, Table, shown
+from ..stats.intervals import Dependencies, Line, Uncertainty, require_level
+from ..support.tensors import Floats
+from .cells.columns import Columns, read_columns
+from .encode.features import Categorical, Feature, Labels, Numeric, encode
+from .encode.respelling import respelling
+from .read.folders import open_table
+from .read.formats import Data
+from .read.table import Batch, ReadOptions, Table, shown
 
 
 class Predictions(NamedTuple):

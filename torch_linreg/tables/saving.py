@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..archives import read_archive, write_archive
-from ..files import PathLike
-from ..prediction import Dependencies, Line, Uncertainty
-from .features import Categorical, Feature, Numeric
+from ..stats.intervals import Dependencies, Line, Uncertainty
+from ..support.archives import read_archive, write_archive
+from ..support.files import PathLike
+from .encode.features import Categorical, Feature, Numeric
 from .model import TableModel
 
 FORMAT_VERSION = 2

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .numbers import CURRENCY
-from .profile import as_text, simplest
+from .cells.numbers import CURRENCY
+from .cells.profile import as_text, simplest
 
 FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"
 SIGNED_NUMBER = rf"^\s*[-+]({CURRENCY})?[\d.,'’\s\p{{Zs}}]*([eE][-+]?\d+)?\s*({CURRENCY}|%)?\s*$"

@@ -1,0 +1,1 @@
+"""`fit`, its result and the summary."""

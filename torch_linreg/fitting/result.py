@@ -1,0 +1,205 @@
+"""What `fit` returns."""
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from ..errors import InputError, listed, plain_memory_errors
+from ..model import LinearModel
+from ..rows.arrays import Rows
+from ..solver.descent import Solution
+from ..solver.units import LONG_INTEGERS
+from ..stats.intervals import Line
+from ..stats.variances import Inference, Robust, Statistics
+from ..support.tensors import (
+    Array,
+    Floats,
+    as_tensor,
+    column_names,
+    require_aligned,
+    require_finite,
+    select_columns,
+    to_numpy,
+)
+from .summary import Summary, summarise
+
+
+class Fit:
+    """The answer, the evidence for it, and statistics that are computed when first read.
+
+    Numbers are NumPy float64. For a flat y, `coef` is (d,) and `intercept` a float; for y with k
+    columns they are (k, d) and (k,), and every statistic gains that first axis too.
+    """
+
+    def __init__(self, solution: Solution, rows: Rows) -> None:
+        units, first = solution.units, int(solution.units.intercept)
+        weight, bias = units.coefficients(solution.theta)
+        self.model = LinearModel(weight.shape[1], len(weight), bias=units.intercept)
+        self.model.weight = nn.Parameter(weight.clone())
+        if units.intercept:
+            self.model.bias = nn.Parameter(bias.clone())
+        level = units.y_shift + units.y_scale * solution.theta.high[:, :first].sum(dim=1)
+        self.line = Line(to_numpy(units.shift), to_numpy(level), to_numpy(weight))
+
+        self.targets, self.has_intercept = rows.targets, units.intercept
+        self.names = rows.names or [f"x{j}" for j in range(weight.shape[1])]
+        self.coef, self.intercept = (
+            self._shaped(to_numpy(weight)),
+            self._shaped(to_numpy(bias)),
+        )
+        self.history, self.evidence, self.device = solution.history, solution.evidence, rows.device
+        self.converged, self.steps = self.evidence.status == "converged", len(self.history)
+        self.statistics = Statistics(solution, rows)
+        self.rows_used, self.rank = rows.count, self.statistics.rank
+        self.degrees_of_freedom = self.statistics.degrees_of_freedom
+        self._match_by_name = rows.names is not None
+
+    @property
+    def dependent(self) -> list[str]:
+        """Columns that are constant or a combination of others, and so have no single answer."""
+        return [self.names[j] for j in self.statistics.dependent[self.has_intercept :].nonzero()[0]]
+
+    @property
+    def r2(self) -> Any:
+        """The share of the target's variance explained; of its mean square without an intercept."""
+        return self._shaped(1 - self.statistics.unexplained)
+
+    @property
+    def adjusted_r2(self) -> Any:
+        return self._shaped(self.statistics.adjusted_r2)
+
+    @property
+    def residual_sd(self) -> Any:
+        """√(Σ v r² / degrees of freedom): that of a row of weight 1."""
+        return self._shaped(self.statistics.row_sd * self.statistics.mean_weight**0.5)
+
+    @property
+    def stderr(self) -> Any:
+        return self._shaped(self.statistics.stderr[:, self.has_intercept :])
+
+    @property
+    def intercept_stderr(self) -> Any:
+        return self._shaped(self.statistics.stderr[:, 0] * (1 if self.has_intercept else np.nan))
+
+    @property
+    def condition_number(self) -> float:
+        return self.statistics.condition_number
+
+    @property
+    def vif(self) -> Floats:
+        """How many times each coefficient's variance is inflated by the other columns."""
+        return self.statistics.vif.copy()
+
+    @cached_property
+    def notes(self) -> list[str]:
+        """What to know before reading the numbers, including why any of them is NaN."""
+        statistics, notes = self.statistics, []
+        if self.dependent:
+            notes.append(
+                "Dependent columns (constant, or a combination of others, to the precision "
+                "of their type): "
+                f"{listed(self.dependent)}. The data cannot separate their effects, "
+                "so they get the smallest coefficients that fit, and no statistics."
+            )
+        if len(statistics.dependencies.columns):
+            notes[-1] += (
+                " With fewer rows than coefficients, new predictions rest on that choice."
+                if statistics.dependencies.few_rows
+                else " A new row that breaks their dependency gets no prediction."
+            )
+        if statistics.obstacle:
+            notes.append(f"No standard errors, tests or intervals: {statistics.obstacle}.")
+        if np.isnan(statistics.unexplained).any():
+            constant = np.isnan(statistics.unexplained).nonzero()[0]
+            which = listed([self.targets[k] for k in constant]) if self.targets else "The target"
+            notes.append(f"{which} is constant, so R² and the tests have no meaning.")
+        elif statistics.exact.any() and self.degrees_of_freedom > 0:
+            notes.append(
+                "The features reproduce the target exactly, so the tests have no meaning. "
+                "If that is a surprise, look for a column that was computed from the target."
+            )
+        return notes
+
+    @plain_memory_errors()
+    def inference(self, level: float = 0.95, robust: Robust = None) -> Inference:
+        """Standard errors, t and p values, confidence intervals and the F test."""
+        estimate = self.line.coef
+        if self.has_intercept:
+            estimate = np.column_stack([np.atleast_1d(self.intercept), estimate])
+        terms = ["(intercept)"] * self.has_intercept + self.names
+        table = self.statistics.infer(terms, estimate, robust, level)
+        arrays = {field.name: getattr(table, field.name) for field in fields(table)[1:]}
+        return replace(table, **{name: self._shaped(array) for name, array in arrays.items()})
+
+    @plain_memory_errors()
+    def predict(self, X: Array) -> Floats:
+        """NaN for a row that breaks a dependency among the columns, since any value would fit.
+
+        If the fit and X both have named columns, they are matched by name.
+        """
+        blocks = []
+        for centred in map(self.line.centred, self._blocks(X)):
+            prediction = self.line.at(centred)
+            prediction[self.statistics.dependencies.withheld(centred)] = np.nan
+            blocks.append(prediction)
+        return self._by_row(np.concatenate(blocks))
+
+    @plain_memory_errors()
+    def prediction_interval(
+        self, X: Array, level: float = 0.95, weights: Array | None = None
+    ) -> tuple[Floats, Floats]:
+        """Bounds on the target of each new row, which has the mean weight unless given its own."""
+        uncertainty = self.statistics.uncertainty
+        if uncertainty is None:
+            raise InputError(f"There are no intervals: {self.statistics.obstacle}. Use predict.")
+        require_aligned({"X": X, "weights": weights})
+        features = np.concatenate(list(self._blocks(X)))
+        own = None if weights is None else to_numpy(as_tensor(weights, "weights").double()).ravel()
+        if own is not None and (len(own) not in (1, len(features)) or not (own > 0).all()):
+            raise InputError(f"weights must be {len(features)} positive numbers, one per new row.")
+        centred = self.line.centred(features)
+        middle, margin = self.line.at(centred), uncertainty.half_width(centred, level, own)
+        margin[self.statistics.dependencies.broken(centred)] = np.nan
+        return self._by_row(middle - margin), self._by_row(middle + margin)
+
+    def summary(self, level: float = 0.95, robust: Robust = None) -> Summary:
+        return summarise(self, level, robust)
+
+    def _blocks(self, X: Array) -> Iterator[Floats]:
+        if self._match_by_name:
+            X = select_columns(X, self.names)
+        features = as_tensor(X, "X").detach()
+        if features.ndim < 2:
+            features = features.reshape((-1, 1) if len(self.names) == 1 else (1, -1))
+        if features.shape[1:] != (len(self.names),):
+            raise InputError(
+                f"The fit has {len(self.names)} columns but X has shape {tuple(features.shape)}. "
+                "Pass the columns it was fitted on."
+            )
+        require_finite(features, "X", column_names(X))
+        return (
+            to_numpy(block if block.dtype in LONG_INTEGERS else block.double())
+            for block in features.split(4096)
+        )
+
+    def _shaped(self, per_target: Floats) -> Any:
+        if self.targets:
+            return per_target.copy()
+        return per_target[0].copy() if per_target.ndim > 1 else float(per_target[0])
+
+    def _by_row(self, values: Floats) -> Floats:
+        return values if self.targets else values[:, 0]
+
+    def __repr__(self) -> str:
+        status = f"{self.evidence.status} after {self.steps} steps"
+        return f"Fit(coef={self.coef}, intercept={self.intercept}, {status})"
+
+    def __str__(self) -> str:
+        return str(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()

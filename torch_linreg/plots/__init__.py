@@ -1,0 +1,161 @@
+"""Figures for notebooks. Each is a Plotly figure, and all but the cost are for one feature."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+import plotly.graph_objects as go
+import torch
+from plotly.subplots import make_subplots
+from torch import nn
+
+from ..errors import DivergenceError, InputError
+from ..fitting.fit import fit
+from ..fitting.result import Fit
+from ..history import History
+from ..model import LinearModel
+from ..support.tensors import Array, Floats, as_rows, column_names, require_finite, to_numpy
+from ..training.modes import evaluating
+from ..training.train import train
+from . import style as look
+
+MAX_POINTS = 2000
+
+
+def plot_fit(model: nn.Module | Fit, X: Array, y: Array) -> go.Figure:
+    """The data, the model's line or curve, and the residuals between them."""
+    x, target = _one_feature(X, y)
+    module = model.model if isinstance(model, Fit) else model
+    like = next(module.parameters())
+
+    def predict(values: Floats) -> Floats:
+        with evaluating(module):
+            return to_numpy(module(torch.as_tensor(values[:, None]).to(like)).double()).ravel()
+
+    return look.figure(_fit_traces(*_sampled(x, target), predict), *_titles(X, y))
+
+
+def plot_cost(history: History | Fit) -> go.Figure:
+    """The cost at each step, on a logarithmic scale if it is positive."""
+    return _costs({"": history.history if isinstance(history, Fit) else history})
+
+
+def plot_surface(X: Array, y: Array, history: History) -> go.Figure:
+    """The cost over every weight and bias, with the path that a run took."""
+    x, target = _one_feature(X, y)
+    if history.parameters.keys() != {"weight", "bias"} or history.parameters["weight"][0].size != 1:
+        raise InputError(
+            "This history has no path for one weight and a bias. Train LinearModel(1)."
+        )
+    best = fit(x, target)
+
+    def cost_at(w: Floats, b: Floats) -> Floats:
+        offset, tilt = w * x.mean() + b - target.mean(), w - best.coef[0]
+        return np.asarray((offset**2 + x.var() * tilt**2) / 2 + best.history.final_cost)
+
+    w, b = (history.parameters[name].ravel() for name in ("weight", "bias"))
+    ws, bs = _around(w, best.coef[0]), _around(b, best.intercept)
+    heights = cost_at(ws, bs[:, None])
+    surface = go.Surface(
+        x=ws, y=bs, z=heights, colorscale=look.DEEP_SHADES, showscale=False, opacity=0.8
+    )
+    path = go.Scatter3d(x=w, y=b, z=cost_at(w, b), marker={"size": 3, "color": look.AMBER})
+    scene = {"xaxis_title": "weight w", "yaxis_title": "bias b", "zaxis_title": "cost"}
+    view = {"eye": {"x": 1.0, "y": -1.6, "z": 0.8}, "center": {"z": -0.15}}
+    return look.figure([surface, path], "", "").update_layout(scene=scene, scene_camera=view)
+
+
+def plot_rates(X: Array, y: Array, rates: Sequence[float], epochs: int = 50) -> go.Figure:
+    """The cost curves of a linear model, trained from zeros at each rate."""
+    features, target = as_rows(X, y)
+    if not len(rates):
+        raise InputError("There are no rates to compare. Give some, such as [0.01, 0.1].")
+    runs = {}
+    for rate in rates:
+        model = LinearModel(features.shape[1], target[0].numel())
+        try:
+            runs[f"α = {rate:g}"] = train(model, features, target, lr=rate, epochs=epochs)
+        except DivergenceError as error:
+            runs[f"α = {rate:g}, diverges"] = cast(History, error.history)
+    figure = _costs(runs).update_layout(showlegend=True)
+    costs = np.concatenate([run.cost for run in runs.values()])
+    if np.nanmin(costs) > 0:  # one runaway must not flatten the others
+        figure.update_yaxes(range=np.log10([np.nanmin(costs) / 2, 100 * costs[0]]))
+    return figure
+
+
+def plot_snapshots(X: Array, y: Array, start: tuple[float, float] = (0.0, 25.0)) -> go.Figure:
+    """The line at `start` (w, b), midway down, and at the best fit."""
+    x, target = _one_feature(X, y)
+    model, best = LinearModel(1).double(), fit(x, target)
+    # Trained on the standardised feature, so that any units get midway in the same few steps.
+    mean, spread = x.mean(), x.std() or 1.0
+    tilt, height = torch.tensor(
+        [start[0] * spread, start[1] + start[0] * mean], dtype=torch.float64
+    )
+    model.load_state_dict({"weight": tilt.view(1, 1), "bias": height.view(1)})
+    train(model, (x - mean) / spread, target, lr=0.1, epochs=7)
+    slope, level = (parameter.item() for parameter in model.parameters())
+    lines = {
+        "Start": start,
+        "Midway": (slope / spread, level - slope / spread * mean),
+        "Best fit": (best.coef[0], best.intercept),
+    }
+    titles = [
+        f"{name}<br>w = {w:.4g}, b = {b:.4g}, cost {np.mean((w * x + b - target) ** 2) / 2:.4g}"
+        for name, (w, b) in lines.items()
+    ]
+    figure = make_subplots(1, 3, shared_yaxes=True, subplot_titles=titles, horizontal_spacing=0.03)
+    for column, line in enumerate(lines.values(), start=1):
+        figure.add_traces(_fit_traces(*_sampled(x, target), np.poly1d(line)), rows=1, cols=column)
+    x_title, y_title = map(look.plain, _titles(X, y))
+    figure.update_xaxes(title=x_title).update_annotations(font_size=13).update_layout(template=None)
+    return figure.update_layout(template={"layout": look.LAYOUT}, yaxis_title=y_title, margin_t=50)
+
+
+def _one_feature(X: Array, y: Array) -> tuple[Floats, Floats]:
+    features, target = as_rows(X, y)
+    if features.numel() != len(features) or target.numel() != len(target):
+        raise InputError(
+            f"This figure is for one feature and one target, but X has shape "
+            f"{tuple(features.shape)} and y {tuple(target.shape)}. Pass one column of each."
+        )
+    require_finite(features, "X")
+    require_finite(target, "y")
+    return to_numpy(features.double()).ravel(), to_numpy(target.double()).ravel()
+
+
+def _sampled(x: Floats, y: Floats) -> tuple[Floats, Floats]:
+    kept = np.sort(np.random.default_rng(0).permutation(len(x))[:MAX_POINTS])
+    return x[kept], y[kept]
+
+
+def _titles(X: Array, y: Array) -> list[str]:
+    x_title, y_title = (
+        (column_names(data) or [str(getattr(data, "name", None) or default)])[0]
+        for data, default in ((X, "x"), (y, "y"))
+    )
+    return [x_title + f" (a sample of {MAX_POINTS:,} rows)" * (len(y) > MAX_POINTS), y_title]
+
+
+def _fit_traces(x: Floats, y: Floats, predict: Any) -> list[go.Scatter]:
+    along, gaps = np.linspace(x.min(), x.max(), 200), np.full(len(x), np.nan)
+    bars = np.c_[x, x, gaps].ravel(), np.c_[y, predict(x), gaps].ravel()
+    residuals = look.stroke(*bars, look.RED, 0.4 if len(x) > 100 else 2)
+    return [residuals, look.stroke(along, predict(along), look.INK), look.dots(x, y)]
+
+
+def _costs(runs: dict[str, History]) -> go.Figure:
+    colours, curves = (look.AMBER, look.BLUE, look.SOFT, look.RED, look.INK), []
+    for index, (name, run) in enumerate(runs.items()):
+        costs = np.append(run.cost, run.final_cost)
+        steps = np.unique(np.geomspace(1, len(costs), MAX_POINTS).round().astype(int) - 1)
+        curves.append(look.stroke(steps, costs[steps], colours[index % 5]).update(name=name))
+    positive = not any((run.cost <= 0).any() or run.final_cost <= 0 for run in runs.values())
+    figure = look.figure(curves, "step", "cost (log scale)" if positive else "cost")
+    return figure.update_yaxes(type="log" if positive else "linear", exponentformat="power")
+
+
+def _around(path: Floats, best: float) -> Floats:
+    reach = 1.2 * np.abs(path - best).max() or 1.0
+    return np.linspace(best - reach, best + reach, 50)

@@ -1,0 +1,1 @@
+"""The rows that `fit` reads: one protocol, met by arrays and by streams."""

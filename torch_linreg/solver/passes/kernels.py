@@ -1,0 +1,183 @@
+"""Compiled loops that read each row of X from memory once, for its residual and its gradient.
+
+They release the GIL and start no threads of their own, so they are safe under threads and forks.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pickle import UnpicklingError
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from ...support.tensors import Floats
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+CACHE_LINE = 64  # bytes
+PREFETCH = 512  # how many numbers ahead to start loading
+PIECE = 64  # numbers
+ROWS = 128  # summed in float64 before their sum joins the compensated total
+COLUMN_ROWS = 512  # the same down a column, where vector lanes split the sum
+
+
+class OptionalCache(FunctionCache):  # type: ignore[misc]
+    """The cache only saves time, so a full disk or a damaged file must not stop a fit."""
+
+    @contextmanager
+    def _guard_against_spurious_io_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, UnpicklingError):
+            with suppress(OSError):  # it may list a file that was never written
+                os.remove(self._cache_file._index_path)
+
+
+def compiled(reorder_sums: bool) -> Callable[[Function], Function]:
+    """Reordering lets sums use vector instructions. NaN and infinity still propagate."""
+    flags = {"reassoc", "contract"} if reorder_sums else False
+
+    def decorate(function: Function) -> Function:
+        kernel = numba.njit(function, nogil=True, fastmath=flags)
+        with suppress(RuntimeError):  # there is no folder that the cache can be written to
+            kernel._cache = OptionalCache(function)
+        return cast(Function, kernel)
+
+    return decorate
+
+
+@cast(Callable[[Any], Callable[[NDArray[Any], int], None]], intrinsic)
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start loading array[index] into the cache. It is only a hint, and harmless out of bounds."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # to read, keep near, and is data
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [address, *flags])
+
+    return numba.void(array, index), generate
+
+
+@compiled(reorder_sums=False)
+def add_and_clear(total: Floats, part: Floats) -> None:
+    """Add to total[0], keeping the rounding errors in total[1]."""
+    high, low = total[0], total[1]
+    for j in range(len(part)):
+        added = high[j] + part[j]
+        kept = added - high[j]
+        low[j] += (high[j] - (added - kept)) + (part[j] - kept)
+        high[j], part[j] = added, 0.0
+
+
+# Both kernels find r = b + w·(x − shift) − t for each row, and add to `totals`, (k, 2, d + 2), the
+# sums of v r (x − shift), then of v r, then of v r². An empty v means weights of 1.
+
+
+@compiled(reorder_sums=True)
+def by_rows(
+    flat: NDArray[Any],
+    stride: int,
+    shift: Floats,
+    W: Floats,
+    b: Floats,
+    T: Floats,
+    v: Floats,
+    totals: Floats,
+) -> None:
+    """For X whose row i is flat[i * stride :][:d]. Four rows share each load of shift and w.
+
+    They come from the four quarters of X, because memory serves four streams faster than one.
+    """
+    m, d, line = len(T), len(shift), CACHE_LINE // flat.itemsize
+    part, quarter, head = np.zeros(d + 2), (m + 3) // 4, d if d < 4 * PIECE else d % PIECE
+    ahead = stride * max(1, PREFETCH // d)
+    for start in range(0, quarter, ROWS // 4):
+        for k in range(len(W)):
+            w = W[k]
+            for i in range(start, min(start + ROWS // 4, quarter)):
+                # Past the end, a row repeats the last one and counts for nothing.
+                i1, i2 = min(i + quarter, m - 1), min(i + 2 * quarter, m - 1)
+                i3 = min(i + 3 * quarter, m - 1)
+                x0, x1 = flat[i * stride :], flat[i1 * stride :]
+                x2, x3 = flat[i2 * stride :], flat[i3 * stride :]
+                h0 = h1 = h2 = h3 = 0.0
+                for j in range(d):
+                    h0 += (x0[j] - shift[j]) * w[j]
+                    h1 += (x1[j] - shift[j]) * w[j]
+                    h2 += (x2[j] - shift[j]) * w[j]
+                    h3 += (x3[j] - shift[j]) * w[j]
+                for j in range(ahead, ahead + head, line):  # the rows to come load meanwhile
+                    prefetch(x0, j)
+                    prefetch(x1, j)
+                    prefetch(x2, j)
+                    prefetch(x3, j)
+                r0, r1 = h0 + b[k] - T[i, k], h1 + b[k] - T[i1, k]
+                r2, r3 = h2 + b[k] - T[i2, k], h3 + b[k] - T[i3, k]
+                u0, u1 = r0, r1 * (i + quarter < m)
+                u2, u3 = r2 * (i + 2 * quarter < m), r3 * (i + 3 * quarter < m)
+                if len(v):
+                    u0, u1, u2, u3 = u0 * v[i], u1 * v[i1], u2 * v[i2], u3 * v[i3]
+                for j in range(head):
+                    s = shift[j]
+                    first_two = u0 * (x0[j] - s) + u1 * (x1[j] - s)
+                    part[j] += first_two + u2 * (x2[j] - s) + u3 * (x3[j] - s)
+                for left in range(head, d, PIECE):  # long rows load a piece at a time
+                    for j in range(ahead + left, ahead + left + PIECE, line):
+                        prefetch(x0, j)
+                        prefetch(x1, j)
+                        prefetch(x2, j)
+                        prefetch(x3, j)
+                    for c in range(np.uint64(left), np.uint64(left + PIECE)):  # unsigned vectorises
+                        s = shift[c]
+                        first_two = u0 * (x0[c] - s) + u1 * (x1[c] - s)
+                        part[c] += first_two + u2 * (x2[c] - s) + u3 * (x3[c] - s)
+                part[d] += u0 + u1 + u2 + u3
+                part[d + 1] += u0 * r0 + u1 * r1 + u2 * r2 + u3 * r3
+            add_and_clear(totals[k], part)
+
+
+@compiled(reorder_sums=True)
+def by_columns(
+    flat: NDArray[Any],
+    stride: int,
+    shift: Floats,
+    W: Floats,
+    b: Floats,
+    T: Floats,
+    v: Floats,
+    totals: Floats,
+) -> None:
+    """For X whose column j is flat[j * stride :][:m], as in a DataFrame."""
+    m, d = len(T), len(shift)
+    part, r = np.zeros(d + 2), np.empty(COLUMN_ROWS)
+    for start in range(0, m, COLUMN_ROWS):
+        n = min(COLUMN_ROWS, m - start)
+        for k in range(len(W)):
+            r[:] = b[k]
+            for j in range(d):
+                x, s, w = flat[j * stride + start :], shift[j], W[k, j]
+                for i in range(0, n, CACHE_LINE // flat.itemsize):
+                    prefetch(x, stride + i)
+                for i in range(n):
+                    r[i] += (x[i] - s) * w
+            for i in range(n):
+                residual = r[i] - T[start + i, k]
+                r[i] = residual * v[start + i] if len(v) else residual
+                part[d + 1] += r[i] * residual
+            part[d] = r[:n].sum()
+            for j in range(d):
+                x, s, total = flat[j * stride + start :], shift[j], 0.0
+                for i in range(n):
+                    total += r[i] * (x[i] - s)
+                part[j] = total
+            add_and_clear(totals[k], part)

@@ -1,0 +1,117 @@
+"""When to stop: on evidence from a pass over all rows that does not depend on units."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..rows.arrays import Rows
+from .double_double import EPSILON
+from .passes.objective import Objective
+from .sampling import Sample
+from .steps import Whitened
+
+NEGLIGIBLE = 1e-14  # of the largest effect: an error this small passes even for a coefficient of 0
+STDERR_ROWS = 10_000  # more rows do not tighten the tolerance of a coefficient near zero
+MIN_PROGRESS = 0.5  # a gradient that does not shrink to this share of the last one has stalled
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Why the fit stopped. It has converged if `error` is within `tolerance`."""
+
+    status: str  # "converged", "stalled" or "out of steps"
+    error: float  # estimated relative error of the worst coefficient
+    tolerance: float
+    gradient: float  # the whitened gradient over the target's range: 0 at the minimum
+    factor: str  # "sample", "cholesky" or "qr"
+    compensated: bool  # whether the last steps used double-double arithmetic
+
+
+class Stopper:
+    """Yields all rows as one batch, until the steps have nothing more to give."""
+
+    def __init__(
+        self,
+        theta: Tensor,
+        objective: Objective,
+        step: Whitened,
+        tolerance: float,
+        sample: Sample | None,  # if the factor is from one
+    ) -> None:
+        self.sample = sample
+        self.theta, self.objective, self.step = theta.detach(), objective, step
+        self.units, self.coordinates = objective.units, step.coordinates
+        self.tolerance, self.roundoff = tolerance, objective.evaluate.roundoff
+        self.compensated = self.roundoff < EPSILON
+        self.steps = 0
+        # How far each coefficient moves per unit of whitened gradient, and per unit of effect.
+        spread, self.reach = self.coordinates.spread, self.coordinates.reach.clone()
+        self.per_effect = torch.where(spread > 0, 1 / spread, 0.0)
+        if self.units.intercept:
+            self.reach[0] = (self.units.origin @ self.coordinates.P).norm()
+            self.per_effect[0] = (self.per_effect * self.units.origin[0]).norm()
+        # And how far with a unit of rounding in each term of the gradient, judged by a few trials.
+        generator = torch.Generator().manual_seed(0)
+        trials = torch.randn(16, len(spread), generator=generator, dtype=spread.dtype, device="cpu")
+        moves = (trials.to(spread) * spread) @ self.coordinates.P @ self.coordinates.P.T
+        self.sensitivity = self._as_reported(moves).square().mean(dim=0).sqrt()
+
+    def batches(self, rows: Rows, max_steps: int) -> Iterator[Rows]:
+        previous = self.theta.new_full((len(self.theta),), math.inf)
+        while self.steps < max_steps:
+            yield rows
+            self.steps += 1
+            gradient = self.step.gradient.norm(dim=1)
+            error, settled = self._assess(rows, gradient, previous)
+            stalled = not (gradient < MIN_PROGRESS * previous)[~settled].any()
+            status = "stalled" if stalled else "out of steps"
+            self.evidence = Evidence(
+                status="converged" if error <= self.tolerance else status,
+                error=error,
+                tolerance=self.tolerance,
+                gradient=float(gradient.max()),
+                factor=self.coordinates.method,
+                compensated=self.compensated,
+            )
+            if stalled:
+                return
+            previous = gradient
+
+    def _assess(self, rows: Rows, gradient: Tensor, previous: Tensor) -> tuple[float, Tensor]:
+        """The worst relative error, and for each target whether more steps would be wasted."""
+        value = self._as_reported(self.theta)
+        if self.units.intercept:
+            value[:, 0] += self.units.y_shift / self.units.y_scale
+        value = value.abs()
+        move = self._as_reported(self.step.direction).abs()
+        if self.sample:
+            move = move.maximum(self.sample.error_left(gradient, previous)[:, None] * self.reach)
+        residual = (2 * self.objective.costs[-1][:, None]).sqrt()
+        effects = (self.theta * self.coordinates.spread).abs()
+        largest = effects.amax(dim=1, keepdim=True)
+        negligible = NEGLIGIBLE * largest.maximum(residual) * self.per_effect
+
+        # A coefficient near zero is measured against its standard error instead of itself.
+        stderr = residual * self.reach / math.sqrt(min(rows.count, STDERR_ROWS))
+        size = value.maximum(stderr.minimum(largest * self.per_effect))
+        size = size.maximum(negligible / self.tolerance)
+
+        # Rounding in the gradient can hold the steps at a wrong point, where they look finished.
+        # No credit is taken for averaging over rows, because rows that repeat round alike.
+        typical_effect = effects.square().mean(dim=1, keepdim=True).sqrt()
+        rounding = self.roundoff * self.sensitivity * residual
+        rounding += min(self.roundoff, EPSILON) * self.reach * typical_effect
+
+        enough = EPSILON * value if self.compensated else self.tolerance * size
+        settled = (move <= enough.maximum(rounding)).all(dim=1)
+        error = move.maximum(rounding)
+        return float(torch.where(error == 0, 0.0, error / size).max()), settled
+
+    def _as_reported(self, theta: Tensor) -> Tensor:
+        """With the intercept taken at x = 0, as the user sees it, and not at the mean row."""
+        if not self.units.intercept:
+            return theta
+        return torch.cat([theta @ self.units.origin.T, theta[:, 1:]], dim=1)

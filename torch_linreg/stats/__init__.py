@@ -1,0 +1,1 @@
+"""What a solution says beyond its coefficients: variances, tests and intervals."""

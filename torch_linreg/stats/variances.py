@@ -1,0 +1,227 @@
+"""The statistics of a fit. One that has no meaning is NaN, and `notes` says why."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..errors import InputError
+from ..rows.arrays import Rows
+from ..solver.descent import Solution
+from ..solver.rank import MAX_NOISE
+from ..support.tensors import Floats, to_numpy
+from .intervals import Dependencies, Uncertainty, t_quantile
+from .sums import Moments
+
+Robust: TypeAlias = Literal["HC1", "HC3"] | None
+
+EXACT_FIT = 1e-13  # a residual this small beside the target's spread is rounding
+SIX_DIGITS = 1e-5  # new rows may have been printed with no more, or been through float32
+MAX_PRINTING = 3e-3  # of a column's spread: the most that is put down to that
+QUICK_ROBUST = 1e10  # rows × columns² × targets: a second or two
+
+
+@dataclass(frozen=True)
+class Inference:
+    """One entry per term, the intercept first. Several targets add a first axis."""
+
+    terms: list[str]
+    estimate: Floats
+    stderr: Floats
+    t: Floats
+    p: Floats
+    lower: Floats
+    upper: Floats
+    f: Floats  # the test that every coefficient but the intercept is zero
+    f_p: Floats
+
+
+class Statistics:
+    """Arrays here are in the user's units, and always have a first axis of targets."""
+
+    def __init__(self, solution: Solution, rows: Rows) -> None:
+        self.moments, self.units = Moments(solution, rows), solution.units
+        self.converged = solution.evidence.status == "converged"
+        self.penalised = bool(self.units.l2.any())
+        self.dependent = solution.coordinates.dependent.cpu().numpy()
+        self.count, self.rank = rows.count, solution.coordinates.P.shape[1]
+        self.degrees_of_freedom = self.count - self.rank
+        self.mean_weight = rows.total_weight / rows.count * rows.weight_unit
+        self.y_scale = to_numpy(self.units.y_scale)
+        self.scale = to_numpy(self.units.lead(self.units.scale, 1.0))
+        work = self.count * len(self.scale) ** 2 * len(self.y_scale)
+        self._robust_is_quick = rows.ranks.size == 1 and work <= QUICK_ROBUST
+        self._robust_errors: dict[Robust, tuple[Floats, Floats]] = {}
+
+    def read_rows(self) -> None:
+        """Take now all that the classical statistics will need from the rows."""
+        _ = self.moments.squares
+        if not self.penalised:
+            _ = self.moments.gram, self.moments.polish
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The rows are left behind, so they are read first, if they are still there to read."""
+        with suppress(InputError):
+            self.read_rows()
+            if self._robust_is_quick and not self.obstacle:
+                self._robust("HC1")
+                self._robust("HC3")
+        return vars(self)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why there are no standard errors, tests or intervals, if there are none."""
+        if not self.converged:
+            return "the fit has not converged"
+        if self.penalised:
+            return "a penalty biases the coefficients"
+        if self.degrees_of_freedom < 1:
+            return "there are no more rows than coefficients, so no degrees of freedom are left"
+        return None
+
+    @cached_property
+    def unexplained(self) -> Floats:
+        """1 − R²; NaN for a target that does not vary."""
+        residual, total = self.moments.squares
+        return to_numpy(torch.where(total > 0, residual / total, math.nan))
+
+    @property
+    def exact(self) -> NDArray[np.bool_]:
+        """For each target, whether the residuals are nothing but rounding."""
+        residual, total = (to_numpy(squares) for squares in self.moments.squares)
+        rounding = 2.0**-52 * to_numpy(self.units.y_shift.abs()) / self.y_scale
+        return np.asarray(np.sqrt(residual) <= EXACT_FIT * np.sqrt(total) + rounding / 2)
+
+    @property
+    def adjusted_r2(self) -> Floats:
+        return 1 - self.unexplained * (self.count - self.units.intercept) / self._freedom
+
+    @property
+    def row_sd(self) -> Floats:
+        """The residual standard deviation of a row of mean weight."""
+        mean_square = to_numpy(self.moments.squares[0])
+        return np.asarray(np.sqrt(mean_square * self.count / self._freedom) * self.y_scale)
+
+    @property
+    def _freedom(self) -> float:
+        return math.nan if self.obstacle else self.degrees_of_freedom
+
+    @cached_property
+    def condition_number(self) -> float:
+        """Of the weighted matrix as given, with its column of ones."""
+        if self.penalised or self.dependent.any():
+            return math.nan
+        scale = self.units.lead(self.units.scale, 1.0)
+        to_given = torch.diag(scale)  # (1, x) = z · to_given
+        if self.units.intercept:
+            to_given[0, 1:] = self.units.shift
+        size, root = to_given.abs().max(), self.moments.reported_root / scale[:, None]
+        to_given, root_size = to_given / size, root.abs().max()  # squares must not overflow
+        largest = torch.linalg.eigvalsh(to_given.T @ self.moments.gram @ to_given)[-1]
+        inverse_smallest = torch.linalg.eigvalsh((root / root_size) @ (root / root_size).T)[-1]
+        return float((largest * inverse_smallest).sqrt() * size * root_size)
+
+    @cached_property
+    def vif(self) -> Floats:
+        first = int(self.units.intercept)
+        if self.penalised:
+            return np.full(len(self.scale) - first, np.nan)
+        variance = self.moments.gram.diagonal() - first * self.moments.gram[0].square()
+        inflation = to_numpy(variance * self.moments.root.square().sum(dim=1))
+        return np.where(self.dependent, np.nan, inflation)[first:]
+
+    @cached_property
+    def uncertainty(self) -> Uncertainty | None:
+        if self.obstacle:
+            return None
+        root = to_numpy(self.moments.root) / self.scale[:, None] / self.count**0.5
+        return Uncertainty(
+            root=np.pad(root, ((int(not self.units.intercept), 0), (0, 0))),
+            row_sd=self.row_sd,
+            mean_weight=self.mean_weight,
+            degrees_of_freedom=self.degrees_of_freedom,
+        )
+
+    @cached_property
+    def dependencies(self) -> Dependencies:
+        """A penalty chooses among dependent columns, so those it reaches are not here."""
+        units, coordinates = self.units, self.moments.solution.coordinates
+        chosen = bool(units.penalty[coordinates.dependent].any())
+        at = np.flatnonzero(self.dependent & (not chosen))
+        forth, back = map(to_numpy, coordinates.ties)
+        spread, offset = to_numpy(coordinates.spread)[at], to_numpy(units.origin[0].abs())[at]
+        size, tied = np.hypot(spread, offset), forth[at].any(axis=1)
+        rounding = to_numpy(units.lead(units.precision + 1e-15, 0.0))[at] * size
+        # One column's rounding shows in all those tied to it, so the coarsest sets their share.
+        own = min((rounding[tied] / spread[tied]).max(initial=1e-9), MAX_NOISE)
+        printed = min((SIX_DIGITS * size[tied] / spread[tied]).max(initial=0), MAX_PRINTING)
+        slack = np.where(tied, (printed + 4 * own) * spread, SIX_DIGITS * size + 8 * rounding)
+        return Dependencies(
+            columns=at - units.intercept,
+            forth=forth[at] / self.scale[at, None],
+            back=back[:, at] * self.scale[at],
+            slack=slack * self.scale[at],
+            drift=tied * own * spread * self.scale[at],
+            few_rows=self.count < len(self.scale),
+        )
+
+    @cached_property
+    def undetermined(self) -> NDArray[np.bool_]:
+        """The dependent columns, and the intercept too if their dependency involves a constant."""
+        terms = self.dependent.copy()
+        if self.units.intercept:
+            unprinted = replace(self.dependencies, slack=4 * self.dependencies.drift)
+            terms[0] = unprinted.broken(-to_numpy(self.units.shift)[None])[0]
+        return terms
+
+    @cached_property
+    def stderr(self) -> Floats:
+        if self.obstacle:
+            return np.full((len(self.units.y_shift), len(self.scale)), np.nan)
+        reach = to_numpy(self.moments.reported_root.norm(dim=1)) / self.count**0.5
+        return np.where(self.undetermined, np.nan, np.outer(self.row_sd, reach) / self.scale)
+
+    def infer(self, terms: list[str], estimate: Floats, robust: Robust, level: float) -> Inference:
+        from scipy.special import fdtrc, stdtr
+
+        if robust not in (None, "HC1", "HC3"):
+            raise InputError(f"Unknown robust errors {robust!r}. Use 'HC1', 'HC3' or None.")
+        slopes = self.rank - self.units.intercept or math.nan
+        with np.errstate(divide="ignore", invalid="ignore"):
+            stderr, explained = self.stderr, (1 / self.unexplained - 1) * self._freedom
+            if robust and not self.obstacle:
+                stderr, explained = self._robust(robust)
+            t = np.where(self.exact[:, None], np.nan, estimate / stderr)
+            f = np.where(self.exact, np.nan, np.maximum(explained, 0) / slopes)
+        margin = t_quantile(level, self._freedom) * stderr
+        p, f_p = 2 * stdtr(self._freedom, -np.abs(t)), fdtrc(slopes, self._freedom, f)
+        return Inference(
+            terms, estimate, stderr, t, p, estimate - margin, estimate + margin, f, f_p
+        )
+
+    def _robust(self, kind: Robust) -> tuple[Floats, Floats]:
+        if kind not in self._robust_errors:
+            self._robust_errors[kind] = self._by_sandwich(kind)
+        return self._robust_errors[kind]
+
+    def _by_sandwich(self, kind: Robust) -> tuple[Floats, Floats]:
+        """Standard errors that allow unequal variances, and Wald's statistic for the slopes."""
+        sandwich, root = self.moments.sandwich(kind == "HC3"), self.moments.reported_root
+        meat = sandwich.meat * (self.count / self._freedom if kind == "HC1" else 1)
+        variance = ((root @ meat) * root).sum(dim=2).clamp(min=0)
+        rests_on_one_row = ((root @ sandwich.lone) * root).sum(dim=1) > 1e-12 * root.square().sum(1)
+        stderr = to_numpy(variance.sqrt().masked_fill(rests_on_one_row, math.nan))
+
+        first = int(self.units.intercept)  # the other whitened coordinates are the slopes'
+        sizes, directions = torch.linalg.eigh(meat[:, first:, first:])
+        wald = ((sandwich.effects[:, None, first:] @ directions)[:, 0].square() / sizes).sum(dim=1)
+        singular = (sizes <= 1e-12 * sizes[:, -1:]).any(dim=1) | rests_on_one_row.any()
+        return (
+            np.where(self.undetermined, np.nan, stderr * self.y_scale[:, None] / self.scale),
+            to_numpy(wald.masked_fill(singular, math.nan)),
+        )

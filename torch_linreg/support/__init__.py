@@ -1,0 +1,1 @@
+"""What any part may need: tensors, devices, ranks, threads, files and text."""

@@ -1,0 +1,47 @@
+"""Where and in what mode torch computes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+import torch
+
+from ..errors import DeviceError
+
+Device: TypeAlias = str | torch.device
+
+# OpenMP's threads do not survive a fork, and a child that asks for them waits for ever.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
+def choose_device(request: Device, home: torch.device, worth_a_gpu: bool) -> torch.device:
+    """The requested device, or an error. "auto" stays `home` unless the work is worth an upload."""
+    if request == "auto":
+        if home.type == "cuda":
+            return home
+        request = "cuda" if worth_a_gpu and torch.cuda.is_available() else "cpu"
+    kind, colon, number = str(request).partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not number.isdecimal()):
+        raise DeviceError(f"Unknown device {str(request)!r}. Use auto, cpu, cuda or cuda:N.")
+    if kind == "cpu":
+        return torch.device("cpu")
+    present = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not present:
+        cause = (
+            "no CUDA GPU was found" if torch.version.cuda else "this torch is built without CUDA"
+        )
+        raise DeviceError(f"Device {request} is not available: {cause}. Use cpu or auto.")
+    index = int(number) if number else torch.cuda.current_device()
+    if index >= present:
+        choices = ", ".join(f"cuda:{i}" for i in range(present))
+        raise DeviceError(f"Device {request} is not available. Use {choices}, cpu or auto.")
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def autograd_on() -> Iterator[None]:
+    """Let autograd record, even inside the caller's `no_grad` or `inference_mode`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield

@@ -1,0 +1,65 @@
+"""Write a file whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from ..errors import InputError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+OUTPUTS = (".safetensors", ".html", "")
+
+
+def require_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
+    """Refuse, before any work is done, a path that cannot be written or is one of the inputs."""
+    target = Path(path).expanduser()
+    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
+        cause = "it is not a regular file" if target.exists() else "its folder does not exist"
+        raise InputError(f"Cannot write {path}: {cause}. Choose another path.")
+    for source in inputs:
+        source = Path("/dev/stdin" if source == "-" else source).expanduser()
+        # In a folder of tables, any file but a model, checkpoint or page may be one of them.
+        if source.is_dir() and target.suffix not in OUTPUTS and target.parent.samefile(source):
+            raise InputError(f"{path} would be among the input's files. Choose another folder.")
+        tables = (
+            [file for file in source.iterdir() if file.suffix not in OUTPUTS]
+            if source.is_dir()
+            else [source]
+        )
+        if target.exists() and any(table.exists() and target.samefile(table) for table in tables):
+            raise InputError(f"{path} is an input, and would be overwritten. Choose another path.")
+
+
+def require_distinct_outputs(paths: Iterable[PathLike | None], inputs: Sequence[PathLike]) -> None:
+    given = [path for path in paths if path is not None]
+    for path in given:
+        require_writable(path, inputs)
+    if len({Path(path).expanduser().resolve() for path in given}) < len(given):
+        raise InputError("Two outputs have the same path. Give each its own.")
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A stream whose contents replace `path` once they are all on disk."""
+    require_writable(path)
+    target = Path(path).expanduser().resolve()
+    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("xb") as stream:
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Any earlier file there is unchanged. "
+            "Free some space or choose another path."
+        ) from None
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,44 @@
+"""Line up features, predictions and targets, so that nothing is broadcast by accident."""
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from .tensors import Array, as_tensor, require_aligned
+
+
+def features_for(weight: Tensor, X: Array) -> Tensor:
+    """X beside a linear model's weight, in the more precise of their two types."""
+    features, columns = as_tensor(X, "X"), weight.shape[1]
+    if features.ndim == 1 and columns == 1:
+        features = features[:, None]
+    if features.shape[-1:] != (columns,):
+        raise InputError(
+            f"The model takes {columns} columns but X has shape {tuple(features.shape)}. "
+            "Give X one column per feature, or build the model with another in_features."
+        )
+    return features.to(weight.device, torch.promote_types(features.dtype, weight.dtype))
+
+
+def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
+    """Both in one shape. Left to broadcasting, (m, 1) − (m,) would be an m × m matrix."""
+    if not isinstance(y, Tensor):
+        require_aligned({"the prediction": prediction, "y": y})
+    h, target = as_tensor(prediction, "prediction"), as_tensor(y, "y")
+    if h.shape != target.shape:
+        if {h.shape, target.shape} != {(h.numel(),), (h.numel(), 1)}:
+            raise InputError(
+                f"The prediction has shape {tuple(h.shape)} but y has shape {tuple(target.shape)}. "
+                "Give y one row per row of X and one column per output of the model."
+            )
+        target = target.reshape(h.shape)
+    h = h if h.is_floating_point() else h.double()
+    return h, target.to(h.device, torch.promote_types(h.dtype, target.dtype))
+
+
+def row_by_row(prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """For any cost function: a one-column prediction takes y's shape, and other shapes pass."""
+    if prediction.shape != y.shape and prediction.numel() == y.numel() == len(y):
+        prediction = prediction.reshape(y.shape)
+    # Whole numbers stay whole only as class labels, which have fewer axes than their logits.
+    return prediction, y.to(prediction.dtype) if prediction.shape == y.shape else y

@@ -1,0 +1,233 @@
+"""Decide what each column holds and how it is written, refusing to guess, and read it that way."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from functools import reduce
+from itertools import chain
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from ...errors import InputError
+from ...support.ranks import ALONE, Ranks
+from ...support.tensors import Floats
+from ...support.threads import in_parallel
+from ..read.layout import empty_table
+from ..read.store import Store
+from ..read.table import FILE_ROWS, Batch, ReadOptions, Table, shown
+from .dates import read_dates, temporal_days
+from .lookalikes import doubt_about_dates, may_be_lists
+from .numbers import plain_numbers, read_numbers, undecorated, without_marks
+from .profile import (
+    DATE_KINDS,
+    NUMBER_KINDS,
+    Cell,
+    Kind,
+    Profile,
+    is_numeric,
+    is_temporal,
+    profile,
+    simplest,
+)
+
+Profiles: TypeAlias = dict[str, Profile]
+
+STYLES = {"number": ("point", "comma"), "date": ("day-first", "month-first")}
+OPEN_KINDS = {"number": ("point?", "comma?"), "date": ("date?",)}
+OPTIONS = {"number": "--decimal", "date": "--dates"}
+CATEGORICAL_ADVICE = "Correct or empty the cell, or give --categorical if the column holds codes"
+
+
+class Columns:
+    """What the one pass over a table found in each column, and the batches it read.
+
+    Text that is plainly numbers is kept as numbers, unless its column is named in `verbatim`.
+    """
+
+    def __init__(
+        self, table: Table, options: ReadOptions, verbatim: Collection[str], ranks: Ranks = ALONE
+    ) -> None:
+        self.table, self.verbatim, self.ranks = table, set(verbatim), ranks
+        self.given = {"number": options.decimal, "date": options.dates}
+        self.notices = list(table.notices)
+        self.batches, self.file_rows = Store(table.again), Counter[int]()
+        own: dict[str, Profiles] = {}
+        for batch, found in in_parallel(self._profile, table.batches):
+            self.file_rows[batch.start // FILE_ROWS] += len(batch.cells)
+            self.batches.add(batch)
+            delimiter = table.delimiter(batch.start)
+            own[delimiter] = _merged(own.get(delimiter, {}), found)
+        # Files with different delimiters have different origins, and prove nothing of each other.
+        self.by_delimiter: dict[str, Profiles] = {}
+        for delimiter, found in chain.from_iterable(part.items() for part in ranks.gather(own)):
+            self.by_delimiter[delimiter] = _merged(self.by_delimiter.get(delimiter, {}), found)
+        self.profiles = reduce(_merged, self.by_delimiter.values(), Profiles())
+        self.file_rows = sum(ranks.gather(self.file_rows), Counter[int]())
+        self._in_use: dict[str, set[str]] = {}
+        self.rows = self.file_rows.total()
+        if not self.rows:
+            raise empty_table(table.source)
+
+    def _profile(self, batch: Batch) -> tuple[Batch, dict[str, Profile]]:
+        found, kept = {}, {}
+        for name, column in zip(batch.cells.column_names, batch.cells.columns, strict=True):
+            found[name], numbers = profile(column, batch.start)
+            as_written = name in self.verbatim or found[name].declared is not None
+            kept[name] = column if numbers is None or as_written else numbers
+            found[name].kept_as_numbers = is_numeric(kept[name]) and not as_written
+        return Batch(batch.start, pa.table(kept)), found
+
+    def kind(self, name: str) -> Kind:
+        found = self.profiles[name]
+        return found.kind if found.declared is None else "text"
+
+    @property
+    def text_kept_as_numbers(self) -> list[str]:
+        """Text columns of which a part was kept as numbers, where 3.10 has become 3.1."""
+        profiles = self.profiles.items()
+        return [n for n, found in profiles if found.kept_as_numbers and self.kind(n) == "text"]
+
+    def style(
+        self, name: str, kind: str, advice: str = CATEGORICAL_ADVICE, usual: str | None = None
+    ) -> str | None:
+        """How the column writes its numbers or dates, after checking every cell is one.
+
+        The user's option decides, or its own cells; or else the other columns together with the
+        `usual` style. None means that both styles read it alike.
+        """
+        found, option = self.profiles[name], OPTIONS[kind]
+        self._refuse_strays(name, kind, advice)
+        own = {style: found.first[style] for style in STYLES[kind] if style in found.first}
+        given = self.given[kind]
+        if given:
+            for other in own.keys() - {given}:
+                message = f"{shown(own[other].text)} does not fit {option} {given}. Correct one."
+                raise self.table.error(own[other].row, name, message)
+            return given
+        for delimiter, profiles in self.by_delimiter.items():
+            if usual != "comma":
+                self._refuse_lists(name, delimiter)
+            unclear = profiles[name].earliest(OPEN_KINDS[kind])
+            if unclear and not profiles[name].earliest(STYLES[kind]):
+                own.setdefault(self._settle(name, kind, unclear, usual, delimiter), unclear)
+        if len(own) == 2:
+            earlier, later = sorted(own.values())
+            raise self.table.error(
+                later.row,
+                name,
+                f"{shown(later.text)} and the earlier {shown(earlier.text)} are written in "
+                f"different styles, {' and '.join(STYLES[kind])}. Write the column one way.",
+            )
+        return next(iter(own), None)
+
+    def _refuse_lists(self, name: str, delimiter: str) -> None:
+        found = self.by_delimiter[delimiter][name]
+        if _lists(found, delimiter) and "comma" not in self._styles_in_use(delimiter):
+            raise self.table.error(
+                found.first["comma"].row,
+                name,
+                f"{shown(found.first['comma'].text)} is ambiguous: it could be a decimal or a list "
+                "of choices. Give --decimal comma, or --categorical for a level per list.",
+            )
+
+    def _settle(
+        self, name: str, kind: str, unclear: Cell, usual: str | None, delimiter: str
+    ) -> str:
+        """The style of a column whose own cells read both ways, if the other evidence agrees."""
+        found, option = self.by_delimiter[delimiter][name], OPTIONS[kind]
+        votes = (self._styles_in_use(delimiter) | {usual}) & set(STYLES[kind])
+        only_points = found.earliest(("comma?", "date?")) is None
+        if only_points and ("grouped" in found.first or "€" in found.signs) and usual != "point":
+            votes |= {"comma"} if votes else {"point", "comma"}
+        elif only_points and votes <= {"point"} and (votes or delimiter != ";"):
+            return "point"
+        if len(votes) != 1:
+            either = (
+                "a decimal or a thousands separator" if kind == "number" else "day or month first"
+            )
+            raise self.table.error(
+                unclear.row,
+                name,
+                f"{shown(unclear.text)} is ambiguous: it could have {either}, and nothing settles "
+                f"which. Give {' or '.join(f'{option} {style}' for style in STYLES[kind])}.",
+            )
+        style, like = str(votes.pop()), "the fitted table" if usual else "other columns"
+        self.notices.append(
+            f"Read {shown(unclear.text)} in {name!r} as {option} {style}, like {like}."
+        )
+        return style
+
+    def require_unit(self, name: str, fitted: str) -> None:
+        found = self.profiles[name]
+        units = {fitted, found.unit} - {""}
+        if len(units) == 2 and ("%" in units or "fraction" not in units):
+            cell = min(found.signs.values(), default=min(found.first.values()))
+            raise self.table.error(
+                cell.row,
+                name,
+                f"{shown(cell.text)} may be in another unit than the fitted table, which had "
+                f"{'fractions' if fitted == 'fraction' else fitted}. Write it the same way.",
+            )
+
+    def _styles_in_use(self, delimiter: str) -> set[str]:
+        if delimiter not in self._in_use:
+            self._in_use[delimiter] = {
+                style
+                for name, found in self.by_delimiter[delimiter].items()
+                for style in STYLES.get(self.kind(name), ())
+                if style in found.first and not (style == "comma" and _lists(found, delimiter))
+            }
+        return self._in_use[delimiter]
+
+    def _refuse_strays(self, name: str, kind: str, advice: str) -> None:
+        found = self.profiles[name]
+        other_kinds = ("word", *(DATE_KINDS if kind == "number" else NUMBER_KINDS))
+        if stray := found.earliest(("infinite", *other_kinds)):
+            count = found.count(("infinite", *other_kinds))
+            more = f" ({count:,} such cells)" if count > 1 else ""
+            what = "finite number" if stray == found.first.get("infinite") else kind
+            message = f"{shown(stray.text)} is not a {what}{more}. {advice}."
+            raise self.table.error(stray.row, name, message)
+        if doubt := doubt_about_dates(found.lookalikes, found.counts["date"], found.short_years):
+            raise InputError(f"{self.table.source}, column {name!r}: {doubt}")
+        # A bare number may share a currency's unit, but 0.5 beside 50% could be either.
+        units = sorted(cell for sign, cell in found.signs.items() if sign or "%" in found.signs)
+        if len(units) > 1:
+            raise self.table.error(
+                units[1].row,
+                name,
+                f"{shown(units[1].text)} and the earlier {shown(units[0].text)} are in different "
+                "units. Write the whole column in one.",
+            )
+
+
+def _lists(found: Profile, delimiter: str) -> bool:
+    """Semicolons are there for the sake of decimal commas."""
+    return delimiter != ";" and may_be_lists(found.lookalikes, found.counts["comma"])
+
+
+def _merged(first: Profiles, second: Profiles) -> Profiles:
+    return {name: first[name].merge(found) for name, found in second.items()} if first else second
+
+
+def read_columns(batch: Batch, styles: Mapping[str, tuple[str, str | None]]) -> dict[str, Floats]:
+    """Each column, given as name → (kind, style), as float64 with NaN where it is missing."""
+    return {name: _read(simplest(batch.cells[name]), *style) for name, style in styles.items()}
+
+
+def _read(cells: pa.Array, kind: str, style: str | None) -> Floats:
+    if is_temporal(cells):
+        return temporal_days(cells)
+    if is_numeric(cells):
+        return np.asarray(cells.to_numpy(zero_copy_only=False), dtype=np.float64)
+    if kind == "number" and style != "comma":
+        plain = plain_numbers(cells) or plain_numbers(without_marks(cells))
+        if plain is not None:
+            return np.asarray(plain)
+    encoded = without_marks(cells).dictionary_encode(null_encoding="encode")
+    if kind == "date":
+        values = read_dates(encoded.dictionary, style or "day-first")
+    else:
+        values = np.asarray(read_numbers(undecorated(encoded.dictionary), style or "point"))
+    return np.asarray(values[np.asarray(encoded.indices)])

@@ -1,0 +1,159 @@
+"""Learn a text column's levels from its spellings, or leave it out."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+import numpy as np
+
+from ...errors import InputError, listed
+from ..read.table import shown, tidy
+from .features import Categorical
+from .selection import Selection
+from .spellings import (
+    MISSING,
+    case_is_careless,
+    case_may_matter,
+    level_key,
+    level_order,
+    zeros_may_matter,
+)
+
+MAX_LEVELS = 2000
+MAX_SPELLINGS = 100_000  # counted per column; any further ones are not
+
+
+class Count(NamedTuple):
+    rows: int = 0  # in the whole table, so that a holdout or dropped rows decide nothing
+    used: int = 0  # the training rows, over which the rest are sums
+    weight: float = 0.0
+    target: float = 0.0
+    squares: float = 0.0  # of the target
+
+    def plus(self, other: "Count") -> "Count":
+        return Count(*map(add, self, other))
+
+
+def learn_levels(
+    name: str, spellings: Mapping[str, Count], selection: Selection, reference: bool
+) -> Categorical | None:
+    notices, declared = selection.columns.notices, selection.columns.profiles[name].declared
+    alike = defaultdict[str, dict[str, Count]](dict)
+    for spelling, count in spellings.items():
+        text = (tidy(spelling) if declared is None else spelling) or MISSING
+        group = alike[level_key(text)]
+        group[text] = count.plus(group.get(text, Count()))
+
+    asked_for = declared is not None or name in selection.named + selection.codes
+    if not asked_for and _is_an_id(
+        {key: reduce(Count.plus, group.values()) for key, group in alike.items()}
+    ):
+        example = min(alike[min(alike.keys() - {MISSING})])
+        notices.append(
+            f"Left out {name!r}: its text is nearly unique per row, like {shown(example)}. "
+            "If it holds numbers, remove any units; if it holds levels, give it to --categorical."
+        )
+        return None
+
+    weights, merged, verbatim = dict[str, float](), [], declared is not None
+    verbatim |= selection.recipe.spellings == "keep"
+    careless = any(case_is_careless(group) for group in alike.values() if len(group) > 1)
+    for group in alike.values():
+        apart = len(group) > 1 and _are_distinct(name, group, selection, careless)
+        verbatim |= apart
+        for level in [{text: count} for text, count in group.items()] if apart else [group]:
+            if any(count.used for count in level.values()):
+                commonest = min(level, key=lambda text: (-level[text].used, text))
+                weights[commonest] = sum(count.weight for count in level.values())
+                merged += [" and ".join(map(shown, sorted(level)))] * (len(level) > 1)
+    if merged and selection.recipe.spellings is None:
+        notices.append(
+            f"Each of these is one level of {name!r}, unless you give --spellings keep: "
+            f"{listed(sorted(merged), 3)}."
+        )
+    if not _is_usable(name, list(weights), len(spellings) > MAX_SPELLINGS, selection, reference):
+        return None
+    place = {level: at for at, level in enumerate([*(declared or ()), MISSING])}
+    levels = sorted(
+        weights, key=place.__getitem__ if weights.keys() <= place.keys() else level_order
+    )
+    total = sum(weights.values())
+    return Categorical(
+        name, levels, [weights[level] / total for level in levels], reference, verbatim
+    )
+
+
+def _is_an_id(values: Mapping[str, Count]) -> bool:
+    """Nearly a value for each row, with no sign that those which repeat are groups."""
+    filled = [count for key, count in values.items() if key != MISSING]
+    sizes, rows = Counter(count.rows for count in filled), sum(count.rows for count in filled)
+    if len(filled) <= max(20, rows / 2):
+        return 2 < len(values) == rows == len(filled)
+    a_panel = any(groups >= sizes[1] for size, groups in sizes.items() if size > 1)
+    return not (a_panel or (sizes[1] < rows / 2 and _targets_agree(filled)))
+
+
+def _targets_agree(groups: list[Count]) -> bool:
+    """Whether the target is more alike within the groups than chance explains: a one-way F test."""
+    from scipy.special import betainc
+
+    _, used, _, target, squares = np.array([count for count in groups if count.used] or [Count()]).T
+    with np.errstate(all="ignore"):
+        within = squares.sum() - (target**2 / used).sum()
+        share = np.clip(within / (squares.sum() - target.sum() ** 2 / used.sum()), 0, 1)
+    return bool(
+        betainc((used.sum() - len(used)) / 2, (len(used) - 1) / 2, share) < 0.01
+    ) and used.sum() > len(used)
+
+
+def _are_distinct(
+    name: str, group: Mapping[str, Count], selection: Selection, careless: bool
+) -> bool:
+    """Whether spellings that differ only in case or in leading zeros are levels of their own.
+
+    In a column whose case is `careless` elsewhere, so is that of a phrase.
+    """
+    if selection.recipe.spellings:
+        return selection.recipe.spellings == "keep"
+    if selection.columns.profiles[name].declared is not None:
+        return True
+    by_case = case_may_matter(group)
+    if by_case and name in selection.codes:
+        return True
+    by_case &= not (careless and " " in min(group))
+    rows = sorted(count.rows for count in group.values())
+    a_slip = sum(rows[:-1]) == 1 < rows[-1] and (not by_case or len(min(group)) == 1)
+    if (by_case or zeros_may_matter(group)) and not a_slip:
+        spelled, how = listed(list(map(shown, sorted(group)))), "case" if by_case else "zeros"
+        raise InputError(
+            f"{selection.columns.table.source}, column {name!r}: {spelled} differ only in {how}, "
+            "and could be distinct codes. Give --spellings keep for a level each, or "
+            "--spellings merge for one level."
+        )
+    return False
+
+
+def _is_usable(
+    name: str, levels: list[str], uncounted: bool, selection: Selection, reference: bool
+) -> bool:
+    notices = selection.columns.notices
+    if len(levels) > MAX_LEVELS or uncounted:
+        raise InputError(
+            f"{selection.columns.table.source}, column {name!r}: {len(levels):,} levels"
+            f"{' or more' * uncounted}, and the limit is {MAX_LEVELS:,}. "
+            "Group the rare ones, or leave it out with --drop."
+        )
+    if len(levels) == 1 and reference:
+        notices.append(f"Left out {name!r}: it is the same in every row used.")
+        return False
+    numeric = [level for level in levels if re.match(r"\W*\d|[a-z]{3}-\d\d$", level, re.IGNORECASE)]
+    known_codes = name in selection.codes or selection.columns.profiles[name].declared is not None
+    if len(numeric) > max(len(levels) / 2, 4) and not known_codes:
+        notices.append(
+            f"{name!r} is fitted as {len(levels):,} levels, like {shown(min(numeric))}. "
+            "If it holds numbers or dates, remove the other text or write the dates as 2024-01-31."
+        )
+    return True

@@ -1,0 +1,319 @@
+"""Read delimited text with every cell as text, and say on which line it is broken."""
+
+import codecs
+import csv
+import io
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import IO, Any, NamedTuple
+
+import clevercsv
+import numpy as np
+import pyarrow as pa
+from charset_normalizer import from_bytes
+from pyarrow import csv as arrow_csv
+
+from ...errors import InputError
+from ..cells.numbers import plain_type
+from .layout import HEAD_ROWS, empty_table, find_header
+from .table import MAX_FIELD, ReadOptions, looks_numeric, shown
+
+BLOCK = 2**22  # bytes parsed at a time, and so the longest row; wide tables get more
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # nearly any bytes pass as the last, so it comes last
+ENCODING_BLOCKS = 64  # how many are searched for a byte that tells the encoding
+
+
+class Record(NamedTuple):
+    line: int  # where it starts, counting from 1
+    cells: list[str]
+    lines: list[str]
+
+    @property
+    def blank(self) -> bool:
+        return not "".join(self.cells).strip()
+
+
+@dataclass(frozen=True)
+class Text:
+    """Arrow reads the cells. Python's slower reader finds the header, and locates any fault."""
+
+    source: str
+    open: Callable[[], IO[bytes]]
+    encoding: str
+    delimiter: str
+
+    def lines(self) -> Iterator[str]:
+        with io.TextIOWrapper(self.open(), self.encoding, newline="") as stream:
+            try:
+                yield stream.readline(BLOCK).removeprefix("\ufeff")
+                yield from iter(lambda: stream.readline(BLOCK), "")
+            except UnicodeError:
+                raise InputError(
+                    f"{self.source} is not {self.encoding} text. Give its --encoding, or save it "
+                    "as UTF-8."
+                ) from None
+
+    def records(self, skip_lines: int) -> Iterator[Record]:
+        taken: list[str] = []
+
+        def remembered() -> Iterator[str]:
+            for text in islice(self.lines(), skip_lines, None):
+                taken.append(text)
+                yield text
+
+        line = skip_lines + 1
+        try:
+            for cells in csv.reader(remembered(), delimiter=self.delimiter):
+                yield Record(line, cells, taken.copy())
+                line += len(taken)
+                taken.clear()
+        except csv.Error:  # raised for a field over the module's limit, which is above ours
+            raise InputError(f"{self.source}, row {line}: {TOO_LONG}") from None
+
+
+TOO_LONG = (
+    f"a field is over the limit of {MAX_FIELD:,} characters. Look for an unclosed quote, or "
+    "shorten the field."
+)
+
+
+@dataclass(frozen=True)
+class Delimited:
+    text: Text
+    header: list[str]
+    header_lines: int  # down to the end of the header
+    footer_rows: int
+
+    def blocks(self) -> Iterator[pa.Table]:
+        """The cells as text, under names that are their positions."""
+        checked, options = False, self._options([pa.string()] * len(self.header), whole=False)
+        try:
+            with self.text.open() as stream:
+                for block in arrow_csv.open_csv(stream, *options):
+                    if not checked and any(map(_may_hide_a_fault, block.columns)):
+                        self._check()
+                        checked = True
+                    yield pa.Table.from_batches([block])
+        except (pa.ArrowInvalid, UnicodeError) as error:
+            self._check()
+            raise InputError(
+                f"{self.text.source} cannot be read ({error}). Save it again as CSV in UTF-8."
+            ) from None
+
+    def plain_numbers(self) -> pa.Table | None:
+        """All the cells at once and twice as fast, if every one proves to be a plain number.
+
+        The first rows only propose the types. Any later cell that differs sends us to `blocks`.
+        """
+        head = [
+            r.cells for r in islice(self._body(), HEAD_ROWS) if len(r.cells) == len(self.header)
+        ]
+        types = [plain_type(pa.array(cells)) for cells in zip(*head, strict=True)]
+        if not types or None in types or (pa.int64() in types and self._may_have_hexadecimal()):
+            return None
+        try:
+            with self.text.open() as stream:
+                return arrow_csv.read_csv(stream, *self._options(types, whole=True))
+        except (pa.ArrowInvalid, UnicodeError):
+            return None
+
+    def _may_have_hexadecimal(self) -> bool:
+        """Arrow would take 0x1F for a whole number, so look for an x below the header."""
+        above = "".join(islice(self.text.lines(), self.header_lines)).encode(self.text.encoding)
+        with self.text.open() as stream:
+            stream.read(len(above))  # short by any byte order mark, which errs on the safe side
+            return any(
+                b"x" in block or b"X" in block for block in iter(lambda: stream.read(BLOCK), b"")
+            )
+
+    def _options(self, types: list[pa.DataType], whole: bool) -> tuple[Any, Any, Any]:
+        names, footer = [str(at) for at in range(len(types))], self.ragged_footer
+
+        def on_ragged_row(row: arrow_csv.InvalidRow) -> str:
+            blank = not row.text.replace(self.text.delimiter, "").replace('""', "").strip()
+            return "skip" if blank or row.text in footer else "error"
+
+        return (
+            arrow_csv.ReadOptions(
+                column_names=names,
+                skip_rows=self.header_lines,
+                encoding=self.text.encoding,
+                block_size=BLOCK * min(1 + len(names) // 128, 32),
+                use_threads=whole,
+            ),
+            arrow_csv.ParseOptions(
+                delimiter=self.text.delimiter,
+                quote_char=False if whole else '"',
+                newlines_in_values=not whole,
+                ignore_empty_lines=len(names) > 1,
+                invalid_row_handler=None if whole else on_ragged_row,
+            ),
+            arrow_csv.ConvertOptions(
+                column_types=dict(zip(names, types, strict=True)),
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+
+    def place(self, index: int) -> str:
+        width = len(self.header)
+        rows = (r for r in self._body() if len(r.cells) == width or (width == 1 and not r.cells))
+        return f"{self.text.source}, row {next(islice(rows, index, None)).line}"
+
+    def _body(self) -> Iterator[Record]:
+        return self.text.records(self.header_lines)
+
+    @cached_property
+    def ragged_footer(self) -> list[str]:
+        """The text of those rows to skip at the foot that Arrow would refuse."""
+        if not self.footer_rows:
+            return []
+        last = deque((record for record in self._body() if not record.blank), self.footer_rows)
+        return ["".join(r.lines).rstrip("\r\n") for r in last if len(r.cells) != len(self.header)]
+
+    def _check(self) -> None:
+        """Raise an error for the first broken row, if there is one."""
+        footer = self.ragged_footer
+        for record in self._body():
+            if not record.blank and "".join(record.lines).rstrip("\r\n") not in footer:
+                self._check_row(record)
+
+    def _check_row(self, record: Record) -> None:
+        def fault(position: int, message: str) -> InputError:
+            column = repr(self.header[position]) if position < len(self.header) else position + 1
+            return InputError(f"{self.text.source}, row {record.line}, column {column}: {message}")
+
+        width, found = len(self.header), len(record.cells)
+        for position, cell in enumerate(record.cells):
+            if re.search("[\r\n]", cell) and self._swallows_rows(record):
+                raise fault(
+                    position,
+                    f"an unclosed quote before {shown(cell)} swallows the rows after it. "
+                    "Close the quote or remove it.",
+                )
+            if len(cell) > MAX_FIELD:
+                raise fault(position, TOO_LONG)
+        if found != width:
+            advice = (
+                f"Put quotes around a value that contains {self.text.delimiter!r}, or check the "
+                "header and the --delimiter"
+                if found > width
+                else "Complete the row, or give --skip-footer if it is a note below the table"
+            )
+            raise fault(
+                min(found, width),
+                f"too {'many' if found > width else 'few'} fields: {found}, where the header has "
+                f"{width}. {advice}.",
+            )
+
+    def _swallows_rows(self, record: Record) -> bool:
+        """A quoted line break is a fault if the quotes are malformed or each line is a full row."""
+        try:
+            list(csv.reader(record.lines, delimiter=self.text.delimiter, strict=True))
+        except csv.Error:
+            return True
+        numeric = [
+            at for at, cell in enumerate(record.cells) if cell.isprintable() and looks_numeric(cell)
+        ]
+        rows = [line.split(self.text.delimiter) for line in record.lines if line.strip()]
+        return len(rows) > 1 < len(self.header) and all(
+            len(row) == len(self.header)
+            and all(looks_numeric(row[at]) for at in numeric if at < len(row))
+            for row in rows
+        )
+
+
+def _may_hide_a_fault(column: pa.Array) -> bool:
+    """Arrow lets an unclosed quote run on without a word. Its trace is a line break in a cell."""
+    _, offsets, data = column.buffers()
+    longest = np.diff(np.frombuffer(offsets, np.int32, len(column) + 1)).max(initial=0)
+    text = data.to_pybytes() if data else b""
+    return b"\n" in text or b"\r" in text or bool(longest > MAX_FIELD)
+
+
+def open_delimited(
+    source: str, open_bytes: Callable[[], IO[bytes]], options: ReadOptions
+) -> Delimited:
+    """Work out the encoding, the delimiter and the header."""
+    encoding = _encoding(source, open_bytes, options.encoding)
+    skip = options.skip_rows or 0
+    lines = list(islice(Text(source, open_bytes, encoding, ",").lines(), skip, skip + HEAD_ROWS))
+    declared = re.fullmatch(r'"?sep=(.)"?[,;]*\s*', lines[0], re.IGNORECASE) if lines else None
+    delimiter = options.delimiter or (declared[1] if declared else _delimiter(lines))
+    delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(delimiter, delimiter)
+    if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n':
+        raise InputError(f"--delimiter is {delimiter!r}. Give one character, or tab or space.")
+
+    text = Text(source, open_bytes, encoding, delimiter)
+    head = [r for r in islice(text.records(skip + bool(declared)), HEAD_ROWS) if not r.blank]
+    first = find_header([record.cells for record in head]) if options.skip_rows is None else 0
+    if len(head) < first + 2:
+        raise empty_table(source)
+    header = head[first]
+    names = _with_unnamed_column(text, header, head[first + 1 :])
+    return Delimited(text, names, header.line + len(header.lines) - 1, options.skip_footer or 0)
+
+
+def _with_unnamed_column(text: Text, header: Record, body: list[Record]) -> list[str]:
+    """The names, with an empty one if every row has one field more than the header.
+
+    R's write.table starts each row with its quoted name. Other programs end each with a separator.
+    """
+    if any(len(record.cells) != len(header.cells) + 1 for record in body):
+        return header.cells
+    firsts = [record.cells[0] for record in body]
+    # A program that quotes every field is not R, which leaves numbers bare.
+    all_quoted = all(
+        record.lines[0].startswith(text.delimiter.join(f'"{cell}"' for cell in record.cells[:-1]))
+        for record in body
+    )
+    quoted = all(record.lines[0].startswith('"') for record in [header, *body])
+    row_names = quoted and len(set(firsts)) == len(firsts)
+    if any(record.cells[-1] for record in body):
+        return [""] * row_names + header.cells
+    if not row_names or (all_quoted and len(header.cells) > 1):
+        return [*header.cells, ""]
+    if firsts == [str(row + 1) for row in range(len(body))]:  # as R numbers unnamed rows
+        return ["", *header.cells]
+    raise InputError(
+        f"{text.source}: each row has one field more than the header, and its last is empty. If "
+        f"the first field is a row name, start the header with {text.delimiter!r}. If not, end the "
+        "header with it."
+    )
+
+
+def _encoding(source: str, open_bytes: Callable[[], IO[bytes]], given: str | None) -> str:
+    if given:
+        try:
+            "".encode(given)
+            return codecs.lookup(given).name
+        except LookupError:
+            raise InputError(f"Unknown --encoding {given!r}. Try utf-8 or cp1252.") from None
+    with open_bytes() as stream:
+        blocks = islice(iter(lambda: stream.read(BLOCK), b""), ENCODING_BLOCKS)
+        sample = next((block for block in blocks if not block.isascii()), b"")
+        while not sample[-1:].isascii() and (rest_of_character := stream.read(2)):
+            sample += rest_of_character
+    # Left to choose among all encodings, it turns Süd into S³d. Numbers look like noise to it.
+    matches = from_bytes(sample, cp_isolation=ENCODINGS, threshold=100)
+    match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+    if match is None:
+        raise InputError(
+            f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Give its --encoding, or save "
+            "it as CSV, Parquet or an Excel workbook."
+        )
+    return codecs.lookup(match.encoding).name
+
+
+def _delimiter(lines: list[str]) -> str:
+    one_column = all(re.fullmatch(r"[^,;\t|]*(\d,\d[^,;\t|]*)?", line) for line in lines)
+    if one_column and any("," in line for line in lines) and "," not in lines[0]:
+        return ";"  # under a single name, the commas are decimal commas
+    sample = "".join(lines)[:10_000].replace("\0", "")
+    dialect = clevercsv.Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
+    return (dialect.delimiter if dialect else None) or ","

@@ -1,0 +1,95 @@
+"""A folder of files as one table, of which each rank reads its share."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from ...errors import InputError, listed
+from ...support.ranks import ALONE, Ranks
+from .formats import Data, read_table
+from .layout import EmptyTable, empty_table
+from .table import FILE_ROWS, Batch, ReadOptions, Table, fold
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".xlsx")
+
+
+def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: bool) -> Table:
+    """`read_table`, and also for a folder or several ranks. Rank r reads every file r of n."""
+    is_path = isinstance(data, str | os.PathLike)
+    is_folder = is_path and Path(data).expanduser().is_dir()
+    if not is_folder and ranks.size == 1:
+        return read_table(data, options, **keep)
+    files, notices = _files(Path(data).expanduser()) if is_folder else ([data], [])
+    ranks.require_same(files=[Path(file).name for file in files] if is_path else None)
+    if len(files) < ranks.size:
+        notices.append(
+            f"Only {len(files)} of {ranks.size} ranks have a file. Split the data further."
+        )
+    own, opened = range(ranks.index, len(files), ranks.size), dict[int, Table]()
+
+    def tables() -> Iterator[tuple[int, Table]]:
+        for number in own:
+            with suppress(EmptyTable):
+                opened[number] = opened.get(number) or read_table(files[number], options, **keep)
+                yield number, opened[number]
+
+    own_heads = [(number, t.columns, t.index, t.from_pandas) for number, t in islice(tables(), 1)]
+    heads = [head for found in ranks.gather(own_heads) for head in found]
+    if not heads:
+        raise empty_table(str(data))
+    first, columns, index, from_pandas = min(heads)
+
+    def batches() -> Iterator[Batch]:
+        for number, table in tables():
+            expected, found = Counter(map(fold, columns)), Counter(map(fold, table.columns))
+            if differing := (expected - found) + (found - expected):
+                raise InputError(
+                    f"{table.source} and {files[first]} disagree on columns: only one has "
+                    f"{listed(sorted(map(repr, differing)))}. Give every file the same columns."
+                )
+            with suppress(EmptyTable):
+                yield from renumbered(number, table.batches)
+
+    def renumbered(number: int, found: Iterator[Batch]) -> Iterator[Batch]:
+        named = iter(opened[number].find_each(list(filter(None, columns))))
+        names = [name and next(named) for name in columns]
+        for start, cells in found:
+            yield Batch(number * FILE_ROWS + start, cells.select(names).rename_columns(columns))
+
+    def again() -> Iterator[Batch]:
+        for number, table in opened.items():
+            if table.again:
+                yield from renumbered(number, table.again())
+
+    def place(at: int) -> str:
+        number, row = divmod(at, FILE_ROWS)
+        if number not in opened:
+            raise InputError()  # the rank that read this row will say where it is
+        return opened[number].place(row)
+
+    all_parquet = all(str(file).lower().endswith((".parquet", ".pq")) for file in files)
+    rereadable = all_parquet and all(table.again for table in opened.values())
+    return Table(
+        str(data),
+        columns,
+        batches(),
+        place,
+        notices,
+        lambda at: opened[at // FILE_ROWS].delimiter(0),
+        typed=all_parquet,
+        from_pandas=from_pandas and all_parquet,
+        again=again if rereadable else None,
+        index=index,
+    )
+
+
+def _files(folder: Path) -> tuple[list[Data], list[str]]:
+    entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_", "~")))
+    files = [path for path in entries if path.is_file() and path.suffix.lower() in SUFFIXES]
+    if not files:
+        raise InputError(f"{folder} holds no file ending in {listed(SUFFIXES)}. Check the path.")
+    others = sorted(path.name for path in set(entries) - set(files))
+    return files, [f"Not read, as they are not tables: {listed(others, 5)}."] * bool(others)

@@ -1,0 +1,189 @@
+"""Open a file, standard input or a DataFrame as a Table. A file's first bytes tell its format."""
+
+import gzip
+import io
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from json import JSONDecodeError
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeAlias, cast
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from ...errors import InputError, plain_memory_errors
+from .delimited import open_delimited
+from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas
+from .layout import Body, empty_table, name_columns
+from .table import Batch, ReadOptions, Table, tidy
+from .workbook import read_sheet
+
+Data: TypeAlias = Any  # a path, "-" for standard input, a DataFrame, or a dict of columns
+Opener: TypeAlias = Callable[[], IO[bytes]]
+
+SHORT_FILE = 2**28  # bytes that may be parsed all at once
+GZIP, PARQUET, WORKBOOKS = b"\x1f\x8b", b"PAR1", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+class Piped(NamedTuple):
+    source: str
+    content: bytes
+
+
+def rereadable(data: Data) -> Data:
+    """Standard input or a pipe is held in memory, so that it can be read again and again."""
+    if not isinstance(data, str | os.PathLike):
+        return data
+    source, path = os.fspath(data), Path(data).expanduser()
+    with _reading(source):
+        if source == "-":
+            return Piped("Standard input", sys.stdin.buffer.read())
+        return data if path.is_file() or path.is_dir() else Piped(source, path.read_bytes())
+
+
+def read_table(
+    data: Data, options: ReadOptions, *, keep_gaps: bool = False, keep_text: bool = False
+) -> Table:
+    """`keep_gaps` keeps empty rows within the table; `keep_text`, the way numbers are written."""
+    data = rereadable(data)
+    if isinstance(data, Piped):
+        source, open_bytes = data.source, cast(Opener, partial(io.BytesIO, data.content))
+    elif isinstance(data, str | os.PathLike):
+        source, open_bytes = os.fspath(data), lambda: Path(data).expanduser().open("rb")
+    else:
+        cells = from_frame(data)
+        table = _typed("The table", cells.schema, partial(_frame_blocks, cells), options)
+        return replace(table, from_pandas=table.from_pandas or is_from_pandas(data))
+    with _reading(source):
+        return _from_file(source, open_bytes, options, keep_gaps, keep_text)
+
+
+def _from_file(
+    source: str, open_bytes: Opener, options: ReadOptions, keep_gaps: bool, keep_text: bool
+) -> Table:
+    with open_bytes() as stream:
+        magic = stream.read(4)
+    if magic.startswith(GZIP):
+        return _from_file(source, partial(_unzipped, open_bytes), options, keep_gaps, keep_text)
+    if magic in WORKBOOKS:
+        with open_bytes() as stream:
+            sheet = read_sheet(source, stream, options)
+        names, blocks = name_columns(sheet.source, sheet.header, _in_blocks(sheet.cells))
+        body = Body(blocks, sheet.place, options.skip_footer, keep_gaps)
+        return Table(sheet.source, names, _numbered(source, body), body.place, sheet.notices)
+    if options.sheet is not None:
+        raise InputError(f"{source} is not a workbook, so it has no sheets. Leave out --sheet.")
+    if magic == PARQUET:
+        with open_bytes() as stream:
+            schema = parquet.ParquetFile(stream).schema_arrow
+        stamp = _stamp(source)
+
+        def read() -> Table:
+            return _typed(source, schema, partial(_parquet_blocks, open_bytes), options)
+
+        def again() -> Iterator[Batch]:
+            with _reading(source):
+                if _stamp(source) == stamp:
+                    yield from read().batches
+            if _stamp(source) != stamp:
+                raise InputError(
+                    f"{source} changed between passes. Fit it when nothing writes to it."
+                )
+
+        return replace(read(), again=again)
+
+    file = open_delimited(source, open_bytes, options)
+    numbers = None if keep_text or not _is_short(open_bytes) else file.plain_numbers()
+    names, blocks = name_columns(
+        source, file.header, file.blocks() if numbers is None else _in_blocks(numbers)
+    )
+    footer = options.skip_footer and options.skip_footer - len(file.ragged_footer)
+    body = Body(blocks, file.place, footer, keep_gaps)
+    return Table(
+        source, names, _numbered(source, body), body.place, delimiter=lambda _: file.text.delimiter
+    )
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    file = Path(path).expanduser()
+    return (file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() else None
+
+
+def _is_short(open_bytes: Opener) -> bool:
+    with open_bytes() as stream:
+        return not isinstance(stream, gzip.GzipFile) and stream.seek(0, os.SEEK_END) <= SHORT_FILE
+
+
+def _unzipped(open_bytes: Opener) -> IO[bytes]:
+    stream = open_bytes()
+    unzipped = gzip.GzipFile(fileobj=stream)
+    unzipped.myfileobj = cast(io.FileIO, stream)  # so that closing one closes the other
+    return cast(IO[bytes], unzipped)
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        with plain_memory_errors():
+            yield
+    except (OSError, EOFError, zlib.error, JSONDecodeError, pa.ArrowException) as error:
+        if cause := getattr(error, "strerror", None):
+            raise InputError(f"Cannot read {source}: {cause}. Check the path.") from None
+        raise InputError(f"{source} is damaged ({error}). Copy or save it again.") from None
+
+
+def _numbered(source: str, blocks: Iterable[pa.Table]) -> Iterator[Batch]:
+    start = 0
+    with _reading(source):
+        for block in blocks:
+            if block.num_rows:
+                yield Batch(start, block)
+            start += block.num_rows
+    if not start:
+        raise empty_table(source)
+
+
+def _typed(
+    source: str,
+    schema: pa.Schema,
+    read: Callable[[list[str]], Iterable[pa.Table]],
+    options: ReadOptions,
+) -> Table:
+    if options.skip_rows or options.skip_footer:
+        raise InputError(f"{source}: only text and workbooks have rows to skip. Remove them first.")
+    header = [name for name in schema.names if not name.startswith("__index_level_")]
+    names, blocks = name_columns(source, header, read(header))
+    return Table(
+        source,
+        names,
+        _numbered(source, blocks),
+        lambda i: f"{source}, row {i + 1}",
+        typed=True,
+        from_pandas=bool(schema.pandas_metadata),
+        index=[tidy(name) for name in index_columns(schema)],
+    )
+
+
+def _block_rows(columns: int) -> int:
+    return max(2**21 // max(columns, 1), 4096)
+
+
+def _in_blocks(cells: pa.Table) -> Iterator[pa.Table]:
+    size = _block_rows(cells.num_columns)
+    return (cells.slice(start, size) for start in range(0, cells.num_rows, size))
+
+
+def _frame_blocks(cells: pa.Table, names: list[str]) -> Iterator[pa.Table]:
+    return _in_blocks(cells.drop_columns(list(set(cells.column_names) - set(names))))
+
+
+def _parquet_blocks(open_bytes: Opener, names: list[str]) -> Iterator[pa.Table]:
+    with open_bytes() as stream:
+        file = parquet.ParquetFile(stream, buffer_size=2**16, pre_buffer=False)
+        for block in file.iter_batches(_block_rows(len(names)), columns=names):
+            yield as_pandas_meant(pa.Table.from_batches([block]))

@@ -1,0 +1,98 @@
+"""A DataFrame as Arrow cells, and the Arrow cells that pandas wrote as it meant them."""
+
+import re
+from collections.abc import Mapping
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...errors import InputError
+from ...support.tensors import require_aligned
+
+
+def from_frame(frame: Any) -> pa.Table:
+    if isinstance(frame, Mapping):
+        require_aligned({repr(name): column for name, column in frame.items()})
+    try:
+        if isinstance(frame, Mapping):
+            return pa.table(
+                {n: _from_series(c) if hasattr(c, "iloc") else c for n, c in frame.items()}
+            )
+        if not hasattr(frame, "iloc") or frame.ndim != 2:
+            return as_pandas_meant(pa.table(frame))
+        # Column by column, because pandas allows duplicate names and columns of mixed types.
+        columns = [_from_series(column) for _, column in frame.items()]
+        return pa.table(columns, names=[str(name) for name in frame.columns])
+    except MemoryError:
+        raise
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise InputError(
+            f"Cannot read this {type(frame).__name__} as a table ({error}). Pass a path, a "
+            "DataFrame or a dict of columns."
+        ) from None
+
+
+def is_from_pandas(frame: Any) -> bool:
+    parts = frame.values() if isinstance(frame, Mapping) else [frame]
+    return any(hasattr(part, "iloc") for part in parts)
+
+
+def index_columns(schema: pa.Schema) -> list[str]:
+    """The columns in which pandas stored a frame's index."""
+    stored = (schema.pandas_metadata or {}).get("index_columns", [])
+    return [name for name in stored if isinstance(name, str)]  # a plain range has no column
+
+
+def as_pandas_meant(cells: pa.Table) -> pa.Table:
+    """Parquet has no categories but text, and no periods or intervals. pandas notes them beside."""
+    notes = (cells.schema.pandas_metadata or {}).get("columns", [])
+    categorical = {
+        note.get("field_name") for note in notes if note.get("pandas_type") == "categorical"
+    }
+    for at, field in enumerate(cells.schema):
+        column = cells.column(at)
+        if re.search(r"pandas\.(period|interval)", f"{field.type} {field.metadata}"):
+            column = _from_series(_series(field, column.combine_chunks()))
+        elif field.name in categorical and not pa.types.is_dictionary(field.type):
+            levels = column.unique().drop_null().sort()
+            column = pa.DictionaryArray.from_arrays(
+                pc.index_in(column, levels).combine_chunks(), levels
+            )
+        else:
+            continue
+        cells = cells.set_column(at, field.name, column)
+    return cells
+
+
+def _series(field: pa.Field, cells: pa.Array) -> Any:
+    if find_spec("pandas") is None:
+        raise InputError(
+            f"Column {field.name!r} holds pandas' periods or intervals, which only "
+            "pandas can read. Run: pip install pandas"
+        )
+    import_module("pandas.core.arrays.arrow.extension_types")  # tells Arrow what they are
+    if pa.types.is_dictionary(field.type):
+        levels = _series(field.with_type(field.type.value_type), cells.dictionary)
+        codes = np.asarray(cells.indices.fill_null(-1))
+        pandas = import_module("pandas")
+        return pandas.Series(pandas.Categorical.from_codes(codes, levels))
+    kind = pa.ipc.read_schema(pa.schema([field]).serialize()).field(0).type
+    return cells.cast(kind).to_pandas()
+
+
+def _from_series(column: Any) -> pa.Array:
+    """A period counts as its first moment. Intervals are levels, named as pandas prints them."""
+    if str(column.dtype).startswith("period"):
+        column = column.dt.to_timestamp()
+    elif str(column.dtype).startswith("interval"):
+        column = column.astype("category")
+    if re.match("period|interval", str(getattr(column.dtype, "categories", column).dtype)):
+        column = column.cat.rename_categories(list(map(str, column.cat.categories)))
+    try:
+        return pa.array(column)
+    except (pa.ArrowException, TypeError, OverflowError):  # mixed types, or one that Arrow lacks
+        return pa.array(column.astype(object).astype("string"))

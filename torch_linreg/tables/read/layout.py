@@ -1,0 +1,146 @@
+"""Find the table on a sheet or in a file: below the titles, above the totals, less empty rows."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ...errors import InputError
+from .table import fold, looks_numeric, tidy
+
+HEAD_ROWS = 100  # how far down the header may be
+FOOT_ROWS = 10  # how far up a row of totals may be
+TOTAL = re.compile(
+    r"(grand |sub-? ?)?totals?( général| general| \(.*\)| \d{4})?|sum|summe|gesamt\w*|totale|totaal"
+)
+
+
+def find_header(head: Sequence[Sequence[str]]) -> int:
+    """Which of the first rows is the header. Those above it are titles, notes or blank."""
+    filled = [(i, [cell for cell in row if cell.strip()]) for i, row in enumerate(head)]
+    filled = [(i, cells) for i, cells in filled if cells]
+    widest = max((len(cells) for _, cells in filled), default=0)
+    for (i, cells), (_, following) in pairwise(filled):
+        beside_an_index = len(cells) == len(head[i]) - 1 and not head[i][0].strip()
+        title = len(cells) == 1 and widest > 1
+        above_names = len(cells) < len(following) and not any(map(looks_numeric, following))
+        if beside_an_index or not (title or above_names):
+            return i
+    return filled[-1][0] if filled else 0
+
+
+class EmptyTable(InputError):
+    """No rows of data. One file of a folder may well have none."""
+
+
+def empty_table(source: str) -> EmptyTable:
+    return EmptyTable(f"{source} is empty: it needs a header and at least one row of data.")
+
+
+def name_columns(
+    source: str, header: Sequence[str], blocks: Iterable[pa.Table]
+) -> tuple[list[str], Iterator[pa.Table]]:
+    """The tidied names, and the blocks under them. Columns with no name and no values are cut."""
+    blocks = (block for block in blocks if block.num_rows)
+    first = next(blocks, None)
+    if first is None:
+        raise empty_table(source)
+    names = [tidy(name) for name in header]
+    if names[0] == "Unnamed: 0":  # an index that has been through pandas twice
+        names[0] = ""
+    kept = [position for position, name in enumerate(names) if name]
+    before_the_names = range(min(kept, default=len(names)))
+    kept = [at for at in before_the_names if _filled(first.select([at])).any()][:1] + kept
+    for key, count in Counter(names[position] for position in kept).items():
+        if count > 1:
+            one, other, *_ = (position for position in kept if names[position] == key)
+            raise InputError(
+                f"{source}, header: columns {one + 1} and {other + 1} have the duplicate name "
+                f"{names[one]!r}. Rename one, or add a header row if this one is data."
+            )
+
+    def named(block: pa.Table) -> pa.Table:
+        for position in sorted(set(range(len(names))) - set(kept)):
+            if _filled(block.select([position])).any():
+                raise InputError(
+                    f"{source}, header: column {position + 1} has values but no name. Name it or "
+                    "delete it. If the header is further down, give --skip-rows."
+                )
+        return block.select(kept).rename_columns([names[position] for position in kept])
+
+    return [names[position] for position in kept], map(named, chain([first], blocks))
+
+
+class Body:
+    """The rows of data. Empty rows are left out; with `keep_gaps`, only those at the foot."""
+
+    def __init__(
+        self,
+        blocks: Iterable[pa.Table],
+        place: Callable[[int], str],
+        footer: int | None,
+        keep_gaps: bool,
+    ) -> None:
+        self.blocks, self.raw_place, self.footer, self.keep_gaps = blocks, place, footer, keep_gaps
+        self.passed, self.gaps = 0, [np.empty(0, dtype=np.intp)]
+
+    def __iter__(self) -> Iterator[pa.Table]:
+        waiting: deque[tuple[pa.Table, NDArray[np.bool_]]] = deque()  # may yet prove to be the foot
+        for block in self.blocks:
+            # In a single column, "" is how programs write a row whose value is missing.
+            filled = _filled(block) if block.num_columns > 1 else np.asarray(block[0].is_valid())
+            waiting.append((block, filled))
+            while sum(f.sum() for _, f in list(waiting)[1:]) > max(self.footer or 0, FOOT_ROWS):
+                yield self._without_gaps(*waiting.popleft())
+        foot = pa.concat_tables(block for block, _ in waiting)
+        filled = np.concatenate([filled for _, filled in waiting])
+        rows = np.flatnonzero(filled)
+        if self.footer is None:
+            self._refuse_totals(foot, rows)
+        for last in rows[: max(len(rows) - (self.footer or 0), 0)][-1:]:
+            yield self._without_gaps(foot.slice(0, last + 1), filled[: last + 1])
+
+    def place(self, index: int) -> str:
+        gaps = np.concatenate(self.gaps)
+        above = np.searchsorted(gaps - np.arange(len(gaps)), index, side="right")
+        return self.raw_place(index + int(above))
+
+    def _without_gaps(self, block: pa.Table, filled: NDArray[np.bool_]) -> pa.Table:
+        start, self.passed = self.passed, self.passed + len(block)
+        if self.keep_gaps or filled.all():
+            return block
+        self.gaps.append(start + np.flatnonzero(~filled))
+        return block.filter(filled)
+
+    def _refuse_totals(self, foot: pa.Table, rows: NDArray[np.intp]) -> None:
+        """A row of totals would be fitted as one huge outlier. A level of that name would recur."""
+        for from_foot in range(min(FOOT_ROWS, len(rows) - 1), 0, -1):
+            index = int(rows[-from_foot])
+            for name, column in zip(foot.column_names, foot.columns, strict=True):
+                label = column[index].as_py()
+                is_total = isinstance(label, str) and TOTAL.fullmatch(fold(label).strip(":* "))
+                if is_total and pc.sum(pc.equal(column, label)).as_py() == 1:
+                    raise InputError(
+                        f"{self.raw_place(self.passed + index)}, column {name!r}: {label!r} looks "
+                        f"like a row of totals. Leave it out with --skip-footer {from_foot}, or "
+                        "keep it with --skip-footer 0."
+                    )
+
+
+def _filled(block: pa.Table) -> NDArray[np.bool_]:
+    """For each row, whether any cell holds more than spaces."""
+    filled = np.zeros(block.num_rows, dtype=bool)
+    if any(column.type != pa.string() and not column.null_count for column in block.columns):
+        return ~filled
+    for column in block.columns:
+        if column.type == pa.string():
+            column = pc.if_else(pc.equal(pc.utf8_trim_whitespace(column), ""), None, column)
+        filled |= np.asarray(column.is_valid())
+        if filled.all():
+            break
+    return filled

@@ -1,0 +1,127 @@
+"""A table of raw cells that knows where each row came from."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import pyarrow as pa
+
+from ...errors import InputError, listed, unknown_column
+from ...support.tensors import require_count
+
+FILE_ROWS = 2**40  # the rows of a folder's nth file are numbered from n times this
+MAX_FIELD = 100_000  # characters
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Overrides for what is otherwise worked out from the file."""
+
+    sheet: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    dates: Literal["day-first", "month-first"] | None = None
+    skip_rows: int | None = None
+    skip_footer: int | None = None
+
+    def __post_init__(self) -> None:
+        require_choice(self.decimal, "--decimal", ("point", "comma"))
+        require_choice(self.dates, "--dates", ("day-first", "month-first"))
+        require_count(self.skip_rows or 0, "--skip-rows", least=0)
+        require_count(self.skip_footer or 0, "--skip-footer", least=0)
+
+
+def require_choice(value: str | None, option: str, choices: Sequence[str]) -> None:
+    if value is not None and value not in choices:
+        raise InputError(f"{option} is {value!r}. Use {' or '.join(choices)}.")
+
+
+class Batch(NamedTuple):
+    start: int  # the index of its first row in the table
+    cells: pa.Table
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str  # what messages call it
+    columns: list[str]  # "" for an index column
+    batches: Iterator[Batch]  # read once
+    place: Callable[[int], str]  # from a row's index to where a person would find it
+    notices: list[str] = field(default_factory=list)
+    delimiter: Callable[[int], str] = lambda _: ""  # of the file that has the row of this index
+    typed: bool = False  # a frame or Parquet, and so with no row of totals
+    from_pandas: bool = False  # where a null may once have been the text NA or None
+    again: Callable[[], Iterator[Batch]] | None = None  # where reading anew beats keeping a copy
+    index: list[str] = field(default_factory=list)  # the columns that were a frame's index
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[str]]:
+        alike = defaultdict[str, list[str]](list)
+        for name in filter(None, self.columns):
+            alike[fold(name)].append(name)
+        return dict(alike)
+
+    def has(self, name: str) -> bool:
+        return fold(name) in self._by_key
+
+    def find_each(self, names: Sequence[str], unused: Sequence[str] = ()) -> list[str]:
+        """A column for each name. T stands in for t only if no other name has a claim to it."""
+        found = [self.find(name) for name in names]
+        claims = Counter([*found, *unused])
+        for name, column in zip(names, found, strict=True):
+            if column != name and claims[column] > 1:
+                raise InputError(
+                    f"{self.source} has no column {name!r}, and {column!r} is another column. "
+                    "Add it, or correct the header."
+                )
+        return found
+
+    def find(self, name: str) -> str:
+        """The column of this name, whatever its spacing, and its case too if only one fits."""
+        alike = self._by_key.get(fold(name), [])
+        if len(alike) == 1 or tidy(name) in alike:
+            return alike[0] if len(alike) == 1 else tidy(name)
+        if alike:
+            raise InputError(
+                f"{self.source}: {name!r} could be any of {listed(list(map(repr, alike)))}. "
+                "Match the letter case of one."
+            )
+        error = unknown_column(name, list(filter(None, self.columns)), self.source)
+        if self.notices:
+            raise InputError(" ".join([str(error), *self.notices]))
+        if any(map(looks_numeric, self.columns)):
+            raise InputError(
+                f"{error} If that is a row of data, add a header row above it; if it is a title, "
+                "give --skip-rows."
+            )
+        if len(self.columns) == 1:
+            raise InputError(f"{error} If those are several columns, give the --delimiter.")
+        raise error
+
+    def error(self, index: int, column: str, message: str) -> InputError:
+        return InputError(f"{self.place(index)}, column {column!r}: {message}")
+
+
+def tidy(text: str) -> str:
+    """Text without the differences nobody sees: spacing, padding and how accents are stored."""
+    text = " ".join(unicodedata.normalize("NFC", re.sub("[\0\u200b\ufeff]", "", text)).split())
+    return re.sub(r'^"([^"]+)"$', r"\1", text)  # quotes survive a space after the separator
+
+
+def fold(text: str) -> str:
+    """What names and levels are matched by."""
+    return tidy(text).casefold()
+
+
+def looks_numeric(text: str) -> bool:
+    return bool(re.fullmatch(r"\W*\d[\d\W]*([eE][-+]?\d+)?", text))
+
+
+def shown(text: str) -> str:
+    """A cell, quoted for a message."""
+    return repr(text if len(text) <= 40 else text[:40] + "…")

@@ -1,0 +1,1 @@
+"""`train`, its batches, and the wrappers that guard, share and save its loop."""

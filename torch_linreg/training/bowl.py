@@ -1,0 +1,104 @@
+"""The quadratic cost of a linear model, and the learning rate at which descent on it is stable."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from ..model import cost as half_mse
+from ..support.matching import row_by_row
+from ..support.ranks import Ranks
+
+Cost: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+
+PROBE_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Bowl:
+    """The quadratic cost of a linear model, as far as its trainable parameters see it."""
+
+    X: Tensor  # (m, d), without columns if the weight is frozen
+    bias: bool
+    rows: int  # on all ranks
+    ranks: Ranks
+    divisor: float  # the Hessian is XᵀX/m over this
+
+    def is_surely_stable(self, lr: float) -> bool:
+        """The Hessian's trace bounds its eigenvalues, and costs one read, not a Gram matrix."""
+        squares = sum(float(chunk.norm().double().square()) for chunk in self.X.split(4096))
+        return lr * (sum(self.ranks.gather(squares)) / self.rows + self.bias) < 1.9 * self.divisor
+
+    def stable_rate(self, lr: float, momentum: float, batch_size: int) -> float:
+        """2(1 + β)/λ for the Hessian's largest eigenvalue λ: beyond it every run diverges.
+
+        Minibatches can diverge below that, so if `lr` is below it they get a rate that is safe.
+        """
+        hessian, steepest_row = torch.zeros((), dtype=torch.float64, device=self.X.device), 0.0
+        for chunk in self.X.split(4096):
+            rows = torch.nn.functional.pad(chunk.double(), (0, int(self.bias)), value=1.0)
+            hessian = hessian + rows.T @ rows / self.rows
+            steepest_row = max(
+                [steepest_row, *rows.square().sum(dim=1).topk(min(len(rows), 1))[0].tolist()]
+            )
+        hessian, steepest_row = self.ranks.sum(hessian), max(self.ranks.gather(steepest_row))
+        if not hessian.isfinite().all():
+            return 0.0
+        largest = float(torch.linalg.eigvalsh(hessian)[-1])
+        limit = 2 * (1 + momentum) * self.divisor / largest if largest else math.inf
+        if lr > limit or batch_size >= self.rows or not largest:
+            return limit
+        return 2 * (1 - momentum) * self.divisor / (largest + (steepest_row - largest) / batch_size)
+
+
+def find_bowl(model: nn.Module, X: Tensor, y: Tensor, cost: Cost, ranks: Ranks) -> Bowl | None:
+    """By what the model and the cost compute, whatever their types."""
+    own = dict(model.named_parameters())
+    shaped = own.keys() - {"bias"} == {"weight"} and own["weight"].shape[1:] == X.shape[1:]
+    if not shaped or X.ndim != 2 or list(model.buffers()):
+        return None
+    rows = ranks.gather(len(X))
+    multiples = ranks.gather(
+        _multiple(model, X[:PROBE_ROWS], y[:PROBE_ROWS], cost) if len(X) else None
+    )
+    found = [multiple for multiple, count in zip(multiples, rows, strict=True) if count]
+    if not all(found):
+        return None
+    trainable = {name for name, parameter in own.items() if parameter.requires_grad}
+    divisor = len(own["weight"]) / (found[0] or 1)
+    return Bowl(
+        X if "weight" in trainable else X[:, :0], "bias" in trainable, sum(rows), ranks, divisor
+    )
+
+
+def _multiple(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | None:
+    """c, if cost(model(X), y) is c times half the mean square of X wᵀ + b − y, near and far."""
+    own, generator = dict(model.named_parameters()), torch.Generator().manual_seed(0)
+    before, ratios = {name: parameter.data for name, parameter in own.items()}, []
+    try:
+        with (
+            torch.no_grad(),
+            torch.autocast(X.device.type, enabled=False),
+        ):
+            # A sum over the rows is no fixed multiple of their mean, so their number varies too.
+            for size, rows in (0.01, len(X)), (1.0, 2), (100.0, len(X)), (-1e4, len(X)):
+                for parameter in own.values():
+                    draw = torch.randn(parameter.shape, generator=generator, device="cpu")
+                    parameter.data = size * draw.to(parameter)
+                own["weight"].data /= X.abs().sum(dim=1).mean().clamp(min=1)
+                squares = half_mse(
+                    nn.functional.linear(X[:rows], own["weight"], own.get("bias")), y[:rows]
+                )
+                if squares.isfinite():
+                    found = cost(*row_by_row(model(X[:rows].clone()), y[:rows].clone()))
+                    ratios.append(float(found / squares))
+    except Exception:  # whatever cannot take these rows and values is something else
+        return None
+    finally:
+        for name, parameter in own.items():
+            parameter.data = before[name]
+    alike = all(math.isclose(ratio, ratios[0], rel_tol=1e-5) for ratio in ratios)
+    return ratios[0] if alike and ratios and 0 < ratios[0] < math.inf else None

@@ -1,0 +1,119 @@
+"""Save a run of `train` as it goes, so that the same call picks it up again."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..history import History
+from ..support.archives import checksum, read_archive, write_archive
+from ..support.files import PathLike
+from .batches import Epochs, Pair
+from .divergence import DivergenceWatch
+
+FORMAT_VERSION = 1
+INTERVAL = 1.0  # seconds between saves, at least
+OVERHEAD = 0.05  # the share of the time that saving may take
+
+
+def identify(run: DivergenceWatch) -> dict[str, Any]:
+    """The data, the model's shape, and the cost function by its values at two fixed predictions."""
+    model = run.model
+    shapes = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
+
+    def cost_at(level: float) -> str:
+        return f"{run.cost_of_all_rows(lambda X: torch.full_like(model(X), level)):.5g}"
+
+    return {
+        "data": checksum("", {"X": run.X, "y": run.y}),
+        "model": f"{model} {shapes}",
+        "cost": [cost_at(0.25), cost_at(0.75)],
+    }
+
+
+@dataclass
+class Checkpoint:
+    path: PathLike
+    identity: dict[str, Any]  # the settings, and a checksum of the data
+    model: nn.Module
+    velocities: dict[Tensor, Tensor]
+    epochs: Epochs
+    history: History
+    interrupted: bool = False
+
+    def resume(self) -> None:
+        """Load the file if it exists; otherwise write it, to learn now whether that can be done."""
+        if not Path(self.path).expanduser().exists():
+            return self.save()
+        _, description, tensors = read_archive(self.path, "checkpoint", FORMAT_VERSION)
+        if changed := [k for k, v in self.identity.items() if description["identity"].get(k) != v]:
+            raise InputError(
+                f"{self.path} is the checkpoint of a run with other {', '.join(changed)}. Repeat "
+                "that run's data and settings, or choose another checkpoint."
+            )
+
+        def section(prefix: str) -> dict[str, Tensor]:
+            return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+        self.model.load_state_dict(section("model/"))
+        for name, velocity in section("momentum/").items():
+            parameter = self.model.get_parameter(name)
+            self.velocities[parameter] = velocity.to(parameter.device)
+        self.history.extend(
+            tensors["cost"].numpy(), {k: v.numpy() for k, v in section("path/").items()}
+        )
+        self.epochs.done, self.epochs.shuffle_state = description["step"], tensors["shuffle"]
+        torch.set_rng_state(tensors["random/cpu"])
+        if self.epochs.X.is_cuda and "random/cuda" in tensors:
+            torch.cuda.set_rng_state(tensors["random/cuda"], self.epochs.X.device)
+        return None
+
+    def save(self) -> None:
+        cost, paths = self.history.so_far()
+        tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
+        for name, parameter in self.model.named_parameters():
+            if parameter in self.velocities:
+                tensors[f"momentum/{name}"] = self.velocities[parameter].to_dense()
+        tensors |= {f"path/{name}": torch.from_numpy(path) for name, path in paths.items()}
+        tensors |= {"cost": torch.from_numpy(cost), "shuffle": self.epochs.shuffle_state}
+        tensors["random/cpu"] = torch.get_rng_state()
+        if self.epochs.X.is_cuda:
+            tensors["random/cuda"] = torch.cuda.get_rng_state(self.epochs.X.device)
+        description = {"identity": self.identity, "step": self.epochs.done}
+        write_archive(self.path, "checkpoint", FORMAT_VERSION, description, tensors)
+
+    def between(self, batches: Iterable[Pair]) -> Iterator[Pair]:
+        """Pass the batches on, saving between steps: now and then, at the end, and on Ctrl-C."""
+        due = time.monotonic() + INTERVAL
+        for batch in batches:
+            yield batch
+            start = time.monotonic()
+            if (self.interrupted or start > due or self.epochs.finished) and math.isfinite(
+                self.history.latest_cost()
+            ):
+                self.save()
+                due = time.monotonic() + max(INTERVAL, (time.monotonic() - start) / OVERHEAD)
+                if self.interrupted:
+                    raise KeyboardInterrupt(f"Saved {self.path}. Run the same again to resume.")
+
+    @contextmanager
+    def deferring_interrupts(self) -> Iterator[None]:
+        """Ctrl-C in the middle of a step would leave half the parameters moved."""
+        ours = threading.current_thread() is threading.main_thread()
+        if not ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+        signal.signal(signal.SIGINT, lambda *_: setattr(self, "interrupted", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
