@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .costs import analytic_gradients as analytic_gradients
+    from .costs import cost as cost
     from .errors import ConvergenceError as ConvergenceError
     from .errors import DeviceError as DeviceError
     from .errors import DivergenceError as DivergenceError
@@ -22,8 +24,6 @@ if TYPE_CHECKING:
     from .history import History as History
     from .houses import load_houses as load_houses
     from .model import LinearModel as LinearModel
-    from .model import analytic_gradients as analytic_gradients
-    from .model import cost as cost
     from .tables.fitting import TableFit as TableFit
     from .tables.fitting import fit_table as fit_table
     from .tables.model import TableModel as TableModel
@@ -45,8 +45,8 @@ _MODULES = {
     "History": "history",
     "load_houses": "houses",
     "LinearModel": "model",
-    "analytic_gradients": "model",
-    "cost": "model",
+    "analytic_gradients": "costs",
+    "cost": "costs",
     "Fit": "fitting.result",
     "TableFit": "tables.fitting",
     "fit_table": "tables.fitting",

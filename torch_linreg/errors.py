@@ -1,17 +1,6 @@
 """The errors this package raises. Each message gives the cause and the next thing to try."""
 
-from __future__ import annotations
-
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from difflib import get_close_matches
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .history import History
-
-NO_MEMORY = "OutOfMemory|out of memory|allocate memory|not enough memory|bad_alloc|ALLOC_FAILED"
+from typing import Any
 
 
 class LinregError(Exception):
@@ -39,43 +28,7 @@ class ConvergenceError(LinregError, RuntimeError):
 class DivergenceError(LinregError, RuntimeError):
     """`train` moved away from the minimum. `stable_rate` is known for linear models only."""
 
-    def __init__(
-        self, message: str, history: History | None = None, stable_rate: float | None = None
-    ) -> None:
+    def __init__(self, message: str, history: Any = None, stable_rate: float | None = None) -> None:
         super().__init__(message)
-        self.history = history
+        self.history = history  # a History of the run
         self.stable_rate = stable_rate
-
-
-@contextmanager
-def plain_memory_errors(less: str = "fewer rows or columns") -> Iterator[None]:
-    """torch reports a failed allocation as a RuntimeError, in its allocator's words."""
-    try:
-        yield
-    except LinregError:
-        raise
-    except (MemoryError, RuntimeError) as error:
-        words = f"{type(error).__name__} {error}"
-        if not isinstance(error, MemoryError) and not re.search(NO_MEMORY, words):
-            raise
-        raise OutOfMemoryError(
-            f"The GPU ran out of memory. Use {less}, or the device cpu."
-            if re.search("CUDA|CUBLAS|CUSOLVER|GPU", words)
-            else f"Ran out of memory. Use {less}, or a machine with more."
-        ) from error
-
-
-def unknown_column(name: str, columns: Sequence[str], source: str = "The data") -> InputError:
-    folded = {column.casefold(): column for column in columns}
-    nearest = get_close_matches(name.casefold(), folded, n=1)
-    advice = (
-        f"Did you mean {folded[nearest[0]]!r}?"
-        if nearest
-        else f"Its columns are {listed([repr(column) for column in columns])}."
-    )
-    return InputError(f"{source} has no column {name!r}. {advice}")
-
-
-def listed(items: Sequence[str], most: int = 20) -> str:
-    """Items for a message, cut short if there are many."""
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

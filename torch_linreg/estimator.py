@@ -6,12 +6,13 @@ from typing import Self
 
 import numpy as np
 
-from .errors import plain_memory_errors
 from .fitting.fit import MAX_STEPS, fit_rows
 from .rows.checks import to_rows
 from .stats.intervals import Dependencies
+from .support.dataframes import Array, column_names, column_precision, require_aligned
 from .support.devices import Device
-from .support.tensors import Array, Floats, column_names, column_precision, require_aligned
+from .support.memory import plain_memory_errors
+from .support.tensors import Floats
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin

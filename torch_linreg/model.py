@@ -1,10 +1,11 @@
-"""The model, its cost, and the cost's gradients. Read this first, then loop.py."""
+"""The model. Read this first, then costs.py and loop.py."""
 
 import torch
 from torch import Tensor, nn
 
-from .support.matching import features_for, matched
-from .support.tensors import Array, require_aligned, require_count
+from .support.dataframes import Array
+from .support.matching import features_for
+from .support.tensors import require_count
 
 
 class LinearModel(nn.Module):
@@ -33,31 +34,3 @@ class LinearModel(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
-
-
-def cost(prediction: Array, y: Array) -> Tensor:
-    """Cost = 1/(2m) Σ (h(xᵢ) − yᵢ)². With several targets, the mean of their costs.
-
-    >>> cost(torch.tensor([[1.0], [5.0]]), torch.tensor([1.0, 3.0]))
-    tensor(1.)
-    """
-    h, y = matched(prediction, y)
-    return torch.mean(torch.square(h - y)) / 2
-
-
-@torch.no_grad()
-def analytic_gradients(model: LinearModel, X: Array, y: Array) -> tuple[Tensor, Tensor | None]:
-    """∂Cost/∂w = 1/m Σ (h(xᵢ) − yᵢ) xᵢ and ∂Cost/∂b = 1/m Σ (h(xᵢ) − yᵢ), without autograd.
-
-    They are shaped like the parameters; the second is None for a model without a bias.
-
-    >>> analytic_gradients(LinearModel(1), torch.tensor([[2.0]]), torch.tensor([3.0]))
-    (tensor([[-6.]]), tensor([-3.]))
-    """
-    require_aligned({"X": X, "y": y})
-    X = features_for(model.weight, X)  # (m, in)
-    h, y = matched(model(X), y)  # (m, out)
-    residual = h - y
-    dw = residual.T @ X.to(residual.dtype) / residual.numel()
-    db = residual.sum(dim=0) / residual.numel()
-    return dw.to(model.weight), None if model.bias is None else db.to(model.bias)

@@ -3,7 +3,8 @@
 import os
 import sys
 
-from ..errors import LinregError, plain_memory_errors
+from ..errors import LinregError
+from ..support.memory import plain_memory_errors
 from .app import app
 from .console import say
 

@@ -2,9 +2,10 @@
 
 import torch
 
+from ..costs import analytic_gradients, cost
 from ..fitting.fit import fit
 from ..houses import load_houses
-from ..model import LinearModel, analytic_gradients, cost
+from ..model import LinearModel
 from ..support.text import Grid
 from ..training.train import train
 from .console import show

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..costs import analytic_gradients, cost
 from ..errors import InputError, LinregError
 from ..gradcheck.checking import check, check_gradients, check_module
 from ..gradcheck.report import Report
-from ..model import LinearModel, analytic_gradients, cost
+from ..model import LinearModel
 from ..support.text import Grid, number
 from ..tables.read.table import ReadOptions
 from .console import show, show_json

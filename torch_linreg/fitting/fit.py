@@ -3,17 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from ..errors import ConvergenceError, InputError, plain_memory_errors
+from ..errors import ConvergenceError, InputError
 from ..rows.arrays import Rows
 from ..rows.checks import to_penalty, to_rows
 from ..rows.stream import to_stream
 from ..solver.descent import SMALL, minimise
+from ..support.dataframes import Array
 from ..support.devices import Device, autograd_on
+from ..support.memory import plain_memory_errors
 from ..support.ranks import Ranks
-from ..support.tensors import (
-    Array,
-    require_count,
-)
+from ..support.tensors import require_count
 from ..training.batches import Progress
 from .result import Fit
 

@@ -8,23 +8,17 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ..errors import InputError, listed, plain_memory_errors
+from ..errors import InputError
 from ..model import LinearModel
 from ..rows.arrays import Rows
 from ..solver.descent import Solution
 from ..solver.units import LONG_INTEGERS
 from ..stats.intervals import Line
 from ..stats.variances import Inference, Robust, Statistics
-from ..support.tensors import (
-    Array,
-    Floats,
-    as_tensor,
-    column_names,
-    require_aligned,
-    require_finite,
-    select_columns,
-    to_numpy,
-)
+from ..support.dataframes import Array, column_names, require_aligned, select_columns
+from ..support.memory import plain_memory_errors
+from ..support.tensors import Floats, as_tensor, require_finite, to_numpy
+from ..support.text import listed
 from .summary import Summary, summarise
 
 

@@ -6,17 +6,15 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.devices import Device, autograd_on, choose_device
-from ..support.tensors import (
+from ..support.dataframes import (
     Array,
-    as_rows,
-    as_tensor,
     column_names,
     column_precision,
     require_aligned,
-    require_finite,
     select_columns,
 )
+from ..support.devices import Device, autograd_on, choose_device
+from ..support.tensors import as_rows, as_tensor, require_finite
 from ..training.batches import Progress
 from .arrays import Rows
 

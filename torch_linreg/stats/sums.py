@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InputError, plain_memory_errors
+from ..errors import InputError
 from ..rows.arrays import Chunk, Rows
 from ..solver.coordinates import inverse
 from ..solver.descent import Solution, is_small
 from ..solver.double_double import matmul, widen
 from ..solver.passes.gram import gram_matrix
+from ..support.memory import plain_memory_errors
 
 GRAM_LIMIT = 1e4  # condition number up to which the Gram matrix gives standard errors to 9 digits
 

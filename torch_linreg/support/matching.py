@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .tensors import Array, as_tensor, require_aligned
+from .dataframes import Array, require_aligned
+from .tensors import as_tensor
 
 
 def features_for(weight: Tensor, X: Array) -> Tensor:

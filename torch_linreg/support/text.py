@@ -1,9 +1,12 @@
-"""Tables of text for a terminal or a page, in which the user's words stay words."""
+"""Tables and messages for a terminal or a page, in which the user's words stay words."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from html import escape
+
+from ..errors import InputError
 
 NO_NUMBER = "–"
 
@@ -48,3 +51,19 @@ def number(value: float, style: str) -> str:
 def printable(text: str) -> str:
     """Text with control characters spelled out, so that a terminal shows them and does not obey."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def listed(items: Sequence[str], most: int = 20) -> str:
+    """Items for a message, cut short if there are many."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def unknown_column(name: str, columns: Sequence[str], source: str = "The data") -> InputError:
+    folded = {column.casefold(): column for column in columns}
+    nearest = get_close_matches(name.casefold(), folded, n=1)
+    advice = (
+        f"Did you mean {folded[nearest[0]]!r}?"
+        if nearest
+        else f"Its columns are {listed([repr(column) for column in columns])}."
+    )
+    return InputError(f"{source} has no column {name!r}. {advice}")

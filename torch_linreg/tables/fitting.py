@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import InputError, plain_memory_errors
+from ..errors import InputError
 from ..fitting.fit import MAX_STEPS, fit_rows
 from ..fitting.result import Fit
 from ..fitting.summary import Summary
@@ -16,6 +16,7 @@ from ..rows.checks import to_rows
 from ..rows.stream import to_stream
 from ..support.devices import Device
 from ..support.files import PathLike, require_writable
+from ..support.memory import plain_memory_errors
 from ..support.tensors import Floats
 from ..training.batches import Progress
 from .encode.design import Design

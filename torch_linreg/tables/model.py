@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError, listed, plain_memory_errors
+from ..errors import InputError
 from ..stats.intervals import Dependencies, Line, Uncertainty, require_level
+from ..support.memory import plain_memory_errors
 from ..support.tensors import Floats
+from ..support.text import listed
 from .cells.columns import Columns, read_columns
 from .encode.features import Categorical, Feature, Labels, Numeric, encode
 from .encode.respelling import respelling

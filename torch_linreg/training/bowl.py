@@ -1,18 +1,15 @@
 """The quadratic cost of a linear model, and the learning rate at which descent on it is stable."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from ..model import cost as half_mse
+from ..costs import Cost
+from ..costs import cost as half_mse
 from ..support.matching import row_by_row
 from ..support.ranks import Ranks
-
-Cost: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 PROBE_ROWS = 256
 

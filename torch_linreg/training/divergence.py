@@ -8,14 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..errors import DivergenceError, InputError, LinregError, plain_memory_errors
+from ..costs import Cost
+from ..costs import cost as half_mse
+from ..errors import DivergenceError, InputError, LinregError
 from ..history import History
 from ..model import LinearModel
-from ..model import cost as half_mse
 from ..support.matching import row_by_row
+from ..support.memory import plain_memory_errors
 from ..support.ranks import Ranks
 from ..support.tensors import Floats
-from .bowl import Cost, find_bowl
+from .bowl import find_bowl
 from .modes import evaluating
 
 BLOW_UP = 10  # a cost this many times its start is beyond minibatch noise

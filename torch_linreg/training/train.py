@@ -8,18 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, plain_memory_errors
+from ..costs import Cost
+from ..costs import cost as half_mse
+from ..errors import InputError
 from ..history import History
 from ..loop import descend, sgd
 from ..model import LinearModel
-from ..model import cost as half_mse
+from ..support.dataframes import Array, column_names
 from ..support.devices import Device, autograd_on, choose_device
 from ..support.files import PathLike
 from ..support.matching import row_by_row
+from ..support.memory import plain_memory_errors
 from ..support.ranks import Ranks
-from ..support.tensors import Array, as_rows, column_names, require_count, require_finite
+from ..support.tensors import as_rows, require_count, require_finite
 from .batches import Epochs, Pair, Progress, while_finite
-from .bowl import Cost
 from .divergence import DivergenceWatch, is_plain
 from .lockstep import Objective, shared_objective, shared_step, start_alike
 from .modes import learning, with_fresh_weights

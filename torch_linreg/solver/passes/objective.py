@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...model import LinearModel, cost
+from ...costs import cost
+from ...model import LinearModel
 from ...rows.arrays import Rows
 from ..double_double import MAX_TERMS, Wide, cut, product, widen
 from ..units import Units

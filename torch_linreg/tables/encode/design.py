@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ...errors import listed
 from ...support.ranks import ALONE, Ranks
 from ...support.tensors import Floats
+from ...support.text import listed
 from ...support.threads import in_parallel
 from ..cells.columns import Columns
 from ..cells.totals import refuse_sums

@@ -7,7 +7,8 @@ from functools import reduce
 import numpy as np
 import pyarrow as pa
 
-from ...errors import InputError, listed
+from ...errors import InputError
+from ...support.text import listed
 from ..cells.dates import read_dates
 from ..read.table import shown
 from .features import Feature, Numeric

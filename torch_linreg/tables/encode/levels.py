@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import InputError, listed
+from ...errors import InputError
+from ...support.text import listed
 from ..read.table import shown, tidy
 from .features import Categorical
 from .selection import Selection

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...errors import listed
+from ...support.text import listed
 from ..cells.columns import Columns
 from ..cells.numbers import plain_numbers
 from ..cells.profile import as_text, is_numeric, simplest

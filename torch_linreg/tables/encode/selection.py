@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...errors import InputError, listed
+from ...errors import InputError
 from ...rows.checks import MAX_COLUMNS
 from ...support.tensors import Floats, require_count
+from ...support.text import listed
 from ...support.threads import in_parallel
 from ..cells.columns import Columns, read_columns
 from ..read.table import FILE_ROWS, Batch, Table, require_choice, shown

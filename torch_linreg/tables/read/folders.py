@@ -7,8 +7,9 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from ...errors import InputError, listed
+from ...errors import InputError
 from ...support.ranks import ALONE, Ranks
+from ...support.text import listed
 from .formats import Data, read_table
 from .layout import EmptyTable, empty_table
 from .table import FILE_ROWS, Batch, ReadOptions, Table, fold

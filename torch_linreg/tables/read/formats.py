@@ -16,7 +16,8 @@ from typing import IO, Any, NamedTuple, TypeAlias, cast
 import pyarrow as pa
 from pyarrow import parquet
 
-from ...errors import InputError, plain_memory_errors
+from ...errors import InputError
+from ...support.memory import plain_memory_errors
 from .delimited import open_delimited
 from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas
 from .layout import Body, empty_table, name_columns

@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple
 
 import pyarrow as pa
 
-from ...errors import InputError, listed, unknown_column
+from ...errors import InputError
 from ...support.tensors import require_count
+from ...support.text import listed, unknown_column
 
 FILE_ROWS = 2**40  # the rows of a folder's nth file are numbered from n times this
 MAX_FIELD = 100_000  # characters

@@ -14,7 +14,8 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
-from ...errors import InputError, listed
+from ...errors import InputError
+from ...support.text import listed
 from .layout import HEAD_ROWS, empty_table, find_header
 from .table import ReadOptions, fold
 
