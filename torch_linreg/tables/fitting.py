@@ -14,11 +14,11 @@ from ..fitting.summary import Summary
 from ..rows.arrays import Rows
 from ..rows.checks import to_rows
 from ..rows.stream import to_stream
+from ..support.batches import Progress
 from ..support.devices import Device
 from ..support.files import PathLike, require_writable
 from ..support.memory import plain_memory_errors
 from ..support.tensors import Floats
-from ..training.batches import Progress
 from .encode.design import Design
 from .encode.features import Numeric
 from .encode.selection import Recipe

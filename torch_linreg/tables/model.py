@@ -18,7 +18,7 @@ from .encode.features import Categorical, Feature, Labels, Numeric, encode
 from .encode.respelling import respelling
 from .read.folders import open_table
 from .read.formats import Data
-from .read.table import Batch, ReadOptions, Table, shown
+from .read.table import CellBatch, ReadOptions, Table, shown
 
 
 class Predictions(NamedTuple):
@@ -99,17 +99,17 @@ class Predictor:
         self.empty = self.unbounded = self.broken = 0
         self.breached: set[int] = set()  # the terms in which rows broke a dependency
 
-    def __iter__(self) -> Iterator[tuple[Batch, Floats]]:
+    def __iter__(self) -> Iterator[tuple[CellBatch, Floats]]:
         size = max(2**22 // len(self.model.line.centre), 256)
         for start, cells in self.columns.batches:
             for offset in range(0, len(cells), size):
-                batch = Batch(start + offset, cells.slice(offset, size))
+                batch = CellBatch(start + offset, cells.slice(offset, size))
                 yield batch, self._predict(batch)
 
-    def _predict(self, batch: Batch) -> Floats:
+    def _predict(self, batch: CellBatch) -> Floats:
         model = self.model
         cells = batch.cells.select(list(self.names.values())).rename_columns(list(self.names))
-        numbers, labels = read_columns(Batch(batch.start, cells), self.styles), {}
+        numbers, labels = read_columns(CellBatch(batch.start, cells), self.styles), {}
         for feature in model.features:
             if isinstance(feature, Categorical):
                 labels[feature.name] = self.respellings[feature.name].labels(cells[feature.name])

@@ -15,7 +15,7 @@ from ...support.tensors import Floats
 from ...support.threads import in_parallel
 from ..read.layout import empty_table
 from ..read.store import Store
-from ..read.table import FILE_ROWS, Batch, ReadOptions, Table, shown
+from ..read.table import FILE_ROWS, CellBatch, ReadOptions, Table, shown
 from .dates import read_dates, temporal_days
 from .lookalikes import doubt_about_dates, may_be_lists
 from .numbers import plain_numbers, read_numbers, undecorated, without_marks
@@ -69,14 +69,14 @@ class Columns:
         if not self.rows:
             raise empty_table(table.source)
 
-    def _profile(self, batch: Batch) -> tuple[Batch, dict[str, Profile]]:
+    def _profile(self, batch: CellBatch) -> tuple[CellBatch, dict[str, Profile]]:
         found, kept = {}, {}
         for name, column in zip(batch.cells.column_names, batch.cells.columns, strict=True):
             found[name], numbers = profile(column, batch.start)
             as_written = name in self.verbatim or found[name].declared is not None
             kept[name] = column if numbers is None or as_written else numbers
             found[name].kept_as_numbers = is_numeric(kept[name]) and not as_written
-        return Batch(batch.start, pa.table(kept)), found
+        return CellBatch(batch.start, pa.table(kept)), found
 
     def kind(self, name: str) -> Kind:
         found = self.profiles[name]
@@ -211,7 +211,9 @@ def _merged(first: Profiles, second: Profiles) -> Profiles:
     return {name: first[name].merge(found) for name, found in second.items()} if first else second
 
 
-def read_columns(batch: Batch, styles: Mapping[str, tuple[str, str | None]]) -> dict[str, Floats]:
+def read_columns(
+    batch: CellBatch, styles: Mapping[str, tuple[str, str | None]]
+) -> dict[str, Floats]:
     """Each column, given as name → (kind, style), as float64 with NaN where it is missing."""
     return {name: _read(simplest(batch.cells[name]), *style) for name, style in styles.items()}
 

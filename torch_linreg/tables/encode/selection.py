@@ -14,7 +14,7 @@ from ...support.tensors import Floats, require_count
 from ...support.text import listed
 from ...support.threads import in_parallel
 from ..cells.columns import Columns, read_columns
-from ..read.table import FILE_ROWS, Batch, Table, require_choice, shown
+from ..read.table import FILE_ROWS, CellBatch, Table, require_choice, shown
 from .features import Labels, read_labels
 
 MAX_DEGREE = 20
@@ -50,7 +50,7 @@ class Recipe:
             raise InputError(f"--holdout is {self.holdout}. Use a share below 1, such as 0.2.")
 
 
-class Sample(NamedTuple):
+class ValueBatch(NamedTuple):
     """Usable rows of one batch, typed."""
 
     rows: NDArray[np.int64]  # their indices in the table
@@ -59,11 +59,11 @@ class Sample(NamedTuple):
     y: Floats
     weights: Floats
 
-    def where(self, kept: NDArray[np.bool_]) -> "Sample":
+    def where(self, kept: NDArray[np.bool_]) -> "ValueBatch":
         return self if kept.all() else self.at(np.flatnonzero(kept))
 
-    def at(self, at_rows: slice | NDArray[np.intp]) -> "Sample":
-        return Sample(
+    def at(self, at_rows: slice | NDArray[np.intp]) -> "ValueBatch":
+        return ValueBatch(
             self.rows[at_rows],
             {name: values[at_rows] for name, values in self.numbers.items()},
             {name: Labels(text, at[at_rows]) for name, (text, at) in self.labels.items()},
@@ -73,8 +73,8 @@ class Sample(NamedTuple):
 
 
 class Split(NamedTuple):
-    training: Sample
-    held_out: Sample
+    training: ValueBatch
+    held_out: ValueBatch
     dropped: int
     missing: Counter[str]  # of the dropped rows, how many lack each column
     weightless: int
@@ -143,7 +143,7 @@ class Selection:
     def __iter__(self) -> Iterator[Split]:
         return in_parallel(self._split, self.columns.batches)
 
-    def _split(self, batch: Batch) -> Split:
+    def _split(self, batch: CellBatch) -> Split:
         numbers, size = read_columns(batch, self.styles), len(batch.cells)
         weights = numbers[self.weights] if self.weights else np.ones(size)
         for row in np.flatnonzero(weights < 0)[:1]:
@@ -157,7 +157,7 @@ class Selection:
                 usable &= ~gaps
                 missing[name] = int((gaps & (weights != 0)).sum())
         labels = {name: read_labels(batch.cells[name]) for name in self.text}
-        sample = Sample(
+        sample = ValueBatch(
             batch.start + np.arange(size), numbers, labels, numbers[self.target], weights
         )
         held = self._held_out(batch.start, size)

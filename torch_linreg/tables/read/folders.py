@@ -12,7 +12,7 @@ from ...support.ranks import ALONE, Ranks
 from ...support.text import listed
 from .formats import Data, read_table
 from .layout import EmptyTable, empty_table
-from .table import FILE_ROWS, Batch, ReadOptions, Table, fold
+from .table import FILE_ROWS, CellBatch, ReadOptions, Table, fold
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".xlsx")
 
@@ -43,7 +43,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         raise empty_table(str(data))
     first, columns, index, from_pandas = min(heads)
 
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[CellBatch]:
         for number, table in tables():
             expected, found = Counter(map(fold, columns)), Counter(map(fold, table.columns))
             if differing := (expected - found) + (found - expected):
@@ -54,13 +54,13 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
             with suppress(EmptyTable):
                 yield from renumbered(number, table.batches)
 
-    def renumbered(number: int, found: Iterator[Batch]) -> Iterator[Batch]:
+    def renumbered(number: int, found: Iterator[CellBatch]) -> Iterator[CellBatch]:
         named = iter(opened[number].find_each(list(filter(None, columns))))
         names = [name and next(named) for name in columns]
         for start, cells in found:
-            yield Batch(number * FILE_ROWS + start, cells.select(names).rename_columns(columns))
+            yield CellBatch(number * FILE_ROWS + start, cells.select(names).rename_columns(columns))
 
-    def again() -> Iterator[Batch]:
+    def again() -> Iterator[CellBatch]:
         for number, table in opened.items():
             if table.again:
                 yield from renumbered(number, table.again())

@@ -21,7 +21,7 @@ from ...support.memory import plain_memory_errors
 from .delimited import open_delimited
 from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas
 from .layout import Body, empty_table, name_columns
-from .table import Batch, ReadOptions, Table, tidy
+from .table import CellBatch, ReadOptions, Table, tidy
 from .workbook import read_sheet
 
 Data: TypeAlias = Any  # a path, "-" for standard input, a DataFrame, or a dict of columns
@@ -87,7 +87,7 @@ def _from_file(
         def read() -> Table:
             return _typed(source, schema, partial(_parquet_blocks, open_bytes), options)
 
-        def again() -> Iterator[Batch]:
+        def again() -> Iterator[CellBatch]:
             with _reading(source):
                 if _stamp(source) == stamp:
                     yield from read().batches
@@ -138,12 +138,12 @@ def _reading(source: str) -> Iterator[None]:
         raise InputError(f"{source} is damaged ({error}). Copy or save it again.") from None
 
 
-def _numbered(source: str, blocks: Iterable[pa.Table]) -> Iterator[Batch]:
+def _numbered(source: str, blocks: Iterable[pa.Table]) -> Iterator[CellBatch]:
     start = 0
     with _reading(source):
         for block in blocks:
             if block.num_rows:
-                yield Batch(start, block)
+                yield CellBatch(start, block)
             start += block.num_rows
     if not start:
         raise empty_table(source)

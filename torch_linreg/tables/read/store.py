@@ -10,7 +10,7 @@ from typing import IO
 import pyarrow as pa
 
 from ...errors import InputError
-from .table import Batch
+from .table import CellBatch
 
 MEMORY = 384 * 2**20  # bytes of cells
 
@@ -18,9 +18,9 @@ MEMORY = 384 * 2**20  # bytes of cells
 class Store:
     """A Parquet table is read `again`. Text is parsed once, and spilled in Arrow's format."""
 
-    def __init__(self, again: Callable[[], Iterator[Batch]] | None) -> None:
+    def __init__(self, again: Callable[[], Iterator[CellBatch]] | None) -> None:
         self.again, self.room = again, MEMORY // 3 if again else MEMORY
-        self.held: list[Batch] = []
+        self.held: list[CellBatch] = []
         self.spilled: list[tuple[int, int, int]] = []  # first row, offset and length
         self.file: IO[bytes] | None = None
         self.lock = threading.Lock()
@@ -29,7 +29,7 @@ class Store:
     def in_memory(self) -> bool:
         return self.room >= 0
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: CellBatch) -> None:
         self.held.append(batch)
         self.room -= batch.cells.nbytes
         while self.held and not self.in_memory:
@@ -37,7 +37,7 @@ class Store:
             if not self.again:
                 self._spill(oldest)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[CellBatch]:
         if self.in_memory:
             yield from self.held
         elif self.again:
@@ -47,9 +47,9 @@ class Store:
                 with self.lock:
                     self.file.seek(offset)
                     content = self.file.read(length)
-                yield Batch(start, pa.ipc.open_stream(content).read_all())
+                yield CellBatch(start, pa.ipc.open_stream(content).read_all())
 
-    def _spill(self, batch: Batch) -> None:
+    def _spill(self, batch: CellBatch) -> None:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.cells.schema) as writer:
             writer.write_table(batch.cells)

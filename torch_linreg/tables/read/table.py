@@ -42,7 +42,7 @@ def require_choice(value: str | None, option: str, choices: Sequence[str]) -> No
         raise InputError(f"{option} is {value!r}. Use {' or '.join(choices)}.")
 
 
-class Batch(NamedTuple):
+class CellBatch(NamedTuple):
     start: int  # the index of its first row in the table
     cells: pa.Table
 
@@ -51,13 +51,15 @@ class Batch(NamedTuple):
 class Table:
     source: str  # what messages call it
     columns: list[str]  # "" for an index column
-    batches: Iterator[Batch]  # read once
+    batches: Iterator[CellBatch]  # read once
     place: Callable[[int], str]  # from a row's index to where a person would find it
     notices: list[str] = field(default_factory=list)
     delimiter: Callable[[int], str] = lambda _: ""  # of the file that has the row of this index
     typed: bool = False  # a frame or Parquet, and so with no row of totals
     from_pandas: bool = False  # where a null may once have been the text NA or None
-    again: Callable[[], Iterator[Batch]] | None = None  # where reading anew beats keeping a copy
+    again: Callable[[], Iterator[CellBatch]] | None = (
+        None  # where reading anew beats keeping a copy
+    )
     index: list[str] = field(default_factory=list)  # the columns that were a frame's index
 
     @cached_property
