@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,13 +18,18 @@ class History:
     the cost there, over all rows. `len(history)` is the number of steps.
     """
 
-    def __init__(self, watched: Mapping[str, Tensor]) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], most: float = math.inf) -> None:
+        """The parameters' paths are kept unless they have more than `most` numbers in all."""
         self.cost: Floats = np.empty(0)
         self.parameters: dict[str, Floats] = {}
         self.final_cost = math.nan
-        self._watched = {name: tensor.detach() for name, tensor in watched.items()}
-        self._costs = _Series()
-        self._paths = {name: _Series() for name in watched}
+        self._offered, self._most, self._costs = parameters, most, _Series()
+
+    @cached_property
+    def _paths(self) -> dict[str, tuple[Tensor, "_Series"]]:
+        """Chosen when first needed, since a lazy module has no size until it has run."""
+        few = sum(tensor.numel() for tensor in self._offered.values()) <= self._most
+        return {name: (tensor.detach(), _Series()) for name, tensor in self._offered.items() if few}
 
     def record(self, loss: Tensor) -> None:
         self._costs.append(loss.detach().reshape(()))
@@ -33,25 +39,25 @@ class History:
         return float((self._costs.recent or self._costs.blocks[-1].tolist())[-1])
 
     def so_far(self) -> tuple[Floats, dict[str, Floats]]:
-        return self._costs.array(), {name: path.array() for name, path in self._paths.items()}
+        return self._costs.array(), {name: path.array() for name, (_, path) in self._paths.items()}
 
     def extend(self, cost: Floats, paths: Mapping[str, Floats]) -> None:
         """Take up the steps that a checkpoint recorded."""
         if len(cost):
             self._costs.blocks.append(cost)
             for name, path in paths.items():
-                self._paths[name].blocks.append(path)
+                self._paths[name][1].blocks.append(path)
 
     def close(self, final_cost: float) -> None:
         """End the run: fill in the public attributes and let go of the model."""
         self._record_parameters()
         self.cost, self.parameters = self.so_far()
         self.final_cost = final_cost
-        self._watched, self._costs, self._paths = {}, _Series(), {}
+        self._offered, self._costs, self._paths = {}, _Series(), {}
 
     def _record_parameters(self) -> None:
-        for name, tensor in self._watched.items():
-            self._paths[name].append(tensor.clone())
+        for tensor, path in self._paths.values():
+            path.append(tensor.clone())
 
     def __len__(self) -> int:
         return len(self.cost)

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from .history import History
 
 Model = TypeVar("Model", bound=nn.Module)
-Batch = TypeVar("Batch")
+Item = TypeVar("Item")  # a batch of rows, in whatever form the objective takes
+Objective: TypeAlias = Callable[[Model, Item], Tensor]
 Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 
 
 def descend(
     model: Model,
-    objective: Callable[[Model, Batch], Tensor],
-    batches: Iterable[Batch],
+    objective: Objective[Model, Item],
+    batches: Iterable[Item],
     step: Step,
     history: History,
 ) -> None:

@@ -8,12 +8,12 @@ from ..rows.arrays import Rows
 from ..rows.checks import to_penalty, to_rows
 from ..rows.stream import to_stream
 from ..solver.descent import SMALL, minimise
+from ..support.batches import Progress
 from ..support.dataframes import Array
 from ..support.devices import Device, autograd_on
 from ..support.memory import plain_memory_errors
 from ..support.ranks import Ranks
 from ..support.tensors import require_count
-from ..training.batches import Progress
 from .result import Fit
 
 MAX_STEPS = 100

@@ -8,9 +8,9 @@ from typing import ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ..support.batches import Progress
 from ..support.ranks import ALONE, Ranks
 from ..support.tensors import require_finite
-from ..training.batches import Progress
 from .extent import Extent, extent_of
 
 CPU_CHUNK = 2**18  # numbers: a chunk stays in the cache between the operations on it

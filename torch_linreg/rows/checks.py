@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..support.batches import Progress
 from ..support.dataframes import (
     Array,
     column_names,
@@ -15,7 +16,6 @@ from ..support.dataframes import (
 )
 from ..support.devices import Device, autograd_on, choose_device
 from ..support.tensors import as_rows, as_tensor, require_finite
-from ..training.batches import Progress
 from .arrays import Rows
 
 MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations

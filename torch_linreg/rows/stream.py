@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..support.batches import Progress
 from ..support.devices import Device, autograd_on, choose_device
 from ..support.ranks import Ranks
 from ..support.tensors import as_tensor
-from ..training.batches import Progress
 from .arrays import Chunk, Rows
 from .checks import GPU_WORK, to_rows
 from .extent import Extent

@@ -1,17 +1,36 @@
 """The processes that share a fit. They exchange sums, never rows."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import reduce
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import DeviceError, InputError, LinregError
 
 Value = TypeVar("Value")
+
+
+def added(a: Any, b: Any) -> Any:
+    """a + b, or each of their sums if they are tuples."""
+    return tuple(map(operator.add, a, b)) if isinstance(a, tuple) else a + b
+
+
+def merged(parts: Iterable[Value | None], add: Callable[[Value, Value], Value] = added) -> Value:
+    """The sum of the parts that are not None; None if all are."""
+    present = (part for part in parts if part is not None)
+    return reduce(add, present, cast(Value, next(present, None)))
+
+
+def moved(value: Value, device: torch.device | str, copy: bool = False) -> Value:
+    """With every tensor in it on the device."""
+    return cast(Value, tree_map_only(Tensor, lambda t: t.detach().to(device, copy=copy), value))
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,17 @@ class Ranks:
         first, *others = self.gather(settings)
         if differing := [k for k in first if any(other.get(k) != first[k] for other in others)]:
             raise InputError(f"The ranks have different {', '.join(differing)}. Give all the same.")
+
+    def merge(self, own: Value | None, add: Callable[[Value, Value], Value] = added) -> Value:
+        """Added in rank order, so that all ranks get the same bits and take the same decisions.
+
+        Tensors travel by the CPU, and end where this rank's were. None stands for no rows.
+        """
+        if self.group is None:
+            return cast(Value, own)
+        places = [leaf.device for leaf in tree_leaves(own) if isinstance(leaf, Tensor)]
+        parts = self.gather(moved(own, "cpu", copy=True))
+        return moved(merged(parts, add), places[0] if places else "cpu")
 
     def each(self, tensor: Tensor) -> list[Tensor]:
         if self.group is None:

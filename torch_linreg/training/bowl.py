@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from ..costs import Cost
 from ..costs import cost as half_mse
-from ..support.matching import row_by_row
+from ..support.batches import Batch
 from ..support.ranks import Ranks
+from .scoring import cost_of_batch
+from .task import Task
 
 PROBE_ROWS = 256
 
@@ -26,8 +28,8 @@ class Bowl:
 
     def is_surely_stable(self, lr: float) -> bool:
         """The Hessian's trace bounds its eigenvalues, and costs one read, not a Gram matrix."""
-        squares = sum(float(chunk.norm().double().square()) for chunk in self.X.split(4096))
-        return lr * (sum(self.ranks.gather(squares)) / self.rows + self.bias) < 1.9 * self.divisor
+        squares = sum(float(part.norm().double().square()) for part in self.X.split(4096))
+        return lr * (self.ranks.merge(squares) / self.rows + self.bias) < 1.9 * self.divisor
 
     def stable_rate(self, lr: float, momentum: float, batch_size: int) -> float:
         """2(1 + β)/λ for the Hessian's largest eigenvalue λ: beyond it every run diverges.
@@ -35,13 +37,13 @@ class Bowl:
         Minibatches can diverge below that, so if `lr` is below it they get a rate that is safe.
         """
         hessian, steepest_row = torch.zeros((), dtype=torch.float64, device=self.X.device), 0.0
-        for chunk in self.X.split(4096):
-            rows = torch.nn.functional.pad(chunk.double(), (0, int(self.bias)), value=1.0)
+        for part in self.X.split(4096):
+            rows = torch.nn.functional.pad(part.double(), (0, int(self.bias)), value=1.0)
             hessian = hessian + rows.T @ rows / self.rows
             steepest_row = max(
                 [steepest_row, *rows.square().sum(dim=1).topk(min(len(rows), 1))[0].tolist()]
             )
-        hessian, steepest_row = self.ranks.sum(hessian), max(self.ranks.gather(steepest_row))
+        hessian, steepest_row = self.ranks.merge(hessian), self.ranks.merge(steepest_row, max)
         if not hessian.isfinite().all():
             return 0.0
         largest = float(torch.linalg.eigvalsh(hessian)[-1])
@@ -51,24 +53,20 @@ class Bowl:
         return 2 * (1 - momentum) * self.divisor / (largest + (steepest_row - largest) / batch_size)
 
 
-def find_bowl(model: nn.Module, X: Tensor, y: Tensor, cost: Cost, ranks: Ranks) -> Bowl | None:
+def find_bowl(task: Task) -> Bowl | None:
     """By what the model and the cost compute, whatever their types."""
-    own = dict(model.named_parameters())
+    own, X, y = dict(task.model.named_parameters()), task.X, task.y
     shaped = own.keys() - {"bias"} == {"weight"} and own["weight"].shape[1:] == X.shape[1:]
-    if not shaped or X.ndim != 2 or list(model.buffers()):
+    if not shaped or X.ndim != 2 or list(task.model.buffers()):
         return None
-    rows = ranks.gather(len(X))
-    multiples = ranks.gather(
-        _multiple(model, X[:PROBE_ROWS], y[:PROBE_ROWS], cost) if len(X) else None
-    )
-    found = [multiple for multiple, count in zip(multiples, rows, strict=True) if count]
+    probe = task.model, X[:PROBE_ROWS], y[:PROBE_ROWS], task.cost
+    found = task.ranks.merge([_multiple(*probe)] if len(X) else [])
     if not all(found):
         return None
     trainable = {name for name, parameter in own.items() if parameter.requires_grad}
     divisor = len(own["weight"]) / (found[0] or 1)
-    return Bowl(
-        X if "weight" in trainable else X[:, :0], "bias" in trainable, sum(rows), ranks, divisor
-    )
+    columns = X if "weight" in trainable else X[:, :0]
+    return Bowl(columns, "bias" in trainable, task.rows, task.ranks, divisor)
 
 
 def _multiple(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | None:
@@ -76,10 +74,7 @@ def _multiple(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | Non
     own, generator = dict(model.named_parameters()), torch.Generator().manual_seed(0)
     before, ratios = {name: parameter.data for name, parameter in own.items()}, []
     try:
-        with (
-            torch.no_grad(),
-            torch.autocast(X.device.type, enabled=False),
-        ):
+        with torch.no_grad(), torch.autocast(X.device.type, enabled=False):
             # A sum over the rows is no fixed multiple of their mean, so their number varies too.
             for size, rows in (0.01, len(X)), (1.0, 2), (100.0, len(X)), (-1e4, len(X)):
                 for parameter in own.values():
@@ -90,7 +85,7 @@ def _multiple(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | Non
                     nn.functional.linear(X[:rows], own["weight"], own.get("bias")), y[:rows]
                 )
                 if squares.isfinite():
-                    found = cost(*row_by_row(model(X[:rows].clone()), y[:rows].clone()))
+                    found = cost_of_batch(cost, model, Batch(X[:rows].clone(), y[:rows].clone()))
                     ratios.append(float(found / squares))
     except Exception:  # whatever cannot take these rows and values is something else
         return None

@@ -16,34 +16,48 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..history import History
 from ..support.archives import checksum, read_archive, write_archive
+from ..support.batches import Batch
 from ..support.files import PathLike
-from .batches import Epochs, Pair
-from .divergence import DivergenceWatch
+from .batches import Epochs
+from .scoring import cost_of_all_rows
+from .task import Parts, Task
 
 FORMAT_VERSION = 1
 INTERVAL = 1.0  # seconds between saves, at least
 OVERHEAD = 0.05  # the share of the time that saving may take
 
 
-def identify(run: DivergenceWatch) -> dict[str, Any]:
-    """The data, the model's shape, and the cost function by its values at two fixed predictions."""
-    model = run.model
-    shapes = [(name, list(p.shape), p.requires_grad) for name, p in model.named_parameters()]
+@contextmanager
+def resumable(
+    parts: Parts,
+    task: Task,
+    path: PathLike | None,
+    epochs: Epochs,
+    velocities: dict[Tensor, Tensor],
+) -> Iterator[Parts]:
+    if path is None:
+        yield parts
+        return
+    checkpoint = Checkpoint(path, _identity(task), parts.model, velocities, epochs, parts.history)
+    with checkpoint.deferring_interrupts():
+        checkpoint.resume()
+        yield parts._replace(batches=checkpoint.between(parts.batches))
 
-    def cost_at(level: float) -> str:
-        return f"{run.cost_of_all_rows(lambda X: torch.full_like(model(X), level)):.5g}"
 
-    return {
-        "data": checksum("", {"X": run.X, "y": run.y}),
-        "model": f"{model} {shapes}",
-        "cost": [cost_at(0.25), cost_at(0.75)],
+def _identity(task: Task) -> dict[str, Any]:
+    """The settings, the data, the model's shape, and the cost function by two of its values."""
+    shapes = [(name, list(p.shape), p.requires_grad) for name, p in task.model.named_parameters()]
+    return task.agreed | {
+        "data": checksum("", {"X": task.X, "y": task.y}),
+        "model": f"{task.model} {shapes}",
+        "cost": [f"{cost_of_all_rows(task, constant):.5g}" for constant in (0.25, 0.75)],
     }
 
 
 @dataclass
 class Checkpoint:
     path: PathLike
-    identity: dict[str, Any]  # the settings, and a checksum of the data
+    identity: dict[str, Any]
     model: nn.Module
     velocities: dict[Tensor, Tensor]
     epochs: Epochs
@@ -73,8 +87,8 @@ class Checkpoint:
         )
         self.epochs.done, self.epochs.shuffle_state = description["step"], tensors["shuffle"]
         torch.set_rng_state(tensors["random/cpu"])
-        if self.epochs.X.is_cuda and "random/cuda" in tensors:
-            torch.cuda.set_rng_state(tensors["random/cuda"], self.epochs.X.device)
+        if self.epochs.task.X.is_cuda and "random/cuda" in tensors:
+            torch.cuda.set_rng_state(tensors["random/cuda"], self.epochs.task.X.device)
         return None
 
     def save(self) -> None:
@@ -86,20 +100,19 @@ class Checkpoint:
         tensors |= {f"path/{name}": torch.from_numpy(path) for name, path in paths.items()}
         tensors |= {"cost": torch.from_numpy(cost), "shuffle": self.epochs.shuffle_state}
         tensors["random/cpu"] = torch.get_rng_state()
-        if self.epochs.X.is_cuda:
-            tensors["random/cuda"] = torch.cuda.get_rng_state(self.epochs.X.device)
+        if self.epochs.task.X.is_cuda:
+            tensors["random/cuda"] = torch.cuda.get_rng_state(self.epochs.task.X.device)
         description = {"identity": self.identity, "step": self.epochs.done}
         write_archive(self.path, "checkpoint", FORMAT_VERSION, description, tensors)
 
-    def between(self, batches: Iterable[Pair]) -> Iterator[Pair]:
+    def between(self, batches: Iterable[Batch[Tensor]]) -> Iterator[Batch[Tensor]]:
         """Pass the batches on, saving between steps: now and then, at the end, and on Ctrl-C."""
         due = time.monotonic() + INTERVAL
         for batch in batches:
             yield batch
             start = time.monotonic()
-            if (self.interrupted or start > due or self.epochs.finished) and math.isfinite(
-                self.history.latest_cost()
-            ):
+            wanted = self.interrupted or start > due or self.epochs.done == self.epochs.steps
+            if wanted and math.isfinite(self.history.latest_cost()):
                 self.save()
                 due = time.monotonic() + max(INTERVAL, (time.monotonic() - start) / OVERHEAD)
                 if self.interrupted:

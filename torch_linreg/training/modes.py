@@ -1,13 +1,15 @@
-"""What a model computes depends on its layers' modes, and autocast's cache."""
+"""Set and put back a model's state: its values, its layers' modes, and autocast's cache."""
 
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-Batch = TypeVar("Batch")
+from ..model import LinearModel
+from ..support.batches import Batch
 
 
 @contextmanager
@@ -32,7 +34,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def learning(model: nn.Module) -> Iterator[None]:
+def in_training_mode(model: nn.Module) -> Iterator[None]:
     """Training mode. Where only some layers are in eval mode, those have been frozen on purpose."""
     with modes_restored(model):
         layers = (layer for layer in model.modules() if not any(True for _ in layer.children()))
@@ -41,8 +43,18 @@ def learning(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def with_fresh_weights(batches: Iterable[Batch]) -> Iterator[Batch]:
+def with_fresh_weights(batches: Iterable[Batch[Tensor]]) -> Iterator[Batch[Tensor]]:
     """Autocast would go on using its copies of the weights from before the last step."""
     for batch in batches:
         yield batch
         torch.clear_autocast_cache()
+
+
+def snapshot(model: nn.Module) -> Callable[[], object]:
+    """A function that rolls the model back to the values that it has now."""
+    return partial(model.load_state_dict, copy.deepcopy(model.state_dict()))
+
+
+def is_plain(model: nn.Module) -> bool:
+    """Such a model leaves its input alone. Any other may have a layer that works in place."""
+    return type(model) in (LinearModel, nn.Linear) and not model._forward_pre_hooks

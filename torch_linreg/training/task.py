@@ -1,0 +1,121 @@
+"""What `train` was asked to do, checked, with the data beside the model."""
+
+import math
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..costs import Cost
+from ..errors import InputError
+from ..history import History
+from ..loop import Objective, Step
+from ..model import LinearModel
+from ..support.batches import Batch
+from ..support.dataframes import Array, column_names
+from ..support.devices import Device, choose_device
+from ..support.files import PathLike
+from ..support.ranks import Ranks
+from ..support.tensors import as_rows, require_count, require_finite
+from .randomness import seed_for_call
+
+
+@dataclass(frozen=True)
+class Settings:
+    lr: float
+    epochs: int
+    batch_size: int | None
+    momentum: float
+    seed: int
+    checkpoint: PathLike | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.lr, numbers.Real | Tensor) or not 0 < self.lr < math.inf:
+            raise InputError(
+                f"The learning rate is {self.lr}. Use a positive number, such as 0.01."
+            )
+        if not 0 <= self.momentum < 1:
+            raise InputError(
+                f"The momentum is {self.momentum}. Use a number from 0 to below 1, such as 0.9."
+            )
+        require_count(self.epochs, "epochs", least=0)
+        require_count(self.seed, "seed", least=0)
+        if self.batch_size is not None:
+            require_count(self.batch_size, "batch_size")
+
+
+@dataclass(frozen=True)
+class Task:
+    model: nn.Module
+    cost: Cost
+    X: Tensor  # this rank's rows
+    y: Tensor
+    ranks: Ranks
+    rows: int  # on all ranks
+    batch_size: int  # likewise
+    seed: int  # for this call, on this rank
+    agreed: dict[str, Any]  # the settings, which all ranks and any checkpoint must share
+
+
+class Parts(NamedTuple):
+    """The arguments of `descend`. A wrapper takes them, and gives them back with some replaced."""
+
+    model: nn.Module
+    objective: Objective[nn.Module, Batch[Tensor]]
+    batches: Iterable[Batch[Tensor]]
+    step: Step
+    history: History
+
+
+def prepare(
+    model: nn.Module,
+    cost: Cost,
+    X: Array,
+    y: Array,
+    device: Device | None,
+    ranks: Ranks,
+    asked: Settings,
+) -> Task:
+    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+        raise InputError("There is nothing to train. Pass an nn.Module with trainable parameters.")
+    if any(not nn.parameter.is_lazy(p) and p.is_inference() for p in model.parameters()):
+        raise InputError(
+            "The model was built in inference_mode, so has no gradients. Build it outside."
+        )
+    if asked.checkpoint is not None and ranks.group is not None:
+        raise InputError("A checkpoint is for one process. Leave out the checkpoint or the ranks.")
+    X, y = _beside_the_model(model, X, y, device, may_be_empty=ranks.group is not None)
+    if not (rows := ranks.merge(len(X))):
+        raise InputError("The data is empty on every rank. Pass at least one row.")
+    batch_size, seed = min(int(asked.batch_size or rows), rows), int(asked.seed) % 2**62
+    agreed = {"lr": float(asked.lr), "epochs": int(asked.epochs), "momentum": float(asked.momentum)}
+    agreed |= {"batch size": batch_size, "seed": seed}
+    ranks.require_same(**agreed)
+    return Task(
+        model, cost, X, y, ranks, rows, batch_size, seed_for_call(model, seed + ranks.index), agreed
+    )
+
+
+def _beside_the_model(
+    model: nn.Module, X: Array, y: Array, device: Device | None, may_be_empty: bool
+) -> tuple[Tensor, Tensor]:
+    """The data on the model's device and in its type. A LinearModel widens to hold float64 data."""
+    features, target = as_rows(X, y, may_be_empty)
+    require_finite(features, "X", column_names(X))
+    require_finite(target, "y", column_names(y))
+    if device is not None:
+        model.to(choose_device(device, next(model.parameters()).device, features.numel() > 2**24))
+    if isinstance(model, LinearModel) and features.dtype in (torch.float64, torch.int64):
+        model.double()
+    like = next(model.parameters())
+    embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
+
+    def convert(values: Tensor, may_be_indices: bool) -> Tensor:
+        dtype = torch.int64 if may_be_indices and not values.is_floating_point() else like.dtype
+        # Autograd refuses to save a tensor that was made in inference mode.
+        return values.to(like.device, dtype, copy=values.is_inference())
+
+    return convert(features, embeds), convert(target, True)
