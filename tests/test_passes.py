@@ -1,21 +1,21 @@
 """Every way of making a pass over the rows, against plain autograd and the formulas."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
 
 import torch_linreg as tl
-from torch_linreg.rows.checks import to_rows
+from torch_linreg.rows.arrays import to_arrays
+from torch_linreg.solver.passes.compensated import compensated_pass
 from torch_linreg.solver.passes.fused import fused_pass
-from torch_linreg.solver.passes.objective import Objective, Pass, compensated_pass, plain_pass
-from torch_linreg.solver.units import survey
+from torch_linreg.solver.passes.plain import plain_pass
+from torch_linreg.solver.penalty import Ridge
+from torch_linreg.solver.problem import SQUARES, in_standard_units
 
 PASSES = {
-    "plain": lambda theta: plain_pass,
-    "fused": lambda theta: pytest.skip("CPU only") if theta.is_cuda else fused_pass,
-    "compensated": lambda theta: partial(compensated_pass, low=torch.zeros_like(theta)),
+    "plain": lambda theta: plain_pass(),
+    "fused": lambda theta: pytest.skip("CPU only") if theta.is_cuda else fused_pass(),
+    "compensated": lambda theta: compensated_pass(low=torch.zeros_like(theta)),
 }
 
 
@@ -30,12 +30,13 @@ def test_cost_and_gradient(rng, device, make_pass, targets, weighted, intercept,
     X = X[:, ::2] if layout == "strided" else X[:, :d].astype("f4", order=layout)
     Y, weights = rng.normal(size=(m, targets)), rng.integers(0, 4, m) if weighted else None
     l2 = torch.tensor(rng.uniform(size=d) * weighted, device=device)
-    rows = to_rows(X, Y, weights, device, None)
-    units = survey(rows, intercept, l2)
+    rows = to_arrays(X, Y, weights, device, None)
+    problem = in_standard_units(rows, intercept, SQUARES, Ridge(l2))
+    units = problem.units
     model = tl.LinearModel(d + intercept, targets, bias=False, random=True).to(
         device, torch.float64
     )
-    loss = Objective(Pass(make_pass(model.weight), 0.0), units, [])(model, rows)
+    loss = make_pass(model.weight).costs(model.weight, problem).sum()
     (gradient,) = torch.autograd.grad(3 * loss, model.weight)
 
     repeated = np.repeat(np.arange(m), 1 if weights is None else weights)

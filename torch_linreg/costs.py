@@ -19,8 +19,12 @@ def cost(prediction: Array, y: Array) -> Tensor:
     >>> cost(torch.tensor([[1.0], [5.0]]), torch.tensor([1.0, 3.0]))
     tensor(1.)
     """
-    h, y = matched(prediction, y)
-    return torch.mean(torch.square(h - y)) / 2
+    return half_square(*matched(prediction, y)).mean()
+
+
+def half_square(h: Tensor, y: Tensor) -> Tensor:
+    """Each row's cost, for the prediction h."""
+    return torch.square(h - y) / 2
 
 
 @torch.no_grad()

@@ -1,18 +1,16 @@
 """`fit` as a scikit-learn estimator."""
 
 import warnings
-from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from .fitting.fit import MAX_STEPS, fit_rows
-from .rows.checks import to_rows
+from .fitting.fit import fit
 from .stats.intervals import Dependencies
-from .support.dataframes import Array, column_names, column_precision, require_aligned
+from .support.dataframes import Array, NamedColumns, column_names, column_precision, require_aligned
 from .support.devices import Device
 from .support.memory import plain_memory_errors
-from .support.tensors import Floats
+from .support.tensors import Floats, as_tensor
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
@@ -47,9 +45,14 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         features, y = validate_data(self, X, y, multi_output=True, y_numeric=True)
         if sample_weight is not None:
             sample_weight = _check_sample_weight(sample_weight, features, dtype=np.float64)
-        rows = to_rows(features, y, sample_weight, self.device, progress=None)
-        rows = replace(rows, precision=column_precision(X, rows.X), names=column_names(X))
-        result = fit_rows(rows, self.fit_intercept, self.l2, MAX_STEPS, allow_unconverged=False)
+        precision = column_precision(X, as_tensor(features, "X"))
+        settings: dict[str, Any] = {
+            "intercept": self.fit_intercept,
+            "l2": self.l2,
+            "device": self.device,
+        }
+        named = NamedColumns(features, column_names(X), precision)
+        result = fit(named, y, weights=sample_weight, **settings)
         self.coef_, self.intercept_ = result.coef, result.intercept
         self.rank_, self.n_iter_ = result.rank - bool(self.fit_intercept), result.steps
         self._centre = result.line.centre

@@ -1,24 +1,29 @@
 """`fit`: the same loop as `train`, with a better step and no settings, to the exact answer."""
 
-from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from ..errors import ConvergenceError, InputError
-from ..rows.arrays import Rows
-from ..rows.checks import to_penalty, to_rows
-from ..rows.stream import to_stream
-from ..solver.descent import SMALL, minimise
+from ..rows.arrays import to_arrays
+from ..rows.source import Rows, Schema
+from ..rows.stream import Stream
+from ..solver.descent import minimise
+from ..solver.penalty import Ridge
+from ..solver.problem import SQUARES
+from ..solver.stopping import Evidence
 from ..support.batches import Progress
-from ..support.dataframes import Array
+from ..support.dataframes import Array, column_names, select_columns
 from ..support.devices import Device, autograd_on
 from ..support.memory import plain_memory_errors
 from ..support.ranks import Ranks
-from ..support.tensors import require_count
+from ..support.tensors import as_tensor, non_negative, require_count
 from .result import Fit
 
 MAX_STEPS = 100
 
 
+@autograd_on()
 def fit(
     X: Array,
     y: Array | None = None,
@@ -44,41 +49,43 @@ def fit(
     >>> result.coef, result.intercept, result.converged
     (array([2.]), 1.0, True)
     """
-    ranks = Ranks(group)
-    with ranks.failing_together(), plain_memory_errors():
+    with (ranks := Ranks(group)).failing_together(), plain_memory_errors():
         if y is None and weights is not None:
             raise InputError("With batches, put the weights in each batch: (X, y, weights).")
         if y is None or group is not None:
-            rows: Rows = to_stream(X if y is None else [(X, y, weights)], ranks, device, progress)
+            rows: Rows = Stream(X if y is None else [(X, y, weights)], ranks, device, progress)
         else:
-            rows = to_rows(X, y, weights, device, progress)
-        return fit_rows(rows, intercept, l2, max_steps, allow_unconverged)
+            rows = to_arrays(X, y, weights, device, progress).uploaded()
+        require_count(max_steps, "max_steps")
+        if not rows.schema.columns and not intercept:
+            raise InputError("There are no columns and no intercept. Give the model one of them.")
+        l2 = _per_column(l2, rows.schema).to(rows.device)
+        ranks.require_same(l2=l2.tolist(), intercept=bool(intercept), max_steps=max_steps)
+
+        solution = minimise(rows, bool(intercept), SQUARES, Ridge(l2), max_steps)
+
+        if solution.evidence.status != "converged" and not allow_unconverged:
+            raise _unconverged(solution.evidence, len(solution.history))
+        return Fit(solution, rows.kept(), shared=ranks.size > 1)
 
 
-@autograd_on()
-def fit_rows(
-    rows: Rows, intercept: bool, l2: float | Array, max_steps: int, allow_unconverged: bool
-) -> Fit:
-    require_count(max_steps, "max_steps")
-    if rows.X.shape[1] == 0 and not intercept:
-        raise InputError("There are no columns and no intercept. Give the model one or the other.")
-    penalty = to_penalty(l2, rows)
-    rows.ranks.require_same(l2=penalty.tolist(), intercept=bool(intercept), max_steps=max_steps)
-    solution = minimise(rows.uploaded(), bool(intercept), penalty, max_steps)
-    evidence = solution.evidence
-    if evidence.status != "converged" and not allow_unconverged:
-        remedy = (
-            "The columns are too nearly dependent: drop some, or add a small l2 penalty"
-            if evidence.status == "stalled"
-            else "Raise max_steps"
+def _per_column(l2: float | Array, schema: Schema) -> Tensor:
+    if schema.names and column_names(labelled := select_columns(l2, schema.names)):
+        l2 = as_tensor(labelled, "l2").flatten()
+    values = non_negative(l2, "l2")
+    if values.shape not in ((), (schema.columns,)):
+        raise InputError(
+            f"l2 has shape {tuple(values.shape)} but X has {schema.columns} columns. "
+            "Give one number, or one per column."
         )
-        raise ConvergenceError(
-            f"The fit did not converge ({evidence.status} after {len(solution.history)} steps): "
-            f"its estimated error is {evidence.error:.1e}, above {evidence.tolerance:g}. {remedy}, "
-            "or pass allow_unconverged=True to see what it has."
-        )
-    # Statistics read the rows again later. Small ones are copied, so the user may reuse the arrays.
-    result = Fit(solution, replace(rows.copy() if rows.X.numel() <= SMALL else rows, progress=None))
-    if rows.ranks.size > 1:  # all ranks must take part in a pass, and only one may read these later
-        result.statistics.read_rows()
-    return result
+    return values.expand(schema.columns).clone()
+
+
+def _unconverged(evidence: Evidence, steps: int) -> ConvergenceError:
+    dependent = "The columns are too nearly dependent: drop some, or add a small l2 penalty"
+    return ConvergenceError(
+        f"The fit did not converge ({evidence.status} after {steps} steps): its estimated error is "
+        f"{evidence.error:.1e}, above {evidence.tolerance:g}. "
+        f"{dependent if evidence.status == 'stalled' else 'Raise max_steps'}, or pass "
+        "allow_unconverged=True to see what it has."
+    )

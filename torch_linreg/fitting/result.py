@@ -10,7 +10,7 @@ from torch import nn
 
 from ..errors import InputError
 from ..model import LinearModel
-from ..rows.arrays import Rows
+from ..rows.source import Rows
 from ..solver.descent import Solution
 from ..solver.units import LONG_INTEGERS
 from ..stats.intervals import Line
@@ -29,7 +29,7 @@ class Fit:
     columns they are (k, d) and (k,), and every statistic gains that first axis too.
     """
 
-    def __init__(self, solution: Solution, rows: Rows) -> None:
+    def __init__(self, solution: Solution, rows: Rows, shared: bool) -> None:
         units, first = solution.units, int(solution.units.intercept)
         weight, bias = units.coefficients(solution.theta)
         self.model = LinearModel(weight.shape[1], len(weight), bias=units.intercept)
@@ -39,18 +39,15 @@ class Fit:
         level = units.y_shift + units.y_scale * solution.theta.high[:, :first].sum(dim=1)
         self.line = Line(to_numpy(units.shift), to_numpy(level), to_numpy(weight))
 
-        self.targets, self.has_intercept = rows.targets, units.intercept
-        self.names = rows.names or [f"x{j}" for j in range(weight.shape[1])]
-        self.coef, self.intercept = (
-            self._shaped(to_numpy(weight)),
-            self._shaped(to_numpy(bias)),
-        )
+        self.targets, self.has_intercept = rows.schema.targets, units.intercept
+        self.names = rows.schema.names or [f"x{j}" for j in range(weight.shape[1])]
+        self.coef, self.intercept = (self._shaped(to_numpy(weight)), self._shaped(to_numpy(bias)))
         self.history, self.evidence, self.device = solution.history, solution.evidence, rows.device
         self.converged, self.steps = self.evidence.status == "converged", len(self.history)
-        self.statistics = Statistics(solution, rows)
+        self.statistics = Statistics(solution, rows, shared)
         self.rows_used, self.rank = rows.count, self.statistics.rank
         self.degrees_of_freedom = self.statistics.degrees_of_freedom
-        self._match_by_name = rows.names is not None
+        self._match_by_name = rows.schema.names is not None
 
     @property
     def dependent(self) -> list[str]:

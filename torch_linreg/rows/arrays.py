@@ -1,49 +1,41 @@
-"""The user's rows, read a chunk at a time so that X is never copied whole."""
+"""The user's arrays, read a batch at a time so that X is never copied whole."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Self
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from ..support.batches import Progress
-from ..support.ranks import ALONE, Ranks
-from ..support.tensors import require_finite
+from ..errors import InputError
+from ..support.batches import Batch, Progress
+from ..support.dataframes import Array, column_names, column_precision, require_aligned
+from ..support.devices import Device, choose_device
+from ..support.ranks import Value, added, merged, moved
+from ..support.tensors import as_rows, non_negative, require_finite
 from .extent import Extent, extent_of
+from .source import CPU_BATCH, GPU_WORK, SMALL, Schema, batch_size
 
-CPU_CHUNK = 2**18  # numbers: a chunk stays in the cache between the operations on it
-CPU_ROWS = 1024  # a CPU adds rows one after another, and longer sums drift where rows repeat
-GPU_CHUNK = 2**24  # numbers: enough to hide the cost of launching a kernel
-
-
-class Chunk(NamedTuple):
-    X: Tensor  # (n, d), in the user's type
-    Y: Tensor  # (n, k), in the user's type
-    weights: Tensor | None  # (n, 1), float64, positive
-
-    def weigh(self, values: Tensor, power: float = 1.0) -> Tensor:
-        return values if self.weights is None else values * self.weights**power
+MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
 
 
-@dataclass(frozen=True)
-class Rows:
+@dataclass
+class Arrays:
+    """Rows that are all at hand, and so can also be sampled, or handed to a compiled kernel."""
+
     X: Tensor  # (m, d)
-    Y: Tensor  # (m, k)
-    weights: Tensor | None  # (m,), float64, the largest about 1
-    weight_unit: float  # what the user's weights were divided by
-    precision: Tensor  # (d,), the relative rounding error that each column arrived with
-    device: torch.device  # where chunks are delivered
-    names: list[str] | None  # of X's columns, if it named them
-    targets: list[str] | None  # of Y's columns; None if y was flat
+    y: Tensor  # (m, k)
+    weights: Tensor | None  # (m,), float64
+    weight_unit: float
+    schema: Schema
+    device: torch.device
     progress: Progress | None
-    ranks: Ranks = ALONE  # `chunks` yields this rank's rows; the counts are of all ranks'
-    in_memory: ClassVar[bool] = True
+    given: "Arrays | None" = None  # what these were uploaded from
 
     @cached_property
     def count(self) -> int:
-        """Rows of weight zero are absent, here and in every chunk."""
         return len(self.X) if self.weights is None else int(self.weights.count_nonzero())
 
     @cached_property
@@ -51,53 +43,100 @@ class Rows:
         return len(self.X) if self.weights is None else float(self.weights.sum())
 
     def extent(self) -> Extent:
-        return extent_of(self.chunks(max(self.chunk_size, CPU_CHUNK // (self.X.shape[1] + 1))))
+        size = max(batch_size(self), CPU_BATCH // (self.schema.columns + 1))
+        found = self.total(extent_of, Extent.merge, size=size)
+        if not (found.least.isfinite() & found.most.isfinite()).all():
+            for values, name, columns in (
+                (self.X, "X", self.schema.names),
+                (self.y.squeeze(1), "y", None),
+            ):
+                if self.weights is not None:
+                    absent = (self.weights == 0).to(values.device)
+                    values = values.masked_fill(absent.view(-1, *[1] * (values.ndim - 1)), 0)
+                require_finite(values, name, columns)
+        return found
 
-    def chunks(self, size: int | None = None) -> Iterator[Chunk]:
-        size = size or self.chunk_size
+    def total(
+        self,
+        of_batch: Callable[[Batch[Tensor]], Value],
+        add: Callable[[Value, Value], Value] = added,
+        start: Value | None = None,
+        size: int | None = None,
+    ) -> Value:
+        return merged(chain([start], map(of_batch, self.batches(size))), add)
+
+    def kept(self) -> "Arrays":
+        """Small arrays are copied, so that the user may reuse them."""
+        rows = replace(self.given or self, progress=None)
+        return (
+            replace(rows, X=rows.X.clone(), y=rows.y.clone()) if rows.X.numel() <= SMALL else rows
+        )
+
+    def batches(self, size: int | None = None) -> Iterator[Batch[Tensor]]:
+        size = size or batch_size(self)
         for start in range(0, len(self.X), size):
             span = slice(start, start + size)
-            X, Y = self.X[span].to(self.device), self.Y[span].to(self.device)
-            if self.weights is None:
-                yield Chunk(X, Y, None)
-            else:
-                weights = self.weights[span, None].to(self.device)
-                if self.count < len(self.X):
-                    present = weights[:, 0] > 0
-                    X, Y, weights = X[present], Y[present], weights[present]
-                if len(X):
-                    yield Chunk(X, Y, weights)
+            X, y = self.X[span].to(self.device), self.y[span].to(self.device)
+            weights = None if self.weights is None else self.weights[span, None].to(self.device)
+            if weights is not None and self.count < len(self.X):
+                present = weights[:, 0] > 0
+                X, y, weights = X[present], y[present], weights[present]
+            if len(X):
+                yield Batch(X, y, weights)
             if self.progress:
                 self.progress(min(start + size, len(self.X)), len(self.X))
 
-    @property
-    def chunk_size(self) -> int:
-        width = self.X.shape[1] + self.Y.shape[1]
-        if self.device.type == "cuda":
-            return GPU_CHUNK // width
-        return min(max(CPU_CHUNK // width, 512), CPU_ROWS)
-
-    def uploaded(self) -> Self:
-        """On the GPU once and for all if the rows fit; otherwise each pass uploads its chunks."""
+    def uploaded(self) -> "Arrays":
+        """On the GPU once and for all if the rows fit; otherwise each pass uploads its batches."""
         if self.device.type == "cuda":
             free, _ = torch.cuda.mem_get_info(self.device)
-            if self.X.nbytes + self.Y.nbytes > free // 2:
+            if self.X.nbytes + self.y.nbytes > free // 2:
                 return self
-        weights = None if self.weights is None else self.weights.to(self.device)
-        return replace(self, X=self.X.to(self.device), Y=self.Y.to(self.device), weights=weights)
+        X, y, weights = moved((self.X, self.y, self.weights), self.device)
+        return replace(self, X=X, y=y, weights=weights, given=self)
 
-    def every(self, stride: int) -> Self:
+    def every(self, stride: int) -> "Arrays":
         """A sample that shares the rows' memory."""
+        X, y = self.X[::stride], self.y[::stride]
         weights = None if self.weights is None else self.weights[::stride]
-        return replace(self, X=self.X[::stride], Y=self.Y[::stride], weights=weights, progress=None)
+        return Arrays(X, y, weights, self.weight_unit, self.schema, self.device, None)
 
-    def copy(self) -> Self:
-        return replace(self, X=self.X.clone(), Y=self.Y.clone())
 
-    def require_finite(self) -> None:
-        """Locate the NaN or infinity that a pass has run into."""
-        for values, name, columns in ((self.X, "X", self.names), (self.Y.squeeze(1), "y", None)):
-            if self.weights is not None:
-                absent = (self.weights == 0).to(values.device).view(-1, *[1] * (values.ndim - 1))
-                values = values.masked_fill(absent, 0)
-            require_finite(values, name, columns)
+def to_arrays(
+    X: Array, y: Array, weights: Array | None, device: Device, progress: Progress | None
+) -> Arrays:
+    features, target = as_rows(X, y)
+    require_aligned({"X": X, "y": y, "weights": weights})
+    _check_shapes(features, target)
+    (m, d), k = features.shape, target[0].numel()
+    row_weights, unit = (None, 1.0) if weights is None else _row_weights(weights, m)
+    targets = None if target.ndim == 1 else column_names(y) or [f"y{i}" for i in range(k)]
+    schema = Schema(d, k, features.dtype, column_precision(X, features), column_names(X), targets)
+    chosen = choose_device(device, features.device, m * d * d > GPU_WORK)
+    return Arrays(features, target.reshape(m, k), row_weights, unit, schema, chosen, progress)
+
+
+def _check_shapes(X: Tensor, y: Tensor) -> None:
+    if X.ndim > 2 or y.ndim > 2:
+        raise InputError(
+            f"X has shape {tuple(X.shape)} and y {tuple(y.shape)}. "
+            "Reshape them to (rows, columns) and (rows,) or (rows, targets)."
+        )
+    if X.shape[1] > MAX_COLUMNS:
+        raise InputError(
+            f"X has {X.shape[1]:,} columns and the limit is {MAX_COLUMNS:,}. "
+            "Use fewer columns, or check that X is not transposed."
+        )
+
+
+def _row_weights(weights: Array, rows: int) -> tuple[Tensor, float]:
+    """The weights, scaled exactly so that the largest is about 1, and the unit they are now in."""
+    values = non_negative(weights, "weights")
+    if values.shape not in ((rows,), (rows, 1)):
+        raise InputError(
+            f"weights has shape {tuple(values.shape)} but there are {rows} rows. Give one per row."
+        )
+    if not values.any():
+        raise InputError("All weights are zero. Give at least one row a positive weight.")
+    unit = math.ldexp(0.5, math.frexp(float(values.max()))[1])
+    return values.flatten() / values.new_full((1,), unit), unit

@@ -1,11 +1,11 @@
 """The range and mean of every column of X and y."""
 
-from collections.abc import Iterable
-from functools import reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..support.batches import Batch
 
 
 class Extent(NamedTuple):
@@ -25,16 +25,10 @@ class Extent(NamedTuple):
             weight,
         )
 
-    def to(self, device: torch.device | str) -> "Extent":
-        return Extent(*(part.to(device) for part in self))
 
-
-def extent_of(chunks: Iterable[tuple[Tensor, Tensor, Tensor | None]]) -> Extent:
-    def one(X: Tensor, Y: Tensor, weights: Tensor | None) -> Extent:
-        values = torch.cat([X.double(), Y.double()], dim=1)
-        weights = torch.ones_like(values[:, 0]) if weights is None else weights[:, 0]
-        whole = values.frac().abs_().amax(dim=0) == 0
-        mean = (weights / weights.sum()) @ values
-        return Extent(values.amin(dim=0), values.amax(dim=0), mean, whole, weights.sum())
-
-    return reduce(Extent.merge, (one(*chunk) for chunk in chunks))
+def extent_of(batch: Batch[Tensor]) -> Extent:
+    values = torch.cat([batch.X.double(), batch.y.double()], dim=1)
+    weights = torch.ones_like(values[:, 0]) if batch.weights is None else batch.weights[:, 0]
+    whole = values.frac().abs_().amax(dim=0) == 0
+    mean = (weights / weights.sum()) @ values
+    return Extent(values.amin(dim=0), values.amax(dim=0), mean, whole, weights.sum())

@@ -1,1 +1,1 @@
-"""What `fit` gives the loop: chunks of rows, standard units, a whitened step, a stopping rule."""
+"""What `fit` gives the loop: batches of rows, standard units, a whitened step, a stopping rule."""

@@ -6,11 +6,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..rows.arrays import Rows
-from .passes.gram import gram_of
+from .passes.choice import gram_of
 from .passes.triangle import svd, triangle_of
+from .problem import Problem
 from .rank import find_rank, input_noise
-from .units import Units
 
 CHOLESKY_LIMIT = 1e5  # a condition number that rounding in a Gram matrix cannot fake
 
@@ -35,46 +34,46 @@ class Coordinates:
         return float((self.spread * self.reach).norm())
 
 
-def factorise(rows: Rows, units: Units) -> Coordinates:
+def factorise(problem: Problem) -> Coordinates:
     """Cholesky where that is safe; QR, three times dearer, where columns are nearly dependent."""
-    if rows.count < int((units.penalty == 0).sum()):
-        return by_qr(rows, units, None)
-    gram = gram_of(rows, units)
-    return by_cholesky(gram, units) or by_qr(rows, units, gram)
+    if problem.rows.count < int((problem.penalty.curvature == 0).sum()):
+        return by_qr(problem, None)
+    gram = gram_of(problem.rows, problem.units)
+    return by_cholesky(problem, gram) or by_qr(problem, gram)
 
 
-def by_cholesky(gram: Tensor, units: Units) -> Coordinates | None:
+def by_cholesky(problem: Problem, gram: Tensor) -> Coordinates | None:
     """None unless the columns are far from dependent. Columns of zeros are set aside."""
-    spread = (gram.diagonal() + units.penalty).sqrt()
+    penalty = problem.penalty.curvature
+    spread = (gram.diagonal() + penalty).sqrt()
     zero = spread == 0
-    R, failed = torch.linalg.cholesky_ex(gram + torch.diag(units.penalty + zero), upper=True)
+    R, failed = torch.linalg.cholesky_ex(gram + torch.diag(penalty + zero), upper=True)
     if failed:
         return None
     P = inverse(R)
     P = P[:, ~zero] if zero.any() else P
     found = Coordinates("cholesky", P, spread, zero, gram, (P[:, :0], P[:, :0].T))
-    above_noise = (input_noise(spread, units) * found.reach).norm() < 1
+    above_noise = (input_noise(spread, problem) * found.reach).norm() < 1
     return found if above_noise and found.condition < CHOLESKY_LIMIT else None
 
 
-def by_qr(rows: Rows, units: Units, gram: Tensor | None) -> Coordinates:
+def by_qr(problem: Problem, gram: Tensor | None) -> Coordinates:
     """Steps are confined to what the data determines, so from zero they reach the minimum norm."""
-    p = len(units.penalty)
-    triangle = triangle_of(rows, units, gram)
+    units, triangle = problem.units, triangle_of(problem, gram)
     R, centred = triangle.R, triangle.below(units.intercept).R
     spread, deviation = R.norm(dim=0), centred.norm(dim=0)
-    noise, tied, constant, nullity, *_ = find_rank(triangle, rows, units)
+    noise, tied, constant, nullity, *_ = find_rank(triangle, problem)
     dependent = tied | constant
     dependent[: units.intercept] = False
 
     free = (~dependent).nonzero()[:, 0]
-    basis = R.new_zeros(p, len(free) + int(tied.sum()) - nullity)
+    basis = R.new_zeros(units.size, len(free) + int(tied.sum()) - nullity)
     basis[free, torch.arange(len(free), device=R.device)] = 1
     back = torch.zeros_like(basis[:, len(free) :].T)
     if nullity:
         block = centred[:, tied]
         U = svd(block / noise[tied])[0]
-        metric = _metric(deviation[tied], units.penalty[tied].sqrt())
+        metric = _metric(deviation[tied], problem.penalty.curvature[tied].sqrt())
         row_space = (block / metric).T @ U[:, : block.shape[1] - nullity]
         Q = torch.linalg.qr(row_space).Q
         basis[tied, len(free) :], back[:, tied] = Q / metric[:, None], Q.T * metric

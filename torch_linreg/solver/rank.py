@@ -5,17 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..rows.arrays import Rows
 from .passes.triangle import Triangle, svd
+from .problem import Problem
 from .rescue import needed_by_a_target
-from .units import Units
 
 ARITHMETIC_NOISE = 1e-13  # of a column's spread: well above what QR of 100 columns leaves
 LEAST_NOISE = 1e-16  # the same for each column, with no margin
 MAX_NOISE = 1 / 32  # of a column's spread: a coarse column that clearly varies still has its say
 
 
-class Rank(NamedTuple):
+class RankDecision(NamedTuple):
     noise: Tensor  # (p,), how much of each column is taken for rounding
     tied: Tensor  # (p,), true for the columns that take part in a dependency with others
     constant: Tensor  # (p,), true for those that vary by no more than their noise
@@ -24,13 +23,13 @@ class Rank(NamedTuple):
     dropped: Tensor  # (p, any), the combinations of columns that are left out
 
 
-def find_rank(triangle: Triangle, rows: Rows, units: Units) -> Rank:
+def find_rank(triangle: Triangle, problem: Problem) -> RankDecision:
     """By the columns' noise, which is lowered for as long as it hides what a target needs."""
-    spread, centred = triangle.R.norm(dim=0), triangle.below(units.intercept)
+    spread, centred = triangle.R.norm(dim=0), triangle.below(problem.units.intercept)
     arithmetic = ARITHMETIC_NOISE * max(1.0, len(spread) / 100) * spread
-    rank = _at_noise(centred.R, input_noise(spread, units).hypot(arithmetic))
+    rank = _at_noise(centred.R, input_noise(spread, problem).hypot(arithmetic))
     floor = LEAST_NOISE * max(len(spread), 8)
-    while size := needed_by_a_target(centred, rank.kept, rank.dropped, spread, floor, rows, units):
+    while size := needed_by_a_target(centred, rank.kept, rank.dropped, spread, floor, problem):
         lower = rank.noise.minimum(max(size / 10, floor) * spread)
         if torch.equal(lower, rank.noise):
             break
@@ -38,15 +37,16 @@ def find_rank(triangle: Triangle, rows: Rows, units: Units) -> Rank:
     return rank
 
 
-def input_noise(spread: Tensor, units: Units) -> Tensor:
+def input_noise(spread: Tensor, problem: Problem) -> Tensor:
     """How much of each column may be rounding. A penalised column has one answer regardless."""
+    units, unpenalised = problem.units, problem.penalty.curvature == 0
     size_as_given = torch.hypot(spread, units.origin[0])
     noise = units.lead(units.precision, 0.0) * size_as_given  # about five times one rounding's
     steady = units.lead(units.steady, False)
-    return torch.where(steady, 4 * noise, noise.minimum(MAX_NOISE * spread)) * (units.penalty == 0)
+    return torch.where(steady, 4 * noise, noise.minimum(MAX_NOISE * spread)) * unpenalised
 
 
-def _at_noise(centred: Tensor, noise: Tensor) -> Rank:
+def _at_noise(centred: Tensor, noise: Tensor) -> RankDecision:
     """In units of the columns' noise, a combination smaller than 1 is a dependency.
 
     A column takes part if its share in one is more than noise could have put there.
@@ -64,4 +64,4 @@ def _at_noise(centred: Tensor, noise: Tensor) -> Rank:
     dropped = centred.new_zeros(len(noise), len(faint) + len(sizes) - rank)
     dropped[faint, torch.arange(len(faint), device=faint.device)] = 1
     dropped[varies, len(faint) :] = directions[rank : len(sizes)].T / noise[varies, None]
-    return Rank(noise, tied, ~varies, len(share) - rank, U[:, :rank], dropped)
+    return RankDecision(noise, tied, ~varies, len(share) - rank, U[:, :rank], dropped)

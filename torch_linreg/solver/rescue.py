@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..rows.arrays import Rows
+from ..rows.source import Rows
+from ..support.batches import Batch
 from .passes.triangle import Triangle, svd
+from .problem import Problem
 from .units import Units
 
 MATERIAL = 1e-4  # of a target's spread: a smaller effect may come from the rounding of the inputs
@@ -13,18 +15,13 @@ EVIDENCE_ROWS = 10_000  # more rows do not make a slight effect material
 
 
 def needed_by_a_target(
-    centred: Triangle,
-    kept: Tensor,
-    dropped: Tensor,
-    spread: Tensor,
-    floor: float,
-    rows: Rows,
-    units: Units,
+    centred: Triangle, kept: Tensor, dropped: Tensor, spread: Tensor, floor: float, problem: Problem
 ) -> float | None:
     """The size, in unit columns, of the largest dropped direction that an F test would keep.
 
     Directions are tested together from the largest down, since many may each add a little.
     """
+    rows, units = problem.rows, problem.units
 
     def unexplained(values: Tensor) -> Tensor:
         return values - kept @ (kept.T @ values)
@@ -70,11 +67,13 @@ def needed_by_a_target(
 
 def _distinct_rows(rows: Rows, units: Units, columns: Tensor) -> int:
     """In these columns, counted no further than the test can use."""
-    most, seen = EVIDENCE_ROWS + len(columns) + 1, units.penalty.new_empty(0)
-    mix = torch.arange(2, len(columns) + 2).to(seen).log().sqrt()  # no two in a simple ratio
-    for chunk in rows.chunks():
-        if len(seen) < most:
-            seen = torch.cat(
-                [seen, (units.features(chunk.X)[:, columns] * mix).sum(dim=1)]
-            ).unique()
-    return len(torch.cat(rows.ranks.each(seen)).unique())
+    most = EVIDENCE_ROWS + len(columns) + 1
+    mix = torch.arange(2, len(columns) + 2).to(units.shift).log().sqrt()  # no two in a simple ratio
+
+    def marks(batch: Batch[Tensor]) -> Tensor:
+        return (units.features(batch.X)[:, columns] * mix).sum(dim=1)
+
+    def union(seen: Tensor, more: Tensor) -> Tensor:
+        return torch.cat([seen, more]).unique() if len(seen) < most else seen
+
+    return len(rows.total(marks, union, start=mix[:0]))

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..rows.arrays import Rows
+from ..rows.arrays import Arrays
+from ..rows.source import Rows
 from .coordinates import Coordinates, by_cholesky
-from .passes.gram import gram_of
-from .units import Units, survey
+from .passes.choice import gram_of
+from .penalty import Ridge
+from .problem import Problem, RowCost, in_standard_units
 
 STRIDES = (5, 11, 13, 17, 23, 37, 59, 101, 211, 503, 1009)  # primes, so that few cycles are in step
 MIN_ROWS_PER_COLUMN = 8
@@ -21,8 +23,7 @@ TRUSTED = 1e-7  # of a target's spread: a whitened gradient this small proves th
 
 @dataclass(frozen=True)
 class Sample:
-    rows: Rows
-    units: Units
+    problem: Problem  # on the sampled rows
     coordinates: Coordinates
     momentum: float  # p/s for p columns and s rows; each step multiplies the error by its root
     start: Tensor  # (k, p), a random θ
@@ -38,11 +39,11 @@ class Sample:
         return torch.where(gradient <= self.trusted_below, share * length, math.inf)
 
 
-def draw_sample(rows: Rows, intercept: bool, l2: Tensor) -> Sample | None:
+def draw_sample(rows: Rows, intercept: bool, cost: RowCost, penalty: Ridge) -> Sample | None:
     """None if a sample would not pay, or leaves any doubt about the rank: all rows settle that."""
-    p = rows.X.shape[1] + intercept
+    p = rows.schema.columns + intercept
     strides = [stride for stride in STRIDES if rows.count // stride >= MIN_ROWS_PER_COLUMN * p]
-    if not strides or not rows.in_memory:
+    if not strides or not isinstance(rows, Arrays):
         return None
     stride = min(strides, key=lambda stride: _passes(rows.count // stride, p, stride))
     sample = rows.every(stride)
@@ -50,16 +51,18 @@ def draw_sample(rows: Rows, intercept: bool, l2: Tensor) -> Sample | None:
     if sample.count < MIN_ROWS_PER_COLUMN * p or not few.count:
         return None
     try:
-        units = replace(survey(few, intercept, l2), precision=rows.precision.to(rows.device))
+        problem = in_standard_units(few, intercept, cost, penalty)
     except InputError:  # the survey of all rows will raise it, with the right row number
         return None
-    found = by_cholesky(gram_of(sample, units), units)
+    units = replace(problem.units, precision=rows.schema.precision.to(rows.device))
+    problem = problem._replace(rows=sample, units=units)
+    found = by_cholesky(problem, gram_of(sample, units))
     if found is None or found.dependent.any():
         return None
     coordinates = replace(found, method="sample", gram=None)
-    spread = torch.cat([units.targets(chunk.Y) for chunk in few.chunks()]).square().mean(0).sqrt()
+    spread = torch.cat([units.targets(batch.y) for batch in few.batches()]).square().mean(0).sqrt()
     start = _random_start(coordinates, TRUSTED * spread, rows.total_weight / sample.total_weight)
-    return Sample(sample, units, coordinates, p / sample.count, start, TRUSTED * spread)
+    return Sample(problem, coordinates, p / sample.count, start, TRUSTED * spread)
 
 
 def _random_start(coordinates: Coordinates, trusted: Tensor, most_overweight: float) -> Tensor:

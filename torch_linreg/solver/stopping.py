@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..rows.arrays import Rows
 from .double_double import EPSILON
-from .passes.objective import Objective
+from .problem import Problem
 from .sampling import Sample
 from .steps import Whitened
 
@@ -36,15 +35,15 @@ class Stopper:
     def __init__(
         self,
         theta: Tensor,
-        objective: Objective,
+        problem: Problem,
+        roundoff: float,  # of the pass
         step: Whitened,
         tolerance: float,
         sample: Sample | None,  # if the factor is from one
     ) -> None:
-        self.sample = sample
-        self.theta, self.objective, self.step = theta.detach(), objective, step
-        self.units, self.coordinates = objective.units, step.coordinates
-        self.tolerance, self.roundoff = tolerance, objective.evaluate.roundoff
+        self.theta, self.problem, self.step, self.sample = theta.detach(), problem, step, sample
+        self.units, self.coordinates = problem.units, step.coordinates
+        self.tolerance, self.roundoff = tolerance, roundoff
         self.compensated = self.roundoff < EPSILON
         self.steps = 0
         # How far each coefficient moves per unit of whitened gradient, and per unit of effect.
@@ -59,13 +58,14 @@ class Stopper:
         moves = (trials.to(spread) * spread) @ self.coordinates.P @ self.coordinates.P.T
         self.sensitivity = self._as_reported(moves).square().mean(dim=0).sqrt()
 
-    def batches(self, rows: Rows, max_steps: int) -> Iterator[Rows]:
+    def batches(self, costs: list[Tensor], max_steps: int) -> Iterator[Problem]:
+        """`costs` gains each target's at every step."""
         previous = self.theta.new_full((len(self.theta),), math.inf)
         while self.steps < max_steps:
-            yield rows
+            yield self.problem
             self.steps += 1
             gradient = self.step.gradient.norm(dim=1)
-            error, settled = self._assess(rows, gradient, previous)
+            error, settled = self._assess(costs[-1], gradient, previous)
             stalled = not (gradient < MIN_PROGRESS * previous)[~settled].any()
             status = "stalled" if stalled else "out of steps"
             self.evidence = Evidence(
@@ -80,7 +80,7 @@ class Stopper:
                 return
             previous = gradient
 
-    def _assess(self, rows: Rows, gradient: Tensor, previous: Tensor) -> tuple[float, Tensor]:
+    def _assess(self, cost: Tensor, gradient: Tensor, previous: Tensor) -> tuple[float, Tensor]:
         """The worst relative error, and for each target whether more steps would be wasted."""
         value = self._as_reported(self.theta)
         if self.units.intercept:
@@ -89,20 +89,20 @@ class Stopper:
         move = self._as_reported(self.step.direction).abs()
         if self.sample:
             move = move.maximum(self.sample.error_left(gradient, previous)[:, None] * self.reach)
-        residual = (2 * self.objective.costs[-1][:, None]).sqrt()
+        noise = self.problem.cost.typical_slope(cost[:, None])
         effects = (self.theta * self.coordinates.spread).abs()
         largest = effects.amax(dim=1, keepdim=True)
-        negligible = NEGLIGIBLE * largest.maximum(residual) * self.per_effect
+        negligible = NEGLIGIBLE * largest.maximum(noise) * self.per_effect
 
         # A coefficient near zero is measured against its standard error instead of itself.
-        stderr = residual * self.reach / math.sqrt(min(rows.count, STDERR_ROWS))
+        stderr = noise * self.reach / math.sqrt(min(self.problem.rows.count, STDERR_ROWS))
         size = value.maximum(stderr.minimum(largest * self.per_effect))
         size = size.maximum(negligible / self.tolerance)
 
         # Rounding in the gradient can hold the steps at a wrong point, where they look finished.
         # No credit is taken for averaging over rows, because rows that repeat round alike.
         typical_effect = effects.square().mean(dim=1, keepdim=True).sqrt()
-        rounding = self.roundoff * self.sensitivity * residual
+        rounding = self.roundoff * self.sensitivity * noise
         rounding += min(self.roundoff, EPSILON) * self.reach * typical_effect
 
         enough = EPSILON * value if self.compensated else self.tolerance * size

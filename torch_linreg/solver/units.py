@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..rows.arrays import Chunk, Rows
+from ..rows.source import Rows
+from ..support.batches import Batch
 from .double_double import Wide, matmul, power_of_two, two_sum, widen
 
 MAX_MAGNITUDE = 1e300
@@ -26,11 +27,10 @@ class Units:
     y_scale: Tensor  # (k,)
     precision: Tensor  # (d,), the relative rounding error that each column arrived with
     steady: Tensor  # (d,), true where a column varies by no more than a few such errors
-    l2: Tensor  # (d,), in the user's units
 
     def features(self, X: Tensor) -> Tensor:
         """z, (n, p), rounded to float64."""
-        Z = self.shift.new_empty(len(X), self.intercept + len(self.shift))
+        Z = self.shift.new_empty(len(X), self.size)
         Z[:, : self.intercept] = 1
         columns = Z[:, self.intercept :].copy_(X).sub_(self.shift)
         if X.dtype in LONG_INTEGERS:
@@ -38,26 +38,26 @@ class Units:
         columns.div_(self.scale)
         return Z
 
-    def targets(self, Y: Tensor) -> Tensor:
+    def targets(self, y: Tensor) -> Tensor:
         """t, (n, k), rounded to float64."""
-        if Y.dtype in LONG_INTEGERS:
-            return _shifted(Y, self.y_shift, self.y_scale).high
-        return (Y.double() - self.y_shift) / self.y_scale
+        if y.dtype in LONG_INTEGERS:
+            return _shifted(y, self.y_shift, self.y_scale).high
+        return (y.double() - self.y_shift) / self.y_scale
 
-    def unrounded(self, chunk: Chunk) -> tuple[Wide, Wide]:
+    def unrounded(self, batch: Batch[Tensor]) -> tuple[Wide, Wide]:
         """z and t without any rounding."""
-        high, low = _shifted(chunk.X, self.shift, self.scale)
+        high, low = _shifted(batch.X, self.shift, self.scale)
         Z = Wide(self.lead(high, 1.0), self.lead(low, 0.0))
-        return Z, _shifted(chunk.Y, self.y_shift, self.y_scale)
+        return Z, _shifted(batch.y, self.y_shift, self.y_scale)
 
     def lead(self, columns: Tensor, value: float) -> Tensor:
         """Put `value` in the intercept's place before the columns, if there is an intercept."""
         return torch.nn.functional.pad(columns, (int(self.intercept), 0), value=value)
 
-    @cached_property
-    def penalty(self) -> Tensor:
-        """l2 in standard units, (p,). The intercept is never penalised."""
-        return self.lead(self.l2 / self.scale / self.scale, 0.0)
+    @property
+    def size(self) -> int:
+        """p, the length of z."""
+        return self.intercept + len(self.shift)
 
     @cached_property
     def origin(self) -> Tensor:
@@ -74,31 +74,32 @@ class Units:
         return weight, Wide(high, low).plus(widen(self.y_shift)).high
 
 
-def survey(rows: Rows, intercept: bool, l2: Tensor) -> Units:
-    """Choose the units, in one pass over the rows."""
-    d = rows.X.shape[1]
+def survey(rows: Rows, intercept: bool, least_scale: Tensor, targets: bool) -> Units:
+    """Choose the units in one pass over the rows: for the columns, and if asked the targets."""
+    d = rows.schema.columns
     least, most, mean, whole, _ = rows.extent()
     largest = torch.maximum(-least, most)
     if not (largest <= MAX_MAGNITUDE).all():
-        rows.require_finite()
         raise InputError(f"The data has numbers beyond {MAX_MAGNITUDE:g}. Use larger units.")
 
     # Clamping makes the shift of a constant column exact.
     shift = mean.clamp(least, most) if intercept else torch.zeros_like(mean)
     reach = torch.maximum(most - shift, shift - least)
     reach = torch.where(reach > 0, reach, largest)
-    scale, y_scale = power_of_two(reach[:d].maximum(l2.sqrt())), power_of_two(reach[d:])
+    scale, y_scale = power_of_two(reach[:d].maximum(least_scale)), power_of_two(reach[d:])
+    if not targets:
+        shift[d:], y_scale[:] = 0, 1
     if ((y_scale.log2()[:, None] - scale.log2()).abs() > 1000).any():
         raise InputError(
             "The target and a column differ in size by more than 1e300, so float64 cannot hold "
             "the coefficient. Use other units for one of them."
         )
-    precision = rows.precision.to(rows.device)
+    precision = rows.schema.precision.to(rows.device)
     unrounded = whole[:d] & (largest[:d] * precision <= 2)  # whole numbers that their type holds
     precision = precision.masked_fill(unrounded, 0)
     # Large whole numbers that differ in the last bits are times or counts, not a jittery constant.
     steady = ((most - least)[:d] <= 4 * precision * largest[:d]) & ~whole[:d] & intercept
-    return Units(intercept, shift[:d], scale, shift[d:], y_scale, precision, steady, l2)
+    return Units(intercept, shift[:d], scale, shift[d:], y_scale, precision, steady)
 
 
 def _exactly(values: Tensor) -> Wide:

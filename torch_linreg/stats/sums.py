@@ -1,6 +1,6 @@
 """The sums behind the statistics, in standard units. Each costs at most one pass, when read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..rows.arrays import Chunk, Rows
+from ..rows.source import Rows, is_small
 from ..solver.coordinates import inverse
-from ..solver.descent import Solution, is_small
+from ..solver.descent import Solution
 from ..solver.double_double import matmul, widen
-from ..solver.passes.gram import gram_matrix
+from ..solver.passes.gram import gram_of_batch
+from ..support.batches import Batch
 from ..support.memory import plain_memory_errors
 
 GRAM_LIMIT = 1e4  # condition number up to which the Gram matrix gives standard errors to 9 digits
@@ -47,36 +48,33 @@ class Moments:
     @plain_memory_errors()
     def squares(self) -> tuple[Tensor, Tensor]:
         """The weighted mean squares of the residual and of the target about its mean, each (k,)."""
-        residual, total, mean = self.P.new_zeros(3, len(self.units.y_shift))
-        for chunk, r in self._residuals():
-            t = self.units.targets(chunk.Y)
-            residual += chunk.weigh(r.square()).sum(dim=0) / self.rows.total_weight
-            total += chunk.weigh(t.square()).sum(dim=0) / self.rows.total_weight
-            mean += chunk.weigh(t).sum(dim=0) / self.rows.total_weight
-        residual, total, mean = self.rows.ranks.sum(torch.stack([residual, total, mean]))
+
+        def sums(batch: Batch[Tensor], r: Tensor) -> Iterator[Tensor]:
+            t = self.units.targets(batch.y)
+            for values in r.square(), t.square(), t:
+                yield batch.weigh(values).sum(dim=0)
+
+        residual, total, mean = self._means(sums)
         return residual, total - mean.square() * self.units.intercept
 
     @cached_property
     @plain_memory_errors()
     def gram(self) -> Tensor:
-        known = self.solution.coordinates.gram
-        if known is not None:
+        if (known := self.solution.coordinates.gram) is not None:
             return known
-        chunks = (chunk for chunk, _ in self._residuals())
-        return self.rows.ranks.sum(gram_matrix(chunks, self.units)) / self.rows.total_weight
+        return self._means(lambda batch, _: [gram_of_batch(self.units, batch)])[0]
 
     @cached_property
     @plain_memory_errors()
     def polish(self) -> Tensor:
         """The matrix C, close to the identity, for which the columns of Z P C are orthonormal."""
-        if not is_small(self.rows) and self.solution.coordinates.condition < GRAM_LIMIT:
-            inner = self.P.T @ self.gram @ self.P
-        else:
-            inner = self.P.new_zeros(self.P.shape[1], self.P.shape[1])
-            for chunk, _ in self._residuals():
-                U = chunk.weigh(self._whiten(chunk), power=0.5)
-                inner += U.T @ U / self.rows.total_weight
-            inner = self.rows.ranks.sum(inner)
+
+        def sums(batch: Batch[Tensor], _: Tensor) -> list[Tensor]:
+            U = batch.weigh(self._whiten(batch), power=0.5)
+            return [U.T @ U]
+
+        quick = not is_small(self.rows) and self.solution.coordinates.condition < GRAM_LIMIT
+        inner = self.P.T @ self.gram @ self.P if quick else self._means(sums)[0]
         return inverse(torch.linalg.cholesky(inner, upper=True))
 
     @cached_property
@@ -94,45 +92,49 @@ class Moments:
 
     def sandwich(self, by_leverage: bool) -> Sandwich:
         """White's estimate, with each residual divided by 1 − its leverage if asked (HC3)."""
-        k, rank = len(self.units.y_shift), self.P.shape[1]
-        meat, effects = self.P.new_zeros(k, rank, rank), self.P.new_zeros(k, rank)
-        lone = self.P.new_zeros(rank, rank)
-        share = self.rows.total_weight**-0.5
-        for chunk, r in self._residuals():
-            U = chunk.weigh(self._whiten(chunk) @ self.polish, power=0.5) * share
-            r = chunk.weigh(r, power=0.5) * share
-            effects += (chunk.weigh(self.units.targets(chunk.Y), power=0.5) * share).T @ U
+
+        def sums(batch: Batch[Tensor], r: Tensor) -> Iterator[Tensor]:
+            U = batch.weigh(self._whiten(batch) @ self.polish, power=0.5)
+            r, alone = batch.weigh(r, power=0.5) / self.rows.total_weight**0.5, U[:0]
             if by_leverage:
-                room = 1 - U.square().sum(dim=1, keepdim=True)
-                alone = U[room[:, 0] < 1e-9]
-                lone += alone.T @ alone
-                r = torch.where(room < 1e-9, 0.0, r / room)
-            for target, column in enumerate(r.T):
+                room = 1 - U.square().sum(dim=1, keepdim=True) / self.rows.total_weight
+                r, alone = torch.where(room < 1e-9, 0.0, r / room), U[room[:, 0] < 1e-9]
+            yield batch.weigh(self.units.targets(batch.y), power=0.5).T @ U
+            yield alone.T @ alone
+            for column in r.T:
                 scores = U * column[:, None]
-                meat[target] += scores.T @ scores
-        return Sandwich(*map(self.rows.ranks.sum, (meat, effects, lone)))
+                yield scores.T @ scores
 
-    def _whiten(self, chunk: Chunk) -> Tensor:
+        _ = self.polish  # a pass of its own, which all ranks must make before this one
+        effects, lone, *meat = self._means(sums)
+        return Sandwich(torch.stack(meat), effects, lone)
+
+    def _whiten(self, batch: Batch[Tensor]) -> Tensor:
         if is_small(self.rows) or self.solution.coordinates.condition > 1e6:
-            return matmul(self.units.unrounded(chunk)[0], widen(self.P)).high
-        return self.units.features(chunk.X) @ self.P
+            return matmul(self.units.unrounded(batch)[0], widen(self.P)).high
+        return self.units.features(batch.X) @ self.P
 
-    def _residuals(self) -> Iterator[tuple[Chunk, Tensor]]:
-        """One pass. Large arrays are not copied, so it checks they still give the fit's cost."""
+    def _means(self, sums: Callable[[Batch[Tensor], Tensor], Iterable[Tensor]]) -> list[Tensor]:
+        """One pass, that gives `sums` each batch with its residuals.
+
+        Large arrays are not copied, so it also checks that they still give the fit's cost.
+        """
         theta, evidence = self.solution.theta, self.solution.evidence
-        cost = torch.zeros_like(self.solution.cost)
-        for chunk in self.rows.chunks():
+
+        def with_cost(batch: Batch[Tensor]) -> tuple[Tensor, ...]:
             if evidence.compensated:
-                Z, t = self.units.unrounded(chunk)
+                Z, t = self.units.unrounded(batch)
                 r = matmul(Z, theta.T).plus(-t).high
             else:
-                r = self.units.features(chunk.X) @ theta.high.T - self.units.targets(chunk.Y)
-            cost += chunk.weigh(r.square()).sum(dim=0) / (2 * self.rows.total_weight)
-            yield chunk, r
-        cost = self.rows.ranks.sum(cost) + (self.units.penalty * theta.high.square()).sum(1) / 2
+                r = self.units.features(batch.X) @ theta.high.T - self.units.targets(batch.y)
+            return batch.weigh(r.square()).sum(dim=0) / 2, *sums(batch, r)
+
+        cost, *means = (total.div_(self.rows.total_weight) for total in self.rows.total(with_cost))
+        cost += self.solution.penalty(theta.high)
         same = torch.allclose(cost, self.solution.cost, rtol=1e-8, atol=1e-14)
         if evidence.status == "converged" and not same:
             raise InputError(
                 "X or y has changed since the fit, so its statistics can no longer be computed. "
                 "Read them before changing the arrays, or fit again."
             )
+        return means

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import InputError
-from ..rows.arrays import Rows
+from ..rows.source import Rows
 from ..solver.descent import Solution
 from ..solver.rank import MAX_NOISE
 from ..support.tensors import Floats, to_numpy
@@ -44,10 +44,10 @@ class Inference:
 class Statistics:
     """Arrays here are in the user's units, and always have a first axis of targets."""
 
-    def __init__(self, solution: Solution, rows: Rows) -> None:
+    def __init__(self, solution: Solution, rows: Rows, shared: bool) -> None:
         self.moments, self.units = Moments(solution, rows), solution.units
         self.converged = solution.evidence.status == "converged"
-        self.penalised = bool(self.units.l2.any())
+        self.penalised = bool(solution.penalty)
         self.dependent = solution.coordinates.dependent.cpu().numpy()
         self.count, self.rank = rows.count, solution.coordinates.P.shape[1]
         self.degrees_of_freedom = self.count - self.rank
@@ -55,10 +55,12 @@ class Statistics:
         self.y_scale = to_numpy(self.units.y_scale)
         self.scale = to_numpy(self.units.lead(self.units.scale, 1.0))
         work = self.count * len(self.scale) ** 2 * len(self.y_scale)
-        self._robust_is_quick = rows.ranks.size == 1 and work <= QUICK_ROBUST
+        self._robust_is_quick = not shared and work <= QUICK_ROBUST
         self._robust_errors: dict[Robust, tuple[Floats, Floats]] = {}
+        if shared:  # all ranks must take part in a pass, and only one may ask later
+            self._read_rows()
 
-    def read_rows(self) -> None:
+    def _read_rows(self) -> None:
         """Take now all that the classical statistics will need from the rows."""
         _ = self.moments.squares
         if not self.penalised:
@@ -67,7 +69,7 @@ class Statistics:
     def __getstate__(self) -> dict[str, Any]:
         """The rows are left behind, so they are read first, if they are still there to read."""
         with suppress(InputError):
-            self.read_rows()
+            self._read_rows()
             if self._robust_is_quick and not self.obstacle:
                 self._robust("HC1")
                 self._robust("HC3")
@@ -151,7 +153,7 @@ class Statistics:
     def dependencies(self) -> Dependencies:
         """A penalty chooses among dependent columns, so those it reaches are not here."""
         units, coordinates = self.units, self.moments.solution.coordinates
-        chosen = bool(units.penalty[coordinates.dependent].any())
+        chosen = bool(self.moments.solution.penalty.curvature[coordinates.dependent].any())
         at = np.flatnonzero(self.dependent & (not chosen))
         forth, back = map(to_numpy, coordinates.ties)
         spread, offset = to_numpy(coordinates.spread)[at], to_numpy(units.origin[0].abs())[at]

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import InputError
@@ -16,6 +18,21 @@ Array: TypeAlias = Any  # a tensor, a NumPy array, a DataFrame of numbers, or ne
 
 # Relative spacings, by the names of types in NumPy, pandas and Polars, then in Arrow.
 NARROW = {"float32": 2.0**-23, "float16": 2.0**-10, "float": 2.0**-23, "halffloat": 2.0**-10}
+
+
+@dataclass(frozen=True)
+class NamedColumns:
+    """Numbers taken out of a table, with what `fit` would have learned from the table itself."""
+
+    values: NDArray[Any]
+    column_names: list[str] | None
+    precision: Tensor
+
+    def __array__(self, *_: Any, **__: Any) -> NDArray[Any]:
+        return self.values
+
+    def __len__(self) -> int:
+        return len(self.values)
 
 
 def require_aligned(named: Mapping[str, Array]) -> None:
@@ -64,6 +81,8 @@ def select_columns(data: Array, wanted: list[str]) -> Array:
 
 def column_precision(data: Array, X: Tensor) -> Tensor:
     """The relative spacing of the numbers in each column as the user stored them; 0 if exact."""
+    if isinstance(data, NamedColumns):
+        return data.precision
     spacing = torch.finfo(X.dtype).eps if X.is_floating_point() else 0.0
     # A DataFrame's narrow columns keep their rounding errors when widened to a common type.
     kinds = getattr(data, "dtypes", None) if column_names(data) else []

@@ -1,6 +1,5 @@
 """The processes that share a fit. They exchange sums, never rows."""
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,8 +17,11 @@ Value = TypeVar("Value")
 
 
 def added(a: Any, b: Any) -> Any:
-    """a + b, or each of their sums if they are tuples."""
-    return tuple(map(operator.add, a, b)) if isinstance(a, tuple) else a + b
+    """a += b, or that for each of their items if they are tuples."""
+    if isinstance(a, tuple):
+        return tuple(map(added, a, b))
+    a += b
+    return a
 
 
 def merged(parts: Iterable[Value | None], add: Callable[[Value, Value], Value] = added) -> Value:
@@ -80,15 +82,6 @@ class Ranks:
         places = [leaf.device for leaf in tree_leaves(own) if isinstance(leaf, Tensor)]
         parts = self.gather(moved(own, "cpu", copy=True))
         return moved(merged(parts, add), places[0] if places else "cpu")
-
-    def each(self, tensor: Tensor) -> list[Tensor]:
-        if self.group is None:
-            return [tensor]
-        return [part.to(tensor.device) for part in self.gather(tensor.detach().cpu().clone())]
-
-    def sum(self, tensor: Tensor) -> Tensor:
-        """Added in rank order, so that all ranks get the same bits and take the same decisions."""
-        return tensor if self.group is None else torch.stack(self.each(tensor)).sum(dim=0)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:

@@ -93,3 +93,15 @@ def _place(index: Sequence[Any], columns: Sequence[str] | None) -> str:
 def require_count(value: Any, name: str, least: int = 1) -> None:
     if not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} is {value!r}. Use a whole number, {least} or more.")
+
+
+def non_negative(data: Array, name: str) -> Tensor:
+    values = as_tensor(data, name).detach().to(torch.float64)
+    require_finite(values, name)
+    if (values < 0).any():
+        first = int((values.flatten() < 0).nonzero()[0])
+        place = f" at position {first}" if values.ndim else ""
+        raise InputError(
+            f"{name} has the negative value {values.flatten()[first]:g}{place}. Use zero or more."
+        )
+    return values

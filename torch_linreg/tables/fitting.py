@@ -1,20 +1,21 @@
 """`fit_table`: from a path or a DataFrame to a model, by the target's name."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..errors import InputError
-from ..fitting.fit import MAX_STEPS, fit_rows
+from ..fitting.fit import MAX_STEPS, fit
 from ..fitting.result import Fit
 from ..fitting.summary import Summary
-from ..rows.arrays import Rows
-from ..rows.checks import to_rows
-from ..rows.stream import to_stream
+from ..rows.stream import Trusted
+from ..solver.double_double import EPSILON
 from ..support.batches import Progress
+from ..support.dataframes import NamedColumns
 from ..support.devices import Device
 from ..support.files import PathLike, require_writable
 from ..support.memory import plain_memory_errors
@@ -115,28 +116,19 @@ def fit_design(
     if not 0 <= l2 < np.inf:
         raise InputError(f"--l2 is {l2}. Use zero or a positive number.")
     selection, tally = design.selection, design.tally
-    if design.in_memory and design.ranks.size == 1:
-        X, y, weights = design.arrays()
-        rows = to_rows(X, y, weights if selection.weights else None, device, progress)
-    else:
-        rows = to_stream(_Batches(design), design.ranks, device, progress, verify=False)
-    rows = replace(rows, names=design.terms, precision=design.precision)
-    penalty = l2 and l2 * design.variance()
-    fit = fit_rows(rows, design.recipe.intercept, penalty, max_steps, allow_unconverged)
+    settings: dict[str, Any] = {"max_steps": max_steps, "allow_unconverged": allow_unconverged}
+    settings |= {"l2": l2 and l2 * design.variance(), "device": device, "progress": progress}
+    result = _fit_terms(design, slice(None), design.precision, **settings)
+    if blurred := _blurred_powers(design, result):
+        exact = torch.tensor([term in blurred for term in design.terms])
+        result = _fit_terms(design, slice(None), design.precision.masked_fill(exact, 0), **settings)
 
-    if blurred := _blurred_powers(design, fit):
-        precision = design.precision.masked_fill(
-            torch.tensor([t in blurred for t in design.terms]), 0
-        )
-        rows = replace(rows, precision=precision)
-        fit = fit_rows(rows, design.recipe.intercept, penalty, max_steps, allow_unconverged)
-
-    statistics = fit.statistics
+    statistics = result.statistics
     model = TableModel(
         target=selection.target,
         features=design.features,
-        intercept=fit.intercept,
-        line=fit.line,
+        intercept=result.intercept,
+        line=result.line,
         dependencies=statistics.dependencies,
         uncertainty=statistics.uncertainty,
         obstacle=statistics.obstacle,
@@ -144,7 +136,7 @@ def fit_design(
     )
     return TableFit(
         model=model,
-        fit=fit,
+        fit=result,
         rows_used=tally.used,
         rows_dropped=tally.dropped,
         missing=dict(tally.missing),
@@ -154,14 +146,16 @@ def fit_design(
     )
 
 
-@dataclass(frozen=True)
-class _Batches:
-    design: Design
-    terms: slice | list[int] = field(default_factory=lambda: slice(None))
+def _fit_terms(design: Design, at: slice, precision: Tensor, **settings: Any) -> Fit:
+    def named(X: Floats, y: Floats, weights: Floats) -> tuple[NamedColumns, Floats, Floats | None]:
+        columns = NamedColumns(X[:, at], design.terms[at], precision[at])
+        return columns, y, weights if design.selection.weights else None
 
-    def __iter__(self) -> Iterator[tuple[Floats, ...]]:
-        for X, y, weights in self.design:
-            yield (X[:, self.terms], y, weights)[: 3 if self.design.selection.weights else 2]
+    settings |= {"intercept": design.recipe.intercept, "group": design.ranks.group}
+    if not design.in_memory or design.ranks.size > 1:
+        return fit(Trusted(lambda: starmap(named, design)), **settings)
+    X, y, weights = named(*design.arrays())
+    return fit(X, y, weights=weights, **settings)
 
 
 def holdout_error(design: Design, model: TableModel) -> Holdout | None:
@@ -179,29 +173,30 @@ def holdout_error(design: Design, model: TableModel) -> Holdout | None:
     return Holdout(int(sums[3]), rmse, baseline, design.tally.held_out - int(sums[3]))
 
 
-def _blurred_powers(design: Design, fit: Fit) -> list[str]:
+def _blurred_powers(design: Design, result: Fit) -> list[str]:
     """The powers that only their column's narrow type makes dependent, though taken in float64.
 
     With more values than powers, nothing but rounding can make a column's own powers dependent.
     """
+
+    def dependent(at: slice, precision: Tensor) -> list[str]:
+        settings = {"device": result.device, "max_steps": 1, "allow_unconverged": True}
+        return _fit_terms(design, at, precision, **settings).dependent
+
     blurred, intercept = [], design.recipe.intercept
     for feature in design.features:
         powers = feature.terms[: feature.degree] if isinstance(feature, Numeric) else []
         if len(powers) < 2 or len(design.tally.values[feature.name]) <= len(powers):
             continue
-        if powers[-1] in fit.dependent:
-            at = list(map(design.terms.index, powers))
-            rows = to_stream(_Batches(design, at), design.ranks, fit.device, None, verify=False)
-            if _are_dependent(rows, intercept):
+        if powers[-1] in result.dependent:
+            first = design.terms.index(powers[0])
+            at = slice(first, first + len(powers))
+            if dependent(at, torch.full_like(design.precision, EPSILON)):
                 raise InputError(
                     f"float64 cannot tell the powers of {feature.name!r} apart up to "
                     f"{len(powers)}. Lower --degree, or "
                     + ("look for extreme values." if intercept else "leave out --no-intercept.")
                 )
-            if _are_dependent(replace(rows, precision=design.precision[at]), intercept):
+            if dependent(at, design.precision):
                 blurred += powers
     return blurred
-
-
-def _are_dependent(rows: Rows, intercept: bool) -> bool:
-    return bool(fit_rows(rows, intercept, 0.0, 1, allow_unconverged=True).dependent)

@@ -1,4 +1,4 @@
-"""The rows reduced to a triangle by Householder's QR, a chunk at a time."""
+"""The rows reduced to a triangle by Householder's QR, a batch at a time."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...rows.arrays import Rows
+from ...rows.source import Rows
+from ...support.batches import Batch
+from ..problem import Problem
 from ..units import Units
 
 QR_ROWS = 2**12  # a sum of n equal terms can be off by n roundings, so sums are kept short
@@ -26,13 +28,14 @@ class Triangle(NamedTuple):
         return Triangle(self.R[intercept:], self.targets[intercept:], self.rest)
 
 
-def triangle_of(rows: Rows, units: Units, gram: Tensor | None) -> Triangle:
+def triangle_of(problem: Problem, gram: Tensor | None) -> Triangle:
     """Of the rows and their penalty, with an error that does not grow with the rows.
 
     Where rows repeat, their roundings add up, and can pass for a direction that the data lacks.
     But each column's error is relative to its own size. So the columns are first turned to their
     principal axes, where a dependency is a column of its own, and nearly zero.
     """
+    rows, units, _, penalty = problem
     if gram is None:  # with few rows, a first triangle is the smaller way to the axes
         rough = _of_rows(rows, units, lambda Z: Z).R
         spread = rough.norm(dim=0)
@@ -43,9 +46,9 @@ def triangle_of(rows: Rows, units: Units, gram: Tensor | None) -> Triangle:
     turn = _reciprocal(spread)[:, None] * axes
     found = _of_rows(rows, units, lambda Z: Z @ turn)
     found = _reduced(found._replace(R=found.R @ axes.T * spread))
-    if units.penalty.any():
+    if penalty:
         zeros = found.targets.new_zeros(len(spread), len(found.rest))
-        found = _stacked([found, Triangle(torch.diag(units.penalty.sqrt()), zeros, zeros[0])])
+        found = _stacked(found, Triangle(torch.diag(penalty.curvature.sqrt()), zeros, zeros[0]))
     return found
 
 
@@ -54,20 +57,22 @@ def _reciprocal(spread: Tensor) -> Tensor:
 
 
 def _of_rows(rows: Rows, units: Units, transform: Callable[[Tensor], Tensor]) -> Triangle:
-    p, k = len(units.penalty), len(units.y_shift)
-    zeros = units.penalty.new_zeros
-    found = Triangle(transform(zeros(0, p)), zeros(0, k), zeros(k))
-    for chunk in rows.chunks(max(QR_ROWS, 2 * p)):
-        Z, t = transform(units.features(chunk.X)), units.targets(chunk.Y)
-        found = _stacked([found, Triangle(chunk.weigh(Z, 0.5), chunk.weigh(t, 0.5), zeros(k))])
-    R, targets, rest = _stacked(list(map(Triangle, *map(rows.ranks.each, found))))
+    p, k, zeros = units.size, len(units.y_shift), units.shift.new_zeros
+
+    def tall(batch: Batch[Tensor]) -> Triangle:
+        Z, t = transform(units.features(batch.X)), units.targets(batch.y)
+        return Triangle(batch.weigh(Z, 0.5), batch.weigh(t, 0.5), zeros(k))
+
+    empty = Triangle(transform(zeros(0, p)), zeros(0, k), zeros(k))
+    R, targets, rest = rows.total(tall, _stacked, empty, size=max(QR_ROWS, 2 * p))
     root = rows.total_weight**0.5
     return Triangle(R / root, targets / root, rest / rows.total_weight)
 
 
-def _stacked(parts: list[Triangle]) -> Triangle:
-    R, targets, rest = zip(*parts, strict=True)
-    return _reduced(Triangle(torch.cat(R), torch.cat(targets), torch.stack(rest).sum(dim=0)))
+def _stacked(a: Triangle, b: Triangle) -> Triangle:
+    return _reduced(
+        Triangle(torch.cat([a.R, b.R]), torch.cat([a.targets, b.targets]), a.rest + b.rest)
+    )
 
 
 def _reduced(tall: Triangle) -> Triangle:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import InputError
-from ...rows.checks import MAX_COLUMNS
+from ...rows.arrays import MAX_COLUMNS
 from ...support.tensors import Floats, require_count
 from ...support.text import listed
 from ...support.threads import in_parallel

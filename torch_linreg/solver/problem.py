@@ -1,0 +1,40 @@
+"""What is minimised: the weighted mean of a cost over the rows, plus a penalty."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..costs import half_square
+from ..rows.source import Rows
+from .penalty import Ridge
+from .units import Units, survey
+
+
+@dataclass(frozen=True)
+class RowCost:
+    """All that the solver knows of a cost. The factor takes its curvature in h to be about 1."""
+
+    of_rows: Callable[[Tensor, Tensor], Tensor]  # from h and y, each (n, k), to (n, k)
+    typical_slope: Callable[[Tensor], Tensor]  # the size of a row's ∂cost/∂h, from the mean cost
+    rescales: bool  # whether h, y → a·h + c, a·y + c only multiplies it by a²
+
+
+def _typical_residual(mean_cost: Tensor) -> Tensor:
+    return (2 * mean_cost).sqrt()
+
+
+SQUARES = RowCost(half_square, _typical_residual, rescales=True)
+
+
+class Problem(NamedTuple):
+    rows: Rows
+    units: Units
+    cost: RowCost
+    penalty: Ridge  # in those units
+
+
+def in_standard_units(rows: Rows, intercept: bool, cost: RowCost, penalty: Ridge) -> Problem:
+    units = survey(rows, intercept, least_scale=penalty.curvature.sqrt(), targets=cost.rescales)
+    return Problem(rows, units, cost, penalty.in_units(units))
