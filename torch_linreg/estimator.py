@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from .fitting.fit import fit
-from .stats.intervals import Dependencies
+from .stats.dependencies import Dependencies
 from .support.dataframes import Array, NamedColumns, column_names, column_precision, require_aligned
 from .support.devices import Device
 from .support.memory import plain_memory_errors
@@ -56,7 +56,7 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
         self.coef_, self.intercept_ = result.coef, result.intercept
         self.rank_, self.n_iter_ = result.rank - bool(self.fit_intercept), result.steps
         self._centre = result.line.centre
-        self._dependencies = result.statistics.dependencies if result.dependent else None
+        self._dependencies = result.variances.dependencies if result.dependent else None
         return self
 
     def predict(self, X: Array) -> Floats:

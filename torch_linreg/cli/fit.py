@@ -131,7 +131,10 @@ def _summary(result: TableFit, run: LiteralRun | None, robust: Robust) -> Summar
     grid, status = summary.grids[0], summary.status
     if run:
         status = status_line(
-            "Converged" if run.converged else "Not converged", len(run.history), fit
+            "Converged" if run.converged else "Not converged",
+            len(run.history),
+            fit.device,
+            fit.rows_used,
         )
     if run and not run.converged:
         reached = [result.model.intercept] * fit.has_intercept + result.model.line.coef[0].tolist()

@@ -13,13 +13,14 @@ from ..model import LinearModel
 from ..rows.source import Rows
 from ..solver.descent import Solution
 from ..solver.units import LONG_INTEGERS
-from ..stats.intervals import Line
-from ..stats.variances import Inference, Robust, Statistics
+from ..stats.intervals import CoefficientTable
+from ..stats.variances import Robust, Variances
 from ..support.dataframes import Array, column_names, require_aligned, select_columns
 from ..support.memory import plain_memory_errors
 from ..support.tensors import Floats, as_tensor, require_finite, to_numpy
 from ..support.text import listed
-from .summary import Summary, summarise
+from .line import Line
+from .summary import Summary, grids_of, status_line
 
 
 class Fit:
@@ -44,51 +45,51 @@ class Fit:
         self.coef, self.intercept = (self._shaped(to_numpy(weight)), self._shaped(to_numpy(bias)))
         self.history, self.evidence, self.device = solution.history, solution.evidence, rows.device
         self.converged, self.steps = self.evidence.status == "converged", len(self.history)
-        self.statistics = Statistics(solution, rows, shared)
-        self.rows_used, self.rank = rows.count, self.statistics.rank
-        self.degrees_of_freedom = self.statistics.degrees_of_freedom
+        self.variances = Variances(solution, rows, shared)
+        self.rows_used, self.rank = rows.count, self.variances.rank
+        self.degrees_of_freedom = self.variances.degrees_of_freedom
         self._match_by_name = rows.schema.names is not None
 
     @property
     def dependent(self) -> list[str]:
         """Columns that are constant or a combination of others, and so have no single answer."""
-        return [self.names[j] for j in self.statistics.dependent[self.has_intercept :].nonzero()[0]]
+        return [self.names[j] for j in self.variances.dependent[self.has_intercept :].nonzero()[0]]
 
     @property
     def r2(self) -> Any:
         """The share of the target's variance explained; of its mean square without an intercept."""
-        return self._shaped(1 - self.statistics.unexplained)
+        return self._shaped(1 - self.variances.unexplained)
 
     @property
     def adjusted_r2(self) -> Any:
-        return self._shaped(self.statistics.adjusted_r2)
+        return self._shaped(self.variances.adjusted_r2)
 
     @property
     def residual_sd(self) -> Any:
         """√(Σ v r² / degrees of freedom): that of a row of weight 1."""
-        return self._shaped(self.statistics.row_sd * self.statistics.mean_weight**0.5)
+        return self._shaped(self.variances.residual_sd)
 
     @property
     def stderr(self) -> Any:
-        return self._shaped(self.statistics.stderr[:, self.has_intercept :])
+        return self._shaped(self.variances.stderr[:, self.has_intercept :])
 
     @property
     def intercept_stderr(self) -> Any:
-        return self._shaped(self.statistics.stderr[:, 0] * (1 if self.has_intercept else np.nan))
+        return self._shaped(self.variances.stderr[:, 0] * (1 if self.has_intercept else np.nan))
 
     @property
     def condition_number(self) -> float:
-        return self.statistics.condition_number
+        return self.variances.condition_number
 
     @property
     def vif(self) -> Floats:
         """How many times each coefficient's variance is inflated by the other columns."""
-        return self.statistics.vif.copy()
+        return self.variances.vif.copy()
 
     @cached_property
     def notes(self) -> list[str]:
         """What to know before reading the numbers, including why any of them is NaN."""
-        statistics, notes = self.statistics, []
+        variances, notes = self.variances, []
         if self.dependent:
             notes.append(
                 "Dependent columns (constant, or a combination of others, to the precision "
@@ -96,19 +97,19 @@ class Fit:
                 f"{listed(self.dependent)}. The data cannot separate their effects, "
                 "so they get the smallest coefficients that fit, and no statistics."
             )
-        if len(statistics.dependencies.columns):
+        if len(variances.dependencies.columns):
             notes[-1] += (
                 " With fewer rows than coefficients, new predictions rest on that choice."
-                if statistics.dependencies.few_rows
+                if variances.dependencies.few_rows
                 else " A new row that breaks their dependency gets no prediction."
             )
-        if statistics.obstacle:
-            notes.append(f"No standard errors, tests or intervals: {statistics.obstacle}.")
-        if np.isnan(statistics.unexplained).any():
-            constant = np.isnan(statistics.unexplained).nonzero()[0]
+        if variances.obstacle:
+            notes.append(f"No standard errors, tests or intervals: {variances.obstacle}.")
+        if np.isnan(variances.unexplained).any():
+            constant = np.isnan(variances.unexplained).nonzero()[0]
             which = listed([self.targets[k] for k in constant]) if self.targets else "The target"
             notes.append(f"{which} is constant, so R² and the tests have no meaning.")
-        elif statistics.exact.any() and self.degrees_of_freedom > 0:
+        elif variances.exact.any() and self.degrees_of_freedom > 0:
             notes.append(
                 "The features reproduce the target exactly, so the tests have no meaning. "
                 "If that is a surprise, look for a column that was computed from the target."
@@ -116,13 +117,9 @@ class Fit:
         return notes
 
     @plain_memory_errors()
-    def inference(self, level: float = 0.95, robust: Robust = None) -> Inference:
+    def inference(self, level: float = 0.95, robust: Robust = None) -> CoefficientTable:
         """Standard errors, t and p values, confidence intervals and the F test."""
-        estimate = self.line.coef
-        if self.has_intercept:
-            estimate = np.column_stack([np.atleast_1d(self.intercept), estimate])
-        terms = ["(intercept)"] * self.has_intercept + self.names
-        table = self.statistics.infer(terms, estimate, robust, level)
+        table = self._table(level, robust)
         arrays = {field.name: getattr(table, field.name) for field in fields(table)[1:]}
         return replace(table, **{name: self._shaped(array) for name, array in arrays.items()})
 
@@ -132,35 +129,49 @@ class Fit:
 
         If the fit and X both have named columns, they are matched by name.
         """
-        blocks = []
-        for centred in map(self.line.centred, self._blocks(X)):
+        parts = []
+        for centred in map(self.line.centred, self._batches(X)):
             prediction = self.line.at(centred)
-            prediction[self.statistics.dependencies.withheld(centred)] = np.nan
-            blocks.append(prediction)
-        return self._by_row(np.concatenate(blocks))
+            prediction[self.variances.dependencies.withheld(centred)] = np.nan
+            parts.append(prediction)
+        return self._by_row(np.concatenate(parts))
 
     @plain_memory_errors()
     def prediction_interval(
         self, X: Array, level: float = 0.95, weights: Array | None = None
     ) -> tuple[Floats, Floats]:
         """Bounds on the target of each new row, which has the mean weight unless given its own."""
-        uncertainty = self.statistics.uncertainty
+        uncertainty = self.variances.uncertainty
         if uncertainty is None:
-            raise InputError(f"There are no intervals: {self.statistics.obstacle}. Use predict.")
+            raise InputError(f"There are no intervals: {self.variances.obstacle}. Use predict.")
         require_aligned({"X": X, "weights": weights})
-        features = np.concatenate(list(self._blocks(X)))
+        features = np.concatenate(list(self._batches(X)))
         own = None if weights is None else to_numpy(as_tensor(weights, "weights").double()).ravel()
         if own is not None and (len(own) not in (1, len(features)) or not (own > 0).all()):
             raise InputError(f"weights must be {len(features)} positive numbers, one per new row.")
         centred = self.line.centred(features)
         middle, margin = self.line.at(centred), uncertainty.half_width(centred, level, own)
-        margin[self.statistics.dependencies.broken(centred)] = np.nan
+        margin[self.variances.dependencies.broken(centred)] = np.nan
         return self._by_row(middle - margin), self._by_row(middle + margin)
 
+    @plain_memory_errors()
     def summary(self, level: float = 0.95, robust: Robust = None) -> Summary:
-        return summarise(self, level, robust)
+        table, notes = self._table(level, robust), list(self.notes)
+        if robust and (np.isnan(table.f) & ~np.isnan(self.inference().f)).any():
+            notes.append(
+                "Some coefficients rest on rows that the model fits exactly, such as a level seen "
+                "once, so some robust statistics have no meaning."
+            )
+        grids = list(grids_of(table, self.variances, self.targets or [""], level, robust))
+        outcome = "Converged" if self.converged else f"Not converged ({self.evidence.status})"
+        return Summary(grids, status_line(outcome, self.steps, self.device, self.rows_used), notes)
 
-    def _blocks(self, X: Array) -> Iterator[Floats]:
+    def _table(self, level: float, robust: Robust) -> CoefficientTable:
+        terms = ["(intercept)"] * self.has_intercept + self.names
+        estimate = np.c_[np.atleast_1d(self.intercept), self.line.coef][:, 1 - self.has_intercept :]
+        return self.variances.table(terms, estimate, robust, level)
+
+    def _batches(self, X: Array) -> Iterator[Floats]:
         if self._match_by_name:
             X = select_columns(X, self.names)
         features = as_tensor(X, "X").detach()
@@ -173,8 +184,8 @@ class Fit:
             )
         require_finite(features, "X", column_names(X))
         return (
-            to_numpy(block if block.dtype in LONG_INTEGERS else block.double())
-            for block in features.split(4096)
+            to_numpy(batch if batch.dtype in LONG_INTEGERS else batch.double())
+            for batch in features.split(4096)
         )
 
     def _shaped(self, per_target: Floats) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..fitting.fit import fit
-from ..plots import style as look
+from ..plots import style
 from ..support.tensors import Floats
 from ..tables.encode.design import Design
 from .page import asset, page
@@ -44,7 +44,7 @@ def explorer_page(design: Design, credit: str = "") -> str:
         "features": [_feature(name, x, y, shown) for name, x in varying[:MAX_FEATURES]],
         "notices": notices,
         "credit": credit,
-        "look": look.FOR_SCRIPTS,
+        "look": style.FOR_SCRIPTS,
     }
     script = "\n".join(map(asset, ("descent.js", "charts.js", "explorer.js")))
     return page(f"Watch a line learn: {data['target']}", asset("explorer.html"), data, script)

@@ -10,8 +10,7 @@ from scipy.special import ndtri
 
 from ..fitting.summary import Summary
 from ..history import History
-from ..plots import plot_cost
-from ..plots import style as look
+from ..plots import plot_cost, style
 from ..stats.variances import Robust
 from ..support.tensors import Floats
 from ..tables.encode.design import Design
@@ -68,7 +67,7 @@ def report_page(
             plot_cost(history),
         ),
     ]
-    if result.fit.statistics.exact.all() and history is result.fit.history:
+    if result.fit.variances.exact.all() and history is result.fit.history:
         del cards[2:4]  # the residuals are only rounding, and a notice says so
     sampled = f" The plots show a random sample of {len(actual):,}." * (
         len(actual) < result.rows_used
@@ -123,7 +122,7 @@ def _sample(design: Design, result: TableFit) -> tuple[Floats, Floats, Floats, F
 def _scatter(
     x: Floats, y: Floats, ideal_x: Sequence[float], ideal_y: Sequence[float], *titles: str
 ) -> go.Figure:
-    return look.figure([look.dots(x, y), look.stroke(ideal_x, ideal_y, look.INK, 1.5)], *titles)
+    return style.figure([style.dots(x, y), style.stroke(ideal_x, ideal_y, style.INK, 1.5)], *titles)
 
 
 def _quantiles(residuals: Floats) -> go.Figure:
@@ -143,11 +142,11 @@ def _effects(result: TableFit, spread: Floats, robust: Robust) -> go.Figure:
         x=effects[largest],
         y=list(range(len(largest))),
         mode="markers",
-        marker={"color": look.BLUE, "size": 8},
+        marker={"color": style.BLUE, "size": 8},
         error_x={"array": margins[largest], "width": 0, "visible": bool(result.model.uncertainty)},
     )
     title = "effect" if len(largest) == len(effects) else f"the {MAX_BARS} largest effects"
-    figure = look.figure([bars], title, "").update_layout(height=max(320, 18 * len(largest) + 60))
-    names = [look.plain(_shortened(result.fit.names[j])) for j in largest]
+    figure = style.figure([bars], title, "").update_layout(height=max(320, 18 * len(largest) + 60))
+    names = [style.plain(_shortened(result.fit.names[j])) for j in largest]
     figure.update_yaxes(tickvals=list(range(len(largest))), ticktext=names)
-    return figure.update_xaxes(zeroline=True, zerolinecolor=look.SOFT, rangemode="tozero")
+    return figure.update_xaxes(zeroline=True, zerolinecolor=style.SOFT, rangemode="tozero")

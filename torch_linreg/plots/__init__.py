@@ -18,7 +18,7 @@ from ..support.dataframes import Array, column_names
 from ..support.tensors import Floats, as_rows, require_finite, to_numpy
 from ..training.modes import evaluating
 from ..training.train import train
-from . import style as look
+from . import style
 
 MAX_POINTS = 2000
 
@@ -33,7 +33,7 @@ def plot_fit(model: nn.Module | Fit, X: Array, y: Array) -> go.Figure:
         with evaluating(module):
             return to_numpy(module(torch.as_tensor(values[:, None]).to(like)).double()).ravel()
 
-    return look.figure(_fit_traces(*_sampled(x, target), predict), *_titles(X, y))
+    return style.figure(_fit_traces(*_sampled(x, target), predict), *_titles(X, y))
 
 
 def plot_cost(history: History | Fit) -> go.Figure:
@@ -58,12 +58,12 @@ def plot_surface(X: Array, y: Array, history: History) -> go.Figure:
     ws, bs = _around(w, best.coef[0]), _around(b, best.intercept)
     heights = cost_at(ws, bs[:, None])
     surface = go.Surface(
-        x=ws, y=bs, z=heights, colorscale=look.DEEP_SHADES, showscale=False, opacity=0.8
+        x=ws, y=bs, z=heights, colorscale=style.DEEP_SHADES, showscale=False, opacity=0.8
     )
-    path = go.Scatter3d(x=w, y=b, z=cost_at(w, b), marker={"size": 3, "color": look.AMBER})
+    path = go.Scatter3d(x=w, y=b, z=cost_at(w, b), marker={"size": 3, "color": style.AMBER})
     scene = {"xaxis_title": "weight w", "yaxis_title": "bias b", "zaxis_title": "cost"}
     view = {"eye": {"x": 1.0, "y": -1.6, "z": 0.8}, "center": {"z": -0.15}}
-    return look.figure([surface, path], "", "").update_layout(scene=scene, scene_camera=view)
+    return style.figure([surface, path], "", "").update_layout(scene=scene, scene_camera=view)
 
 
 def plot_rates(X: Array, y: Array, rates: Sequence[float], epochs: int = 50) -> go.Figure:
@@ -109,9 +109,9 @@ def plot_snapshots(X: Array, y: Array, start: tuple[float, float] = (0.0, 25.0))
     figure = make_subplots(1, 3, shared_yaxes=True, subplot_titles=titles, horizontal_spacing=0.03)
     for column, line in enumerate(lines.values(), start=1):
         figure.add_traces(_fit_traces(*_sampled(x, target), np.poly1d(line)), rows=1, cols=column)
-    x_title, y_title = map(look.plain, _titles(X, y))
+    x_title, y_title = map(style.plain, _titles(X, y))
     figure.update_xaxes(title=x_title).update_annotations(font_size=13).update_layout(template=None)
-    return figure.update_layout(template={"layout": look.LAYOUT}, yaxis_title=y_title, margin_t=50)
+    return figure.update_layout(template={"layout": style.LAYOUT}, yaxis_title=y_title, margin_t=50)
 
 
 def _one_feature(X: Array, y: Array) -> tuple[Floats, Floats]:
@@ -142,18 +142,18 @@ def _titles(X: Array, y: Array) -> list[str]:
 def _fit_traces(x: Floats, y: Floats, predict: Any) -> list[go.Scatter]:
     along, gaps = np.linspace(x.min(), x.max(), 200), np.full(len(x), np.nan)
     bars = np.c_[x, x, gaps].ravel(), np.c_[y, predict(x), gaps].ravel()
-    residuals = look.stroke(*bars, look.RED, 0.4 if len(x) > 100 else 2)
-    return [residuals, look.stroke(along, predict(along), look.INK), look.dots(x, y)]
+    residuals = style.stroke(*bars, style.RED, 0.4 if len(x) > 100 else 2)
+    return [residuals, style.stroke(along, predict(along), style.INK), style.dots(x, y)]
 
 
 def _costs(runs: dict[str, History]) -> go.Figure:
-    colours, curves = (look.AMBER, look.BLUE, look.SOFT, look.RED, look.INK), []
+    colours, curves = (style.AMBER, style.BLUE, style.SOFT, style.RED, style.INK), []
     for index, (name, run) in enumerate(runs.items()):
         costs = np.append(run.cost, run.final_cost)
         steps = np.unique(np.geomspace(1, len(costs), MAX_POINTS).round().astype(int) - 1)
-        curves.append(look.stroke(steps, costs[steps], colours[index % 5]).update(name=name))
+        curves.append(style.stroke(steps, costs[steps], colours[index % 5]).update(name=name))
     positive = not any((run.cost <= 0).any() or run.final_cost <= 0 for run in runs.values())
-    figure = look.figure(curves, "step", "cost (log scale)" if positive else "cost")
+    figure = style.figure(curves, "step", "cost (log scale)" if positive else "cost")
     return figure.update_yaxes(type="log" if positive else "linear", exponentformat="power")
 
 

@@ -27,7 +27,7 @@ class Sandwich:
     lone: Tensor  # (rank, rank), spans the rows of leverage 1, whose residuals say nothing
 
 
-class Moments:
+class RowSums:
     def __init__(self, solution: Solution, rows: Rows) -> None:
         self.solution, self.units, self.P = solution, solution.units, solution.coordinates.P
         self._rows: Rows | None = rows

@@ -1,8 +1,8 @@
-"""The statistics of a fit. One that has no meaning is NaN, and `notes` says why."""
+"""The variance of a fit's residuals and coefficients, and the tests that rest on it."""
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -13,39 +13,22 @@ from numpy.typing import NDArray
 from ..errors import InputError
 from ..rows.source import Rows
 from ..solver.descent import Solution
-from ..solver.rank import MAX_NOISE
 from ..support.tensors import Floats, to_numpy
-from .intervals import Dependencies, Uncertainty, t_quantile
-from .sums import Moments
+from .dependencies import Dependencies, find_dependencies
+from .intervals import CoefficientTable, Uncertainty, t_quantile
+from .sums import RowSums
 
 Robust: TypeAlias = Literal["HC1", "HC3"] | None
 
 EXACT_FIT = 1e-13  # a residual this small beside the target's spread is rounding
-SIX_DIGITS = 1e-5  # new rows may have been printed with no more, or been through float32
-MAX_PRINTING = 3e-3  # of a column's spread: the most that is put down to that
 QUICK_ROBUST = 1e10  # rows × columns² × targets: a second or two
 
 
-@dataclass(frozen=True)
-class Inference:
-    """One entry per term, the intercept first. Several targets add a first axis."""
-
-    terms: list[str]
-    estimate: Floats
-    stderr: Floats
-    t: Floats
-    p: Floats
-    lower: Floats
-    upper: Floats
-    f: Floats  # the test that every coefficient but the intercept is zero
-    f_p: Floats
-
-
-class Statistics:
-    """Arrays here are in the user's units, and always have a first axis of targets."""
+class Variances:
+    """Arrays here are in the user's units, with a first axis of targets, and NaN for no meaning."""
 
     def __init__(self, solution: Solution, rows: Rows, shared: bool) -> None:
-        self.moments, self.units = Moments(solution, rows), solution.units
+        self.sums, self.units = RowSums(solution, rows), solution.units
         self.converged = solution.evidence.status == "converged"
         self.penalised = bool(solution.penalty)
         self.dependent = solution.coordinates.dependent.cpu().numpy()
@@ -62,9 +45,9 @@ class Statistics:
 
     def _read_rows(self) -> None:
         """Take now all that the classical statistics will need from the rows."""
-        _ = self.moments.squares
+        _ = self.sums.squares
         if not self.penalised:
-            _ = self.moments.gram, self.moments.polish
+            _ = self.sums.gram, self.sums.polish
 
     def __getstate__(self) -> dict[str, Any]:
         """The rows are left behind, so they are read first, if they are still there to read."""
@@ -89,13 +72,13 @@ class Statistics:
     @cached_property
     def unexplained(self) -> Floats:
         """1 − R²; NaN for a target that does not vary."""
-        residual, total = self.moments.squares
+        residual, total = self.sums.squares
         return to_numpy(torch.where(total > 0, residual / total, math.nan))
 
     @property
     def exact(self) -> NDArray[np.bool_]:
         """For each target, whether the residuals are nothing but rounding."""
-        residual, total = (to_numpy(squares) for squares in self.moments.squares)
+        residual, total = (to_numpy(squares) for squares in self.sums.squares)
         rounding = 2.0**-52 * to_numpy(self.units.y_shift.abs()) / self.y_scale
         return np.asarray(np.sqrt(residual) <= EXACT_FIT * np.sqrt(total) + rounding / 2)
 
@@ -106,8 +89,12 @@ class Statistics:
     @property
     def row_sd(self) -> Floats:
         """The residual standard deviation of a row of mean weight."""
-        mean_square = to_numpy(self.moments.squares[0])
+        mean_square = to_numpy(self.sums.squares[0])
         return np.asarray(np.sqrt(mean_square * self.count / self._freedom) * self.y_scale)
+
+    @property
+    def residual_sd(self) -> Floats:
+        return np.asarray(self.row_sd * self.mean_weight**0.5)
 
     @property
     def _freedom(self) -> float:
@@ -122,9 +109,9 @@ class Statistics:
         to_given = torch.diag(scale)  # (1, x) = z · to_given
         if self.units.intercept:
             to_given[0, 1:] = self.units.shift
-        size, root = to_given.abs().max(), self.moments.reported_root / scale[:, None]
+        size, root = to_given.abs().max(), self.sums.reported_root / scale[:, None]
         to_given, root_size = to_given / size, root.abs().max()  # squares must not overflow
-        largest = torch.linalg.eigvalsh(to_given.T @ self.moments.gram @ to_given)[-1]
+        largest = torch.linalg.eigvalsh(to_given.T @ self.sums.gram @ to_given)[-1]
         inverse_smallest = torch.linalg.eigvalsh((root / root_size) @ (root / root_size).T)[-1]
         return float((largest * inverse_smallest).sqrt() * size * root_size)
 
@@ -133,15 +120,15 @@ class Statistics:
         first = int(self.units.intercept)
         if self.penalised:
             return np.full(len(self.scale) - first, np.nan)
-        variance = self.moments.gram.diagonal() - first * self.moments.gram[0].square()
-        inflation = to_numpy(variance * self.moments.root.square().sum(dim=1))
+        variance = self.sums.gram.diagonal() - first * self.sums.gram[0].square()
+        inflation = to_numpy(variance * self.sums.root.square().sum(dim=1))
         return np.where(self.dependent, np.nan, inflation)[first:]
 
     @cached_property
     def uncertainty(self) -> Uncertainty | None:
         if self.obstacle:
             return None
-        root = to_numpy(self.moments.root) / self.scale[:, None] / self.count**0.5
+        root = to_numpy(self.sums.root) / self.scale[:, None] / self.count**0.5
         return Uncertainty(
             root=np.pad(root, ((int(not self.units.intercept), 0), (0, 0))),
             row_sd=self.row_sd,
@@ -151,26 +138,7 @@ class Statistics:
 
     @cached_property
     def dependencies(self) -> Dependencies:
-        """A penalty chooses among dependent columns, so those it reaches are not here."""
-        units, coordinates = self.units, self.moments.solution.coordinates
-        chosen = bool(self.moments.solution.penalty.curvature[coordinates.dependent].any())
-        at = np.flatnonzero(self.dependent & (not chosen))
-        forth, back = map(to_numpy, coordinates.ties)
-        spread, offset = to_numpy(coordinates.spread)[at], to_numpy(units.origin[0].abs())[at]
-        size, tied = np.hypot(spread, offset), forth[at].any(axis=1)
-        rounding = to_numpy(units.lead(units.precision + 1e-15, 0.0))[at] * size
-        # One column's rounding shows in all those tied to it, so the coarsest sets their share.
-        own = min((rounding[tied] / spread[tied]).max(initial=1e-9), MAX_NOISE)
-        printed = min((SIX_DIGITS * size[tied] / spread[tied]).max(initial=0), MAX_PRINTING)
-        slack = np.where(tied, (printed + 4 * own) * spread, SIX_DIGITS * size + 8 * rounding)
-        return Dependencies(
-            columns=at - units.intercept,
-            forth=forth[at] / self.scale[at, None],
-            back=back[:, at] * self.scale[at],
-            slack=slack * self.scale[at],
-            drift=tied * own * spread * self.scale[at],
-            few_rows=self.count < len(self.scale),
-        )
+        return find_dependencies(self.sums.solution, self.count)
 
     @cached_property
     def undetermined(self) -> NDArray[np.bool_]:
@@ -185,10 +153,12 @@ class Statistics:
     def stderr(self) -> Floats:
         if self.obstacle:
             return np.full((len(self.units.y_shift), len(self.scale)), np.nan)
-        reach = to_numpy(self.moments.reported_root.norm(dim=1)) / self.count**0.5
+        reach = to_numpy(self.sums.reported_root.norm(dim=1)) / self.count**0.5
         return np.where(self.undetermined, np.nan, np.outer(self.row_sd, reach) / self.scale)
 
-    def infer(self, terms: list[str], estimate: Floats, robust: Robust, level: float) -> Inference:
+    def table(
+        self, terms: list[str], estimate: Floats, robust: Robust, level: float
+    ) -> CoefficientTable:
         from scipy.special import fdtrc, stdtr
 
         if robust not in (None, "HC1", "HC3"):
@@ -202,7 +172,7 @@ class Statistics:
             f = np.where(self.exact, np.nan, np.maximum(explained, 0) / slopes)
         margin = t_quantile(level, self._freedom) * stderr
         p, f_p = 2 * stdtr(self._freedom, -np.abs(t)), fdtrc(slopes, self._freedom, f)
-        return Inference(
+        return CoefficientTable(
             terms, estimate, stderr, t, p, estimate - margin, estimate + margin, f, f_p
         )
 
@@ -213,7 +183,7 @@ class Statistics:
 
     def _by_sandwich(self, kind: Robust) -> tuple[Floats, Floats]:
         """Standard errors that allow unequal variances, and Wald's statistic for the slopes."""
-        sandwich, root = self.moments.sandwich(kind == "HC3"), self.moments.reported_root
+        sandwich, root = self.sums.sandwich(kind == "HC3"), self.sums.reported_root
         meat = sandwich.meat * (self.count / self._freedom if kind == "HC1" else 1)
         variance = ((root @ meat) * root).sum(dim=2).clamp(min=0)
         rests_on_one_row = ((root @ sandwich.lone) * root).sum(dim=1) > 1e-12 * root.square().sum(1)

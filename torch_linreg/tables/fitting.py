@@ -123,15 +123,15 @@ def fit_design(
         exact = torch.tensor([term in blurred for term in design.terms])
         result = _fit_terms(design, slice(None), design.precision.masked_fill(exact, 0), **settings)
 
-    statistics = result.statistics
+    variances = result.variances
     model = TableModel(
         target=selection.target,
         features=design.features,
         intercept=result.intercept,
         line=result.line,
-        dependencies=statistics.dependencies,
-        uncertainty=statistics.uncertainty,
-        obstacle=statistics.obstacle,
+        dependencies=variances.dependencies,
+        uncertainty=variances.uncertainty,
+        obstacle=variances.obstacle,
         weights=selection.weights,
     )
     return TableFit(

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ..fitting.line import Line
 from ..history import History
 from ..model import LinearModel
-from ..stats.intervals import Line
 from ..support.tensors import to_numpy
 from ..training.train import train
 from .encode.design import Design
@@ -42,8 +42,8 @@ def run_literally(design: Design, exact: TableFit, **settings: Any) -> LiteralRu
     line = Line(centre, intercept + coef @ centre, coef)
 
     # Both the predictions and each determined coefficient's effect must match the minimum's.
-    statistics = exact.fit.statistics
-    spread = float(statistics.moments.squares[1].sqrt()) * float(statistics.y_scale[0])
+    variances = exact.fit.variances
+    spread = float(variances.sums.squares[1].sqrt()) * float(variances.y_scale[0])
     effects = (coef[0] - exact.fit.coef) * np.sqrt(design.variance(centre))
     gaps = np.abs(effects[~np.isin(design.terms, exact.fit.dependent)]).tolist()
     gaps += [np.abs(line.predict(X) - exact.model.line.predict(X)).max() for X, _, _ in design]

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError
-from ..stats.intervals import Dependencies, Line, Uncertainty, require_level
+from ..fitting.line import Line
+from ..stats.dependencies import Dependencies
+from ..stats.intervals import Uncertainty, require_level
 from ..support.memory import plain_memory_errors
 from ..support.tensors import Floats
 from ..support.text import listed

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..stats.intervals import Dependencies, Line, Uncertainty
+from ..fitting.line import Line
+from ..stats.dependencies import Dependencies
+from ..stats.intervals import Uncertainty
 from ..support.archives import read_archive, write_archive
 from ..support.files import PathLike
 from .encode.features import Categorical, Feature, Numeric

@@ -1,0 +1,65 @@
+"""What held among the dependent columns in every fitted row, and which new rows break it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..solver.descent import Solution
+from ..solver.rank import MAX_NOISE
+from ..support.tensors import Floats, to_numpy
+
+SIX_DIGITS = 1e-5  # new rows may have been printed with no more, or been through float32
+MAX_PRINTING = 3e-3  # of a column's spread: the most that is put down to that
+
+
+@dataclass(frozen=True)
+class Dependencies:
+    """For these columns of x − centre and u = x·forth, u·back is x to within slack + drift·‖u‖.
+
+    Where it is not, another equally good set of coefficients would predict something else.
+    """
+
+    columns: NDArray[np.int64]  # (t,)
+    forth: Floats  # (t, their rank)
+    back: Floats  # (their rank, t)
+    slack: Floats  # (t,)
+    drift: Floats  # (t,)
+    few_rows: bool  # fewer rows than coefficients, so that nearly every new row breaks them
+
+    def breaches(self, centred: Floats) -> NDArray[np.bool_]:
+        """(n, t): in which of the columns each row breaks a dependency."""
+        x = centred[:, self.columns]
+        u = x @ self.forth
+        allowed = self.slack + np.outer(np.linalg.norm(u, axis=1), self.drift)
+        return np.asarray(np.abs(u @ self.back - x) > allowed)
+
+    def broken(self, centred: Floats) -> NDArray[np.bool_]:
+        return np.asarray(self.breaches(centred).any(axis=1))
+
+    def withheld(self, centred: Floats) -> NDArray[np.bool_]:
+        """The rows that get no prediction. With few rows, minimum norm is the model."""
+        return np.zeros(len(centred), dtype=bool) if self.few_rows else self.broken(centred)
+
+
+def find_dependencies(solution: Solution, rows: int) -> Dependencies:
+    """A penalty chooses among dependent columns, so those it reaches are not here."""
+    units, coordinates = solution.units, solution.coordinates
+    chosen = bool(solution.penalty.curvature[coordinates.dependent].any())
+    at = np.flatnonzero(coordinates.dependent.cpu().numpy() & (not chosen))
+    forth, back, scale = map(to_numpy, (*coordinates.ties, units.lead(units.scale, 1.0)))
+    spread, offset = to_numpy(coordinates.spread)[at], to_numpy(units.origin[0].abs())[at]
+    size, tied, scale = np.hypot(spread, offset), forth[at].any(axis=1), scale[at]
+    rounding = to_numpy(units.lead(units.precision + 1e-15, 0.0))[at] * size
+    # One column's rounding shows in all those tied to it, so the coarsest sets their share.
+    own = min((rounding[tied] / spread[tied]).max(initial=1e-9), MAX_NOISE)
+    printed = min((SIX_DIGITS * size[tied] / spread[tied]).max(initial=0), MAX_PRINTING)
+    slack = np.where(tied, (printed + 4 * own) * spread, SIX_DIGITS * size + 8 * rounding)
+    return Dependencies(
+        columns=at - units.intercept,
+        forth=forth[at] / scale[:, None],
+        back=back[:, at] * scale,
+        slack=slack * scale,
+        drift=tied * own * spread * scale,
+        few_rows=rows < units.size,
+    )
