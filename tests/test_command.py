@@ -109,3 +109,28 @@ def test_a_text_target_and_an_absent_file(command, write, tmp_path):
         "holds text, such as 'a'" in command("fit", write("x,y\n1,a\n2,b\n"), "--target", "y").err
     )
     assert "No such file" in command("fit", tmp_path / "absent", "--target", "y").err
+
+
+@pytest.mark.parametrize(
+    ("options", "flags", "in_python", "in_flags"),
+    [
+        ({"degree": 0}, ["--degree", 0], "^degree is 0", "Error: --degree is 0"),
+        ({"skip_rows": -1}, ["--skip-rows", -1], "^skip_rows is -1", "Error: --skip-rows is -1"),
+        ({"l2": -1}, ["--l2", -1], "^l2 is -1", "Error: --l2 is -1"),
+        ({"holdout": 0.01}, ["--holdout", 0.01], "^holdout=0.01 leaves", "--holdout 0.01 leaves"),
+        ({"sheet": "a"}, ["--sheet", "a"], "Leave out sheet=", "Leave out --sheet."),
+        ({"drop": "drop="}, ["--drop", "drop="], "no column 'drop='", "no column 'drop='"),
+    ],
+)
+def test_an_option_is_named_as_it_is_typed(
+    command, houses_csv, options, flags, in_python, in_flags
+):
+    assert in_flags in command("fit", houses_csv, "--target", "price", *flags).err
+    with pytest.raises(tl.InputError, match=in_python):
+        tl.fit_table(houses_csv, "price", **options)
+
+
+def test_notices_name_options_as_they_are_typed(command, write):
+    path = write("k,y\nLeeds,1\nLEEDS,2\nYork,4\n")
+    assert "--spellings keep" in command("fit", path, "--target", "y", "--json").json["notices"][0]
+    assert "spellings='keep'" in tl.fit_table(path, "y").notices[0]

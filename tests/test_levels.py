@@ -35,7 +35,7 @@ def table_of(spellings, repeats=3):
 )
 def test_spellings_that_could_be_codes_are_asked_about(command, write, tmp_path, codes):
     path = write(pd.DataFrame(table_of(codes)).to_csv(index=False))
-    with pytest.raises(tl.InputError, match=f"column 'k'.*'{codes[0]}'.*--spellings keep"):
+    with pytest.raises(tl.InputError, match=f"column 'k'.*'{codes[0]}'.*spellings='keep'"):
         tl.fit_table(path, "y")
     kept = command("fit", path, "--target", "y", "--spellings", "keep", "--out", tmp_path / "m")
     assert kept.code == 0
@@ -60,7 +60,7 @@ def test_spellings_that_could_be_codes_are_asked_about(command, write, tmp_path,
 def test_careless_spellings_are_one_level(alike):
     result = tl.fit_table(table_of([*alike, "p", "q", "r"]), "y")
     assert_allclose(result.predict({"k": alike}).prediction, (len(alike) - 1) / 2)
-    assert "--spellings keep" in result.notices[0]
+    assert "spellings='keep'" in result.notices[0]
 
 
 def test_a_phrase_is_careless_where_others_are_and_a_rare_code_is_no_slip():

@@ -4,6 +4,7 @@ import csv
 import datetime as dt
 import gzip
 import io
+import re
 import zipfile
 
 import numpy as np
@@ -17,15 +18,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import torch_linreg as tl
 from torch_linreg.tables.encode.design import Design
-from torch_linreg.tables.encode.selection import Recipe
+from torch_linreg.tables.options import ReadOptions, Recipe
 from torch_linreg.tables.read import delimited
-from torch_linreg.tables.read.table import ReadOptions
 
 EPOCH = dt.date(1970, 1, 1)
 
 
 def read(data, **options):
-    design = Design(data, Recipe("y"), ReadOptions(**options))
+    design = Design(data, "y", Recipe(), ReadOptions(**options))
     X, y, _ = design.arrays()
     return [term.casefold() for term in design.terms], np.column_stack([X, y])
 
@@ -267,15 +267,20 @@ def test_sheets(tmp_path):
         ("x,y\n", "empty"),
         ("x,y\n,\n", "empty"),
         (b"\x81\x8d\x8f\x90\x9d", "is not text"),
-        (gzip.compress(b"x,y\n1,2\n" * 99)[:-9], "damaged"),
+        (gzip.compress(b"x,y\n1,2\n" * 99, mtime=0)[:-9], "damaged"),
         (b"PAR1 and no more", "damaged"),
         (b"PK\x03\x04 and no more", "not a workbook"),
     ],
     ids=lambda value: repr(value)[:40],
 )
-def test_faults_name_the_file_the_place_and_the_cause(write, content, message):
-    with pytest.raises(tl.InputError, match=f"data.csv.*{message}"):
+def test_faults_name_the_file_the_place_and_the_cause(command, write, content, message):
+    outcome = command("fit", write(content), "--target", "y")
+    assert outcome.code == 1
+    assert re.search(f"data.csv.*{message}", outcome.err)
+    in_python = message.replace("--skip-footer ", "skip_footer=").replace("--", "")
+    with pytest.raises(tl.InputError, match=f"data.csv.*{in_python}") as raised:
         read(write(content))
+    assert " --" not in str(raised.value)
 
 
 def test_cells_merged_down_hold_the_top_value(tmp_path):

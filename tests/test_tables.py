@@ -92,7 +92,7 @@ def test_unique_text_is_left_out_but_never_numbers(table):
 
 def test_missing_numbers_are_dropped_and_counted_or_filled(table):
     table.loc[:39, "a"], table.loc[[0, 59], "y"] = np.nan, np.nan
-    with pytest.raises(tl.InputError, match=r"41 of 60 rows.*'a' \(40\).*--missing fill"):
+    with pytest.raises(tl.InputError, match=r"41 of 60 rows.*'a' \(40\).*missing='fill'"):
         tl.fit_table(table, "y")
     dropped = tl.fit_table(table, "y", missing="drop")
     assert (dropped.rows_used, dropped.rows_dropped, dropped.missing) == (19, 41, {"a": 40, "y": 2})
@@ -166,7 +166,7 @@ def test_terms_say_where_their_powers_are_centred():
     assert tl.fit_table(table, "y", degree=6).model.coefficients["(year-2012)^6"] == pytest.approx(
         1
     )
-    with pytest.raises(tl.InputError, match=r"powers of 'year'.*--no-intercept"):
+    with pytest.raises(tl.InputError, match=r"powers of 'year'.*intercept=False"):
         tl.fit_table(table, "y", degree=10, intercept=False)
 
 

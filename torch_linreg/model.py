@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from .support.dataframes import Array
 from .support.matching import features_for
-from .support.tensors import require_count
+from .support.options import require_count
 
 
 class LinearModel(nn.Module):

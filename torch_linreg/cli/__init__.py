@@ -5,8 +5,10 @@ import sys
 
 from ..errors import LinregError
 from ..support.memory import plain_memory_errors
+from ..support.options import SPELLING
 from .app import app
 from .console import say
+from .options import as_flag
 
 
 def main() -> None:
@@ -22,9 +24,12 @@ def main() -> None:
 
 
 def _run() -> None:
+    spelling = SPELLING.set(as_flag)
     try:
         with plain_memory_errors():
             app(prog_name="torch-linreg")
     except LinregError as error:
         say(f"Error: {error}")
         sys.exit(1)
+    finally:
+        SPELLING.reset(spelling)

@@ -1,19 +1,17 @@
 """The explore command."""
 
-from typing import Any
-
 from ..pages.explorer import HOUSES_CREDIT, explorer_page
 from ..support.files import replacing, require_writable
-from ..tables.read.table import ReadOptions
+from ..tables.options import ReadOptions, Recipe
 from .console import say
 from .data import design_of
 
 
 def run_explore(
-    data: str | None, target: str | None, reading: ReadOptions, out: str, **recipe: Any
+    data: str | None, target: str | None, recipe: Recipe, reading: ReadOptions, out: str
 ) -> None:
     require_writable(out, [data] if data else [])
-    page = explorer_page(design_of(data, target, reading, **recipe), "" if data else HOUSES_CREDIT)
+    page = explorer_page(design_of(data, target, recipe, reading), "" if data else HOUSES_CREDIT)
     with replacing(out) as stream:
         stream.write(page.encode())
     say(f"Wrote {out}. Open it in a browser.")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -14,63 +14,42 @@ from ..fitting.summary import Summary, status_line
 from ..stats.variances import Robust
 from ..support.devices import choose_device
 from ..support.files import replacing, require_distinct_outputs
-from ..support.ranks import Ranks
-from ..support.tensors import require_count
 from ..support.text import Grid, number
 from ..tables.encode.design import Design
-from ..tables.encode.selection import Recipe
 from ..tables.fitting import TableFit, fit_design
 from ..tables.literal import LiteralRun, run_literally
-from ..tables.read.table import ReadOptions
+from ..tables.options import ReadOptions, Recipe
 from .console import progress_bar, say, show, show_json
-from .launch import launched_device
+from .launch import launched_device, launched_ranks
+from .options import LoopOptions
 
 DEFAULT_EPOCHS = 1000
 
 
-@dataclass(frozen=True)
-class Loop:
-    lr: float | None
-    epochs: int | None
-    batch_size: int | None
-    momentum: float
-    device: str
-    checkpoint: str | None
-
-    def __post_init__(self) -> None:
-        choose_device(self.device, torch.device("cpu"), worth_a_gpu=False)
-        if self.epochs is not None:
-            require_count(self.epochs, "--epochs")
-        if self.lr is None and (self.batch_size is not None or self.momentum or self.checkpoint):
-            raise InputError(
-                "--batch-size, --momentum and --checkpoint need --lr. Add it, or leave them out: "
-                "the exact fit takes only a few passes."
-            )
-
-
 def run_fit(
-    ranks: Ranks,
     data: str,
+    target: str,
     recipe: Recipe,
+    loop: LoopOptions,
     reading: ReadOptions,
-    loop: Loop,
-    *,
     l2: float,
     robust: Robust,
     out: str | None,
     report: str | None,
     as_json: bool,
 ) -> None:
+    ranks, device = launched_ranks(), launched_device(loop.device)
+    choose_device(device, torch.device("cpu"), worth_a_gpu=False)  # refused before any reading
     if loop.lr is not None and (l2 or recipe.weights):
         raise InputError("--lr runs the plain cost, without --l2 or --weights. Leave one out.")
     if ranks.size > 1 and (report or data == "-"):
         raise InputError("--report and standard input are for one process. Run without torchrun.")
     if ranks.index == 0:
         require_distinct_outputs([out, report, loop.checkpoint], [data])
-    design = Design(data, recipe, reading, ranks)
+    design = Design(data, target, recipe, reading, ranks)
     max_steps = loop.epochs if loop.epochs and loop.lr is None else MAX_STEPS
     with progress_bar("Pass {}", "rows") as progress:
-        result = fit_design(design, l2, launched_device(loop.device), max_steps, True, progress)
+        result = fit_design(design, l2, device, max_steps, True, progress)
     run = None if loop.lr is None else _train(design, result, loop)
     result = run.result if run else result
     converged = run.converged if run else result.fit.converged
@@ -106,7 +85,7 @@ def _saying_why_it_stopped() -> Iterator[None]:
         raise
 
 
-def _train(design: Design, exact: TableFit, loop: Loop) -> LiteralRun:
+def _train(design: Design, exact: TableFit, loop: LoopOptions) -> LiteralRun:
     with _saying_why_it_stopped(), progress_bar("Training", "steps") as progress:
         return run_literally(
             design,

@@ -18,7 +18,8 @@ from ..gradcheck.checking import check, check_gradients, check_module
 from ..gradcheck.report import Report
 from ..model import LinearModel
 from ..support.text import Grid, number
-from ..tables.read.table import ReadOptions
+from ..tables.encode.design import Design
+from ..tables.options import ReadOptions, Recipe
 from .console import show, show_json
 from .data import design_of
 
@@ -28,13 +29,13 @@ CONTRACT = "(fn, inputs), (fn, inputs, analytic) or (module, cost, (X, y))"
 
 
 def run_gradcheck(
-    case: str | None, target: str | None, reading: ReadOptions, as_json: bool, **recipe: Any
+    case: str | None, target: str | None, recipe: Recipe, reading: ReadOptions, as_json: bool
 ) -> bool:
     gradients: dict[str, dict[str, float]] = {}
     if case and target is None and re.search(r".:\w[\w.]*$", case):
         report = _check_own_case(case.removeprefix("./").replace(".py:", ":").replace("/", "."))
     else:
-        report, gradients = _check_linear_model(case, target, reading, **recipe)
+        report, gradients = _check_linear_model(design_of(case, target, recipe, reading))
     if as_json:
         findings = [asdict(finding) for finding in report.findings]
         verdict = {"ok": report.ok, "status": report.status, "findings": findings}
@@ -47,10 +48,7 @@ def run_gradcheck(
     return report.ok
 
 
-def _check_linear_model(
-    data: str | None, target: str | None, reading: ReadOptions, **recipe: Any
-) -> tuple[Report, dict[str, dict[str, float]]]:
-    design = design_of(data, target, reading, **recipe)
+def _check_linear_model(design: Design) -> tuple[Report, dict[str, dict[str, float]]]:
     block = next(block for block in design.blocks() if len(block.y))
     X, y = torch.tensor(block.X[:MAX_ROWS]), torch.tensor(block.y[:MAX_ROWS])
     model = LinearModel(X.shape[1]).double()

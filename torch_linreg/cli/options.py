@@ -1,23 +1,70 @@
-"""Arguments and options that several commands share."""
+"""Flags: made from the fields of a dataclass, and spelled in the library's messages."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, fields
+from functools import wraps
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any, cast, get_args
 
 import typer
 
+from ..errors import InputError
+from ..support.options import require_count
+from ..tables.options import Names
 
-def option(text: str, panel: str | None = None, metavar: str | None = None) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, metavar=metavar, show_default=False)
+
+@dataclass(frozen=True)
+class LoopOptions:
+    lr: Annotated[float | None, "Run plain gradient descent at this rate.", "X"] = None
+    epochs: Annotated[int | None, "Stop after this many, converged or not.", "N"] = None
+    batch_size: Annotated[int | None, "Rows per step, with --lr.", "N"] = None
+    momentum: Annotated[float, "Momentum, with --lr.", "X"] = 0.0
+    device: Annotated[str, "auto, cpu, cuda or cuda:N.", "NAME"] = "auto"
+    checkpoint: Annotated[str | None, "Save and resume a run with --lr here.", "FILE"] = None
+
+    def __post_init__(self) -> None:
+        if self.epochs is not None:
+            require_count(self.epochs, "epochs")
+        if self.lr is None and (self.batch_size is not None or self.momentum or self.checkpoint):
+            raise InputError(
+                "--batch-size, --momentum and --checkpoint need --lr. Add it, or leave them out: "
+                "the exact fit takes only a few passes."
+            )
 
 
-READING = "Reading the file (each is worked out if not given)"
-DATA_HELP = "Delimited text (also gzipped), Parquet, Excel, or a folder of them; - for stdin."
+def flag(text: str, metavar: str | None = None, panel: str | None = None, **more: Any) -> Any:
+    return typer.Option(
+        help=text, metavar=metavar, rich_help_panel=panel, show_default=False, **more
+    )
 
-Data = Annotated[str, typer.Argument(help=DATA_HELP, metavar="DATA", show_default=False)]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
-Sheet = Annotated[str | None, option("The workbook's sheet.", READING, "NAME")]
-Encoding = Annotated[str | None, option("Such as utf-8 or cp1250.", READING, "NAME")]
-Delimiter = Annotated[str | None, option("One character, or tab or space.", READING, "CHAR")]
-Decimal = Annotated[Literal["point", "comma"] | None, option("The decimal mark.", READING)]
-Dates = Annotated[Literal["day-first", "month-first"] | None, option("For 01/02/2024.", READING)]
-SkipRows = Annotated[int | None, option("Lines above the header.", READING, "N")]
-SkipFooter = Annotated[int | None, option("Rows below the data, such as totals.", READING, "N")]
+
+def as_flag(name: str, value: object) -> str:
+    spelled = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+    return spelled if value is None or isinstance(value, bool) else f"{spelled} {value}"
+
+
+def with_flags(
+    argument: str, settings: Any, panel: str, only: Collection[str] = ()
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """The command gets a flag for each field of `settings`, and takes them as one `argument`."""
+    flags = {}
+    for each in fields(settings):
+        kind, text, metavar, *_ = *get_args(each.type), None
+        kind, default = (list[str] | None, None) if kind == Names else (kind, each.default)
+        if each.name in only or not only:
+            hint = cast(Any, Annotated)[kind, flag(text, metavar, panel)]
+            flags[each.name] = Parameter(
+                each.name, Parameter.KEYWORD_ONLY, default=default, annotation=hint
+            )
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def run(**given: Any) -> None:
+            chosen = {name: value for name in flags if (value := given.pop(name)) is not None}
+            command(**given, **{argument: settings(**chosen)})
+
+        own = [p for p in signature(command).parameters.values() if p.name != argument]
+        vars(run)["__signature__"] = Signature([*own, *flags.values()])
+        return run
+
+    return decorate

@@ -16,8 +16,9 @@ from ..support.batches import Progress
 from ..support.dataframes import Array, column_names, select_columns
 from ..support.devices import Device, autograd_on
 from ..support.memory import plain_memory_errors
+from ..support.options import require_count
 from ..support.ranks import Ranks
-from ..support.tensors import as_tensor, non_negative, require_count
+from ..support.tensors import as_tensor, non_negative
 from .result import Fit
 
 MAX_STEPS = 100

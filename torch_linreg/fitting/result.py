@@ -92,9 +92,8 @@ class Fit:
         variances, notes = self.variances, []
         if self.dependent:
             notes.append(
-                "Dependent columns (constant, or a combination of others, to the precision "
-                "of their type): "
-                f"{listed(self.dependent)}. The data cannot separate their effects, "
+                "Dependent columns (constant, or a combination of others, to the precision of "
+                f"their type): {listed(self.dependent)}. The data cannot separate their effects, "
                 "so they get the smallest coefficients that fit, and no statistics."
             )
         if len(variances.dependencies.columns):

@@ -90,11 +90,6 @@ def _place(index: Sequence[Any], columns: Sequence[str] | None) -> str:
     return f" at row {index[0]}, column {repr(columns[index[1]]) if columns else index[1]}"
 
 
-def require_count(value: Any, name: str, least: int = 1) -> None:
-    if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InputError(f"{name} is {value!r}. Use a whole number, {least} or more.")
-
-
 def non_negative(data: Array, name: str) -> Tensor:
     values = as_tensor(data, name).detach().to(torch.float64)
     require_finite(values, name)

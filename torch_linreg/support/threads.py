@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
 
 import torch
@@ -19,7 +20,7 @@ def in_parallel(
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[Result]] = deque()
         for item in items:
-            running.append(pool.submit(work, item))
+            running.append(pool.submit(copy_context().run, work, item))
             if len(running) > threads:
                 yield running.popleft().result()
         while running:

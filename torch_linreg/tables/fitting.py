@@ -19,13 +19,13 @@ from ..support.dataframes import NamedColumns
 from ..support.devices import Device
 from ..support.files import PathLike, require_writable
 from ..support.memory import plain_memory_errors
+from ..support.options import bad_option, option
 from ..support.tensors import Floats
 from .encode.design import Design
 from .encode.features import Numeric
-from .encode.selection import Recipe
 from .model import Predictions, TableModel
+from .options import ReadOptions, Recipe
 from .read.formats import Data
-from .read.table import ReadOptions
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def fit_table(
     reading = {f.name: options.pop(f.name) for f in fields(ReadOptions) if f.name in options}
     for name in options.keys() - {f.name for f in fields(Recipe)}:
         raise TypeError(f"fit_table() got an unexpected keyword argument {name!r}")
-    design = Design(data, Recipe(str(target), **options), ReadOptions(**reading))
+    design = Design(data, str(target), Recipe(**options), ReadOptions(**reading))
     return fit_design(design, l2, device, max_steps, allow_unconverged, progress)
 
 
@@ -114,7 +114,7 @@ def fit_design(
     progress: Progress | None,
 ) -> TableFit:
     if not 0 <= l2 < np.inf:
-        raise InputError(f"--l2 is {l2}. Use zero or a positive number.")
+        raise bad_option("l2", l2, "Use zero or a positive number")
     selection, tally = design.selection, design.tally
     settings: dict[str, Any] = {"max_steps": max_steps, "allow_unconverged": allow_unconverged}
     settings |= {"l2": l2 and l2 * design.variance(), "device": device, "progress": progress}
@@ -192,10 +192,14 @@ def _blurred_powers(design: Design, result: Fit) -> list[str]:
             first = design.terms.index(powers[0])
             at = slice(first, first + len(powers))
             if dependent(at, torch.full_like(design.precision, EPSILON)):
+                other = (
+                    "look for extreme values"
+                    if intercept
+                    else f"leave out {option('intercept', False)}"
+                )
                 raise InputError(
                     f"float64 cannot tell the powers of {feature.name!r} apart up to "
-                    f"{len(powers)}. Lower --degree, or "
-                    + ("look for extreme values." if intercept else "leave out --no-intercept.")
+                    f"{len(powers)}. Give a lower {option('degree')}, or {other}."
                 )
             if dependent(at, design.precision):
                 blurred += powers

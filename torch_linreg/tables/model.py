@@ -13,14 +13,16 @@ from ..fitting.line import Line
 from ..stats.dependencies import Dependencies
 from ..stats.intervals import Uncertainty, require_level
 from ..support.memory import plain_memory_errors
+from ..support.options import option
 from ..support.tensors import Floats
 from ..support.text import listed
 from .cells.columns import Columns, read_columns
 from .encode.features import Categorical, Feature, Labels, Numeric, encode
 from .encode.respelling import respelling
+from .options import ReadOptions
 from .read.folders import open_table
 from .read.formats import Data
-from .read.table import CellBatch, ReadOptions, Table, shown
+from .read.table import CellBatch, Table, shown
 
 
 class Predictions(NamedTuple):
@@ -73,7 +75,9 @@ class Predictor:
         if interval is not None:
             require_level(interval)
             if model.uncertainty is None:
-                raise InputError(f"This model has no intervals: {model.obstacle}. Drop --interval.")
+                raise InputError(
+                    f"This model has no intervals: {model.obstacle}. Drop {option('interval')}."
+                )
         self.model, self.table, self.interval = model, table, interval
         self.weights = model.weights if interval and table.has(model.weights or "") else None
         names = [feature.name for feature in model.features]
@@ -84,9 +88,8 @@ class Predictor:
         wanted = {f.name: (f.kind, f.style) for f in model.features if isinstance(f, Numeric)}
         if self.weights:
             wanted.setdefault(self.weights, ("number", None))
-        advice = "Correct or empty the cell"
         self.styles = {
-            name: (kind, columns.style(self.names[name], kind, advice, usual))
+            name: (kind, columns.style(self.names[name], kind, False, usual))
             for name, (kind, usual) in wanted.items()
         }
         for feature in model.features:
@@ -162,8 +165,8 @@ class Predictor:
             )
             notices.append(
                 f"Rows that break a dependency which held in the fit, and so {outcome}: "
-                f"{self.broken:,}, in {listed(list(names), 5)}. Fit again with --drop for a "
-                "constant or redundant column, or with a small --l2."
+                f"{self.broken:,}, in {listed(list(names), 5)}. Fit again with {option('drop')} "
+                f"for a constant or redundant column, or with a small {option('l2')}."
             )
         if self.unbounded:
             notices.append(f"Rows with no positive weight, and so no interval: {self.unbounded:,}.")

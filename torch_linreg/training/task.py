@@ -18,8 +18,9 @@ from ..support.batches import Batch
 from ..support.dataframes import Array, column_names
 from ..support.devices import Device, choose_device
 from ..support.files import PathLike
+from ..support.options import require_count
 from ..support.ranks import Ranks
-from ..support.tensors import as_rows, require_count, require_finite
+from ..support.tensors import as_rows, require_finite
 from .randomness import seed_for_call
 
 

@@ -10,12 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import InputError
+from ...support.options import option
 from ...support.ranks import ALONE, Ranks
 from ...support.tensors import Floats
 from ...support.threads import in_parallel
+from ..options import ReadOptions
 from ..read.layout import empty_table
 from ..read.store import Store
-from ..read.table import FILE_ROWS, CellBatch, ReadOptions, Table, shown
+from ..read.table import FILE_ROWS, CellBatch, Table, shown
 from .dates import read_dates, temporal_days
 from .lookalikes import doubt_about_dates, may_be_lists
 from .numbers import plain_numbers, read_numbers, undecorated, without_marks
@@ -35,8 +37,7 @@ Profiles: TypeAlias = dict[str, Profile]
 
 STYLES = {"number": ("point", "comma"), "date": ("day-first", "month-first")}
 OPEN_KINDS = {"number": ("point?", "comma?"), "date": ("date?",)}
-OPTIONS = {"number": "--decimal", "date": "--dates"}
-CATEGORICAL_ADVICE = "Correct or empty the cell, or give --categorical if the column holds codes"
+OPTIONS = {"number": "decimal", "date": "dates"}
 
 
 class Columns:
@@ -89,21 +90,24 @@ class Columns:
         return [n for n, found in profiles if found.kept_as_numbers and self.kind(n) == "text"]
 
     def style(
-        self, name: str, kind: str, advice: str = CATEGORICAL_ADVICE, usual: str | None = None
+        self, name: str, kind: str, codes: bool = True, usual: str | None = None
     ) -> str | None:
         """How the column writes its numbers or dates, after checking every cell is one.
 
         The user's option decides, or its own cells; or else the other columns together with the
-        `usual` style. None means that both styles read it alike.
+        `usual` style. None means that both styles read it alike. With `codes`, a stray cell may
+        mean that the column should be levels.
         """
-        found, option = self.profiles[name], OPTIONS[kind]
-        self._refuse_strays(name, kind, advice)
+        found = self.profiles[name]
+        self._refuse_strays(name, kind, codes)
         own = {style: found.first[style] for style in STYLES[kind] if style in found.first}
         given = self.given[kind]
         if given:
             for other in own.keys() - {given}:
-                message = f"{shown(own[other].text)} does not fit {option} {given}. Correct one."
-                raise self.table.error(own[other].row, name, message)
+                (row, text), asked = own[other], option(OPTIONS[kind], given)
+                raise self.table.error(
+                    row, name, f"{shown(text)} does not fit {asked}. Correct one."
+                )
             return given
         for delimiter, profiles in self.by_delimiter.items():
             if usual != "comma":
@@ -128,14 +132,15 @@ class Columns:
                 found.first["comma"].row,
                 name,
                 f"{shown(found.first['comma'].text)} is ambiguous: it could be a decimal or a list "
-                "of choices. Give --decimal comma, or --categorical for a level per list.",
+                f"of choices. Give {option('decimal', 'comma')}, or {option('categorical')} for a "
+                "level per list.",
             )
 
     def _settle(
         self, name: str, kind: str, unclear: Cell, usual: str | None, delimiter: str
     ) -> str:
         """The style of a column whose own cells read both ways, if the other evidence agrees."""
-        found, option = self.by_delimiter[delimiter][name], OPTIONS[kind]
+        found, keyword = self.by_delimiter[delimiter][name], OPTIONS[kind]
         votes = (self._styles_in_use(delimiter) | {usual}) & set(STYLES[kind])
         only_points = found.earliest(("comma?", "date?")) is None
         if only_points and ("grouped" in found.first or "€" in found.signs) and usual != "point":
@@ -150,11 +155,11 @@ class Columns:
                 unclear.row,
                 name,
                 f"{shown(unclear.text)} is ambiguous: it could have {either}, and nothing settles "
-                f"which. Give {' or '.join(f'{option} {style}' for style in STYLES[kind])}.",
+                f"which. Give {' or '.join(option(keyword, style) for style in STYLES[kind])}.",
             )
         style, like = str(votes.pop()), "the fitted table" if usual else "other columns"
         self.notices.append(
-            f"Read {shown(unclear.text)} in {name!r} as {option} {style}, like {like}."
+            f"Read {shown(unclear.text)} in {name!r} as {option(keyword, style)}, like {like}."
         )
         return style
 
@@ -180,13 +185,15 @@ class Columns:
             }
         return self._in_use[delimiter]
 
-    def _refuse_strays(self, name: str, kind: str, advice: str) -> None:
+    def _refuse_strays(self, name: str, kind: str, codes: bool) -> None:
         found = self.profiles[name]
         other_kinds = ("word", *(DATE_KINDS if kind == "number" else NUMBER_KINDS))
         if stray := found.earliest(("infinite", *other_kinds)):
             count = found.count(("infinite", *other_kinds))
             more = f" ({count:,} such cells)" if count > 1 else ""
             what = "finite number" if stray == found.first.get("infinite") else kind
+            advice = "Correct or empty the cell"
+            advice += f", or give {option('categorical')} if the column holds codes" * codes
             message = f"{shown(stray.text)} is not a {what}{more}. {advice}."
             raise self.table.error(stray.row, name, message)
         if doubt := doubt_about_dates(found.lookalikes, found.counts["date"], found.short_years):

@@ -5,6 +5,8 @@ from collections import Counter
 
 import numpy as np
 
+from ...support.options import option
+
 CHOICES = r"(?:0|[1-9]\d?)(?:,[1-9]\d?)?"
 YEAR_SPAN = r"\d{4}[-/]\d\d"
 LOOKALIKE = f"^(?:{CHOICES}|{YEAR_SPAN})$"
@@ -34,7 +36,7 @@ def doubt_about_dates(lookalikes: Counter[str], dates: int, short_years: set[int
     if len(spans) > 2 and sum(map(lookalikes.__getitem__, spans)) == dates:
         return (
             f"each cell, like {min(spans)!r}, could be a span of two years and not a month. Write "
-            "the first year alone, or the month with a day, or give it to --categorical."
+            f"the first year alone, or the month with a day, or give it to {option('categorical')}."
         )
     if _torn_apart(short_years):
         return (

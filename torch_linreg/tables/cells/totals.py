@@ -4,6 +4,7 @@ from itertools import groupby
 
 import numpy as np
 
+from ...support.options import option
 from ..encode.selection import Selection
 from ..read.layout import FOOT_ROWS
 from ..read.table import FILE_ROWS
@@ -39,5 +40,5 @@ def refuse_sums(selection: Selection) -> None:
             index,
             selection.target,
             "this is the sum of the rows above, so it looks like a row of totals. Leave it out "
-            f"with --skip-footer {from_foot}, or keep it with --skip-footer 0.",
+            f"with {option('skip_footer', from_foot)}, or keep it with {option('skip_footer', 0)}.",
         )

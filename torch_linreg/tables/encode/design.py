@@ -8,19 +8,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ...support.options import option
 from ...support.ranks import ALONE, Ranks
 from ...support.tensors import Floats
 from ...support.text import listed
 from ...support.threads import in_parallel
 from ..cells.columns import Columns
 from ..cells.totals import refuse_sums
+from ..options import ReadOptions, Recipe
 from ..read.folders import open_table
 from ..read.formats import Data, rereadable
 from ..read.store import spilling
-from ..read.table import ReadOptions
 from .encoding import learn
 from .features import Numeric, encode
-from .selection import Recipe, Selection, find_all, refuse_too_wide
+from .selection import Selection, find_all, refuse_too_wide
 
 BLOCK = 2**22  # numbers encoded at a time
 MAX_DENSE = 384 * 2**20  # bytes of X that are held in memory; more is streamed
@@ -34,20 +35,22 @@ class Block(NamedTuple):
 
 class Design:
     def __init__(
-        self, data: Data, recipe: Recipe, options: ReadOptions, ranks: Ranks = ALONE
+        self, data: Data, target: str, recipe: Recipe, options: ReadOptions, ranks: Ranks = ALONE
     ) -> None:
         self.ranks = ranks
         self.path = data if isinstance(data, str | os.PathLike) else None
         data = rereadable(data)
         table = open_table(data, options, ranks, keep_text=bool(recipe.categorical))
-        table.find(recipe.target)
+        table.find(target)
         if not recipe.features and not recipe.drop:  # known without looking at a single cell
-            refuse_too_wide(len(table.columns) - 1, table.source, "Choose some with --features")
+            refuse_too_wide(
+                len(table.columns) - 1, table.source, f"Choose some with {option('features')}"
+            )
         columns = Columns(table, options, find_all(table, recipe.categorical), ranks)
         if lost := columns.text_kept_as_numbers:
             table = open_table(data, options, ranks, keep_text=True)
             columns = Columns(table, options, [*columns.verbatim, *lost], ranks)
-        self.recipe, self.selection = recipe, Selection(columns, recipe)
+        self.recipe, self.selection = recipe, Selection(columns, target, recipe)
         if not table.typed and options.skip_footer is None:
             refuse_sums(self.selection)
         self.splits = list(self.selection) if columns.batches.in_memory else self.selection

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import InputError
+from ...support.options import option
 from ...support.text import listed
 from ..cells.dates import read_dates
 from ..read.table import shown
@@ -46,12 +47,19 @@ def learn(selection: Selection, splits: Iterable[Split]) -> tuple[list[Feature],
     terms = [term for feature in features for term in feature.terms]
     widest = sorted(features, key=lambda feature: -len(feature.terms))[:3]
     largest = listed([f"{feature.name!r} ({len(feature.terms):,})" for feature in widest])
-    refuse_too_wide(len(terms), source, f"Use --drop or --features; the widest are {largest}")
+    refuse_too_wide(
+        len(terms),
+        source,
+        f"Use {option('drop')} or {option('features')}; the widest are {largest}",
+    )
     if not terms:
         raise InputError(
             f"{source} has no usable column besides the target. "
             + " ".join(
-                [*selection.columns.notices, "Add a feature, or check --features and --drop."]
+                [
+                    *selection.columns.notices,
+                    f"Add a feature, or check {option('features')} and {option('drop')}.",
+                ]
             )
         )
     for term, count in Counter(terms).most_common(1):
@@ -67,14 +75,15 @@ def _require_rows(tally: Tally, selection: Selection) -> None:
         counts = listed([f"{name!r} ({count:,})" for name, count in tally.missing.most_common()])
         raise InputError(
             f"{columns.table.source}: {lost:,} of {present:,} rows would be dropped for missing "
-            f"values, in {counts}. Give --missing fill to fill features with their means, "
-            "--drop those columns, or --missing drop to accept the loss."
+            f"values, in {counts}. Give {option('missing', 'fill')} to fill features with their "
+            f"means, leave those columns out with {option('drop')}, or give "
+            f"{option('missing', 'drop')} to accept the loss."
         )
     if not present:
         raise InputError(f"All weights in {selection.weights!r} are zero. Make some positive.")
     if not tally.used or (recipe.holdout and not tally.held_out):
         raise InputError(
-            f"--holdout {recipe.holdout:g} leaves {tally.used:,} rows to fit and "
+            f"{option('holdout', recipe.holdout)} leaves {tally.used:,} rows to fit and "
             f"{tally.held_out:,} to test on. Choose a share that leaves some for both."
         )
 
@@ -91,7 +100,9 @@ def _numeric(name: str, tally: Tally, selection: Selection, has_constant: bool) 
     degree = selection.recipe.degree if len(values) > 2 else 1
     least, most = min(values), max(values)
     if not (abs(mean) < 1e300 and max(-least, most) < 1e300 ** (1 / degree)):
-        raise InputError(f"Powers of {name!r} overflow. Lower --degree, or use larger units.")
+        raise InputError(
+            f"Powers of {name!r} overflow. Give a lower {option('degree')}, or use larger units."
+        )
     centre = centre_for(least, most, mean, degree) if has_constant else 0.0
     if kind == "date":
         text = min(found.first.values()).text

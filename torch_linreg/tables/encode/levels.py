@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import InputError
+from ...support.options import option
 from ...support.text import listed
 from ..read.table import shown, tidy
 from .features import Categorical
@@ -54,8 +55,9 @@ def learn_levels(
     ):
         example = min(alike[min(alike.keys() - {MISSING})])
         notices.append(
-            f"Left out {name!r}: its text is nearly unique per row, like {shown(example)}. "
-            "If it holds numbers, remove any units; if it holds levels, give it to --categorical."
+            f"Left out {name!r}: its text is nearly unique per row, like {shown(example)}. If it "
+            "holds numbers, remove any units; if it holds levels, give it to "
+            f"{option('categorical')}."
         )
         return None
 
@@ -72,8 +74,8 @@ def learn_levels(
                 merged += [" and ".join(map(shown, sorted(level)))] * (len(level) > 1)
     if merged and selection.recipe.spellings is None:
         notices.append(
-            f"Each of these is one level of {name!r}, unless you give --spellings keep: "
-            f"{listed(sorted(merged), 3)}."
+            f"Each of these is one level of {name!r}, unless you give "
+            f"{option('spellings', 'keep')}: {listed(sorted(merged), 3)}."
         )
     if not _is_usable(name, list(weights), len(spellings) > MAX_SPELLINGS, selection, reference):
         return None
@@ -131,8 +133,8 @@ def _are_distinct(
         spelled, how = listed(list(map(shown, sorted(group)))), "case" if by_case else "zeros"
         raise InputError(
             f"{selection.columns.table.source}, column {name!r}: {spelled} differ only in {how}, "
-            "and could be distinct codes. Give --spellings keep for a level each, or "
-            "--spellings merge for one level."
+            f"and could be distinct codes. Give {option('spellings', 'keep')} for a level each, or "
+            f"{option('spellings', 'merge')} for one level."
         )
     return False
 
@@ -145,7 +147,7 @@ def _is_usable(
         raise InputError(
             f"{selection.columns.table.source}, column {name!r}: {len(levels):,} levels"
             f"{' or more' * uncounted}, and the limit is {MAX_LEVELS:,}. "
-            "Group the rare ones, or leave it out with --drop."
+            f"Group the rare ones, or leave it out with {option('drop')}."
         )
     if len(levels) == 1 and reference:
         notices.append(f"Left out {name!r}: it is the same in every row used.")

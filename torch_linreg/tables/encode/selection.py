@@ -1,53 +1,24 @@
 """Which columns and rows of a table go into the fit."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import InputError
 from ...rows.arrays import MAX_COLUMNS
-from ...support.tensors import Floats, require_count
+from ...support.options import option
+from ...support.tensors import Floats
 from ...support.text import listed
 from ...support.threads import in_parallel
 from ..cells.columns import Columns, read_columns
-from ..read.table import FILE_ROWS, CellBatch, Table, require_choice, shown
+from ..options import Recipe
+from ..read.table import FILE_ROWS, CellBatch, Table, shown
 from .features import Labels, read_labels
 
-MAX_DEGREE = 20
 HOLDOUT_BLOCK = 2**16  # rows shuffled together, so that the split does not depend on the batches
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What the user asked for."""
-
-    target: str
-    features: Sequence[str] | str = ()
-    drop: Sequence[str] | str = ()
-    categorical: Sequence[str] | str = ()
-    weights: str | None = None
-    missing: Literal["drop", "fill"] | None = None
-    spellings: Literal["keep", "merge"] | None = None
-    degree: int = 1
-    intercept: bool = True
-    holdout: float = 0.0
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        require_choice(self.missing, "--missing", ("drop", "fill"))
-        require_choice(self.spellings, "--spellings", ("keep", "merge"))
-        require_count(self.degree, "--degree")
-        require_count(self.seed, "--seed", least=0)
-        if self.degree > MAX_DEGREE:
-            raise InputError(
-                f"--degree is {self.degree}, over the limit. Use {MAX_DEGREE} or less."
-            )
-        if not 0 <= self.holdout < 1:
-            raise InputError(f"--holdout is {self.holdout}. Use a share below 1, such as 0.2.")
 
 
 class ValueBatch(NamedTuple):
@@ -84,9 +55,9 @@ class Split(NamedTuple):
 class Selection:
     """The recipe, checked against the table."""
 
-    def __init__(self, columns: Columns, recipe: Recipe) -> None:
+    def __init__(self, columns: Columns, target: str, recipe: Recipe) -> None:
         self.columns, self.recipe, table = columns, recipe, columns.table
-        self.target = table.find(recipe.target)
+        self.target = table.find(target)
         self.weights = None if recipe.weights is None else table.find(recipe.weights)
         self.named = find_all(table, recipe.features)
         self.codes = find_all(table, recipe.categorical)
@@ -110,7 +81,8 @@ class Selection:
         ]:
             self.features = [name for name in self.features if name not in index]
             columns.notices.append(
-                f"Left out the index, {listed(list(map(repr, index)))}. --features keeps it."
+                f"Left out the index, {listed(list(map(repr, index)))}. {option('features')} keeps "
+                "it."
             )
         empty = [n for n in self.features if columns.kind(n) == "empty" and n not in self.codes]
         if empty:
@@ -128,7 +100,7 @@ class Selection:
         found = self.columns.profiles[name]
         kind = found.kind  # by its cells, so that a categorical of numbers will do
         if kind == "number":
-            return kind, self.columns.style(name, kind, advice="Correct or empty the cell")
+            return kind, self.columns.style(name, kind, codes=False)
         example = min(found.first.values(), default=None)
         holds = (
             f"{'text' if kind == 'text' else 'dates'}, such as {shown(example.text)}"

@@ -18,9 +18,11 @@ from charset_normalizer import from_bytes
 from pyarrow import csv as arrow_csv
 
 from ...errors import InputError
+from ...support.options import bad_option, option
 from ..cells.numbers import plain_type
+from ..options import ReadOptions
 from .layout import HEAD_ROWS, empty_table, find_header
-from .table import MAX_FIELD, ReadOptions, looks_numeric, shown
+from .table import MAX_FIELD, looks_numeric, shown
 
 BLOCK = 2**22  # bytes parsed at a time, and so the longest row; wide tables get more
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # nearly any bytes pass as the last, so it comes last
@@ -53,8 +55,8 @@ class Text:
                 yield from iter(lambda: stream.readline(BLOCK), "")
             except UnicodeError:
                 raise InputError(
-                    f"{self.source} is not {self.encoding} text. Give its --encoding, or save it "
-                    "as UTF-8."
+                    f"{self.source} is not {self.encoding} text. Give {option('encoding')}, or "
+                    "save it as UTF-8."
                 ) from None
 
     def records(self, skip_lines: int) -> Iterator[Record]:
@@ -199,12 +201,10 @@ class Delimited:
             if len(cell) > MAX_FIELD:
                 raise fault(position, TOO_LONG)
         if found != width:
-            advice = (
-                f"Put quotes around a value that contains {self.text.delimiter!r}, or check the "
-                "header and the --delimiter"
-                if found > width
-                else "Complete the row, or give --skip-footer if it is a note below the table"
-            )
+            advice = f"Complete the row, or give {option('skip_footer')} if it is a footnote"
+            if found > width:
+                advice = f"Put quotes around a value that contains {self.text.delimiter!r}, "
+                advice += f"or check the header and {option('delimiter')}"
             raise fault(
                 min(found, width),
                 f"too {'many' if found > width else 'few'} fields: {found}, where the header has "
@@ -247,7 +247,7 @@ def open_delimited(
     delimiter = options.delimiter or (declared[1] if declared else _delimiter(lines))
     delimiter = {"tab": "\t", "\\t": "\t", "space": " "}.get(delimiter, delimiter)
     if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n':
-        raise InputError(f"--delimiter is {delimiter!r}. Give one character, or tab or space.")
+        raise bad_option("delimiter", repr(delimiter), "Give one character, or tab or space")
 
     text = Text(source, open_bytes, encoding, delimiter)
     head = [r for r in islice(text.records(skip + bool(declared)), HEAD_ROWS) if not r.blank]
@@ -293,7 +293,7 @@ def _encoding(source: str, open_bytes: Callable[[], IO[bytes]], given: str | Non
             "".encode(given)
             return codecs.lookup(given).name
         except LookupError:
-            raise InputError(f"Unknown --encoding {given!r}. Try utf-8 or cp1252.") from None
+            raise InputError(f"Unknown {option('encoding', given)}. Try utf-8 or cp1252.") from None
     with open_bytes() as stream:
         blocks = islice(iter(lambda: stream.read(BLOCK), b""), ENCODING_BLOCKS)
         sample = next((block for block in blocks if not block.isascii()), b"")
@@ -304,8 +304,8 @@ def _encoding(source: str, open_bytes: Callable[[], IO[bytes]], given: str | Non
     match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
     if match is None:
         raise InputError(
-            f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Give its --encoding, or save "
-            "it as CSV, Parquet or an Excel workbook."
+            f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Give {option('encoding')}, or "
+            "save it as CSV, Parquet or an Excel workbook."
         )
     return codecs.lookup(match.encoding).name
 

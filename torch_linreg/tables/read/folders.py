@@ -10,9 +10,10 @@ from pathlib import Path
 from ...errors import InputError
 from ...support.ranks import ALONE, Ranks
 from ...support.text import listed
+from ..options import ReadOptions
 from .formats import Data, read_table
 from .layout import EmptyTable, empty_table
-from .table import FILE_ROWS, CellBatch, ReadOptions, Table, fold
+from .table import FILE_ROWS, CellBatch, Table, fold
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".xlsx")
 

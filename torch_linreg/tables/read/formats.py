@@ -18,10 +18,12 @@ from pyarrow import parquet
 
 from ...errors import InputError
 from ...support.memory import plain_memory_errors
+from ...support.options import option
+from ..options import ReadOptions
 from .delimited import open_delimited
 from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas
 from .layout import Body, empty_table, name_columns
-from .table import CellBatch, ReadOptions, Table, tidy
+from .table import CellBatch, Table, tidy
 from .workbook import read_sheet
 
 Data: TypeAlias = Any  # a path, "-" for standard input, a DataFrame, or a dict of columns
@@ -78,7 +80,9 @@ def _from_file(
         body = Body(blocks, sheet.place, options.skip_footer, keep_gaps)
         return Table(sheet.source, names, _numbered(source, body), body.place, sheet.notices)
     if options.sheet is not None:
-        raise InputError(f"{source} is not a workbook, so it has no sheets. Leave out --sheet.")
+        raise InputError(
+            f"{source} is not a workbook, so it has no sheets. Leave out {option('sheet')}."
+        )
     if magic == PARQUET:
         with open_bytes() as stream:
             schema = parquet.ParquetFile(stream).schema_arrow

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ...errors import InputError
+from ...support.options import option
 from .table import fold, looks_numeric, tidy
 
 HEAD_ROWS = 100  # how far down the header may be
@@ -69,7 +70,7 @@ def name_columns(
             if _filled(block.select([position])).any():
                 raise InputError(
                     f"{source}, header: column {position + 1} has values but no name. Name it or "
-                    "delete it. If the header is further down, give --skip-rows."
+                    f"delete it. If the header is further down, give {option('skip_rows')}."
                 )
         return block.select(kept).rename_columns([names[position] for position in kept])
 
@@ -127,8 +128,9 @@ class Body:
                 if is_total and pc.sum(pc.equal(column, label)).as_py() == 1:
                     raise InputError(
                         f"{self.raw_place(self.passed + index)}, column {name!r}: {label!r} looks "
-                        f"like a row of totals. Leave it out with --skip-footer {from_foot}, or "
-                        "keep it with --skip-footer 0."
+                        "like a row of totals. Leave it out with "
+                        f"{option('skip_footer', from_foot)}, or keep it with "
+                        f"{option('skip_footer', 0)}."
                     )
 
 

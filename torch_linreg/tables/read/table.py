@@ -6,40 +6,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from ...errors import InputError
-from ...support.tensors import require_count
+from ...support.options import option
 from ...support.text import listed, unknown_column
 
 FILE_ROWS = 2**40  # the rows of a folder's nth file are numbered from n times this
 MAX_FIELD = 100_000  # characters
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """Overrides for what is otherwise worked out from the file."""
-
-    sheet: str | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    decimal: Literal["point", "comma"] | None = None
-    dates: Literal["day-first", "month-first"] | None = None
-    skip_rows: int | None = None
-    skip_footer: int | None = None
-
-    def __post_init__(self) -> None:
-        require_choice(self.decimal, "--decimal", ("point", "comma"))
-        require_choice(self.dates, "--dates", ("day-first", "month-first"))
-        require_count(self.skip_rows or 0, "--skip-rows", least=0)
-        require_count(self.skip_footer or 0, "--skip-footer", least=0)
-
-
-def require_choice(value: str | None, option: str, choices: Sequence[str]) -> None:
-    if value is not None and value not in choices:
-        raise InputError(f"{option} is {value!r}. Use {' or '.join(choices)}.")
 
 
 class CellBatch(NamedTuple):
@@ -100,10 +76,10 @@ class Table:
         if any(map(looks_numeric, self.columns)):
             raise InputError(
                 f"{error} If that is a row of data, add a header row above it; if it is a title, "
-                "give --skip-rows."
+                f"give {option('skip_rows')}."
             )
         if len(self.columns) == 1:
-            raise InputError(f"{error} If those are several columns, give the --delimiter.")
+            raise InputError(f"{error} If those are several columns, give {option('delimiter')}.")
         raise error
 
     def error(self, index: int, column: str, message: str) -> InputError:

@@ -15,9 +15,11 @@ from python_calamine import (
 )
 
 from ...errors import InputError
+from ...support.options import option
 from ...support.text import listed
+from ..options import ReadOptions
 from .layout import HEAD_ROWS, empty_table, find_header
-from .table import ReadOptions, fold
+from .table import fold
 
 Range: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # two corners, as (row, column)
 
@@ -40,7 +42,7 @@ def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
         wanted = [name for name in book.sheet_names if fold(options.sheet or name) == fold(name)]
         if not wanted:
             raise InputError(
-                f"{source} has no sheet {options.sheet!r}. Give --sheet one of: "
+                f"{source} has no sheet {options.sheet!r}. Give {option('sheet')} one of: "
                 f"{listed(book.sheet_names)}."
             )
         hidden = {s.name for s in book.sheets_metadata if s.visible != SheetVisibleEnum.Visible}
@@ -66,7 +68,7 @@ def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
     header = list(map(_text, rows[first]))
     cells = pa.table(list(map(_column, zip(*rows[first + 1 :], strict=True))), names=header)
     others = [name for name in wanted if name != sheet.name]
-    notices = [f"Read sheet {sheet.name!r}. --sheet chooses another: {listed(others)}."]
+    notices = [f"Read sheet {sheet.name!r}. {option('sheet')} chooses another: {listed(others)}."]
     return Sheet(
         f"{source}, sheet {sheet.name!r}", header, cells, first + 2, notices * bool(others)
     )

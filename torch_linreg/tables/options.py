@@ -1,0 +1,62 @@
+"""The keywords of `fit_table`. The command makes a flag of each, with this help and placeholder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal, TypeAlias
+
+from ..support.options import bad_option, require_choice, require_count
+
+Names: TypeAlias = Sequence[str] | str
+
+MAX_DEGREE = 20
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Overrides for what is otherwise worked out from the file."""
+
+    sheet: Annotated[str | None, "The workbook's sheet.", "NAME"] = None
+    encoding: Annotated[str | None, "Such as utf-8 or cp1250.", "NAME"] = None
+    delimiter: Annotated[str | None, "One character, or tab or space.", "CHAR"] = None
+    decimal: Annotated[Literal["point", "comma"] | None, "The decimal mark."] = None
+    dates: Annotated[Literal["day-first", "month-first"] | None, "For 01/02/2024."] = None
+    skip_rows: Annotated[int | None, "Lines above the header.", "N"] = None
+    skip_footer: Annotated[int | None, "Rows below the data, such as totals.", "N"] = None
+
+    def __post_init__(self) -> None:
+        require_choice(self.decimal, "decimal", "point", "comma")
+        require_choice(self.dates, "dates", "day-first", "month-first")
+        require_count(self.skip_rows or 0, "skip_rows", least=0)
+        require_count(self.skip_footer or 0, "skip_footer", least=0)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Which columns and rows become which terms."""
+
+    features: Annotated[Names, "Use only these: a,b,c.", "COLS"] = ()
+    drop: Annotated[Names, "Leave these out.", "COLS"] = ()
+    categorical: Annotated[Names, "Numbers that are codes.", "COLS"] = ()
+    spellings: Annotated[
+        Literal["keep", "merge"] | None, "Whether AA and Aa, or 01 and 1, are two levels or one."
+    ] = None
+    degree: Annotated[int, "Add powers of each number up to this.", "N"] = 1
+    intercept: Annotated[bool, "Whether there is a constant term."] = True
+    weights: Annotated[str | None, "The column of row weights.", "COL"] = None
+    missing: Annotated[
+        Literal["drop", "fill"] | None, "Drop rows with a missing number, or fill in the mean."
+    ] = None
+    holdout: Annotated[float, "Share of rows to test on, not fit.", "SHARE"] = 0.0
+    seed: Annotated[int, "For shuffling and the holdout.", "N"] = 0
+
+    def __post_init__(self) -> None:
+        require_choice(self.missing, "missing", "drop", "fill")
+        require_choice(self.spellings, "spellings", "keep", "merge")
+        require_count(self.degree, "degree")
+        require_count(self.seed, "seed", least=0)
+        if self.degree > MAX_DEGREE:
+            raise bad_option(
+                "degree", f"{self.degree}, over the limit", f"Use {MAX_DEGREE} or less"
+            )
+        if not 0 <= self.holdout < 1:
+            raise bad_option("holdout", self.holdout, "Use a share below 1, such as 0.2")
