@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from torch_linreg.tables.encode.design import Design
+from torch_linreg.tables.encode.design import build_design
+from torch_linreg.tables.encode.matrix import encoded_whole
 from torch_linreg.tables.options import ReadOptions, Recipe
 
 COLUMNS, BYTES = 20, 200e6
@@ -20,7 +21,10 @@ def compare(label: str, values: np.ndarray, style: str, path: Path) -> None:
     lines = "".join(",".join(style % value for value in row) + "\n" for row in values)
     header = ",".join([*(f"x{j}" for j in range(COLUMNS - 1)), "y"])
     path.write_text(header + "\n" + lines * round(BYTES / len(lines)))
-    readers = lambda: Design(path, "y", Recipe(), ReadOptions()).arrays(), lambda: pd.read_csv(path)
+    readers = (
+        lambda: encoded_whole(build_design(path, "y", Recipe(), ReadOptions())),
+        lambda: pd.read_csv(path),
+    )
     ours, theirs = (min(timeit.repeat(read, number=1, repeat=3)) for read in readers)
     print(f"| {label} | {ours:.2f} s | {theirs:.2f} s | {ours / theirs:.2f} |")
 

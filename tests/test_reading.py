@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import torch_linreg as tl
-from torch_linreg.tables.encode.design import Design
+from torch_linreg.tables.encode.design import build_design
+from torch_linreg.tables.encode.matrix import encoded_whole
 from torch_linreg.tables.options import ReadOptions, Recipe
 from torch_linreg.tables.read import delimited
 
@@ -25,8 +26,8 @@ EPOCH = dt.date(1970, 1, 1)
 
 
 def read(data, **options):
-    design = Design(data, "y", Recipe(), ReadOptions(**options))
-    X, y, _ = design.arrays()
+    design = build_design(data, "y", Recipe(), ReadOptions(**options))
+    X, y, _ = encoded_whole(design)
     return [term.casefold() for term in design.terms], np.column_stack([X, y])
 
 

@@ -15,8 +15,8 @@ from .gradcheck.checking import check_module as check_module
 from .history import History as History
 from .houses import load_houses as load_houses
 from .model import LinearModel as LinearModel
-from .tables.fitting import TableFit as TableFit
 from .tables.fitting import fit_table as fit_table
 from .tables.model import TableModel as TableModel
-from .tables.saving import load as load
+from .tables.model import load as load
+from .tables.result import TableFit as TableFit
 from .training.train import train as train

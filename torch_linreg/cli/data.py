@@ -2,13 +2,13 @@
 
 from ..errors import InputError
 from ..houses import AREA, PRICE
-from ..tables.encode.design import Design
+from ..tables.encode.design import Design, build_design
 from ..tables.options import ReadOptions, Recipe
 
 
 def design_of(data: str | None, target: str | None, recipe: Recipe, reading: ReadOptions) -> Design:
     if data is None:
-        return Design({"area": AREA, "price": PRICE}, target or "price", recipe, reading)
+        return build_design({"area": AREA, "price": PRICE}, target or "price", recipe, reading)
     if target is None:
         raise InputError(f"Give --target, the column of {data} to predict.")
-    return Design(data, target, recipe, reading)
+    return build_design(data, target, recipe, reading)

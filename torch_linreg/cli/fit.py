@@ -1,8 +1,6 @@
 """The fit command."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -10,15 +8,15 @@ import torch
 
 from ..errors import ConvergenceError, InputError
 from ..fitting.fit import MAX_STEPS
-from ..fitting.summary import Summary, status_line
+from ..fitting.summary import Summary
 from ..stats.variances import Robust
 from ..support.devices import choose_device
 from ..support.files import replacing, require_distinct_outputs
-from ..support.text import Grid, number
-from ..tables.encode.design import Design
-from ..tables.fitting import TableFit, fit_design
-from ..tables.literal import LiteralRun, run_literally
+from ..tables.encode.design import Design, build_design
+from ..tables.fitting import fit_design
+from ..tables.literal import run_literally
 from ..tables.options import ReadOptions, Recipe
+from ..tables.result import TableFit
 from .console import progress_bar, say, show, show_json
 from .launch import launched_device, launched_ranks
 from .options import LoopOptions
@@ -46,28 +44,28 @@ def run_fit(
         raise InputError("--report and standard input are for one process. Run without torchrun.")
     if ranks.index == 0:
         require_distinct_outputs([out, report, loop.checkpoint], [data])
-    design = Design(data, target, recipe, reading, ranks)
+    design = build_design(data, target, recipe, reading, ranks)
     max_steps = loop.epochs if loop.epochs and loop.lr is None else MAX_STEPS
     with progress_bar("Pass {}", "rows") as progress:
-        result = fit_design(design, l2, device, max_steps, True, progress)
-    run = None if loop.lr is None else _train(design, result, loop)
-    result = run.result if run else result
-    converged = run.converged if run else result.fit.converged
+        limits = {"max_steps": max_steps, "allow_unconverged": True}
+        result = fit_design(design, l2, device=device, progress=progress, **limits)
+    if loop.lr is not None:
+        result = _train(design, result, loop)
 
-    for notice in _notices(result, run):
-        say(notice)
+    for caveat in result.caveats:
+        say(caveat)
     if as_json:
-        show_json(_as_json(result, run, robust))
+        show_json(_as_json(result, robust))
     else:
-        show(_summary(result, run, robust))
+        show(_summary(result, robust))
     if report is not None:
-        _write_report(report, design, result, run, robust)
-    if not converged and loop.epochs is None:
+        _write_report(report, design, result, robust)
+    if not result.converged and loop.epochs is None:
         raise ConvergenceError(
             f"The fit did not converge{', so no model was saved' if out else ''}. "
             + (
                 "Leave out --lr for the exact answer, or give --epochs to accept where it ends."
-                if run
+                if loop.lr
                 else "The columns are too nearly dependent: --drop some, or add a small --l2."
             )
         )
@@ -76,79 +74,39 @@ def run_fit(
         say(f"Saved the model to {out}.")
 
 
-@contextmanager
-def _saying_why_it_stopped() -> Iterator[None]:
+def _train(design: Design, exact: TableFit, loop: LoopOptions) -> TableFit:
+    settings = asdict(loop) | {"epochs": loop.epochs or DEFAULT_EPOCHS}
     try:
-        yield
+        with progress_bar("Training", "steps") as progress:
+            return run_literally(design, exact, **settings, progress=progress)
     except KeyboardInterrupt as interrupt:
         say(f"Interrupted. {interrupt}")
         raise
 
 
-def _train(design: Design, exact: TableFit, loop: LoopOptions) -> LiteralRun:
-    with _saying_why_it_stopped(), progress_bar("Training", "steps") as progress:
-        return run_literally(
-            design,
-            exact,
-            lr=loop.lr,
-            epochs=loop.epochs or DEFAULT_EPOCHS,
-            batch_size=loop.batch_size,
-            momentum=loop.momentum,
-            checkpoint=loop.checkpoint,
-            progress=progress,
-        )
+def _summary(result: TableFit, robust: Robust) -> Summary:
+    summary = result.summary(robust, caveats=False)
+    return replace(summary, status=f"{summary.status[:-1]} ({result.rows_dropped:,} dropped).")
 
 
-def _notices(result: TableFit, run: LiteralRun | None) -> list[str]:
-    unfinished = ["No standard errors, tests or intervals: the fit has not converged."]
-    return result.notices + (unfinished if run and not run.converged else result.fit.notes)
-
-
-def _summary(result: TableFit, run: LiteralRun | None, robust: Robust) -> Summary:
-    """Its notes are those that `_notices` lacks."""
-    fit, summary = result.fit, result.fit.summary(robust=robust)
-    grid, status = summary.grids[0], summary.status
-    if run:
-        status = status_line(
-            "Converged" if run.converged else "Not converged",
-            len(run.history),
-            fit.device,
-            fit.rows_used,
-        )
-    if run and not run.converged:
-        reached = [result.model.intercept] * fit.has_intercept + result.model.line.coef[0].tolist()
-        rows = [
-            [row[0], f"{value:.7g}", row[1]] for row, value in zip(grid.rows, reached, strict=True)
-        ]
-        footer = f"R² {number(run.r2, '.6f')}, and {number(fit.r2, '.6f')} at the minimum"
-        grid = Grid(["", "coefficient", "at the minimum"], rows, footer=footer)
-    notes = [str(result.holdout)] * bool(result.holdout) + summary.notes[len(fit.notes) :]
-    return Summary([grid], f"{status[:-1]} ({result.rows_dropped:,} dropped).", notes)
-
-
-def _write_report(
-    path: str, design: Design, result: TableFit, run: LiteralRun | None, robust: Robust
-) -> None:
+def _write_report(path: str, design: Design, result: TableFit, robust: Robust) -> None:
     from ..pages.report import report_page
 
-    summary = _summary(result, run, robust)
-    summary = replace(summary, notes=_notices(result, run) + summary.notes)
-    page = report_page(design, result, run.history if run else result.fit.history, summary, robust)
     with replacing(path) as stream:
-        stream.write(page.encode())
+        stream.write(report_page(design, result, _summary(result, robust), robust).encode())
     say(f"Wrote the report to {path}.")
 
 
-def _as_json(result: TableFit, run: LiteralRun | None, robust: Robust) -> dict[str, Any]:
+def _as_json(result: TableFit, robust: Robust) -> dict[str, Any]:
     fit, table = result.fit, result.fit.inference(robust=robust)
-    known = math.nan if run and not run.converged else 1.0  # the statistics are the minimum's
+    known = 1.0 if result.at_fit else math.nan
     report: dict[str, Any] = {
         "target": result.model.target,
         "rows_used": result.rows_used,
         "rows_dropped": result.rows_dropped,
         "missing": result.missing,
-        "converged": run.converged if run else fit.converged,
-        "steps": len(run.history) if run else fit.steps,
+        "converged": result.converged,
+        "steps": len(result.history),
         "device": str(fit.device),
         "intercept": result.model.intercept,
         "coefficients": result.model.coefficients,
@@ -159,7 +117,7 @@ def _as_json(result: TableFit, run: LiteralRun | None, robust: Robust) -> dict[s
         report[key] = dict(zip(fit.names, values, strict=True))
     return report | {
         "robust": robust,
-        "r2": run.r2 if run else fit.r2,
+        "r2": result.r2,
         "adjusted_r2": fit.adjusted_r2 * known,
         "residual_sd": fit.residual_sd * known,
         "f": table.f * known,
@@ -169,5 +127,5 @@ def _as_json(result: TableFit, run: LiteralRun | None, robust: Robust) -> dict[s
         "vif": dict(zip(fit.names, fit.vif.tolist(), strict=True)),
         "dependent": fit.dependent,
         "holdout": result.holdout and asdict(result.holdout),
-        "notices": _notices(result, run),
+        "notices": result.caveats,
     }

@@ -19,6 +19,7 @@ from ..gradcheck.report import Report
 from ..model import LinearModel
 from ..support.text import Grid, number
 from ..tables.encode.design import Design
+from ..tables.encode.matrix import encoded_batches
 from ..tables.options import ReadOptions, Recipe
 from .console import show, show_json
 from .data import design_of
@@ -49,8 +50,7 @@ def run_gradcheck(
 
 
 def _check_linear_model(design: Design) -> tuple[Report, dict[str, dict[str, float]]]:
-    block = next(block for block in design.blocks() if len(block.y))
-    X, y = torch.tensor(block.X[:MAX_ROWS]), torch.tensor(block.y[:MAX_ROWS])
+    X, y, _ = (torch.tensor(part[:MAX_ROWS]) for part in next(encoded_batches(design)))
     model = LinearModel(X.shape[1]).double()
     nn.init.constant_(model.get_parameter("bias"), 25.0)
 

@@ -8,11 +8,10 @@ import pyarrow as pa
 
 from ..errors import InputError
 from ..support.files import replacing, require_writable
-from ..tables.model import Predictor
+from ..tables.model import Predictor, load
 from ..tables.options import ReadOptions
 from ..tables.read.folders import open_table
 from ..tables.read.table import Table
-from ..tables.saving import load
 from ..tables.writing import csv_lines
 from .console import say, write_out
 

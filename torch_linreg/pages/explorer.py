@@ -9,6 +9,7 @@ from ..fitting.fit import fit
 from ..plots import style
 from ..support.tensors import Floats
 from ..tables.encode.design import Design
+from ..tables.encode.matrix import encoded_whole
 from .page import asset, page
 
 MAX_POINTS = 600
@@ -21,7 +22,7 @@ HOUSES_CREDIT = (
 
 
 def explorer_page(design: Design, credit: str = "") -> str:
-    X, y, _ = design.arrays()
+    X, y, _ = encoded_whole(design)
     if max(X.max(), -X.min(), np.abs(y).max()) > MAX_SIZE:
         raise InputError(f"The explorer takes numbers up to {MAX_SIZE:g}. Use larger units.")
     shown = np.random.default_rng(0).permutation(len(y))[:MAX_POINTS]
@@ -30,13 +31,13 @@ def explorer_page(design: Design, credit: str = "") -> str:
         raise InputError("No feature varies, so there is no line to learn. Add rows or columns.")
     varying.sort(key=lambda feature: -_strength(feature[1], y))
 
-    notices = design.notices + design.row_notices()
+    notices = list(design.notices)
     if len(varying) > MAX_FEATURES:
         notices.append(
             f"Of {len(varying):,} features, the {MAX_FEATURES} most informative are here."
         )
     data = {
-        "target": design.selection.target,
+        "target": design.target,
         "rows": len(y),
         "mean": y.mean(),
         "variance": y.var(),

@@ -9,12 +9,12 @@ import plotly.graph_objects as go
 from scipy.special import ndtri
 
 from ..fitting.summary import Summary
-from ..history import History
 from ..plots import plot_cost, style
 from ..stats.variances import Robust
 from ..support.tensors import Floats
 from ..tables.encode.design import Design
-from ..tables.fitting import TableFit
+from ..tables.encode.matrix import encoded_batches, term_variances
+from ..tables.result import TableFit
 from .page import page
 
 MAX_POINTS = 3000
@@ -25,9 +25,7 @@ DATA.forEach(({ data, layout }, i) =>
 """
 
 
-def report_page(
-    design: Design, result: TableFit, history: History, summary: Summary, robust: Robust
-) -> str:
+def report_page(design: Design, result: TableFit, summary: Summary, robust: Robust) -> str:
     target, grid = result.model.target, summary.grids[0]
     actual, predicted, residuals, spread = _sample(design, result)
     ends = [actual.min(), actual.max()]
@@ -64,10 +62,10 @@ def report_page(
         (
             "The cost, step by step",
             "It should fall and then stay level. Without --lr, the first step does nearly all.",
-            plot_cost(history),
+            plot_cost(result.history),
         ),
     ]
-    if result.fit.variances.exact.all() and history is result.fit.history:
+    if result.fit.variances.exact.all() and not result.literal:
         del cards[2:4]  # the residuals are only rounding, and a notice says so
     sampled = f" The plots show a random sample of {len(actual):,}." * (
         len(actual) < result.rows_used
@@ -84,7 +82,7 @@ def report_page(
 <p>{escape(summary.status)}{sampled}</p>
 <h2>Notices</h2>
 <p>What was left out, filled in or could not be determined. Read these before the numbers.</p>
-{_list(summary.notes or ["None: every row and column was used as it is."])}
+{_list(result.caveats + summary.notes or ["None: every row and column was used as it is."])}
 <h2>Coefficients</h2>
 <p>Each is the change in the target for one unit of its term, with the others held fixed. A term
 such as kind=b is compared with that column's first level. A variance inflation factor (VIF) above
@@ -109,14 +107,14 @@ def _sample(design: Design, result: TableFit) -> tuple[Floats, Floats, Floats, F
     """Actual values, predictions and residuals of some rows; each term's standard deviation."""
     rng, line, parts = np.random.default_rng(0), result.model.line, []
     mean_weight = design.tally.weight / design.tally.used
-    for X, y, weights in design.blocks():
+    for X, y, weights in encoded_batches(design):
         kept = rng.random(len(y)) < MAX_POINTS / result.rows_used
         predicted = line.predict(X[kept])[:, 0]
         parts.append(
             [y[kept], predicted, (y[kept] - predicted) * (weights[kept] / mean_weight) ** 0.5]
         )
     actual, predicted, residuals = np.concatenate(parts, axis=1)
-    return actual, predicted, residuals, np.sqrt(design.variance())
+    return actual, predicted, residuals, np.sqrt(term_variances(design)[0])
 
 
 def _scatter(

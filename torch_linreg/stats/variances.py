@@ -83,6 +83,10 @@ class Variances:
         return np.asarray(np.sqrt(residual) <= EXACT_FIT * np.sqrt(total) + rounding / 2)
 
     @property
+    def target_sd(self) -> Floats:
+        return to_numpy(self.sums.squares[1].sqrt()) * self.y_scale
+
+    @property
     def adjusted_r2(self) -> Floats:
         return 1 - self.unexplained * (self.count - self.units.intercept) / self._freedom
 

@@ -1,7 +1,7 @@
 """Tables and messages for a terminal or a page, in which the user's words stay words."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from html import escape
@@ -58,12 +58,16 @@ def listed(items: Sequence[str], most: int = 20) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
+def quoted(names: Iterable[str]) -> str:
+    return listed(list(map(repr, names)))
+
+
 def unknown_column(name: str, columns: Sequence[str], source: str = "The data") -> InputError:
     folded = {column.casefold(): column for column in columns}
     nearest = get_close_matches(name.casefold(), folded, n=1)
     advice = (
         f"Did you mean {folded[nearest[0]]!r}?"
         if nearest
-        else f"Its columns are {listed([repr(column) for column in columns])}."
+        else f"Its columns are {quoted(columns)}."
     )
     return InputError(f"{source} has no column {name!r}. {advice}")

@@ -1,6 +1,5 @@
 """A fitted encoding and line: all that is needed to predict from a table."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,17 +11,20 @@ from ..errors import InputError
 from ..fitting.line import Line
 from ..stats.dependencies import Dependencies
 from ..stats.intervals import Uncertainty, require_level
+from ..support.files import PathLike
 from ..support.memory import plain_memory_errors
 from ..support.options import option
 from ..support.tensors import Floats
 from ..support.text import listed
-from .cells.columns import Columns, read_columns
-from .encode.features import Categorical, Feature, Labels, Numeric, encode
+from .cells.columns import Columns
+from .cells.values import Labels, read_values
+from .encode.features import Categorical, Feature, Numeric, encode
 from .encode.respelling import respelling
 from .options import ReadOptions
 from .read.folders import open_table
 from .read.formats import Data
 from .read.table import CellBatch, Table, shown
+from .saving import read_model, write_model
 
 
 class Predictions(NamedTuple):
@@ -60,10 +62,13 @@ class TableModel:
         lower, upper = bounds or (None, None)
         return Predictions(prediction, lower, upper, run.notices)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        from .saving import save
+    def save(self, path: PathLike) -> None:
+        write_model(path, vars(self))
 
-        save(self, path)
+
+def load(path: PathLike) -> TableModel:
+    """Load a model that `save` or the command wrote, on any device."""
+    return TableModel(**read_model(path))
 
 
 class Predictor:
@@ -84,29 +89,32 @@ class Predictor:
         names += [self.weights] if self.weights and self.weights not in names else []
         found = table.find_each(names, unused=[model.target])
         self.names = dict(zip(names, found, strict=True))
-        self.columns = columns = Columns(table, options, verbatim=table.columns)
+        columns = Columns(table, options, verbatim=table.columns)
         wanted = {f.name: (f.kind, f.style) for f in model.features if isinstance(f, Numeric)}
         if self.weights:
             wanted.setdefault(self.weights, ("number", None))
         self.styles = {
-            name: (kind, columns.style(self.names[name], kind, False, usual))
+            name: columns.style(self.names[name], kind, codes=False, usual=usual)
             for name, (kind, usual) in wanted.items()
         }
         for feature in model.features:
             if isinstance(feature, Numeric):
                 columns.require_unit(self.names[feature.name], feature.unit)
         self.respellings = {
-            feature.name: respelling(feature, self.names[feature.name], columns)
+            feature.name: respelling(feature, self.names[feature.name], table, columns.batches)
             for feature in model.features
             if isinstance(feature, Categorical)
         }
+        self.batches = columns.batches
+        self.reading = [*columns.notices, *(n for s in self.styles.values() for n in s.notices)]
+        self.reading += [n for found in self.respellings.values() for n in found.notices]
         self.unseen: dict[str, dict[str, None]] = {}
         self.empty = self.unbounded = self.broken = 0
         self.breached: set[int] = set()  # the terms in which rows broke a dependency
 
     def __iter__(self) -> Iterator[tuple[CellBatch, Floats]]:
         size = max(2**22 // len(self.model.line.centre), 256)
-        for start, cells in self.columns.batches:
+        for start, cells in self.batches:
             for offset in range(0, len(cells), size):
                 batch = CellBatch(start + offset, cells.slice(offset, size))
                 yield batch, self._predict(batch)
@@ -114,7 +122,7 @@ class Predictor:
     def _predict(self, batch: CellBatch) -> Floats:
         model = self.model
         cells = batch.cells.select(list(self.names.values())).rename_columns(list(self.names))
-        numbers, labels = read_columns(CellBatch(batch.start, cells), self.styles), {}
+        numbers, labels = read_values(cells, self.styles), {}
         for feature in model.features:
             if isinstance(feature, Categorical):
                 labels[feature.name] = self.respellings[feature.name].labels(cells[feature.name])
@@ -148,7 +156,7 @@ class Predictor:
 
     @property
     def notices(self) -> list[str]:
-        notices = self.columns.notices + [
+        notices = self.reading + [
             f"{name!r} has levels unseen in the fit, which get the mean of the known levels' "
             f"effects: {listed(list(levels), 5)}."
             for name, levels in self.unseen.items()

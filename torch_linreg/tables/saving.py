@@ -1,4 +1,4 @@
-"""Save and load a TableModel. docs/saved-models.md describes the format."""
+"""A TableModel's fields in a file. docs/saved-models.md describes the format."""
 
 import re
 from dataclasses import asdict
@@ -12,54 +12,38 @@ from ..stats.dependencies import Dependencies
 from ..stats.intervals import Uncertainty
 from ..support.archives import read_archive, write_archive
 from ..support.files import PathLike
-from .encode.features import Categorical, Feature, Numeric
-from .model import TableModel
+from .encode.features import Categorical, Numeric
 
 FORMAT_VERSION = 2
 DEPENDENCIES = ("columns", "forth", "back", "slack", "drift")
 
 
-def save(model: TableModel, path: PathLike) -> None:
-    arrays, scalars = asdict(model.line) | asdict(model.dependencies), None
-    if model.uncertainty:
-        scalars = asdict(model.uncertainty)
+def write_model(path: PathLike, fields: dict[str, Any]) -> None:
+    description = dict(fields)
+    arrays = asdict(description.pop("line")) | asdict(description.pop("dependencies"))
+    description["features"] = list(map(asdict, fields["features"]))
+    description["few_rows"] = arrays.pop("few_rows")
+    if fields["uncertainty"]:
+        description["uncertainty"] = scalars = asdict(fields["uncertainty"])
         arrays |= {name: scalars.pop(name) for name in ("root", "row_sd")}
-    description = {
-        "target": model.target,
-        "features": [asdict(feature) for feature in model.features],
-        "intercept": model.intercept,
-        "few_rows": arrays.pop("few_rows"),
-        "uncertainty": scalars,
-        "obstacle": model.obstacle,
-        "weights": model.weights,
-    }
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     write_archive(path, "model", FORMAT_VERSION, description, tensors)
 
 
-def load(path: PathLike) -> TableModel:
-    """Load a model that `save` or `torch-linreg fit --out` wrote, on any device."""
+def read_model(path: PathLike) -> dict[str, Any]:
     version, description, tensors = read_archive(path, "model", FORMAT_VERSION)
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
     if version == 1:
         _migrate_from_1(description, arrays)
-    line = Line(arrays.pop("centre"), arrays.pop("level"), arrays.pop("coef"))
-    dependencies = Dependencies(
-        **{name: arrays.pop(name) for name in DEPENDENCIES}, few_rows=description.pop("few_rows")
-    )
-    features: list[Feature] = [
-        Categorical(**fields) if "levels" in fields else Numeric(**fields)
-        for fields in description.pop("features")
+    fields: dict[str, Any] = description
+    fields["line"] = Line(arrays.pop("centre"), arrays.pop("level"), arrays.pop("coef"))
+    ties = {name: arrays.pop(name) for name in DEPENDENCIES}
+    fields["dependencies"] = Dependencies(**ties, few_rows=fields.pop("few_rows"))
+    fields["features"] = [
+        (Categorical if "levels" in f else Numeric)(**f) for f in fields["features"]
     ]
-    scalars = description.pop("uncertainty")
-    uncertainty = Uncertainty(**arrays, **scalars) if scalars else None
-    return TableModel(
-        features=features,
-        line=line,
-        dependencies=dependencies,
-        uncertainty=uncertainty,
-        **description,
-    )
+    fields["uncertainty"] = fields["uncertainty"] and Uncertainty(**arrays, **fields["uncertainty"])
+    return fields
 
 
 def _interval_from_1(level: str) -> str:

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .cells.numbers import CURRENCY
-from .cells.profile import as_text, simplest
+from .cells.values import as_text, simplest
 
 FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"
 SIGNED_NUMBER = rf"^\s*[-+]({CURRENCY})?[\d.,'’\s\p{{Zs}}]*([eE][-+]?\d+)?\s*({CURRENCY}|%)?\s*$"

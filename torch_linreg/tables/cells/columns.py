@@ -1,37 +1,22 @@
-"""Decide what each column holds and how it is written, refusing to guess, and read it that way."""
+"""Decide what each column holds and how it is written, refusing to guess."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import reduce
-from itertools import chain
 from typing import TypeAlias
 
-import numpy as np
 import pyarrow as pa
 
 from ...errors import InputError
 from ...support.options import option
-from ...support.ranks import ALONE, Ranks
-from ...support.tensors import Floats
 from ...support.threads import in_parallel
 from ..options import ReadOptions
 from ..read.layout import empty_table
 from ..read.store import Store
 from ..read.table import FILE_ROWS, CellBatch, Table, shown
-from .dates import read_dates, temporal_days
 from .lookalikes import doubt_about_dates, may_be_lists
-from .numbers import plain_numbers, read_numbers, undecorated, without_marks
-from .profile import (
-    DATE_KINDS,
-    NUMBER_KINDS,
-    Cell,
-    Kind,
-    Profile,
-    is_numeric,
-    is_temporal,
-    profile,
-    simplest,
-)
+from .profile import DATE_KINDS, NUMBER_KINDS, Cell, Kind, Profile, profile
+from .values import Style, is_numeric
 
 Profiles: TypeAlias = dict[str, Profile]
 
@@ -46,28 +31,22 @@ class Columns:
     Text that is plainly numbers is kept as numbers, unless its column is named in `verbatim`.
     """
 
-    def __init__(
-        self, table: Table, options: ReadOptions, verbatim: Collection[str], ranks: Ranks = ALONE
-    ) -> None:
-        self.table, self.verbatim, self.ranks = table, set(verbatim), ranks
+    def __init__(self, table: Table, options: ReadOptions, verbatim: Collection[str]) -> None:
+        self.table, self.verbatim = table, set(verbatim)
         self.given = {"number": options.decimal, "date": options.dates}
-        self.notices = list(table.notices)
         self.batches, self.file_rows = Store(table.again), Counter[int]()
+        # Files with different delimiters have different origins, and prove nothing of each other.
         own: dict[str, Profiles] = {}
         for batch, found in in_parallel(self._profile, table.batches):
             self.file_rows[batch.start // FILE_ROWS] += len(batch.cells)
             self.batches.add(batch)
-            delimiter = table.delimiter(batch.start)
-            own[delimiter] = _merged(own.get(delimiter, {}), found)
-        # Files with different delimiters have different origins, and prove nothing of each other.
-        self.by_delimiter: dict[str, Profiles] = {}
-        for delimiter, found in chain.from_iterable(part.items() for part in ranks.gather(own)):
-            self.by_delimiter[delimiter] = _merged(self.by_delimiter.get(delimiter, {}), found)
+            own = _by_delimiter(own, {table.delimiter(batch.start): found})
+        self.by_delimiter = table.ranks.merge(own, _by_delimiter)
         self.profiles = reduce(_merged, self.by_delimiter.values(), Profiles())
-        self.file_rows = sum(ranks.gather(self.file_rows), Counter[int]())
+        self.file_rows, notices = table.ranks.merge((self.file_rows, list(table.notices)))
         self._in_use: dict[str, set[str]] = {}
-        self.rows = self.file_rows.total()
-        if not self.rows:
+        self.notices = tuple(dict.fromkeys(notices))
+        if not self.file_rows.total():
             raise empty_table(table.source)
 
     def _profile(self, batch: CellBatch) -> tuple[CellBatch, dict[str, Profile]]:
@@ -89,32 +68,32 @@ class Columns:
         profiles = self.profiles.items()
         return [n for n, found in profiles if found.kept_as_numbers and self.kind(n) == "text"]
 
-    def style(
-        self, name: str, kind: str, codes: bool = True, usual: str | None = None
-    ) -> str | None:
+    def style(self, name: str, kind: str, codes: bool = True, usual: str | None = None) -> Style:
         """How the column writes its numbers or dates, after checking every cell is one.
 
         The user's option decides, or its own cells; or else the other columns together with the
-        `usual` style. None means that both styles read it alike. With `codes`, a stray cell may
-        mean that the column should be levels.
+        `usual` style. With `codes`, a stray cell may mean that the column should be levels.
         """
         found = self.profiles[name]
         self._refuse_strays(name, kind, codes)
         own = {style: found.first[style] for style in STYLES[kind] if style in found.first}
-        given = self.given[kind]
-        if given:
+        if given := self.given[kind]:
             for other in own.keys() - {given}:
                 (row, text), asked = own[other], option(OPTIONS[kind], given)
                 raise self.table.error(
                     row, name, f"{shown(text)} does not fit {asked}. Correct one."
                 )
-            return given
+            return Style(kind, given)
+        notices, like = [], "the fitted table" if usual else "other columns"
         for delimiter, profiles in self.by_delimiter.items():
             if usual != "comma":
                 self._refuse_lists(name, delimiter)
             unclear = profiles[name].earliest(OPEN_KINDS[kind])
             if unclear and not profiles[name].earliest(STYLES[kind]):
-                own.setdefault(self._settle(name, kind, unclear, usual, delimiter), unclear)
+                style, voted = self._settle(name, kind, unclear, usual, delimiter)
+                own.setdefault(style, unclear)
+                read = f"Read {shown(unclear.text)} in {name!r} as {option(OPTIONS[kind], style)}"
+                notices += [f"{read}, like {like}."] * voted
         if len(own) == 2:
             earlier, later = sorted(own.values())
             raise self.table.error(
@@ -123,7 +102,7 @@ class Columns:
                 f"{shown(later.text)} and the earlier {shown(earlier.text)} are written in "
                 f"different styles, {' and '.join(STYLES[kind])}. Write the column one way.",
             )
-        return next(iter(own), None)
+        return Style(kind, next(iter(own), None), notices)
 
     def _refuse_lists(self, name: str, delimiter: str) -> None:
         found = self.by_delimiter[delimiter][name]
@@ -138,15 +117,15 @@ class Columns:
 
     def _settle(
         self, name: str, kind: str, unclear: Cell, usual: str | None, delimiter: str
-    ) -> str:
-        """The style of a column whose own cells read both ways, if the other evidence agrees."""
+    ) -> tuple[str, bool]:
+        """The style of a column whose own cells read both ways, and whether others decided it."""
         found, keyword = self.by_delimiter[delimiter][name], OPTIONS[kind]
         votes = (self._styles_in_use(delimiter) | {usual}) & set(STYLES[kind])
         only_points = found.earliest(("comma?", "date?")) is None
         if only_points and ("grouped" in found.first or "€" in found.signs) and usual != "point":
             votes |= {"comma"} if votes else {"point", "comma"}
         elif only_points and votes <= {"point"} and (votes or delimiter != ";"):
-            return "point"
+            return "point", False
         if len(votes) != 1:
             either = (
                 "a decimal or a thousands separator" if kind == "number" else "day or month first"
@@ -157,11 +136,7 @@ class Columns:
                 f"{shown(unclear.text)} is ambiguous: it could have {either}, and nothing settles "
                 f"which. Give {' or '.join(option(keyword, style) for style in STYLES[kind])}.",
             )
-        style, like = str(votes.pop()), "the fitted table" if usual else "other columns"
-        self.notices.append(
-            f"Read {shown(unclear.text)} in {name!r} as {option(keyword, style)}, like {like}."
-        )
-        return style
+        return str(votes.pop()), True
 
     def require_unit(self, name: str, fitted: str) -> None:
         found = self.profiles[name]
@@ -218,25 +193,5 @@ def _merged(first: Profiles, second: Profiles) -> Profiles:
     return {name: first[name].merge(found) for name, found in second.items()} if first else second
 
 
-def read_columns(
-    batch: CellBatch, styles: Mapping[str, tuple[str, str | None]]
-) -> dict[str, Floats]:
-    """Each column, given as name → (kind, style), as float64 with NaN where it is missing."""
-    return {name: _read(simplest(batch.cells[name]), *style) for name, style in styles.items()}
-
-
-def _read(cells: pa.Array, kind: str, style: str | None) -> Floats:
-    if is_temporal(cells):
-        return temporal_days(cells)
-    if is_numeric(cells):
-        return np.asarray(cells.to_numpy(zero_copy_only=False), dtype=np.float64)
-    if kind == "number" and style != "comma":
-        plain = plain_numbers(cells) or plain_numbers(without_marks(cells))
-        if plain is not None:
-            return np.asarray(plain)
-    encoded = without_marks(cells).dictionary_encode(null_encoding="encode")
-    if kind == "date":
-        values = read_dates(encoded.dictionary, style or "day-first")
-    else:
-        values = np.asarray(read_numbers(undecorated(encoded.dictionary), style or "point"))
-    return np.asarray(values[np.asarray(encoded.indices)])
+def _by_delimiter(first: dict[str, Profiles], second: dict[str, Profiles]) -> dict[str, Profiles]:
+    return first | {mark: _merged(first.get(mark, {}), found) for mark, found in second.items()}

@@ -7,7 +7,6 @@ MISSING_MARKS = pa.array(
     ["", "na", "n/a", "n.a.", "#n/a", "<na>", "?", "nan", "nat", "null", "none", "-", "–", "—", "."]
 )
 CURRENCY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|SEK|NOK|DKK|PLN|kr\.?|zł)"
-LIKE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
 SPACE = r"[\s\p{Zs}]"
 
 
@@ -25,28 +24,6 @@ def without_marks(text: pa.Array) -> pa.Array:
     """Trimmed text, null where it is one of the marks for a missing number."""
     text = pc.utf8_trim_whitespace(text)
     return pc.if_else(pc.is_in(pc.ascii_lower(text), MISSING_MARKS), None, text)
-
-
-def plain_numbers(text: pa.Array) -> pa.Array | None:
-    """The quick way, for cells that are all numbers as a program writes them."""
-    try:
-        pc.cast(text[:32], pa.float64())  # a cast that fails is slow to say so
-        return pc.cast(text, pa.float64())
-    except pa.ArrowInvalid:
-        return None
-
-
-def plain_type(text: pa.Array) -> pa.DataType | None:
-    """int64 for whole numbers; float64 if some number shows that the point is a decimal point."""
-    text = text.filter(pc.not_equal(text, ""))
-    if not len(text) or plain_numbers(text) is None:
-        return None
-    dotted = text.filter(pc.match_substring(text, "."))
-    if not len(dotted):
-        return pa.int64()
-    return (
-        None if pc.all(pc.match_substring_regex(dotted, LIKE_THOUSANDS)).as_py() else pa.float64()
-    )
 
 
 def signs(text: pa.Array) -> pa.Array:

@@ -1,7 +1,6 @@
 """Count the kinds of cell in a column, so that it is typed from all its rows."""
 
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -10,9 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ..read.plain_numbers import LIKE_THOUSANDS, plain_numbers
 from .dates import read_dates, two_digit_years
 from .lookalikes import LOOKALIKE
-from .numbers import LIKE_THOUSANDS, plain_numbers, read_numbers, signs, undecorated, without_marks
+from .numbers import read_numbers, signs, undecorated, without_marks
+from .values import as_text, is_numeric, is_temporal, simplest
 
 # "number" and "date" read the same either way. Those with "?" have two different readings.
 NUMBER_KINDS = ("number", "point", "comma", "point?", "comma?", "infinite")
@@ -104,39 +105,6 @@ def _declared_levels(column: pa.ChunkedArray) -> list[str] | None:
         return []  # Polars' Categorical, whose dictionary is in order of arrival
     levels = column.unify_dictionaries().chunk(0).dictionary[:MAX_DECLARED]
     return list(as_text(simplest(pa.chunked_array([levels]))).to_pylist())
-
-
-def simplest(column: pa.ChunkedArray) -> pa.Array:
-    """The column in one piece, as numbers, times or text."""
-    values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    kind = column.type
-    if pa.types.is_dictionary(kind):
-        return simplest(pa.chunked_array([values.dictionary])).take(values.indices)
-    if pa.types.is_decimal(kind):
-        return pc.cast(pc.cast(values, pa.string()), pa.float64())
-    if is_numeric(values) or is_temporal(values):
-        return values
-    try:
-        return pc.cast(values, pa.string())
-    except pa.ArrowException:  # lists, structs and bytes
-        return pa.array([None if v is None else str(v) for v in values.to_pylist()], pa.string())
-
-
-def as_text(values: pa.Array, null: str = "") -> pa.Array:
-    """Cells as text, `null` where missing. Whole numbers such as ids are written out in full."""
-    if pa.types.is_floating(values.type):
-        values = pc.if_else(pc.is_nan(values), None, values)
-        with suppress(pa.ArrowInvalid):
-            values = pc.cast(values, pa.int64())
-    return pc.cast(values, pa.string()).fill_null(null)
-
-
-def is_numeric(values: pa.Array) -> bool:
-    return bool(pa.types.is_integer(values.type) or pa.types.is_floating(values.type))
-
-
-def is_temporal(values: pa.Array) -> bool:
-    return bool(pa.types.is_temporal(values.type) and not pa.types.is_time(values.type))
 
 
 def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | None]:

@@ -5,17 +5,16 @@ from itertools import groupby
 import numpy as np
 
 from ...support.options import option
-from ..encode.selection import Selection
 from ..read.layout import FOOT_ROWS
-from ..read.table import FILE_ROWS
-from .columns import read_columns
+from ..read.table import FILE_ROWS, Table
+from .columns import Columns
+from .values import Style, read_values
 
 MIN_ROWS_ABOVE = 5  # with fewer, a sum is too often a coincidence
 
 
-def refuse_sums(selection: Selection) -> None:
+def refuse_sums(table: Table, columns: Columns, target: str, styles: dict[str, Style]) -> None:
     """Raise if a row near a file's foot is the sum of those above, in the target and a feature."""
-    columns = selection.columns
 
     def sums(name: str) -> set[int]:
         """The indices of such rows, for one column."""
@@ -23,22 +22,22 @@ def refuse_sums(selection: Selection) -> None:
         for file, batches in groupby(columns.batches, lambda batch: batch.start // FILE_ROWS):
             total, foot, rows = 0.0, np.empty(0), columns.file_rows[file]
             for batch in batches:
-                values = np.nan_to_num(read_columns(batch, {name: selection.styles[name]})[name])
+                values = np.nan_to_num(read_values(batch.cells, {name: styles[name]})[name])
                 total, foot = total + values.sum(), np.append(foot, values)[-FOOT_ROWS:]
             upward = foot[::-1][: max(rows - MIN_ROWS_ABOVE, 0)]
             is_sum = np.isclose(upward, total - upward.cumsum(), rtol=1e-4, atol=0) & (upward != 0)
             found |= {file * FILE_ROWS + rows - 1 - int(up) for up in np.flatnonzero(is_sum)}
         return found
 
-    suspects = sums(selection.target)
-    others = [name for name in selection.styles if name != selection.target]
+    suspects = sums(target)
+    others = [name for name in styles if name != target]
     if suspects and others:
         suspects &= set().union(*map(sums, others))
     for index in sorted(suspects)[:1]:
         from_foot = columns.file_rows[index // FILE_ROWS] - index % FILE_ROWS
-        raise columns.table.error(
+        raise table.error(
             index,
-            selection.target,
+            target,
             "this is the sum of the rows above, so it looks like a row of totals. Leave it out "
             f"with {option('skip_footer', from_foot)}, or keep it with {option('skip_footer', 0)}.",
         )

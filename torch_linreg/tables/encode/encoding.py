@@ -1,8 +1,7 @@
 """Learn the encoding from the training rows: levels, their shares, and means to fill gaps with."""
 
 from collections import Counter
-from collections.abc import Iterable
-from functools import reduce
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,70 +10,63 @@ from ...errors import InputError
 from ...support.options import option
 from ...support.text import listed
 from ..cells.dates import read_dates
+from ..cells.values import Style
+from ..options import Recipe
 from ..read.table import shown
 from .features import Feature, Numeric
 from .levels import learn_levels
 from .powers import centre_for, with_means
-from .selection import Selection, Split, refuse_too_wide
+from .selection import Candidate, Selection, refuse_too_wide
+from .splits import Splits
 from .tally import Tally
 
 
-def learn(selection: Selection, splits: Iterable[Split]) -> tuple[list[Feature], Tally]:
-    tally, recipe, source = Tally(), selection.recipe, selection.columns.table.source
-    for split in splits:
-        tally.add(split, selection)
-    tally = reduce(Tally.merge, selection.columns.ranks.gather(tally))
-    _require_rows(tally, selection)
-
-    found: dict[str, Feature] = {}
-    for name in selection.text:
-        if levels := learn_levels(
-            name, tally.spellings[name], selection, reference=recipe.intercept or bool(found)
-        ):
-            found[name] = levels
-    has_constant = recipe.intercept or bool(found)
-    numeric = (
-        _numeric(n, tally, selection, has_constant)
-        for n in selection.features
-        if n not in selection.text
-    )
-    numbers = {feature.name: feature for feature in numeric if feature}
+def learn_features(
+    selection: Selection, recipe: Recipe, splits: Splits, tally: Tally
+) -> tuple[list[Feature], list[str]]:
+    """In the table's order, and their notices."""
+    _require_rows(tally, selection, recipe)
+    found, numeric, notices = dict[str, Feature](), [], []
+    for column in sorted(selection.candidates, key=lambda column: column.style is not None):
+        constant = recipe.intercept or bool(found)  # a full set of levels is one too
+        feature, said = (
+            _numeric(column, column.style, tally, recipe, constant)
+            if column.style
+            else learn_levels(column, tally.spellings[column.name], recipe.spellings, constant)
+        )
+        notices += said
+        if isinstance(feature, Numeric):
+            numeric.append(feature)
+        elif feature:
+            found[column.name] = feature
     if recipe.missing == "fill" and recipe.degree > 1:
-        numbers = with_means(list(numbers.values()), splits, selection.columns.ranks)
-    found |= numbers
-    features = [found[name] for name in selection.features if name in found]
+        numeric = with_means(numeric, splits)
+    found |= {feature.name: feature for feature in numeric}
+    return [found[column.name] for column in selection.candidates if column.name in found], notices
 
+
+def require_terms(features: list[Feature], source: str, notices: Sequence[str]) -> list[str]:
     terms = [term for feature in features for term in feature.terms]
     widest = sorted(features, key=lambda feature: -len(feature.terms))[:3]
     largest = listed([f"{feature.name!r} ({len(feature.terms):,})" for feature in widest])
-    refuse_too_wide(
-        len(terms),
-        source,
-        f"Use {option('drop')} or {option('features')}; the widest are {largest}",
-    )
+    drop, choose = option("drop"), option("features")
+    refuse_too_wide(len(terms), source, f"Use {drop} or {choose}; the widest are {largest}")
     if not terms:
-        raise InputError(
-            f"{source} has no usable column besides the target. "
-            + " ".join(
-                [
-                    *selection.columns.notices,
-                    f"Add a feature, or check {option('features')} and {option('drop')}.",
-                ]
-            )
-        )
+        advice = " ".join([*notices, f"Add a feature, or check {choose} and {drop}."])
+        raise InputError(f"{source} has no usable column besides the target. {advice}")
     for term, count in Counter(terms).most_common(1):
         if count > 1:
             raise InputError(f"{source}: two terms would be named {term!r}. Rename that column.")
-    return features, tally
+    return terms
 
 
-def _require_rows(tally: Tally, selection: Selection) -> None:
-    recipe, columns = selection.recipe, selection.columns
-    lost, present = tally.dropped - tally.weightless, columns.rows - tally.weightless
+def _require_rows(tally: Tally, selection: Selection, recipe: Recipe) -> None:
+    lost = tally.dropped - tally.weightless
+    present = tally.used + tally.held_out + lost
     if lost and (lost == present or (lost > present / 2 and recipe.missing is None)):
         counts = listed([f"{name!r} ({count:,})" for name, count in tally.missing.most_common()])
         raise InputError(
-            f"{columns.table.source}: {lost:,} of {present:,} rows would be dropped for missing "
+            f"{selection.source}: {lost:,} of {present:,} rows would be dropped for missing "
             f"values, in {counts}. Give {option('missing', 'fill')} to fill features with their "
             f"means, leave those columns out with {option('drop')}, or give "
             f"{option('missing', 'drop')} to accept the loss."
@@ -88,16 +80,16 @@ def _require_rows(tally: Tally, selection: Selection) -> None:
         )
 
 
-def _numeric(name: str, tally: Tally, selection: Selection, has_constant: bool) -> Numeric | None:
+def _numeric(
+    column: Candidate, written: Style, tally: Tally, recipe: Recipe, has_constant: bool
+) -> tuple[Feature | None, list[str]]:
     """Only beside a constant term do powers about any centre give the same curves."""
-    (kind, style), found = selection.styles[name], selection.columns.profiles[name]
-    sums, notices = tally.sums.get(name, np.ones(2)), selection.columns.notices
-    if not sums[0]:
-        notices.append(f"Left out {name!r}: it has no values in the rows used.")
-        return None
+    name, found, (kind, style, _), notices = column.name, column.profile, written, []
+    if not (sums := tally.sums.get(name, np.ones(2)))[0]:
+        return None, [f"Left out {name!r}: it has no values in the rows used."]
     mean, values = float(sums[1] / sums[0]), tally.values.get(name, {0.0})
     # The powers of a column with two values, such as a flag, would only repeat it.
-    degree = selection.recipe.degree if len(values) > 2 else 1
+    degree = recipe.degree if len(values) > 2 else 1
     least, most = min(values), max(values)
     if not (abs(mean) < 1e300 and max(-least, most) < 1e300 ** (1 / degree)):
         raise InputError(
@@ -111,5 +103,5 @@ def _numeric(name: str, tally: Tally, selection: Selection, has_constant: bool) 
         notices.append(f"{name!r} holds dates{reading}, and counts as days since 1970-01-01.")
     elif style is None and not all(value.is_integer() for value in map(float, found.numbers)):
         style = "point"  # stored numbers, which any program writes that way
-    fill = [mean] if selection.recipe.missing == "fill" else None
-    return Numeric(name, kind, style, found.unit, degree, fill, tally.filled[name] > 0, centre)
+    fill, gaps = [mean] if recipe.missing == "fill" else None, tally.filled[name] > 0
+    return Numeric(name, kind, style, found.unit, degree, fill, gaps, centre), notices

@@ -3,28 +3,15 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from ...support.tensors import Floats
-from ..cells.profile import as_text, simplest
+from ..cells.values import Labels
 from ..read.table import tidy
 from .spellings import MISSING, NULLED, case_may_matter, level_key
-
-
-class Labels(NamedTuple):
-    """A text column: its distinct spellings, and which one each row has."""
-
-    spellings: list[str]
-    indices: NDArray[np.int32]
-
-
-def read_labels(column: pa.ChunkedArray, null: str = "") -> Labels:
-    encoded = as_text(simplest(column), null).dictionary_encode()
-    return Labels(encoded.dictionary.to_pylist(), np.asarray(encoded.indices))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ...support.options import option
 from ...support.text import listed
 from ..read.table import shown, tidy
 from .features import Categorical
-from .selection import Selection
+from .selection import Candidate
 from .spellings import (
     MISSING,
     case_is_careless,
@@ -40,53 +40,64 @@ class Count(NamedTuple):
 
 
 def learn_levels(
-    name: str, spellings: Mapping[str, Count], selection: Selection, reference: bool
-) -> Categorical | None:
-    notices, declared = selection.columns.notices, selection.columns.profiles[name].declared
+    column: Candidate, spellings: Mapping[str, Count], choice: str | None, reference: bool
+) -> tuple[Categorical | None, list[str]]:
+    """The feature and its notices. `choice` is the user's: to keep or merge spellings."""
+    name, declared = column.name, column.profile.declared
     alike = defaultdict[str, dict[str, Count]](dict)
     for spelling, count in spellings.items():
         text = (tidy(spelling) if declared is None else spelling) or MISSING
         group = alike[level_key(text)]
         group[text] = count.plus(group.get(text, Count()))
 
-    asked_for = declared is not None or name in selection.named + selection.codes
-    if not asked_for and _is_an_id(
-        {key: reduce(Count.plus, group.values()) for key, group in alike.items()}
+    counts = (reduce(Count.plus, group.values()) for group in alike.values())
+    if (
+        declared is None
+        and not column.asked_for
+        and _is_an_id(dict(zip(alike, counts, strict=True)))
     ):
         example = min(alike[min(alike.keys() - {MISSING})])
-        notices.append(
+        return None, [
             f"Left out {name!r}: its text is nearly unique per row, like {shown(example)}. If it "
             "holds numbers, remove any units; if it holds levels, give it to "
             f"{option('categorical')}."
-        )
-        return None
+        ]
 
-    weights, merged, verbatim = dict[str, float](), [], declared is not None
-    verbatim |= selection.recipe.spellings == "keep"
+    weights, merged, verbatim = dict[str, float](), [], declared is not None or choice == "keep"
     careless = any(case_is_careless(group) for group in alike.values() if len(group) > 1)
     for group in alike.values():
-        apart = len(group) > 1 and _are_distinct(name, group, selection, careless)
+        apart = len(group) > 1 and _are_distinct(column, group, choice, careless)
         verbatim |= apart
         for level in [{text: count} for text, count in group.items()] if apart else [group]:
             if any(count.used for count in level.values()):
                 commonest = min(level, key=lambda text: (-level[text].used, text))
                 weights[commonest] = sum(count.weight for count in level.values())
                 merged += [" and ".join(map(shown, sorted(level)))] * (len(level) > 1)
-    if merged and selection.recipe.spellings is None:
+    notices = []
+    if merged and choice is None:
         notices.append(
             f"Each of these is one level of {name!r}, unless you give "
             f"{option('spellings', 'keep')}: {listed(sorted(merged), 3)}."
         )
-    if not _is_usable(name, list(weights), len(spellings) > MAX_SPELLINGS, selection, reference):
-        return None
+    if (uncounted := len(spellings) > MAX_SPELLINGS) or len(weights) > MAX_LEVELS:
+        raise InputError(
+            f"{column.source}, column {name!r}: {len(weights):,} levels{' or more' * uncounted}, "
+            f"and the limit is {MAX_LEVELS:,}. Group the rare ones, or leave it out with "
+            f"{option('drop')}."
+        )
+    if len(weights) == 1 and reference:
+        return None, [*notices, f"Left out {name!r}: it is the same in every row used."]
+    numeric = [level for level in weights if re.match(r"(?i)\W*\d|[a-z]{3}-\d\d$", level)]
+    if len(numeric) > max(len(weights) / 2, 4) and not column.is_code and declared is None:
+        notices.append(
+            f"{name!r} is fitted as {len(weights):,} levels, like {shown(min(numeric))}. "
+            "If it holds numbers or dates, remove the other text or write the dates as 2024-01-31."
+        )
     place = {level: at for at, level in enumerate([*(declared or ()), MISSING])}
-    levels = sorted(
-        weights, key=place.__getitem__ if weights.keys() <= place.keys() else level_order
-    )
-    total = sum(weights.values())
-    return Categorical(
-        name, levels, [weights[level] / total for level in levels], reference, verbatim
-    )
+    order = place.__getitem__ if weights.keys() <= place.keys() else level_order
+    levels, total = sorted(weights, key=order), sum(weights.values())
+    shares = [weights[level] / total for level in levels]
+    return Categorical(name, levels, shares, reference, verbatim), notices
 
 
 def _is_an_id(values: Mapping[str, Count]) -> bool:
@@ -113,18 +124,18 @@ def _targets_agree(groups: list[Count]) -> bool:
 
 
 def _are_distinct(
-    name: str, group: Mapping[str, Count], selection: Selection, careless: bool
+    column: Candidate, group: Mapping[str, Count], choice: str | None, careless: bool
 ) -> bool:
     """Whether spellings that differ only in case or in leading zeros are levels of their own.
 
     In a column whose case is `careless` elsewhere, so is that of a phrase.
     """
-    if selection.recipe.spellings:
-        return selection.recipe.spellings == "keep"
-    if selection.columns.profiles[name].declared is not None:
+    if choice:
+        return choice == "keep"
+    if column.profile.declared is not None:
         return True
     by_case = case_may_matter(group)
-    if by_case and name in selection.codes:
+    if by_case and column.is_code:
         return True
     by_case &= not (careless and " " in min(group))
     rows = sorted(count.rows for count in group.values())
@@ -132,31 +143,8 @@ def _are_distinct(
     if (by_case or zeros_may_matter(group)) and not a_slip:
         spelled, how = listed(list(map(shown, sorted(group)))), "case" if by_case else "zeros"
         raise InputError(
-            f"{selection.columns.table.source}, column {name!r}: {spelled} differ only in {how}, "
+            f"{column.source}, column {column.name!r}: {spelled} differ only in {how}, "
             f"and could be distinct codes. Give {option('spellings', 'keep')} for a level each, or "
             f"{option('spellings', 'merge')} for one level."
         )
     return False
-
-
-def _is_usable(
-    name: str, levels: list[str], uncounted: bool, selection: Selection, reference: bool
-) -> bool:
-    notices = selection.columns.notices
-    if len(levels) > MAX_LEVELS or uncounted:
-        raise InputError(
-            f"{selection.columns.table.source}, column {name!r}: {len(levels):,} levels"
-            f"{' or more' * uncounted}, and the limit is {MAX_LEVELS:,}. "
-            f"Group the rare ones, or leave it out with {option('drop')}."
-        )
-    if len(levels) == 1 and reference:
-        notices.append(f"Left out {name!r}: it is the same in every row used.")
-        return False
-    numeric = [level for level in levels if re.match(r"\W*\d|[a-z]{3}-\d\d$", level, re.IGNORECASE)]
-    known_codes = name in selection.codes or selection.columns.profiles[name].declared is not None
-    if len(numeric) > max(len(levels) / 2, 4) and not known_codes:
-        notices.append(
-            f"{name!r} is fitted as {len(levels):,} levels, like {shown(min(numeric))}. "
-            "If it holds numbers or dates, remove the other text or write the dates as 2024-01-31."
-        )
-    return True

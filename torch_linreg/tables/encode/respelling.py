@@ -1,6 +1,7 @@
 """Find the level of a cell whose spelling was lost on its way into a typed column."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,11 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...support.text import listed
-from ..cells.columns import Columns
-from ..cells.numbers import plain_numbers
-from ..cells.profile import as_text, is_numeric, simplest
-from ..read.table import shown
-from .features import Categorical, Labels, read_labels
+from ..cells.values import Labels, as_text, is_numeric, read_labels, simplest
+from ..read.plain_numbers import plain_numbers
+from ..read.table import CellBatch, Table, shown
+from .features import Categorical
 from .spellings import MISSING, NULLED
 
 
@@ -22,6 +22,7 @@ class Respelling:
 
     null: str = ""  # the level that a null stands for
     numbers: dict[str, str] = field(default_factory=dict)  # and those that numbers stand for
+    notices: Sequence[str] = ()
 
     def labels(self, column: pa.ChunkedArray) -> Labels:
         spellings, indices = read_labels(column, self.null)
@@ -29,7 +30,9 @@ class Respelling:
         return Labels([known.get(spelling, spelling) for spelling in spellings], indices)
 
 
-def respelling(feature: Categorical, name: str, columns: Columns) -> Respelling:
+def respelling(
+    feature: Categorical, name: str, table: Table, batches: Iterable[CellBatch]
+) -> Respelling:
     """Refuses a cell that could stand for more than one of the feature's levels."""
 
     def only(levels: list[str], what: str, row: int, advice: str) -> str:
@@ -38,15 +41,13 @@ def respelling(feature: Categorical, name: str, columns: Columns) -> Respelling:
             message = (
                 f"{what} could be any of the fitted levels {choices}. Pass the file, or {advice}."
             )
-            raise columns.table.error(row, name, message)
+            raise table.error(row, name, message)
         return levels[0]
 
     by_number = _by_number(feature.levels)
     found, first_null, spelled_out = Respelling(), None, False
-    nulled = (
-        [level for level in feature.levels if level in NULLED] if columns.table.from_pandas else []
-    )
-    for start, batch in columns.batches if nulled or by_number else ():
+    nulled = [level for level in feature.levels if level in NULLED and table.from_pandas]
+    for start, batch in batches if nulled or by_number else ():
         cells = simplest(batch[name])
         spellings, indices = read_labels(batch[name])
         spelled_out |= not NULLED.isdisjoint(spellings)
@@ -61,7 +62,7 @@ def respelling(feature: Categorical, name: str, columns: Columns) -> Respelling:
         advice = "read it with keep_default_na=False, so that a blank is '' and text stays text"
         levels = nulled + [MISSING] * (MISSING in feature.levels)
         found.null = only(levels, "a null, as pandas reads such cells,", first_null, advice)
-        columns.notices.append(f"Took the nulls in {name!r} for the level {found.null!r}.")
+        found.notices = [f"Took the nulls in {name!r} for the level {found.null!r}."]
     return found
 
 

@@ -1,15 +1,17 @@
 """Sums and counts over a table's rows, from which the encoding is learned."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
 
 import numpy as np
 
 from ...support.tensors import Floats
+from ...support.text import listed
+from ..options import Recipe
 from .levels import MAX_SPELLINGS, Count
-from .selection import Selection, Split
+from .splits import Split
 
 
 @dataclass
@@ -28,19 +30,26 @@ class Tally:
     values: dict[str, set[float]] = field(default_factory=dict)  # the ends, and one per power
     spellings: dict[str, dict[str, Count]] = field(default_factory=dict)
 
-    def add(self, split: Split, selection: Selection) -> None:
-        sample, recipe = split.training, selection.recipe
-        self.used += len(sample.y)
+    @staticmethod
+    def of(splits: Iterable[Split], recipe: Recipe) -> "Tally":
+        tally = Tally()
+        for split in splits:
+            tally._add(split, recipe)
+        return tally
+
+    def _add(self, split: Split, recipe: Recipe) -> None:
+        training = split.training
+        self.used += len(training.y)
         self.held_out += len(split.held_out.y)
         self.dropped += split.dropped
         self.weightless += split.weightless
-        self.weight += float(sample.weights.sum())
-        self.target_sum += float((sample.weights * sample.y).sum())
+        self.weight += float(training.weights.sum())
+        self.target_sum += float((training.weights * training.y).sum())
         self.missing += split.missing
         if recipe.missing == "fill" or recipe.degree > 1:
-            for name, column in sample.numbers.items():
+            for name, column in training.numbers.items():
                 known = ~np.isnan(column)
-                values, weights = column[known], sample.weights[known]
+                values, weights = column[known], training.weights[known]
                 self.filled[name] += len(column) - len(values)
                 with np.errstate(over="ignore", invalid="ignore"):
                     sums = np.array([weights.sum(), weights @ values])
@@ -49,17 +58,17 @@ class Tally:
                 if len(distinct) <= recipe.degree:
                     distinct.update(np.unique(values)[: recipe.degree + 1].tolist())
                 distinct.update([float(values.min()), float(values.max())] if len(values) else [])
-        for name in sample.labels:
+        for name in training.labels:
             self._count(name, self._counts(name, split))
 
     def _counts(self, name: str, split: Split) -> Iterable[tuple[str, Count]]:
         """Of one batch, less the spellings that `_count` would have no room for."""
-        sample, seen = split.training, self.spellings.get(name, {})
-        spellings, indices = sample.labels[name]
+        training, seen = split.training, self.spellings.get(name, {})
+        spellings, indices = training.labels[name]
         size = len(spellings)
         rows = np.bincount(split.labels[name].indices, minlength=size)
         with np.errstate(over="ignore"):
-            summed = None, sample.weights, sample.y, sample.y**2
+            summed = None, training.weights, training.y, training.y**2
         totals = [rows, *(np.bincount(indices, values, size) for values in summed)]
         wanted = np.fromiter(map(seen.__contains__, spellings), bool, size)
         wanted[np.flatnonzero(~wanted & (rows > 0))[: MAX_SPELLINGS + 1 - len(seen)]] = True
@@ -67,24 +76,24 @@ class Tally:
         return zip(compress(spellings, wanted), counts, strict=True)
 
     def merge(self, other: "Tally") -> "Tally":
-        """This tally with another rank's."""
-        merged = Tally(
-            used=self.used + other.used,
-            held_out=self.held_out + other.held_out,
-            dropped=self.dropped + other.dropped,
-            weightless=self.weightless + other.weightless,
-            weight=self.weight + other.weight,
-            target_sum=self.target_sum + other.target_sum,
-            missing=self.missing + other.missing,
-            filled=self.filled + other.filled,
-        )
-        for tally in (self, other):
-            for name, sums in tally.sums.items():
-                merged.sums[name] = merged.sums.get(name, 0) + sums
-                merged.values[name] = merged.values.get(name, set()) | tally.values[name]
-            for name, spellings in tally.spellings.items():
-                merged._count(name, spellings.items())
-        return merged
+        """Add another rank's tally to this one."""
+        for name in ("used", "held_out", "dropped", "weightless", "weight", "target_sum"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.missing, self.filled = self.missing + other.missing, self.filled + other.filled
+        for name, sums in other.sums.items():
+            self.sums[name] = self.sums.get(name, 0) + sums
+            self.values[name] = self.values.get(name, set()) | other.values[name]
+        for name, spellings in other.spellings.items():
+            self._count(name, spellings.items())
+        return self
+
+    @property
+    def notices(self) -> Iterator[str]:
+        reasons = [f"{count:,} missing {name!r}" for name, count in self.missing.most_common()]
+        if reasons := reasons + [f"{self.weightless:,} of weight zero"] * bool(self.weightless):
+            yield f"Rows dropped: {self.dropped:,} ({listed(reasons)})."
+        if filled := [f"{count:,} in {name!r}" for name, count in (+self.filled).most_common()]:
+            yield f"Missing values filled with the column's mean: {listed(filled)}."
 
     def _count(self, name: str, counts: Iterable[tuple[str, Count]]) -> None:
         """Past the limit, the spellings already met go on being counted, as a sample."""

@@ -19,9 +19,9 @@ from pyarrow import csv as arrow_csv
 
 from ...errors import InputError
 from ...support.options import bad_option, option
-from ..cells.numbers import plain_type
 from ..options import ReadOptions
 from .layout import HEAD_ROWS, empty_table, find_header
+from .plain_numbers import plain_type
 from .table import MAX_FIELD, looks_numeric, shown
 
 BLOCK = 2**22  # bytes parsed at a time, and so the longest row; wide tables get more

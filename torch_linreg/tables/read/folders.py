@@ -39,7 +39,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
                 yield number, opened[number]
 
     own_heads = [(number, t.columns, t.index, t.from_pandas) for number, t in islice(tables(), 1)]
-    heads = [head for found in ranks.gather(own_heads) for head in found]
+    heads = ranks.merge(own_heads)
     if not heads:
         raise empty_table(str(data))
     first, columns, index, from_pandas = min(heads)
@@ -85,6 +85,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         from_pandas=from_pandas and all_parquet,
         again=again if rereadable else None,
         index=index,
+        ranks=ranks,
     )
 
 

@@ -26,19 +26,19 @@ class Store:
         self.lock = threading.Lock()
 
     @property
-    def in_memory(self) -> bool:
-        return self.room >= 0
+    def overflowed(self) -> bool:
+        return self.room < 0
 
     def add(self, batch: CellBatch) -> None:
         self.held.append(batch)
         self.room -= batch.cells.nbytes
-        while self.held and not self.in_memory:
+        while self.held and self.overflowed:
             oldest = self.held.pop(0)
             if not self.again:
                 self._spill(oldest)
 
     def __iter__(self) -> Iterator[CellBatch]:
-        if self.in_memory:
+        if not self.overflowed:
             yield from self.held
         elif self.again:
             yield from self.again()

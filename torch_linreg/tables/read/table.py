@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from ...errors import InputError
 from ...support.options import option
-from ...support.text import listed, unknown_column
+from ...support.ranks import ALONE, Ranks
+from ...support.text import quoted, unknown_column
 
 FILE_ROWS = 2**40  # the rows of a folder's nth file are numbered from n times this
 MAX_FIELD = 100_000  # characters
@@ -37,6 +38,7 @@ class Table:
         None  # where reading anew beats keeping a copy
     )
     index: list[str] = field(default_factory=list)  # the columns that were a frame's index
+    ranks: Ranks = ALONE  # among which its files are shared
 
     @cached_property
     def _by_key(self) -> dict[str, list[str]]:
@@ -67,7 +69,7 @@ class Table:
             return alike[0] if len(alike) == 1 else tidy(name)
         if alike:
             raise InputError(
-                f"{self.source}: {name!r} could be any of {listed(list(map(repr, alike)))}. "
+                f"{self.source}: {name!r} could be any of {quoted(alike)}. "
                 "Match the letter case of one."
             )
         error = unknown_column(name, list(filter(None, self.columns)), self.source)

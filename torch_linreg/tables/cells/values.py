@@ -1,0 +1,88 @@
+"""Cells as numbers or labels, once it is known how their column is written."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ...support.tensors import Floats
+from ..read.plain_numbers import plain_numbers
+from .dates import read_dates, temporal_days
+from .numbers import read_numbers, undecorated, without_marks
+
+
+class Style(NamedTuple):
+    kind: str  # "number" or "date"
+    name: str | None  # such as "comma" or "day-first"; None if all read the column alike
+    notices: Sequence[str] = ()
+
+
+class Labels(NamedTuple):
+    """A text column: its distinct spellings, and which one each row has."""
+
+    spellings: list[str]
+    indices: NDArray[np.int32]
+
+
+def read_labels(column: pa.ChunkedArray, null: str = "") -> Labels:
+    encoded = as_text(simplest(column), null).dictionary_encode()
+    return Labels(encoded.dictionary.to_pylist(), np.asarray(encoded.indices))
+
+
+def read_values(cells: pa.Table, styles: Mapping[str, Style]) -> dict[str, Floats]:
+    """Each of these columns as float64 with NaN where it is missing."""
+    return {name: _read(simplest(cells[name]), *style[:2]) for name, style in styles.items()}
+
+
+def _read(cells: pa.Array, kind: str, style: str | None) -> Floats:
+    if is_temporal(cells):
+        return temporal_days(cells)
+    if is_numeric(cells):
+        return np.asarray(cells.to_numpy(zero_copy_only=False), dtype=np.float64)
+    if kind == "number" and style != "comma":
+        plain = plain_numbers(cells) or plain_numbers(without_marks(cells))
+        if plain is not None:
+            return np.asarray(plain)
+    encoded = without_marks(cells).dictionary_encode(null_encoding="encode")
+    if kind == "date":
+        values = read_dates(encoded.dictionary, style or "day-first")
+    else:
+        values = np.asarray(read_numbers(undecorated(encoded.dictionary), style or "point"))
+    return np.asarray(values[np.asarray(encoded.indices)])
+
+
+def simplest(column: pa.ChunkedArray) -> pa.Array:
+    """The column in one piece, as numbers, times or text."""
+    values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return simplest(pa.chunked_array([values.dictionary])).take(values.indices)
+    if pa.types.is_decimal(kind):
+        return pc.cast(pc.cast(values, pa.string()), pa.float64())
+    if is_numeric(values) or is_temporal(values):
+        return values
+    try:
+        return pc.cast(values, pa.string())
+    except pa.ArrowException:  # lists, structs and bytes
+        return pa.array([None if v is None else str(v) for v in values.to_pylist()], pa.string())
+
+
+def as_text(values: pa.Array, null: str = "") -> pa.Array:
+    """Cells as text, `null` where missing. Whole numbers such as ids are written out in full."""
+    if pa.types.is_floating(values.type):
+        values = pc.if_else(pc.is_nan(values), None, values)
+        with suppress(pa.ArrowInvalid):
+            values = pc.cast(values, pa.int64())
+    return pc.cast(values, pa.string()).fill_null(null)
+
+
+def is_numeric(values: pa.Array) -> bool:
+    return bool(pa.types.is_integer(values.type) or pa.types.is_floating(values.type))
+
+
+def is_temporal(values: pa.Array) -> bool:
+    return bool(pa.types.is_temporal(values.type) and not pa.types.is_time(values.type))

@@ -1,0 +1,73 @@
+"""A design's rows as X, y and weights."""
+
+import tempfile
+from collections.abc import Iterator
+from itertools import starmap
+from typing import TypeAlias
+
+import numpy as np
+
+from ...support.tensors import Floats
+from ...support.threads import in_parallel
+from ..read.store import spilling
+from .design import Design
+from .features import encode
+
+Encoded: TypeAlias = tuple[Floats, Floats, Floats]
+Spread: TypeAlias = tuple[float, Floats, Floats]  # weight, mean, and sum of squares about the mean
+
+BATCH = 2**22  # numbers encoded at a time
+
+
+def encoded_batches(design: Design, held_out: bool = False) -> Iterator[Encoded]:
+    """This rank's rows, a bounded number at a time."""
+    size = max(BATCH // len(design.terms), 256)
+    for split in design.splits:
+        whole = split.held_out if held_out else split.training
+        for start in range(0, len(whole.y), size):
+            numbers, labels, y, weights = whole.at(slice(start, start + size))
+            X = np.zeros((len(y), len(design.terms)), order="F")
+            encode(design.features, numbers, labels, X)
+            yield X, y, weights
+
+
+def encoded_whole(design: Design) -> Encoded:
+    """This rank's training rows at once: mapped from a nameless file if they are large."""
+    if design.streamed:
+        with spilling(), tempfile.TemporaryFile() as file:
+            rest = []
+            for X, y, weights in encoded_batches(design):
+                file.write(X.tobytes())
+                rest.append((y.copy(), weights.copy()))
+            file.flush()
+            flat = np.memmap(file, np.float64, "r") if rest else np.empty(0)
+        X = flat.reshape(-1, len(design.terms))
+    else:
+        batches = [split.training for split in design.splits]
+        X = np.zeros((sum(len(batch.y) for batch in batches), len(design.terms)), order="F")
+        places = np.split(X, np.cumsum([len(batch.y) for batch in batches], dtype=int)[:-1])
+
+        def fill(at: int) -> None:
+            encode(design.features, batches[at].numbers, batches[at].labels, places[at])
+
+        list(in_parallel(fill, range(len(batches))))
+        rest = [(batch.y, batch.weights) for batch in batches]
+    y, weights = np.concatenate([np.empty((2, 0)), *rest], axis=1)
+    return X, y, weights
+
+
+def term_variances(design: Design) -> tuple[Floats, Floats]:
+    """Each term's weighted variance, and its mean."""
+
+    def spread(X: Floats, _: Floats, weights: Floats) -> Spread:
+        origin = X[0].copy()  # so that a constant column gives exactly 0
+        X -= origin
+        offset = weights @ X / weights.sum()
+        return weights.sum(), origin + offset, weights @ np.square(X - offset)
+
+    def pooled(a: Spread, b: Spread) -> Spread:
+        share, gap = b[0] / (a[0] + b[0]), b[1] - a[1]
+        return a[0] + b[0], a[1] + share * gap, a[2] + b[2] + a[0] * share * gap**2
+
+    weight, mean, squares = design.splits.total(starmap(spread, encoded_batches(design)), pooled)
+    return squares / weight, mean

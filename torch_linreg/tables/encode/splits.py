@@ -1,0 +1,98 @@
+"""Which rows of a table go into the fit, and which are held out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...support.ranks import Value, added, merged
+from ...support.tensors import Floats
+from ...support.threads import in_parallel
+from ..cells.columns import Columns
+from ..cells.values import Labels, read_labels, read_values
+from ..options import Recipe
+from ..read.table import FILE_ROWS, CellBatch, Table
+from .selection import Selection
+
+HOLDOUT_ROWS = 2**16  # shuffled together, so that the split does not depend on the batches
+
+
+class ValueBatch(NamedTuple):
+    numbers: dict[str, Floats]
+    labels: dict[str, Labels]
+    y: Floats
+    weights: Floats
+
+    def where(self, kept: NDArray[np.bool_]) -> "ValueBatch":
+        return self if kept.all() else self.at(np.flatnonzero(kept))
+
+    def at(self, rows: slice | NDArray[np.intp]) -> "ValueBatch":
+        numbers = {name: values[rows] for name, values in self.numbers.items()}
+        labels = {name: Labels(text, at[rows]) for name, (text, at) in self.labels.items()}
+        return ValueBatch(numbers, labels, self.y[rows], self.weights[rows])
+
+
+class Split(NamedTuple):
+    training: ValueBatch
+    held_out: ValueBatch
+    dropped: int
+    missing: Counter[str]  # of the dropped rows, how many lack each column
+    weightless: int
+    labels: dict[str, Labels]  # of every row that has weight, used or not
+
+
+class Splits:
+    """Yields a Split for each of this rank's batches. They are made once if the cells are held."""
+
+    def __init__(
+        self, table: Table, columns: Columns, selection: Selection, recipe: Recipe
+    ) -> None:
+        self.table, self.selection, self.recipe = table, selection, recipe
+        self.cells, self.file_rows = columns.batches, columns.file_rows
+        self.held = None if self.cells.overflowed else list(in_parallel(self._split, self.cells))
+
+    def __iter__(self) -> Iterator[Split]:
+        return in_parallel(self._split, self.cells) if self.held is None else iter(self.held)
+
+    def total(self, own: Iterable[Value], add: Callable[[Value, Value], Value] = added) -> Value:
+        """The sum of what each rank has found in its splits."""
+        return self.table.ranks.merge(merged(own, add), add)
+
+    def _split(self, batch: CellBatch) -> Split:
+        _, target, weight_column, candidates, styles, _ = self.selection
+        numbers, size = read_values(batch.cells, styles), len(batch.cells)
+        weights = numbers[weight_column] if weight_column else np.ones(size)
+        for row in np.flatnonzero(weights < 0)[:1]:
+            message = f"the weight {weights[row]:g} is negative. Use zero or more."
+            raise self.table.error(batch.start + int(row), weight_column or "", message)
+
+        needed = (target, weight_column) if self.recipe.missing == "fill" else numbers
+        usable, missing = weights != 0, Counter[str]()
+        for name in filter(None, needed):
+            if (gaps := np.isnan(numbers[name])).any():
+                usable &= ~gaps
+                missing[name] = int((gaps & (weights != 0)).sum())
+        labels = {c.name: read_labels(batch.cells[c.name]) for c in candidates if not c.style}
+        values = ValueBatch(numbers, labels, numbers[target], weights)
+        held = self._held_out(batch.start, size)
+        return Split(
+            values.where(usable & ~held),
+            values.where(usable & held),
+            int((~usable).sum()),
+            +missing,
+            int((weights == 0).sum()),
+            {name: Labels(text, at[weights != 0]) for name, (text, at) in labels.items()},
+        )
+
+    def _held_out(self, start: int, size: int) -> NDArray[np.bool_]:
+        if not self.recipe.holdout:
+            return np.zeros(size, dtype=bool)
+        earlier = sum(n for file, n in self.file_rows.items() if file < start // FILE_ROWS)
+        runs, start = [], earlier + start % FILE_ROWS
+        for first in range(start - start % HOLDOUT_ROWS, start + size, HOLDOUT_ROWS):
+            rows = min(HOLDOUT_ROWS, self.file_rows.total() - first)
+            order = np.random.default_rng([self.recipe.seed, first]).permutation(rows)
+            runs.append(order < round(self.recipe.holdout * rows))
+        return np.concatenate(runs)[start % HOLDOUT_ROWS :][:size]

@@ -1,0 +1,28 @@
+"""Numbers as a program writes them, which Arrow can read without our help."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+LIKE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
+
+
+def plain_numbers(text: pa.Array) -> pa.Array | None:
+    """The quick way, for cells that are all numbers as a program writes them."""
+    try:
+        pc.cast(text[:32], pa.float64())  # a cast that fails is slow to say so
+        return pc.cast(text, pa.float64())
+    except pa.ArrowInvalid:
+        return None
+
+
+def plain_type(text: pa.Array) -> pa.DataType | None:
+    """int64 for whole numbers; float64 if some number shows that the point is a decimal point."""
+    text = text.filter(pc.not_equal(text, ""))
+    if not len(text) or plain_numbers(text) is None:
+        return None
+    dotted = text.filter(pc.match_substring(text, "."))
+    if not len(dotted):
+        return pa.int64()
+    return (
+        None if pc.all(pc.match_substring_regex(dotted, LIKE_THOUSANDS)).as_py() else pa.float64()
+    )
