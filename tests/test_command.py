@@ -134,3 +134,10 @@ def test_notices_name_options_as_they_are_typed(command, write):
     path = write("k,y\nLeeds,1\nLEEDS,2\nYork,4\n")
     assert "--spellings keep" in command("fit", path, "--target", "y", "--json").json["notices"][0]
     assert "spellings='keep'" in tl.fit_table(path, "y").notices[0]
+
+
+def test_wide_characters_line_up_and_markup_stays_text(command, write):
+    path = write("面積,[bold]:smile:,y\n1,0,3\n2,1,5.1\n3,0,6\n4,5,9\n7,1,2\n")
+    header, rule, *rows = command("fit", path, "--target", "y").out.splitlines()[:5]
+    assert [row.split()[0] for row in rows] == ["(intercept)", "面積", "[bold]:smile:"]
+    assert {len(line.replace("面積", "wide")) for line in (header, rule, *rows)} == {len(rule)}

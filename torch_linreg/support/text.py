@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from html import escape
 
@@ -21,14 +21,19 @@ class Grid:
     footer: str = ""
 
     def __str__(self) -> str:
-        cells = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
-            for name, *rest in cells
-        ]
-        lines.insert(1, "─" * (sum(widths) + 2 * len(widths) - 2))
-        return "\n".join(filter(None, [printable(self.title), *lines, self.footer]))
+        from rich import box, console, table
+
+        grid = table.Table(
+            box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+        )
+        for at, name in enumerate(self.header):
+            grid.add_column(printable(name), justify="right" if at else "left")
+        for row in self.rows:
+            grid.add_row(*map(printable, row))
+        screen = console.Console(width=10**6, markup=False, emoji=False, legacy_windows=False)
+        lines = screen.render_lines(grid, replace(screen.options, encoding="utf-8"), pad=False)
+        texts = ("".join(part.text for part in line).rstrip() for line in lines)
+        return "\n".join(filter(None, [printable(self.title), *texts, self.footer]))
 
     def html(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
