@@ -203,6 +203,14 @@ def test_other_formats(frame, tmp_path, monkeypatch, form):
     assert_array_equal(values, read(tmp_path / "csv")[1])
 
 
+@pytest.mark.parametrize("form", ["csv", "parquet", "excel"])
+def test_any_format_may_be_gzipped_in_several_members(frame, write, form):
+    getattr(frame, f"to_{form}")(stream := io.BytesIO(), index=False)
+    content = stream.getvalue()
+    found = read(write(gzip.compress(content[:50]) + gzip.compress(content[50:])))
+    assert_array_equal(found[1], read(frame)[1])
+
+
 def test_sheets(tmp_path):
     book, path = openpyxl.Workbook(), tmp_path / "book.xlsx"
     for title, rows in {"One": [[1.234, 2], ["NA", 3]], "Two": [[5, 6], [], ["5o", 7]]}.items():

@@ -1,10 +1,8 @@
 """Open a file, standard input or a DataFrame as a Table. A file's first bytes tell its format."""
 
-import gzip
 import io
 import os
 import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -71,8 +69,9 @@ def _from_file(
 ) -> Table:
     with open_bytes() as stream:
         magic = stream.read(4)
+        short = stream.seekable() and stream.seek(0, os.SEEK_END) <= SHORT_FILE
     if magic.startswith(GZIP):
-        return _from_file(source, partial(_unzipped, open_bytes), options, keep_gaps, keep_text)
+        return _from_file(source, _unzipped(open_bytes), options, keep_gaps, keep_text)
     if magic in WORKBOOKS:
         with open_bytes() as stream:
             sheet = read_sheet(source, stream, options)
@@ -103,7 +102,7 @@ def _from_file(
         return replace(read(), again=again)
 
     file = open_delimited(source, open_bytes, options)
-    numbers = None if keep_text or not _is_short(open_bytes) else file.plain_numbers()
+    numbers = None if keep_text or not short else file.plain_numbers()
     names, blocks = name_columns(
         source, file.header, file.blocks() if numbers is None else _in_blocks(numbers)
     )
@@ -119,16 +118,12 @@ def _stamp(path: str) -> tuple[int, int] | None:
     return (file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() else None
 
 
-def _is_short(open_bytes: Opener) -> bool:
-    with open_bytes() as stream:
-        return not isinstance(stream, gzip.GzipFile) and stream.seek(0, os.SEEK_END) <= SHORT_FILE
-
-
-def _unzipped(open_bytes: Opener) -> IO[bytes]:
-    stream = open_bytes()
-    unzipped = gzip.GzipFile(fileobj=stream)
-    unzipped.myfileobj = cast(io.FileIO, stream)  # so that closing one closes the other
-    return cast(IO[bytes], unzipped)
+def _unzipped(open_bytes: Opener) -> Opener:
+    """Text is streamed. The other formats are read out of order, and so are held in memory."""
+    with pa.CompressedInputStream(open_bytes(), "gzip") as stream:
+        if (magic := stream.read(4)) in (PARQUET, *WORKBOOKS):
+            return partial(io.BytesIO, magic + stream.read())
+    return lambda: pa.CompressedInputStream(open_bytes(), "gzip")
 
 
 @contextmanager
@@ -136,7 +131,7 @@ def _reading(source: str) -> Iterator[None]:
     try:
         with plain_memory_errors():
             yield
-    except (OSError, EOFError, zlib.error, JSONDecodeError, pa.ArrowException) as error:
+    except (OSError, JSONDecodeError, pa.ArrowException) as error:
         if cause := getattr(error, "strerror", None):
             raise InputError(f"Cannot read {source}: {cause}. Check the path.") from None
         raise InputError(f"{source} is damaged ({error}). Copy or save it again.") from None
