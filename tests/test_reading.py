@@ -211,6 +211,29 @@ def test_any_format_may_be_gzipped_in_several_members(frame, write, form):
     assert_array_equal(found[1], read(frame)[1])
 
 
+@pytest.mark.parametrize("in_a_folder", [False, True])
+def test_an_encoding_that_is_not_unicode_is_named(command, write, tmp_path, in_a_folder):
+    text = "k,y\nKraków,1\nŁódź,3\nKraków,1\n"
+    write("k,y\nGdynia,2\n", "a.csv"), write(text.encode("cp1250"), "c.csv")
+    data = write(text.encode("cp1250")).parent if in_a_folder else tmp_path / "c.csv"
+    result = tl.fit_table(data, "y")
+    for notices in result.notices, result.predict(data).notices:
+        assert [("cp1252" in notice, "encoding=" in notice) for notice in notices] == [(True, True)]
+    assert "cp1252" in command("gradcheck", data, "--target", "y").err
+    told = tl.fit_table(data, "y", encoding="cp1250")
+    assert (told.fit.names[-1], told.notices) == ("k=Łódź", [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("level", ["Łódź", "€5\u200b off", "Ã", "東京"])
+@pytest.mark.parametrize("block", [2**12, 2**12 + 1, 2**12 + 2])
+def test_unicode_is_known_wherever_a_block_ends(write, monkeypatch, encoding, level, block):
+    monkeypatch.setattr(delimited, "BLOCK", block)
+    text = "k,y\n" + "a,0\n" * 1022 + f"bb{level},1\n" * 2
+    result = tl.fit_table(write(text.encode(encoding)), "y", skip_footer=0)
+    assert (result.fit.names, result.notices) == (["k=bb" + level.replace("\u200b", "")], [])
+
+
 def test_sheets(tmp_path):
     book, path = openpyxl.Workbook(), tmp_path / "book.xlsx"
     for title, rows in {"One": [[1.234, 2], ["NA", 3]], "Two": [[5, 6], [], ["5o", 7]]}.items():

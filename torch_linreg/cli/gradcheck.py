@@ -21,7 +21,7 @@ from ..support.text import Grid, number
 from ..tables.encode.design import Design
 from ..tables.encode.matrix import encoded_batches
 from ..tables.options import ReadOptions, Recipe
-from .console import show, show_json
+from .console import say, show, show_json
 from .data import design_of
 
 MAX_ROWS = 2000  # a formula that is right on these is right on the rest
@@ -50,6 +50,8 @@ def run_gradcheck(
 
 
 def _check_linear_model(design: Design) -> tuple[Report, dict[str, dict[str, float]]]:
+    for notice in design.notices:
+        say(notice)
     X, y, _ = (torch.tensor(part[:MAX_ROWS]) for part in next(encoded_batches(design)))
     model = LinearModel(X.shape[1]).double()
     nn.init.constant_(model.get_parameter("bias"), 25.0)

@@ -43,7 +43,7 @@ class Columns:
             own = _by_delimiter(own, {table.delimiter(batch.start): found})
         self.by_delimiter = table.ranks.merge(own, _by_delimiter)
         self.profiles = reduce(_merged, self.by_delimiter.values(), Profiles())
-        self.file_rows, notices = table.ranks.merge((self.file_rows, list(table.notices)))
+        self.file_rows, notices = table.ranks.merge((self.file_rows, table.notices()))
         self._in_use: dict[str, set[str]] = {}
         self.notices = tuple(dict.fromkeys(notices))
         if not self.file_rows.total():

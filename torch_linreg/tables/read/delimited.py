@@ -11,10 +11,10 @@ from functools import cached_property
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
+import chardet
 import clevercsv
 import numpy as np
 import pyarrow as pa
-from charset_normalizer import from_bytes
 from pyarrow import csv as arrow_csv
 
 from ...errors import InputError
@@ -25,7 +25,7 @@ from .plain_numbers import plain_type
 from .table import MAX_FIELD, looks_numeric, shown
 
 BLOCK = 2**22  # bytes parsed at a time, and so the longest row; wide tables get more
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # nearly any bytes pass as the last, so it comes last
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # among all there are, names get misread
 ENCODING_BLOCKS = 64  # how many are searched for a byte that tells the encoding
 
 
@@ -297,17 +297,16 @@ def _encoding(source: str, open_bytes: Callable[[], IO[bytes]], given: str | Non
     with open_bytes() as stream:
         blocks = islice(iter(lambda: stream.read(BLOCK), b""), ENCODING_BLOCKS)
         sample = next((block for block in blocks if not block.isascii()), b"")
-        while not sample[-1:].isascii() and (rest_of_character := stream.read(2)):
-            sample += rest_of_character
-    # Left to choose among all encodings, it turns Süd into S³d. Numbers look like noise to it.
-    matches = from_bytes(sample, cp_isolation=ENCODINGS, threshold=100)
-    match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
-    if match is None:
+        sample += stream.read(3)  # the rest of a character that the block cut
+    found = chardet.detect(
+        sample, max_bytes=2 * BLOCK, include_encodings=ENCODINGS, no_match_encoding=None
+    )
+    if found["encoding"] is None:
         raise InputError(
             f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Give {option('encoding')}, or "
             "save it as CSV, Parquet or an Excel workbook."
         )
-    return codecs.lookup(match.encoding).name
+    return codecs.lookup(found["encoding"]).name.removesuffix("-sig")
 
 
 def _delimiter(lines: list[str]) -> str:

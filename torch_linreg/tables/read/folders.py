@@ -79,7 +79,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         columns,
         batches(),
         place,
-        notices,
+        lambda: [*notices, *dict.fromkeys(n for table in opened.values() for n in table.notices())],
         lambda at: opened[at // FILE_ROWS].delimiter(0),
         typed=all_parquet,
         from_pandas=from_pandas and all_parquet,

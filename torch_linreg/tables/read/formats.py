@@ -77,7 +77,7 @@ def _from_file(
             sheet = read_sheet(source, stream, options)
         names, blocks = name_columns(sheet.source, sheet.header, _in_blocks(sheet.cells))
         body = Body(blocks, sheet.place, options.skip_footer, keep_gaps)
-        return Table(sheet.source, names, _numbered(source, body), body.place, sheet.notices)
+        return Table(sheet.source, names, _numbered(source, body), body.place, sheet.notices.copy)
     if options.sheet is not None:
         raise InputError(
             f"{source} is not a workbook, so it has no sheets. Leave out {option('sheet')}."
@@ -108,8 +108,18 @@ def _from_file(
     )
     footer = options.skip_footer and options.skip_footer - len(file.ragged_footer)
     body = Body(blocks, file.place, footer, keep_gaps)
+    notice = (
+        f"The text is not Unicode, so it was read as {file.text.encoding} (Western European). If "
+        f"letters come out wrong, give {option('encoding')}, such as cp1250 for Central European."
+    )
+    notices = [] if options.encoding or file.text.encoding.startswith("utf") else [notice]
     return Table(
-        source, names, _numbered(source, body), body.place, delimiter=lambda _: file.text.delimiter
+        source,
+        names,
+        _numbered(source, body),
+        body.place,
+        notices.copy,
+        lambda _: file.text.delimiter,
     )
 
 

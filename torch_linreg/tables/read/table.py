@@ -30,7 +30,7 @@ class Table:
     columns: list[str]  # "" for an index column
     batches: Iterator[CellBatch]  # read once
     place: Callable[[int], str]  # from a row's index to where a person would find it
-    notices: list[str] = field(default_factory=list)
+    notices: Callable[[], list[str]] = list  # so far: a folder's files are opened as they are read
     delimiter: Callable[[int], str] = lambda _: ""  # of the file that has the row of this index
     typed: bool = False  # a frame or Parquet, and so with no row of totals
     from_pandas: bool = False  # where a null may once have been the text NA or None
@@ -72,17 +72,16 @@ class Table:
                 f"{self.source}: {name!r} could be any of {quoted(alike)}. "
                 "Match the letter case of one."
             )
-        error = unknown_column(name, list(filter(None, self.columns)), self.source)
-        if self.notices:
-            raise InputError(" ".join([str(error), *self.notices]))
+        advice = self.notices()
         if any(map(looks_numeric, self.columns)):
-            raise InputError(
-                f"{error} If that is a row of data, add a header row above it; if it is a title, "
-                f"give {option('skip_rows')}."
+            advice.append(
+                "If that is a row of data, add a header row above it; if it is a title, give "
+                f"{option('skip_rows')}."
             )
-        if len(self.columns) == 1:
-            raise InputError(f"{error} If those are several columns, give {option('delimiter')}.")
-        raise error
+        elif len(self.columns) == 1:
+            advice.append(f"If those are several columns, give {option('delimiter')}.")
+        error = unknown_column(name, list(filter(None, self.columns)), self.source)
+        raise InputError(" ".join([str(error), *advice]))
 
     def error(self, index: int, column: str, message: str) -> InputError:
         return InputError(f"{self.place(index)}, column {column!r}: {message}")
