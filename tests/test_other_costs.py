@@ -7,8 +7,7 @@ from scipy.optimize import root
 
 from torch_linreg.rows.arrays import to_arrays
 from torch_linreg.solver.descent import minimise
-from torch_linreg.solver.penalty import Ridge
-from torch_linreg.solver.problem import RowCost
+from torch_linreg.solver.problem import Ridge, RowCost
 
 LOG_COSH = RowCost(lambda h, y: (h - y).cosh().log(), lambda cost: (2 * cost).sqrt(), False)
 

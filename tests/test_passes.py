@@ -9,8 +9,7 @@ from torch_linreg.rows.arrays import to_arrays
 from torch_linreg.solver.passes.compensated import compensated_pass
 from torch_linreg.solver.passes.fused import fused_pass
 from torch_linreg.solver.passes.plain import plain_pass
-from torch_linreg.solver.penalty import Ridge
-from torch_linreg.solver.problem import SQUARES, in_standard_units
+from torch_linreg.solver.problem import SQUARES, Ridge, in_standard_units
 
 PASSES = {
     "plain": lambda theta: plain_pass(),

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .model import LinearModel
-from .support.dataframes import Array, require_aligned
+from .support.dataframes import require_aligned
 from .support.matching import features_for, matched
+from .support.tensors import Array
 
 Cost: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # of a prediction and y: a mean over the rows
 

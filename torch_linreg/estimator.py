@@ -5,12 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from .errors import plain_memory_errors
 from .fitting.fit import fit
 from .stats.dependencies import Dependencies
-from .support.dataframes import Array, NamedColumns, column_names, column_precision, require_aligned
+from .support.dataframes import NamedColumns, column_names, column_precision, require_aligned
 from .support.devices import Device
-from .support.memory import plain_memory_errors
-from .support.tensors import Floats, as_tensor
+from .support.tensors import Array, Floats, as_tensor
 
 try:
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from .support.dataframes import Array
 from .support.matching import features_for
 from .support.options import require_count
+from .support.tensors import Array
 
 
 class LinearModel(nn.Module):

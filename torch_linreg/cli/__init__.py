@@ -3,8 +3,7 @@
 import os
 import sys
 
-from ..errors import LinregError
-from ..support.memory import plain_memory_errors
+from ..errors import LinregError, plain_memory_errors
 from ..support.options import SPELLING
 from .app import app
 from .console import say

@@ -4,21 +4,19 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import ConvergenceError, InputError
+from ..errors import ConvergenceError, InputError, plain_memory_errors
 from ..rows.arrays import to_arrays
 from ..rows.source import Rows, Schema
 from ..rows.stream import Stream
 from ..solver.descent import minimise
-from ..solver.penalty import Ridge
-from ..solver.problem import SQUARES
+from ..solver.problem import SQUARES, Ridge
 from ..solver.stopping import Evidence
 from ..support.batches import Progress
-from ..support.dataframes import Array, column_names, select_columns
+from ..support.dataframes import column_names, select_columns
 from ..support.devices import Device, autograd_on
-from ..support.memory import plain_memory_errors
 from ..support.options import require_count
 from ..support.ranks import Ranks
-from ..support.tensors import as_tensor, non_negative
+from ..support.tensors import Array, as_tensor, non_negative
 from .result import Fit
 
 MAX_STEPS = 100

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ..errors import InputError
+from ..errors import InputError, plain_memory_errors
 from ..model import LinearModel
 from ..rows.source import Rows
 from ..solver.descent import Solution
 from ..solver.units import LONG_INTEGERS
 from ..stats.intervals import CoefficientTable
 from ..stats.variances import Robust, Variances
-from ..support.dataframes import Array, column_names, require_aligned, select_columns
-from ..support.memory import plain_memory_errors
-from ..support.tensors import Floats, as_tensor, require_finite, to_numpy
+from ..support.dataframes import column_names, require_aligned, select_columns
+from ..support.tensors import Array, Floats, as_tensor, require_finite, to_numpy
 from ..support.text import listed
 from .line import Line
 from .summary import Summary, grids_of, status_line

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import keystr
 
 from ..errors import InputError
-from ..support.dataframes import Array
 from ..support.devices import autograd_on
-from ..support.tensors import as_tensor
+from ..support.tensors import Array, as_tensor
 from .claims import Claim, by_autograd, by_formula
 from .diagnosis import Element, Verdict, judge
 from .probes import Prober

@@ -14,8 +14,8 @@ from ..fitting.fit import fit
 from ..fitting.result import Fit
 from ..history import History
 from ..model import LinearModel
-from ..support.dataframes import Array, column_names
-from ..support.tensors import Floats, as_rows, require_finite, to_numpy
+from ..support.dataframes import column_names
+from ..support.tensors import Array, Floats, as_rows, require_finite, to_numpy
 from ..training.modes import evaluating
 from ..training.train import train
 from . import style

@@ -11,12 +11,11 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..support.batches import Batch, Progress
-from ..support.dataframes import Array, column_names, column_precision, require_aligned
+from ..support.dataframes import column_names, column_precision, require_aligned
 from ..support.devices import Device, choose_device
 from ..support.ranks import Value, added, merged, moved
-from ..support.tensors import as_rows, non_negative, require_finite
-from .extent import Extent, extent_of
-from .source import CPU_BATCH, GPU_WORK, SMALL, Schema, batch_size
+from ..support.tensors import Array, as_rows, non_negative, require_finite
+from .source import CPU_BATCH, GPU_WORK, SMALL, Extent, Schema, batch_size
 
 MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
 
@@ -44,7 +43,7 @@ class Arrays:
 
     def extent(self) -> Extent:
         size = max(batch_size(self), CPU_BATCH // (self.schema.columns + 1))
-        found = self.total(extent_of, Extent.merge, size=size)
+        found = self.total(_extent_of, Extent.merge, size=size)
         if not (found.least.isfinite() & found.most.isfinite()).all():
             for values, name, columns in (
                 (self.X, "X", self.schema.names),
@@ -140,3 +139,11 @@ def _row_weights(weights: Array, rows: int) -> tuple[Tensor, float]:
         raise InputError("All weights are zero. Give at least one row a positive weight.")
     unit = math.ldexp(0.5, math.frexp(float(values.max()))[1])
     return values.flatten() / values.new_full((1,), unit), unit
+
+
+def _extent_of(batch: Batch[Tensor]) -> Extent:
+    values = torch.cat([batch.X.double(), batch.y.double()], dim=1)
+    weights = torch.ones_like(values[:, 0]) if batch.weights is None else batch.weights[:, 0]
+    whole = values.frac().abs_().amax(dim=0) == 0
+    mean = (weights / weights.sum()) @ values
+    return Extent(values.amin(dim=0), values.amax(dim=0), mean, whole, weights.sum())

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..support.batches import Batch
 from ..support.ranks import Value, added
-from .extent import Extent
 
 CPU_BATCH = 2**18  # numbers: a batch stays in the cache between the operations on it
 CPU_ROWS = 1024  # a CPU adds rows one after another, and longer sums drift where rows repeat
@@ -24,6 +23,26 @@ class Schema(NamedTuple):
     precision: Tensor  # (d,), the relative rounding error that each column arrived with
     names: list[str] | None  # of X's columns, if it named them
     targets: list[str] | None  # of y's columns; None if y was flat
+
+
+class Extent(NamedTuple):
+    """Of every column of X and then y."""
+
+    least: Tensor
+    most: Tensor
+    mean: Tensor
+    whole: Tensor  # true for a column of whole numbers
+    weight: Tensor  # (), of all the rows
+
+    def merge(self, other: "Extent") -> "Extent":
+        weight = self.weight + other.weight
+        return Extent(
+            self.least.minimum(other.least),
+            self.most.maximum(other.most),
+            self.mean + (other.mean - self.mean) * (other.weight / weight),
+            self.whole & other.whole,
+            weight,
+        )
 
 
 class Rows(Protocol):

@@ -15,8 +15,7 @@ from ..support.devices import Device, autograd_on, choose_device
 from ..support.ranks import Ranks, Value, added, merged, moved
 from ..support.tensors import as_tensor
 from .arrays import Arrays, to_arrays
-from .extent import Extent
-from .source import GPU_WORK, Schema
+from .source import GPU_WORK, Extent, Schema
 
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -14,8 +14,7 @@ from .coordinates import Coordinates, factorise
 from .double_double import Wide, widen
 from .passes.choice import finest_pass, quickest_pass
 from .passes.objective import Pass
-from .penalty import Ridge
-from .problem import Problem, RowCost, in_standard_units
+from .problem import Problem, Ridge, RowCost, in_standard_units
 from .sampling import SHORTFALL, Sample, draw_sample
 from .steps import Whitened, carrying
 from .stopping import Evidence, Stopper

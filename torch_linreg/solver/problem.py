@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..costs import half_square
 from ..rows.source import Rows
-from .penalty import Ridge
+from .double_double import Wide
 from .units import Units, survey
 
 
@@ -26,6 +26,27 @@ def _typical_residual(mean_cost: Tensor) -> Tensor:
 
 
 SQUARES = RowCost(half_square, _typical_residual, rescales=True)
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """Σ cⱼ θⱼ² / 2, for each row of θ (k, p). It adds the curvature c to the Hessian's diagonal."""
+
+    curvature: Tensor
+
+    def __call__(self, theta: Tensor) -> Tensor:
+        return (self.curvature * theta.square()).sum(dim=1) / 2
+
+    def wide_gradient(self, theta: Wide) -> Wide:
+        """What autograd gives, to twice the digits."""
+        return theta.times(self.curvature)
+
+    def in_units(self, units: Units) -> "Ridge":
+        """On θ in place of w. The intercept is never penalised."""
+        return Ridge(units.lead(self.curvature / units.scale / units.scale, 0.0))
+
+    def __bool__(self) -> bool:
+        return bool(self.curvature.any())
 
 
 class Problem(NamedTuple):

@@ -11,8 +11,7 @@ from ..rows.arrays import Arrays
 from ..rows.source import Rows
 from .coordinates import Coordinates, by_cholesky
 from .passes.choice import gram_of
-from .penalty import Ridge
-from .problem import Problem, RowCost, in_standard_units
+from .problem import Problem, Ridge, RowCost, in_standard_units
 
 STRIDES = (5, 11, 13, 17, 23, 37, 59, 101, 211, 503, 1009)  # primes, so that few cycles are in step
 MIN_ROWS_PER_COLUMN = 8

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, plain_memory_errors
 from ..rows.source import Rows, is_small
 from ..solver.coordinates import inverse
 from ..solver.descent import Solution
 from ..solver.double_double import matmul, widen
 from ..solver.passes.gram import gram_of_batch
 from ..support.batches import Batch
-from ..support.memory import plain_memory_errors
 
 GRAM_LIMIT = 1e4  # condition number up to which the Gram matrix gives standard errors to 9 digits
 

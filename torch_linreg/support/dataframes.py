@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +13,6 @@ from torch import Tensor
 
 from ..errors import InputError
 from .text import unknown_column
-
-Array: TypeAlias = Any  # a tensor, a NumPy array, a DataFrame of numbers, or nested lists
 
 # Relative spacings, by the names of types in NumPy, pandas and Polars, then in Arrow.
 NARROW = {"float32": 2.0**-23, "float16": 2.0**-10, "float": 2.0**-23, "halffloat": 2.0**-10}
@@ -35,7 +33,7 @@ class NamedColumns:
         return len(self.values)
 
 
-def require_aligned(named: Mapping[str, Array]) -> None:
+def require_aligned(named: Mapping[str, Any]) -> None:
     """Rows are paired by position. Refuse pandas indexes that would pair them otherwise."""
     indexes = [(name, data.index) for name, data in named.items() if hasattr(data, "iloc")]
     for (name, one), (other_name, other) in combinations(indexes, 2):
@@ -57,13 +55,13 @@ def _split(one: Any, other: Any) -> bool:
     return bool((one == np.arange(len(one))).all() and not other.is_monotonic_increasing)
 
 
-def column_names(data: Array) -> list[str] | None:
+def column_names(data: Any) -> list[str] | None:
     """The column names of a DataFrame or Arrow table; None for a plain array."""
     names = getattr(data, "column_names", getattr(data, "columns", None))
     return None if names is None else [str(name) for name in names]
 
 
-def select_columns(data: Array, wanted: list[str]) -> Array:
+def select_columns(data: Any, wanted: list[str]) -> Any:
     """A table's columns in the wanted order. A plain array has no names, and is taken as it is."""
     if hasattr(data, "iloc") and data.ndim == 1 and set(wanted) <= set(map(str, data.index)):
         data = data.to_frame().T  # one row, labelled
@@ -79,7 +77,7 @@ def select_columns(data: Array, wanted: list[str]) -> Array:
     return data.iloc[:, positions] if hasattr(data, "iloc") else data.select(wanted)
 
 
-def column_precision(data: Array, X: Tensor) -> Tensor:
+def column_precision(data: Any, X: Tensor) -> Tensor:
     """The relative spacing of the numbers in each column as the user stored them; 0 if exact."""
     if isinstance(data, NamedColumns):
         return data.precision

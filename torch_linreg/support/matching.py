@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .dataframes import Array, require_aligned
-from .tensors import as_tensor
+from .dataframes import require_aligned
+from .tensors import Array, as_tensor
 
 
 def features_for(weight: Tensor, X: Array) -> Tensor:

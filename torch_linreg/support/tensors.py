@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from ..errors import InputError
-from .dataframes import Array, column_names, require_aligned
+from .dataframes import column_names, require_aligned
 
+Array: TypeAlias = Any  # a tensor, a NumPy array, a DataFrame of numbers, or nested lists
 Floats: TypeAlias = NDArray[np.float64]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, plain_memory_errors
 from ..fitting.fit import MAX_STEPS, fit
 from ..fitting.result import Fit
 from ..rows.stream import Trusted
@@ -16,7 +16,6 @@ from ..solver.double_double import EPSILON
 from ..support.batches import Progress
 from ..support.dataframes import NamedColumns
 from ..support.devices import Device
-from ..support.memory import plain_memory_errors
 from ..support.options import bad_option, option
 from ..support.tensors import Floats
 from .encode.design import Design, build_design

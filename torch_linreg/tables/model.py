@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError
+from ..errors import InputError, plain_memory_errors
 from ..fitting.line import Line
 from ..stats.dependencies import Dependencies
 from ..stats.intervals import Uncertainty, require_level
 from ..support.files import PathLike
-from ..support.memory import plain_memory_errors
 from ..support.options import option
 from ..support.tensors import Floats
 from ..support.text import listed

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from ..costs import Cost
 from ..costs import cost as half_mse
-from ..errors import InputError, LinregError
+from ..errors import InputError, LinregError, plain_memory_errors
 from ..support.batches import Batch
 from ..support.matching import row_by_row
-from ..support.memory import plain_memory_errors
 from .modes import evaluating, is_plain
 from .task import Task
 

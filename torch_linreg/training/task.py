@@ -15,12 +15,12 @@ from ..history import History
 from ..loop import Objective, Step
 from ..model import LinearModel
 from ..support.batches import Batch
-from ..support.dataframes import Array, column_names
+from ..support.dataframes import column_names
 from ..support.devices import Device, choose_device
 from ..support.files import PathLike
 from ..support.options import require_count
 from ..support.ranks import Ranks
-from ..support.tensors import as_rows, require_finite
+from ..support.tensors import Array, as_rows, require_finite
 from .randomness import seed_for_call
 
 

@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from ..costs import Cost
 from ..costs import cost as half_mse
+from ..errors import plain_memory_errors
 from ..history import History
 from ..loop import descend, sgd
 from ..support.batches import Progress
-from ..support.dataframes import Array
 from ..support.devices import Device, autograd_on
 from ..support.files import PathLike
-from ..support.memory import plain_memory_errors
 from ..support.ranks import Ranks
+from ..support.tensors import Array
 from .batches import Epochs
 from .checkpoints import resumable
 from .divergence import guarded

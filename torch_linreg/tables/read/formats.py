@@ -14,8 +14,7 @@ from typing import IO, Any, NamedTuple, TypeAlias, cast
 import pyarrow as pa
 from pyarrow import parquet
 
-from ...errors import InputError
-from ...support.memory import plain_memory_errors
+from ...errors import InputError, plain_memory_errors
 from ...support.options import option
 from ..options import ReadOptions
 from .delimited import open_delimited
