@@ -1,7 +1,7 @@
 """`fit` as a scikit-learn estimator."""
 
 import warnings
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -43,16 +43,13 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
     def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
         require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
         features, y = validate_data(self, X, y, multi_output=True, y_numeric=True)
-        if sample_weight is not None:
-            sample_weight = _check_sample_weight(sample_weight, features, dtype=np.float64)
+        if (weights := sample_weight) is not None:
+            weights = _check_sample_weight(weights, features, dtype=np.float64)
         precision = column_precision(X, as_tensor(features, "X"))
-        settings: dict[str, Any] = {
-            "intercept": self.fit_intercept,
-            "l2": self.l2,
-            "device": self.device,
-        }
         named = NamedColumns(features, column_names(X), precision)
-        result = fit(named, y, weights=sample_weight, **settings)
+        result = fit(
+            named, y, weights=weights, intercept=self.fit_intercept, l2=self.l2, device=self.device
+        )
         self.coef_, self.intercept_ = result.coef, result.intercept
         self.rank_, self.n_iter_ = result.rank - bool(self.fit_intercept), result.steps
         self._centre = result.line.centre

@@ -1,11 +1,11 @@
 """The commands and their options."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from ..tables.options import ReadOptions, Recipe
-from .options import LoopOptions, flag, with_flags
+from .options import LoopOptions, Outputs, flag, with_flags
 
 app = typer.Typer(
     help="Linear regression by one short SGD loop on autograd, run to the exact answer.",
@@ -14,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-MODEL, OUTPUT = "The model", "Output"
+MODEL, READING = "The model", "Reading the file (each is worked out if not given)"
 TABLE_HELP = "Delimited text (also gzipped), Parquet, Excel, or a folder of them; - for stdin."
 CASE_HELP = (
     "A table, or module:function returning (fn, inputs) and perhaps a formula. The eight houses "
@@ -22,13 +22,12 @@ CASE_HELP = (
 )
 TablePath = Annotated[str, typer.Argument(help=TABLE_HELP, metavar="DATA", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
-reads_a_table = with_flags(
-    "reading", ReadOptions, "Reading the file (each is worked out if not given)"
-)
+reads_a_table = with_flags("reading", ReadOptions, READING)
 
 
 @app.command()
 @reads_a_table
+@with_flags("outputs", Outputs, "Output")
 @with_flags("loop", LoopOptions, "The loop")
 @with_flags("recipe", Recipe, MODEL)
 def fit(
@@ -36,14 +35,9 @@ def fit(
     target: Annotated[str, flag("The column to predict.", "COL")],
     recipe: Recipe,
     loop: LoopOptions,
+    outputs: Outputs,
     reading: ReadOptions,
     l2: Annotated[float, flag("Ridge penalty on standardised columns.", "X", MODEL)] = 0.0,
-    robust: Annotated[
-        Literal["HC1", "HC3"] | None,
-        flag("Errors that allow unequal variances.", None, OUTPUT, case_sensitive=False),
-    ] = None,
-    out: Annotated[str | None, flag("Save the model here.", "FILE", OUTPUT)] = None,
-    report: Annotated[str | None, flag("Write an HTML report here.", "FILE", OUTPUT)] = None,
     as_json: Json = False,
 ) -> None:
     """Fit one column of a table to the others."""
@@ -51,7 +45,7 @@ def fit(
     from .launch import launched_ranks
 
     with launched_ranks().failing_together():
-        run_fit(data, target, recipe, loop, reading, l2, robust, out, report, as_json)
+        run_fit(data, target, recipe, l2, reading, loop, outputs, as_json)
 
 
 @app.command()

@@ -19,7 +19,7 @@ from ..tables.options import ReadOptions, Recipe
 from ..tables.result import TableFit
 from .console import progress_bar, say, show, show_json
 from .launch import launched_device, launched_ranks
-from .options import LoopOptions
+from .options import LoopOptions, Outputs
 
 DEFAULT_EPOCHS = 1000
 
@@ -28,14 +28,13 @@ def run_fit(
     data: str,
     target: str,
     recipe: Recipe,
-    loop: LoopOptions,
-    reading: ReadOptions,
     l2: float,
-    robust: Robust,
-    out: str | None,
-    report: str | None,
+    reading: ReadOptions,
+    loop: LoopOptions,
+    outputs: Outputs,
     as_json: bool,
 ) -> None:
+    robust, out, report = outputs.robust, outputs.out, outputs.report
     ranks, device = launched_ranks(), launched_device(loop.device)
     choose_device(device, torch.device("cpu"), worth_a_gpu=False)  # refused before any reading
     if loop.lr is not None and (l2 or recipe.weights):
@@ -61,14 +60,11 @@ def run_fit(
     if report is not None:
         _write_report(report, design, result, robust)
     if not result.converged and loop.epochs is None:
-        raise ConvergenceError(
-            f"The fit did not converge{', so no model was saved' if out else ''}. "
-            + (
-                "Leave out --lr for the exact answer, or give --epochs to accept where it ends."
-                if loop.lr
-                else "The columns are too nearly dependent: --drop some, or add a small --l2."
-            )
-        )
+        advice = "The columns are too nearly dependent: --drop some, or add a small --l2"
+        if loop.lr:
+            advice = "Leave out --lr for the exact answer, or give --epochs to accept where it ends"
+        unsaved = ", so no model was saved" if out else ""
+        raise ConvergenceError(f"The fit did not converge{unsaved}. {advice}.")
     if out is not None and ranks.index == 0:
         result.save(out)
         say(f"Saved the model to {out}.")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
 from functools import wraps
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any, cast, get_args
+from typing import Annotated, Any, Literal, cast, get_args
 
 import typer
 
@@ -32,9 +32,16 @@ class LoopOptions:
             )
 
 
-def flag(text: str, metavar: str | None = None, panel: str | None = None, **more: Any) -> Any:
+@dataclass(frozen=True)
+class Outputs:
+    robust: Annotated[Literal["HC1", "HC3"] | None, "Errors that allow unequal variances."] = None
+    out: Annotated[str | None, "Save the model here.", "FILE"] = None
+    report: Annotated[str | None, "Write an HTML report here.", "FILE"] = None
+
+
+def flag(text: str, metavar: str | None = None, panel: str | None = None) -> Any:
     return typer.Option(
-        help=text, metavar=metavar, rich_help_panel=panel, show_default=False, **more
+        help=text, metavar=metavar, rich_help_panel=panel, show_default=False, case_sensitive=False
     )
 
 

@@ -181,10 +181,8 @@ class Fit:
                 "Pass the columns it was fitted on."
             )
         require_finite(features, "X", column_names(X))
-        return (
-            to_numpy(batch if batch.dtype in LONG_INTEGERS else batch.double())
-            for batch in features.split(4096)
-        )
+        exact = features.dtype in LONG_INTEGERS
+        return (to_numpy(batch if exact else batch.double()) for batch in features.split(4096))
 
     def _shaped(self, per_target: Floats) -> Any:
         if self.targets:

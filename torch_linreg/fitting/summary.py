@@ -51,9 +51,10 @@ def grids_of(
         ]
         footer = (
             f"{'uncentred ' * (not intercept)}R² {number(1 - variances.unexplained[at], 'z.6f')}   "
-            f"adjusted R² {number(variances.adjusted_r2[at], '.6f')}   residual s.d. "
-            f"{number(variances.residual_sd[at], '.6g')}\nF {number(table.f[at], '.6g')}   p "
-            f"{number(table.f_p[at], '.2g')}   degrees of freedom {number(freedom, ',')}   "
+            f"adjusted R² {number(variances.adjusted_r2[at], '.6f')}   "
+            f"residual s.d. {number(variances.residual_sd[at], '.6g')}\n"
+            f"F {number(table.f[at], '.6g')}   p {number(table.f_p[at], '.2g')}   "
+            f"degrees of freedom {number(freedom, ',')}   "
             f"condition number {number(variances.condition_number, '.3g')}"
         )
         yield Grid(["", *shown], rows, title, footer)

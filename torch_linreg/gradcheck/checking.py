@@ -16,15 +16,13 @@ from .claims import Claim, by_autograd, by_formula
 from .diagnosis import Element, Verdict, judge
 from .probes import Prober
 from .report import Finding, Report
-from .sandbox import Subject, sandbox, widened
+from .sandbox import Function, Subject, sandbox, widened
 
 ONE_BY_ONE = 64  # an input with more elements than this is checked in blocks
 
 
 def check_gradients(
-    fn: Callable[..., Any],
-    inputs: Tensor | Sequence[Any],
-    analytic: Callable[..., Any] | None = None,
+    fn: Function, inputs: Tensor | Sequence[Any], analytic: Function | None = None
 ) -> Report:
     """Check the gradient of `fn(*inputs)` by each tensor with `requires_grad`, however nested.
 
@@ -41,9 +39,7 @@ def check_gradients(
 
 
 def assert_gradients(
-    fn: Callable[..., Any],
-    inputs: Tensor | Sequence[Any],
-    analytic: Callable[..., Any] | None = None,
+    fn: Function, inputs: Tensor | Sequence[Any], analytic: Function | None = None
 ) -> None:
     """For tests: raise the report as an AssertionError unless it is ok."""
     __tracebackhide__ = True
@@ -94,9 +90,9 @@ def _call(module: nn.Module, parameters: dict[str, Tensor], *arguments: Any) -> 
 
 
 def check(
-    fn: Callable[..., Any],
+    fn: Function,
     inputs: list[Any],
-    analytic: Callable[..., Any] | None,
+    analytic: Function | None,
     names: list[str],
     one_by_one: int = ONE_BY_ONE,
 ) -> Report:
@@ -148,10 +144,7 @@ def _record(
     if verdict.doubt and doubt not in report.inconclusive:
         report.inconclusive.append(doubt)
     report.outcomes[name][source] = verdict.kind or ("inconclusive" if verdict.doubt else "ok")
-    if (
-        len(claim.weights) == 1
-        and isinstance(claim.gradient, Tensor)
-        and verdict.numerical is not None
-    ):
+    one_output = len(claim.weights) == 1
+    if one_output and isinstance(claim.gradient, Tensor) and verdict.numerical is not None:
         values = {source: claim.gradient.cpu() / weight, "numerical": verdict.numerical / weight}
         report.gradients.setdefault(name, {}).update(values)

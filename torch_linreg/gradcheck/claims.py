@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..support.tensors import as_tensor
 from .diagnosis import Verdict
 from .layouts import Layout, scattered
-from .sandbox import Subject, Watch
+from .sandbox import Function, Subject, Watch
 
 NESTS = (list, tuple, Mapping)
 MAX_PARTS = 16  # further outputs share a backward pass with one of these
@@ -100,9 +100,7 @@ def _differ(one: Tensor, other: Tensor) -> bool:
     return not torch.allclose(one, other, rtol=1e-9, atol=1e-14 * float(one.nan_to_num().norm()))
 
 
-def by_formula(
-    subject: Subject, analytic: Callable[..., Any], weights: Tensor
-) -> Iterator[list[Claim]]:
+def by_formula(subject: Subject, analytic: Function, weights: Tensor) -> Iterator[list[Claim]]:
     arguments = subject.arguments(layout="given")[1]
     with Watch():
         returned = analytic(*arguments)

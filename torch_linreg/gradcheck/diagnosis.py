@@ -47,9 +47,8 @@ def judge(prober: Prober, gradient: Tensor, one_by_one: int, row_counts: set[int
 
     broken = (~gradient.isfinite()).flatten().nonzero()
     if len(broken):
-        probes = [
-            prober.probe(at, gradient.nan_to_num(0.0, 0.0, 0.0)) for at in broken[:MAX_LISTED]
-        ]
+        finite = gradient.nan_to_num(0.0, 0.0, 0.0)
+        probes = [prober.probe(at, finite) for at in broken[:MAX_LISTED]]
         if smooth := [probe for probe in probes if probe.slope.doubt is None]:
             return Verdict("nonfinite", NONFINITE, elements=_listed(smooth, gradient))
         return Verdict(doubt=probes[0].slope.doubt)
@@ -69,12 +68,9 @@ def judge(prober: Prober, gradient: Tensor, one_by_one: int, row_counts: set[int
 
     share = len(wrong) / len(probes)
     if len(probes) < gradient.numel() and share >= 1 / 4:  # a block is wrong if any element is
-        sample = torch.randperm(gradient.numel(), generator=prober.generator, device="cpu")[
-            :SAMPLED
-        ]
-        share = float(
-            np.mean([prober.probe(at, gradient).refutes(gradient) for at in sample[:, None]])
-        )
+        order = torch.randperm(gradient.numel(), generator=prober.generator, device="cpu")
+        refuted = [prober.probe(at, gradient).refutes(gradient) for at in order[:SAMPLED, None]]
+        share = float(np.mean(refuted))
     limit = MAX_LISTED if len(probes) == gradient.numel() else 3
     elements = _listed([prober.culprit(probe, gradient) for probe in wrong[:limit]], gradient)
     kind, cause = ("partial", PARTIAL) if share < 1 / 4 else ("mismatch", MISMATCH)

@@ -41,9 +41,7 @@ class Prober:
     def cover(self, gradient: Tensor, one_by_one: int) -> list[Probe]:
         """Probes that take in every element. A block holds elements of like size."""
         if len(self.sizes) <= one_by_one:
-            return [
-                self.probe(element, gradient) for element in torch.arange(len(self.sizes))[:, None]
-            ]
+            return [self.probe(at, gradient) for at in torch.arange(len(self.sizes))[:, None]]
         return [self.probe(block, gradient) for block in self.sizes.argsort().tensor_split(BLOCKS)]
 
     def probe(self, elements: Tensor, gradient: Tensor) -> Probe:

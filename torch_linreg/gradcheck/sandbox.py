@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from ..errors import InputError
 from ..support.devices import autograd_on
 from ..support.tensors import as_tensor
 from .layouts import Layout, laid_out_like
+
+Function: TypeAlias = Callable[..., Any]
 
 
 def _is_narrow(tensor: Tensor) -> bool:
@@ -88,7 +90,7 @@ class Subject:
     An index counts the inputs' leaves, so that a tensor within a list or dict has one too.
     """
 
-    def __init__(self, fn: Callable[..., Any], inputs: Sequence[Any]) -> None:
+    def __init__(self, fn: Function, inputs: Sequence[Any]) -> None:
         found, self.structure = tree_flatten_with_path(list(inputs))
         self.fn, self.paths, self.originals = fn, [path for path, _ in found], [x for _, x in found]
         self.checked = [i for i, x in enumerate(self.originals) if _needs_grad(x)]

@@ -119,11 +119,8 @@ def measure(respond: Callable[[float], Response], size: float, claim: float) -> 
     # The function barely moved, so step much further.
     ladder = _ladder(respond, 4e6 * unit)
     further = _judge(ladder, claim)
-    if (
-        further.doubt is None
-        and further.tolerance < slope.tolerance
-        and slope.allows(further.value)
-    ):
+    sharper = further.doubt is None and further.tolerance < slope.tolerance
+    if sharper and slope.allows(further.value):
         return further
     saturated = slope.tolerance < RELATIVE * ladder.steepest  # level here, beside slopes elsewhere
     level = abs(claim) * unit < NO_SLOPE

@@ -33,9 +33,7 @@ def explorer_page(design: Design, credit: str = "") -> str:
 
     notices = list(design.notices)
     if len(varying) > MAX_FEATURES:
-        notices.append(
-            f"Of {len(varying):,} features, the {MAX_FEATURES} most informative are here."
-        )
+        notices += [f"Of {len(varying):,} features, the {MAX_FEATURES} most informative are here."]
     data = {
         "target": design.target,
         "rows": len(y),

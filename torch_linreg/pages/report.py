@@ -19,6 +19,17 @@ from .page import page
 
 MAX_POINTS = 3000
 MAX_BARS = 30
+ADVICE = {
+    "Effects": "The change in the target for one standard deviation of each term, with its 95% "
+    "interval. An interval that crosses zero leaves the sign in doubt.",
+    "Predicted against actual": "The closer the points lie to the line, the more the model "
+    "explains.",
+    "Residuals": "Look for a level band. A curve calls for --degree, and a funnel for --robust.",
+    "Normal Q-Q plot": "Points on the line mean normal residuals, which prediction intervals "
+    "assume. Ends that bend away mean heavy tails or outliers.",
+    "The cost, step by step": "It should fall and then stay level. Without --lr, the first step "
+    "does nearly all.",
+}
 SCRIPT = """
 DATA.forEach(({ data, layout }, i) =>
   Plotly.newPlot(`figure-${i}`, data, layout, { staticPlot: true, responsive: true }));
@@ -28,58 +39,27 @@ DATA.forEach(({ data, layout }, i) =>
 def report_page(design: Design, result: TableFit, summary: Summary, robust: Robust) -> str:
     target, grid = result.model.target, summary.grids[0]
     actual, predicted, residuals, spread = _sample(design, result)
-    ends = [actual.min(), actual.max()]
-    cards = [
-        (
-            "Effects",
-            "The change in the target for one standard deviation of each term, with its 95% "
-            "interval. An interval that crosses zero leaves the sign in doubt.",
-            _effects(result, spread, robust),
-        ),
-        (
-            "Predicted against actual",
-            "The closer the points lie to the line, the more the model explains.",
-            _scatter(actual, predicted, ends, ends, f"actual {target}", "predicted"),
-        ),
-        (
-            "Residuals",
-            "Look for a level band. A curve calls for --degree, and a funnel for --robust.",
-            _scatter(
-                predicted,
-                residuals,
-                [predicted.min(), predicted.max()],
-                [0, 0],
-                "predicted",
-                "actual − predicted",
-            ),
-        ),
-        (
-            "Normal Q-Q plot",
-            "Points on the line mean normal residuals, which prediction intervals assume. Ends "
-            "that bend away mean heavy tails or outliers.",
-            _quantiles(residuals),
-        ),
-        (
-            "The cost, step by step",
-            "It should fall and then stay level. Without --lr, the first step does nearly all.",
-            plot_cost(result.history),
-        ),
-    ]
+    ends, level = [actual.min(), actual.max()], ([predicted.min(), predicted.max()], [0, 0])
+    against = _scatter(actual, predicted, ends, ends, f"actual {target}", "predicted")
+    cards = {
+        "Effects": _effects(result, spread, robust),
+        "Predicted against actual": against,
+        "Residuals": _scatter(predicted, residuals, *level, "predicted", "actual − predicted"),
+        "Normal Q-Q plot": _quantiles(residuals),
+        "The cost, step by step": plot_cost(result.history),
+    }
     if result.fit.variances.exact.all() and not result.literal:
-        del cards[2:4]  # the residuals are only rounding, and a notice says so
-    sampled = f" The plots show a random sample of {len(actual):,}." * (
-        len(actual) < result.rows_used
-    )
+        del cards["Residuals"], cards["Normal Q-Q plot"]  # only rounding, and a notice says so
+    sampled = f" The plots show a random sample of {len(actual):,}."
     figures = "".join(
-        f'<div class="card{" wide" * (i == 0)}"><h3>{title}</h3><p>{advice}</p>'
-        f'<div class="plot" id="figure-{i}" '
-        f'role="img" aria-label="{title}" style="height: {figure.layout.height or 320}px">'
-        "</div></div>"
-        for i, (title, advice, figure) in enumerate(cards)
+        f'<div class="card{" wide" * (i == 0)}"><h3>{title}</h3><p>{ADVICE[title]}</p>'
+        f'<div class="plot" id="figure-{i}" role="img" aria-label="{title}" '
+        f'style="height: {figure.layout.height or 320}px"></div></div>'
+        for i, (title, figure) in enumerate(cards.items())
     )
     body = f"""
 <h1>A linear model of {escape(target)}</h1>
-<p>{escape(summary.status)}{sampled}</p>
+<p>{escape(summary.status)}{sampled * (len(actual) < result.rows_used)}</p>
 <h2>Notices</h2>
 <p>What was left out, filled in or could not be determined. Read these before the numbers.</p>
 {_list(result.caveats + summary.notes or ["None: every row and column was used as it is."])}
@@ -91,7 +71,7 @@ such as kind=b is compared with that column's first level. A variance inflation 
 <h2>How well it fits</h2>
 <div class="grid">{figures}</div>
 """
-    data = [json.loads(figure.to_json()) for _, _, figure in cards]
+    data = [json.loads(figure.to_json()) for figure in cards.values()]
     return page(f"A linear model of {target}", body, data, SCRIPT)
 
 
@@ -110,9 +90,8 @@ def _sample(design: Design, result: TableFit) -> tuple[Floats, Floats, Floats, F
     for X, y, weights in encoded_batches(design):
         kept = rng.random(len(y)) < MAX_POINTS / result.rows_used
         predicted = line.predict(X[kept])[:, 0]
-        parts.append(
-            [y[kept], predicted, (y[kept] - predicted) * (weights[kept] / mean_weight) ** 0.5]
-        )
+        residuals = (y[kept] - predicted) * (weights[kept] / mean_weight) ** 0.5
+        parts.append([y[kept], predicted, residuals])
     actual, predicted, residuals = np.concatenate(parts, axis=1)
     return actual, predicted, residuals, np.sqrt(term_variances(design)[0])
 
@@ -131,10 +110,8 @@ def _quantiles(residuals: Floats) -> go.Figure:
 
 def _effects(result: TableFit, spread: Floats, robust: Robust) -> go.Figure:
     table, first = result.fit.inference(robust=robust), int(result.fit.has_intercept)
-    effects, margins = (
-        result.model.line.coef[0] * spread,
-        (table.upper - table.estimate)[first:] * spread,
-    )
+    effects = result.model.line.coef[0] * spread
+    margins = (table.upper - table.estimate)[first:] * spread
     largest = np.argsort(np.abs(effects))[-MAX_BARS:]
     bars = go.Scatter(
         x=effects[largest],

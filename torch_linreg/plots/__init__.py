@@ -91,9 +91,8 @@ def plot_snapshots(X: Array, y: Array, start: tuple[float, float] = (0.0, 25.0))
     model, best = LinearModel(1).double(), fit(x, target)
     # Trained on the standardised feature, so that any units get midway in the same few steps.
     mean, spread = x.mean(), x.std() or 1.0
-    tilt, height = torch.tensor(
-        [start[0] * spread, start[1] + start[0] * mean], dtype=torch.float64
-    )
+    standard = [start[0] * spread, start[1] + start[0] * mean]
+    tilt, height = torch.tensor(standard, dtype=torch.float64)
     model.load_state_dict({"weight": tilt.view(1, 1), "bias": height.view(1)})
     train(model, (x - mean) / spread, target, lr=0.1, epochs=7)
     slope, level = (parameter.item() for parameter in model.parameters())

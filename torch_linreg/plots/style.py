@@ -35,9 +35,8 @@ def figure(traces: Sequence[Any], x_title: str, y_title: str) -> go.Figure:
 
 def dots(x: Any, y: Any) -> go.Scatter:
     size, opacity = (5, 0.4) if len(x) > 100 else (9, 0.9)
-    return go.Scatter(
-        x=x, y=y, mode="markers", marker={"color": BLUE, "size": size, "opacity": opacity}
-    )
+    marker = {"color": BLUE, "size": size, "opacity": opacity}
+    return go.Scatter(x=x, y=y, mode="markers", marker=marker)
 
 
 def stroke(x: Any, y: Any, colour: str, width: float = 2.5) -> go.Scatter:

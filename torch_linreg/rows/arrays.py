@@ -1,10 +1,11 @@
 """The user's arrays, read a batch at a time so that X is never copied whole."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +14,9 @@ from ..errors import InputError
 from ..support.batches import Batch, Progress
 from ..support.dataframes import column_names, column_precision, require_aligned
 from ..support.devices import Device, choose_device
-from ..support.ranks import Value, added, merged, moved
+from ..support.ranks import Add, Value, added, merged, moved
 from ..support.tensors import Array, as_rows, non_negative, require_finite
-from .source import CPU_BATCH, GPU_WORK, SMALL, Extent, Schema, batch_size
+from .source import CPU_BATCH, GPU_WORK, SMALL, Extent, OfBatch, Schema, batch_size
 
 MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
 
@@ -45,10 +46,8 @@ class Arrays:
         size = max(batch_size(self), CPU_BATCH // (self.schema.columns + 1))
         found = self.total(_extent_of, Extent.merge, size=size)
         if not (found.least.isfinite() & found.most.isfinite()).all():
-            for values, name, columns in (
-                (self.X, "X", self.schema.names),
-                (self.y.squeeze(1), "y", None),
-            ):
+            named = (self.X, "X", self.schema.names), (self.y.squeeze(1), "y", None)
+            for values, name, columns in named:
                 if self.weights is not None:
                     absent = (self.weights == 0).to(values.device)
                     values = values.masked_fill(absent.view(-1, *[1] * (values.ndim - 1)), 0)
@@ -56,22 +55,17 @@ class Arrays:
         return found
 
     def total(
-        self,
-        of_batch: Callable[[Batch[Tensor]], Value],
-        add: Callable[[Value, Value], Value] = added,
-        start: Value | None = None,
-        size: int | None = None,
+        self, of: OfBatch[Value], add: Add[Value] = added, start: Any = None, size: int = 0
     ) -> Value:
-        return merged(chain([start], map(of_batch, self.batches(size))), add)
+        return merged(chain([start], map(of, self.batches(size))), add)
 
     def kept(self) -> "Arrays":
         """Small arrays are copied, so that the user may reuse them."""
         rows = replace(self.given or self, progress=None)
-        return (
-            replace(rows, X=rows.X.clone(), y=rows.y.clone()) if rows.X.numel() <= SMALL else rows
-        )
+        small = rows.X.numel() <= SMALL
+        return replace(rows, X=rows.X.clone(), y=rows.y.clone()) if small else rows
 
-    def batches(self, size: int | None = None) -> Iterator[Batch[Tensor]]:
+    def batches(self, size: int = 0) -> Iterator[Batch[Tensor]]:
         size = size or batch_size(self)
         for start in range(0, len(self.X), size):
             span = slice(start, start + size)

@@ -1,13 +1,15 @@
 """What the solver and the statistics may ask of the rows, wherever they are."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ..support.batches import Batch
-from ..support.ranks import Value, added
+from ..support.ranks import Add, Value, added
+
+OfBatch: TypeAlias = Callable[[Batch[Tensor]], Value]  # what one batch adds to a total
 
 CPU_BATCH = 2**18  # numbers: a batch stays in the cache between the operations on it
 CPU_ROWS = 1024  # a CPU adds rows one after another, and longer sums drift where rows repeat
@@ -36,13 +38,9 @@ class Extent(NamedTuple):
 
     def merge(self, other: "Extent") -> "Extent":
         weight = self.weight + other.weight
-        return Extent(
-            self.least.minimum(other.least),
-            self.most.maximum(other.most),
-            self.mean + (other.mean - self.mean) * (other.weight / weight),
-            self.whole & other.whole,
-            weight,
-        )
+        least, most = self.least.minimum(other.least), self.most.maximum(other.most)
+        mean = self.mean + (other.mean - self.mean) * (other.weight / weight)
+        return Extent(least, most, mean, self.whole & other.whole, weight)
 
 
 class Rows(Protocol):
@@ -62,13 +60,9 @@ class Rows(Protocol):
         """Or an error that locates a number which is not finite."""
 
     def total(
-        self,
-        of_batch: Callable[[Batch[Tensor]], Value],
-        add: Callable[[Value, Value], Value] = added,
-        start: Value | None = None,
-        size: int | None = None,
+        self, of: OfBatch[Value], add: Add[Value] = added, start: Any = None, size: int = 0
     ) -> Value:
-        """One pass, that adds up `of_batch` over batches of at most `size` rows.
+        """One pass, that adds up `of` over batches of at most `size` rows, if that is given.
 
         X is (n, d) and y (n, k), in the user's types. Any weights are (n, 1), in float64. Each rank
         adds to its own `start`, which must therefore count for nothing.

@@ -12,10 +12,10 @@ from torch import Tensor
 from ..errors import InputError
 from ..support.batches import Batch, Progress
 from ..support.devices import Device, autograd_on, choose_device
-from ..support.ranks import Ranks, Value, added, merged, moved
+from ..support.ranks import Add, Ranks, Value, added, merged, moved
 from ..support.tensors import as_tensor
 from .arrays import Arrays, to_arrays
-from .source import GPU_WORK, Extent, Schema
+from .source import GPU_WORK, Extent, OfBatch, Schema
 
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -85,13 +85,9 @@ class Stream:
         return moved(self._extent, self.device)
 
     def total(
-        self,
-        of_batch: Callable[[Batch[Tensor]], Value],
-        add: Callable[[Value, Value], Value] = added,
-        start: Value | None = None,
-        size: int | None = None,
+        self, of: OfBatch[Value], add: Add[Value] = added, start: Any = None, size: int = 0
     ) -> Value:
-        own = merged(chain([start], map(of_batch, self._batches(size))), add)
+        own = merged(chain([start], map(of, self._batches(size))), add)
         return moved(self.ranks.merge(own, add), self.device)
 
     def kept(self) -> "Stream":
@@ -99,7 +95,7 @@ class Stream:
         quiet.progress = None
         return quiet
 
-    def _batches(self, size: int | None) -> Iterator[Batch[Tensor]]:
+    def _batches(self, size: int) -> Iterator[Batch[Tensor]]:
         count = checksum = 0
         for part in _parts(self.source):
             count, checksum = count + part.count, checksum + self._checksum(part)

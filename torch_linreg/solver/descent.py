@@ -81,16 +81,15 @@ class Descent:
         self.model.load_state_dict({"weight": sample.start})
         if self.max_steps > 1:
             step = Whitened(self.coordinates, sgd(lr=1 - SHORTFALL))
-            descend(
-                self.model, partial(self.objective, evaluate), [sample.problem], step, self.history
-            )
+            objective = partial(self.objective, evaluate)
+            descend(self.model, objective, [sample.problem], step, self.history)
             self.steps += 1
 
     def go(self, evaluate: Pass, step: Step, sample: Sample | None = None) -> None:
         """Steps on all rows, until they settle, stall or run out."""
         if self.steps == self.max_steps:
             return
-        whitened, theta = Whitened(self.coordinates, step), self.model.weight
+        whitened, theta = Whitened(self.coordinates, step), self.model.weight.detach()
         stopper = Stopper(theta, self.problem, evaluate.roundoff, whitened, self.tolerance, sample)
         batches = stopper.batches(self.costs, self.max_steps - self.steps)
         descend(self.model, partial(self.objective, evaluate), batches, whitened, self.history)

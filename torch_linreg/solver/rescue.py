@@ -45,9 +45,8 @@ def needed_by_a_target(
         if freedom < 1:  # no telling, but in wide 16-bit data rounding is the less likely cause
             return precision > CHANCE and rows.count < len(spread)
         share = (1 - gain / left)[gain > material].clamp(min=0).cpu().numpy()
-        return bool(
-            (betainc(min(freedom, EVIDENCE_ROWS) / 2, directions / 2, share) < chance).any()
-        )
+        p = betainc(min(freedom, EVIDENCE_ROWS) / 2, directions / 2, share)
+        return bool((p < chance).any())
 
     first, spare = 0, rows.count - units.intercept - kept.shape[1]
     for end, size in enumerate(sizes[sizes > 2 * floor].tolist(), 1):

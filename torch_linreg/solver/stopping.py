@@ -29,21 +29,19 @@ class Evidence:
     compensated: bool  # whether the last steps used double-double arithmetic
 
 
+@dataclass
 class Stopper:
     """Yields all rows as one batch, until the steps have nothing more to give."""
 
-    def __init__(
-        self,
-        theta: Tensor,
-        problem: Problem,
-        roundoff: float,  # of the pass
-        step: Whitened,
-        tolerance: float,
-        sample: Sample | None,  # if the factor is from one
-    ) -> None:
-        self.theta, self.problem, self.step, self.sample = theta.detach(), problem, step, sample
-        self.units, self.coordinates = problem.units, step.coordinates
-        self.tolerance, self.roundoff = tolerance, roundoff
+    theta: Tensor  # detached
+    problem: Problem
+    roundoff: float  # of the pass
+    step: Whitened
+    tolerance: float
+    sample: Sample | None  # if the factor is from one
+
+    def __post_init__(self) -> None:
+        self.units, self.coordinates = self.problem.units, self.step.coordinates
         self.compensated = self.roundoff < EPSILON
         self.steps = 0
         # How far each coefficient moves per unit of whitened gradient, and per unit of effect.

@@ -133,12 +133,8 @@ class Variances:
         if self.obstacle:
             return None
         root = to_numpy(self.sums.root) / self.scale[:, None] / self.count**0.5
-        return Uncertainty(
-            root=np.pad(root, ((int(not self.units.intercept), 0), (0, 0))),
-            row_sd=self.row_sd,
-            mean_weight=self.mean_weight,
-            degrees_of_freedom=self.degrees_of_freedom,
-        )
+        root = np.pad(root, ((int(not self.units.intercept), 0), (0, 0)))
+        return Uncertainty(root, self.row_sd, self.mean_weight, self.degrees_of_freedom)
 
     @cached_property
     def dependencies(self) -> Dependencies:
@@ -176,9 +172,8 @@ class Variances:
             f = np.where(self.exact, np.nan, np.maximum(explained, 0) / slopes)
         margin = t_quantile(level, self._freedom) * stderr
         p, f_p = 2 * stdtr(self._freedom, -np.abs(t)), fdtrc(slopes, self._freedom, f)
-        return CoefficientTable(
-            terms, estimate, stderr, t, p, estimate - margin, estimate + margin, f, f_p
-        )
+        lower, upper = estimate - margin, estimate + margin
+        return CoefficientTable(terms, estimate, stderr, t, p, lower, upper, f, f_p)
 
     def _robust(self, kind: Robust) -> tuple[Floats, Floats]:
         if kind not in self._robust_errors:
@@ -197,7 +192,5 @@ class Variances:
         sizes, directions = torch.linalg.eigh(meat[:, first:, first:])
         wald = ((sandwich.effects[:, None, first:] @ directions)[:, 0].square() / sizes).sum(dim=1)
         singular = (sizes <= 1e-12 * sizes[:, -1:]).any(dim=1) | rests_on_one_row.any()
-        return (
-            np.where(self.undetermined, np.nan, stderr * self.y_scale[:, None] / self.scale),
-            to_numpy(wald.masked_fill(singular, math.nan)),
-        )
+        stderr = np.where(self.undetermined, np.nan, stderr * self.y_scale[:, None] / self.scale)
+        return stderr, to_numpy(wald.masked_fill(singular, math.nan))

@@ -29,9 +29,7 @@ def choose_device(request: Device, home: torch.device, worth_a_gpu: bool) -> tor
         return torch.device("cpu")
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not present:
-        cause = (
-            "no CUDA GPU was found" if torch.version.cuda else "this torch is built without CUDA"
-        )
+        cause = "no CUDA GPU was found" if torch.version.cuda else "torch is built without CUDA"
         raise DeviceError(f"Device {request} is not available: {cause}. Use cpu or auto.")
     index = int(number) if number else torch.cuda.current_device()
     if index >= present:

@@ -25,11 +25,8 @@ def require_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
         # In a folder of tables, any file but a model, checkpoint or page may be one of them.
         if source.is_dir() and target.suffix not in OUTPUTS and target.parent.samefile(source):
             raise InputError(f"{path} would be among the input's files. Choose another folder.")
-        tables = (
-            [file for file in source.iterdir() if file.suffix not in OUTPUTS]
-            if source.is_dir()
-            else [source]
-        )
+        inside = source.iterdir() if source.is_dir() else ()
+        tables = [source, *(file for file in inside if file.suffix not in OUTPUTS)]
         if target.exists() and any(table.exists() and target.samefile(table) for table in tables):
             raise InputError(f"{path} is an input, and would be overwritten. Choose another path.")
 

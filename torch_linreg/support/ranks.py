@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..errors import DeviceError, InputError, LinregError
 
 Value = TypeVar("Value")
+Add: TypeAlias = Callable[[Value, Value], Value]
+
+LOST = "Another rank has stopped or cannot be reached. Check it, and rerun."
 
 
 def added(a: Any, b: Any) -> Any:
@@ -24,7 +27,7 @@ def added(a: Any, b: Any) -> Any:
     return a
 
 
-def merged(parts: Iterable[Value | None], add: Callable[[Value, Value], Value] = added) -> Value:
+def merged(parts: Iterable[Value | None], add: Add[Value] = added) -> Value:
     """The sum of the parts that are not None; None if all are."""
     present = (part for part in parts if part is not None)
     return reduce(add, present, cast(Value, next(present, None)))
@@ -57,9 +60,7 @@ class Ranks:
         try:
             dist.all_gather_object(values, value, self.group)
         except RuntimeError:
-            values = [
-                DeviceError("Another rank has stopped or cannot be reached. Check it, and rerun.")
-            ]
+            values = [DeviceError(LOST)]
         if errors := [value for value in values if isinstance(value, LinregError)]:
             # Only the rank that read a bad row can say where it is. The others send no words.
             failure = next((error for error in errors if str(error)), errors[0])
@@ -72,7 +73,7 @@ class Ranks:
         if differing := [k for k in first if any(other.get(k) != first[k] for other in others)]:
             raise InputError(f"The ranks have different {', '.join(differing)}. Give all the same.")
 
-    def merge(self, own: Value | None, add: Callable[[Value, Value], Value] = added) -> Value:
+    def merge(self, own: Value | None, add: Add[Value] = added) -> Value:
         """Added in rank order, so that all ranks get the same bits and take the same decisions.
 
         Tensors travel by the CPU, and end where this rank's were. None stands for no rows.

@@ -21,16 +21,16 @@ class Grid:
     footer: str = ""
 
     def __str__(self) -> str:
-        from rich import box, console, table
+        from rich.box import SIMPLE_HEAD
+        from rich.console import Console
+        from rich.table import Table
 
-        grid = table.Table(
-            box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
-        )
+        grid = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
         for at, name in enumerate(self.header):
             grid.add_column(printable(name), justify="right" if at else "left")
         for row in self.rows:
             grid.add_row(*map(printable, row))
-        screen = console.Console(width=10**6, markup=False, emoji=False, legacy_windows=False)
+        screen = Console(width=10**6, markup=False, emoji=False, legacy_windows=False)
         lines = screen.render_lines(grid, replace(screen.options, encoding="utf-8"), pad=False)
         texts = ("".join(part.text for part in line).rstrip() for line in lines)
         return "\n".join(filter(None, [printable(self.title), *texts, self.footer]))
@@ -69,10 +69,7 @@ def quoted(names: Iterable[str]) -> str:
 
 def unknown_column(name: str, columns: Sequence[str], source: str = "The data") -> InputError:
     folded = {column.casefold(): column for column in columns}
-    nearest = get_close_matches(name.casefold(), folded, n=1)
-    advice = (
-        f"Did you mean {folded[nearest[0]]!r}?"
-        if nearest
-        else f"Its columns are {quoted(columns)}."
-    )
+    advice = f"Its columns are {quoted(columns)}."
+    if nearest := get_close_matches(name.casefold(), folded, n=1):
+        advice = f"Did you mean {folded[nearest[0]]!r}?"
     return InputError(f"{source} has no column {name!r}. {advice}")

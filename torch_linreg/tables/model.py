@@ -177,8 +177,6 @@ class Predictor:
             )
         if self.unbounded:
             notices.append(f"Rows with no positive weight, and so no interval: {self.unbounded:,}.")
-        if self.interval and self.model.weights and not self.weights:
-            notices.append(
-                f"Without {self.model.weights!r}, intervals are for rows of mean weight."
-            )
+        if self.interval and (weights := self.model.weights) and not self.weights:
+            notices.append(f"Without {weights!r}, intervals are for rows of mean weight.")
         return notices

@@ -55,8 +55,6 @@ class Recipe:
         require_count(self.degree, "degree")
         require_count(self.seed, "seed", least=0)
         if self.degree > MAX_DEGREE:
-            raise bad_option(
-                "degree", f"{self.degree}, over the limit", f"Use {MAX_DEGREE} or less"
-            )
+            raise bad_option("degree", self.degree, f"The limit is {MAX_DEGREE}: use that or less")
         if not 0 <= self.holdout < 1:
             raise bad_option("holdout", self.holdout, "Use a share below 1, such as 0.2")

@@ -34,10 +34,9 @@ class Holdout:
             f"On {self.rows:,} held-out rows the root mean squared error is {self.rmse:.6g}, "
             f"against {self.baseline_rmse:.6g} for predicting the mean."
         )
-        rest = (
-            f"Held-out rows that break a dependency, and so are not scored: {self.unpredicted:,}."
-        )
-        return " ".join([scored] * bool(self.rows) + [rest] * bool(self.unpredicted))
+        rest = "Held-out rows that break a dependency, and so are not scored"
+        unscored = [f"{rest}: {self.unpredicted:,}."] * bool(self.unpredicted)
+        return " ".join([scored] * bool(self.rows) + unscored)
 
 
 def holdout_error(design: Design, model: TableModel) -> Holdout | None:
@@ -47,10 +46,9 @@ def holdout_error(design: Design, model: TableModel) -> Holdout | None:
     def sums(X: Floats, y: Floats, weights: Floats) -> Floats:
         centred = model.line.centred(X)
         scored = ~model.dependencies.withheld(centred)
-        errors = np.c_[model.line.at(centred)[:, 0] - y, tally.target_sum / tally.weight - y][
-            scored
-        ]
-        return np.append(weights[scored] @ errors**2, [weights[scored].sum(), scored.sum()])
+        errors = np.c_[model.line.at(centred)[:, 0] - y, tally.target_sum / tally.weight - y]
+        weights, errors = weights[scored], errors[scored]
+        return np.append(weights @ errors**2, [weights.sum(), len(errors)])
 
     *squares, weight, rows = design.splits.total(starmap(sums, encoded_batches(design, True)))
     rmse, baseline = np.sqrt(np.divide(squares, weight or np.nan)).tolist()

@@ -39,9 +39,8 @@ def read_model(path: PathLike) -> dict[str, Any]:
     fields["line"] = Line(arrays.pop("centre"), arrays.pop("level"), arrays.pop("coef"))
     ties = {name: arrays.pop(name) for name in DEPENDENCIES}
     fields["dependencies"] = Dependencies(**ties, few_rows=fields.pop("few_rows"))
-    fields["features"] = [
-        (Categorical if "levels" in f else Numeric)(**f) for f in fields["features"]
-    ]
+    features = fields["features"]
+    fields["features"] = [(Categorical if "levels" in f else Numeric)(**f) for f in features]
     fields["uncertainty"] = fields["uncertainty"] and Uncertainty(**arrays, **fields["uncertainty"])
     return fields
 

@@ -17,8 +17,8 @@ MAX_PATH = 10_000_000  # numbers in that path
 class Epochs:
     """Every row once per epoch: all together, or in minibatches shuffled afresh each epoch.
 
-    Iteration starts after the steps that are `done`. Ranks take the same number of steps, each on
-    its share of a batch.
+    Iteration starts after the steps that are `done`, with `shuffle_state` as that epoch began.
+    Ranks take the same number of steps, each on its share of a batch.
     """
 
     def __init__(self, task: Task, epochs: int, progress: Progress | None) -> None:
@@ -26,9 +26,7 @@ class Epochs:
         self.per_epoch = math.ceil(task.rows / task.batch_size)
         self.steps, self.done = epochs * self.per_epoch, 0
         self.most_watched = min(MAX_WATCHED, MAX_PATH / max(self.steps, 1))
-        self.shuffle_state = (
-            torch.Generator().manual_seed(task.seed).get_state()
-        )  # as the epoch began
+        self.shuffle_state = torch.Generator().manual_seed(task.seed).get_state()
 
     def __iter__(self) -> Iterator[Batch[Tensor]]:
         for batch in with_fresh_weights(self._batches()):

@@ -81,10 +81,8 @@ def _multiple(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | Non
                     draw = torch.randn(parameter.shape, generator=generator, device="cpu")
                     parameter.data = size * draw.to(parameter)
                 own["weight"].data /= X.abs().sum(dim=1).mean().clamp(min=1)
-                squares = half_mse(
-                    nn.functional.linear(X[:rows], own["weight"], own.get("bias")), y[:rows]
-                )
-                if squares.isfinite():
+                prediction = nn.functional.linear(X[:rows], own["weight"], own.get("bias"))
+                if (squares := half_mse(prediction, y[:rows])).isfinite():
                     found = cost_of_batch(cost, model, Batch(X[:rows].clone(), y[:rows].clone()))
                     ratios.append(float(found / squares))
     except Exception:  # whatever cannot take these rows and values is something else

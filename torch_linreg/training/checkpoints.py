@@ -29,13 +29,9 @@ OVERHEAD = 0.05  # the share of the time that saving may take
 
 @contextmanager
 def resumable(
-    parts: Parts,
-    task: Task,
-    path: PathLike | None,
-    epochs: Epochs,
-    velocities: dict[Tensor, Tensor],
+    parts: Parts, task: Task, epochs: Epochs, velocities: dict[Tensor, Tensor]
 ) -> Iterator[Parts]:
-    if path is None:
+    if (path := task.settings.checkpoint) is None:
         yield parts
         return
     checkpoint = Checkpoint(path, _identity(task), parts.model, velocities, epochs, parts.history)
@@ -47,7 +43,7 @@ def resumable(
 def _identity(task: Task) -> dict[str, Any]:
     """The settings, the data, the model's shape, and the cost function by two of its values."""
     shapes = [(name, list(p.shape), p.requires_grad) for name, p in task.model.named_parameters()]
-    return task.agreed | {
+    return task.identity | {
         "data": checksum("", {"X": task.X, "y": task.y}),
         "model": f"{task.model} {shapes}",
         "cost": [f"{cost_of_all_rows(task, constant):.5g}" for constant in (0.25, 0.75)],
@@ -82,9 +78,8 @@ class Checkpoint:
         for name, velocity in section("momentum/").items():
             parameter = self.model.get_parameter(name)
             self.velocities[parameter] = velocity.to(parameter.device)
-        self.history.extend(
-            tensors["cost"].numpy(), {k: v.numpy() for k, v in section("path/").items()}
-        )
+        paths = {name: path.numpy() for name, path in section("path/").items()}
+        self.history.extend(tensors["cost"].numpy(), paths)
         self.epochs.done, self.epochs.shuffle_state = description["step"], tensors["shuffle"]
         torch.set_rng_state(tensors["random/cpu"])
         if self.epochs.task.X.is_cuda and "random/cuda" in tensors:

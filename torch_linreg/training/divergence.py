@@ -26,13 +26,13 @@ STEPS_BETWEEN_CHECKS = 16  # reading a cost makes the host wait for a GPU
 
 
 @contextmanager
-def guarded(parts: Parts, task: Task, lr: float, momentum: float) -> Iterator[Parts]:
+def guarded(parts: Parts, task: Task) -> Iterator[Parts]:
     """Score the start and the end. A run that has diverged is rolled back, and is an error."""
     start, history = starting_cost(task), parts.history
     roll_back = snapshot(parts.model)
     yield parts._replace(batches=_while_finite(parts.batches, history))
     history.close(cost_of_all_rows(task))
-    if error := _divergence(parts, task, start, lr, momentum):
+    if error := _divergence(parts, task, start):
         roll_back()
         raise error
 
@@ -44,10 +44,9 @@ def _while_finite(batches: Iterable[Batch[Tensor]], history: History) -> Iterato
             return
 
 
-def _divergence(
-    parts: Parts, task: Task, start: float, lr: float, momentum: float
-) -> DivergenceError | None:
+def _divergence(parts: Parts, task: Task, start: float) -> DivergenceError | None:
     """A run may have diverged without getting as far as overflow."""
+    lr, momentum = task.settings.lr, task.settings.momentum
     history, end = parts.history, parts.history.final_cost
     costs = np.append(history.cost, end)
     finite = all(np.isfinite(values).all() for values in (costs, *history.parameters.values()))

@@ -31,13 +31,12 @@ class Settings:
     batch_size: int | None
     momentum: float
     seed: int
+    device: Device | None
     checkpoint: PathLike | None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.lr, numbers.Real | Tensor) or not 0 < self.lr < math.inf:
-            raise InputError(
-                f"The learning rate is {self.lr}. Use a positive number, such as 0.01."
-            )
+        if not isinstance(lr := self.lr, numbers.Real | Tensor) or not 0 < lr < math.inf:
+            raise InputError(f"The learning rate is {lr}. Use a positive number, such as 0.01.")
         if not 0 <= self.momentum < 1:
             raise InputError(
                 f"The momentum is {self.momentum}. Use a number from 0 to below 1, such as 0.9."
@@ -52,13 +51,14 @@ class Settings:
 class Task:
     model: nn.Module
     cost: Cost
+    settings: Settings
     X: Tensor  # this rank's rows
     y: Tensor
     ranks: Ranks
     rows: int  # on all ranks
     batch_size: int  # likewise
     seed: int  # for this call, on this rank
-    agreed: dict[str, Any]  # the settings, which all ranks and any checkpoint must share
+    identity: dict[str, Any]  # what all ranks and any checkpoint must agree on
 
 
 class Parts(NamedTuple):
@@ -72,13 +72,7 @@ class Parts(NamedTuple):
 
 
 def prepare(
-    model: nn.Module,
-    cost: Cost,
-    X: Array,
-    y: Array,
-    device: Device | None,
-    ranks: Ranks,
-    asked: Settings,
+    model: nn.Module, cost: Cost, X: Array, y: Array, asked: Settings, ranks: Ranks
 ) -> Task:
     if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
         raise InputError("There is nothing to train. Pass an nn.Module with trainable parameters.")
@@ -88,16 +82,15 @@ def prepare(
         )
     if asked.checkpoint is not None and ranks.group is not None:
         raise InputError("A checkpoint is for one process. Leave out the checkpoint or the ranks.")
-    X, y = _beside_the_model(model, X, y, device, may_be_empty=ranks.group is not None)
+    X, y = _beside_the_model(model, X, y, asked.device, may_be_empty=ranks.group is not None)
     if not (rows := ranks.merge(len(X))):
         raise InputError("The data is empty on every rank. Pass at least one row.")
     batch_size, seed = min(int(asked.batch_size or rows), rows), int(asked.seed) % 2**62
     agreed = {"lr": float(asked.lr), "epochs": int(asked.epochs), "momentum": float(asked.momentum)}
     agreed |= {"batch size": batch_size, "seed": seed}
     ranks.require_same(**agreed)
-    return Task(
-        model, cost, X, y, ranks, rows, batch_size, seed_for_call(model, seed + ranks.index), agreed
-    )
+    own_seed = seed_for_call(model, seed + ranks.index)
+    return Task(model, cost, asked, X, y, ranks, rows, batch_size, own_seed, agreed)
 
 
 def _beside_the_model(

@@ -53,8 +53,8 @@ def train(
     (2.0, 1.0)
     """
     with (ranks := Ranks(group)).failing_together(), plain_memory_errors(LESS_MEMORY):
-        settings = Settings(lr, epochs, batch_size, momentum, seed, checkpoint)
-        task = prepare(model, cost, X, y, device, ranks, settings)  # the data, beside the model
+        settings = Settings(lr, epochs, batch_size, momentum, seed, device, checkpoint)
+        task = prepare(model, cost, X, y, settings, ranks)  # the data, beside the model
         batches = Epochs(task, int(epochs), progress)
         objective = partial(cost_of_batch, cost)
         step = sgd(lr, momentum, velocities := dict[Tensor, Tensor]())
@@ -64,8 +64,8 @@ def train(
         with (
             seeded(task.seed, task.X.device),
             in_training_mode(model),
-            guarded(parts, task, lr, momentum) as parts,
-            resumable(parts, task, checkpoint, batches, velocities) as parts,
+            guarded(parts, task) as parts,
+            resumable(parts, task, batches, velocities) as parts,
         ):
             descend(*parts)
     return history

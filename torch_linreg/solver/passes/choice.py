@@ -30,11 +30,9 @@ def finest_pass(cost: RowCost, low: Tensor) -> Pass:
 
 
 def gram_of(rows: Rows, units: Units) -> Tensor:
-    return (
-        threaded_gram(rows, units)
-        if _large_on_cpu(rows, WORTH_THREADS)
-        else plain_gram(rows, units)
-    )
+    if _large_on_cpu(rows, WORTH_THREADS):
+        return threaded_gram(rows, units)
+    return plain_gram(rows, units)
 
 
 def _large_on_cpu(rows: Rows, numbers: int) -> TypeGuard[Arrays]:

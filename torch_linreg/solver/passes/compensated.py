@@ -34,7 +34,6 @@ def _read(problem: Problem, low: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]
 
     costs, gradient = rows.total(share, add_shares, size=min(batch_size(rows), MAX_TERMS))
     if penalty:  # it takes part in the cancellation
-        gradient = gradient.plus(
-            penalty.wide_gradient(wide).times(low.new_tensor(rows.total_weight))
-        )
+        weight = low.new_tensor(rows.total_weight)
+        gradient = gradient.plus(penalty.wide_gradient(wide).times(weight))
     return costs / rows.total_weight + penalty(theta), gradient.high / rows.total_weight

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from ...support.tensors import Floats
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 CACHE_LINE = 64  # bytes
 PREFETCH = 512  # how many numbers ahead to start loading
@@ -40,15 +40,15 @@ class OptionalCache(FunctionCache):  # type: ignore[misc]
                 os.remove(self._cache_file._index_path)
 
 
-def compiled(reorder_sums: bool) -> Callable[[Function], Function]:
+def compiled(reorder_sums: bool) -> Callable[[Kernel], Kernel]:
     """Reordering lets sums use vector instructions. NaN and infinity still propagate."""
     flags = {"reassoc", "contract"} if reorder_sums else False
 
-    def decorate(function: Function) -> Function:
+    def decorate(function: Kernel) -> Kernel:
         kernel = numba.njit(function, nogil=True, fastmath=flags)
         with suppress(RuntimeError):  # there is no folder that the cache can be written to
             kernel._cache = OptionalCache(function)
-        return cast(Function, kernel)
+        return cast(Kernel, kernel)
 
     return decorate
 

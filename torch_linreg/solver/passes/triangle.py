@@ -70,9 +70,8 @@ def _of_rows(rows: Rows, units: Units, transform: Callable[[Tensor], Tensor]) ->
 
 
 def _stacked(a: Triangle, b: Triangle) -> Triangle:
-    return _reduced(
-        Triangle(torch.cat([a.R, b.R]), torch.cat([a.targets, b.targets]), a.rest + b.rest)
-    )
+    R, targets = torch.cat([a.R, b.R]), torch.cat([a.targets, b.targets])
+    return _reduced(Triangle(R, targets, a.rest + b.rest))
 
 
 def _reduced(tall: Triangle) -> Triangle:

@@ -23,6 +23,7 @@ Profiles: TypeAlias = dict[str, Profile]
 STYLES = {"number": ("point", "comma"), "date": ("day-first", "month-first")}
 OPEN_KINDS = {"number": ("point?", "comma?"), "date": ("date?",)}
 OPTIONS = {"number": "decimal", "date": "dates"}
+DOUBTS = {"number": "a decimal or a thousands separator", "date": "day or month first"}
 
 
 class Columns:
@@ -79,10 +80,8 @@ class Columns:
         own = {style: found.first[style] for style in STYLES[kind] if style in found.first}
         if given := self.given[kind]:
             for other in own.keys() - {given}:
-                (row, text), asked = own[other], option(OPTIONS[kind], given)
-                raise self.table.error(
-                    row, name, f"{shown(text)} does not fit {asked}. Correct one."
-                )
+                what = f"does not fit {option(OPTIONS[kind], given)}. Correct one"
+                raise self._fault(name, own[other], what)
             return Style(kind, given)
         notices, like = [], "the fitted table" if usual else "other columns"
         for delimiter, profiles in self.by_delimiter.items():
@@ -96,30 +95,23 @@ class Columns:
                 notices += [f"{read}, like {like}."] * voted
         if len(own) == 2:
             earlier, later = sorted(own.values())
-            raise self.table.error(
-                later.row,
-                name,
-                f"{shown(later.text)} and the earlier {shown(earlier.text)} are written in "
-                f"different styles, {' and '.join(STYLES[kind])}. Write the column one way.",
-            )
+            what = f"and the earlier {shown(earlier.text)} are written in different styles, "
+            what += f"{' and '.join(STYLES[kind])}. Write the column one way"
+            raise self._fault(name, later, what)
         return Style(kind, next(iter(own), None), notices)
 
     def _refuse_lists(self, name: str, delimiter: str) -> None:
         found = self.by_delimiter[delimiter][name]
         if _lists(found, delimiter) and "comma" not in self._styles_in_use(delimiter):
-            raise self.table.error(
-                found.first["comma"].row,
-                name,
-                f"{shown(found.first['comma'].text)} is ambiguous: it could be a decimal or a list "
-                f"of choices. Give {option('decimal', 'comma')}, or {option('categorical')} for a "
-                "level per list.",
-            )
+            advice = f"Give {option('decimal', 'comma')}, or {option('categorical')} for a level"
+            what = f"is ambiguous: it could be a decimal or a list of choices. {advice} per list"
+            raise self._fault(name, found.first["comma"], what)
 
     def _settle(
         self, name: str, kind: str, unclear: Cell, usual: str | None, delimiter: str
     ) -> tuple[str, bool]:
         """The style of a column whose own cells read both ways, and whether others decided it."""
-        found, keyword = self.by_delimiter[delimiter][name], OPTIONS[kind]
+        found = self.by_delimiter[delimiter][name]
         votes = (self._styles_in_use(delimiter) | {usual}) & set(STYLES[kind])
         only_points = found.earliest(("comma?", "date?")) is None
         if only_points and ("grouped" in found.first or "€" in found.signs) and usual != "point":
@@ -127,15 +119,9 @@ class Columns:
         elif only_points and votes <= {"point"} and (votes or delimiter != ";"):
             return "point", False
         if len(votes) != 1:
-            either = (
-                "a decimal or a thousands separator" if kind == "number" else "day or month first"
-            )
-            raise self.table.error(
-                unclear.row,
-                name,
-                f"{shown(unclear.text)} is ambiguous: it could have {either}, and nothing settles "
-                f"which. Give {' or '.join(option(keyword, style) for style in STYLES[kind])}.",
-            )
+            advice = " or ".join(option(OPTIONS[kind], style) for style in STYLES[kind])
+            what = f"is ambiguous: it could have {DOUBTS[kind]}, and nothing settles which"
+            raise self._fault(name, unclear, f"{what}. Give {advice}")
         return str(votes.pop()), True
 
     def require_unit(self, name: str, fitted: str) -> None:
@@ -143,12 +129,12 @@ class Columns:
         units = {fitted, found.unit} - {""}
         if len(units) == 2 and ("%" in units or "fraction" not in units):
             cell = min(found.signs.values(), default=min(found.first.values()))
-            raise self.table.error(
-                cell.row,
-                name,
-                f"{shown(cell.text)} may be in another unit than the fitted table, which had "
-                f"{'fractions' if fitted == 'fraction' else fitted}. Write it the same way.",
-            )
+            had = "fractions" if fitted == "fraction" else fitted
+            what = f"may be in another unit than the fitted table, which had {had}"
+            raise self._fault(name, cell, f"{what}. Write it the same way")
+
+    def _fault(self, name: str, cell: Cell, what: str) -> InputError:
+        return self.table.error(cell.row, name, f"{shown(cell.text)} {what}.")
 
     def _styles_in_use(self, delimiter: str) -> set[str]:
         if delimiter not in self._in_use:
@@ -169,19 +155,14 @@ class Columns:
             what = "finite number" if stray == found.first.get("infinite") else kind
             advice = "Correct or empty the cell"
             advice += f", or give {option('categorical')} if the column holds codes" * codes
-            message = f"{shown(stray.text)} is not a {what}{more}. {advice}."
-            raise self.table.error(stray.row, name, message)
+            raise self._fault(name, stray, f"is not a {what}{more}. {advice}")
         if doubt := doubt_about_dates(found.lookalikes, found.counts["date"], found.short_years):
             raise InputError(f"{self.table.source}, column {name!r}: {doubt}")
         # A bare number may share a currency's unit, but 0.5 beside 50% could be either.
         units = sorted(cell for sign, cell in found.signs.items() if sign or "%" in found.signs)
         if len(units) > 1:
-            raise self.table.error(
-                units[1].row,
-                name,
-                f"{shown(units[1].text)} and the earlier {shown(units[0].text)} are in different "
-                "units. Write the whole column in one.",
-            )
+            what = f"and the earlier {shown(units[0].text)} are in different units"
+            raise self._fault(name, units[1], f"{what}. Write the whole column in one")
 
 
 def _lists(found: Profile, delimiter: str) -> bool:

@@ -68,10 +68,9 @@ def _days(parts: pa.StructArray) -> Floats:
 
 def two_digit_years(text: pa.Array, days: Floats) -> set[int]:
     """The years that were chosen for those of the dates that have no century."""
-    short = ~np.isnan(days) & ~np.asarray(
-        pc.match_substring_regex(text, r"^[^:]*\d{4}").fill_null(True)
-    )
-    years = days[short].astype("int64").astype("datetime64[D]").astype("datetime64[Y]")
+    in_full = np.asarray(pc.match_substring_regex(text, r"^[^:]*\d{4}").fill_null(True))
+    short = days[~np.isnan(days) & ~in_full]
+    years = short.astype("int64").astype("datetime64[D]").astype("datetime64[Y]")
     return set((np.unique(years).astype("int64") + 1970).tolist())
 
 

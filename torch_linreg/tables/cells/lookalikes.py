@@ -28,11 +28,8 @@ def may_be_lists(lookalikes: Counter[str], commas: int) -> bool:
 
 
 def doubt_about_dates(lookalikes: Counter[str], dates: int, short_years: set[int]) -> str | None:
-    spans = [
-        cell
-        for cell in lookalikes
-        if re.fullmatch(YEAR_SPAN, cell) and (int(cell[:4]) + 1) % 100 == int(cell[5:])
-    ]
+    shaped = (cell for cell in lookalikes if re.fullmatch(YEAR_SPAN, cell))
+    spans = [cell for cell in shaped if (int(cell[:4]) + 1) % 100 == int(cell[5:])]
     if len(spans) > 2 and sum(map(lookalikes.__getitem__, spans)) == dates:
         return (
             f"each cell, like {min(spans)!r}, could be a span of two years and not a month. Write "

@@ -11,9 +11,8 @@ SPACE = r"[\s\p{Zs}]"
 
 
 def _grammar(decimal: str, group: str) -> str:
-    grouped = (
-        rf"[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}}"  # or 1,23,456
-    )
+    indian = rf"[1-9]\d?({group}\d\d)+{group}\d{{3}}"  # 1,23,456
+    grouped = rf"[1-9]\d{{0,2}}({group}\d{{3}})+|{indian}"
     return rf"^[-+]?((\d+|{grouped})({decimal}\d*)?|{decimal}\d+)([eE][-+]?\d+)?$"
 
 

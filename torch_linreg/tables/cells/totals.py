@@ -4,8 +4,7 @@ from itertools import groupby
 
 import numpy as np
 
-from ...support.options import option
-from ..read.layout import FOOT_ROWS
+from ..read.layout import FOOT_ROWS, like_totals
 from ..read.table import FILE_ROWS, Table
 from .columns import Columns
 from .values import Style, read_values
@@ -35,9 +34,5 @@ def refuse_sums(table: Table, columns: Columns, target: str, styles: dict[str, S
         suspects &= set().union(*map(sums, others))
     for index in sorted(suspects)[:1]:
         from_foot = columns.file_rows[index // FILE_ROWS] - index % FILE_ROWS
-        raise table.error(
-            index,
-            target,
-            "this is the sum of the rows above, so it looks like a row of totals. Leave it out "
-            f"with {option('skip_footer', from_foot)}, or keep it with {option('skip_footer', 0)}.",
-        )
+        cause = "this is the sum of the rows above, so it"
+        raise table.error(index, target, f"{cause} {like_totals(from_foot)}")

@@ -50,12 +50,9 @@ def learn_levels(
         group = alike[level_key(text)]
         group[text] = count.plus(group.get(text, Count()))
 
-    counts = (reduce(Count.plus, group.values()) for group in alike.values())
-    if (
-        declared is None
-        and not column.asked_for
-        and _is_an_id(dict(zip(alike, counts, strict=True)))
-    ):
+    counts = {key: reduce(Count.plus, group.values()) for key, group in alike.items()}
+    wanted = column.asked_for or declared is not None
+    if not wanted and _is_an_id(counts):
         example = min(alike[min(alike.keys() - {MISSING})])
         return None, [
             f"Left out {name!r}: its text is nearly unique per row, like {shown(example)}. If it "
@@ -73,12 +70,9 @@ def learn_levels(
                 commonest = min(level, key=lambda text: (-level[text].used, text))
                 weights[commonest] = sum(count.weight for count in level.values())
                 merged += [" and ".join(map(shown, sorted(level)))] * (len(level) > 1)
-    notices = []
-    if merged and choice is None:
-        notices.append(
-            f"Each of these is one level of {name!r}, unless you give "
-            f"{option('spellings', 'keep')}: {listed(sorted(merged), 3)}."
-        )
+    keep, some = option("spellings", "keep"), listed(sorted(merged), 3)
+    notices = [f"Each of these is one level of {name!r}, unless you give {keep}: {some}."]
+    notices *= bool(merged) and choice is None
     if (uncounted := len(spellings) > MAX_SPELLINGS) or len(weights) > MAX_LEVELS:
         raise InputError(
             f"{column.source}, column {name!r}: {len(weights):,} levels{' or more' * uncounted}, "
@@ -118,9 +112,8 @@ def _targets_agree(groups: list[Count]) -> bool:
     with np.errstate(all="ignore"):
         within = squares.sum() - (target**2 / used).sum()
         share = np.clip(within / (squares.sum() - target.sum() ** 2 / used.sum()), 0, 1)
-    return bool(
-        betainc((used.sum() - len(used)) / 2, (len(used) - 1) / 2, share) < 0.01
-    ) and used.sum() > len(used)
+    p = betainc((used.sum() - len(used)) / 2, (len(used) - 1) / 2, share)
+    return bool(p < 0.01 and used.sum() > len(used))
 
 
 def _are_distinct(

@@ -38,10 +38,8 @@ def respelling(
     def only(levels: list[str], what: str, row: int, advice: str) -> str:
         if len(levels) > 1:
             choices = listed(["blank" if level == MISSING else shown(level) for level in levels])
-            message = (
-                f"{what} could be any of the fitted levels {choices}. Pass the file, or {advice}."
-            )
-            raise table.error(row, name, message)
+            cause = f"{what} could be any of the fitted levels {choices}"
+            raise table.error(row, name, f"{cause}. Pass the file, or {advice}.")
         return levels[0]
 
     by_number = _by_number(feature.levels)

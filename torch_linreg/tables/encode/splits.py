@@ -1,13 +1,13 @@
 """Which rows of a table go into the fit, and which are held out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...support.ranks import Value, added, merged
+from ...support.ranks import Add, Value, added, merged
 from ...support.tensors import Floats
 from ...support.threads import in_parallel
 from ..cells.columns import Columns
@@ -56,7 +56,7 @@ class Splits:
     def __iter__(self) -> Iterator[Split]:
         return in_parallel(self._split, self.cells) if self.held is None else iter(self.held)
 
-    def total(self, own: Iterable[Value], add: Callable[[Value, Value], Value] = added) -> Value:
+    def total(self, own: Iterable[Value], add: Add[Value] = added) -> Value:
         """The sum of what each rank has found in its splits."""
         return self.table.ranks.merge(merged(own, add), add)
 
@@ -77,14 +77,10 @@ class Splits:
         labels = {c.name: read_labels(batch.cells[c.name]) for c in candidates if not c.style}
         values = ValueBatch(numbers, labels, numbers[target], weights)
         held = self._held_out(batch.start, size)
-        return Split(
-            values.where(usable & ~held),
-            values.where(usable & held),
-            int((~usable).sum()),
-            +missing,
-            int((weights == 0).sum()),
-            {name: Labels(text, at[weights != 0]) for name, (text, at) in labels.items()},
-        )
+        weighted = {name: Labels(text, at[weights != 0]) for name, (text, at) in labels.items()}
+        training, held_out = values.where(usable & ~held), values.where(usable & held)
+        dropped, weightless = int((~usable).sum()), int((weights == 0).sum())
+        return Split(training, held_out, dropped, +missing, weightless, weighted)
 
     def _held_out(self, start: int, size: int) -> NDArray[np.bool_]:
         if not self.recipe.holdout:

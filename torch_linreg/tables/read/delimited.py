@@ -5,11 +5,11 @@ import csv
 import io
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import chardet
 import clevercsv
@@ -22,7 +22,7 @@ from ...support.options import bad_option, option
 from ..options import ReadOptions
 from .layout import HEAD_ROWS, empty_table, find_header
 from .plain_numbers import plain_type
-from .table import MAX_FIELD, looks_numeric, shown
+from .table import MAX_FIELD, Opener, looks_numeric, shown
 
 BLOCK = 2**22  # bytes parsed at a time, and so the longest row; wide tables get more
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # among all there are, names get misread
@@ -44,7 +44,7 @@ class Text:
     """Arrow reads the cells. Python's slower reader finds the header, and locates any fault."""
 
     source: str
-    open: Callable[[], IO[bytes]]
+    open: Opener
     encoding: str
     delimiter: str
 
@@ -111,10 +111,9 @@ class Delimited:
 
         The first rows only propose the types. Any later cell that differs sends us to `blocks`.
         """
-        head = [
-            r.cells for r in islice(self._body(), HEAD_ROWS) if len(r.cells) == len(self.header)
-        ]
-        types = [plain_type(pa.array(cells)) for cells in zip(*head, strict=True)]
+        head = (r.cells for r in islice(self._body(), HEAD_ROWS))
+        whole = [cells for cells in head if len(cells) == len(self.header)]
+        types = [plain_type(pa.array(cells)) for cells in zip(*whole, strict=True)]
         if not types or None in types or (pa.int64() in types and self._may_have_hexadecimal()):
             return None
         try:
@@ -128,9 +127,8 @@ class Delimited:
         above = "".join(islice(self.text.lines(), self.header_lines)).encode(self.text.encoding)
         with self.text.open() as stream:
             stream.read(len(above))  # short by any byte order mark, which errs on the safe side
-            return any(
-                b"x" in block or b"X" in block for block in iter(lambda: stream.read(BLOCK), b"")
-            )
+            blocks = iter(lambda: stream.read(BLOCK), b"")
+            return any(b"x" in block or b"X" in block for block in blocks)
 
     def _options(self, types: list[pa.DataType], whole: bool) -> tuple[Any, Any, Any]:
         names, footer = [str(at) for at in range(len(types))], self.ragged_footer
@@ -193,11 +191,8 @@ class Delimited:
         width, found = len(self.header), len(record.cells)
         for position, cell in enumerate(record.cells):
             if re.search("[\r\n]", cell) and self._swallows_rows(record):
-                raise fault(
-                    position,
-                    f"an unclosed quote before {shown(cell)} swallows the rows after it. "
-                    "Close the quote or remove it.",
-                )
+                cause = f"an unclosed quote before {shown(cell)} swallows the rows after it"
+                raise fault(position, f"{cause}. Close the quote or remove it.")
             if len(cell) > MAX_FIELD:
                 raise fault(position, TOO_LONG)
         if found != width:
@@ -205,11 +200,8 @@ class Delimited:
             if found > width:
                 advice = f"Put quotes around a value that contains {self.text.delimiter!r}, "
                 advice += f"or check the header and {option('delimiter')}"
-            raise fault(
-                min(found, width),
-                f"too {'many' if found > width else 'few'} fields: {found}, where the header has "
-                f"{width}. {advice}.",
-            )
+            cause = f"too {'many' if found > width else 'few'} fields: {found}"
+            raise fault(min(found, width), f"{cause}, where the header has {width}. {advice}.")
 
     def _swallows_rows(self, record: Record) -> bool:
         """A quoted line break is a fault if the quotes are malformed or each line is a full row."""
@@ -217,9 +209,7 @@ class Delimited:
             list(csv.reader(record.lines, delimiter=self.text.delimiter, strict=True))
         except csv.Error:
             return True
-        numeric = [
-            at for at, cell in enumerate(record.cells) if cell.isprintable() and looks_numeric(cell)
-        ]
+        numeric = [at for at, c in enumerate(record.cells) if c.isprintable() and looks_numeric(c)]
         rows = [line.split(self.text.delimiter) for line in record.lines if line.strip()]
         return len(rows) > 1 < len(self.header) and all(
             len(row) == len(self.header)
@@ -236,9 +226,7 @@ def _may_hide_a_fault(column: pa.Array) -> bool:
     return b"\n" in text or b"\r" in text or bool(longest > MAX_FIELD)
 
 
-def open_delimited(
-    source: str, open_bytes: Callable[[], IO[bytes]], options: ReadOptions
-) -> Delimited:
+def open_delimited(source: str, open_bytes: Opener, options: ReadOptions) -> Delimited:
     """Work out the encoding, the delimiter and the header."""
     encoding = _encoding(source, open_bytes, options.encoding)
     skip = options.skip_rows or 0
@@ -287,7 +275,7 @@ def _with_unnamed_column(text: Text, header: Record, body: list[Record]) -> list
     )
 
 
-def _encoding(source: str, open_bytes: Callable[[], IO[bytes]], given: str | None) -> str:
+def _encoding(source: str, open_bytes: Opener, given: str | None) -> str:
     if given:
         try:
             "".encode(given)

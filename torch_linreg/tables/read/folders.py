@@ -27,9 +27,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
     files, notices = _files(Path(data).expanduser()) if is_folder else ([data], [])
     ranks.require_same(files=[Path(file).name for file in files] if is_path else None)
     if len(files) < ranks.size:
-        notices.append(
-            f"Only {len(files)} of {ranks.size} ranks have a file. Split the data further."
-        )
+        notices += [f"Only {len(files)} of {ranks.size} ranks have a file. Split the data further."]
     own, opened = range(ranks.index, len(files), ranks.size), dict[int, Table]()
 
     def tables() -> Iterator[tuple[int, Table]]:

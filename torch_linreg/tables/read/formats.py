@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from json import JSONDecodeError
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import pyarrow as pa
 from pyarrow import parquet
@@ -20,11 +20,11 @@ from ..options import ReadOptions
 from .delimited import open_delimited
 from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas
 from .layout import Body, empty_table, name_columns
-from .table import CellBatch, Table, tidy
+from .table import CellBatch, Opener, Table, tidy
 from .workbook import read_sheet
 
 Data: TypeAlias = Any  # a path, "-" for standard input, a DataFrame, or a dict of columns
-Opener: TypeAlias = Callable[[], IO[bytes]]
+ReadColumns: TypeAlias = Callable[[list[str]], Iterable[pa.Table]]
 
 SHORT_FILE = 2**28  # bytes that may be parsed all at once
 GZIP, PARQUET, WORKBOOKS = b"\x1f\x8b", b"PAR1", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
@@ -112,14 +112,8 @@ def _from_file(
         f"letters come out wrong, give {option('encoding')}, such as cp1250 for Central European."
     )
     notices = [] if options.encoding or file.text.encoding.startswith("utf") else [notice]
-    return Table(
-        source,
-        names,
-        _numbered(source, body),
-        body.place,
-        notices.copy,
-        lambda _: file.text.delimiter,
-    )
+    batches, delimiter = _numbered(source, body), file.text.delimiter
+    return Table(source, names, batches, body.place, notices.copy, lambda _: delimiter)
 
 
 def _stamp(path: str) -> tuple[int, int] | None:
@@ -157,12 +151,7 @@ def _numbered(source: str, blocks: Iterable[pa.Table]) -> Iterator[CellBatch]:
         raise empty_table(source)
 
 
-def _typed(
-    source: str,
-    schema: pa.Schema,
-    read: Callable[[list[str]], Iterable[pa.Table]],
-    options: ReadOptions,
-) -> Table:
+def _typed(source: str, schema: pa.Schema, read: ReadColumns, options: ReadOptions) -> Table:
     if options.skip_rows or options.skip_footer:
         raise InputError(f"{source}: only text and workbooks have rows to skip. Remove them first.")
     header = [name for name in schema.names if not name.startswith("__index_level_")]

@@ -19,9 +19,8 @@ def from_frame(frame: Any) -> pa.Table:
         require_aligned({repr(name): column for name, column in frame.items()})
     try:
         if isinstance(frame, Mapping):
-            return pa.table(
-                {n: _from_series(c) if hasattr(c, "iloc") else c for n, c in frame.items()}
-            )
+            named = {n: _from_series(c) if hasattr(c, "iloc") else c for n, c in frame.items()}
+            return pa.table(named)
         if not hasattr(frame, "iloc") or frame.ndim != 2:
             return as_pandas_meant(pa.table(frame))
         # Column by column, because pandas allows duplicate names and columns of mixed types.
@@ -50,18 +49,15 @@ def index_columns(schema: pa.Schema) -> list[str]:
 def as_pandas_meant(cells: pa.Table) -> pa.Table:
     """Parquet has no categories but text, and no periods or intervals. pandas notes them beside."""
     notes = (cells.schema.pandas_metadata or {}).get("columns", [])
-    categorical = {
-        note.get("field_name") for note in notes if note.get("pandas_type") == "categorical"
-    }
+    categorical = {n.get("field_name") for n in notes if n.get("pandas_type") == "categorical"}
     for at, field in enumerate(cells.schema):
         column = cells.column(at)
         if re.search(r"pandas\.(period|interval)", f"{field.type} {field.metadata}"):
             column = _from_series(_series(field, column.combine_chunks()))
         elif field.name in categorical and not pa.types.is_dictionary(field.type):
             levels = column.unique().drop_null().sort()
-            column = pa.DictionaryArray.from_arrays(
-                pc.index_in(column, levels).combine_chunks(), levels
-            )
+            codes = pc.index_in(column, levels).combine_chunks()
+            column = pa.DictionaryArray.from_arrays(codes, levels)
         else:
             continue
         cells = cells.set_column(at, field.name, column)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, pairwise
 
 import numpy as np
@@ -77,17 +78,16 @@ def name_columns(
     return [names[position] for position in kept], map(named, chain([first], blocks))
 
 
+@dataclass
 class Body:
     """The rows of data. Empty rows are left out; with `keep_gaps`, only those at the foot."""
 
-    def __init__(
-        self,
-        blocks: Iterable[pa.Table],
-        place: Callable[[int], str],
-        footer: int | None,
-        keep_gaps: bool,
-    ) -> None:
-        self.blocks, self.raw_place, self.footer, self.keep_gaps = blocks, place, footer, keep_gaps
+    blocks: Iterable[pa.Table]
+    raw_place: Callable[[int], str]
+    footer: int | None
+    keep_gaps: bool
+
+    def __post_init__(self) -> None:
         self.passed, self.gaps = 0, [np.empty(0, dtype=np.intp)]
 
     def __iter__(self) -> Iterator[pa.Table]:
@@ -126,12 +126,13 @@ class Body:
                 label = column[index].as_py()
                 is_total = isinstance(label, str) and TOTAL.fullmatch(fold(label).strip(":* "))
                 if is_total and pc.sum(pc.equal(column, label)).as_py() == 1:
-                    raise InputError(
-                        f"{self.raw_place(self.passed + index)}, column {name!r}: {label!r} looks "
-                        "like a row of totals. Leave it out with "
-                        f"{option('skip_footer', from_foot)}, or keep it with "
-                        f"{option('skip_footer', 0)}."
-                    )
+                    place = f"{self.raw_place(self.passed + index)}, column {name!r}"
+                    raise InputError(f"{place}: {label!r} {like_totals(from_foot)}")
+
+
+def like_totals(from_foot: int) -> str:
+    skip, keep = option("skip_footer", from_foot), option("skip_footer", 0)
+    return f"looks like a row of totals. Leave it out with {skip}, or keep it with {keep}."
 
 
 def _filled(block: pa.Table) -> NDArray[np.bool_]:

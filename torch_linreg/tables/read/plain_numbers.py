@@ -23,6 +23,5 @@ def plain_type(text: pa.Array) -> pa.DataType | None:
     dotted = text.filter(pc.match_substring(text, "."))
     if not len(dotted):
         return pa.int64()
-    return (
-        None if pc.all(pc.match_substring_regex(dotted, LIKE_THOUSANDS)).as_py() else pa.float64()
-    )
+    unclear = pc.all(pc.match_substring_regex(dotted, LIKE_THOUSANDS)).as_py()
+    return None if unclear else pa.float64()

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import IO, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
@@ -14,6 +14,8 @@ from ...errors import InputError
 from ...support.options import option
 from ...support.ranks import ALONE, Ranks
 from ...support.text import quoted, unknown_column
+
+Opener: TypeAlias = Callable[[], IO[bytes]]
 
 FILE_ROWS = 2**40  # the rows of a folder's nth file are numbered from n times this
 MAX_FIELD = 100_000  # characters
@@ -34,9 +36,7 @@ class Table:
     delimiter: Callable[[int], str] = lambda _: ""  # of the file that has the row of this index
     typed: bool = False  # a frame or Parquet, and so with no row of totals
     from_pandas: bool = False  # where a null may once have been the text NA or None
-    again: Callable[[], Iterator[CellBatch]] | None = (
-        None  # where reading anew beats keeping a copy
-    )
+    again: Callable[[], Iterator[CellBatch]] | None = None  # where reading anew beats a copy
     index: list[str] = field(default_factory=list)  # the columns that were a frame's index
     ranks: Ranks = ALONE  # among which its files are shared
 

@@ -69,9 +69,8 @@ def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
     cells = pa.table(list(map(_column, zip(*rows[first + 1 :], strict=True))), names=header)
     others = [name for name in wanted if name != sheet.name]
     notices = [f"Read sheet {sheet.name!r}. {option('sheet')} chooses another: {listed(others)}."]
-    return Sheet(
-        f"{source}, sheet {sheet.name!r}", header, cells, first + 2, notices * bool(others)
-    )
+    source = f"{source}, sheet {sheet.name!r}"
+    return Sheet(source, header, cells, first + 2, notices if others else [])
 
 
 def _sheet(book: CalamineWorkbook, name: str) -> CalamineSheet:
