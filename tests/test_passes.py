@@ -7,13 +7,13 @@ import torch
 import torch_linreg as tl
 from torch_linreg.rows.arrays import to_arrays
 from torch_linreg.solver.passes.compensated import compensated_pass
-from torch_linreg.solver.passes.fused import fused_pass
-from torch_linreg.solver.passes.plain import plain_pass
+from torch_linreg.solver.passes.fused import FUSED
+from torch_linreg.solver.passes.plain import PLAIN
 from torch_linreg.solver.problem import SQUARES, Ridge, in_standard_units
 
 PASSES = {
-    "plain": lambda theta: plain_pass(),
-    "fused": lambda theta: pytest.skip("CPU only") if theta.is_cuda else fused_pass(),
+    "plain": lambda theta: PLAIN,
+    "fused": lambda theta: pytest.skip("CPU only") if theta.is_cuda else FUSED,
     "compensated": lambda theta: compensated_pass(low=torch.zeros_like(theta)),
 }
 

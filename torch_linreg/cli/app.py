@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ..tables.options import ReadOptions, Recipe
-from .options import LoopOptions, Outputs, flag, with_flags
+from .options import LoopOptions, Outputs, argument, flag, with_flags
 
 app = typer.Typer(
     help="Linear regression by one short SGD loop on autograd, run to the exact answer.",
@@ -20,8 +20,7 @@ CASE_HELP = (
     "A table, or module:function returning (fn, inputs) and perhaps a formula. The eight houses "
     "if not given."
 )
-TablePath = Annotated[str, typer.Argument(help=TABLE_HELP, metavar="DATA", show_default=False)]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+TablePath = Annotated[str, argument(TABLE_HELP, "DATA")]
 reads_a_table = with_flags("reading", ReadOptions, READING)
 
 
@@ -37,21 +36,19 @@ def fit(
     loop: LoopOptions,
     outputs: Outputs,
     reading: ReadOptions,
-    l2: Annotated[float, flag("Ridge penalty on standardised columns.", "X", MODEL)] = 0.0,
-    as_json: Json = False,
 ) -> None:
     """Fit one column of a table to the others."""
     from .fit import run_fit
     from .launch import launched_ranks
 
     with launched_ranks().failing_together():
-        run_fit(data, target, recipe, l2, reading, loop, outputs, as_json)
+        run_fit(data, target, recipe, reading, loop, outputs)
 
 
 @app.command()
 @reads_a_table
 def predict(
-    model: Annotated[str, typer.Argument(help="A file from fit --out.", metavar="MODEL")],
+    model: Annotated[str, argument("A file from fit --out.", "MODEL")],
     data: TablePath,
     reading: ReadOptions,
     interval: Annotated[float | None, flag("Add bounds at this level: 0.95.", "X")] = None,
@@ -65,20 +62,19 @@ def predict(
 
 @app.command()
 @reads_a_table
+@with_flags("outputs", Outputs, "Output", only=["json"])
 @with_flags("recipe", Recipe, MODEL, only=["spellings"])
 def gradcheck(
     recipe: Recipe,
+    outputs: Outputs,
     reading: ReadOptions,
-    case: Annotated[
-        str | None, typer.Argument(help=CASE_HELP, metavar="[DATA | MODULE:FUNCTION]")
-    ] = None,
+    case: Annotated[str | None, argument(CASE_HELP, "[DATA | MODULE:FUNCTION]")] = None,
     target: Annotated[str | None, flag("The table's column to predict.", "COL")] = None,
-    as_json: Json = False,
 ) -> None:
     """Compare the formula, autograd and numerical gradients."""
     from .gradcheck import run_gradcheck
 
-    raise typer.Exit(0 if run_gradcheck(case, target, recipe, reading, as_json) else 1)
+    raise typer.Exit(0 if run_gradcheck(case, target, recipe, reading, outputs.json) else 1)
 
 
 @app.command()
@@ -89,7 +85,7 @@ def explore(
     recipe: Recipe,
     reading: ReadOptions,
     data: Annotated[
-        str | None, typer.Argument(help="A table; the eight houses if not given.", metavar="[DATA]")
+        str | None, argument("A table; the eight houses if not given.", "[DATA]")
     ] = None,
     target: Annotated[str | None, flag("The column to predict.", "COL")] = None,
 ) -> None:

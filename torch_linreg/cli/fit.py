@@ -4,13 +4,10 @@ import math
 from dataclasses import asdict, replace
 from typing import Any
 
-import torch
-
 from ..errors import ConvergenceError, InputError
 from ..fitting.fit import MAX_STEPS
 from ..fitting.summary import Summary
 from ..stats.variances import Robust
-from ..support.devices import choose_device
 from ..support.files import replacing, require_distinct_outputs
 from ..tables.encode.design import Design, build_design
 from ..tables.fitting import fit_design
@@ -25,40 +22,36 @@ DEFAULT_EPOCHS = 1000
 
 
 def run_fit(
-    data: str,
-    target: str,
-    recipe: Recipe,
-    l2: float,
-    reading: ReadOptions,
-    loop: LoopOptions,
-    outputs: Outputs,
-    as_json: bool,
+    data: str, target: str, recipe: Recipe, read: ReadOptions, loop: LoopOptions, outputs: Outputs
 ) -> None:
     robust, out, report = outputs.robust, outputs.out, outputs.report
     ranks, device = launched_ranks(), launched_device(loop.device)
-    choose_device(device, torch.device("cpu"), worth_a_gpu=False)  # refused before any reading
-    if loop.lr is not None and (l2 or recipe.weights):
+    if loop.lr is not None and (recipe.l2 or recipe.weights):
         raise InputError("--lr runs the plain cost, without --l2 or --weights. Leave one out.")
     if ranks.size > 1 and (report or data == "-"):
         raise InputError("--report and standard input are for one process. Run without torchrun.")
     if ranks.index == 0:
         require_distinct_outputs([out, report, loop.checkpoint], [data])
-    design = build_design(data, target, recipe, reading, ranks)
+    design = build_design(data, target, recipe, read, ranks)
     max_steps = loop.epochs if loop.epochs and loop.lr is None else MAX_STEPS
     with progress_bar("Pass {}", "rows") as progress:
         limits = {"max_steps": max_steps, "allow_unconverged": True}
-        result = fit_design(design, l2, device=device, progress=progress, **limits)
+        result = fit_design(design, device=device, progress=progress, **limits)
     if loop.lr is not None:
         result = _train(design, result, loop)
 
     for caveat in result.caveats:
         say(caveat)
-    if as_json:
+    if outputs.json:
         show_json(_as_json(result, robust))
     else:
         show(_summary(result, robust))
     if report is not None:
-        _write_report(report, design, result, robust)
+        from ..pages.report import report_page
+
+        with replacing(report) as stream:
+            stream.write(report_page(design, result, _summary(result, robust), robust).encode())
+        say(f"Wrote the report to {report}.")
     if not result.converged and loop.epochs is None:
         advice = "The columns are too nearly dependent: --drop some, or add a small --l2"
         if loop.lr:
@@ -83,14 +76,6 @@ def _train(design: Design, exact: TableFit, loop: LoopOptions) -> TableFit:
 def _summary(result: TableFit, robust: Robust) -> Summary:
     summary = result.summary(robust, caveats=False)
     return replace(summary, status=f"{summary.status[:-1]} ({result.rows_dropped:,} dropped).")
-
-
-def _write_report(path: str, design: Design, result: TableFit, robust: Robust) -> None:
-    from ..pages.report import report_page
-
-    with replacing(path) as stream:
-        stream.write(report_page(design, result, _summary(result, robust), robust).encode())
-    say(f"Wrote the report to {path}.")
 
 
 def _as_json(result: TableFit, robust: Robust) -> dict[str, Any]:

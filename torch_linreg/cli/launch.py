@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import LinregError
+from ..support.devices import choose_device
 from ..support.ranks import Ranks
 
 
@@ -40,6 +41,7 @@ def launched_ranks() -> Ranks:
 
 
 def launched_device(request: str) -> str:
-    """Under NCCL, "auto" is this rank's own GPU."""
+    """Under NCCL, "auto" is this rank's own GPU. One that is absent is refused at once."""
+    choose_device(request, torch.device("cpu"), worth_a_gpu=False)
     on_gpus = dist.is_initialized() and dist.get_backend() == "nccl"
     return "cuda" if request == "auto" and on_gpus else request

@@ -4,13 +4,17 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
 from functools import wraps
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any, Literal, cast, get_args
+from typing import Annotated, Any, Literal, TypeAlias, cast, get_args
 
 import typer
 
 from ..errors import InputError
 from ..support.options import require_count
 from ..tables.options import Names
+
+Command: TypeAlias = Callable[..., None]
+
+NAMED = Parameter.KEYWORD_ONLY
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,15 @@ class Outputs:
     robust: Annotated[Literal["HC1", "HC3"] | None, "Errors that allow unequal variances."] = None
     out: Annotated[str | None, "Save the model here.", "FILE"] = None
     report: Annotated[str | None, "Write an HTML report here.", "FILE"] = None
+    json: Annotated[bool, "Print one JSON object and nothing else."] = False
 
 
-def flag(text: str, metavar: str | None = None, panel: str | None = None) -> Any:
-    return typer.Option(
-        help=text, metavar=metavar, rich_help_panel=panel, show_default=False, case_sensitive=False
-    )
+def flag(text: str, metavar: str | None = None, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False, **more)
+
+
+def argument(text: str, metavar: str) -> Any:
+    return typer.Argument(help=text, metavar=metavar, show_default=False)
 
 
 def as_flag(name: str, value: object) -> str:
@@ -51,26 +58,26 @@ def as_flag(name: str, value: object) -> str:
 
 
 def with_flags(
-    argument: str, settings: Any, panel: str, only: Collection[str] = ()
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """The command gets a flag for each field of `settings`, and takes them as one `argument`."""
+    name: str, settings: Any, panel: str, only: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """The command gets a flag for each field of `settings`, and takes them together as `name`."""
     flags = {}
     for each in fields(settings):
         kind, text, metavar, *_ = *get_args(each.type), None
         kind, default = (list[str] | None, None) if kind == Names else (kind, each.default)
         if each.name in only or not only:
-            hint = cast(Any, Annotated)[kind, flag(text, metavar, panel)]
-            flags[each.name] = Parameter(
-                each.name, Parameter.KEYWORD_ONLY, default=default, annotation=hint
-            )
+            names = [as_flag(each.name, True)] * (default is False)  # a switch, with no --no- form
+            about = flag(text, metavar, *names, rich_help_panel=panel, case_sensitive=False)
+            hint = cast(Any, Annotated)[kind, about]
+            flags[each.name] = Parameter(each.name, NAMED, default=default, annotation=hint)
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+    def decorate(command: Command) -> Command:
         @wraps(command)
         def run(**given: Any) -> None:
-            chosen = {name: value for name in flags if (value := given.pop(name)) is not None}
-            command(**given, **{argument: settings(**chosen)})
+            chosen = {key: value for key in flags if (value := given.pop(key)) is not None}
+            command(**given, **{name: settings(**chosen)})
 
-        own = [p for p in signature(command).parameters.values() if p.name != argument]
+        own = [p for p in signature(command).parameters.values() if p.name != name]
         vars(run)["__signature__"] = Signature([*own, *flags.values()])
         return run
 

@@ -11,12 +11,11 @@ from ..rows.stream import Stream
 from ..solver.descent import minimise
 from ..solver.problem import SQUARES, Ridge
 from ..solver.stopping import Evidence
-from ..support.batches import Progress
 from ..support.dataframes import column_names, select_columns
 from ..support.devices import Device, autograd_on
 from ..support.options import require_count
 from ..support.ranks import Ranks
-from ..support.tensors import Array, as_tensor, non_negative
+from ..support.tensors import Array, Progress, as_tensor, non_negative
 from .result import Fit
 
 MAX_STEPS = 100

@@ -1,11 +1,12 @@
 """What `fit` returns."""
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import nn
 
 from ..errors import InputError, plain_memory_errors
@@ -18,8 +19,28 @@ from ..stats.variances import Robust, Variances
 from ..support.dataframes import column_names, require_aligned, select_columns
 from ..support.tensors import Array, Floats, as_tensor, require_finite, to_numpy
 from ..support.text import listed
-from .line import Line
 from .summary import Summary, grids_of, status_line
+
+
+@dataclass(frozen=True)
+class Line:
+    """h(x) = level + coef·(x − centre), which unlike w·x + b loses nothing to large offsets."""
+
+    centre: Floats  # (d,)
+    level: Floats  # (k,)
+    coef: Floats  # (k, d)
+
+    def predict(self, X: Floats) -> Floats:
+        return self.at(self.centred(X))
+
+    def at(self, centred: Floats) -> Floats:
+        return centred @ self.coef.T + self.level
+
+    def centred(self, X: NDArray[Any]) -> Floats:
+        last_bits = np.where(abs(X) > 2**53, X & 0x7FF, 0) if X.dtype.kind in "iu" else None
+        if last_bits is None:
+            return np.asarray(X - self.centre)
+        return np.asarray((X - last_bits) - self.centre + last_bits)  # float64 would round them off
 
 
 class Fit:

@@ -1,6 +1,6 @@
 """`check_gradients` and its companions."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr
 
+from ..costs import Cost
 from ..errors import InputError
 from ..support.devices import autograd_on
 from ..support.tensors import Array, as_tensor
@@ -49,9 +50,7 @@ def assert_gradients(
 
 
 @autograd_on()
-def check_module(
-    module: nn.Module, cost: Callable[[Tensor, Tensor], Tensor], batch: tuple[Array, Array]
-) -> Report:
+def check_module(module: nn.Module, cost: Cost, batch: tuple[Array, Array]) -> Report:
     """Check the gradient of `cost(module(X), y)` by each trainable parameter; batch is (X, y)."""
     parameters = dict(module.named_parameters())
     if not any(parameter.requires_grad for parameter in parameters.values()):
@@ -59,9 +58,7 @@ def check_module(
             "The module has no trainable parameters. Use check_gradients on its input."
         )
     device = next(iter(parameters.values())).device
-    X, y = (
-        as_tensor(data, name).detach().to(device) for data, name in zip(batch, "Xy", strict=True)
-    )
+    X, y = (as_tensor(a, name).detach().to(device) for a, name in zip(batch, "Xy", strict=True))
     scored = _Scored(module, cost)
 
     def loss(*arguments: Tensor) -> Any:
@@ -75,7 +72,7 @@ def check_module(
 class _Scored(nn.Module):
     """The cost runs inside, so that a penalty on the module's parameters sees them move too."""
 
-    def __init__(self, module: nn.Module, cost: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(self, module: nn.Module, cost: Cost) -> None:
         super().__init__()
         self.module, self.cost = module, cost
 

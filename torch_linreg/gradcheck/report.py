@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..support.text import printable
+from ..support.text import Grid, printable
 from .diagnosis import Element
 
 
@@ -43,9 +43,8 @@ class Report:
 
     def __repr__(self) -> str:
         sources = next(iter(self.outcomes.values()), {})
-        rows = [["", *sources]] + [[name, *row.values()] for name, row in self.outcomes.items()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        rows = [[name, *row.values()] for name, row in self.outcomes.items()]
         doubts = [f"Inconclusive: {cause}" for cause in self.inconclusive]
         title = f"Gradients against numerical differences: {self.status}"
-        return "\n".join(map(printable, [title, *table, *map(str, self.findings), *doubts]))
+        remarks = map(printable, [*map(str, self.findings), *doubts])
+        return str(Grid(["", *sources], rows, title, "\n".join(remarks)))

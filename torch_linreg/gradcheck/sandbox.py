@@ -9,15 +9,9 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import (
-    SequenceKey,
-    keystr,
-    tree_flatten_with_path,
-    tree_leaves,
-    tree_map_only,
-    tree_unflatten,
-)
+from torch.utils._pytree import keystr
 
 from ..errors import InputError
 from ..support.devices import autograd_on
@@ -36,7 +30,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _needs_grad(value: Any) -> bool:
@@ -53,7 +47,7 @@ def _hides_a_tensor(leaf: Any, depth: int = 4) -> bool:
     held += [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())]
     if isinstance(leaf, Mapping | list | tuple | set):  # of a kind that torch does not open
         held += leaf.values() if isinstance(leaf, Mapping) else leaf
-    return any(_needs_grad(x) or _hides_a_tensor(x, depth - 1) for x in tree_leaves(held))
+    return any(_needs_grad(x) or _hides_a_tensor(x, depth - 1) for x in pytree.tree_leaves(held))
 
 
 class Watch(TorchDispatchMode):
@@ -77,7 +71,7 @@ class Watch(TorchDispatchMode):
             self.overwritten += [(target, target.clone()) for target in targets]
         if wide and any(map(_is_narrow, given)) and not in_place:
             self.widened = True
-            args, kwargs = tree_map_only(Tensor, widened, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(Tensor, widened, (args, kwargs))
         result = func(*args, **kwargs)
         if any(map(_is_narrow, _tensors(result))) and "_like" not in func.__name__:
             self.narrowed += [t.clone() for t in wide if not func.__name__.startswith("new_")]
@@ -91,7 +85,7 @@ class Subject:
     """
 
     def __init__(self, fn: Function, inputs: Sequence[Any]) -> None:
-        found, self.structure = tree_flatten_with_path(list(inputs))
+        found, self.structure = pytree.tree_flatten_with_path(list(inputs))
         self.fn, self.paths, self.originals = fn, [path for path, _ in found], [x for _, x in found]
         self.checked = [i for i, x in enumerate(self.originals) if _needs_grad(x)]
         for path, leaf in found:
@@ -104,14 +98,14 @@ class Subject:
             raise InputError(
                 "No input has requires_grad. Call .requires_grad_() on those to check."
             )
-        self.point = tree_map_only(
+        self.point = pytree.tree_map_only(
             Tensor, lambda x: widened(as_tensor(x, "input").detach()), self.originals
         )
         self.needs_widening, self.output_count = True, 0  # until a first call shows
 
     def position(self, index: int) -> int:
         """Which of the function's arguments holds this leaf."""
-        return int(cast(SequenceKey[Any], self.paths[index][0]).idx)
+        return int(cast(pytree.SequenceKey[Any], self.paths[index][0]).idx)
 
     def arguments(
         self, moves: dict[int, Tensor] | None = None, layout: Layout = "spaced"
@@ -126,11 +120,11 @@ class Subject:
                 arguments[index] = laid_out_like(x, self.originals[index], layout)
             if index in leaves and not arguments[index].requires_grad:  # it repeats its numbers
                 leaves[index] = arguments[index].requires_grad_()
-        return leaves, tree_unflatten(arguments, self.structure)
+        return leaves, pytree.tree_unflatten(arguments, self.structure)
 
     def outputs(self, arguments: Sequence[Any]) -> list[Tensor]:
         """Every floating-point tensor that the function returns."""
-        leaves = [leaf for leaf in tree_leaves(self.fn(*arguments)) if leaf is not None]
+        leaves = [leaf for leaf in pytree.tree_leaves(self.fn(*arguments)) if leaf is not None]
         parts = [as_tensor(leaf, "The function's output") for leaf in leaves]
         parts = [part for part in parts if part.is_floating_point() and part.numel()]
         if not parts:

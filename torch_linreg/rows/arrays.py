@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.batches import Batch, Progress
 from ..support.dataframes import column_names, column_precision, require_aligned
 from ..support.devices import Device, choose_device
 from ..support.ranks import Add, Value, added, merged, moved
-from ..support.tensors import Array, as_rows, non_negative, require_finite
+from ..support.tensors import Array, Batch, Progress, as_rows, non_negative, require_finite
 from .source import CPU_BATCH, GPU_WORK, SMALL, Extent, OfBatch, Schema, batch_size
 
 MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
@@ -65,7 +64,7 @@ class Arrays:
         small = rows.X.numel() <= SMALL
         return replace(rows, X=rows.X.clone(), y=rows.y.clone()) if small else rows
 
-    def batches(self, size: int = 0) -> Iterator[Batch[Tensor]]:
+    def batches(self, size: int = 0) -> Iterator[Batch]:
         size = size or batch_size(self)
         for start in range(0, len(self.X), size):
             span = slice(start, start + size)
@@ -135,7 +134,7 @@ def _row_weights(weights: Array, rows: int) -> tuple[Tensor, float]:
     return values.flatten() / values.new_full((1,), unit), unit
 
 
-def _extent_of(batch: Batch[Tensor]) -> Extent:
+def _extent_of(batch: Batch) -> Extent:
     values = torch.cat([batch.X.double(), batch.y.double()], dim=1)
     weights = torch.ones_like(values[:, 0]) if batch.weights is None else batch.weights[:, 0]
     whole = values.frac().abs_().amax(dim=0) == 0

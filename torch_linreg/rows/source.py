@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from ..support.batches import Batch
 from ..support.ranks import Add, Value, added
+from ..support.tensors import Batch
 
-OfBatch: TypeAlias = Callable[[Batch[Tensor]], Value]  # what one batch adds to a total
+OfBatch: TypeAlias = Callable[[Batch], Value]  # what one batch adds to a total
 
 CPU_BATCH = 2**18  # numbers: a batch stays in the cache between the operations on it
 CPU_ROWS = 1024  # a CPU adds rows one after another, and longer sums drift where rows repeat

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.batches import Batch, Progress
 from ..support.devices import Device, autograd_on, choose_device
 from ..support.ranks import Add, Ranks, Value, added, merged, moved
-from ..support.tensors import as_tensor
+from ..support.tensors import Batch, Progress, as_tensor
 from .arrays import Arrays, to_arrays
 from .source import GPU_WORK, Extent, OfBatch, Schema
 
@@ -95,7 +94,7 @@ class Stream:
         quiet.progress = None
         return quiet
 
-    def _batches(self, size: int) -> Iterator[Batch[Tensor]]:
+    def _batches(self, size: int) -> Iterator[Batch]:
         count = checksum = 0
         for part in _parts(self.source):
             count, checksum = count + part.count, checksum + self._checksum(part)
@@ -120,7 +119,7 @@ class Stream:
         def mixed(bits: Tensor) -> Tensor:
             return (bits ^ (bits >> 29)) * 0x2545F4914F6CDD1D  # an odd number; overflow wraps
 
-        def hashed(batch: Batch[Tensor]) -> int:
+        def hashed(batch: Batch) -> int:
             weights = [] if batch.weights is None else [batch.weights * part.weight_unit]
             bits = torch.cat([t.view(BITS[t.itemsize]).long() for t in (*batch[:2], *weights)], 1)
             places = torch.arange(1, 2 * bits.shape[1], 2, device=bits.device)

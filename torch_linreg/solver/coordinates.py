@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -77,7 +78,7 @@ def by_qr(problem: Problem, gram: Tensor | None) -> Coordinates:
         row_space = (block / metric).T @ U[:, : block.shape[1] - nullity]
         Q = torch.linalg.qr(row_space).Q
         basis[tied, len(free) :], back[:, tied] = Q / metric[:, None], Q.T * metric
-    P = basis @ inverse(_triangle(R @ basis))
+    P = basis @ inverse(torch.linalg.qr(R @ basis, mode="r").R)
     return Coordinates("qr", P, spread, dependent, gram, (basis[:, len(free) :], back))
 
 
@@ -89,13 +90,7 @@ def _metric(deviation: Tensor, penalty: Tensor) -> Tensor:
     return torch.where(penalty > 0, penalty, 1e-5 * faintest * deviation)
 
 
-def _triangle(matrix: Tensor) -> Tensor:
-    R: Tensor = torch.linalg.qr(matrix, mode="r").R
-    return R
-
-
 def inverse(R: Tensor) -> Tensor:
     """The inverse of an upper triangular matrix."""
     identity = torch.eye(len(R), dtype=R.dtype, device=R.device)
-    result: Tensor = torch.linalg.solve_triangular(R, identity, upper=True)
-    return result
+    return cast(Tensor, torch.linalg.solve_triangular(R, identity, upper=True))

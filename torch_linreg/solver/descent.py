@@ -44,13 +44,13 @@ def minimise(
         run.start(sample.problem._replace(rows=rows), sample.coordinates)
         run.warm_up(evaluate, sample)
         run.go(evaluate, sgd((1 - sample.momentum) ** 2, sample.momentum), sample)
-        if run.converged or run.steps == max_steps:
+        if run.evidence.status == "converged" or run.steps == max_steps:
             return run.solution()
 
     problem = in_standard_units(rows, intercept, cost, penalty)
     run.start(problem, factorise(problem))
     run.go(evaluate, sgd(lr=1.0))
-    if is_small(rows) or not run.converged:
+    if is_small(rows) or run.evidence.status != "converged":
         run.go(finest_pass(cost, run.low), carrying(run.low))
     return run.solution()
 
@@ -97,10 +97,6 @@ class Descent:
         self.evidence = stopper.evidence
         # In whitened coordinates a full step lowers the cost by half its squared length.
         self.cost = (self.costs[-1] - whitened.gradient.square().sum(dim=1) / 2).clamp(min=0)
-
-    @property
-    def converged(self) -> bool:
-        return self.evidence.status == "converged"
 
     def solution(self) -> Solution:
         """The end of the run, with its history translated to the user's units."""

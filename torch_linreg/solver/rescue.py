@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..rows.source import Rows
-from ..support.batches import Batch
+from ..support.tensors import Batch
 from .passes.triangle import Triangle, svd
 from .problem import Problem
 from .units import Units
@@ -69,7 +69,7 @@ def _distinct_rows(rows: Rows, units: Units, columns: Tensor) -> int:
     most = EVIDENCE_ROWS + len(columns) + 1
     mix = torch.arange(2, len(columns) + 2).to(units.shift).log().sqrt()  # no two in a simple ratio
 
-    def marks(batch: Batch[Tensor]) -> Tensor:
+    def marks(batch: Batch) -> Tensor:
         return (units.features(batch.X)[:, columns] * mix).sum(dim=1)
 
     def union(seen: Tensor, more: Tensor) -> Tensor:

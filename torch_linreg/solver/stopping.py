@@ -65,15 +65,10 @@ class Stopper:
             gradient = self.step.gradient.norm(dim=1)
             error, settled = self._assess(costs[-1], gradient, previous)
             stalled = not (gradient < MIN_PROGRESS * previous)[~settled].any()
-            status = "stalled" if stalled else "out of steps"
-            self.evidence = Evidence(
-                status="converged" if error <= self.tolerance else status,
-                error=error,
-                tolerance=self.tolerance,
-                gradient=float(gradient.max()),
-                factor=self.coordinates.method,
-                compensated=self.compensated,
-            )
+            short, most = "stalled" if stalled else "out of steps", float(gradient.max())
+            status = "converged" if error <= self.tolerance else short
+            factor = self.coordinates.method
+            self.evidence = Evidence(status, error, self.tolerance, most, factor, self.compensated)
             if stalled:
                 return
             previous = gradient

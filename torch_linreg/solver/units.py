@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..rows.source import Rows
-from ..support.batches import Batch
+from ..support.tensors import Batch
 from .double_double import Wide, matmul, power_of_two, two_sum, widen
 
 MAX_MAGNITUDE = 1e300
@@ -44,7 +44,7 @@ class Units:
             return _shifted(y, self.y_shift, self.y_scale).high
         return (y.double() - self.y_shift) / self.y_scale
 
-    def unrounded(self, batch: Batch[Tensor]) -> tuple[Wide, Wide]:
+    def unrounded(self, batch: Batch) -> tuple[Wide, Wide]:
         """z and t without any rounding."""
         high, low = _shifted(batch.X, self.shift, self.scale)
         Z = Wide(self.lead(high, 1.0), self.lead(low, 0.0))

@@ -55,11 +55,6 @@ def find_dependencies(solution: Solution, rows: int) -> Dependencies:
     own = min((rounding[tied] / spread[tied]).max(initial=1e-9), MAX_NOISE)
     printed = min((SIX_DIGITS * size[tied] / spread[tied]).max(initial=0), MAX_PRINTING)
     slack = np.where(tied, (printed + 4 * own) * spread, SIX_DIGITS * size + 8 * rounding)
-    return Dependencies(
-        columns=at - units.intercept,
-        forth=forth[at] / scale[:, None],
-        back=back[:, at] * scale,
-        slack=slack * scale,
-        drift=tied * own * spread * scale,
-        few_rows=rows < units.size,
-    )
+    forth, back = forth[at] / scale[:, None], back[:, at] * scale
+    slack, drift = slack * scale, tied * own * spread * scale
+    return Dependencies(at - units.intercept, forth, back, slack, drift, rows < units.size)

@@ -1,7 +1,6 @@
 """The sums behind the statistics, in standard units. Each costs at most one pass, when read."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,16 +13,9 @@ from ..solver.coordinates import inverse
 from ..solver.descent import Solution
 from ..solver.double_double import matmul, widen
 from ..solver.passes.gram import gram_of_batch
-from ..support.batches import Batch
+from ..support.tensors import Batch
 
 GRAM_LIMIT = 1e4  # condition number up to which the Gram matrix gives standard errors to 9 digits
-
-
-@dataclass(frozen=True)
-class Sandwich:
-    meat: Tensor  # (k, rank, rank), the covariance of the whitened coefficients
-    effects: Tensor  # (k, rank), the whitened coefficients
-    lone: Tensor  # (rank, rank), spans the rows of leverage 1, whose residuals say nothing
 
 
 class RowSums:
@@ -48,7 +40,7 @@ class RowSums:
     def squares(self) -> tuple[Tensor, Tensor]:
         """The weighted mean squares of the residual and of the target about its mean, each (k,)."""
 
-        def sums(batch: Batch[Tensor], r: Tensor) -> Iterator[Tensor]:
+        def sums(batch: Batch, r: Tensor) -> Iterator[Tensor]:
             t = self.units.targets(batch.y)
             for values in r.square(), t.square(), t:
                 yield batch.weigh(values).sum(dim=0)
@@ -68,7 +60,7 @@ class RowSums:
     def polish(self) -> Tensor:
         """The matrix C, close to the identity, for which the columns of Z P C are orthonormal."""
 
-        def sums(batch: Batch[Tensor], _: Tensor) -> list[Tensor]:
+        def sums(batch: Batch, _: Tensor) -> list[Tensor]:
             U = batch.weigh(self._whiten(batch), power=0.5)
             return [U.T @ U]
 
@@ -89,10 +81,14 @@ class RowSums:
         at_origin = matmul(widen(self.units.origin), widen(self.P)).high
         return torch.cat([at_origin @ self.polish, self.root[1:]])
 
-    def sandwich(self, by_leverage: bool) -> Sandwich:
-        """White's estimate, with each residual divided by 1 − its leverage if asked (HC3)."""
+    def sandwich(self, by_leverage: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """White's estimate, with each residual divided by 1 − its leverage if asked (HC3).
 
-        def sums(batch: Batch[Tensor], r: Tensor) -> Iterator[Tensor]:
+        Gives the whitened coefficients (k, rank), their covariance (k, rank, rank), and a matrix
+        that spans the rows of leverage 1, whose residuals say nothing.
+        """
+
+        def sums(batch: Batch, r: Tensor) -> Iterator[Tensor]:
             U = batch.weigh(self._whiten(batch) @ self.polish, power=0.5)
             r, alone = batch.weigh(r, power=0.5) / self.rows.total_weight**0.5, U[:0]
             if by_leverage:
@@ -106,21 +102,21 @@ class RowSums:
 
         _ = self.polish  # a pass of its own, which all ranks must make before this one
         effects, lone, *meat = self._means(sums)
-        return Sandwich(torch.stack(meat), effects, lone)
+        return effects, torch.stack(meat), lone
 
-    def _whiten(self, batch: Batch[Tensor]) -> Tensor:
+    def _whiten(self, batch: Batch) -> Tensor:
         if is_small(self.rows) or self.solution.coordinates.condition > 1e6:
             return matmul(self.units.unrounded(batch)[0], widen(self.P)).high
         return self.units.features(batch.X) @ self.P
 
-    def _means(self, sums: Callable[[Batch[Tensor], Tensor], Iterable[Tensor]]) -> list[Tensor]:
+    def _means(self, sums: Callable[[Batch, Tensor], Iterable[Tensor]]) -> list[Tensor]:
         """One pass, that gives `sums` each batch with its residuals.
 
         Large arrays are not copied, so it also checks that they still give the fit's cost.
         """
         theta, evidence = self.solution.theta, self.solution.evidence
 
-        def with_cost(batch: Batch[Tensor]) -> tuple[Tensor, ...]:
+        def with_cost(batch: Batch) -> tuple[Tensor, ...]:
             if evidence.compensated:
                 Z, t = self.units.unrounded(batch)
                 r = matmul(Z, theta.T).plus(-t).high

@@ -182,15 +182,15 @@ class Variances:
 
     def _by_sandwich(self, kind: Robust) -> tuple[Floats, Floats]:
         """Standard errors that allow unequal variances, and Wald's statistic for the slopes."""
-        sandwich, root = self.sums.sandwich(kind == "HC3"), self.sums.reported_root
-        meat = sandwich.meat * (self.count / self._freedom if kind == "HC1" else 1)
+        (effects, meat, lone), root = self.sums.sandwich(kind == "HC3"), self.sums.reported_root
+        meat = meat * (self.count / self._freedom if kind == "HC1" else 1)
         variance = ((root @ meat) * root).sum(dim=2).clamp(min=0)
-        rests_on_one_row = ((root @ sandwich.lone) * root).sum(dim=1) > 1e-12 * root.square().sum(1)
+        rests_on_one_row = ((root @ lone) * root).sum(dim=1) > 1e-12 * root.square().sum(1)
         stderr = to_numpy(variance.sqrt().masked_fill(rests_on_one_row, math.nan))
 
         first = int(self.units.intercept)  # the other whitened coordinates are the slopes'
         sizes, directions = torch.linalg.eigh(meat[:, first:, first:])
-        wald = ((sandwich.effects[:, None, first:] @ directions)[:, 0].square() / sizes).sum(dim=1)
+        wald = ((effects[:, None, first:] @ directions)[:, 0].square() / sizes).sum(dim=1)
         singular = (sizes <= 1e-12 * sizes[:, -1:]).any(dim=1) | rests_on_one_row.any()
         stderr = np.where(self.undetermined, np.nan, stderr * self.y_scale[:, None] / self.scale)
         return stderr, to_numpy(wald.masked_fill(singular, math.nan))

@@ -2,9 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -17,6 +17,18 @@ from .dataframes import column_names, require_aligned
 
 Array: TypeAlias = Any  # a tensor, a NumPy array, a DataFrame of numbers, or nested lists
 Floats: TypeAlias = NDArray[np.float64]
+Progress: TypeAlias = Callable[[int, int], None]  # called with the work done and the work in all
+
+
+class Batch(NamedTuple):
+    """A slice of rows."""
+
+    X: Tensor
+    y: Tensor
+    weights: Tensor | None = None
+
+    def weigh(self, values: Tensor, power: float = 1.0) -> Tensor:
+        return values if self.weights is None else values * self.weights**power
 
 
 def as_tensor(data: Array, name: str) -> Tensor:

@@ -4,7 +4,6 @@ from dataclasses import fields
 from itertools import starmap
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,11 +12,10 @@ from ..fitting.fit import MAX_STEPS, fit
 from ..fitting.result import Fit
 from ..rows.stream import Trusted
 from ..solver.double_double import EPSILON
-from ..support.batches import Progress
 from ..support.dataframes import NamedColumns
 from ..support.devices import Device
-from ..support.options import bad_option, option
-from ..support.tensors import Floats
+from ..support.options import option
+from ..support.tensors import Floats, Progress
 from .encode.design import Design, build_design
 from .encode.features import Numeric
 from .encode.matrix import encoded_batches, encoded_whole, term_variances
@@ -32,7 +30,6 @@ def fit_table(
     data: Data,
     target: str,
     *,
-    l2: float = 0.0,
     device: Device = "auto",
     max_steps: int = MAX_STEPS,
     allow_unconverged: bool = False,
@@ -53,14 +50,12 @@ def fit_table(
         raise TypeError(f"fit_table() got an unexpected keyword argument {name!r}")
     design = build_design(data, str(target), Recipe(**options), ReadOptions(**reading))
     limits = {"max_steps": max_steps, "allow_unconverged": allow_unconverged}
-    return fit_design(design, l2, device=device, progress=progress, **limits)
+    return fit_design(design, device=device, progress=progress, **limits)
 
 
-def fit_design(design: Design, l2: float, **settings: Any) -> TableFit:
+def fit_design(design: Design, **settings: Any) -> TableFit:
     """`settings` are keywords of `fit`."""
-    if not 0 <= l2 < np.inf:
-        raise bad_option("l2", l2, "Use zero or a positive number")
-    settings["l2"] = l2 and l2 * term_variances(design)[0]
+    settings["l2"] = design.recipe.l2 and design.recipe.l2 * term_variances(design)[0]
     result = _fit_terms(design, slice(None), design.precision, **settings)
     if blurred := _blurred_powers(design, result):
         exact = torch.tensor([term in blurred for term in design.terms])

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..fitting.line import Line
+from ..fitting.result import Line
 from ..model import LinearModel
 from ..support.tensors import to_numpy
 from ..training.train import train

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError, plain_memory_errors
-from ..fitting.line import Line
+from ..fitting.result import Line
 from ..stats.dependencies import Dependencies
 from ..stats.intervals import Uncertainty, require_level
 from ..support.files import PathLike
@@ -99,10 +99,9 @@ class Predictor:
         for feature in model.features:
             if isinstance(feature, Numeric):
                 columns.require_unit(self.names[feature.name], feature.unit)
+        self.text = [feature for feature in model.features if isinstance(feature, Categorical)]
         self.respellings = {
-            feature.name: respelling(feature, self.names[feature.name], table, columns.batches)
-            for feature in model.features
-            if isinstance(feature, Categorical)
+            f.name: respelling(f, self.names[f.name], table, columns.batches) for f in self.text
         }
         self.batches = columns.batches
         self.reading = [*columns.notices, *(n for s in self.styles.values() for n in s.notices)]
@@ -121,10 +120,8 @@ class Predictor:
     def _predict(self, batch: CellBatch) -> Floats:
         model = self.model
         cells = batch.cells.select(list(self.names.values())).rename_columns(list(self.names))
-        numbers, labels = read_values(cells, self.styles), {}
-        for feature in model.features:
-            if isinstance(feature, Categorical):
-                labels[feature.name] = self.respellings[feature.name].labels(cells[feature.name])
+        numbers = read_values(cells, self.styles)
+        labels = {name: found.labels(cells[name]) for name, found in self.respellings.items()}
         X = np.zeros((len(cells), len(model.line.centre)), order="F")
         encode(model.features, numbers, labels, X)
         X[~np.isfinite(X).all(axis=1)] = np.nan
@@ -147,11 +144,10 @@ class Predictor:
         return np.hstack([prediction, prediction - margin, prediction + margin])
 
     def _note_unseen(self, labels: dict[str, Labels], predicted: NDArray[np.bool_]) -> None:
-        for feature in self.model.features:
-            if isinstance(feature, Categorical):
-                found = labels[feature.name]
-                for at in np.unique(found.indices[predicted & (feature.positions(found) < 0)])[:20]:
-                    self.unseen.setdefault(feature.name, {})[shown(found.spellings[at])] = None
+        for feature in self.text:
+            found = labels[feature.name]
+            for at in np.unique(found.indices[predicted & (feature.positions(found) < 0)])[:20]:
+                self.unseen.setdefault(feature.name, {})[shown(found.spellings[at])] = None
 
     @property
     def notices(self) -> list[str]:
@@ -165,11 +161,9 @@ class Predictor:
         if self.broken:
             owners = [feature.name for feature in self.model.features for _ in feature.terms]
             names = dict.fromkeys(repr(owners[term]) for term in sorted(self.breached))
-            outcome = (
-                "rest on the smallest coefficients that fit"
-                if self.model.dependencies.few_rows
-                else "get no prediction, as any value would fit"
-            )
+            outcome = "get no prediction, as any value would fit"
+            if self.model.dependencies.few_rows:
+                outcome = "rest on the smallest coefficients that fit"
             notices.append(
                 f"Rows that break a dependency which held in the fit, and so {outcome}: "
                 f"{self.broken:,}, in {listed(list(names), 5)}. Fit again with {option('drop')} "

@@ -1,5 +1,6 @@
 """The keywords of `fit_table`. The command makes a flag of each, with this help and placeholder."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypeAlias
@@ -32,7 +33,7 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Which columns and rows become which terms."""
+    """Which columns and rows become which terms, and how those are penalised."""
 
     features: Annotated[Names, "Use only these: a,b,c.", "COLS"] = ()
     drop: Annotated[Names, "Leave these out.", "COLS"] = ()
@@ -42,6 +43,7 @@ class Recipe:
     ] = None
     degree: Annotated[int, "Add powers of each number up to this.", "N"] = 1
     intercept: Annotated[bool, "Whether there is a constant term."] = True
+    l2: Annotated[float, "Ridge penalty on standardised columns.", "X"] = 0.0
     weights: Annotated[str | None, "The column of row weights.", "COL"] = None
     missing: Annotated[
         Literal["drop", "fill"] | None, "Drop rows with a missing number, or fill in the mean."
@@ -56,5 +58,7 @@ class Recipe:
         require_count(self.seed, "seed", least=0)
         if self.degree > MAX_DEGREE:
             raise bad_option("degree", self.degree, f"The limit is {MAX_DEGREE}: use that or less")
+        if not 0 <= self.l2 < math.inf:
+            raise bad_option("l2", self.l2, "Use zero or a positive number")
         if not 0 <= self.holdout < 1:
             raise bad_option("holdout", self.holdout, "Use a share below 1, such as 0.2")

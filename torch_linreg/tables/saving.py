@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..fitting.line import Line
+from ..fitting.result import Line
 from ..stats.dependencies import Dependencies
 from ..stats.intervals import Uncertainty
 from ..support.archives import read_archive, write_archive

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
-from ..support.batches import Batch, Progress
-from .modes import is_plain, modes_restored, with_fresh_weights
+from ..support.tensors import Batch, Progress
+from .modes import is_plain, modes_restored
 from .task import Task
 
 MAX_WATCHED = 1000  # parameters in a model whose path the history keeps
@@ -28,15 +27,16 @@ class Epochs:
         self.most_watched = min(MAX_WATCHED, MAX_PATH / max(self.steps, 1))
         self.shuffle_state = torch.Generator().manual_seed(task.seed).get_state()
 
-    def __iter__(self) -> Iterator[Batch[Tensor]]:
-        for batch in with_fresh_weights(self._batches()):
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in self._batches():
             self.done += 1
             yield batch
+            torch.clear_autocast_cache()  # or it would go on using the weights before the step
             if self.progress:
                 with modes_restored(self.task.model):
                     self.progress(self.done, self.steps)
 
-    def _batches(self) -> Iterator[Batch[Tensor]]:
+    def _batches(self) -> Iterator[Batch]:
         X, y, generator = self.task.X, self.task.y, torch.Generator().set_state(self.shuffle_state)
         share, plain = self.task.batch_size * len(X) / self.task.rows, is_plain(self.task.model)
         edges = [round(step * share) for step in range(1, self.per_epoch)]

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ..costs import Cost
 from ..costs import cost as half_mse
-from ..support.batches import Batch
 from ..support.ranks import Ranks
+from ..support.tensors import Batch
 from .scoring import cost_of_batch
 from .task import Task
 

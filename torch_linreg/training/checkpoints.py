@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..history import History
 from ..support.archives import checksum, read_archive, write_archive
-from ..support.batches import Batch
 from ..support.files import PathLike
+from ..support.tensors import Batch
 from .batches import Epochs
 from .scoring import cost_of_all_rows
 from .task import Parts, Task
@@ -100,7 +100,7 @@ class Checkpoint:
         description = {"identity": self.identity, "step": self.epochs.done}
         write_archive(self.path, "checkpoint", FORMAT_VERSION, description, tensors)
 
-    def between(self, batches: Iterable[Batch[Tensor]]) -> Iterator[Batch[Tensor]]:
+    def between(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Pass the batches on, saving between steps: now and then, at the end, and on Ctrl-C."""
         due = time.monotonic() + INTERVAL
         for batch in batches:

@@ -5,13 +5,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from torch import Tensor
 
 from ..errors import DivergenceError
 from ..history import History
 from ..loop import descend
-from ..support.batches import Batch
-from ..support.tensors import Floats
+from ..support.tensors import Batch, Floats
 from .batches import Epochs
 from .bowl import find_bowl
 from .modes import snapshot
@@ -37,7 +35,7 @@ def guarded(parts: Parts, task: Task) -> Iterator[Parts]:
         raise error
 
 
-def _while_finite(batches: Iterable[Batch[Tensor]], history: History) -> Iterator[Batch[Tensor]]:
+def _while_finite(batches: Iterable[Batch], history: History) -> Iterator[Batch]:
     for steps, batch in enumerate(batches, start=1):
         yield batch
         if steps % STEPS_BETWEEN_CHECKS == 0 and not math.isfinite(history.latest_cost()):

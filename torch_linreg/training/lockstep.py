@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..support.batches import Batch
 from ..support.ranks import Ranks
+from ..support.tensors import Batch
 from .task import Parts
 
 
@@ -17,7 +17,7 @@ def in_lockstep(parts: Parts, ranks: Ranks) -> Parts:
     state = {name: value.cpu() for name, value in parts.model.state_dict().items()}
     parts.model.load_state_dict(ranks.gather(state if ranks.index == 0 else {})[0])
 
-    def objective(model: nn.Module, batch: Batch[Tensor]) -> Tensor:
+    def objective(model: nn.Module, batch: Batch) -> Tensor:
         """Its value is the mean over all ranks' rows, and its gradient this rank's share."""
         rows = len(batch.X)
         nothing = 0 * next(p for p in model.parameters() if p.requires_grad).sum()

@@ -1,15 +1,14 @@
 """Set and put back a model's state: its values, its layers' modes, and autocast's cache."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..model import LinearModel
-from ..support.batches import Batch
 
 
 @contextmanager
@@ -41,13 +40,6 @@ def in_training_mode(model: nn.Module) -> Iterator[None]:
         if not model.training or not any(layer.training for layer in layers):
             model.train()
         yield
-
-
-def with_fresh_weights(batches: Iterable[Batch[Tensor]]) -> Iterator[Batch[Tensor]]:
-    """Autocast would go on using its copies of the weights from before the last step."""
-    for batch in batches:
-        yield batch
-        torch.clear_autocast_cache()
 
 
 def snapshot(model: nn.Module) -> Callable[[], object]:

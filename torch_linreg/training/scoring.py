@@ -9,15 +9,15 @@ from torch import Tensor
 from ..costs import Cost
 from ..costs import cost as half_mse
 from ..errors import InputError, LinregError, plain_memory_errors
-from ..support.batches import Batch
 from ..support.matching import row_by_row
+from ..support.tensors import Batch
 from .modes import evaluating, is_plain
 from .task import Task
 
 LESS_MEMORY = "a smaller batch_size or model"
 
 
-def cost_of_batch(cost: Cost, predict: Callable[[Tensor], Tensor], batch: Batch[Tensor]) -> Tensor:
+def cost_of_batch(cost: Cost, predict: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
     return cost(*row_by_row(predict(batch.X), batch.y))
 
 

@@ -14,13 +14,12 @@ from ..errors import InputError
 from ..history import History
 from ..loop import Objective, Step
 from ..model import LinearModel
-from ..support.batches import Batch
 from ..support.dataframes import column_names
 from ..support.devices import Device, choose_device
 from ..support.files import PathLike
 from ..support.options import require_count
 from ..support.ranks import Ranks
-from ..support.tensors import Array, as_rows, require_finite
+from ..support.tensors import Array, Batch, as_rows, require_finite
 from .randomness import seed_for_call
 
 
@@ -65,8 +64,8 @@ class Parts(NamedTuple):
     """The arguments of `descend`. A wrapper takes them, and gives them back with some replaced."""
 
     model: nn.Module
-    objective: Objective[nn.Module, Batch[Tensor]]
-    batches: Iterable[Batch[Tensor]]
+    objective: Objective[nn.Module, Batch]
+    batches: Iterable[Batch]
     step: Step
     history: History
 

@@ -10,11 +10,10 @@ from ..costs import cost as half_mse
 from ..errors import plain_memory_errors
 from ..history import History
 from ..loop import descend, sgd
-from ..support.batches import Progress
 from ..support.devices import Device, autograd_on
 from ..support.files import PathLike
 from ..support.ranks import Ranks
-from ..support.tensors import Array
+from ..support.tensors import Array, Progress
 from .batches import Epochs
 from .checkpoints import resumable
 from .divergence import guarded

@@ -10,10 +10,10 @@ from ...rows.source import Rows
 from ..problem import SQUARES, RowCost
 from ..units import Units
 from .compensated import compensated_pass
-from .fused import fused_pass
+from .fused import FUSED
 from .gram import plain_gram, threaded_gram
 from .objective import Pass
-from .plain import plain_pass
+from .plain import PLAIN
 
 WORTH_COMPILING = 2**23  # numbers in X: below this, loading the compiler costs more than it saves
 WORTH_THREADS = 2**20  # numbers in X
@@ -22,11 +22,11 @@ MAX_TARGETS = 8  # beyond this, matrix products win
 
 def quickest_pass(rows: Rows, cost: RowCost) -> Pass:
     suits = cost == SQUARES and rows.schema.outputs <= MAX_TARGETS
-    return fused_pass() if suits and _large_on_cpu(rows, WORTH_COMPILING) else plain_pass()
+    return FUSED if suits and _large_on_cpu(rows, WORTH_COMPILING) else PLAIN
 
 
 def finest_pass(cost: RowCost, low: Tensor) -> Pass:
-    return compensated_pass(low) if cost == SQUARES else plain_pass()
+    return compensated_pass(low) if cost == SQUARES else PLAIN
 
 
 def gram_of(rows: Rows, units: Units) -> Tensor:

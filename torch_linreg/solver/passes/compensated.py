@@ -9,7 +9,7 @@ from functools import partial
 from torch import Tensor
 
 from ...rows.source import batch_size
-from ...support.batches import Batch
+from ...support.tensors import Batch
 from ..double_double import EPSILON, MAX_TERMS, Wide, cut, product
 from ..problem import Problem
 from .objective import Pass, Share, add_shares, one_pass
@@ -24,7 +24,7 @@ def _read(problem: Problem, low: Tensor, theta: Tensor) -> tuple[Tensor, Tensor]
     (rows, units, _, penalty), wide = problem, Wide(theta, low)
     theta_slices = cut(wide.T, 0)
 
-    def share(batch: Batch[Tensor]) -> Share:
+    def share(batch: Batch) -> Share:
         Z, target = units.unrounded(batch)
         slices = cut(Z, (0, 1))  # one grid serves both Z and its transpose
         residual = product(slices, theta_slices).plus(-target)

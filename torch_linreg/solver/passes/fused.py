@@ -1,7 +1,6 @@
 """The pass for least squares on large arrays: by formula, in as many threads as torch may use."""
 
 import math
-from functools import partial
 from typing import cast
 
 import numpy as np
@@ -9,33 +8,25 @@ import torch
 from torch import Tensor
 
 from ...rows.arrays import Arrays
-from ...support.batches import Batch
-from ...support.tensors import Floats
+from ...support.tensors import Batch, Floats
 from ...support.threads import in_parallel
 from ..double_double import EPSILON
 from ..problem import Problem
-from ..units import LONG_INTEGERS, Units
-from .objective import Pass, one_pass
+from ..units import LONG_INTEGERS
+from .objective import Pass, with_penalty
 
 TASK = 2**23  # numbers that a thread takes at a time, whatever the number of threads
 
 
-def fused_pass() -> Pass:
-    def costs(theta: Tensor, problem: Problem) -> Tensor:
-        read = partial(_read, cast(Arrays, problem.rows), problem.units)
-        return one_pass(theta, read) + problem.penalty(theta)
-
-    return Pass(costs, 2 * EPSILON)
-
-
-def _read(rows: Arrays, units: Units, theta: Tensor) -> tuple[Tensor, Tensor]:
+def _read(problem: Problem, theta: Tensor) -> tuple[Tensor, Tensor]:
     from . import kernels
 
+    rows, units = cast(Arrays, problem.rows), problem.units
     first, d = int(units.intercept), len(units.shift)
     W, b = (theta[:, first:] / units.scale).numpy(), theta[:, :first].sum(dim=1).numpy()
     shift, y_shift, y_scale = units.shift.numpy(), units.y_shift.numpy(), units.y_scale.numpy()
 
-    def sums(batch: Batch[Tensor]) -> Floats:
+    def sums(batch: Batch) -> Floats:
         # NumPy, because a torch operation here would start threads of its own.
         X, totals = batch.X.numpy(), np.zeros((len(theta), 2, d + 2))
         if batch.y.dtype in (*LONG_INTEGERS, torch.bfloat16):
@@ -49,9 +40,9 @@ def _read(rows: Arrays, units: Units, theta: Tensor) -> tuple[Tensor, Tensor]:
         extent = (len(X) - 1) * down + (d - 1) * across + 1
         flat = np.lib.stride_tricks.as_strided(X, (extent,), (X.itemsize,))
         if across == 1:
-            kernels.by_rows(flat, down, shift, W, b, T, v, totals)
+            kernels.by_rows(flat, down, (shift, W, b, T, v), totals)
         else:
-            kernels.by_columns(flat, across, shift, W, b, T, v, totals)
+            kernels.by_columns(flat, across, (shift, W, b, T, v), totals)
         return totals
 
     # An even number keeps two threads level. A row's overhead is that of about 8 more columns.
@@ -61,3 +52,6 @@ def _read(rows: Arrays, units: Units, theta: Tensor) -> tuple[Tensor, Tensor]:
     total = torch.from_numpy(parts).sum(dim=(0, 2)) / rows.total_weight  # (k, d + 2)
     gradient = torch.cat([total[:, d : d + first], total[:, :d] / units.scale], dim=1)
     return total[:, -1] / 2, gradient
+
+
+FUSED = Pass(with_penalty(_read), 2 * EPSILON)

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from ...rows.arrays import Arrays
 from ...rows.source import Rows, batch_size
-from ...support.batches import Batch
-from ...support.tensors import Floats
+from ...support.tensors import Batch, Floats
 from ...support.threads import in_parallel
 from ..units import Units
 
@@ -26,7 +25,7 @@ def plain_gram(rows: Rows, units: Units) -> Tensor:
     return rows.total(partial(gram_of_batch, units), size=size) / rows.total_weight
 
 
-def gram_of_batch(units: Units, batch: Batch[Tensor]) -> Tensor:
+def gram_of_batch(units: Units, batch: Batch) -> Tensor:
     Z = batch.weigh(units.features(batch.X), power=0.5)
     return Z.T @ Z
 
@@ -37,7 +36,7 @@ def threaded_gram(rows: Arrays, units: Units) -> Tensor:
     inverse_scale = units.lead(1 / units.scale, 1.0).numpy()
 
     @np.errstate(all="ignore")
-    def gram(batch: Batch[Tensor]) -> Floats:
+    def gram(batch: Batch) -> Floats:
         Z = np.empty((len(batch.X), first + len(shift)))
         Z[:, :first] = 1
         np.subtract(batch.X.numpy(), shift, out=Z[:, first:])

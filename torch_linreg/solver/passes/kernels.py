@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pickle import UnpicklingError
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numba
 import numpy as np
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from ...support.tensors import Floats
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+Given: TypeAlias = tuple[Floats, Floats, Floats, Floats, Floats]  # shift, W, b, T and v
 
 CACHE_LINE = 64  # bytes
 PREFETCH = 512  # how many numbers ahead to start loading
@@ -84,20 +85,12 @@ def add_and_clear(total: Floats, part: Floats) -> None:
 
 
 @compiled(reorder_sums=True)
-def by_rows(
-    flat: NDArray[Any],
-    stride: int,
-    shift: Floats,
-    W: Floats,
-    b: Floats,
-    T: Floats,
-    v: Floats,
-    totals: Floats,
-) -> None:
+def by_rows(flat: NDArray[Any], stride: int, given: Given, totals: Floats) -> None:
     """For X whose row i is flat[i * stride :][:d]. Four rows share each load of shift and w.
 
     They come from the four quarters of X, because memory serves four streams faster than one.
     """
+    shift, W, b, T, v = given
     m, d, line = len(T), len(shift), CACHE_LINE // flat.itemsize
     part, quarter, head = np.zeros(d + 2), (m + 3) // 4, d if d < 4 * PIECE else d % PIECE
     ahead = stride * max(1, PREFETCH // d)
@@ -147,17 +140,9 @@ def by_rows(
 
 
 @compiled(reorder_sums=True)
-def by_columns(
-    flat: NDArray[Any],
-    stride: int,
-    shift: Floats,
-    W: Floats,
-    b: Floats,
-    T: Floats,
-    v: Floats,
-    totals: Floats,
-) -> None:
+def by_columns(flat: NDArray[Any], stride: int, given: Given, totals: Floats) -> None:
     """For X whose column j is flat[j * stride :][:m], as in a DataFrame."""
+    shift, W, b, T, v = given
     m, d = len(T), len(shift)
     part, r = np.zeros(d + 2), np.empty(COLUMN_ROWS)
     for start in range(0, m, COLUMN_ROWS):

@@ -1,6 +1,7 @@
 """The cost over all rows as one node of the graph, so that memory does not grow with the rows."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -9,13 +10,14 @@ from torch import Tensor
 from ..double_double import Wide
 from ..problem import Problem
 
+Costs: TypeAlias = Callable[[Tensor, Problem], Tensor]
 Share: TypeAlias = tuple[Tensor, Wide]  # some rows' part of each target's cost, and of its gradient
 
 
 class Pass(NamedTuple):
     """From θ (k, p) to each target's cost and penalty (k,), in a form that autograd can follow."""
 
-    costs: Callable[[Tensor, Problem], Tensor]
+    costs: Costs
     roundoff: float  # the relative error that it can leave in the gradient's sum
 
 
@@ -35,6 +37,11 @@ class OnePass(torch.autograd.Function):
 
 
 one_pass: Callable[..., Tensor] = OnePass.apply
+
+
+def with_penalty(read: Callable[[Problem, Tensor], tuple[Tensor, Tensor]]) -> Costs:
+    """The costs that a pass reads, plus the penalty as an ordinary part of the graph."""
+    return lambda theta, problem: one_pass(theta, partial(read, problem)) + problem.penalty(theta)
 
 
 def add_shares(a: Share, b: Share) -> Share:

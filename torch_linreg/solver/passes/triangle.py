@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...rows.source import Rows
-from ...support.batches import Batch
+from ...support.tensors import Batch
 from ..problem import Problem
 from ..units import Units
 
@@ -59,7 +59,7 @@ def _reciprocal(spread: Tensor) -> Tensor:
 def _of_rows(rows: Rows, units: Units, transform: Callable[[Tensor], Tensor]) -> Triangle:
     p, k, zeros = units.size, len(units.y_shift), units.shift.new_zeros
 
-    def tall(batch: Batch[Tensor]) -> Triangle:
+    def tall(batch: Batch) -> Triangle:
         Z, t = transform(units.features(batch.X)), units.targets(batch.y)
         return Triangle(batch.weigh(Z, 0.5), batch.weigh(t, 0.5), zeros(k))
 

@@ -15,14 +15,7 @@ from ...support.text import listed
 from ..read.table import shown, tidy
 from .features import Categorical
 from .selection import Candidate
-from .spellings import (
-    MISSING,
-    case_is_careless,
-    case_may_matter,
-    level_key,
-    level_order,
-    zeros_may_matter,
-)
+from .spellings import MISSING, case_is_careless, case_may_matter, level_key, zeros_may_matter
 
 MAX_LEVELS = 2000
 MAX_SPELLINGS = 100_000  # counted per column; any further ones are not
@@ -88,7 +81,7 @@ def learn_levels(
             "If it holds numbers or dates, remove the other text or write the dates as 2024-01-31."
         )
     place = {level: at for at, level in enumerate([*(declared or ()), MISSING])}
-    order = place.__getitem__ if weights.keys() <= place.keys() else level_order
+    order = place.__getitem__ if weights.keys() <= place.keys() else _level_order
     levels, total = sorted(weights, key=order), sum(weights.values())
     shares = [weights[level] / total for level in levels]
     return Categorical(name, levels, shares, reference, verbatim), notices
@@ -141,3 +134,11 @@ def _are_distinct(
             f"{option('spellings', 'merge')} for one level."
         )
     return False
+
+
+def _level_order(level: str) -> tuple[int, float, str, str]:
+    """Numbers by value, then words, then the missing level."""
+    key = level_key(level)
+    if re.fullmatch(r"-?\d+(\.\d+)?", key):
+        return 0, float(key), key, level
+    return 1 + (key == MISSING), 0.0, key, level

@@ -13,13 +13,13 @@ from ..read.store import spilling
 from .design import Design
 from .features import encode
 
-Encoded: TypeAlias = tuple[Floats, Floats, Floats]
+TermBatch: TypeAlias = tuple[Floats, Floats, Floats]
 Spread: TypeAlias = tuple[float, Floats, Floats]  # weight, mean, and sum of squares about the mean
 
 BATCH = 2**22  # numbers encoded at a time
 
 
-def encoded_batches(design: Design, held_out: bool = False) -> Iterator[Encoded]:
+def encoded_batches(design: Design, held_out: bool = False) -> Iterator[TermBatch]:
     """This rank's rows, a bounded number at a time."""
     size = max(BATCH // len(design.terms), 256)
     for split in design.splits:
@@ -31,7 +31,7 @@ def encoded_batches(design: Design, held_out: bool = False) -> Iterator[Encoded]
             yield X, y, weights
 
 
-def encoded_whole(design: Design) -> Encoded:
+def encoded_whole(design: Design) -> TermBatch:
     """This rank's training rows at once: mapped from a nameless file if they are large."""
     if design.streamed:
         with spilling(), tempfile.TemporaryFile() as file:

@@ -18,14 +18,6 @@ def level_key(spelling: str) -> str:
     return whole[1] + whole[2] if whole else key
 
 
-def level_order(level: str) -> tuple[int, float, str, str]:
-    """Numbers by value, then words, then the missing level."""
-    key = level_key(level)
-    if re.fullmatch(r"-?\d+(\.\d+)?", key):
-        return 0, float(key), key, level
-    return 1 + (key == MISSING), 0.0, key, level
-
-
 def case_may_matter(spellings: Collection[str]) -> bool:
     """For spellings of one key: true of AA and Aa, or Type A and Type a, where no word differs."""
     differing = _differing(spellings)

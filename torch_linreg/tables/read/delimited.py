@@ -90,16 +90,16 @@ class Delimited:
     header_lines: int  # down to the end of the header
     footer_rows: int
 
-    def blocks(self) -> Iterator[pa.Table]:
+    def batches(self) -> Iterator[pa.Table]:
         """The cells as text, under names that are their positions."""
         checked, options = False, self._options([pa.string()] * len(self.header), whole=False)
         try:
             with self.text.open() as stream:
-                for block in arrow_csv.open_csv(stream, *options):
-                    if not checked and any(map(_may_hide_a_fault, block.columns)):
+                for batch in arrow_csv.open_csv(stream, *options):
+                    if not checked and any(map(_may_hide_a_fault, batch.columns)):
                         self._check()
                         checked = True
-                    yield pa.Table.from_batches([block])
+                    yield pa.Table.from_batches([batch])
         except (pa.ArrowInvalid, UnicodeError) as error:
             self._check()
             raise InputError(
@@ -109,7 +109,7 @@ class Delimited:
     def plain_numbers(self) -> pa.Table | None:
         """All the cells at once and twice as fast, if every one proves to be a plain number.
 
-        The first rows only propose the types. Any later cell that differs sends us to `blocks`.
+        The first rows only propose the types. Any later cell that differs sends us to `batches`.
         """
         head = (r.cells for r in islice(self._body(), HEAD_ROWS))
         whole = [cells for cells in head if len(cells) == len(self.header)]

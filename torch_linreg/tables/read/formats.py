@@ -57,7 +57,7 @@ def read_table(
         source, open_bytes = os.fspath(data), lambda: Path(data).expanduser().open("rb")
     else:
         cells = from_frame(data)
-        table = _typed("The table", cells.schema, partial(_frame_blocks, cells), options)
+        table = _typed("The table", cells.schema, partial(_frame_batches, cells), options)
         return replace(table, from_pandas=table.from_pandas or is_from_pandas(data))
     with _reading(source):
         return _from_file(source, open_bytes, options, keep_gaps, keep_text)
@@ -74,8 +74,8 @@ def _from_file(
     if magic in WORKBOOKS:
         with open_bytes() as stream:
             sheet = read_sheet(source, stream, options)
-        names, blocks = name_columns(sheet.source, sheet.header, _in_blocks(sheet.cells))
-        body = Body(blocks, sheet.place, options.skip_footer, keep_gaps)
+        names, batches = name_columns(sheet.source, sheet.header, _in_batches(sheet.cells))
+        body = Body(batches, sheet.place, options.skip_footer, keep_gaps)
         return Table(sheet.source, names, _numbered(source, body), body.place, sheet.notices.copy)
     if options.sheet is not None:
         raise InputError(
@@ -87,7 +87,7 @@ def _from_file(
         stamp = _stamp(source)
 
         def read() -> Table:
-            return _typed(source, schema, partial(_parquet_blocks, open_bytes), options)
+            return _typed(source, schema, partial(_parquet_batches, open_bytes), options)
 
         def again() -> Iterator[CellBatch]:
             with _reading(source):
@@ -102,11 +102,11 @@ def _from_file(
 
     file = open_delimited(source, open_bytes, options)
     numbers = None if keep_text or not short else file.plain_numbers()
-    names, blocks = name_columns(
-        source, file.header, file.blocks() if numbers is None else _in_blocks(numbers)
+    names, batches = name_columns(
+        source, file.header, file.batches() if numbers is None else _in_batches(numbers)
     )
     footer = options.skip_footer and options.skip_footer - len(file.ragged_footer)
-    body = Body(blocks, file.place, footer, keep_gaps)
+    body = Body(batches, file.place, footer, keep_gaps)
     notice = (
         f"The text is not Unicode, so it was read as {file.text.encoding} (Western European). If "
         f"letters come out wrong, give {option('encoding')}, such as cp1250 for Central European."
@@ -140,13 +140,13 @@ def _reading(source: str) -> Iterator[None]:
         raise InputError(f"{source} is damaged ({error}). Copy or save it again.") from None
 
 
-def _numbered(source: str, blocks: Iterable[pa.Table]) -> Iterator[CellBatch]:
+def _numbered(source: str, batches: Iterable[pa.Table]) -> Iterator[CellBatch]:
     start = 0
     with _reading(source):
-        for block in blocks:
-            if block.num_rows:
-                yield CellBatch(start, block)
-            start += block.num_rows
+        for batch in batches:
+            if batch.num_rows:
+                yield CellBatch(start, batch)
+            start += batch.num_rows
     if not start:
         raise empty_table(source)
 
@@ -155,11 +155,11 @@ def _typed(source: str, schema: pa.Schema, read: ReadColumns, options: ReadOptio
     if options.skip_rows or options.skip_footer:
         raise InputError(f"{source}: only text and workbooks have rows to skip. Remove them first.")
     header = [name for name in schema.names if not name.startswith("__index_level_")]
-    names, blocks = name_columns(source, header, read(header))
+    names, batches = name_columns(source, header, read(header))
     return Table(
         source,
         names,
-        _numbered(source, blocks),
+        _numbered(source, batches),
         lambda i: f"{source}, row {i + 1}",
         typed=True,
         from_pandas=bool(schema.pandas_metadata),
@@ -167,21 +167,21 @@ def _typed(source: str, schema: pa.Schema, read: ReadColumns, options: ReadOptio
     )
 
 
-def _block_rows(columns: int) -> int:
+def _batch_rows(columns: int) -> int:
     return max(2**21 // max(columns, 1), 4096)
 
 
-def _in_blocks(cells: pa.Table) -> Iterator[pa.Table]:
-    size = _block_rows(cells.num_columns)
+def _in_batches(cells: pa.Table) -> Iterator[pa.Table]:
+    size = _batch_rows(cells.num_columns)
     return (cells.slice(start, size) for start in range(0, cells.num_rows, size))
 
 
-def _frame_blocks(cells: pa.Table, names: list[str]) -> Iterator[pa.Table]:
-    return _in_blocks(cells.drop_columns(list(set(cells.column_names) - set(names))))
+def _frame_batches(cells: pa.Table, names: list[str]) -> Iterator[pa.Table]:
+    return _in_batches(cells.drop_columns(list(set(cells.column_names) - set(names))))
 
 
-def _parquet_blocks(open_bytes: Opener, names: list[str]) -> Iterator[pa.Table]:
+def _parquet_batches(open_bytes: Opener, names: list[str]) -> Iterator[pa.Table]:
     with open_bytes() as stream:
         file = parquet.ParquetFile(stream, buffer_size=2**16, pre_buffer=False)
-        for block in file.iter_batches(_block_rows(len(names)), columns=names):
-            yield as_pandas_meant(pa.Table.from_batches([block]))
+        for batch in file.iter_batches(_batch_rows(len(names)), columns=names):
+            yield as_pandas_meant(pa.Table.from_batches([batch]))

@@ -45,11 +45,11 @@ def empty_table(source: str) -> EmptyTable:
 
 
 def name_columns(
-    source: str, header: Sequence[str], blocks: Iterable[pa.Table]
+    source: str, header: Sequence[str], batches: Iterable[pa.Table]
 ) -> tuple[list[str], Iterator[pa.Table]]:
-    """The tidied names, and the blocks under them. Columns with no name and no values are cut."""
-    blocks = (block for block in blocks if block.num_rows)
-    first = next(blocks, None)
+    """The tidied names, and the batches under them. Columns with no name and no values are cut."""
+    batches = (batch for batch in batches if batch.num_rows)
+    first = next(batches, None)
     if first is None:
         raise empty_table(source)
     names = [tidy(name) for name in header]
@@ -66,23 +66,23 @@ def name_columns(
                 f"{names[one]!r}. Rename one, or add a header row if this one is data."
             )
 
-    def named(block: pa.Table) -> pa.Table:
+    def named(batch: pa.Table) -> pa.Table:
         for position in sorted(set(range(len(names))) - set(kept)):
-            if _filled(block.select([position])).any():
+            if _filled(batch.select([position])).any():
                 raise InputError(
                     f"{source}, header: column {position + 1} has values but no name. Name it or "
                     f"delete it. If the header is further down, give {option('skip_rows')}."
                 )
-        return block.select(kept).rename_columns([names[position] for position in kept])
+        return batch.select(kept).rename_columns([names[position] for position in kept])
 
-    return [names[position] for position in kept], map(named, chain([first], blocks))
+    return [names[position] for position in kept], map(named, chain([first], batches))
 
 
 @dataclass
 class Body:
     """The rows of data. Empty rows are left out; with `keep_gaps`, only those at the foot."""
 
-    blocks: Iterable[pa.Table]
+    batches: Iterable[pa.Table]
     raw_place: Callable[[int], str]
     footer: int | None
     keep_gaps: bool
@@ -92,13 +92,13 @@ class Body:
 
     def __iter__(self) -> Iterator[pa.Table]:
         waiting: deque[tuple[pa.Table, NDArray[np.bool_]]] = deque()  # may yet prove to be the foot
-        for block in self.blocks:
+        for batch in self.batches:
             # In a single column, "" is how programs write a row whose value is missing.
-            filled = _filled(block) if block.num_columns > 1 else np.asarray(block[0].is_valid())
-            waiting.append((block, filled))
+            filled = _filled(batch) if batch.num_columns > 1 else np.asarray(batch[0].is_valid())
+            waiting.append((batch, filled))
             while sum(f.sum() for _, f in list(waiting)[1:]) > max(self.footer or 0, FOOT_ROWS):
                 yield self._without_gaps(*waiting.popleft())
-        foot = pa.concat_tables(block for block, _ in waiting)
+        foot = pa.concat_tables(batch for batch, _ in waiting)
         filled = np.concatenate([filled for _, filled in waiting])
         rows = np.flatnonzero(filled)
         if self.footer is None:
@@ -111,12 +111,12 @@ class Body:
         above = np.searchsorted(gaps - np.arange(len(gaps)), index, side="right")
         return self.raw_place(index + int(above))
 
-    def _without_gaps(self, block: pa.Table, filled: NDArray[np.bool_]) -> pa.Table:
-        start, self.passed = self.passed, self.passed + len(block)
+    def _without_gaps(self, batch: pa.Table, filled: NDArray[np.bool_]) -> pa.Table:
+        start, self.passed = self.passed, self.passed + len(batch)
         if self.keep_gaps or filled.all():
-            return block
+            return batch
         self.gaps.append(start + np.flatnonzero(~filled))
-        return block.filter(filled)
+        return batch.filter(filled)
 
     def _refuse_totals(self, foot: pa.Table, rows: NDArray[np.intp]) -> None:
         """A row of totals would be fitted as one huge outlier. A level of that name would recur."""
@@ -135,12 +135,12 @@ def like_totals(from_foot: int) -> str:
     return f"looks like a row of totals. Leave it out with {skip}, or keep it with {keep}."
 
 
-def _filled(block: pa.Table) -> NDArray[np.bool_]:
+def _filled(batch: pa.Table) -> NDArray[np.bool_]:
     """For each row, whether any cell holds more than spaces."""
-    filled = np.zeros(block.num_rows, dtype=bool)
-    if any(column.type != pa.string() and not column.null_count for column in block.columns):
+    filled = np.zeros(batch.num_rows, dtype=bool)
+    if any(column.type != pa.string() and not column.null_count for column in batch.columns):
         return ~filled
-    for column in block.columns:
+    for column in batch.columns:
         if column.type == pa.string():
             column = pc.if_else(pc.equal(pc.utf8_trim_whitespace(column), ""), None, column)
         filled |= np.asarray(column.is_valid())

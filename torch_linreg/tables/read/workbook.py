@@ -6,13 +6,7 @@ import zipfile
 from typing import IO, Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
-from python_calamine import (
-    CalamineError,
-    CalamineSheet,
-    CalamineWorkbook,
-    MergedCellsNotSupported,
-    SheetVisibleEnum,
-)
+import python_calamine as calamine
 
 from ...errors import InputError
 from ...support.options import option
@@ -38,19 +32,20 @@ class Sheet(NamedTuple):
 def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
     """The sheet that was asked for, or else the first visible one that is not empty."""
     try:
-        book = CalamineWorkbook.from_filelike(stream)
+        book = calamine.CalamineWorkbook.from_filelike(stream)
         wanted = [name for name in book.sheet_names if fold(options.sheet or name) == fold(name)]
         if not wanted:
             raise InputError(
                 f"{source} has no sheet {options.sheet!r}. Give {option('sheet')} one of: "
                 f"{listed(book.sheet_names)}."
             )
-        hidden = {s.name for s in book.sheets_metadata if s.visible != SheetVisibleEnum.Visible}
+        visible = calamine.SheetVisibleEnum.Visible
+        hidden = {sheet.name for sheet in book.sheets_metadata if sheet.visible != visible}
         wanted.sort(key=hidden.__contains__)
         sheets = (_sheet(book, name) for name in wanted)
         sheet = next((s for s in sheets if s.height), None)
         rows = sheet.to_python(skip_empty_area=False) if sheet else []
-    except CalamineError as error:
+    except calamine.CalamineError as error:
         raise InputError(
             f"{source} is not a workbook that can be read ({error}). Save it again as .xlsx or "
             "CSV, or unpack it if it is a zip archive."
@@ -63,7 +58,7 @@ def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
 
     try:
         _fill_merged(rows, first + 1, sheet.merged_cell_ranges)
-    except MergedCellsNotSupported:
+    except calamine.MergedCellsNotSupported:
         _refuse_merges(source, stream)
     header = list(map(_text, rows[first]))
     cells = pa.table(list(map(_column, zip(*rows[first + 1 :], strict=True))), names=header)
@@ -73,10 +68,10 @@ def read_sheet(source: str, stream: IO[bytes], options: ReadOptions) -> Sheet:
     return Sheet(source, header, cells, first + 2, notices if others else [])
 
 
-def _sheet(book: CalamineWorkbook, name: str) -> CalamineSheet:
+def _sheet(book: calamine.CalamineWorkbook, name: str) -> calamine.CalamineSheet:
     try:
         return book.get_sheet_by_name(name, load_merged_cells=True)
-    except MergedCellsNotSupported:  # the library lists them only in Excel's formats
+    except calamine.MergedCellsNotSupported:  # the library lists them only in Excel's formats
         return book.get_sheet_by_name(name, load_merged_cells=False)
 
 
