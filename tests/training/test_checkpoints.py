@@ -87,7 +87,7 @@ def test_a_full_disk_leaves_the_checkpoint_whole(tmp_path, monkeypatch):
 
 
 def test_format_1_resumes(tmp_path):
-    path = shutil.copy(Path(__file__).parent / "data" / "checkpoint-1.safetensors", tmp_path)
+    path = shutil.copy(Path(__file__).parents[1] / "data" / "checkpoint-1.safetensors", tmp_path)
     model, steps = tl.LinearModel(1), []
     tl.train(
         model, X, y, lr=0.01, epochs=100, checkpoint=path, progress=lambda n, _: steps.append(n)

@@ -21,7 +21,7 @@ EXPECTED = LINE[0] + LINE[1] * np.array([12.1, np.nan, 1e6])
 
 @pytest.mark.parametrize("origin", ["fresh", "saved", "format 1", "format 1, saved again"])
 def test_a_table_model(tmp_path, origin):
-    old = Path(__file__).parent / "data" / "format-1-dependent.safetensors"
+    old = Path(__file__).parents[1] / "data" / "format-1-dependent.safetensors"
     model = tl.load(old) if "format 1" in origin else tl.fit_table(TRAINING, "y").model
     if "saved" in origin:
         model.save(tmp_path / "m")
@@ -104,7 +104,7 @@ def test_an_offset_small_beside_the_spread_still_leaves_the_intercept_open(rng):
 
 def test_format_1_with_intervals_and_nearly_dependent_powers():
     """The expected numbers are those that the release gave."""
-    folder = Path(__file__).parent / "data"
+    folder = Path(__file__).parents[1] / "data"
     table = pd.DataFrame({"year": range(2000, 2025), "k": pd.cut(np.arange(25) % 3, [-1, 0, 1, 2])})
     found = tl.load(folder / "format-1-powers.safetensors").predict(table)
     assert found.notices == []

@@ -81,7 +81,7 @@ def test_bad_input_prints_no_rows(command, model, write, text, message):
 
 def test_format_1_loads_and_predicts():
     """Fitted to the houses with a level for the four largest; checked against statsmodels."""
-    model = tl.load(Path(__file__).parent / "data" / "format-1.safetensors")
+    model = tl.load(Path(__file__).parents[1] / "data" / "format-1.safetensors")
     found = model.predict({"size": ["small", "large"], "area": [2.8, None]}, interval=0.95)
     expected = [[56.3571428571, np.nan], [52.2212628439, np.nan], [60.4930228703, np.nan]]
     np.testing.assert_allclose(found[:3], expected, rtol=1e-9)
