@@ -38,7 +38,8 @@ def read_dates(text: pa.Array, order: str) -> Floats:
     for pattern in (*UNAMBIGUOUS, BY_ORDER[order]):
         unread = np.flatnonzero(np.isnan(days))
         parts = pc.extract_regex(text.take(unread), f"^{pattern}{TIME}$")
-        days[unread[parts.is_valid().to_numpy(zero_copy_only=False)]] = _days(parts.drop_null())
+        if len(matched := unread[parts.is_valid().to_numpy(zero_copy_only=False)]):
+            days[matched] = _days(parts.drop_null())
     return days
 
 
