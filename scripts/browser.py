@@ -14,4 +14,5 @@ def chromium() -> Iterator[Browser]:
     with sync_playwright() as playwright:
         # Software WebGL, so that the 3D surface draws on a machine without a GPU.
         flags = ["--use-angle=swiftshader", "--enable-unsafe-swiftshader"]
+        flags += ["--disable-gpu-compositing"]  # which would be emulated too, and is slow
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags)

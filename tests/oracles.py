@@ -81,7 +81,8 @@ def refined_fit(X, y, weights=None):
     v = np.ones_like(y) if weights is None else weights.astype(np.longdouble)
     v /= v.sum()
     mean = np.array([(v * column).sum() for column in X.T])
-    A = np.asfortranarray(np.c_[np.ones_like(y), X - mean])
+    A = np.ones((len(y), 1 + len(mean)), np.longdouble, order="F")
+    np.subtract(X, mean, out=A[:, 1:])
     inverse = np.linalg.inv(np.linalg.qr((A * np.sqrt(v)[:, None]).astype(float), mode="r"))
     theta, r = np.zeros(A.shape[1], np.longdouble), y
     for _ in range(2):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from oracles import digits, exact_fit
-from scipy import sparse
+from scipy import linalg, sparse
 from sklearn.preprocessing import OneHotEncoder, scale
 
 import torch_linreg as tl
@@ -59,11 +59,11 @@ def test_cars_whose_names_fix_their_engines(reference):
     y, numbers = cars.pop("selling_price").to_numpy(float), cars.select_dtypes("number")
     text = cars.drop(columns=numbers.columns).fillna("").map(lambda s: " ".join(s.lower().split()))
     A = sparse.hstack([OneHotEncoder().fit_transform(text), scale(numbers)]).tocsr()
-    sizes, directions = np.linalg.eigh((A.T @ A).toarray())
-    kept = directions[:, sizes > 1e-8]
-    expected = kept @ (kept.T @ (A.T @ y) / sizes[sizes > 1e-8])
+    R, order, rank, _ = linalg.lapack.dpstrf((A.T @ A).toarray(), tol=1e-8)  # pivoted Cholesky
+    kept, expected = order[:rank] - 1, np.zeros(A.shape[1])
+    expected[kept] = linalg.cho_solve((R[:rank, :rank], False), (A.T @ y)[kept])
     result = tl.fit_table(path, "selling_price")
-    assert result.fit.rank == kept.shape[1]
+    assert result.fit.rank == rank
     found = [result.model.coefficients[name] for name in numbers]
     assert_allclose(found, expected[-3:] / numbers.std(ddof=0), rtol=1e-6)
 

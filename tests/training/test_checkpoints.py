@@ -52,9 +52,11 @@ def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(tmp_path, step, batch_size
 
 def test_the_command_survives_sigkill(command, houses_csv, tmp_path):
     path = tmp_path / "c"
-    fit = ["fit", houses_csv, "--target", "price", "--json", "--lr", 1e-5, "--epochs", 8000]
+    fit = ["fit", houses_csv, "--target", "price", "--json", "--lr", 1e-5, "--epochs", 2000]
     fit += ["--batch-size", 3, "--momentum", 0.5]
-    line = [sys.executable, "-m", "torch_linreg", *map(str, fit), "--checkpoint", path]
+    script = "from torch_linreg.training import checkpoints; checkpoints.INTERVAL = 0.05\n"
+    script += "from torch_linreg.cli import main; main()"
+    line = [sys.executable, "-c", script, *map(str, fit), "--checkpoint", path]
     with subprocess.Popen(line) as process:
         while process.poll() is None and (not path.exists() or path.stat().st_size < 20_000):
             time.sleep(0.01)
