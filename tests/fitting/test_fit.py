@@ -28,12 +28,27 @@ def test_houses(device):
     assert round(tl.fit(X, y, intercept=False).coef[0], 5) == 19.02325
 
 
-def test_coefficients_come_only_from_autograd(monkeypatch):
+@pytest.mark.parametrize(
+    ("shape", "factor"),
+    [((8, 1), "cholesky"), ((3, 5), "qr"), ((220_000, 40), "sample")],
+    ids=["plain and compensated", "dependent", "fused"],
+)
+def test_coefficients_move_only_by_the_gradients_that_the_loop_receives(
+    monkeypatch, rng, shape, factor
+):
+    """How each pass finds its gradient is tested in solver/passes."""
+
     def no_slope(loss, inputs, **_):
         return [torch.zeros_like(p) for p in ([inputs] if torch.is_tensor(inputs) else inputs)]
 
+    X = rng.normal(size=shape)
+    assert tl.fit(X, X[:, 0]).evidence.factor == factor
     monkeypatch.setattr(torch.autograd, "grad", no_slope)
-    assert not tl.fit(*tl.load_houses(), allow_unconverged=True).coef.any()
+    result = tl.fit(X, X[:, 0], allow_unconverged=True)
+    path = result.history.parameters["weight"]
+    assert len(path) > 1
+    assert (path == result.coef).all()
+    assert factor == "sample" or not result.coef.any()  # a sample starts from a random point
 
 
 def test_timestamps_beside_a_flag():
