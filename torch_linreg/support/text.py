@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from difflib import get_close_matches
 from html import escape
+from operator import add
 
 from ..errors import InputError
 
@@ -21,19 +22,16 @@ class Grid:
     footer: str = ""
 
     def __str__(self) -> str:
-        from rich.box import SIMPLE_HEAD
-        from rich.console import Console
-        from rich.table import Table
+        from rich.cells import cell_len  # rich's own Table takes seconds over a few thousand terms
 
-        grid = Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for at, name in enumerate(self.header):
-            grid.add_column(printable(name), justify="right" if at else "left")
-        for row in self.rows:
-            grid.add_row(*map(printable, row))
-        screen = Console(width=10**6, markup=False, emoji=False, legacy_windows=False)
-        lines = screen.render_lines(grid, replace(screen.options, encoding="utf-8"), pad=False)
-        texts = ("".join(part.text for part in line).rstrip() for line in lines)
-        return "\n".join(filter(None, [printable(self.title), *texts, self.footer]))
+        cells = [list(map(printable, row)) for row in (self.header, *self.rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+        lines = [printable(self.title)]
+        for row in cells:
+            gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+            lines.append("  ".join([row[0] + gaps[0], *map(add, gaps[1:], row[1:])]).rstrip())
+        lines.insert(2, "─" * (sum(widths) + 2 * len(widths) - 2))
+        return "\n".join(filter(None, [*lines, self.footer]))
 
     def html(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
