@@ -219,6 +219,7 @@ def test_an_encoding_that_is_not_unicode_is_named(command, write, tmp_path, in_a
     result = tl.fit_table(data, "y")
     for notices in result.notices, result.predict(data).notices:
         assert [("cp1252" in notice, "encoding=" in notice) for notice in notices] == [(True, True)]
+    assert result.notices[0].startswith("c.csv, data.csv: ") == in_a_folder
     assert "cp1252" in command("gradcheck", data, "--target", "y").err
     told = tl.fit_table(data, "y", encoding="cp1250")
     assert (told.fit.names[-1], told.notices) == ("k=Łódź", [])

@@ -285,13 +285,13 @@ def _encoding(source: str, open_bytes: Opener, given: str | None) -> str:
     with open_bytes() as stream:
         blocks = islice(iter(lambda: stream.read(BLOCK), b""), ENCODING_BLOCKS)
         sample = next((block for block in blocks if not block.isascii()), b"")
-        sample += stream.read(3)  # the rest of a character that the block cut
+        sample += stream.read(3)  # so that its first character past ASCII is whole
     found = chardet.detect(
         sample, max_bytes=2 * BLOCK, include_encodings=ENCODINGS, no_match_encoding=None
     )
     if found["encoding"] is None:
         raise InputError(
-            f"{source} is not text in UTF-8, UTF-16 or Windows-1252. Give {option('encoding')}, or "
+            f"{source} is not text, or its encoding cannot be told. Give {option('encoding')}, or "
             "save it as CSV, Parquet or an Excel workbook."
         )
     return codecs.lookup(found["encoding"]).name.removesuffix("-sig")

@@ -1,7 +1,7 @@
 """A folder of files as one table, of which each rank reads its share."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -70,6 +70,13 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
             raise InputError()  # the rank that read this row will say where it is
         return opened[number].place(row)
 
+    def all_notices() -> list[str]:
+        named = defaultdict[str, list[str]](list)
+        for number, table in opened.items():
+            for notice in table.notices():
+                named[notice].append(Path(files[number]).name)
+        return notices + [f"{listed(names, 3)}: {notice}" for notice, names in named.items()]
+
     all_parquet = all(str(file).lower().endswith((".parquet", ".pq")) for file in files)
     rereadable = all_parquet and all(table.again for table in opened.values())
     return Table(
@@ -77,7 +84,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         columns,
         batches(),
         place,
-        lambda: [*notices, *dict.fromkeys(n for table in opened.values() for n in table.notices())],
+        all_notices,
         lambda at: opened[at // FILE_ROWS].delimiter(0),
         typed=all_parquet,
         from_pandas=from_pandas and all_parquet,
