@@ -13,7 +13,7 @@ from ..rows.source import Rows, is_small
 from .coordinates import Coordinates, factorise
 from .double_double import Wide, widen
 from .passes.choice import finest_pass, quickest_pass
-from .passes.objective import Pass
+from .passes.one_pass import Pass
 from .problem import Problem, Ridge, RowCost, in_standard_units
 from .sampling import SHORTFALL, Sample, draw_sample
 from .steps import Whitened, carrying

@@ -12,7 +12,7 @@ from ..units import Units
 from .compensated import compensated_pass
 from .fused import FUSED
 from .gram import plain_gram, threaded_gram
-from .objective import Pass
+from .one_pass import Pass
 from .plain import PLAIN
 
 WORTH_COMPILING = 2**23  # numbers in X: below this, loading the compiler costs more than it saves

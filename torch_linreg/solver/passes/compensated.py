@@ -12,7 +12,7 @@ from ...rows.source import batch_size
 from ...support.tensors import Batch
 from ..double_double import EPSILON, MAX_TERMS, Wide, cut, product
 from ..problem import Problem
-from .objective import Pass, Share, add_shares, one_pass
+from .one_pass import Pass, Share, add_shares, one_pass
 
 
 def compensated_pass(low: Tensor) -> Pass:

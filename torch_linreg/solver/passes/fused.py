@@ -13,7 +13,7 @@ from ...support.threads import in_parallel
 from ..double_double import EPSILON
 from ..problem import Problem
 from ..units import LONG_INTEGERS
-from .objective import Pass, with_penalty
+from .one_pass import Pass, with_penalty
 
 TASK = 2**23  # numbers that a thread takes at a time, whatever the number of threads
 

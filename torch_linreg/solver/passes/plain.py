@@ -6,7 +6,7 @@ from torch import Tensor
 from ...support.tensors import Batch
 from ..double_double import EPSILON, widen
 from ..problem import Problem
-from .objective import Pass, Share, add_shares, with_penalty
+from .one_pass import Pass, Share, add_shares, with_penalty
 
 
 @torch.enable_grad()
