@@ -1,4 +1,7 @@
-"""The solver knows a cost only as the part that it is given."""
+"""The units, the weights and the stopping follow the cost that the solver is given.
+
+The factor does not, so the residuals here are small enough for a curvature near 1.
+"""
 
 import numpy as np
 import pytest

@@ -16,10 +16,7 @@ app = typer.Typer(
 
 MODEL, READING = "The model", "Reading the file (each is worked out if not given)"
 TABLE_HELP = "Delimited text (also gzipped), Parquet, Excel, or a folder of them; - for stdin."
-CASE_HELP = (
-    "A table, or module:function returning (fn, inputs) and perhaps a formula. The eight houses "
-    "if not given."
-)
+CASE_HELP = "A table, or module:function returning (fn, inputs) and perhaps a formula."
 TablePath = Annotated[str, argument(TABLE_HELP, "DATA")]
 reads_a_table = with_flags("reading", ReadOptions, READING)
 
@@ -71,7 +68,7 @@ def gradcheck(
     case: Annotated[str | None, argument(CASE_HELP, "[DATA | MODULE:FUNCTION]")] = None,
     target: Annotated[str | None, flag("The table's column to predict.", "COL")] = None,
 ) -> None:
-    """Compare the formula, autograd and numerical gradients."""
+    """Compare the formula, autograd and numerical gradients, by default on the eight houses."""
     from .gradcheck import run_gradcheck
 
     raise typer.Exit(0 if run_gradcheck(case, target, recipe, reading, outputs.json) else 1)
@@ -84,12 +81,10 @@ def explore(
     out: Annotated[str, flag("Write the page here.", "FILE")],
     recipe: Recipe,
     reading: ReadOptions,
-    data: Annotated[
-        str | None, argument("A table; the eight houses if not given.", "[DATA]")
-    ] = None,
+    data: Annotated[str | None, argument("A table.", "[DATA]")] = None,
     target: Annotated[str | None, flag("The column to predict.", "COL")] = None,
 ) -> None:
-    """Write an interactive page on which a line learns your data."""
+    """Write an interactive page on which a line learns your data, or the eight houses."""
     from .explore import run_explore
 
     run_explore(data, target, recipe, reading, out)

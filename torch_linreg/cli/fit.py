@@ -22,9 +22,9 @@ DEFAULT_EPOCHS = 1000
 
 
 def run_fit(
-    data: str, target: str, recipe: Recipe, read: ReadOptions, loop: LoopOptions, outputs: Outputs
+    data: str, target: str, recipe: Recipe, reading: ReadOptions, loop: LoopOptions, output: Outputs
 ) -> None:
-    robust, out, report = outputs.robust, outputs.out, outputs.report
+    robust, out, report = output.robust, output.out, output.report
     ranks, device = launched_ranks(), launched_device(loop.device)
     if loop.lr is not None and (recipe.l2 or recipe.weights):
         raise InputError("--lr runs the plain cost, without --l2 or --weights. Leave one out.")
@@ -32,7 +32,7 @@ def run_fit(
         raise InputError("--report and standard input are for one process. Run without torchrun.")
     if ranks.index == 0:
         require_distinct_outputs([out, report, loop.checkpoint], [data])
-    design = build_design(data, target, recipe, read, ranks)
+    design = build_design(data, target, recipe, reading, ranks)
     max_steps = loop.epochs if loop.epochs and loop.lr is None else MAX_STEPS
     with progress_bar("Pass {}", "rows") as progress:
         limits = {"max_steps": max_steps, "allow_unconverged": True}
@@ -42,7 +42,7 @@ def run_fit(
 
     for caveat in result.caveats:
         say(caveat)
-    if outputs.json:
+    if output.json:
         show_json(_as_json(result, robust))
     else:
         show(_summary(result, robust))
@@ -74,7 +74,7 @@ def _train(design: Design, exact: TableFit, loop: LoopOptions) -> TableFit:
 
 
 def _summary(result: TableFit, robust: Robust) -> Summary:
-    summary = result.summary(robust, caveats=False)
+    summary = result.summary(robust=robust, caveats=False)
     return replace(summary, status=f"{summary.status[:-1]} ({result.rows_dropped:,} dropped).")
 
 

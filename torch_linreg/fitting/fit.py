@@ -52,15 +52,16 @@ def fit(
             raise InputError("With batches, put the weights in each batch: (X, y, weights).")
         if y is None or group is not None:
             rows: Rows = Stream(X if y is None else [(X, y, weights)], ranks, device, progress)
-        else:
-            rows = to_arrays(X, y, weights, device, progress).uploaded()
+            resident: Rows = rows
+        else:  # the solver may have a copy on a GPU, but the result keeps none
+            resident = (rows := to_arrays(X, y, weights, device, progress)).uploaded()
         require_count(max_steps, "max_steps")
         if not rows.schema.columns and not intercept:
             raise InputError("There are no columns and no intercept. Give the model one of them.")
         l2 = _per_column(l2, rows.schema).to(rows.device)
         ranks.require_same(l2=l2.tolist(), intercept=bool(intercept), max_steps=max_steps)
 
-        solution = minimise(rows, bool(intercept), SQUARES, Ridge(l2), max_steps)
+        solution = minimise(resident, bool(intercept), SQUARES, Ridge(l2), max_steps)
 
         if solution.evidence.status != "converged" and not allow_unconverged:
             raise _unconverged(solution.evidence, len(solution.history))

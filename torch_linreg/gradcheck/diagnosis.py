@@ -101,10 +101,8 @@ def _pattern(
     clearest = max(probes, key=lambda p: abs(p.slope.value) / (p.slope.tolerance or math.inf))
     if abs(clearest.slope.value) > 100 * clearest.slope.tolerance and clearest.claim(gradient):
         factor = clearest.claim(gradient) / clearest.slope.value
-        if all(
-            abs(probe.claim(gradient) / factor - probe.slope.value) <= 3 * probe.slope.tolerance
-            for probe in probes
-        ):
+        gaps = ((p.claim(gradient) / factor - p.slope.value, p.slope.tolerance) for p in probes)
+        if all(abs(gap) <= 3 * tolerance for gap, tolerance in gaps):
             guess = _guess(abs(factor), row_counts, gradient.numel())
             return "scale", f"It is {factor:.6g} times the true gradient: {guess}", factor
     square = gradient.ndim > 1 and gradient.mT.shape == gradient.shape

@@ -1,10 +1,10 @@
 // The explorer's pictures.
 
-const { blue, red, amber, ink, soft, shades, deepShades, layout: LOOK } = DATA.look;
+const { blue, red, amber, ink, soft, shades, deepShades, layout: STYLE } = DATA.style;
 const MAX_DRAWN = 400; // points of a path
 
 const plain = (text) => text.replace(/[&<>$%]/g, (c) => `&#${c.charCodeAt(0)};`); // Plotly reads markup
-const axis = (text, range, more) => ({ ...LOOK.xaxis, title: { text, standoff: 6 }, range, ...more });
+const axis = (text, range, more) => ({ ...STYLE.xaxis, title: { text, standoff: 6 }, range, ...more });
 const between = ([low, high], count) => Array.from({ length: count }, (_, i) => low + ((high - low) * i) / (count - 1));
 const dots = (x, y, size) => ({ x, y, mode: "markers", marker: { size, color: blue, opacity: x.length > 100 ? 0.4 : 0.9 } });
 const stroke = (x, y, color, width, dash) => ({ x, y, mode: "lines", line: { color, width, dash } });
@@ -15,7 +15,7 @@ const each = (path, key) => path.map((p) => p[key]);
 
 function draw(target, traces, layout) {
   const still = !layout.scene;
-  Plotly.react(target, traces, { ...structuredClone(LOOK), ...layout }, { staticPlot: still, displayModeBar: false, scrollZoom: false, responsive: true });
+  Plotly.react(target, traces, { ...structuredClone(STYLE), ...layout }, { staticPlot: still, displayModeBar: false, scrollZoom: false, responsive: true });
 }
 
 function padded(values, share) {

@@ -43,7 +43,7 @@ def explorer_page(design: Design, credit: str = "") -> str:
         "features": [_feature(name, x, y, shown) for name, x in varying[:MAX_FEATURES]],
         "notices": notices,
         "credit": credit,
-        "look": style.FOR_SCRIPTS,
+        "style": style.FOR_SCRIPTS,
     }
     script = "\n".join(map(asset, ("descent.js", "charts.js", "explorer.js")))
     return page(f"Watch a line learn: {data['target']}", asset("explorer.html"), data, script)

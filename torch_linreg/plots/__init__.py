@@ -57,9 +57,8 @@ def plot_surface(X: Array, y: Array, history: History) -> go.Figure:
     w, b = (history.parameters[name].ravel() for name in ("weight", "bias"))
     ws, bs = _around(w, best.coef[0]), _around(b, best.intercept)
     heights = cost_at(ws, bs[:, None])
-    surface = go.Surface(
-        x=ws, y=bs, z=heights, colorscale=style.DEEP_SHADES, showscale=False, opacity=0.8
-    )
+    shading = {"colorscale": style.DEEP_SHADES, "showscale": False, "opacity": 0.8}
+    surface = go.Surface(x=ws, y=bs, z=heights, **shading)
     path = go.Scatter3d(x=w, y=b, z=cost_at(w, b), marker={"size": 3, "color": style.AMBER})
     scene = {"xaxis_title": "weight w", "yaxis_title": "bias b", "zaxis_title": "cost"}
     view = {"eye": {"x": 1.0, "y": -1.6, "z": 0.8}, "center": {"z": -0.15}}

@@ -31,7 +31,6 @@ class Arrays:
     schema: Schema
     device: torch.device
     progress: Progress | None
-    given: "Arrays | None" = None  # what these were uploaded from
 
     @cached_property
     def count(self) -> int:
@@ -60,9 +59,8 @@ class Arrays:
 
     def kept(self) -> "Arrays":
         """Small arrays are copied, so that the user may reuse them."""
-        rows = replace(self.given or self, progress=None)
-        small = rows.X.numel() <= SMALL
-        return replace(rows, X=rows.X.clone(), y=rows.y.clone()) if small else rows
+        X, y = (self.X.clone(), self.y.clone()) if self.X.numel() <= SMALL else (self.X, self.y)
+        return replace(self, X=X, y=y, progress=None)
 
     def batches(self, size: int = 0) -> Iterator[Batch]:
         size = size or batch_size(self)
@@ -85,7 +83,7 @@ class Arrays:
             if self.X.nbytes + self.y.nbytes > free // 2:
                 return self
         X, y, weights = moved((self.X, self.y, self.weights), self.device)
-        return replace(self, X=X, y=y, weights=weights, given=self)
+        return replace(self, X=X, y=y, weights=weights)
 
     def every(self, stride: int) -> "Arrays":
         """A sample that shares the rows' memory."""

@@ -69,7 +69,7 @@ class Rows(Protocol):
         """
 
     def kept(self) -> "Rows":
-        """The same rows for a result to hold: with no copy on a GPU, and no progress to report."""
+        """The same rows for a result to hold: copied if that is cheap, and with no `progress`."""
 
 
 def batch_size(rows: Rows) -> int:

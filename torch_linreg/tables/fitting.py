@@ -46,8 +46,8 @@ def fit_table(
     {'x': 2.0, 'kind=b': 1.0}
     """
     reading = {f.name: options.pop(f.name) for f in fields(ReadOptions) if f.name in options}
-    for name in options.keys() - {f.name for f in fields(Recipe)}:
-        raise TypeError(f"fit_table() got an unexpected keyword argument {name!r}")
+    if unknown := options.keys() - {f.name for f in fields(Recipe)}:
+        raise TypeError(f"fit_table() got an unexpected keyword argument {min(unknown)!r}")
     design = build_design(data, str(target), Recipe(**options), ReadOptions(**reading))
     limits = {"max_steps": max_steps, "allow_unconverged": allow_unconverged}
     return fit_design(design, device=device, progress=progress, **limits)
@@ -92,7 +92,7 @@ def _fit_terms(design: Design, at: slice, precision: Tensor, **settings: Any) ->
         return columns, y, weights if design.weights else None
 
     settings |= {"intercept": design.recipe.intercept, "group": design.group}
-    if design.streamed or design.group is not None:
+    if design.streamed or design.group is not None:  # ranks stream, and so need no copy
         return fit(Trusted(lambda: starmap(named, encoded_batches(design))), **settings)
     X, y, weights = named(*encoded_whole(design))
     return fit(X, y, weights=weights, **settings)

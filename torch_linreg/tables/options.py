@@ -57,7 +57,8 @@ class Recipe:
         require_count(self.degree, "degree")
         require_count(self.seed, "seed", least=0)
         if self.degree > MAX_DEGREE:
-            raise bad_option("degree", self.degree, f"The limit is {MAX_DEGREE}: use that or less")
+            advice = f"Use {MAX_DEGREE} or less"
+            raise bad_option("degree", f"{self.degree}, over the limit", advice)
         if not 0 <= self.l2 < math.inf:
             raise bad_option("l2", self.l2, "Use zero or a positive number")
         if not 0 <= self.holdout < 1:

@@ -94,7 +94,7 @@ class TableFit:
         require_writable(path, [self.path] if self.path else [])
         self.model.save(path)
 
-    def summary(self, robust: Robust = None, caveats: bool = True) -> Summary:
+    def summary(self, *, robust: Robust = None, caveats: bool = True) -> Summary:
         found = self.fit.summary(robust=robust)
         (grid,), status = found.grids, found.status
         if self.literal:
@@ -106,7 +106,7 @@ class TableFit:
             footer = f"R² {number(self.r2, '.6f')}, and {number(self.fit.r2, '.6f')} at the minimum"
             grid = Grid(["", "coefficient", "at the minimum"], rows, footer=footer)
         notes = [str(self.holdout)] * bool(self.holdout) + self.caveats * caveats
-        return Summary([grid], status, notes + found.notes[len(self.fit.notes) :])
+        return Summary([grid], status, notes + [n for n in found.notes if n not in self.fit.notes])
 
     def __repr__(self) -> str:
         return str(self.summary())

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..costs import Cost
 from ..costs import cost as half_mse
 from ..support.ranks import Ranks
-from ..support.tensors import Batch
+from ..support.tensors import Batch, to_numpy
 from .scoring import cost_of_batch
 from .task import Task
 
@@ -40,9 +40,7 @@ class Bowl:
         for part in self.X.split(4096):
             rows = torch.nn.functional.pad(part.double(), (0, int(self.bias)), value=1.0)
             hessian = hessian + rows.T @ rows / self.rows
-            steepest_row = max(
-                [steepest_row, *rows.square().sum(dim=1).topk(min(len(rows), 1))[0].tolist()]
-            )
+            steepest_row = float(to_numpy(rows.square().sum(dim=1)).max(initial=steepest_row))
         hessian, steepest_row = self.ranks.merge(hessian), self.ranks.merge(steepest_row, max)
         if not hessian.isfinite().all():
             return 0.0

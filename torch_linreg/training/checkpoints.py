@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import InputError
 from ..history import History
@@ -34,7 +34,7 @@ def resumable(
     if (path := task.settings.checkpoint) is None:
         yield parts
         return
-    checkpoint = Checkpoint(path, _identity(task), parts.model, velocities, epochs, parts.history)
+    checkpoint = Checkpoint(path, _identity(task), task, velocities, epochs, parts.history)
     with checkpoint.deferring_interrupts():
         checkpoint.resume()
         yield parts._replace(batches=checkpoint.between(parts.batches))
@@ -54,7 +54,7 @@ def _identity(task: Task) -> dict[str, Any]:
 class Checkpoint:
     path: PathLike
     identity: dict[str, Any]
-    model: nn.Module
+    task: Task
     velocities: dict[Tensor, Tensor]
     epochs: Epochs
     history: History
@@ -74,29 +74,29 @@ class Checkpoint:
         def section(prefix: str) -> dict[str, Tensor]:
             return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
-        self.model.load_state_dict(section("model/"))
+        self.task.model.load_state_dict(section("model/"))
         for name, velocity in section("momentum/").items():
-            parameter = self.model.get_parameter(name)
+            parameter = self.task.model.get_parameter(name)
             self.velocities[parameter] = velocity.to(parameter.device)
         paths = {name: path.numpy() for name, path in section("path/").items()}
         self.history.extend(tensors["cost"].numpy(), paths)
         self.epochs.done, self.epochs.shuffle_state = description["step"], tensors["shuffle"]
         torch.set_rng_state(tensors["random/cpu"])
-        if self.epochs.task.X.is_cuda and "random/cuda" in tensors:
-            torch.cuda.set_rng_state(tensors["random/cuda"], self.epochs.task.X.device)
+        if self.task.X.is_cuda and "random/cuda" in tensors:
+            torch.cuda.set_rng_state(tensors["random/cuda"], self.task.X.device)
         return None
 
     def save(self) -> None:
         cost, paths = self.history.so_far()
-        tensors = {f"model/{name}": value for name, value in self.model.state_dict().items()}
-        for name, parameter in self.model.named_parameters():
+        tensors = {f"model/{name}": value for name, value in self.task.model.state_dict().items()}
+        for name, parameter in self.task.model.named_parameters():
             if parameter in self.velocities:
                 tensors[f"momentum/{name}"] = self.velocities[parameter].to_dense()
         tensors |= {f"path/{name}": torch.from_numpy(path) for name, path in paths.items()}
         tensors |= {"cost": torch.from_numpy(cost), "shuffle": self.epochs.shuffle_state}
         tensors["random/cpu"] = torch.get_rng_state()
-        if self.epochs.task.X.is_cuda:
-            tensors["random/cuda"] = torch.cuda.get_rng_state(self.epochs.task.X.device)
+        if self.task.X.is_cuda:
+            tensors["random/cuda"] = torch.cuda.get_rng_state(self.task.X.device)
         description = {"identity": self.identity, "step": self.epochs.done}
         write_archive(self.path, "checkpoint", FORMAT_VERSION, description, tensors)
 

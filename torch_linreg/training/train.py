@@ -56,7 +56,8 @@ def train(
         task = prepare(model, cost, X, y, settings, ranks)  # the data, beside the model
         batches = Epochs(task, int(epochs), progress)
         objective = partial(cost_of_batch, cost)
-        step = sgd(lr, momentum, velocities := dict[Tensor, Tensor]())
+        velocities: dict[Tensor, Tensor] = {}  # the step's state, which a checkpoint saves
+        step = sgd(lr, momentum, velocities)
         history = History(dict(model.named_parameters()), batches.most_watched)
 
         parts = in_lockstep(Parts(model, objective, batches, step, history), ranks)

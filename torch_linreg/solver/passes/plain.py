@@ -11,7 +11,8 @@ from .one_pass import Pass, Share, add_shares, with_penalty
 
 @torch.enable_grad()
 def _read(problem: Problem, theta: Tensor) -> tuple[Tensor, Tensor]:
-    (rows, units, cost, _), theta = problem, theta.requires_grad_()
+    rows, units, cost, _ = problem
+    theta.requires_grad_()
 
     def share(batch: Batch) -> Share:
         each = cost.of_rows(units.features(batch.X) @ theta.T, units.targets(batch.y))

@@ -43,7 +43,8 @@ class Design:
 def build_design(
     data: Data, target: str, recipe: Recipe, options: ReadOptions, ranks: Ranks = ALONE
 ) -> Design:
-    path, data = data if isinstance(data, str | os.PathLike) else None, rereadable(data)
+    path = data if isinstance(data, str | os.PathLike) else None
+    data = rereadable(data)
     table = open_table(data, options, ranks, keep_text=bool(recipe.categorical))
     table.find(target)
     if not recipe.features and not recipe.drop:  # known without looking at a single cell

@@ -1,7 +1,7 @@
 """Find the level of a cell whose spelling was lost on its way into a typed column."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from ...support.text import listed
 from ..cells.values import Labels, as_text, is_numeric, read_labels, simplest
 from ..read.plain_numbers import plain_numbers
-from ..read.table import CellBatch, Table, shown
+from ..read.store import Store
+from ..read.table import Table, shown
 from .features import Categorical
 from .spellings import MISSING, NULLED
 
@@ -30,9 +31,7 @@ class Respelling:
         return Labels([known.get(spelling, spelling) for spelling in spellings], indices)
 
 
-def respelling(
-    feature: Categorical, name: str, table: Table, batches: Iterable[CellBatch]
-) -> Respelling:
+def respelling(feature: Categorical, name: str, table: Table, batches: Store) -> Respelling:
     """Refuses a cell that could stand for more than one of the feature's levels."""
 
     def only(levels: list[str], what: str, row: int, advice: str) -> str:
