@@ -49,8 +49,9 @@ def run_fit(
     if report is not None:
         from ..pages.report import report_page
 
+        page = report_page(design, result, _summary(result, robust), robust)
         with replacing(report) as stream:
-            stream.write(report_page(design, result, _summary(result, robust), robust).encode())
+            stream.write(page.encode())
         say(f"Wrote the report to {report}.")
     if not result.converged and loop.epochs is None:
         advice = "The columns are too nearly dependent: --drop some, or add a small --l2"

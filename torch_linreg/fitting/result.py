@@ -62,7 +62,7 @@ class Fit:
 
         self.targets, self.has_intercept = rows.schema.targets, units.intercept
         self.names = rows.schema.names or [f"x{j}" for j in range(weight.shape[1])]
-        self.coef, self.intercept = (self._shaped(to_numpy(weight)), self._shaped(to_numpy(bias)))
+        self.coef, self.intercept = self._shaped(to_numpy(weight)), self._shaped(to_numpy(bias))
         self.history, self.evidence, self.device = solution.history, solution.evidence, rows.device
         self.converged, self.steps = self.evidence.status == "converged", len(self.history)
         self.variances = Variances(solution, rows, shared)

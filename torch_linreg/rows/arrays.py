@@ -87,9 +87,8 @@ class Arrays:
 
     def every(self, stride: int) -> "Arrays":
         """A sample that shares the rows' memory."""
-        X, y = self.X[::stride], self.y[::stride]
         weights = None if self.weights is None else self.weights[::stride]
-        return Arrays(X, y, weights, self.weight_unit, self.schema, self.device, None)
+        return replace(self, X=self.X[::stride], y=self.y[::stride], weights=weights, progress=None)
 
 
 def to_arrays(

@@ -214,7 +214,8 @@ def test_any_format_may_be_gzipped_in_several_members(frame, write, form):
 @pytest.mark.parametrize("in_a_folder", [False, True])
 def test_an_encoding_that_is_not_unicode_is_named(command, write, tmp_path, in_a_folder):
     text = "k,y\nKraków,1\nŁódź,3\nKraków,1\n"
-    write("k,y\nGdynia,2\n", "a.csv"), write(text.encode("cp1250"), "c.csv")
+    write("k,y\nGdynia,2\n", "a.csv")
+    write(text.encode("cp1250"), "c.csv")
     data = write(text.encode("cp1250")).parent if in_a_folder else tmp_path / "c.csv"
     result = tl.fit_table(data, "y")
     for notices in result.notices, result.predict(data).notices:

@@ -27,18 +27,17 @@ def learn_features(
     """In the table's order, and their notices."""
     _require_rows(tally, selection, recipe)
     found, numeric, notices = dict[str, Feature](), [], []
-    for column in sorted(selection.candidates, key=lambda column: column.style is not None):
-        constant = recipe.intercept or bool(found)  # a full set of levels is one too
-        feature, said = (
-            _numeric(column, column.style, tally, recipe, constant)
-            if column.style
-            else learn_levels(column, tally.spellings[column.name], recipe.spellings, constant)
-        )
+    for column in (column for column in selection.candidates if not column.style):
+        counts, reference = tally.spellings[column.name], recipe.intercept or bool(found)
+        levels, said = learn_levels(column, counts, recipe.spellings, reference)
+        found |= {column.name: levels} if levels else {}
         notices += said
-        if isinstance(feature, Numeric):
-            numeric.append(feature)
-        elif feature:
-            found[column.name] = feature
+    has_constant = recipe.intercept or bool(found)  # a full set of levels is one too
+    for column in selection.candidates:
+        if column.style:
+            feature, said = _numeric(column, column.style, tally, recipe, has_constant)
+            numeric += [feature] if feature else []
+            notices += said
     if recipe.missing == "fill" and recipe.degree > 1:
         numeric = with_means(numeric, splits)
     found |= {feature.name: feature for feature in numeric}
@@ -82,9 +81,10 @@ def _require_rows(tally: Tally, selection: Selection, recipe: Recipe) -> None:
 
 def _numeric(
     column: Candidate, written: Style, tally: Tally, recipe: Recipe, has_constant: bool
-) -> tuple[Feature | None, list[str]]:
+) -> tuple[Numeric | None, list[str]]:
     """Only beside a constant term do powers about any centre give the same curves."""
-    name, found, (kind, style, _), notices = column.name, column.profile, written, []
+    name, found, notices = column.name, column.profile, []
+    kind, style = written.kind, written.name
     if not (sums := tally.sums.get(name, np.ones(2)))[0]:
         return None, [f"Left out {name!r}: it has no values in the rows used."]
     mean, values = float(sums[1] / sums[0]), tally.values.get(name, {0.0})

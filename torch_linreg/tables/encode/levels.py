@@ -43,9 +43,7 @@ def learn_levels(
         group = alike[level_key(text)]
         group[text] = count.plus(group.get(text, Count()))
 
-    counts = {key: reduce(Count.plus, group.values()) for key, group in alike.items()}
-    wanted = column.asked_for or declared is not None
-    if not wanted and _is_an_id(counts):
+    if not column.asked_for and declared is None and _is_an_id(alike):
         example = min(alike[min(alike.keys() - {MISSING})])
         return None, [
             f"Left out {name!r}: its text is nearly unique per row, like {shown(example)}. If it "
@@ -63,9 +61,10 @@ def learn_levels(
                 commonest = min(level, key=lambda text: (-level[text].used, text))
                 weights[commonest] = sum(count.weight for count in level.values())
                 merged += [" and ".join(map(shown, sorted(level)))] * (len(level) > 1)
-    keep, some = option("spellings", "keep"), listed(sorted(merged), 3)
-    notices = [f"Each of these is one level of {name!r}, unless you give {keep}: {some}."]
-    notices *= bool(merged) and choice is None
+    notices = []
+    if merged and choice is None:
+        keep, some = option("spellings", "keep"), listed(sorted(merged), 3)
+        notices.append(f"Each of these is one level of {name!r}, unless you give {keep}: {some}.")
     if (uncounted := len(spellings) > MAX_SPELLINGS) or len(weights) > MAX_LEVELS:
         raise InputError(
             f"{column.source}, column {name!r}: {len(weights):,} levels{' or more' * uncounted}, "
@@ -87,12 +86,12 @@ def learn_levels(
     return Categorical(name, levels, shares, reference, verbatim), notices
 
 
-def _is_an_id(values: Mapping[str, Count]) -> bool:
+def _is_an_id(alike: Mapping[str, Mapping[str, Count]]) -> bool:
     """Nearly a value for each row, with no sign that those which repeat are groups."""
-    filled = [count for key, count in values.items() if key != MISSING]
+    filled = [reduce(Count.plus, group.values()) for key, group in alike.items() if key != MISSING]
     sizes, rows = Counter(count.rows for count in filled), sum(count.rows for count in filled)
     if len(filled) <= max(20, rows / 2):
-        return 2 < len(values) == rows == len(filled)
+        return 2 < len(alike) == rows == len(filled)
     a_panel = any(groups >= sizes[1] for size, groups in sizes.items() if size > 1)
     return not (a_panel or (sizes[1] < rows / 2 and _targets_agree(filled)))
 
