@@ -2,7 +2,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 use_environment() {
-    local venv="${VENV:-$root/.venv}" torch="${TORCH:-2.13.0}"
+    local venv="${LINREG_VENV:-$root/.venv}" torch="${TORCH:-2.13.0}"
     local stamp="$venv/installed-$torch$1.toml"
     if ! cmp -s "$root/pyproject.toml" "$stamp"; then
         echo "Installing into $venv ..." >&2
