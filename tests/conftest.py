@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from second_device import pretend
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # without it scikit-learn skips one of its estimator checks
 settings.register_profile(
@@ -22,9 +24,11 @@ settings.load_profile("seeded")
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("no CUDA GPU")
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    stand_in = item.get_closest_marker("cuda") and not torch.cuda.is_available()
+    with pretend() if stand_in else nullcontext():
+        return (yield)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)], scope="session")
