@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .support.tensors import Floats
+from .support.tensors import Floats, to_floats
 
 
 class History:
@@ -36,7 +36,7 @@ class History:
         self._record_parameters()
 
     def latest_cost(self) -> float:
-        return float((self._costs.recent or self._costs.blocks[-1].tolist())[-1])
+        return float((self._costs.recent or self._costs.read[-1].tolist())[-1])
 
     def so_far(self) -> tuple[Floats, dict[str, Floats]]:
         return self._costs.array(), {name: path.array() for name, (_, path) in self._paths.items()}
@@ -44,9 +44,9 @@ class History:
     def extend(self, cost: Floats, paths: Mapping[str, Floats]) -> None:
         """Take up the steps that a checkpoint recorded."""
         if len(cost):
-            self._costs.blocks.append(cost)
+            self._costs.read.append(cost)
             for name, path in paths.items():
-                self._paths[name][1].blocks.append(path)
+                self._paths[name][1].read.append(path)
 
     def close(self, final_cost: float) -> None:
         """End the run: fill in the public attributes and let go of the model."""
@@ -67,22 +67,26 @@ class History:
 
 
 class _Series:
-    """A growing array. Values leave their device in blocks, so a step never waits for a GPU."""
+    """A growing array. Its values stay on their device until read, so no step waits for a GPU."""
 
     def __init__(self) -> None:
+        self.read: list[Floats] = []
+        self.blocks: list[Tensor] = []
         self.recent: list[Tensor] = []
-        self.blocks: list[Floats] = []
 
     def append(self, value: Tensor) -> None:
         if len(self.recent) == 1024:
-            self._flush()
+            self._stack()
         self.recent.append(value)
 
     def array(self) -> Floats:
-        self._flush()
-        return np.concatenate(self.blocks or [np.empty(0)])
+        self._stack()
+        if self.blocks:
+            self.read.append(to_floats(torch.cat(self.blocks)))
+            self.blocks = []
+        return np.concatenate(self.read or [np.empty(0)])
 
-    def _flush(self) -> None:
+    def _stack(self) -> None:
         if self.recent:
-            self.blocks.append(torch.stack(self.recent).cpu().double().numpy())
+            self.blocks.append(torch.stack(self.recent))
             self.recent = []

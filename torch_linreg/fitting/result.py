@@ -17,9 +17,11 @@ from ..solver.units import LONG_INTEGERS
 from ..stats.intervals import CoefficientTable
 from ..stats.variances import Robust, Variances
 from ..support.dataframes import column_names, require_aligned, select_columns
-from ..support.tensors import Array, Floats, as_tensor, require_finite, to_numpy
+from ..support.tensors import Array, Floats, as_tensor, require_finite, to_floats, to_numpy
 from ..support.text import listed
 from .summary import Summary, grids_of, status_line
+
+PREDICT_BATCH = 2**20  # numbers
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,7 @@ class Fit:
             raise InputError(f"There are no intervals: {self.variances.obstacle}. Use predict.")
         require_aligned({"X": X, "weights": weights})
         features = np.concatenate(list(self._batches(X)))
-        own = None if weights is None else to_numpy(as_tensor(weights, "weights").double()).ravel()
+        own = None if weights is None else to_floats(as_tensor(weights, "weights")).ravel()
         if own is not None and (len(own) not in (1, len(features)) or not (own > 0).all()):
             raise InputError(f"weights must be {len(features)} positive numbers, one per new row.")
         centred = self.line.centred(features)
@@ -202,8 +204,8 @@ class Fit:
                 "Pass the columns it was fitted on."
             )
         require_finite(features, "X", column_names(X))
-        exact = features.dtype in LONG_INTEGERS
-        return (to_numpy(batch if exact else batch.double()) for batch in features.split(4096))
+        on_host = to_numpy if features.dtype in LONG_INTEGERS else to_floats
+        return map(on_host, features.split(max(PREDICT_BATCH // max(len(self.names), 1), 4096)))
 
     def _shaped(self, per_target: Floats) -> Any:
         if self.targets:

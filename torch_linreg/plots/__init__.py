@@ -15,7 +15,7 @@ from ..fitting.result import Fit
 from ..history import History
 from ..model import LinearModel
 from ..support.dataframes import column_names
-from ..support.tensors import Array, Floats, as_rows, require_finite, to_numpy
+from ..support.tensors import Array, Floats, as_rows, require_finite, to_floats
 from ..training.modes import evaluating
 from ..training.train import train
 from . import style
@@ -31,7 +31,7 @@ def plot_fit(model: nn.Module | Fit, X: Array, y: Array) -> go.Figure:
 
     def predict(values: Floats) -> Floats:
         with evaluating(module):
-            return to_numpy(module(torch.as_tensor(values[:, None]).to(like)).double()).ravel()
+            return to_floats(module(torch.as_tensor(values[:, None]).to(like))).ravel()
 
     return style.figure(_fit_traces(*_sampled(x, target), predict), *_titles(X, y))
 
@@ -121,7 +121,7 @@ def _one_feature(X: Array, y: Array) -> tuple[Floats, Floats]:
         )
     require_finite(features, "X")
     require_finite(target, "y")
-    return to_numpy(features.double()).ravel(), to_numpy(target.double()).ravel()
+    return to_floats(features).ravel(), to_floats(target).ravel()
 
 
 def _sampled(x: Floats, y: Floats) -> tuple[Floats, Floats]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .dataframes import require_aligned
-from .tensors import Array, as_tensor
+from .tensors import Array, as_tensor, within_reach_of_float64
 
 
 def features_for(weight: Tensor, X: Array) -> Tensor:
@@ -18,7 +18,7 @@ def features_for(weight: Tensor, X: Array) -> Tensor:
             f"The model takes {columns} columns but X has shape {tuple(features.shape)}. "
             "Give X one column per feature, or build the model with another in_features."
         )
-    return features.to(weight.device, torch.promote_types(features.dtype, weight.dtype))
+    return features.to(weight.device).to(torch.promote_types(features.dtype, weight.dtype))
 
 
 def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
@@ -33,8 +33,8 @@ def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
                 "Give y one row per row of X and one column per output of the model."
             )
         target = target.reshape(h.shape)
-    h = h if h.is_floating_point() else h.double()
-    return h, target.to(h.device, torch.promote_types(h.dtype, target.dtype))
+    h = h if h.is_floating_point() else within_reach_of_float64(h).double()
+    return h, target.to(h.device).to(torch.promote_types(h.dtype, target.dtype))
 
 
 def row_by_row(prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -83,6 +83,16 @@ def to_numpy(values: Tensor) -> Floats:
     return values.detach().cpu().numpy()
 
 
+def to_floats(values: Tensor) -> Floats:
+    """Widened on the host, since not every device has float64."""
+    return to_numpy(values.cpu().double())
+
+
+def within_reach_of_float64(values: Tensor) -> Tensor:
+    """Where they are, or on the host if that is Apple's GPU, which has no float64."""
+    return values.cpu() if values.device.type == "mps" else values
+
+
 def require_finite(values: Tensor, name: str, columns: Sequence[str] | None = None) -> None:
     """Raise an error that locates the first NaN or infinity, if there is one."""
     if not values.is_floating_point() or values.sum().isfinite():
@@ -104,7 +114,7 @@ def _place(index: Sequence[Any], columns: Sequence[str] | None) -> str:
 
 
 def non_negative(data: Array, name: str) -> Tensor:
-    values = as_tensor(data, name).detach().to(torch.float64)
+    values = within_reach_of_float64(as_tensor(data, name).detach()).double()
     require_finite(values, name)
     if (values < 0).any():
         first = int((values.flatten() < 0).nonzero()[0])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..costs import Cost
 from ..costs import cost as half_mse
 from ..support.ranks import Ranks
-from ..support.tensors import Batch, to_numpy
+from ..support.tensors import Batch, within_reach_of_float64
 from .scoring import cost_of_batch
 from .task import Task
 
@@ -28,7 +28,8 @@ class Bowl:
 
     def is_surely_stable(self, lr: float) -> bool:
         """The Hessian's trace bounds its eigenvalues, and costs one read, not a Gram matrix."""
-        squares = sum(float(part.norm().double().square()) for part in self.X.split(4096))
+        norms = torch.stack([part.norm() for part in self.X.split(4096)])
+        squares = float(norms.cpu().double().square().sum())
         return lr * (self.ranks.merge(squares) / self.rows + self.bias) < 1.9 * self.divisor
 
     def stable_rate(self, lr: float, momentum: float, batch_size: int) -> float:
@@ -36,12 +37,13 @@ class Bowl:
 
         Minibatches can diverge below that, so if `lr` is below it they get a rate that is safe.
         """
-        hessian, steepest_row = torch.zeros((), dtype=torch.float64, device=self.X.device), 0.0
-        for part in self.X.split(4096):
+        X = within_reach_of_float64(self.X)
+        hessian = steepest = torch.zeros((), dtype=torch.float64, device=X.device)
+        for part in X.split(4096) if len(X) else ():
             rows = torch.nn.functional.pad(part.double(), (0, int(self.bias)), value=1.0)
             hessian = hessian + rows.T @ rows / self.rows
-            steepest_row = float(to_numpy(rows.square().sum(dim=1)).max(initial=steepest_row))
-        hessian, steepest_row = self.ranks.merge(hessian), self.ranks.merge(steepest_row, max)
+            steepest = steepest.maximum(rows.square().sum(dim=1).max())
+        hessian, steepest_row = self.ranks.merge(hessian), self.ranks.merge(float(steepest), max)
         if not hessian.isfinite().all():
             return 0.0
         largest = float(torch.linalg.eigvalsh(hessian)[-1])

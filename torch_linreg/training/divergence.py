@@ -20,7 +20,7 @@ BLOW_UP = 10  # a cost this many times its start is beyond minibatch noise
 STEADY_RISE = 10  # so are this many rises in a row, in a full-batch run
 CHEAP_COLUMNS = 100  # up to here the stable rate costs about as much as a few steps
 
-STEPS_BETWEEN_CHECKS = 16  # reading a cost makes the host wait for a GPU
+STEPS_BETWEEN_CHECKS = 16  # for overflow
 
 
 @contextmanager
@@ -28,17 +28,20 @@ def guarded(parts: Parts, task: Task) -> Iterator[Parts]:
     """Score the start and the end. A run that has diverged is rolled back, and is an error."""
     start, history = starting_cost(task), parts.history
     roll_back = snapshot(parts.model)
-    yield parts._replace(batches=_while_finite(parts.batches, history))
+    yield parts._replace(batches=_while_finite(parts.batches, history, task))
     history.close(cost_of_all_rows(task))
     if error := _divergence(parts, task, start):
         roll_back()
         raise error
 
 
-def _while_finite(batches: Iterable[Batch], history: History) -> Iterator[Batch]:
+def _while_finite(batches: Iterable[Batch], history: History, task: Task) -> Iterator[Batch]:
+    """Reading a cost makes the host wait for a GPU, so there it is read at most once an epoch."""
+    epoch = math.ceil(task.rows / task.batch_size)
+    between_checks = STEPS_BETWEEN_CHECKS if task.X.is_cpu else max(STEPS_BETWEEN_CHECKS, epoch)
     for steps, batch in enumerate(batches, start=1):
         yield batch
-        if steps % STEPS_BETWEEN_CHECKS == 0 and not math.isfinite(history.latest_cost()):
+        if steps % between_checks == 0 and not math.isfinite(history.latest_cost()):
             return
 
 

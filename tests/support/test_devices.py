@@ -1,0 +1,72 @@
+"""What only a second device shows: waits for it, and types that it lacks."""
+
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from oracles import exact_fit
+from second_device import pretend
+
+import torch_linreg as tl
+from torch_linreg import plots
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch with no GPU")
+
+
+def waits(work, rows):
+    X = torch.randn(rows, 4, generator=torch.Generator().manual_seed(0))
+    with pretend() as gpu:
+        X = X.cuda()
+        y = X.sum(dim=1) + X[:, 0].square()
+        gpu.syncs.clear()
+        work(X, y)
+        return gpu.syncs
+
+
+@pytest.mark.parametrize("lr", [0.1, 1.5, 5], ids=["stable", "barely", "diverges"])
+@pytest.mark.parametrize("batch_size", [None, 64])
+def test_the_waits_of_train_do_not_grow_with_the_rows(lr, batch_size):
+    def work(X, y):
+        with suppress(tl.DivergenceError):
+            tl.train(tl.LinearModel(4).cuda(), X, y, lr=lr, epochs=1, batch_size=batch_size)
+
+    few, many = waits(work, 5000), waits(work, 80_000)
+    assert 0 < many.total() <= few.total(), many
+
+
+@pytest.fixture
+def on_mps(rng):
+    arrays = [np.float32(rng.uniform(1, 2, size)) for size in ((30, 1), 30, 30)]
+    with pretend("mps"):
+        yield arrays, [torch.tensor(array).to("mps") for array in arrays]
+
+
+def test_fit_and_predict_on_a_device_without_float64(on_mps):
+    (X, y, v), (mps_X, mps_y, mps_v) = on_mps
+    (w,), b = exact_fit(X, y, weights=v)
+    for result in tl.fit(mps_X, mps_y, weights=mps_v), tl.fit([(mps_X, mps_y, mps_v)]):
+        assert_allclose(result.predict(mps_X), w * X[:, 0].astype(float) + b)
+        assert_allclose(result.model(mps_X).detach()[:, 0], result.predict(X))
+        found = result.prediction_interval(mps_X, weights=mps_v)
+        assert_allclose(found, result.prediction_interval(X, weights=v))
+    assert_allclose(tl.fit(mps_X, mps_y, l2=mps_v[0]).coef, exact_fit(X, y, l2=float(v[0]))[0])
+
+
+def test_plots_and_the_stable_rate_on_a_device_without_float64(on_mps):
+    (X, y, _), (mps_X, mps_y, _) = on_mps
+    model = tl.LinearModel(1).to("mps")
+    history = tl.train(model, mps_X, mps_y, lr=0.1, epochs=5)
+    for draw in (
+        lambda X, y: plots.plot_fit(model, X, y),
+        lambda X, y: plots.plot_fit(tl.fit(X, y), X, y),
+        lambda X, y: plots.plot_surface(X, y, history),
+        lambda X, y: plots.plot_rates(X, y, [0.1, 5]),
+        plots.plot_snapshots,
+    ):
+        assert draw(mps_X, mps_y).to_json() == draw(X, y).to_json()
+    with pytest.raises(tl.DivergenceError) as raised:
+        tl.train(model, mps_X, mps_y, lr=5, epochs=5)
+    A = np.c_[X, np.ones(30)]
+    assert raised.value.stable_rate == pytest.approx(2 / np.linalg.eigvalsh(A.T @ A / 30)[-1])
