@@ -39,10 +39,10 @@ class Bowl:
         """
         X = within_reach_of_float64(self.X)
         hessian = steepest = torch.zeros((), dtype=torch.float64, device=X.device)
-        for part in X.split(4096) if len(X) else ():
+        for part in X.split(4096):
             rows = torch.nn.functional.pad(part.double(), (0, int(self.bias)), value=1.0)
             hessian = hessian + rows.T @ rows / self.rows
-            steepest = steepest.maximum(rows.square().sum(dim=1).max())
+            steepest = torch.cat([steepest[None], rows.square().sum(dim=1)]).max()
         hessian, steepest_row = self.ranks.merge(hessian), self.ranks.merge(float(steepest), max)
         if not hessian.isfinite().all():
             return 0.0
