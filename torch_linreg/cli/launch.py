@@ -2,9 +2,11 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -13,15 +15,17 @@ from ..errors import LinregError
 from ..support.devices import choose_device
 from ..support.ranks import Ranks
 
+# A rank with no file waits while the others parse theirs. torchrun ends them all if one dies.
+PATIENCE = timedelta(days=7)
+
 
 @contextmanager
 def joined() -> Iterator[None]:
-    local = int(os.environ["LOCAL_RANK"])
-    one_gpu_each = int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count()
-    on_cpu = any(argument in ("cpu", "--device=cpu") for argument in sys.argv)
-    if one_gpu_each and not on_cpu:
-        torch.cuda.set_device(local)
-    dist.init_process_group("nccl" if one_gpu_each and not on_cpu else "gloo")
+    gpus = 0 if _asked_device(sys.argv) == "cpu" else torch.cuda.device_count()
+    if gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    backend = "nccl" if gpus and _one_gpu_each() and dist.is_nccl_available() else "gloo"
+    dist.init_process_group(backend, timeout=PATIENCE)
     ranks = launched_ranks()
     with ExitStack() as stack:
         if ranks.index:
@@ -36,12 +40,21 @@ def joined() -> Iterator[None]:
             dist.destroy_process_group()
 
 
+def _asked_device(arguments: list[str]) -> str:
+    """The ranks join before the options are parsed, so that a bad one is reported only once."""
+    asked = re.findall(r"\0--device[\0=]([^\0]*)", "\0".join(arguments))
+    return str(asked[-1]) if asked else "auto"
+
+
 def launched_ranks() -> Ranks:
     return Ranks(dist.group.WORLD if dist.is_initialized() else None)
 
 
 def launched_device(request: str) -> str:
-    """Under NCCL, "auto" is this rank's own GPU. One that is absent is refused at once."""
+    """Where each rank has a GPU, "auto" is its own. One that is absent is refused at once."""
     choose_device(request, torch.device("cpu"), worth_a_gpu=False)
-    on_gpus = dist.is_initialized() and dist.get_backend() == "nccl"
-    return "cuda" if request == "auto" and on_gpus else request
+    return "cuda" if request == "auto" and dist.is_initialized() and _one_gpu_each() else request
+
+
+def _one_gpu_each() -> bool:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()

@@ -1,0 +1,38 @@
+"""What a rank asks of torch.distributed, on pretend GPUs."""
+
+import sys
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from second_device import pretend
+
+from torch_linreg.cli.launch import joined, launched_device
+
+
+@pytest.mark.parametrize(
+    ("gpus", "has_nccl", "options", "backend", "gpu", "auto"),
+    [
+        (4, True, "--target y", "nccl", 3, "cuda"),
+        (4, True, "--target cpu", "nccl", 3, "cuda"),
+        (4, True, "--device cpu --device cuda", "nccl", 3, "cuda"),
+        (4, False, "--target y", "gloo", 3, "cuda"),
+        (2, True, "--target y", "gloo", 1, "auto"),
+        (4, True, "--device cpu", "gloo", 0, None),
+        (4, True, "--device=cpu --target y", "gloo", 0, None),
+    ],
+)
+def test_the_last_of_four_ranks(monkeypatch, gpus, has_nccl, options, backend, gpu, auto):
+    monkeypatch.setattr(sys, "argv", ["torch-linreg", "fit", "data", *options.split()])
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    monkeypatch.setattr(dist, "init_process_group", join := mock.Mock())
+    monkeypatch.setattr(dist, "destroy_process_group", mock.Mock())
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: has_nccl)
+    monkeypatch.setattr(dist, "is_initialized", lambda: join.called)
+    with pretend(count=gpus), joined():
+        assert (join.call_args.args, torch.cuda.current_device()) == ((backend,), gpu)
+        assert join.call_args.kwargs["timeout"] >= timedelta(days=1)
+        assert launched_device("auto" if auto else "cpu") == (auto or "cpu")
