@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torch_linreg as tl
-from torch_linreg.solver.units import Units
+from torch_linreg.rows.units import Units
 from torch_linreg.tables.read.delimited import Delimited
 
 

@@ -7,7 +7,7 @@ import torch
 from oracles import conditioned, digits, exact_fit, rational
 
 import torch_linreg as tl
-from torch_linreg.solver.double_double import MAX_TERMS, matmul, widen
+from torch_linreg.support.double_double import MAX_TERMS, matmul, widen
 
 CEILINGS = {"Norris": 14.1, "Pontius": 13.5, "NoInt1": 14.7, "NoInt2": 15, "Filip": 7.6}
 CEILINGS |= {"Longley": 14.6, "Wampler1": 15, "Wampler2": 13.2}

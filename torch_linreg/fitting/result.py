@@ -12,8 +12,8 @@ from torch import nn
 from ..errors import InputError, plain_memory_errors
 from ..model import LinearModel
 from ..rows.source import Rows
+from ..rows.units import LONG_INTEGERS
 from ..solver.descent import Solution
-from ..solver.units import LONG_INTEGERS
 from ..stats.intervals import CoefficientTable
 from ..stats.variances import Robust, Variances
 from ..support.dataframes import column_names, require_aligned, select_columns

@@ -10,15 +10,15 @@ from ..history import History
 from ..loop import Step, descend, sgd
 from ..model import LinearModel
 from ..rows.source import Rows, is_small
+from ..rows.units import Units
+from ..support.double_double import Wide, widen
 from .coordinates import Coordinates, factorise
-from .double_double import Wide, widen
 from .passes.choice import finest_pass, quickest_pass
 from .passes.one_pass import Pass
 from .problem import Problem, Ridge, RowCost, in_standard_units
 from .sampling import SHORTFALL, Sample, draw_sample
 from .steps import Whitened, carrying
 from .stopping import Evidence, Stopper
-from .units import Units
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..costs import half_square
 from ..rows.source import Rows
-from .double_double import Wide
-from .units import Units, survey
+from ..rows.units import Units, survey
+from ..support.double_double import Wide
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ..rows.source import Rows
+from ..rows.units import Units
 from ..support.tensors import Batch
 from .passes.triangle import Triangle, svd
 from .problem import Problem
-from .units import Units
 
 MATERIAL = 1e-4  # of a target's spread: a smaller effect may come from the rounding of the inputs
 CHANCE = 1e-5  # how often pure rounding may pass the test; more often in a 16-bit type

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from ..loop import Step
+from ..support.double_double import two_sum
 from .coordinates import Coordinates
-from .double_double import two_sum
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .double_double import EPSILON
+from ..support.double_double import EPSILON
 from .problem import Problem
 from .sampling import Sample
 from .steps import Whitened

@@ -11,8 +11,8 @@ from ..errors import InputError, plain_memory_errors
 from ..rows.source import Rows, is_small
 from ..solver.coordinates import inverse
 from ..solver.descent import Solution
-from ..solver.double_double import matmul, widen
 from ..solver.passes.gram import gram_of_batch
+from ..support.double_double import matmul, widen
 from ..support.tensors import Batch
 
 GRAM_LIMIT = 1e4  # condition number up to which the Gram matrix gives standard errors to 9 digits

@@ -11,9 +11,9 @@ from ..errors import InputError, plain_memory_errors
 from ..fitting.fit import MAX_STEPS, fit
 from ..fitting.result import Fit
 from ..rows.stream import Trusted
-from ..solver.double_double import EPSILON
 from ..support.dataframes import NamedColumns
 from ..support.devices import Device
+from ..support.double_double import EPSILON
 from ..support.options import option
 from ..support.tensors import Floats, Progress
 from .encode.design import Design, build_design

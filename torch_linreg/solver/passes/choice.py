@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ...rows.arrays import Arrays
 from ...rows.source import Rows
+from ...rows.units import Units
 from ..problem import SQUARES, RowCost
-from ..units import Units
 from .compensated import compensated_pass
 from .fused import FUSED
 from .gram import plain_gram, threaded_gram

@@ -9,8 +9,8 @@ from functools import partial
 from torch import Tensor
 
 from ...rows.source import batch_size
+from ...support.double_double import EPSILON, MAX_TERMS, Wide, cut, product
 from ...support.tensors import Batch
-from ..double_double import EPSILON, MAX_TERMS, Wide, cut, product
 from ..problem import Problem
 from .one_pass import Pass, Share, add_shares, one_pass
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ...rows.arrays import Arrays
+from ...rows.units import LONG_INTEGERS
+from ...support.double_double import EPSILON
 from ...support.tensors import Batch, Floats
 from ...support.threads import in_parallel
-from ..double_double import EPSILON
 from ..problem import Problem
-from ..units import LONG_INTEGERS
 from .one_pass import Pass, with_penalty
 
 TASK = 2**23  # numbers that a thread takes at a time, whatever the number of threads

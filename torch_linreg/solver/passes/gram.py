@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ...rows.arrays import Arrays
 from ...rows.source import Rows, batch_size
+from ...rows.units import Units
 from ...support.tensors import Batch, Floats
 from ...support.threads import in_parallel
-from ..units import Units
 
 GRAM_ROWS = 2**14  # a sum of n equal terms can be off by n roundings, so sums are kept short
 GRAM_TASK = 2500  # rows that a thread takes at a time

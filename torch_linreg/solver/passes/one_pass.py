@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..double_double import Wide
+from ...support.double_double import Wide
 from ..problem import Problem
 
 Costs: TypeAlias = Callable[[Tensor, Problem], Tensor]

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ...support.double_double import EPSILON, widen
 from ...support.tensors import Batch
-from ..double_double import EPSILON, widen
 from ..problem import Problem
 from .one_pass import Pass, Share, add_shares, with_penalty
 

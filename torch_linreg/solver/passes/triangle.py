@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ...rows.source import Rows
+from ...rows.units import Units
 from ...support.tensors import Batch
 from ..problem import Problem
-from ..units import Units
 
 QR_ROWS = 2**12  # a sum of n equal terms can be off by n roundings, so sums are kept short
 NO_CONVERGENCE = torch.linalg.LinAlgError  # type: ignore[attr-defined]

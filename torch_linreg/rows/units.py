@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..rows.source import Rows
+from ..support.double_double import Wide, matmul, power_of_two, two_sum, widen
 from ..support.tensors import Batch
-from .double_double import Wide, matmul, power_of_two, two_sum, widen
+from .source import Rows
 
 MAX_MAGNITUDE = 1e300
 LONG_INTEGERS = (torch.int64, torch.uint64)  # such as nanosecond timestamps: float64 rounds them

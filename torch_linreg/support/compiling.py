@@ -1,0 +1,60 @@
+"""Compile a loop with Numba. Importing this is slow, so only large problems do.
+
+Kernels release the GIL and start no threads of their own, so they are safe under threads and forks.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pickle import UnpicklingError
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+CACHE_LINE = 64  # bytes
+
+
+class OptionalCache(FunctionCache):  # type: ignore[misc]
+    """The cache only saves time, so a full disk or a damaged file must not stop a fit."""
+
+    @contextmanager
+    def _guard_against_spurious_io_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, UnpicklingError):
+            with suppress(OSError):  # it may list a file that was never written
+                os.remove(self._cache_file._index_path)
+
+
+def compiled(reorder_sums: bool) -> Callable[[Kernel], Kernel]:
+    """Reordering lets sums use vector instructions. NaN and infinity still propagate."""
+    flags = {"reassoc", "contract"} if reorder_sums else False
+
+    def decorate(function: Kernel) -> Kernel:
+        kernel = numba.njit(function, nogil=True, fastmath=flags)
+        with suppress(RuntimeError):  # there is no folder that the cache can be written to
+            kernel._cache = OptionalCache(function)
+        return cast(Kernel, kernel)
+
+    return decorate
+
+
+@cast(Callable[[Any], Callable[[NDArray[Any], int], None]], intrinsic)
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start loading array[index] into the cache. It is only a hint, and harmless out of bounds."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        flags = [cgutils.int32_t(flag) for flag in (0, 3, 1)]  # to read, keep near, and is data
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(hint, [address, *flags])
+
+    return numba.void(array, index), generate
