@@ -89,3 +89,9 @@ def command(monkeypatch, capsys):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def by_a_sample(monkeypatch):
+    """Only far larger problems than a test's are quicker that way."""
+    monkeypatch.setattr("torch_linreg.solver.sampling._passes_to_condense", lambda rows: 100)

@@ -33,7 +33,7 @@ CALLS = {
 )
 def test_from_python(monkeypatch, call, fail, message):
     result = tl.fit(X, y)
-    for owner, name in (Units, "features"), (Units, "unrounded"), (tl.LinearModel, "forward"):
+    for owner, name in (Units, "rounded"), (Units, "unrounded"), (tl.LinearModel, "forward"):
         monkeypatch.setattr(owner, name, fail)
     with pytest.raises(tl.OutOfMemoryError, match=message + " of memory. Use"):
         CALLS[call](result)
@@ -42,7 +42,7 @@ def test_from_python(monkeypatch, call, fail, message):
 @pytest.mark.parametrize(
     ("owner", "name", "fail"),
     [
-        (Units, "features", on_the_host),
+        (Units, "unrounded", on_the_host),
         (Delimited, "plain_numbers", lambda _: pa.allocate_buffer(2**60)),
     ],
 )

@@ -15,6 +15,7 @@ from .gradcheck.checking import check_module as check_module
 from .history import History as History
 from .houses import load_houses as load_houses
 from .model import LinearModel as LinearModel
+from .rows.condensed import Condensed as Condensed
 from .tables.fitting import fit_table as fit_table
 from .tables.model import TableModel as TableModel
 from .tables.model import load as load

@@ -33,6 +33,7 @@ def test_houses(device):
     [((8, 1), "cholesky"), ((3, 5), "qr"), ((220_000, 40), "sample")],
     ids=["plain and compensated", "dependent", "fused"],
 )
+@pytest.mark.usefixtures("by_a_sample")
 def test_coefficients_move_only_by_the_gradients_that_the_loop_receives(
     monkeypatch, rng, shape, factor
 ):

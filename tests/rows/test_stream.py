@@ -7,10 +7,11 @@ import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from oracles import assert_same_report, conditioned, digits, exact_fit
+from oracles import assert_same_report, conditioned, digits, exact_fit, refined_fit
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_linreg as tl
+from torch_linreg.rows import stream
 from torch_linreg.tables.encode import design
 from torch_linreg.tables.read import delimited, store
 
@@ -35,22 +36,84 @@ def test_a_shuffling_data_loader_and_a_memory_map(tmp_path):
         assert digits(result.coef, [1670 / 129]) > 14
 
 
-class Changing:
-    def __init__(self, change):
-        self.batch, self.change = (np.sin(np.arange(12.0)).reshape(6, 2), np.arange(6.0)), change
+class Source:
+    """Large enough not to be kept. It counts its readings, and may change between them."""
+
+    def __init__(self, X, y, change=lambda X, y: (X, y)):
+        self.first, self.change, self.reads = (X, y), change, 0
 
     def __iter__(self):
-        yield self.batch
-        self.batch = self.change(*self.batch)
+        X, y = self.change(*self.first) if self.reads else self.first
+        self.reads += 1
+        for rows in np.array_split(np.random.default_rng(self.reads).permutation(len(y)), 37):
+            yield X[rows], y[rows]
+
+
+def large(condition, noise=1.0, dtype="f8"):
+    rng = np.random.default_rng(0)
+    X = (conditioned(rng, 250_000, 9, condition) + 1).astype(dtype)
+    return X, X @ np.arange(9.0) + noise * rng.normal(size=len(X))
+
+
+@pytest.mark.parametrize(
+    ("condition", "noise", "reads"), [(2, 1, 1), (2, 1e-7, 2), (1e3, 1, 2), (1e7, 1, 2)]
+)
+def test_a_source_is_read_once_or_twice(device, condition, noise, reads):
+    source = Source(*large(condition, noise))
+    result = tl.fit(source, device=device)
+    str(result), result.prediction_interval(np.ones(9))
+    assert source.reads == reads
+    exact, stderr = refined_fit(*source.first)
+    found = np.append(result.intercept, result.coef)
+    assert (np.abs(found - exact) <= 1e-10 * np.maximum(np.abs(exact), stderr) + 1e-13).all()
+    assert_allclose(result.stderr, stderr[1:] * (10_000 / (250_000 - 10)) ** 0.5, rtol=1e-8)
+
+
+def test_a_small_source_is_read_once_for_everything():
+    X, y = (values.numpy() for values in tl.load_houses())
+    source = Source(X, y, lambda X, y: pytest.fail("read again"))
+    assert str(tl.fit(source).summary(robust="HC3")) == str(tl.fit(X, y).summary(robust="HC3"))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("widened", [False, True])
+@pytest.mark.parametrize("condition", [2, 1e4])
+def test_the_last_bit_may_differ_between_reads(rng, dtype, widened, condition):
+    def jitter(X, y):
+        way = rng.choice([-np.inf, np.inf], X.shape).astype(dtype)
+        return np.nextafter(X.astype(dtype), way).astype(X.dtype), np.nextafter(y, np.inf)
+
+    X, y = large(condition, dtype=dtype)
+    X = X.astype(float) if widened else X
+    found = tl.fit(Source(X, y, jitter)).inference(robust="HC1")
+    expected = tl.fit(X, y).inference(robust="HC1")
+    assert (np.abs(found.estimate - expected.estimate) < 0.01 * expected.stderr).all()
+    assert_allclose(found.stderr, expected.stderr, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda X, y: (X, -y),
+        lambda X, y: (X[:, ::-1], y),
+        lambda X, y: (X, y[::-1]),
+        lambda X, y: (X[1:], y[1:]),
+        lambda X, y: (X * 1.001, y),
+        lambda X, y: (X, y * np.nan),
+    ],
+)
+def test_a_source_that_changes_is_refused_if_it_is_read_again(change):
+    with pytest.raises(tl.InputError, match="changed between passes"):
+        tl.fit(Source(*large(1e3), change))
+    with pytest.raises(tl.InputError, match="changed between passes"):
+        tl.fit(Source(*large(2), change)).inference(robust="HC1")
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (iter([([1.0], [2.0])]), "one-shot"),
-        (Changing(lambda X, y: (X, -y)), "changed between passes"),
-        (Changing(lambda X, y: (X[:, ::-1], y)), "changed between passes"),
-        (Changing(lambda X, y: (X, y[::-1])), "changed between passes"),
+        (iter([]), "empty"),
+        (tl.Condensed(), "empty"),
         ([(np.ones((2, 2)), [1, 2]), (np.ones((2, 3)), [1, 2])], "disagree"),
         ([([1, 2], [1, 2]), ([3, np.nan], [1, 2])], "after 2 rows.*NaN at row 1"),
         ([], "empty"),
@@ -76,6 +139,7 @@ def little_memory(monkeypatch, tmp_path):
     def shrink():
         (tmp_path / "spill").mkdir()
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "spill"))
+        monkeypatch.setattr(stream, "SMALL", 0)
         for module, name in (store, "MEMORY"), (design, "MAX_DENSE"), (delimited, "BLOCK"):
             monkeypatch.setattr(module, name, 4096)
 
@@ -134,8 +198,10 @@ def test_faults_name_their_file(table, tmp_path):
 def test_a_file_that_changes_between_passes(table, tmp_path, little_memory):
     folder = write_folder(table, tmp_path / "parts", "parquet")
     little_memory()
+    result = tl.fit_table(folder, "y")
+    table[:5].to_parquet(folder / "0.parquet")
     with pytest.raises(tl.InputError, match=r"0\.parquet changed between passes"):
-        tl.fit_table(folder, "y", progress=lambda *_: table[:5].to_parquet(folder / "0.parquet"))
+        result.summary(robust="HC1")
 
 
 class Encoder:

@@ -15,12 +15,16 @@ CEILINGS |= {"Wampler3": 15, "Wampler4": 15, "Wampler5": 15}
 
 
 @pytest.mark.parametrize(("name", "ceiling"), CEILINGS.items())
-def test_nist(reference, device, name, ceiling):
+@pytest.mark.parametrize("form", ["arrays", "generator", "condensed"])
+def test_nist(reference, device, form, name, ceiling):
     truth = json.loads(reference("nist/certified.json").read_text())[name]
     table = pd.read_csv(reference(f"nist/{name}.csv"), dtype=str).map(float)
     y, X = table.pop("y"), table.to_numpy()
     X = X ** np.arange(1, truth["degree"] + 1) if truth["degree"] else X
-    result = tl.fit(X, y, intercept=truth["intercept"], device=device)
+    batches = zip(np.array_split(X, 3), np.array_split(y.to_numpy(), 3), strict=True)
+    data = (X, y) if form == "arrays" else (batches,)
+    data = (sum(tl.Condensed().add(*batch) for batch in batches),) if form == "condensed" else data
+    result = tl.fit(*data, intercept=truth["intercept"], device=device)
     found = result.inference()
     assert not result.dependent
     assert digits(found.estimate, truth["coef"]) >= ceiling - 0.5

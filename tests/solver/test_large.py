@@ -1,4 +1,4 @@
-"""Arrays large enough for a sampled factor and the fused pass."""
+"""Arrays large enough for the kernels, and for a sampled factor."""
 
 import os
 import subprocess
@@ -30,6 +30,13 @@ def problem(original):
     return original[0].copy(), original[1].copy()
 
 
+@pytest.fixture(params=["cholesky", "sample"])
+def factor(request):
+    if request.param == "sample":
+        request.getfixturevalue("by_a_sample")
+    return request.param
+
+
 def by_qr(X, y, weights=None):
     X, y = X.astype(float), y.astype(float)
     root = np.ones(len(y)) if weights is None else np.sqrt(weights)
@@ -40,12 +47,11 @@ def by_qr(X, y, weights=None):
 
 @pytest.mark.parametrize(("dtype", "promised"), [("f4", 6), ("f8", 10)])
 @pytest.mark.parametrize("order", "CF")
-def test_ordinary_data_needs_only_a_sample(problem, device, dtype, promised, order):
+def test_ordinary_data_needs_no_compensated_steps(problem, factor, dtype, promised, order):
     X, y = (values.astype(dtype, order) for values in problem)
-    result = tl.fit(X, y, device=device)
+    result = tl.fit(X, y)
     assert digits(result.coef, by_qr(X, y)) >= promised
-    if device == "cpu":
-        assert (result.evidence.factor, result.evidence.compensated) == ("sample", False)
+    assert (result.evidence.factor, result.evidence.compensated) == (factor, False)
     centred = X - X.mean(axis=0, dtype=float)
     expected = result.residual_sd * np.sqrt(np.diag(np.linalg.inv(centred.T @ centred)))
     assert digits(result.stderr, expected) >= 8
@@ -54,7 +60,8 @@ def test_ordinary_data_needs_only_a_sample(problem, device, dtype, promised, ord
 @pytest.mark.parametrize(
     "kind", ["sorted", "rare level", "late outliers", "sampled outlier", "drift", "heavy row"]
 )
-def test_what_a_sample_misses_costs_no_digits(problem, device, kind):
+@pytest.mark.usefixtures("by_a_sample")
+def test_what_a_sample_misses_costs_no_digits(problem, kind):
     (X, y), weights = problem, None
     if kind == "sorted":
         X, y = X[np.argsort(y)], np.sort(y)
@@ -68,12 +75,13 @@ def test_what_a_sample_misses_costs_no_digits(problem, device, kind):
         X *= np.geomspace(1, 30, ROWS)[:, None]
     else:
         weights = np.where(np.arange(ROWS) == 1, 1e6, np.arange(ROWS) % 3)
-    result = tl.fit(X, y, weights=weights, device=device)
+    result = tl.fit(X, y, weights=weights)
     expected = by_qr(X, y, weights)
     assert np.abs(result.coef - expected).max() < 1e-10 * np.abs(expected).max()
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.usefixtures("by_a_sample")
 def test_a_dependency_is_still_named(problem, dtype):
     X = problem[0].astype(dtype)
     X[:, 2] = X[:, 0] + X[:, 1]
@@ -82,6 +90,7 @@ def test_a_dependency_is_still_named(problem, dtype):
 
 @pytest.mark.parametrize("row", [0, ROWS - 2], ids=["sampled", "not sampled"])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.usefixtures("by_a_sample")
 def test_a_non_finite_number_is_located(problem, row, value):
     X, y = problem
     y[row] = value
@@ -92,6 +101,7 @@ def test_a_non_finite_number_is_located(problem, row, value):
         tl.fit(X, y)
 
 
+@pytest.mark.usefixtures("by_a_sample")
 def test_the_fused_pass_uses_no_more_threads_than_torch_may(problem, monkeypatch):
     kernel, busy, overlaps = kernels.by_rows, threading.Lock(), []
 

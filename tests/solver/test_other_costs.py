@@ -5,14 +5,13 @@ The factor does not, so the residuals here are small enough for a curvature near
 
 import numpy as np
 import pytest
-import torch
 from scipy.optimize import root
 
 from torch_linreg.rows.arrays import to_arrays
 from torch_linreg.solver.descent import minimise
 from torch_linreg.solver.problem import Ridge, RowCost
 
-LOG_COSH = RowCost(lambda h, y: (h - y).cosh().log(), lambda cost: (2 * cost).sqrt(), False)
+LOG_COSH = RowCost(lambda h, y: (h - y).cosh().log(), lambda cost: np.sqrt(2 * cost), False)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(200, 3), (220_000, 40)], ids=["small", "large"])
@@ -24,9 +23,8 @@ def test_a_cost_that_depends_on_the_units_of_the_target(rng, device, rows, colum
     def gradient(theta):
         return A.T @ (v * np.tanh(A @ theta - y)) / v.sum() + np.append(0, l2) * theta
 
-    penalty = Ridge(torch.tensor(l2, device=device))
-    solution = minimise(to_arrays(X, y, v, device, None), True, LOG_COSH, penalty, 100)
-    w, b = (part.cpu().numpy() for part in solution.units.coefficients(solution.theta))
+    solution = minimise(to_arrays(X, y, v, device, None), True, LOG_COSH, Ridge(l2), 100)
+    w, b = solution.weight, solution.bias
     assert solution.evidence.status == "converged"
     expected = root(gradient, np.zeros(columns + 1), tol=1e-14).x
     np.testing.assert_allclose(np.append(b, w), expected, rtol=1e-8, atol=1e-12)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracles import conditioned, refined_fit
+from oracles import conditioned, exact_fit, refined_fit
 
 import torch_linreg as tl
 
@@ -58,6 +58,7 @@ def nearly_dependent(X, rng):
 KINDS = [outlier, oblique_outlier, sorted_rows, repeated_rows, in_step_with_a_sample]
 KINDS += [heavy_tails, nearly_dependent]
 PATHS = {"plain": (450_000, 4), "fused": (850_000, 10), "stream": (450_000, 4)}
+PATHS |= {"generator": (450_000, 4), "sample": (450_000, 4), "fused sample": (650_000, 13)}
 
 
 def problem(kind, path, seed):
@@ -73,15 +74,16 @@ def problem(kind, path, seed):
 
 
 def fitted(X, y, weights, path, device):
-    if path != "stream":
+    if path not in ("stream", "generator"):
         return tl.fit(X, y, weights=weights, device=device)
     parts = [np.array_split(values, 5) for values in (X, y, weights) if values is not None]
-    return tl.fit(list(zip(*parts, strict=True)), device=device)
+    batches = zip(*parts, strict=True)
+    return tl.fit(batches if path == "generator" else list(batches), device=device)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("path", "seed"), [("plain", 5), ("plain", 10), ("plain", 11), ("fused", 2), ("stream", 1)]
+    ("path", "seed"), [("plain", 5), ("plain", 10), ("stream", 1), ("generator", 3)]
 )
 def test_the_true_error_is_within_the_tolerance(device, kind, path, seed):
     X, y, weights = problem(kind, path, seed)
@@ -89,6 +91,26 @@ def test_the_true_error_is_within_the_tolerance(device, kind, path, seed):
     assert true_error(result, X, y, weights) <= (1e-6 if X.itemsize == 4 else 1e-10)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("path", "seed"), [("fused", 1), ("sample", 11), ("fused sample", 2)])
+def test_and_on_the_paths_that_only_a_cpu_takes(request, kind, path, seed):
+    if "sample" in path:
+        request.getfixturevalue("by_a_sample")
+    test_the_true_error_is_within_the_tolerance("cpu", kind, path, seed)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_eight_rows_repeated(device, seed):
+    """Their roundings add up, unless every sum is short."""
+    rng = np.random.default_rng(seed)
+    X, Y = conditioned(rng, 8, 3, 30), rng.normal(size=(8, 2))
+    result = tl.fit(np.tile(X, (150_000, 1)), np.tile(Y, (150_000, 1)), device=device)
+    exact = np.array([exact_fit(X, y)[0] for y in Y.T])
+    error = np.abs(result.coef / exact - 1).max()
+    assert error <= max(result.evidence.error, 1e-15) <= 1e-10
+
+
+@pytest.mark.usefixtures("by_a_sample")
 def test_an_outlier_in_a_column_of_no_effect(device):
     rng = np.random.default_rng(3)
     X = rng.normal(size=(450_000, 4)).astype("f4")
@@ -97,6 +119,7 @@ def test_an_outlier_in_a_column_of_no_effect(device):
     assert true_error(tl.fit(X, y, device=device), X, y) <= 1e-6
 
 
+@pytest.mark.usefixtures("by_a_sample")
 def test_sorted_columns_that_grow_exponentially(device):
     rng = np.random.default_rng(4)
     X, i = rng.normal(size=(850_000, 10)), np.arange(850_000)

@@ -107,10 +107,11 @@ def test_statistics_never_come_from_arrays_changed_after_the_fit(rng):
     X[:], y[:] = 0, 0
     assert pickle.loads(pickle.dumps(small)).stderr == pytest.approx([1.125589])
     X, y = rng.normal(size=(300_000, 8)), rng.normal(size=300_000)
-    large = tl.fit(X, y)
+    large, expected = tl.fit(X, y), sm.OLS(y, sm.add_constant(X)).fit().bse[1:]
     y *= 2
+    assert_allclose(large.stderr, expected)
     with pytest.raises(tl.InputError, match="changed since the fit"):
-        _ = large.stderr
+        large.inference(robust="HC1")
 
 
 def test_the_summary_keeps_names_as_text():

@@ -36,6 +36,23 @@ def test_the_waits_of_train_do_not_grow_with_the_rows(lr, batch_size):
     assert 0 < many.total() <= few.total(), many
 
 
+FITS = {
+    "plain": lambda X, y: tl.fit(X, y).summary(),
+    "robust": lambda X, y: tl.fit(X, y).summary(robust="HC1"),
+    "exact": lambda X, y: tl.fit(X, X.double().sum(dim=1), l2=1e-30).r2,
+    "weights of zero": lambda X, y: tl.fit(X, y, weights=y.abs().floor()).r2,
+    "dependent": lambda X, y: tl.fit(torch.cat([X, X[:, :1]], dim=1), y).r2,
+    "condensed": lambda X, y: tl.fit(tl.Condensed().add(X, y)).r2,
+}
+
+
+@pytest.mark.parametrize("work", FITS.values(), ids=FITS)
+def test_the_waits_of_fit_do_not_grow_with_the_rows(monkeypatch, work):
+    monkeypatch.setattr("torch_linreg.rows.source.GPU_BATCH", 2**18)  # so that batches are many
+    few, many = waits(work, 450_000), waits(work, 900_000)
+    assert 0 < many.total() <= few.total(), many - few
+
+
 @pytest.fixture
 def on_mps(rng):
     arrays = [np.float32(rng.uniform(1, 2, size)) for size in ((30, 1), 30, 30)]

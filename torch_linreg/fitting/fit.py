@@ -1,27 +1,33 @@
 """`fit`: the same loop as `train`, with a better step and no settings, to the exact answer."""
 
+from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
 from ..errors import ConvergenceError, InputError, plain_memory_errors
-from ..rows.arrays import to_arrays
-from ..rows.source import Rows, Schema
+from ..rows.arrays import Arrays, to_arrays
+from ..rows.condensed import Condensed
+from ..rows.schema import Schema
+from ..rows.source import Rows, at_hand
 from ..rows.stream import Stream
 from ..solver.descent import minimise
 from ..solver.problem import SQUARES, Ridge
 from ..solver.stopping import Evidence
 from ..support.dataframes import column_names, select_columns
 from ..support.devices import Device, autograd_on
+from ..support.native import quietly
 from ..support.options import require_count
 from ..support.ranks import Ranks
-from ..support.tensors import Array, Progress, as_tensor, non_negative
+from ..support.tensors import Array, Floats, Progress, as_tensor, non_negative, to_numpy
 from .result import Fit
 
 MAX_STEPS = 100
 
 
 @autograd_on()
+@quietly
 def fit(
     X: Array,
     y: Array | None = None,
@@ -40,7 +46,7 @@ def fit(
     y may have one column per target, and `l2` one value per column of X. Without evidence of
     convergence this raises ConvergenceError, unless `allow_unconverged`.
 
-    Without y, X is a re-iterable source of (X, y) or (X, y, weights) batches. With a
+    Without y, X is Condensed rows, or any source of (X, y) or (X, y, weights) batches. With a
     torch.distributed `group`, each rank passes its own rows and gets the answer for all of them.
 
     >>> result = fit([1.0, 2.0, 3.0], [3.0, 5.0, 7.0])
@@ -48,27 +54,40 @@ def fit(
     (array([2.]), 1.0, True)
     """
     with (ranks := Ranks(group)).failing_together(), plain_memory_errors():
+        require_count(max_steps, "max_steps")
         if y is None and weights is not None:
             raise InputError("With batches, put the weights in each batch: (X, y, weights).")
+        if y is not None and isinstance(X, Condensed | Iterator):
+            raise InputError("Batches and condensed rows bring their own targets. Leave out y.")
+        if y is None and isinstance(
+            l2, Real
+        ):  # refused now, and not after a generator has been used up
+            non_negative(l2, "l2")
         if y is None or group is not None:
             rows: Rows = Stream(X if y is None else [(X, y, weights)], ranks, device, progress)
-            resident: Rows = rows
-        else:  # the solver may have a copy on a GPU, but the result keeps none
-            resident = (rows := to_arrays(X, y, weights, device, progress)).uploaded()
-        require_count(max_steps, "max_steps")
-        if not rows.schema.columns and not intercept:
-            raise InputError("There are no columns and no intercept. Give the model one of them.")
-        l2 = _per_column(l2, rows.schema).to(rows.device)
-        ranks.require_same(l2=l2.tolist(), intercept=bool(intercept), max_steps=max_steps)
-
-        solution = minimise(resident, bool(intercept), SQUARES, Ridge(l2), max_steps)
-
-        if solution.evidence.status != "converged" and not allow_unconverged:
-            raise _unconverged(solution.evidence, len(solution.history))
-        return Fit(solution, rows.kept(), shared=ranks.size > 1)
+        else:
+            rows = to_arrays(X, y, weights, device, progress)
+        return fit_rows(rows, ranks, bool(intercept), l2, max_steps, allow_unconverged)
 
 
-def _per_column(l2: float | Array, schema: Schema) -> Tensor:
+def fit_rows(
+    rows: Rows, ranks: Ranks, intercept: bool, l2: Array, max_steps: int, allow_unconverged: bool
+) -> Fit:
+    if not rows.schema.columns and not intercept:
+        raise InputError("There are no columns and no intercept. Give the model one of them.")
+    l2 = _per_column(l2, rows.schema)
+    ranks.require_same(l2=l2.tolist(), intercept=intercept, max_steps=max_steps)
+    # The solver may have a copy on a GPU, but the result keeps none.
+    resident = rows.uploaded() if isinstance(rows, Arrays) else rows
+
+    solution = minimise(resident, intercept, SQUARES, Ridge(l2), max_steps)
+
+    if solution.evidence.status != "converged" and not allow_unconverged:
+        raise _unconverged(solution.evidence, len(solution.history), gone=not at_hand(rows))
+    return Fit(solution, rows.kept(), shared=ranks.size > 1)
+
+
+def _per_column(l2: float | Array, schema: Schema) -> Floats:
     if schema.names and column_names(labelled := select_columns(l2, schema.names)):
         l2 = as_tensor(labelled, "l2").flatten()
     values = non_negative(l2, "l2")
@@ -77,11 +96,12 @@ def _per_column(l2: float | Array, schema: Schema) -> Tensor:
             f"l2 has shape {tuple(values.shape)} but X has {schema.columns} columns. "
             "Give one number, or one per column."
         )
-    return values.expand(schema.columns).clone()
+    return np.zeros(schema.columns) + to_numpy(values)
 
 
-def _unconverged(evidence: Evidence, steps: int) -> ConvergenceError:
+def _unconverged(evidence: Evidence, steps: int, gone: bool) -> ConvergenceError:
     dependent = "The columns are too nearly dependent: drop some, or add a small l2 penalty"
+    dependent += ", or fit rows that can be read again" * gone
     return ConvergenceError(
         f"The fit did not converge ({evidence.status} after {steps} steps): its estimated error is "
         f"{evidence.error:.1e}, above {evidence.tolerance:g}. "

@@ -6,17 +6,19 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
 from ..errors import InputError, plain_memory_errors
 from ..model import LinearModel
+from ..rows.schema import LONG_INTEGERS
 from ..rows.source import Rows
-from ..rows.units import LONG_INTEGERS
 from ..solver.descent import Solution
 from ..stats.intervals import CoefficientTable
 from ..stats.variances import Robust, Variances
 from ..support.dataframes import column_names, require_aligned, select_columns
+from ..support.devices import Device, autograd_on
 from ..support.tensors import Array, Floats, as_tensor, require_finite, to_floats, to_numpy
 from ..support.text import listed
 from .summary import Summary, grids_of, status_line
@@ -54,23 +56,25 @@ class Fit:
 
     def __init__(self, solution: Solution, rows: Rows, shared: bool) -> None:
         units, first = solution.units, int(solution.units.intercept)
-        weight, bias = units.coefficients(solution.theta)
-        self.model = LinearModel(weight.shape[1], len(weight), bias=units.intercept)
-        self.model.weight = nn.Parameter(weight.clone())
-        if units.intercept:
-            self.model.bias = nn.Parameter(bias.clone())
-        level = units.y_shift + units.y_scale * solution.theta.high[:, :first].sum(dim=1)
-        self.line = Line(to_numpy(units.shift), to_numpy(level), to_numpy(weight))
+        weight, bias = solution.weight, solution.bias
+        level = units.y_shift + units.y_scale * solution.theta.high[:, :first].sum(axis=1)
+        self.line, self._bias = Line(units.shift, level, weight), bias
 
         self.targets, self.has_intercept = rows.schema.targets, units.intercept
         self.names = rows.schema.names or [f"x{j}" for j in range(weight.shape[1])]
-        self.coef, self.intercept = self._shaped(to_numpy(weight)), self._shaped(to_numpy(bias))
+        self.coef, self.intercept = self._shaped(weight), self._shaped(bias)
         self.history, self.evidence, self.device = solution.history, solution.evidence, rows.device
         self.converged, self.steps = self.evidence.status == "converged", len(self.history)
         self.variances = Variances(solution, rows, shared)
         self.rows_used, self.rank = rows.count, self.variances.rank
         self.degrees_of_freedom = self.variances.degrees_of_freedom
         self._match_by_name = rows.schema.names is not None
+        self._given = rows.schema.dtype, rows.schema.home
+
+    @cached_property
+    def model(self) -> LinearModel:
+        """In float64, on the device of the fit."""
+        return self.layer(torch.float64, self.device)
 
     @property
     def dependent(self) -> list[str]:
@@ -136,6 +140,25 @@ class Fit:
                 "If that is a surprise, look for a column that was computed from the target."
             )
         return notes
+
+    @autograd_on()
+    def layer(self, dtype: torch.dtype | None = None, device: Device | None = None) -> LinearModel:
+        """A copy of the model for use in a network: by default in X's type, and on X's device.
+
+        Its bias makes up for the rounding of its weights, at the mean row.
+        """
+        given, home = self._given
+        dtype = dtype or (given if given.is_floating_point else torch.get_default_dtype())
+        coef, centre = torch.from_numpy(self.line.coef), torch.from_numpy(self.line.centre)
+        weight = coef.to(dtype, copy=True)
+        bias = torch.from_numpy(self._bias) + (coef - weight.double()) @ centre
+        if not (weight.isfinite().all() and bias.to(dtype).isfinite().all()):
+            raise InputError(f"The coefficients are too large for {dtype}. Give a wider dtype.")
+        place = home if device is None else device
+        model = LinearModel(weight.shape[1], len(weight), bias=False)
+        model.weight = nn.Parameter(weight.to(place))
+        model.bias = nn.Parameter(bias.to(dtype).to(place)) if self.has_intercept else None
+        return model
 
     @plain_memory_errors()
     def inference(self, level: float = 0.95, robust: Robust = None) -> CoefficientTable:

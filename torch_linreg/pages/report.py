@@ -13,7 +13,7 @@ from ..plots import plot_cost, style
 from ..stats.variances import Robust
 from ..support.tensors import Floats
 from ..tables.encode.design import Design
-from ..tables.encode.matrix import encoded_batches, term_variances
+from ..tables.encode.matrix import encoded_batches
 from ..tables.result import TableFit
 from .page import page
 
@@ -93,7 +93,7 @@ def _sample(design: Design, result: TableFit) -> tuple[Floats, Floats, Floats, F
         residuals = (y[kept] - predicted) * (weights[kept] / mean_weight) ** 0.5
         parts.append([y[kept], predicted, residuals])
     actual, predicted, residuals = np.concatenate(parts, axis=1)
-    return actual, predicted, residuals, np.sqrt(term_variances(design)[0])
+    return actual, predicted, residuals, result.fit.variances.deviations
 
 
 def _scatter(

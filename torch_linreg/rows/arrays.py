@@ -1,23 +1,45 @@
 """The user's arrays, read a batch at a time so that X is never copied whole."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import InputError
 from ..support.dataframes import column_names, column_precision, require_aligned
 from ..support.devices import Device, choose_device
-from ..support.ranks import Add, Value, added, merged, moved
-from ..support.tensors import Array, Batch, Progress, as_rows, non_negative, require_finite
-from .source import CPU_BATCH, GPU_WORK, SMALL, Extent, OfBatch, Schema, batch_size
+from ..support.ranks import Add, Value, added, merged, merged_in_pairs, moved
+from ..support.tensors import (
+    Array,
+    Batch,
+    Progress,
+    as_rows,
+    as_tensor,
+    non_negative,
+    require_finite,
+    to_numpy,
+)
+from ..support.threads import in_parallel, one_blas_thread
+from .condensing.exact import exact_sums
+from .condensing.plain import plain_sums
+from .condensing.threaded import threaded_sums
+from .schema import Extent, Schema
+from .source import GPU_WORK, SMALL, OfBatch, batch_size
+from .sums import Sums
 
+MAX_MAGNITUDE = 1e300
 MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
+WORTH_THREADS = 2**19  # numbers
+MAX_THREADED = 2048  # columns
+SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass
@@ -31,31 +53,81 @@ class Arrays:
     schema: Schema
     device: torch.device
     progress: Progress | None
+    watched, marks = False, cast(NDArray[np.bool_] | None, None)
 
     @cached_property
     def count(self) -> int:
-        return len(self.X) if self.weights is None else int(self.weights.count_nonzero())
+        return len(self.X if self._present is None else self._present)
 
     @cached_property
     def total_weight(self) -> float:
         return len(self.X) if self.weights is None else float(self.weights.sum())
 
+    @cached_property
+    def _present(self) -> Tensor | None:
+        """The rows that have weight, unless all do."""
+        if self.weights is None or self.weights.all():
+            return None
+        return self.weights.nonzero()[:, 0].to(self.X.device)
+
     def extent(self) -> Extent:
-        size = max(batch_size(self), CPU_BATCH // (self.schema.columns + 1))
-        found = self.total(_extent_of, Extent.merge, size=size)
-        if not (found.least.isfinite() & found.most.isfinite()).all():
+        def of(batch: Batch) -> Tensor:
+            values = torch.cat([batch.X.double(), batch.y.double()], dim=1)
+            weights = (
+                torch.ones_like(values[:, 0]) if batch.weights is None else batch.weights[:, 0]
+            )
+            mean, fractions = (
+                (weights / self.total_weight) @ values,
+                values.frac().abs_().amax(dim=0),
+            )
+            return torch.stack([mean, -values.amin(dim=0), values.amax(dim=0), fractions])
+
+        def add(a: Tensor, b: Tensor) -> Tensor:
+            return torch.cat([a[:1] + b[:1], a[1:].maximum(b[1:])])
+
+        mean, depth, most, fractions = to_numpy(self.total(of, add))
+        found = Extent(-depth, most, mean, fractions == 0, self.total_weight)
+        if not (found.largest <= MAX_MAGNITUDE).all():
             named = (self.X, "X", self.schema.names), (self.y.squeeze(1), "y", None)
             for values, name, columns in named:
                 if self.weights is not None:
                     absent = (self.weights == 0).to(values.device)
                     values = values.masked_fill(absent.view(-1, *[1] * (values.ndim - 1)), 0)
                 require_finite(values, name, columns)
+            raise InputError(f"The data has numbers beyond {MAX_MAGNITUDE:g}. Use larger units.")
         return found
 
+    def sums(self, exact: bool = False) -> Sums:
+        return exact_sums(self) if exact else self._rough_sums
+
+    @cached_property
+    def _rough_sums(self) -> Sums:
+        # The threads multiply the targets by one another too, which is no loss while they are few.
+        suits = self.device.type == "cpu" and self.schema.outputs <= max(self.schema.columns, 32)
+        return (threaded_sums(self, self.spread()) if suits else None) or plain_sums(self)
+
+    @property
+    def width(self) -> int:
+        return 1 + self.schema.columns + self.schema.outputs
+
     def total(
-        self, of: OfBatch[Value], add: Add[Value] = added, start: Any = None, size: int = 0
+        self,
+        of: OfBatch[Value],
+        add: Add[Value] = added,
+        start: Any = None,
+        size: int = 0,
+        threaded: bool = False,
     ) -> Value:
-        return merged(chain([start], map(of, self.batches(size))), add)
+        each: Iterator[Value] = map(of, self.batches(size))
+        if not threaded:
+            return merged(chain([start], each), add)
+        # For very wide rows, BLAS's own threads do as well, and need no matrix for each.
+        ours = self.device.type == "cpu" and self.width <= MAX_THREADED
+        if ours and self.count * self.width >= WORTH_THREADS:
+            tasks = 2 * math.ceil(self.count / size / 2)  # an even number keeps two threads level
+            each = in_parallel(of, self.batches(math.ceil(self.count / tasks)))
+        with one_blas_thread() if ours else nullcontext():
+            return merged([start, merged_in_pairs(each, add)], add)
 
     def kept(self) -> "Arrays":
         """Small arrays are copied, so that the user may reuse them."""
@@ -64,21 +136,30 @@ class Arrays:
 
     def batches(self, size: int = 0) -> Iterator[Batch]:
         size = size or batch_size(self)
-        for start in range(0, len(self.X), size):
-            span = slice(start, start + size)
-            X, y = self.X[span].to(self.device), self.y[span].to(self.device)
-            weights = None if self.weights is None else self.weights[span, None].to(self.device)
-            if weights is not None and self.count < len(self.X):
-                present = weights[:, 0] > 0
-                X, y, weights = X[present], y[present], weights[present]
-            if len(X):
-                yield Batch(X, y, weights)
+        for start in range(0, self.count, size):
+            yield self._at(slice(start, start + size))
             if self.progress:
-                self.progress(min(start + size, len(self.X)), len(self.X))
+                self.progress(min(start + size, self.count), self.count)
+
+    def spread(self, rows: int = 256) -> Batch:
+        """About so many rows from all over. The stride is odd, to see flags that alternate."""
+        return self._at(slice(None, None, self.count // rows | 1))
+
+    def _at(self, span: slice) -> Batch:
+        def taken(values: Tensor) -> Tensor:
+            if self._present is None:
+                return values[span].to(self.device)
+            bits = values.view(SIGNED[values.itemsize])  # not every type can be indexed
+            return bits[self._present[span].to(values.device)].view(values.dtype).to(self.device)
+
+        weights = None if self.weights is None else taken(self.weights[:, None])
+        return Batch(taken(self.X), taken(self.y), weights)
 
     def uploaded(self) -> "Arrays":
         """On the GPU once and for all if the rows fit; otherwise each pass uploads its batches."""
-        if self.device.type == "cuda":
+        if self.X.device == self.y.device == self.device and self.weights is None:
+            return self
+        if self.device.type == "cuda" and self.X.device != self.device:
             free, _ = torch.cuda.mem_get_info(self.device)
             if self.X.nbytes + self.y.nbytes > free // 2:
                 return self
@@ -98,11 +179,24 @@ def to_arrays(
     require_aligned({"X": X, "y": y, "weights": weights})
     _check_shapes(features, target)
     (m, d), k = features.shape, target[0].numel()
-    row_weights, unit = (None, 1.0) if weights is None else _row_weights(weights, m)
+    row_weights, unit = (None, 1.0) if weights is None else scaled_weights(weights, m)
     targets = None if target.ndim == 1 else column_names(y) or [f"y{i}" for i in range(k)]
-    schema = Schema(d, k, features.dtype, column_precision(X, features), column_names(X), targets)
+    precision = column_precision(X, features)
+    schema = Schema(d, k, features.dtype, precision, column_names(X), targets, features.device)
     chosen = choose_device(device, features.device, m * d * d > GPU_WORK)
     return Arrays(features, target.reshape(m, k), row_weights, unit, schema, chosen, progress)
+
+
+def batch_to_arrays(X: Array, y: Array, weights: Array | None) -> Arrays | None:
+    """Left on the GPU if it is on one. A batch may have no rows, or none of any weight."""
+    if all(
+        isinstance(part, Sized) and getattr(part, "shape", True) and not len(part)
+        for part in (X, y)
+    ):
+        return None
+    if weights is not None and not as_tensor(weights, "weights").any():
+        return None
+    return to_arrays(X, y, weights, X.device if getattr(X, "is_cuda", False) else "cpu", None)
 
 
 def _check_shapes(X: Tensor, y: Tensor) -> None:
@@ -118,7 +212,7 @@ def _check_shapes(X: Tensor, y: Tensor) -> None:
         )
 
 
-def _row_weights(weights: Array, rows: int) -> tuple[Tensor, float]:
+def scaled_weights(weights: Array, rows: int) -> tuple[Tensor, float]:
     """The weights, scaled exactly so that the largest is about 1, and the unit they are now in."""
     values = non_negative(weights, "weights")
     if values.shape not in ((rows,), (rows, 1)):
@@ -129,11 +223,3 @@ def _row_weights(weights: Array, rows: int) -> tuple[Tensor, float]:
         raise InputError("All weights are zero. Give at least one row a positive weight.")
     unit = math.ldexp(0.5, math.frexp(float(values.max()))[1])
     return values.flatten() / values.new_full((1,), unit), unit
-
-
-def _extent_of(batch: Batch) -> Extent:
-    values = torch.cat([batch.X.double(), batch.y.double()], dim=1)
-    weights = torch.ones_like(values[:, 0]) if batch.weights is None else batch.weights[:, 0]
-    whole = values.frac().abs_().amax(dim=0) == 0
-    mean = (weights / weights.sum()) @ values
-    return Extent(values.amin(dim=0), values.amax(dim=0), mean, whole, weights.sum())

@@ -1,46 +1,27 @@
 """What the solver and the statistics may ask of the rows, wherever they are."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
+from ..support.double_double import MAX_TERMS
 from ..support.ranks import Add, Value, added
-from ..support.tensors import Batch
+from ..support.tensors import SHORT_SUM, Batch
+from .schema import Extent, Schema
+from .sums import Sums
 
 OfBatch: TypeAlias = Callable[[Batch], Value]  # what one batch adds to a total
 
 CPU_BATCH = 2**18  # numbers: a batch stays in the cache between the operations on it
-CPU_ROWS = 1024  # a CPU adds rows one after another, and longer sums drift where rows repeat
 GPU_BATCH = 2**24  # numbers: enough to hide the cost of launching a kernel
 GPU_WORK = 1e11  # rows × columns²: about where a CPU needs as long as CUDA does to start
 SMALL = 2**21  # numbers: up to here a copy or the last digits cost milliseconds
 
 
-class Schema(NamedTuple):
-    columns: int  # d, of X
-    outputs: int  # k, of y
-    dtype: torch.dtype  # of X
-    precision: Tensor  # (d,), the relative rounding error that each column arrived with
-    names: list[str] | None  # of X's columns, if it named them
-    targets: list[str] | None  # of y's columns; None if y was flat
-
-
-class Extent(NamedTuple):
-    """Of every column of X and then y."""
-
-    least: Tensor
-    most: Tensor
-    mean: Tensor
-    whole: Tensor  # true for a column of whole numbers
-    weight: Tensor  # (), of all the rows
-
-    def merge(self, other: "Extent") -> "Extent":
-        weight = self.weight + other.weight
-        least, most = self.least.minimum(other.least), self.most.maximum(other.most)
-        mean = self.mean + (other.mean - self.mean) * (other.weight / weight)
-        return Extent(least, most, mean, self.whole & other.whole, weight)
+WORTH_COMPILING = 2**23  # numbers in X: below this, loading the compiler costs more than it saves
 
 
 class Rows(Protocol):
@@ -49,6 +30,10 @@ class Rows(Protocol):
     schema: Schema
     device: torch.device  # where batches are delivered
     weight_unit: float  # what the user's weights were divided by, so that the largest is about 1
+    watched: bool  # whether `total` itself refuses rows that have changed
+    marks: (
+        NDArray[np.bool_] | None
+    )  # if the rows are gone, so that `total` is an error: see distinct.py
 
     @property
     def count(self) -> int: ...
@@ -59,13 +44,22 @@ class Rows(Protocol):
     def extent(self) -> Extent:
         """Or an error that locates a number which is not finite."""
 
+    def sums(self, exact: bool = False) -> Sums:
+        """The rows condensed, by one pass at most. Rows that are gone have exact sums."""
+
     def total(
-        self, of: OfBatch[Value], add: Add[Value] = added, start: Any = None, size: int = 0
+        self,
+        of: OfBatch[Value],
+        add: Add[Value] = added,
+        start: Any = None,
+        size: int = 0,
+        threaded: bool = False,
     ) -> Value:
         """One pass, that adds up `of` over batches of at most `size` rows, if that is given.
 
         X is (n, d) and y (n, k), in the user's types. Any weights are (n, 1), in float64. Each rank
-        adds to its own `start`, which must therefore count for nothing.
+        adds to its own `start`, which must therefore count for nothing. If `of` works on
+        native arrays it may be `threaded`, and its values are then added in pairs.
         """
 
     def kept(self) -> "Rows":
@@ -74,10 +68,20 @@ class Rows(Protocol):
 
 def batch_size(rows: Rows) -> int:
     width = rows.schema.columns + rows.schema.outputs
-    if rows.device.type == "cuda":
-        return GPU_BATCH // width
-    return min(max(CPU_BATCH // width, 512), CPU_ROWS)
+    numbers = GPU_BATCH if rows.device.type == "cuda" else CPU_BATCH
+    return max(numbers // width // SHORT_SUM, 2) * SHORT_SUM
+
+
+def sliced_batch_size(rows: Rows, least: int) -> int:
+    """For double-double arithmetic, whose many copies of a batch should fit in a CPU's cache."""
+    numbers = GPU_BATCH if rows.device.type == "cuda" else CPU_BATCH // 8
+    return min(max(numbers // (rows.schema.columns + rows.schema.outputs), least), MAX_TERMS)
 
 
 def is_small(rows: Rows) -> bool:
     return rows.count * (rows.schema.columns + 1) * rows.schema.outputs <= SMALL
+
+
+def at_hand(rows: Rows) -> bool:
+    """Whether they can be read again."""
+    return rows.marks is None

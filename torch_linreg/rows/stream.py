@@ -1,144 +1,165 @@
-"""Rows that arrive in batches, again for each pass, and perhaps on several ranks."""
+"""Rows that arrive in batches, perhaps only once, and perhaps on several ranks."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import chain
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from ..errors import InputError
-from ..support.devices import Device, autograd_on, choose_device
-from ..support.ranks import Add, Ranks, Value, added, merged, moved
-from ..support.tensors import Batch, Progress, as_tensor
-from .arrays import Arrays, to_arrays
-from .source import GPU_WORK, Extent, OfBatch, Schema
+from ..support.devices import CPU, Device, choose_device
+from ..support.ranks import Add, Ranks, Value, added, merged, merged_in_pairs, moved
+from ..support.tensors import Progress
+from .arrays import Arrays
+from .condensed import Condensed, Scan
+from .fingerprint import Fingerprint
+from .gathering import gathered, joined
+from .schema import Extent, Schema
+from .source import GPU_WORK, SMALL, OfBatch
+from .sums import Sums
 
-BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-@dataclass(frozen=True)
-class Trusted:
-    """Batches from a source that notices changes itself, so that a pass needs no checksum."""
-
-    read: Callable[[], Iterator[Any]]
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.read()
-
-
-class Scan(NamedTuple):
-    """What the first pass found."""
-
-    schema: Schema
-    extent: Extent  # in the user's weights
-    rows: int
-    weight_unit: float
-
-    def merge(self, other: "Scan") -> "Scan":
-        a, b = self.schema, other.schema
-        if (a.columns, a.names, a.targets) != (b.columns, b.names, b.targets):
-            raise InputError(
-                f"The batches disagree on their columns: {a.names or a.columns} with targets "
-                f"{a.targets or 1}, then {b.names or b.columns} with {b.targets or 1}. Give "
-                "every batch and rank the same ones, in the same order."
-            )
-        dtype = a.dtype if a.dtype == b.dtype else torch.float64
-        schema = a._replace(dtype=dtype, precision=a.precision.maximum(b.precision))
-        unit = max(self.weight_unit, other.weight_unit)
-        return Scan(schema, self.extent.merge(other.extent), self.rows + other.rows, unit)
+GONE = (
+    "This needs the rows again, but a generator is read only once and Condensed holds no rows. "
+    "Fit arrays, or a source that can be read again, such as a list of batches or a DataLoader."
+)
 
 
 class Stream:
-    """Makes a first pass at once, to learn what it must know beforehand."""
+    """Condenses its source at once. Most fits never read it again."""
+
+    watched = True
 
     def __init__(
-        self, batches: Iterable[Any], ranks: Ranks, device: Device, progress: Progress | None
+        self, source: Any, ranks: Ranks, device: Device, progress: Progress | None
     ) -> None:
-        if isinstance(batches, Iterator):
-            raise InputError(
-                "The batches are a one-shot iterator, but fit needs several passes. Pass a list, "
-                "a DataLoader, or an object whose __iter__ starts afresh."
+        self.source, self.ranks, self.progress, self.request = source, ranks, progress, device
+        choose_device(device, CPU, worth_a_gpu=False)  # so that an absent one costs no rows
+        self.once = any(ranks.gather(isinstance(source, Iterator | Condensed)))
+        self.held: list[Arrays] | None = None  # a copy of this rank's rows, if they are few
+        self.own = self._first_scan()
+        self._take(self.own)
+        if not self.once or all(ranks.gather(self.held is not None)):
+            self.marks: NDArray[np.bool_] | None = None
+        else:
+            self.marks, self.held = self.scan.marks, None
+
+    def _take(self, own: Scan | None) -> None:
+        if not (
+            scan := self.ranks.merge(
+                own and own.to(CPU) if self.ranks.size > 1 else own, Scan.merge
             )
-        self.source, self.ranks, self.progress = batches, ranks, progress
-        own, count, checksum, home = None, 0, 0, torch.device("cpu")
-        for part in _parts(batches):
-            try:
-                extent, home = moved(part.extent(), "cpu"), part.device
-            except InputError as error:
-                where = f"On rank {ranks.index}, in" if ranks.size > 1 else "In"
-                raise InputError(f"{where} the batch after {count:,} rows: {error}") from None
-            extent = extent._replace(weight=extent.weight * part.weight_unit)
-            own = merged([own, Scan(part.schema, extent, part.count, part.weight_unit)], Scan.merge)
-            count, checksum = count + part.count, checksum + self._checksum(part)
-        self.seen = count, checksum % 2**64  # of this rank's rows
-        if not (scan := ranks.merge(own, Scan.merge)):
+        ):
             raise InputError("The data is empty. Pass at least one row of positive weight.")
-        self.schema, self._extent, self.count, self.weight_unit = scan
-        self.total_weight = float(scan.extent.weight) / self.weight_unit
-        self.device = choose_device(device, home, self.count * self.schema.columns**2 > GPU_WORK)
+        self.schema = scan.schema._replace(home=own.schema.home if own else CPU)
+        self.count, self.weight_unit = scan.rows, scan.weight_unit
+        self.total_weight = scan.sums.extent.weight
+        self.device = self._device((own or scan).device, scan.rows, scan.schema)
+        self.scan = scan.to(self.device)
 
     def extent(self) -> Extent:
-        return moved(self._extent, self.device)
+        return self.scan.sums.extent
+
+    def sums(self, exact: bool = False) -> Sums:
+        if exact and not self.scan.sums.exact:
+            scans = (Scan.of(part, exact=True, once=False) for part in self._again())
+            self._take(merged_in_pairs(scans, Scan.merge))
+        return self.scan.sums
 
     def total(
-        self, of: OfBatch[Value], add: Add[Value] = added, start: Any = None, size: int = 0
+        self,
+        of: OfBatch[Value],
+        add: Add[Value] = added,
+        start: Any = None,
+        size: int = 0,
+        threaded: bool = False,
     ) -> Value:
-        own = merged(chain([start], map(of, self._batches(size))), add)
+        if self.marks is not None:
+            raise InputError(GONE)
+        totals = (
+            self._weighed(part).total(of, add, None, size, threaded) for part in self._again()
+        )
+        own = merged([start, (merged_in_pairs if threaded else merged)(totals, add)], add)
         return moved(self.ranks.merge(own, add), self.device)
 
     def kept(self) -> "Stream":
-        quiet = copy.copy(self)
-        quiet.progress = None
-        return quiet
+        """What was read once is let go, however few its rows."""
+        kept = copy.copy(self)
+        kept.progress = None
+        if self.once:
+            kept.source, kept.held, kept.marks = None, None, self.scan.marks
+        return kept
 
-    def _batches(self, size: int) -> Iterator[Batch]:
-        count = checksum = 0
-        for part in _parts(self.source):
-            count, checksum = count + part.count, checksum + self._checksum(part)
-            if part.schema.columns != self.schema.columns:
-                break
-            weights, ratio = part.weights, part.weight_unit / self.weight_unit
-            if weights is None and ratio != 1:
-                weights = torch.ones(len(part.X), dtype=torch.float64)
-            weights = None if weights is None else weights * ratio
-            yield from replace(part, weights=weights, device=self.device).batches(size)
+    def _first_scan(self) -> Scan | None:
+        if isinstance(self.source, Condensed):
+            return self.source.scan
+        self.held = []
+        return merged_in_pairs(self._first_reading(), Scan.merge)
+
+    def _first_reading(self) -> Iterator[Scan]:
+        count = 0
+        for run in gathered(self.source):
+            part = joined(run)
+            rows = count + part.count
+            part = replace(part, device=self._device(part.device, rows, part.schema)).uploaded()
+            try:
+                yield Scan.of(part, exact=False, once=self.once)
+            except InputError:
+                self._locate(run, count)
+                raise
+            if (
+                self.held is not None
+                and rows * (part.schema.columns + 1) * part.schema.outputs <= SMALL
+            ):
+                self.held.append(part.kept())
+            else:
+                self.held = None
+            count = rows
             if self.progress:
-                self.progress(count, self.seen[0])
-        if (count, checksum % 2**64) != self.seen:
+                self.progress(count, count)
+
+    def _locate(self, run: list[Arrays], before: int) -> None:
+        for batch in run:
+            try:
+                batch.extent()
+            except InputError as error:
+                where = f"On rank {self.ranks.index}, in" if self.ranks.size > 1 else "In"
+                raise InputError(f"{where} the batch after {before:,} rows: {error}") from None
+            before += batch.count
+
+    def _again(self) -> Iterator[Arrays]:
+        if self.held is not None:
+            yield from (replace(part, device=self.device) for part in self.held)
+            return
+        expected, count = self.own.rows if self.own else 0, 0
+        fingerprint, found = self._fingerprint(), np.zeros(self.schema.outputs)
+        for part in map(joined, gathered(self.source)):
+            self.schema.merge(part.schema)
+            part = replace(part, device=self.device).uploaded()
+            found, count = (
+                found + fingerprint.of(part) if fingerprint else found,
+                count + part.count,
+            )
+            yield part
+            if self.progress:
+                self.progress(count, max(count, expected))
+        if count != expected or (fingerprint and not fingerprint.matches(found)):
             raise InputError(
-                f"The data changed between passes ({self.seen[0]:,} rows, then {count:,}). Pass a "
-                "source that gives the same rows each time it is iterated."
+                f"The data changed between passes ({expected:,} rows, then {count:,}). Pass a "
+                "source that gives the same rows each time, or iter(source) to read it only once."
             )
 
-    def _checksum(self, part: Arrays) -> int:
-        """The sum of a hash of each row, which does not depend on their order."""
+    def _fingerprint(self) -> Fingerprint | None:
+        return self.own and Fingerprint(self.own)
 
-        def mixed(bits: Tensor) -> Tensor:
-            return (bits ^ (bits >> 29)) * 0x2545F4914F6CDD1D  # an odd number; overflow wraps
+    def _weighed(self, part: Arrays) -> Arrays:
+        """With its weights in the unit of all the rows."""
+        if (ratio := part.weight_unit / self.weight_unit) == 1:
+            return part
+        ones = torch.ones(len(part.X), dtype=torch.float64, device=part.X.device)
+        return replace(part, weights=(ones if part.weights is None else part.weights) * ratio)
 
-        def hashed(batch: Batch) -> int:
-            weights = [] if batch.weights is None else [batch.weights * part.weight_unit]
-            bits = torch.cat([t.view(BITS[t.itemsize]).long() for t in (*batch[:2], *weights)], 1)
-            places = torch.arange(1, 2 * bits.shape[1], 2, device=bits.device)
-            return int(mixed(mixed((mixed(bits) * places).sum(dim=1))).sum())
-
-        return 0 if isinstance(self.source, Trusted) else part.total(hashed)
-
-
-def _parts(batches: Iterable[Any]) -> Iterator[Arrays]:
-    """Each batch that has rows, left on the device where it is."""
-    for batch in batches if isinstance(batches, Iterable) else [()]:
-        shaped = isinstance(batch, tuple | list) and len(batch) in (2, 3)
-        if not shaped or not hasattr(batch[0], "__len__"):
-            raise InputError(
-                "y is missing. Pass X and y, or a source of (X, y) batches such as a DataLoader."
-            )
-        X, y, weights = Batch(*batch)
-        if (len(X) or len(y)) and (weights is None or as_tensor(weights, "weights").any()):
-            # A generator that yields inside no_grad or inference_mode leaves that mode on for us.
-            with autograd_on():
-                home = X.device if getattr(X, "is_cuda", False) else "cpu"
-                yield to_arrays(X, y, weights, home, None)
+    def _device(self, home: torch.device, rows: int, schema: Schema) -> torch.device:
+        return choose_device(self.request, home, rows * schema.columns**2 > GPU_WORK)

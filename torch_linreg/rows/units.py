@@ -5,114 +5,132 @@ The loop trains t = θ·z, where z is a row in these units, led by a 1 if there 
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.double_double import Wide, matmul, power_of_two, two_sum, widen
-from ..support.tensors import Batch
-from .source import Rows
-
-MAX_MAGNITUDE = 1e300
-LONG_INTEGERS = (torch.int64, torch.uint64)  # such as nanosecond timestamps: float64 rounds them
+from ..support.double_double import Wide, added_up, cut, two_sum, widen
+from ..support.native import Native, beside, library, readable
+from ..support.tensors import Batch, Floats
+from .schema import Extent, Schema
 
 
 @dataclass(frozen=True)
-class Units:
+class Scaling:
+    """A shift and a scale for each column. They are on the host, whatever the rows' device."""
+
     intercept: bool
-    shift: Tensor  # (d,), zeros without an intercept
-    scale: Tensor  # (d,)
-    y_shift: Tensor  # (k,)
-    y_scale: Tensor  # (k,)
-    precision: Tensor  # (d,), the relative rounding error that each column arrived with
-    steady: Tensor  # (d,), true where a column varies by no more than a few such errors
+    shift: Floats  # (d,), zeros without an intercept
+    scale: Floats  # (d,)
+    y_shift: Floats  # (k,)
+    y_scale: Floats  # (k,)
 
-    def features(self, X: Tensor) -> Tensor:
-        """z, (n, p), rounded to float64."""
-        Z = self.shift.new_empty(len(X), self.size)
-        Z[:, : self.intercept] = 1
-        columns = Z[:, self.intercept :].copy_(X).sub_(self.shift)
-        if X.dtype in LONG_INTEGERS:
-            columns.add_(_exactly(X).low)
-        columns.div_(self.scale)
-        return Z
+    @staticmethod
+    def of(shift: Floats, scale: Floats, d: int) -> "Scaling":
+        return Scaling(True, shift[:d], scale[:d], shift[d:], scale[d:])
 
-    def targets(self, y: Tensor) -> Tensor:
-        """t, (n, k), rounded to float64."""
-        if y.dtype in LONG_INTEGERS:
-            return _shifted(y, self.y_shift, self.y_scale).high
-        return (y.double() - self.y_shift) / self.y_scale
+    def rounded(self, batch: Batch) -> Tensor:
+        """(z, t), (n, p + k), in float64."""
+        (high, low), (shift, scale) = self._widened(batch.X, batch.y), self._beside(batch.X)
+        shifted: Tensor = high.sub_(shift)
+        return (shifted if low is None else shifted.add_(low)).div_(scale)
 
-    def unrounded(self, batch: Batch) -> tuple[Wide, Wide]:
-        """z and t without any rounding."""
-        high, low = _shifted(batch.X, self.shift, self.scale)
-        Z = Wide(self.lead(high, 1.0), self.lead(low, 0.0))
-        return Z, _shifted(batch.y, self.y_shift, self.y_scale)
+    def unrounded(self, batch: Batch) -> Wide:
+        """The same without any rounding, in native arrays."""
+        X, y = readable(batch.X), readable(batch.y)
+        (high, low), (shift, scale) = self._widened(X, y), self._beside(X)
+        shifted = two_sum(high, -shift) if low is None else two_sum(high, low).plus(widen(-shift))
+        for part in shifted:
+            part /= scale
+        return shifted
 
-    def lead(self, columns: Tensor, value: float) -> Tensor:
+    def unrounded_apart(self, batch: Batch) -> tuple[Wide, Wide]:
+        (Z, t), (Z_low, t_low) = map(self.split, self.unrounded(batch))
+        return Wide(Z, Z_low), Wide(t, t_low)
+
+    def split(self, rows: Native) -> tuple[Native, Native]:
+        """z and t."""
+        return rows[:, : self.size], rows[:, self.size :]
+
+    def _widened(self, X: Native, y: Native) -> tuple[Native, Native | None]:
+        """(1, x, y) in float64, and the last bits of any long integers, which it would round."""
+        xp, width, low = library(X), self.size + len(self.y_shift), None
+        if xp is np:  # its loops are quickest along the longer axis
+            high = np.empty((len(X), width), order="F" if width < 64 else "C")
+        else:
+            high = X.new_empty(len(X), width, dtype=torch.float64)
+        high[:, : self.intercept] = 1
+        for values, at in (X, slice(self.intercept, self.size)), (y, slice(self.size, None)):
+            if values.dtype in (xp.int64, xp.uint64):
+                bits, low = values.view(xp.int64), xp.zeros_like(high) if low is None else low
+                low[:, at], values = bits & 0x7FF, (bits & ~0x7FF).view(values.dtype)
+            high[:, at] = values
+        return high, low
+
+    def _beside(self, X: Native) -> tuple[Native, Native]:
+        """The shifts and scales of all of (1, x, y), sent to each device once."""
+        if (place := X.device if isinstance(X, Tensor) else None) not in self._copies:
+            shift = np.concatenate([self.lead(self.shift, 0.0), self.y_shift])
+            scale = np.concatenate([self.lead(self.scale, 1.0), self.y_scale])
+            self._copies[place] = beside(shift, X), beside(scale, X)
+        return self._copies[place]
+
+    @cached_property
+    def _copies(self) -> dict[torch.device | None, tuple[Native, Native]]:
+        return {}
+
+    def lead(self, columns: NDArray[Any], value: float) -> NDArray[Any]:
         """Put `value` in the intercept's place before the columns, if there is an intercept."""
-        return torch.nn.functional.pad(columns, (int(self.intercept), 0), value=value)
+        return np.concatenate([[value], columns]) if self.intercept else columns
 
     @property
     def size(self) -> int:
         """p, the length of z."""
         return self.intercept + len(self.shift)
 
-    @cached_property
-    def origin(self) -> Tensor:
-        """z for the row x = 0, (1, p). The user's intercept is the prediction there."""
-        return self.lead(-self.shift / self.scale, 1.0)[None]
 
-    def coefficients(self, theta: Wide) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True)
+class Units(Scaling):
+    precision: Floats  # (d,), the relative rounding error that each column arrived with
+    steady: NDArray[np.bool_]  # (d,), true where a column varies by no more than a few such errors
+
+    @cached_property
+    def origin(self) -> Floats:
+        """z for the row x = 0, (p,). The user's intercept is the prediction there."""
+        return self.lead(-self.shift / self.scale, 1.0)
+
+    def coefficients(self, theta: Wide) -> tuple[Floats, Floats]:
         """w (..., k, d) and b (..., k) in the user's units. Finding b can cancel many digits."""
         weight = theta.high[..., self.intercept :] * (self.y_scale[:, None] / self.scale)
         if not self.intercept:
-            return weight, weight.new_zeros(weight.shape[:-1])
-        at_origin = matmul(theta, widen(self.origin.T))
-        high, low = (part[..., 0] * self.y_scale for part in at_origin)
-        return weight, Wide(high, low).plus(widen(self.y_shift)).high
+            return weight, np.zeros(weight.shape[:-1])
+        terms = cut(theta.times(self.origin), -1)
+        at_origin = added_up([part.sum(axis=-1) for part in terms])
+        return weight, at_origin.map(lambda part: part * self.y_scale).plus(
+            widen(self.y_shift)
+        ).high
 
 
-def survey(rows: Rows, intercept: bool, least_scale: Tensor, targets: bool) -> Units:
-    """Choose the units in one pass over the rows: for the columns, and if asked the targets."""
-    d = rows.schema.columns
-    least, most, mean, whole, _ = rows.extent()
-    largest = torch.maximum(-least, most)
-    if not (largest <= MAX_MAGNITUDE).all():
-        raise InputError(f"The data has numbers beyond {MAX_MAGNITUDE:g}. Use larger units.")
-
-    # Clamping makes the shift of a constant column exact.
-    shift = mean.clamp(least, most) if intercept else torch.zeros_like(mean)
-    reach = torch.maximum(most - shift, shift - least)
-    reach = torch.where(reach > 0, reach, largest)
-    scale, y_scale = power_of_two(reach[:d].maximum(least_scale)), power_of_two(reach[d:])
+def survey(
+    extent: Extent, schema: Schema, intercept: bool, least_scale: Floats, targets: bool
+) -> Units:
+    """Choose the units for the columns, and if asked the targets."""
+    d, (least, most, mean, whole, _), largest = schema.columns, extent, extent.largest
+    shift = extent.centre if intercept else np.zeros_like(mean)
+    scale = extent.scale(shift, np.concatenate([least_scale, np.zeros(schema.outputs)]))
     if not targets:
-        shift[d:], y_scale[:] = 0, 1
-    if ((y_scale.log2()[:, None] - scale.log2()).abs() > 1000).any():
+        shift[d:], scale[d:] = 0, 1
+    if (np.abs(np.log2(scale[d:, None]) - np.log2(scale[:d])) > 1000).any():
         raise InputError(
             "The target and a column differ in size by more than 1e300, so float64 cannot hold "
             "the coefficient. Use other units for one of them."
         )
-    precision = rows.schema.precision.to(rows.device)
-    unrounded = whole[:d] & (largest[:d] * precision <= 2)  # whole numbers that their type holds
-    precision = precision.masked_fill(unrounded, 0)
+    unrounded = whole[:d] & (largest[:d] * schema.precision <= 2)  # whole numbers their type holds
+    precision = np.where(unrounded, 0.0, schema.precision)
     # Large whole numbers that differ in the last bits are times or counts, not a jittery constant.
     steady = ((most - least)[:d] <= 4 * precision * largest[:d]) & ~whole[:d] & intercept
-    return Units(intercept, shift[:d], scale, shift[d:], y_scale, precision, steady)
-
-
-def _exactly(values: Tensor) -> Wide:
-    if values.dtype not in LONG_INTEGERS:
-        return widen(values.double())
-    bits = values.view(torch.int64)
-    last_bits = bits & 0x7FF
-    return two_sum((bits - last_bits).view(values.dtype).double(), last_bits.double())
-
-
-def _shifted(values: Tensor, shift: Tensor, scale: Tensor) -> Wide:
-    if values.dtype in LONG_INTEGERS:
-        high, low = _exactly(values).plus(widen(-shift))
-    else:
-        high, low = two_sum(values.double(), -shift)
-    return Wide(high.div_(scale), low.div_(scale))
+    return Units(intercept, shift[:d], scale[:d], shift[d:], scale[d:], precision, steady)

@@ -1,66 +1,105 @@
 """Coordinates in which the cost is a round bowl, found by factorising the features."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import cast
+from typing import NamedTuple, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from .passes.choice import gram_of
-from .passes.triangle import svd, triangle_of
+from ..rows.schema import Extent
+from ..rows.source import Rows, at_hand
+from ..rows.sums import ROUGH
+from ..support.native import beside, native, on_host
+from ..support.tensors import Floats, to_numpy
+from .moments import ExactSums, Moments, moments_of
 from .problem import Problem
 from .rank import find_rank, input_noise
+from .triangle import Triangle, svd, triangle_beside, triangle_of_rows, triangle_of_sums
 
-CHOLESKY_LIMIT = 1e5  # a condition number that rounding in a Gram matrix cannot fake
+MAX_CONTRACTION = 1e-4  # a condition number of about 1e5, which rounding in the sums cannot fake
 
 
 @dataclass(frozen=True)
 class Coordinates:
     method: str
     P: Tensor  # (p, rank), with Pᵀ H P = I for the Hessian H; a Newton step is P Pᵀ gradient
-    spread: Tensor  # (p,), the root of H's diagonal
-    dependent: Tensor  # (p,), true for the columns whose coefficients the data does not determine
-    gram: Tensor | None  # H without the penalty, if all rows went into it
-    ties: tuple[Tensor, Tensor]  # (p, n) and (n, p): to the dependent columns' row space, and back
+    spread: Floats  # (p,), the root of H's diagonal
+    dependent: NDArray[
+        np.bool_
+    ]  # (p,), true for the columns whose coefficients the data does not determine
+    ties: tuple[Floats, Floats]  # (p, n) and (n, p): to the dependent columns' row space, and back
+    roundoff: float = math.inf  # in H, where that is all that keeps a step from being Newton's
 
     @cached_property
-    def reach(self) -> Tensor:
+    def reach(self) -> Floats:
         """How far each coefficient moves per unit of whitened gradient, (p,)."""
-        return self.P.square().sum(dim=1).sqrt()
+        return np.sqrt(on_host((native(self.P) ** 2).sum(1)))
 
-    @property
+    @cached_property
     def condition(self) -> float:
         """‖P‖ in standardised units: the condition number, to within a factor of √p."""
-        return float((self.spread * self.reach).norm())
+        return math.hypot(*(self.spread * self.reach).tolist())
+
+    @property
+    def contraction(self) -> float:
+        """The most of its error that a step on squares can leave."""
+        return min(1.0, self.roundoff * max(self.condition, 1.0) ** 2)
 
 
-def factorise(problem: Problem) -> Coordinates:
-    """Cholesky where that is safe; QR, three times dearer, where columns are nearly dependent."""
-    if problem.rows.count < int((problem.penalty.curvature == 0).sum()):
-        return by_qr(problem, None)
-    gram = gram_of(problem.rows, problem.units)
-    return by_cholesky(problem, gram) or by_qr(problem, gram)
+class Factor(NamedTuple):
+    problem: Problem
+    coordinates: Coordinates
+    triangle: Triangle
+    moments: Moments | None  # unless there are fewer rows than columns
 
 
-def by_cholesky(problem: Problem, gram: Tensor) -> Coordinates | None:
+def factorise(rows: Rows, standardised: Callable[[Extent], Problem], free: int) -> Factor:
+    """From sums in float64 where that is safe, and from exact ones for nearly dependent columns.
+
+    `free` is the number of coefficients that have no penalty.
+    """
+    if rows.count < free and at_hand(rows):
+        problem = standardised(rows.extent())
+        triangle = triangle_of_rows(problem)
+        return Factor(problem, by_qr(problem, triangle), triangle, None)
+    problem = standardised(rows.sums().extent)
+    if factor := by_cholesky(problem, moments_of(rows.sums(), problem.units)):
+        return factor
+    moments = moments_of(rows.sums(exact=True), problem.units)
+    triangle = triangle_of_sums(cast(ExactSums, moments.exact), problem)
+    return Factor(problem, by_qr(problem, triangle), triangle, moments)
+
+
+def by_cholesky(problem: Problem, moments: Moments) -> Factor | None:
     """None unless the columns are far from dependent. Columns of zeros are set aside."""
-    penalty = problem.penalty.curvature
-    spread = (gram.diagonal() + penalty).sqrt()
-    zero = spread == 0
-    R, failed = torch.linalg.cholesky_ex(gram + torch.diag(penalty + zero), upper=True)
+    diagonal = on_host(native(moments.gram).diagonal()) + problem.penalty.curvature
+    spread, zero, hessian = np.sqrt(diagonal), diagonal == 0, moments.gram
+    if problem.penalty or zero.any():
+        hessian = hessian.diagonal_scatter(beside(diagonal + zero, hessian))
+    R, failed = torch.linalg.cholesky_ex(hessian, upper=True)
     if failed:
         return None
     P = inverse(R)
-    P = P[:, ~zero] if zero.any() else P
-    found = Coordinates("cholesky", P, spread, zero, gram, (P[:, :0], P[:, :0].T))
-    above_noise = (input_noise(spread, problem) * found.reach).norm() < 1
-    return found if above_noise and found.condition < CHOLESKY_LIMIT else None
+    if zero.any():
+        R, P = R[beside(~zero, R)], P[:, beside(~zero, R)]
+    roundoff = max(moments.roundoff, ROUGH)
+    found = Coordinates(
+        "cholesky", P, spread, zero, (np.empty((len(P), 0)), np.empty((0, len(P)))), roundoff
+    )
+    above_noise = np.square(input_noise(spread, problem) * found.reach).sum() < 1
+    if not (above_noise and found.contraction < MAX_CONTRACTION):
+        return None
+    return Factor(problem, found, triangle_beside(R, P, moments), moments)
 
 
-def by_qr(problem: Problem, gram: Tensor | None) -> Coordinates:
+def by_qr(problem: Problem, triangle: Triangle) -> Coordinates:
     """Steps are confined to what the data determines, so from zero they reach the minimum norm."""
-    units, triangle = problem.units, triangle_of(problem, gram)
+    units = problem.units
     R, centred = triangle.R, triangle.below(units.intercept).R
     spread, deviation = R.norm(dim=0), centred.norm(dim=0)
     noise, tied, constant, nullity, *_ = find_rank(triangle, problem)
@@ -74,12 +113,13 @@ def by_qr(problem: Problem, gram: Tensor | None) -> Coordinates:
     if nullity:
         block = centred[:, tied]
         U = svd(block / noise[tied])[0]
-        metric = _metric(deviation[tied], problem.penalty.curvature[tied].sqrt())
+        metric = _metric(deviation[tied], beside(problem.penalty.curvature, R)[tied].sqrt())
         row_space = (block / metric).T @ U[:, : block.shape[1] - nullity]
         Q = torch.linalg.qr(row_space).Q
         basis[tied, len(free) :], back[:, tied] = Q / metric[:, None], Q.T * metric
     P = basis @ inverse(torch.linalg.qr(R @ basis, mode="r").R)
-    return Coordinates("qr", P, spread, dependent, gram, (basis[:, len(free) :], back))
+    ties = to_numpy(basis[:, len(free) :].clone()), to_numpy(back)
+    return Coordinates("qr", P, to_numpy(spread), dependent.cpu().numpy(), ties)
 
 
 def _metric(deviation: Tensor, penalty: Tensor) -> Tensor:

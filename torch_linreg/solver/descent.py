@@ -1,10 +1,11 @@
-"""Run the loop to the minimum: whitened steps in float64, then compensated ones where they pay."""
+"""Run the loop to the minimum: on the condensed rows, and then on finer passes where it must."""
 
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..history import History
 from ..loop import Step, descend, sgd
@@ -12,10 +13,13 @@ from ..model import LinearModel
 from ..rows.source import Rows, is_small
 from ..rows.units import Units
 from ..support.double_double import Wide, widen
-from .coordinates import Coordinates, factorise
-from .passes.choice import finest_pass, quickest_pass
+from ..support.tensors import Floats, to_numpy
+from .coordinates import Coordinates, Factor, factorise
+from .moments import Moments
+from .passes.choice import finer_passes, quickest_pass
+from .passes.condensed import condensed_pass
 from .passes.one_pass import Pass
-from .problem import Problem, Ridge, RowCost, in_standard_units
+from .problem import SQUARES, Problem, Ridge, RowCost, in_standard_units
 from .sampling import SHORTFALL, Sample, draw_sample
 from .steps import Whitened, carrying
 from .stopping import Evidence, Stopper
@@ -26,8 +30,11 @@ class Solution:
     units: Units
     penalty: Ridge  # in standard units
     coordinates: Coordinates
-    theta: Wide  # (k, p), in standard units
-    cost: Tensor  # (k,), in standard units
+    moments: Moments | None  # of all the rows, if the run condensed them
+    weight: Floats  # (k, d), in the user's units
+    bias: Floats  # (k,)
+    theta: Wide  # (k, p), in standard units, on the host
+    cost: Floats  # (k,), in standard units
     history: History
     evidence: Evidence
 
@@ -36,43 +43,55 @@ def minimise(
     rows: Rows, intercept: bool, cost: RowCost, penalty: Ridge, max_steps: int
 ) -> Solution:
     """Each stage is dearer and more careful than the last, and runs only if that one fell short."""
-    narrow = rows.schema.dtype.is_floating_point and rows.schema.dtype.itemsize < 8
-    tolerance = 1e-6 if narrow and not is_small(rows) else 1e-10
-    run, evaluate = Descent(tolerance, max_steps), quickest_pass(rows, cost)
-
     if not is_small(rows) and (sample := draw_sample(rows, intercept, cost, penalty)):
-        run.start(sample.problem._replace(rows=rows), sample.coordinates)
+        run, evaluate = (
+            Descent(sample._replace(problem=sample.problem._replace(rows=rows)), max_steps),
+            quickest_pass(rows, cost),
+        )
         run.warm_up(evaluate, sample)
-        run.go(evaluate, sgd((1 - sample.momentum) ** 2, sample.momentum), sample)
-        if run.evidence.status == "converged" or run.steps == max_steps:
-            return run.solution()
+        if run.go(evaluate, sgd((1 - sample.momentum) ** 2, sample.momentum)):
+            return run.solution(None)
 
-    problem = in_standard_units(rows, intercept, cost, penalty)
-    run.start(problem, factorise(problem))
-    run.go(evaluate, sgd(lr=1.0))
-    if is_small(rows) or run.evidence.status != "converged":
-        run.go(finest_pass(cost, run.low), carrying(run.low))
-    return run.solution()
+    standardised = partial(in_standard_units, rows, intercept=intercept, cost=cost, penalty=penalty)
+    factor = factorise(rows, standardised, free=intercept + int((penalty.curvature == 0).sum()))
+    run, moments = Descent(factor, max_steps), factor.moments
+    if cost != SQUARES:
+        run.go(quickest_pass(rows, cost), sgd(lr=1.0))
+        return run.solution(moments)
+
+    condensed = condensed_pass(factor.triangle, moments.roundoff if moments else 0.0)
+    if moments is None or moments.exact or is_small(rows):  # finer steps follow in any case
+        done = run.go(condensed, sgd(lr=1.0), steps=1) and max_steps == 1
+    else:
+        done = run.go(condensed, sgd(lr=1.0))
+    for evaluate in () if done else finer_passes(factor, run.low):
+        may_do = evaluate.compensated or not run.stopper.is_too_rough(evaluate)
+        if may_do and run.go(evaluate, carrying(run.low)):
+            break
+    return run.solution(moments)
 
 
 class Descent:
     """A model in standard units on its way down."""
 
-    evidence: Evidence
-
-    def __init__(self, tolerance: float, max_steps: int) -> None:
-        self.tolerance, self.max_steps = tolerance, max_steps
-
-    def start(self, problem: Problem, coordinates: Coordinates) -> None:
-        self.problem, self.coordinates, self.steps = problem, coordinates, 0
-        self.model = LinearModel(problem.units.size, problem.rows.schema.outputs, bias=False)
-        self.model.to(problem.rows.device, torch.float64)
+    def __init__(self, factor: Factor | Sample, max_steps: int) -> None:
+        self.problem, self.coordinates, self.max_steps = (
+            factor.problem,
+            factor.coordinates,
+            max_steps,
+        )
+        rows = self.problem.rows
+        self.model = LinearModel(self.problem.units.size, rows.schema.outputs, bias=False)
+        self.model.weight = nn.Parameter(self.coordinates.P.new_zeros(self.model.weight.shape))
         self.low = torch.zeros_like(self.model.weight)
         self.costs: list[Tensor] = []
         self.history = History({"theta": self.model.weight})
+        narrow = rows.schema.dtype.is_floating_point and rows.schema.dtype.itemsize < 8
+        tolerance = 1e-6 if narrow and not is_small(rows) else 1e-10
+        self.stopper = Stopper(self.model.weight, factor, tolerance, last_digits=is_small(rows))
 
     def objective(self, evaluate: Pass, model: LinearModel, problem: Problem) -> Tensor:
-        costs = evaluate.costs(model.weight, problem)
+        costs = evaluate.costs(model, problem)
         self.costs.append(costs.detach())
         return costs.sum()  # each target has its own row of θ
 
@@ -83,31 +102,38 @@ class Descent:
             step = Whitened(self.coordinates, sgd(lr=1 - SHORTFALL))
             objective = partial(self.objective, evaluate)
             descend(self.model, objective, [sample.problem], step, self.history)
-            self.steps += 1
+            self.stopper.steps += 1
 
-    def go(self, evaluate: Pass, step: Step, sample: Sample | None = None) -> None:
-        """Steps on all rows, until they settle, stall or run out."""
-        if self.steps == self.max_steps:
-            return
-        whitened, theta = Whitened(self.coordinates, step), self.model.weight.detach()
-        stopper = Stopper(theta, self.problem, evaluate.roundoff, whitened, self.tolerance, sample)
-        batches = stopper.batches(self.costs, self.max_steps - self.steps)
+    def go(self, evaluate: Pass, step: Step, steps: int | None = None) -> bool:
+        """Steps on all rows, until they settle, stall or run out. True if the run is over."""
+        stopper, whitened = self.stopper, Whitened(self.coordinates, step)
+        batches = stopper.batches(evaluate, whitened, self.costs, steps or self.max_steps)
         descend(self.model, partial(self.objective, evaluate), batches, whitened, self.history)
-        self.steps += stopper.steps
-        self.evidence = stopper.evidence
-        # In whitened coordinates a full step lowers the cost by half its squared length.
-        self.cost = (self.costs[-1] - whitened.gradient.square().sum(dim=1) / 2).clamp(min=0)
+        converged = stopper.evidence.status == "converged" and stopper.knows_the_cost(evaluate)
+        return converged or stopper.steps == self.max_steps
 
-    def solution(self) -> Solution:
+    def solution(self, moments: Moments | None) -> Solution:
         """The end of the run, with its history translated to the user's units."""
-        theta, history = Wide(self.model.weight.detach(), self.low), self.history
-        rows, units, _, penalty = self.problem
-        costs = (torch.stack([*self.costs, self.cost]) * units.y_scale * units.y_scale).mean(dim=1)
-        history.close(float(costs[-1]))
-        history.cost = costs[:-1].cpu().numpy()
-        path = torch.from_numpy(history.parameters.pop("theta")).to(rows.device)
-        weights, biases = units.coefficients(widen(path))
-        history.parameters["weight"] = weights.cpu().numpy()
-        if units.intercept:
-            history.parameters["bias"] = biases.cpu().numpy()
-        return Solution(units, penalty, self.coordinates, theta, self.cost, history, self.evidence)
+        (_, units, _, penalty), history, cost = self.problem, self.history, self.stopper.cost
+        costs = np.vstack([*map(to_numpy, self.costs), cost]) * units.y_scale * units.y_scale
+        history.close(float(costs[-1].mean()))
+        history.cost = costs[:-1].mean(axis=1)
+        path = widen(history.parameters.pop("theta"))
+        path.low[-1] = to_numpy(self.low)
+        weights, biases = units.coefficients(path)
+        history.parameters = {"weight": weights} | ({"bias": biases} if units.intercept else {})
+        line, theta = (
+            (weights[-1].copy(), biases[-1].copy()),
+            path.map(lambda part: part[-1].copy()),
+        )
+        return Solution(
+            units,
+            penalty,
+            self.coordinates,
+            moments,
+            *line,
+            theta,
+            cost,
+            history,
+            self.stopper.evidence,
+        )

@@ -4,12 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from ..costs import half_square
+from ..rows.schema import Extent
 from ..rows.source import Rows
 from ..rows.units import Units, survey
 from ..support.double_double import Wide
+from ..support.native import Native, beside
+from ..support.tensors import Floats
 
 
 @dataclass(frozen=True)
@@ -17,12 +21,12 @@ class RowCost:
     """All that the solver knows of a cost. The factor takes its curvature in h to be about 1."""
 
     of_rows: Callable[[Tensor, Tensor], Tensor]  # from h and y, each (n, k), to (n, k)
-    typical_slope: Callable[[Tensor], Tensor]  # the size of a row's ∂cost/∂h, from the mean cost
+    typical_slope: Callable[[Floats], Floats]  # the size of a row's ∂cost/∂h, from the mean cost
     rescales: bool  # whether h, y → a·h + c, a·y + c only multiplies it by a²
 
 
-def _typical_residual(mean_cost: Tensor) -> Tensor:
-    return (2 * mean_cost).sqrt()
+def _typical_residual(mean_cost: Floats) -> Floats:
+    return np.sqrt(2 * mean_cost)
 
 
 SQUARES = RowCost(half_square, _typical_residual, rescales=True)
@@ -32,14 +36,14 @@ SQUARES = RowCost(half_square, _typical_residual, rescales=True)
 class Ridge:
     """Σ cⱼ θⱼ² / 2, for each row of θ (k, p). It adds the curvature c to the Hessian's diagonal."""
 
-    curvature: Tensor
+    curvature: Floats
 
-    def __call__(self, theta: Tensor) -> Tensor:
-        return (self.curvature * theta.square()).sum(dim=1) / 2
+    def __call__(self, theta: Native) -> Native:
+        return (beside(self.curvature, theta) * theta**2).sum(1) / 2
 
     def wide_gradient(self, theta: Wide) -> Wide:
         """What autograd gives, to twice the digits."""
-        return theta.times(self.curvature)
+        return theta.times(beside(self.curvature, theta.high))
 
     def in_units(self, units: Units) -> "Ridge":
         """On θ in place of w. The intercept is never penalised."""
@@ -56,6 +60,10 @@ class Problem(NamedTuple):
     penalty: Ridge  # in those units
 
 
-def in_standard_units(rows: Rows, intercept: bool, cost: RowCost, penalty: Ridge) -> Problem:
-    units = survey(rows, intercept, least_scale=penalty.curvature.sqrt(), targets=cost.rescales)
+def in_standard_units(
+    rows: Rows, extent: Extent, intercept: bool, cost: RowCost, penalty: Ridge
+) -> Problem:
+    units = survey(
+        extent, rows.schema, intercept, np.sqrt(penalty.curvature), targets=cost.rescales
+    )
     return Problem(rows, units, cost, penalty.in_units(units))

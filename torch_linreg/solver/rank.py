@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .passes.triangle import Triangle, svd
+from ..support.native import beside
+from ..support.tensors import Floats, to_numpy
 from .problem import Problem
 from .rescue import needed_by_a_target
+from .triangle import Triangle, svd
 
 ARITHMETIC_NOISE = 1e-13  # of a column's spread: well above what QR of 100 columns leaves
 LEAST_NOISE = 1e-16  # the same for each column, with no margin
@@ -27,7 +30,9 @@ def find_rank(triangle: Triangle, problem: Problem) -> RankDecision:
     """By the columns' noise, which is lowered for as long as it hides what a target needs."""
     spread, centred = triangle.R.norm(dim=0), triangle.below(problem.units.intercept)
     arithmetic = ARITHMETIC_NOISE * max(1.0, len(spread) / 100) * spread
-    rank = _at_noise(centred.R, input_noise(spread, problem).hypot(arithmetic))
+    rank = _at_noise(
+        centred.R, beside(input_noise(to_numpy(spread), problem), spread).hypot(arithmetic)
+    )
     floor = LEAST_NOISE * max(len(spread), 8)
     while size := needed_by_a_target(centred, rank.kept, rank.dropped, spread, floor, problem):
         lower = rank.noise.minimum(max(size / 10, floor) * spread)
@@ -37,13 +42,14 @@ def find_rank(triangle: Triangle, problem: Problem) -> RankDecision:
     return rank
 
 
-def input_noise(spread: Tensor, problem: Problem) -> Tensor:
+def input_noise(spread: Floats, problem: Problem) -> Floats:
     """How much of each column may be rounding. A penalised column has one answer regardless."""
     units, unpenalised = problem.units, problem.penalty.curvature == 0
-    size_as_given = torch.hypot(spread, units.origin[0])
+    size_as_given = np.hypot(spread, units.origin)
     noise = units.lead(units.precision, 0.0) * size_as_given  # about five times one rounding's
     steady = units.lead(units.steady, False)
-    return torch.where(steady, 4 * noise, noise.minimum(MAX_NOISE * spread)) * unpenalised
+    noise = np.where(steady, 4 * noise, np.minimum(noise, MAX_NOISE * spread))
+    return np.where(unpenalised, noise, 0.0)
 
 
 def _at_noise(centred: Tensor, noise: Tensor) -> RankDecision:

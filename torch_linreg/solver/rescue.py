@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..rows.source import Rows
-from ..rows.units import Units
-from ..support.tensors import Batch
-from .passes.triangle import Triangle, svd
+from ..rows.distinct import distinct_rows
 from .problem import Problem
+from .triangle import Triangle, svd
 
 MATERIAL = 1e-4  # of a target's spread: a smaller effect may come from the rounding of the inputs
 CHANCE = 1e-5  # how often pure rounding may pass the test; more often in a 16-bit type
@@ -39,7 +37,7 @@ def needed_by_a_target(
     precision = max([0.0, *units.precision.tolist()])
     chance = max(CHANCE, precision) / len(left)
 
-    def passes(gain: Tensor, directions: int, freedom: int) -> bool:
+    def passes(gain: Tensor, directions: int, freedom: float) -> bool:
         from scipy.special import betainc
 
         if freedom < 1:  # no telling, but in wide 16-bit data rounding is the less likely cause
@@ -57,22 +55,11 @@ def needed_by_a_target(
             if len(columns) == 1:
                 return float(size)
             # Rows that repeat round alike, so where columns cancel they count once.
-            freedom = _distinct_rows(rows, units, columns) - units.intercept - len(columns)
+            distinct = distinct_rows(
+                rows, columns - int(units.intercept), EVIDENCE_ROWS + len(columns) + 1
+            )
+            freedom = distinct - units.intercept - len(columns)
             if passes(gain, end - first, min(spare - end, freedom)):
                 return float(size)
             first = end
     return None
-
-
-def _distinct_rows(rows: Rows, units: Units, columns: Tensor) -> int:
-    """In these columns, counted no further than the test can use."""
-    most = EVIDENCE_ROWS + len(columns) + 1
-    mix = torch.arange(2, len(columns) + 2).to(units.shift).log().sqrt()  # no two in a simple ratio
-
-    def marks(batch: Batch) -> Tensor:
-        return (units.features(batch.X)[:, columns] * mix).sum(dim=1)
-
-    def union(seen: Tensor, more: Tensor) -> Tensor:
-        return torch.cat([seen, more]).unique() if len(seen) < most else seen
-
-    return len(rows.total(marks, union, start=mix[:0]))

@@ -1,67 +1,69 @@
 """Coordinates from a sample of the rows. A pass costs only m·d, where a factor costs m·d²."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import InputError
 from ..rows.arrays import Arrays
 from ..rows.source import Rows
+from ..support.tensors import Floats, to_numpy
 from .coordinates import Coordinates, by_cholesky
-from .passes.choice import gram_of
+from .moments import moments_of
 from .problem import Problem, Ridge, RowCost, in_standard_units
 
 STRIDES = (5, 11, 13, 17, 23, 37, 59, 101, 211, 503, 1009)  # primes, so that few cycles are in step
 MIN_ROWS_PER_COLUMN = 8
-SURVEY_ROWS = 512  # enough to choose units
 SHORTFALL = 1e-3  # the step on the sample leaves this share of the way to its minimum
 TRUSTED = 1e-7  # of a target's spread: a whitened gradient this small proves the factor
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     problem: Problem  # on the sampled rows
     coordinates: Coordinates
     momentum: float  # p/s for p columns and s rows; each step multiplies the error by its root
     start: Tensor  # (k, p), a random θ
-    trusted_below: Tensor  # (k,), the whitened gradient under which the factor has proved itself
+    trusted_below: Floats  # (k,), the whitened gradient under which the factor has proved itself
 
-    def error_left(self, gradient: Tensor, previous: Tensor) -> Tensor:
+    def error_left(self, gradient: Floats, previous: Floats) -> Floats:
         """The whitened error that a step may leave in any one coefficient, from gradients' lengths.
 
         An inexact step stirs the error among the coefficients, so none can count on its own share.
         """
-        length = gradient + self.momentum * previous.nan_to_num(posinf=0.0)
+        length = gradient + self.momentum * np.where(previous < math.inf, previous, 0)
         share = min(1.0, 4 / len(self.coordinates.P) ** 0.5)  # four standard deviations
-        return torch.where(gradient <= self.trusted_below, share * length, math.inf)
+        return np.where(gradient <= self.trusted_below, share * length, math.inf)
 
 
 def draw_sample(rows: Rows, intercept: bool, cost: RowCost, penalty: Ridge) -> Sample | None:
     """None if a sample would not pay, or leaves any doubt about the rank: all rows settle that."""
     p = rows.schema.columns + intercept
     strides = [stride for stride in STRIDES if rows.count // stride >= MIN_ROWS_PER_COLUMN * p]
-    if not strides or not isinstance(rows, Arrays):
+    if not strides or not isinstance(rows, Arrays) or rows.device.type != "cpu":
         return None
-    stride = min(strides, key=lambda stride: _passes(rows.count // stride, p, stride))
+    stride = min(strides, key=lambda stride: _passes(rows, stride))
+    if _passes(rows, stride) > _passes_to_condense(rows):
+        return None
     sample = rows.every(stride)
-    few = sample.every(max(sample.count // SURVEY_ROWS, 1) | 1)  # odd, to see alternating flags
-    if sample.count < MIN_ROWS_PER_COLUMN * p or not few.count:
+    if sample.count < MIN_ROWS_PER_COLUMN * p:
         return None
     try:
-        problem = in_standard_units(few, intercept, cost, penalty)
-    except InputError:  # the survey of all rows will raise it, with the right row number
+        problem = in_standard_units(sample, sample.sums().extent, intercept, cost, penalty)
+    except InputError:  # all rows will raise it, with the right row number
         return None
-    units = replace(problem.units, precision=rows.schema.precision.to(rows.device))
-    problem = problem._replace(rows=sample, units=units)
-    found = by_cholesky(problem, gram_of(sample, units))
-    if found is None or found.dependent.any():
+    units = replace(problem.units, precision=rows.schema.precision)
+    problem, moments = problem._replace(units=units), moments_of(sample.sums(), units)
+    found = by_cholesky(problem, moments)
+    if found is None or found.coordinates.dependent.any():
         return None
-    coordinates = replace(found, method="sample", gram=None)
-    spread = torch.cat([units.targets(batch.y) for batch in few.batches()]).square().mean(0).sqrt()
+    coordinates = replace(found.coordinates, method="sample", roundoff=math.inf)
+    spread = torch.from_numpy(np.sqrt(moments.squares))
     start = _random_start(coordinates, TRUSTED * spread, rows.total_weight / sample.total_weight)
-    return Sample(problem, coordinates, p / sample.count, start, TRUSTED * spread)
+    return Sample(problem, coordinates, p / sample.count, start, to_numpy(TRUSTED * spread))
 
 
 def _random_start(coordinates: Coordinates, trusted: Tensor, most_overweight: float) -> Tensor:
@@ -78,7 +80,13 @@ def _random_start(coordinates: Coordinates, trusted: Tensor, most_overweight: fl
     return ((signs * lengths).to(trusted) * distance) @ coordinates.P.T
 
 
-def _passes(sampled: int, p: int, stride: int) -> float:
-    """The whole fit's time, in passes: the sample's factor, then steps to gain about 8 digits."""
-    factor_of_all_rows = 6 + p / 20  # measured: standardising, then the Gram matrix
-    return factor_of_all_rows / stride + 2 * math.log(1e8) / math.log(sampled / p)
+def _passes(rows: Rows, stride: int) -> float:
+    """The whole fit's time, in passes for one target: the sample's factor, and then the steps."""
+    gain = 1e8 if rows.schema.dtype.itemsize < 8 else 1e11
+    steps = 2 * math.log(gain) / math.log(rows.count // stride / (rows.schema.columns + 1))
+    return _passes_to_condense(rows) / stride + steps * rows.schema.outputs
+
+
+def _passes_to_condense(rows: Rows) -> float:
+    """Measured on the CPU. A pass over narrower numbers is quicker, but condensing is not."""
+    return (5 + rows.schema.columns / 5) / max(rows.schema.dtype.itemsize, 4)

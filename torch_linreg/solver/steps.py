@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..loop import Step
 from ..support.double_double import two_sum
+from ..support.native import native
 from .coordinates import Coordinates
 
 
@@ -29,8 +30,7 @@ def carrying(low: Tensor) -> Step:
     """θ ← θ − direction, keeping in `low` what is too small for float64 to add to θ."""
 
     def step(parameters: Sequence[Tensor], directions: Sequence[Tensor]) -> None:
-        total = two_sum(parameters[0], low - directions[0])
-        parameters[0].copy_(total.high)
-        low.copy_(total.low)
+        theta, kept = native(parameters[0]), native(low)
+        theta[:], kept[:] = two_sum(theta, kept - native(directions[0]))
 
     return step

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ..solver.descent import Solution
 from ..solver.rank import MAX_NOISE
-from ..support.tensors import Floats, to_numpy
+from ..support.tensors import Floats
 
 SIX_DIGITS = 1e-5  # new rows may have been printed with no more, or been through float32
 MAX_PRINTING = 3e-3  # of a column's spread: the most that is put down to that
@@ -46,11 +46,11 @@ def find_dependencies(solution: Solution, rows: int) -> Dependencies:
     """A penalty chooses among dependent columns, so those it reaches are not here."""
     units, coordinates = solution.units, solution.coordinates
     chosen = bool(solution.penalty.curvature[coordinates.dependent].any())
-    at = np.flatnonzero(coordinates.dependent.cpu().numpy() & (not chosen))
-    forth, back, scale = map(to_numpy, (*coordinates.ties, units.lead(units.scale, 1.0)))
-    spread, offset = to_numpy(coordinates.spread)[at], to_numpy(units.origin[0].abs())[at]
+    at = np.flatnonzero(coordinates.dependent & (not chosen))
+    (forth, back), scale = coordinates.ties, units.lead(units.scale, 1.0)
+    spread, offset = coordinates.spread[at], np.abs(units.origin[at])
     size, tied, scale = np.hypot(spread, offset), forth[at].any(axis=1), scale[at]
-    rounding = to_numpy(units.lead(units.precision + 1e-15, 0.0))[at] * size
+    rounding = units.lead(units.precision + 1e-15, 0.0)[at] * size
     # One column's rounding shows in all those tied to it, so the coarsest sets their share.
     own = min((rounding[tied] / spread[tied]).max(initial=1e-9), MAX_NOISE)
     printed = min((SIX_DIGITS * size[tied] / spread[tied]).max(initial=0), MAX_PRINTING)

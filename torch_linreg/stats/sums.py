@@ -1,19 +1,23 @@
-"""The sums behind the statistics, in standard units. Each costs at most one pass, when read."""
+"""The sums behind the statistics, in standard units. What the fit did not leave costs a pass."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import InputError, plain_memory_errors
 from ..rows.source import Rows, is_small
+from ..rows.sums import ROUGH
 from ..solver.coordinates import inverse
 from ..solver.descent import Solution
-from ..solver.passes.gram import gram_of_batch
+from ..solver.moments import Moments, moments_of
 from ..support.double_double import matmul, widen
-from ..support.tensors import Batch
+from ..support.native import beside, in_torch, native, quietly
+from ..support.tensors import Batch, Floats, to_numpy
 
 GRAM_LIMIT = 1e4  # condition number up to which the Gram matrix gives standard errors to 9 digits
 
@@ -22,6 +26,7 @@ class RowSums:
     def __init__(self, solution: Solution, rows: Rows) -> None:
         self.solution, self.units, self.P = solution, solution.units, solution.coordinates.P
         self._rows: Rows | None = rows
+        self.small = is_small(rows)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_rows": None}
@@ -37,49 +42,78 @@ class RowSums:
 
     @cached_property
     @plain_memory_errors()
-    def squares(self) -> tuple[Tensor, Tensor]:
+    @quietly
+    def squares(self) -> tuple[Floats, Floats]:
         """The weighted mean squares of the residual and of the target about its mean, each (k,)."""
+        if moments := self.solution.moments:
+            residual = 2 * (self.solution.cost - self.solution.penalty(self.solution.theta.high))
+            mean = moments.means[self.units.size :]
+            return np.maximum(residual, 0), moments.squares - mean**2 * self.units.intercept
 
         def sums(batch: Batch, r: Tensor) -> Iterator[Tensor]:
-            t = self.units.targets(batch.y)
+            t = self.units.split(self.units.rounded(batch))[1]
             for values in r.square(), t.square(), t:
                 yield batch.weigh(values).sum(dim=0)
 
-        residual, total, mean = self._means(sums)
-        return residual, total - mean.square() * self.units.intercept
+        residual, total, mean = map(to_numpy, self._means(sums))
+        return residual, total - mean**2 * self.units.intercept
 
     @cached_property
     @plain_memory_errors()
+    @quietly
+    def moments(self) -> Moments:
+        if self.solution.moments:
+            return self.solution.moments
+        _ = self.squares  # which refuses rows that have changed
+        return moments_of(self.rows.sums(), self.units)
+
+    @property
     def gram(self) -> Tensor:
-        if (known := self.solution.coordinates.gram) is not None:
-            return known
-        return self._means(lambda batch, _: [gram_of_batch(self.units, batch)])[0]
+        return self.moments.gram
 
     @cached_property
     @plain_memory_errors()
-    def polish(self) -> Tensor:
+    def polish(self) -> Tensor | None:
         """The matrix C, close to the identity, for which the columns of Z P C are orthonormal."""
 
         def sums(batch: Batch, _: Tensor) -> list[Tensor]:
             U = batch.weigh(self._whiten(batch), power=0.5)
             return [U.T @ U]
 
-        quick = not is_small(self.rows) and self.solution.coordinates.condition < GRAM_LIMIT
-        inner = self.P.T @ self.gram @ self.P if quick else self._means(sums)[0]
+        known, P = self.solution.moments, self.P
+        if not self.small and self._gram_will_do():
+            if known:  # P is from that very matrix
+                return None
+            inner = P.T @ self.gram @ P
+        elif known and known.exact:
+            wide = widen(native(P))
+            inner = in_torch(
+                matmul(wide.T, matmul(known.exact.gram, wide)).high / known.exact.weight
+            )
+        else:
+            inner = self._means(sums)[0]
         return inverse(torch.linalg.cholesky(inner, upper=True))
+
+    def _gram_will_do(self) -> bool:
+        loss = math.sqrt(max(self.moments.roundoff / ROUGH, 1.0))  # from a shift far from the mean
+        return self.solution.coordinates.condition * loss < GRAM_LIMIT
+
+    def _polished(self, matrix: Tensor) -> Tensor:
+        return matrix if self.polish is None else matrix @ self.polish
 
     @cached_property
     def root(self) -> Tensor:
         """(p, rank): root·rootᵀ is the inverse of the Hessian."""
-        return self.P @ self.polish
+        return self._polished(self.P)
 
     @cached_property
     def reported_root(self) -> Tensor:
         """The same with the intercept at x = 0, where the user's intercept is."""
         if not self.units.intercept:
             return self.root
-        at_origin = matmul(widen(self.units.origin), widen(self.P)).high
-        return torch.cat([at_origin @ self.polish, self.root[1:]])
+        P = native(self.P)
+        at_origin = in_torch(matmul(widen(beside(self.units.origin[None], P)), widen(P)).high)
+        return torch.cat([self._polished(at_origin), self.root[1:]])
 
     def sandwich(self, by_leverage: bool) -> tuple[Tensor, Tensor, Tensor]:
         """White's estimate, with each residual divided by 1 − its leverage if asked (HC3).
@@ -89,12 +123,12 @@ class RowSums:
         """
 
         def sums(batch: Batch, r: Tensor) -> Iterator[Tensor]:
-            U = batch.weigh(self._whiten(batch) @ self.polish, power=0.5)
+            U = batch.weigh(self._polished(self._whiten(batch)), power=0.5)
             r, alone = batch.weigh(r, power=0.5) / self.rows.total_weight**0.5, U[:0]
             if by_leverage:
                 room = 1 - U.square().sum(dim=1, keepdim=True) / self.rows.total_weight
                 r, alone = torch.where(room < 1e-9, 0.0, r / room), U[room[:, 0] < 1e-9]
-            yield batch.weigh(self.units.targets(batch.y), power=0.5).T @ U
+            yield batch.weigh(self.units.split(self.units.rounded(batch))[1], power=0.5).T @ U
             yield alone.T @ alone
             for column in r.T:
                 scores = U * column[:, None]
@@ -105,29 +139,33 @@ class RowSums:
         return effects, torch.stack(meat), lone
 
     def _whiten(self, batch: Batch) -> Tensor:
-        if is_small(self.rows) or self.solution.coordinates.condition > 1e6:
-            return matmul(self.units.unrounded(batch)[0], widen(self.P)).high
-        return self.units.features(batch.X) @ self.P
+        if self.small or self.solution.coordinates.condition > 1e6:
+            Z = self.units.unrounded_apart(batch)[0]
+            return in_torch(matmul(Z, widen(native(self.P))).high)
+        return self.units.rounded(batch)[:, : self.units.size] @ self.P
 
+    @quietly
     def _means(self, sums: Callable[[Batch, Tensor], Iterable[Tensor]]) -> list[Tensor]:
         """One pass, that gives `sums` each batch with its residuals.
 
         Large arrays are not copied, so it also checks that they still give the fit's cost.
         """
         theta, evidence = self.solution.theta, self.solution.evidence
+        wide = theta.T.map(partial(beside, other=native(self.P)))
 
         def with_cost(batch: Batch) -> tuple[Tensor, ...]:
             if evidence.compensated:
-                Z, t = self.units.unrounded(batch)
-                r = matmul(Z, theta.T).plus(-t).high
+                Z, t = self.units.unrounded_apart(batch)
+                r = in_torch(matmul(Z, wide).plus(-t).high)
             else:
-                r = self.units.features(batch.X) @ theta.high.T - self.units.targets(batch.y)
+                Z, t = self.units.split(self.units.rounded(batch))
+                r = Z @ in_torch(wide.high) - t
             return batch.weigh(r.square()).sum(dim=0) / 2, *sums(batch, r)
 
         cost, *means = (total.div_(self.rows.total_weight) for total in self.rows.total(with_cost))
-        cost += self.solution.penalty(theta.high)
-        same = torch.allclose(cost, self.solution.cost, rtol=1e-8, atol=1e-14)
-        if evidence.status == "converged" and not same:
+        found = to_numpy(cost) + self.solution.penalty(theta.high)
+        same = np.allclose(found, self.solution.cost, rtol=1e-8, atol=1e-14)
+        if evidence.status == "converged" and not (same or self.rows.watched):
             raise InputError(
                 "X or y has changed since the fit, so its statistics can no longer be computed. "
                 "Read them before changing the arrays, or fit again."

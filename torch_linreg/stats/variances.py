@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import InputError
-from ..rows.source import Rows
+from ..rows.source import Rows, at_hand
 from ..solver.descent import Solution
+from ..support.native import beside
 from ..support.tensors import Floats, to_numpy
 from .dependencies import Dependencies, find_dependencies
 from .intervals import CoefficientTable, Uncertainty, t_quantile
@@ -31,14 +32,14 @@ class Variances:
         self.sums, self.units = RowSums(solution, rows), solution.units
         self.converged = solution.evidence.status == "converged"
         self.penalised = bool(solution.penalty)
-        self.dependent = solution.coordinates.dependent.cpu().numpy()
+        self.dependent = solution.coordinates.dependent
         self.count, self.rank = rows.count, solution.coordinates.P.shape[1]
         self.degrees_of_freedom = self.count - self.rank
         self.mean_weight = rows.total_weight / rows.count * rows.weight_unit
-        self.y_scale = to_numpy(self.units.y_scale)
-        self.scale = to_numpy(self.units.lead(self.units.scale, 1.0))
+        self.y_scale = self.units.y_scale
+        self.scale = self.units.lead(self.units.scale, 1.0)
         work = self.count * len(self.scale) ** 2 * len(self.y_scale)
-        self._robust_is_quick = not shared and work <= QUICK_ROBUST
+        self._robust_is_quick = not shared and at_hand(rows) and work <= QUICK_ROBUST
         self._robust_errors: dict[Robust, tuple[Floats, Floats]] = {}
         if shared:  # all ranks must take part in a pass, and only one may ask later
             self._read_rows()
@@ -73,18 +74,33 @@ class Variances:
     def unexplained(self) -> Floats:
         """1 − R²; NaN for a target that does not vary."""
         residual, total = self.sums.squares
-        return to_numpy(torch.where(total > 0, residual / total, math.nan))
+        return residual / np.where(total > 0, total, np.nan)
 
     @property
     def exact(self) -> NDArray[np.bool_]:
         """For each target, whether the residuals are nothing but rounding."""
-        residual, total = (to_numpy(squares) for squares in self.sums.squares)
-        rounding = 2.0**-52 * to_numpy(self.units.y_shift.abs()) / self.y_scale
-        return np.asarray(np.sqrt(residual) <= EXACT_FIT * np.sqrt(total) + rounding / 2)
+        residual, total = self.sums.squares
+        rounding = 2.0**-52 * np.abs(self.units.y_shift) / self.y_scale
+        return np.asarray(
+            np.sqrt(residual) <= EXACT_FIT * np.sqrt(np.maximum(total, 0)) + rounding / 2
+        )
 
     @property
     def target_sd(self) -> Floats:
-        return to_numpy(self.sums.squares[1].sqrt()) * self.y_scale
+        return np.asarray(np.sqrt(np.maximum(self.sums.squares[1], 0)) * self.y_scale)
+
+    @property
+    def deviations(self) -> Floats:
+        """The standard deviation of each column."""
+        means = self.sums.moments.means[: len(self.scale)]
+        variance = np.maximum(to_numpy(self.sums.gram.diagonal()) - means**2, 0)
+        return np.asarray(np.sqrt(variance) * self.scale)[self.units.intercept :]
+
+    @property
+    def spreads(self) -> Floats:
+        """The same about the centre of the fit, which is 0 without an intercept."""
+        spreads = np.sqrt(to_numpy(self.sums.gram.diagonal())) * self.scale
+        return np.asarray(spreads)[self.units.intercept :]
 
     @property
     def adjusted_r2(self) -> Floats:
@@ -93,7 +109,7 @@ class Variances:
     @property
     def row_sd(self) -> Floats:
         """The residual standard deviation of a row of mean weight."""
-        mean_square = to_numpy(self.sums.squares[0])
+        mean_square = self.sums.squares[0]
         return np.asarray(np.sqrt(mean_square * self.count / self._freedom) * self.y_scale)
 
     @property
@@ -109,10 +125,10 @@ class Variances:
         """Of the weighted matrix as given, with its column of ones."""
         if self.penalised or self.dependent.any():
             return math.nan
-        scale = self.units.lead(self.units.scale, 1.0)
+        scale = beside(self.scale, self.sums.P)
         to_given = torch.diag(scale)  # (1, x) = z · to_given
         if self.units.intercept:
-            to_given[0, 1:] = self.units.shift
+            to_given[0, 1:] = beside(self.units.shift, scale)
         size, root = to_given.abs().max(), self.sums.reported_root / scale[:, None]
         to_given, root_size = to_given / size, root.abs().max()  # squares must not overflow
         largest = torch.linalg.eigvalsh(to_given.T @ self.sums.gram @ to_given)[-1]
@@ -146,7 +162,7 @@ class Variances:
         terms = self.dependent.copy()
         if self.units.intercept:
             unprinted = replace(self.dependencies, slack=4 * self.dependencies.drift)
-            terms[0] = unprinted.broken(-to_numpy(self.units.shift)[None])[0]
+            terms[0] = unprinted.broken(-self.units.shift[None])[0]
         return terms
 
     @cached_property

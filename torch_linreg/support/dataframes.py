@@ -24,7 +24,7 @@ class NamedColumns:
 
     values: NDArray[Any]
     column_names: list[str] | None
-    precision: Tensor
+    precision: NDArray[np.float64]
 
     def __array__(self, *_: Any, **__: Any) -> NDArray[Any]:
         return self.values
@@ -77,7 +77,7 @@ def select_columns(data: Any, wanted: list[str]) -> Any:
     return data.iloc[:, positions] if hasattr(data, "iloc") else data.select(wanted)
 
 
-def column_precision(data: Any, X: Tensor) -> Tensor:
+def column_precision(data: Any, X: Tensor) -> NDArray[np.float64]:
     """The relative spacing of the numbers in each column as the user stored them; 0 if exact."""
     if isinstance(data, NamedColumns):
         return data.precision
@@ -87,4 +87,4 @@ def column_precision(data: Any, X: Tensor) -> Tensor:
     kinds = getattr(getattr(data, "schema", None), "types", []) if kinds is None else kinds
     words = (re.findall(r"\w+", str(kind).lower()) for kind in kinds)
     each = [max(NARROW.get(word, spacing) for word in name) for name in words]
-    return torch.tensor(each or [spacing] * X.shape[1], dtype=torch.float64, device="cpu")
+    return np.array(each) if each else np.full(X.shape[1], spacing)

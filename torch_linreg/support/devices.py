@@ -11,6 +11,8 @@ from ..errors import DeviceError
 
 Device: TypeAlias = str | torch.device
 
+CPU = torch.device("cpu")
+
 # OpenMP's threads do not survive a fork, and a child that asks for them waits for ever.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))

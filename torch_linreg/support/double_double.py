@@ -1,33 +1,39 @@
-"""Arithmetic with about 32 digits, on numbers held as the sum of two float64 tensors."""
+"""Arithmetic with about 32 digits, on numbers held as the sum of two float64 arrays."""
 
+import operator
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-import torch
-from torch import Tensor
+from .native import Native, library
 
 EPSILON = 2.0**-52
 SLICE_BITS = 18
 MAX_TERMS = 2**14  # 18 + 18 bits in a product, 14 for its sum and 2 for adding sums: under 53
 
-Slices: TypeAlias = list[Tensor]
+Slices: TypeAlias = list[Native]
 
 
 class Wide(NamedTuple):
     """high + low, where `high` is that sum rounded to float64."""
 
-    high: Tensor
-    low: Tensor
+    high: Native
+    low: Native
 
     def plus(self, other: "Wide") -> "Wide":
         high, low = two_sum(self.high, other.high)
         return two_sum(high, low + (self.low + other.low))
 
-    def times(self, factor: Tensor) -> "Wide":
+    def times(self, factor: "Native | Wide") -> "Wide":
         """Dekker's product: halves of 26 bits multiply exactly."""
-        (a, a_rest), (b, b_rest) = _halves(self.high), _halves(factor)
-        high = self.high * factor
-        low = ((a * b - high) + a * b_rest + a_rest * b) + a_rest * b_rest
-        return two_sum(high, low + self.low * factor)
+        main = factor.high if isinstance(factor, Wide) else factor
+        (a, a_rest), (b, b_rest) = _halves(self.high), _halves(main)
+        high = self.high * main
+        low = ((a * b - high) + a * b_rest + a_rest * b) + a_rest * b_rest + self.low * main
+        return two_sum(high, low + self.high * factor.low if isinstance(factor, Wide) else low)
+
+    def map(self, exact: Callable[[Native], Native]) -> "Wide":
+        """For what never rounds: indexing, padding, and scaling by a power of two."""
+        return Wide(exact(self.high), None if self.low is None else exact(self.low))
 
     def __neg__(self) -> "Wide":
         return Wide(-self.high, -self.low)
@@ -37,57 +43,100 @@ class Wide(NamedTuple):
         return Wide(self.high.T, self.low.T)
 
 
-def widen(values: Tensor) -> Wide:
-    return Wide(values, torch.zeros_like(values))
+def widen(values: Native) -> Wide:
+    return Wide(values, library(values).zeros_like(values))
 
 
-def two_sum(a: Tensor, b: Tensor) -> Wide:
+def each_plus(a: tuple[Wide, Wide], b: tuple[Wide, Wide]) -> tuple[Wide, Wide]:
+    return a[0].plus(b[0]), a[1].plus(b[1])
+
+
+def two_sum(a: Native, b: Native) -> Wide:
     """a + b and its exact rounding error (Knuth)."""
     high = a + b
     b_kept = high - a
     return Wide(high, (a - (high - b_kept)) + (b - b_kept))
 
 
-def _halves(values: Tensor) -> tuple[Tensor, Tensor]:
+def _halves(values: Native) -> tuple[Native, Native]:
     stretched = values * (2.0**27 + 1)
     upper = stretched - (stretched - values)
     return upper, values - upper
 
 
-def power_of_two(values: Tensor) -> Tensor:
+def power_of_two(values: Native) -> Native:
     """The next power of two above each value (1 for 0). Scaling by one never rounds."""
-    mantissa, _ = torch.frexp(values)
-    return torch.where(values == 0, 1.0, values / mantissa)
+    mantissa, _ = library(values).frexp(values)
+    zero = values == 0
+    return (values + zero) / (mantissa + zero)
 
 
-def cut(matrix: Wide, dim: int | tuple[int, int]) -> Slices:
-    """Three slices of 18 bits and the rest, on a grid shared by all numbers along `dim`."""
+def cut(matrix: Wide, dim: int | tuple[int, int], bits: int = SLICE_BITS) -> Slices:
+    """Three slices of so many bits and the rest, on a grid shared by all numbers along `dim`."""
     rest = matrix.high
-    grid = power_of_two(rest.abs().amax(dim, keepdim=True))
+    largest = library(rest).amax(abs(rest), axis=dim, keepdims=True)
+    carrier = power_of_two(largest) * (1.5 * 2.0**52)
     slices = []
     for _ in range(3):
-        grid = grid * 2.0**-SLICE_BITS
-        carrier = grid * (1.5 * 2.0**52)  # adding it rounds to a multiple of the grid
-        slices.append((rest + carrier).sub_(carrier))
-        rest = rest - slices[-1]
-    return [*slices, rest.add_(matrix.low)]
+        carrier = carrier * 2.0**-bits  # adding it rounds to a multiple of this slice's grid
+        part = rest + carrier
+        part -= carrier
+        slices.append(part)
+        rest = rest - part
+    rest += matrix.low
+    return [*slices, rest]
 
 
-def product(a: Slices, b: Slices) -> Wide:
+def product(
+    a: Slices, b: Slices, multiply: Callable[[Native, Native], Native] = operator.matmul
+) -> Wide:
     """A @ B, for operands cut along the axis that is summed, of at most MAX_TERMS terms.
 
     Products of slices fit in float64 whatever order they are summed in, so an ordinary matrix
     multiplication gives them exactly (Ozaki's scheme). Only the last 2⁻⁵⁴ of the result rounds.
     """
-    first = a[0] @ b[0]
-    second = a[0] @ b[1] + a[1] @ b[0]
-    third = a[0] @ b[2] + a[1] @ b[1] + a[2] @ b[0]
-    tail, b_rest = a[0] @ b[3], b[3]
+    first = multiply(a[0], b[0])
+    second = multiply(a[0], b[1]) + multiply(a[1], b[0])
+    third = multiply(a[0], b[2]) + multiply(a[1], b[1]) + multiply(a[2], b[0])
+    tail, b_rest = multiply(a[0], b[3]), b[3]
     for i in (1, 2, 3):
         b_rest = b_rest + b[3 - i]
-        tail = tail + a[i] @ b_rest
-    return two_sum(first, second).plus(two_sum(third, tail))
+        tail = tail + multiply(a[i], b_rest)
+    return added_up([first, second, third, tail])
+
+
+def added_up(parts: Slices) -> Wide:
+    """The sum of four parts, from the largest down."""
+    return two_sum(parts[0], parts[1]).plus(two_sum(parts[2], parts[3]))
 
 
 def matmul(A: Wide, B: Wide) -> Wide:
     return product(cut(A, -1), cut(B, 0))
+
+
+def column_dots(a: Slices, b: Slices) -> Wide:
+    """The diagonal of Aᵀ B."""
+    return product(a, b, lambda one, other: (one * other).sum(0))
+
+
+def inverse_root(square: Wide) -> Wide:
+    """1/√square by one step of Newton's method; 0 for 0, and NaN below."""
+    zero = square.high == 0
+    rough = ~zero / library(zero).sqrt(square.high + zero)
+    high, low = square.times(rough).times(rough)
+    return two_sum(rough, rough * ((1 - high) - low) / 2)
+
+
+def cholesky_rows(rows: Wide) -> Wide:
+    """[A B] as [R R⁻ᵀB], where A is square and RᵀR = A. A zero in A's diagonal gives zeros."""
+    n, half = len(rows.high), len(rows.high) // 2
+    if n == 1:
+        return rows.times(inverse_root(rows.map(lambda part: part[:, :1])))
+    top = cholesky_rows(rows.map(lambda part: part[:half]))
+    right = cut(top.map(lambda part: part[:, half:]), 0)
+    explained = product([part[:, : n - half].T for part in right], right)
+    bottom = cholesky_rows(rows.map(lambda part: part[half:, half:]).plus(-explained))
+    found = rows.map(library(rows.high).zeros_like)
+    for whole, upper, lower in zip(found, top, bottom, strict=True):
+        whole[:half], whole[half:, half:] = upper, lower
+    return found

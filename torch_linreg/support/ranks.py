@@ -33,6 +33,16 @@ def merged(parts: Iterable[Value | None], add: Add[Value] = added) -> Value:
     return reduce(add, present, cast(Value, next(present, None)))
 
 
+def merged_in_pairs(parts: Iterable[Value], add: Add[Value] = added) -> Value:
+    """The same by halves, so that rounding grows only with the logarithm of their number."""
+    pending: list[Value] = []
+    for count, part in enumerate(parts, 1):
+        while count % 2 == 0:
+            part, count = add(pending.pop(), part), count // 2
+        pending.append(part)
+    return merged(pending, add)
+
+
 def moved(value: Value, device: torch.device | str, copy: bool = False) -> Value:
     """With every tensor in it on the device."""
     return cast(Value, tree_map_only(Tensor, lambda t: t.detach().to(device, copy=copy), value))

@@ -19,6 +19,8 @@ Array: TypeAlias = Any  # a tensor, a NumPy array, a DataFrame of numbers, or ne
 Floats: TypeAlias = NDArray[np.float64]
 Progress: TypeAlias = Callable[[int, int], None]  # called with the work done and the work in all
 
+SHORT_SUM = 256  # rows: where they repeat, their roundings add up, and longer sums drift
+
 
 class Batch(NamedTuple):
     """A slice of rows."""
@@ -80,7 +82,7 @@ def as_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Ten
 
 
 def to_numpy(values: Tensor) -> Floats:
-    return values.detach().cpu().numpy()
+    return values.cpu().numpy(force=True)
 
 
 def to_floats(values: Tensor) -> Floats:
@@ -115,11 +117,28 @@ def _place(index: Sequence[Any], columns: Sequence[str] | None) -> str:
 
 def non_negative(data: Array, name: str) -> Tensor:
     values = within_reach_of_float64(as_tensor(data, name).detach()).double()
-    require_finite(values, name)
-    if (values < 0).any():
+    if values.numel() and not 0 <= float(values.min()) <= float(values.max()) < math.inf:
+        require_finite(values, name)
         first = int((values.flatten() < 0).nonzero()[0])
         place = f" at position {first}" if values.ndim else ""
         raise InputError(
             f"{name} has the negative value {values.flatten()[first]:g}{place}. Use zero or more."
         )
     return values
+
+
+def in_blocks(rows: Tensor, size: int = SHORT_SUM) -> Tensor:
+    """(n, p) as (blocks, at most `size`, p), padded with zeros, to be summed block by block."""
+    if len(rows) <= size:
+        return rows[None]
+    if spare := -len(rows) % size:
+        rows = torch.nn.functional.pad(rows, (0, 0, 0, spare))
+    return rows.reshape(len(rows) // size, size, rows.shape[1])
+
+
+def flattened(X: NDArray[Any]) -> tuple[NDArray[Any], int, int]:
+    """For a kernel: the memory that X spans, and its strides in numbers, of which one is 1."""
+    X = X if X.itemsize in X.strides else np.ascontiguousarray(X)
+    down, across = (stride // X.itemsize for stride in X.strides)
+    extent = (len(X) - 1) * down + (X.shape[1] - 1) * across + 1
+    return np.lib.stride_tricks.as_strided(X, (extent,), (X.itemsize,)), down, across

@@ -1,10 +1,13 @@
 """Work on a stream of items in threads."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import copy_context
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 
@@ -25,3 +28,22 @@ def in_parallel(
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+_ONE_AT_A_TIME = (
+    threading.RLock()
+)  # the limit is global, and must be undone in the order it was set
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For NumPy inside threads of our own. BLAS's would go on spinning, in the way of torch's."""
+    with _ONE_AT_A_TIME, _blas().limit(limits=1):
+        yield
+
+
+@cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")

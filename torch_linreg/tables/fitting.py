@@ -1,28 +1,26 @@
 """`fit_table`: from a path or a DataFrame to a model, by the target's name."""
 
 from dataclasses import fields
-from itertools import starmap
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ..errors import InputError, plain_memory_errors
-from ..fitting.fit import MAX_STEPS, fit
+from ..fitting.fit import MAX_STEPS, fit_rows
 from ..fitting.result import Fit
-from ..rows.stream import Trusted
-from ..support.dataframes import NamedColumns
-from ..support.devices import Device
+from ..support.devices import Device, autograd_on
 from ..support.double_double import EPSILON
-from ..support.options import option
+from ..support.native import quietly
+from ..support.options import option, require_count
+from ..support.ranks import Ranks
 from ..support.tensors import Floats, Progress
 from .encode.design import Design, build_design
 from .encode.features import Numeric
-from .encode.matrix import encoded_batches, encoded_whole, term_variances
 from .model import TableModel
 from .options import ReadOptions, Recipe
 from .read.formats import Data
 from .result import TableFit, holdout_error
+from .rows import Terms
 
 
 @plain_memory_errors()
@@ -54,12 +52,10 @@ def fit_table(
 
 
 def fit_design(design: Design, **settings: Any) -> TableFit:
-    """`settings` are keywords of `fit`."""
-    settings["l2"] = design.recipe.l2 and design.recipe.l2 * term_variances(design)[0]
-    result = _fit_terms(design, slice(None), design.precision, **settings)
+    result = _fit_terms(Terms(design, slice(None), design.precision), design.recipe.l2, **settings)
     if blurred := _blurred_powers(design, result):
-        exact = torch.tensor([term in blurred for term in design.terms])
-        result = _fit_terms(design, slice(None), design.precision.masked_fill(exact, 0), **settings)
+        exact = np.where(np.isin(design.terms, blurred), 0.0, design.precision)
+        result = _fit_terms(Terms(design, slice(None), exact), design.recipe.l2, **settings)
 
     variances, tally = result.variances, design.tally
     model = TableModel(
@@ -86,16 +82,21 @@ def fit_design(design: Design, **settings: Any) -> TableFit:
     )
 
 
-def _fit_terms(design: Design, at: slice, precision: Tensor, **settings: Any) -> Fit:
-    def named(X: Floats, y: Floats, weights: Floats) -> tuple[NamedColumns, Floats, Floats | None]:
-        columns = NamedColumns(X[:, at], design.terms[at], precision[at])
-        return columns, y, weights if design.weights else None
-
-    settings |= {"intercept": design.recipe.intercept, "group": design.group}
-    if design.streamed or design.group is not None:  # ranks stream, and so need no copy
-        return fit(Trusted(lambda: starmap(named, encoded_batches(design))), **settings)
-    X, y, weights = named(*encoded_whole(design))
-    return fit(X, y, weights=weights, **settings)
+@autograd_on()
+@quietly
+def _fit_terms(
+    terms: Terms,
+    l2: float,
+    device: Device,
+    max_steps: int,
+    allow_unconverged: bool,
+    progress: Progress | None = None,
+) -> Fit:
+    require_count(max_steps, "max_steps")
+    rows, design = terms.rows(device, progress), terms.design
+    penalty = l2 * rows.sums().deviations[:-1] ** 2 if l2 else 0.0
+    intercept, ranks = bool(design.recipe.intercept), Ranks(design.group)
+    return fit_rows(rows, ranks, intercept, penalty, max_steps, allow_unconverged)
 
 
 def _blurred_powers(design: Design, result: Fit) -> list[str]:
@@ -104,9 +105,9 @@ def _blurred_powers(design: Design, result: Fit) -> list[str]:
     With more values than powers, nothing but rounding can make a column's own powers dependent.
     """
 
-    def dependent(at: slice, precision: Tensor) -> list[str]:
-        settings = {"device": result.device, "max_steps": 1, "allow_unconverged": True}
-        return _fit_terms(design, at, precision, **settings).dependent
+    def dependent(at: slice, precision: Floats) -> list[str]:
+        terms = Terms(design, at, precision)
+        return _fit_terms(terms, 0.0, result.device, max_steps=1, allow_unconverged=True).dependent
 
     blurred = []
     for feature in design.features:
@@ -116,7 +117,7 @@ def _blurred_powers(design: Design, result: Fit) -> list[str]:
         if powers[-1] in result.dependent:
             first = design.terms.index(powers[0])
             at = slice(first, first + len(powers))
-            if dependent(at, torch.full_like(design.precision, EPSILON)):
+            if dependent(at, np.full_like(design.precision, EPSILON)):
                 remedy = f"leave out {option('intercept', False)}"
                 other = "look for extreme values" if design.recipe.intercept else remedy
                 raise InputError(

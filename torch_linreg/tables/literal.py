@@ -10,7 +10,7 @@ from ..model import LinearModel
 from ..support.tensors import to_numpy
 from ..training.train import train
 from .encode.design import Design
-from .encode.matrix import encoded_batches, encoded_whole, term_variances
+from .encode.matrix import encoded_batches, encoded_whole
 from .result import TableFit, holdout_error
 
 TOLERANCE = 1e-6
@@ -27,8 +27,7 @@ def run_literally(design: Design, exact: TableFit, **settings: Any) -> TableFit:
     line = Line(best.centre, intercept + coef @ best.centre, coef)
 
     # Both the predictions and each determined coefficient's effect must match the minimum's.
-    variance, mean = term_variances(design)
-    effects = (coef[0] - minimum.coef) * np.sqrt(variance + (mean - best.centre) ** 2)
+    effects = (coef[0] - minimum.coef) * minimum.variances.spreads
     worst = np.abs(effects[~np.isin(design.terms, minimum.dependent)]).max(initial=0)
     gaps = (np.abs(line.predict(X) - best.predict(X)).max() for X, _, _ in encoded_batches(design))
     spread = minimum.variances.target_sd.item() or abs(best.level[0])

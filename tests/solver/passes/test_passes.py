@@ -28,21 +28,21 @@ def test_cost_and_gradient(rng, device, make_pass, targets, weighted, intercept,
     X = rng.normal(size=(m, 2 * d)) * 7 + 3
     X = X[:, ::2] if layout == "strided" else X[:, :d].astype("f4", order=layout)
     Y, weights = rng.normal(size=(m, targets)), rng.integers(0, 4, m) if weighted else None
-    l2 = torch.tensor(rng.uniform(size=d) * weighted, device=device)
+    l2 = rng.uniform(size=d) * weighted
     rows = to_arrays(X, Y, weights, device, None)
-    problem = in_standard_units(rows, intercept, SQUARES, Ridge(l2))
+    problem = in_standard_units(rows, rows.extent(), intercept, SQUARES, Ridge(l2))
     units = problem.units
     model = tl.LinearModel(d + intercept, targets, bias=False, random=True).to(
         device, torch.float64
     )
-    loss = make_pass(model.weight).costs(model.weight, problem).sum()
+    loss = make_pass(model.weight).costs(model, problem).sum()
     (gradient,) = torch.autograd.grad(3 * loss, model.weight)
 
     repeated = np.repeat(np.arange(m), 1 if weights is None else weights)
-    Z = (torch.tensor(X[repeated], device=device) - units.shift) / units.scale
+    Z = torch.tensor((X[repeated] - units.shift) / units.scale, device=device)
     Z = torch.cat([torch.ones_like(Z[:, :1]), Z], dim=1) if intercept else Z
-    T = (torch.tensor(Y[repeated], device=device) - units.y_shift) / units.y_scale
-    penalty = (l2 * (model.weight[:, int(intercept) :] / units.scale) ** 2).sum() / 2
+    T = torch.tensor((Y[repeated] - units.y_shift) / units.y_scale, device=device)
+    penalty = (Z.new_tensor(l2 / units.scale**2) * model.weight[:, int(intercept) :] ** 2).sum() / 2
     expected = targets * tl.cost(model(Z), T) + penalty
     torch.testing.assert_close(loss, expected, rtol=1e-12, atol=0)
     (by_autograd,) = torch.autograd.grad(3 * expected, model.weight)

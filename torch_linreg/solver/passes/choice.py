@@ -1,40 +1,41 @@
-"""Which pass to make. The plain ones serve anywhere, and the others where they win."""
+"""Which passes to make. The plain ones serve anywhere, and the others where they win."""
 
-from typing import TypeGuard
+from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from ...rows.arrays import Arrays
-from ...rows.source import Rows
-from ...rows.units import Units
+from ...rows.source import WORTH_COMPILING, Rows, at_hand, is_small
+from ..coordinates import Factor
+from ..moments import ExactSums, moments_of
 from ..problem import SQUARES, RowCost
-from .compensated import compensated_pass
+from .compensated import compensated_pass, compensated_sums
 from .fused import FUSED
-from .gram import plain_gram, threaded_gram
 from .one_pass import Pass
 from .plain import PLAIN
 
-WORTH_COMPILING = 2**23  # numbers in X: below this, loading the compiler costs more than it saves
-WORTH_THREADS = 2**20  # numbers in X
-MAX_TARGETS = 8  # beyond this, matrix products win
+MAX_TARGETS = 8  # beyond this, matrix products beat the fused pass
 
 
 def quickest_pass(rows: Rows, cost: RowCost) -> Pass:
-    suits = cost == SQUARES and rows.schema.outputs <= MAX_TARGETS
-    return FUSED if suits and _large_on_cpu(rows, WORTH_COMPILING) else PLAIN
+    """Of those that read the rows."""
+    d, k, dtype = rows.schema[:3]
+    floats = dtype in (torch.float32, torch.float64) and rows.device.type == "cpu"
+    suits = cost == SQUARES and floats and k <= MAX_TARGETS and rows.count * d >= WORTH_COMPILING
+    return FUSED if suits else PLAIN
 
 
-def finest_pass(cost: RowCost, low: Tensor) -> Pass:
-    return compensated_pass(low) if cost == SQUARES else PLAIN
-
-
-def gram_of(rows: Rows, units: Units) -> Tensor:
-    if _large_on_cpu(rows, WORTH_THREADS):
-        return threaded_gram(rows, units)
-    return plain_gram(rows, units)
-
-
-def _large_on_cpu(rows: Rows, numbers: int) -> TypeGuard[Arrays]:
-    floats = rows.schema.dtype in (torch.float32, torch.float64) and rows.device.type == "cpu"
-    return isinstance(rows, Arrays) and floats and rows.X.numel() >= numbers
+def finer_passes(factor: Factor, low: Tensor) -> Iterator[Pass]:
+    """For squares, after the condensed rows. Each is dearer than the last, or more careful."""
+    (rows, units, cost, _), moments = factor.problem, factor.moments
+    small = is_small(rows)
+    if moments and moments.exact and not (small and at_hand(rows)):
+        yield compensated_sums(low, moments.exact, moments.roundoff)
+    elif not small:
+        yield quickest_pass(rows, cost)
+    if at_hand(rows):
+        yield compensated_pass(low)
+    if moments and not moments.exact:  # steps cannot settle on rows that differ a little each time
+        moments = moments_of(rows.sums(exact=True), units)
+        yield compensated_sums(low, cast(ExactSums, moments.exact), moments.roundoff)

@@ -7,18 +7,25 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ...support.double_double import Wide
+from ...model import LinearModel
+from ...support.double_double import EPSILON, Wide
+from ...support.native import Native
 from ..problem import Problem
 
-Costs: TypeAlias = Callable[[Tensor, Problem], Tensor]
-Share: TypeAlias = tuple[Tensor, Wide]  # some rows' part of each target's cost, and of its gradient
+Costs: TypeAlias = Callable[[LinearModel, Problem], Tensor]
+Share: TypeAlias = tuple[Native, Wide]  # some rows' part of each target's cost, and of its gradient
 
 
 class Pass(NamedTuple):
-    """From θ (k, p) to each target's cost and penalty (k,), in a form that autograd can follow."""
+    """From a model with weights θ (k, p) to each target's cost and penalty (k,), for autograd."""
 
     costs: Costs
     roundoff: float  # the relative error that it can leave in the gradient's sum
+    condensed: bool = False  # if so, that is relative to the targets, and not to their residuals
+
+    @property
+    def compensated(self) -> bool:
+        return self.roundoff < EPSILON
 
 
 class OnePass(torch.autograd.Function):
@@ -41,7 +48,12 @@ one_pass: Callable[..., Tensor] = OnePass.apply
 
 def with_penalty(read: Callable[[Problem, Tensor], tuple[Tensor, Tensor]]) -> Costs:
     """The costs that a pass reads, plus the penalty as an ordinary part of the graph."""
-    return lambda theta, problem: one_pass(theta, partial(read, problem)) + problem.penalty(theta)
+
+    def costs(model: LinearModel, problem: Problem) -> Tensor:
+        found = one_pass(model.weight, partial(read, problem))
+        return found + problem.penalty(model.weight) if problem.penalty else found
+
+    return costs
 
 
 def add_shares(a: Share, b: Share) -> Share:

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from ...support.double_double import EPSILON, widen
-from ...support.tensors import Batch
+from ...rows.sums import ROUGH
+from ...support.double_double import widen
+from ...support.tensors import Batch, in_blocks
 from ..problem import Problem
 from .one_pass import Pass, Share, add_shares, with_penalty
 
@@ -15,7 +16,10 @@ def _read(problem: Problem, theta: Tensor) -> tuple[Tensor, Tensor]:
     theta.requires_grad_()
 
     def share(batch: Batch) -> Share:
-        each = cost.of_rows(units.features(batch.X) @ theta.T, units.targets(batch.y))
+        Z, t = units.split(units.rounded(batch))
+        blocks = in_blocks(Z)
+        h = torch.bmm(blocks, theta.T.expand(len(blocks), -1, -1)).flatten(0, 1)
+        each = cost.of_rows(h[: len(batch.X)], t)
         costs = batch.weigh(each).sum(dim=0) / rows.total_weight
         return costs.detach(), widen(torch.autograd.grad(costs.sum(), theta)[0])
 
@@ -23,4 +27,4 @@ def _read(problem: Problem, theta: Tensor) -> tuple[Tensor, Tensor]:
     return costs, gradient.high
 
 
-PLAIN = Pass(with_penalty(_read), 32 * EPSILON)  # a batch's rows may be added one after another
+PLAIN = Pass(with_penalty(_read), ROUGH)

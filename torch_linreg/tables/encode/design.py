@@ -4,12 +4,12 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ...support.files import PathLike
 from ...support.options import option
 from ...support.ranks import ALONE, Ranks
+from ...support.tensors import Floats
 from ..cells.columns import Columns
 from ..cells.totals import refuse_sums
 from ..options import ReadOptions, Recipe
@@ -31,7 +31,7 @@ class Design:
     recipe: Recipe
     features: list[Feature]
     terms: list[str]
-    precision: Tensor  # for each term, the relative rounding error of the column it comes from
+    precision: Floats  # for each term, the relative rounding error of the column it comes from
     splits: Splits
     tally: Tally
     streamed: bool  # whether X is too large to hold
@@ -75,7 +75,7 @@ def build_design(
         recipe=recipe,
         features=features,
         terms=terms,
-        precision=torch.tensor(precision, dtype=torch.float64),
+        precision=np.array(precision),
         splits=splits,
         tally=tally,
         streamed=splits.held is None or tally.used * len(terms) * 8 > MAX_DENSE,

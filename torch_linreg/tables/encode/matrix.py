@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Iterator
-from itertools import starmap
 from typing import TypeAlias
 
 import numpy as np
@@ -14,7 +13,6 @@ from .design import Design
 from .features import encode
 
 TermBatch: TypeAlias = tuple[Floats, Floats, Floats]
-Spread: TypeAlias = tuple[float, Floats, Floats]  # weight, mean, and sum of squares about the mean
 
 BATCH = 2**22  # numbers encoded at a time
 
@@ -54,20 +52,3 @@ def encoded_whole(design: Design) -> TermBatch:
         rest = [(batch.y, batch.weights) for batch in batches]
     y, weights = np.concatenate([np.empty((2, 0)), *rest], axis=1)
     return X, y, weights
-
-
-def term_variances(design: Design) -> tuple[Floats, Floats]:
-    """Each term's weighted variance, and its mean."""
-
-    def spread(X: Floats, _: Floats, weights: Floats) -> Spread:
-        origin = X[0].copy()  # so that a constant column gives exactly 0
-        X -= origin
-        offset = weights @ X / weights.sum()
-        return weights.sum(), origin + offset, weights @ np.square(X - offset)
-
-    def pooled(a: Spread, b: Spread) -> Spread:
-        share, gap = b[0] / (a[0] + b[0]), b[1] - a[1]
-        return a[0] + b[0], a[1] + share * gap, a[2] + b[2] + a[0] * share * gap**2
-
-    weight, mean, squares = design.splits.total(starmap(spread, encoded_batches(design)), pooled)
-    return squares / weight, mean

@@ -1,23 +1,26 @@
-"""The rows reduced to a triangle by Householder's QR, a batch at a time."""
+"""The rows and their penalty as a triangle: a few rows with the same cost at every θ."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ...rows.source import Rows
-from ...rows.units import Units
-from ...support.tensors import Batch
-from ..problem import Problem
+from ..rows.source import Rows
+from ..rows.units import Units
+from ..support.double_double import EPSILON, cholesky_rows, two_sum
+from ..support.native import beside, in_torch, library, native, on_host
+from ..support.tensors import Batch
+from .moments import ExactSums, Moments
+from .problem import Problem
 
-QR_ROWS = 2**12  # a sum of n equal terms can be off by n roundings, so sums are kept short
 NO_CONVERGENCE = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
 class Triangle(NamedTuple):
-    """Z = QR, in root mean squares. The targets come along only to help decide the rank."""
+    """Z = QR, in root mean squares. A target's cost is (‖Rθ − targets‖² + rest) / 2."""
 
     R: Tensor  # (at most p, p)
     targets: Tensor  # (len(R), k), Qᵀt
@@ -28,27 +31,57 @@ class Triangle(NamedTuple):
         return Triangle(self.R[intercept:], self.targets[intercept:], self.rest)
 
 
-def triangle_of(problem: Problem, gram: Tensor | None) -> Triangle:
-    """Of the rows and their penalty, with an error that does not grow with the rows.
+def triangle_beside(R: Tensor, P: Tensor, moments: Moments) -> Triangle:
+    """Given the Cholesky factor of the Hessian, and its inverse."""
+    targets = P.T @ moments.cross
+    return Triangle(
+        R,
+        targets,
+        beside(np.maximum(moments.squares - on_host((native(targets) ** 2).sum(0)), 0), targets),
+    )
+
+
+def triangle_of_sums(sums: ExactSums, problem: Problem) -> Triangle:
+    """By Cholesky in double-double arithmetic, which rounded to float64 is as good as QR.
+
+    A ridge at the level of the sums' rounding takes it past dependent columns.
+    """
+    products, p, xp = sums.products, problem.units.size, library(sums.products.high)
+    penalty, ridge = (
+        beside(problem.penalty.curvature * sums.weight, products.high),
+        p * EPSILON**2 / 4,
+    )
+    identity = beside(np.eye(*products.high.shape, dtype=bool), products.high)
+    while True:
+        added = two_sum(penalty, ridge * (products.high.diagonal() + penalty))
+        found = cholesky_rows(products.plus(added.map(lambda part: identity * part[:, None]))).high
+        if xp.isfinite(found).all() or ridge > 1:
+            break
+        ridge *= 16
+    rows = in_torch(found) / sums.weight**0.5
+    rest = in_torch(sums.squares.high) / sums.weight - rows[:, p:].square().sum(dim=0)
+    return Triangle(rows[:, :p], rows[:, p:], rest.clamp(min=0))
+
+
+def triangle_of_rows(problem: Problem) -> Triangle:
+    """By Householder's QR, for fewer rows than columns, whose sums would be larger than they are.
 
     Where rows repeat, their roundings add up, and can pass for a direction that the data lacks.
     But each column's error is relative to its own size. So the columns are first turned to their
     principal axes, where a dependency is a column of its own, and nearly zero.
     """
     rows, units, _, penalty = problem
-    if gram is None:  # with few rows, a first triangle is the smaller way to the axes
-        rough = _of_rows(rows, units, lambda Z: Z).R
-        spread = rough.norm(dim=0)
-        axes = svd(rough * _reciprocal(spread))[2].T
-    else:
-        spread = gram.diagonal().sqrt()
-        axes = torch.linalg.eigh(gram * _reciprocal(spread) * _reciprocal(spread)[:, None])[1]
+    rough = _of_rows(rows, units, lambda Z: Z).R
+    spread = rough.norm(dim=0)
+    axes = svd(rough * _reciprocal(spread))[2].T
     turn = _reciprocal(spread)[:, None] * axes
     found = _of_rows(rows, units, lambda Z: Z @ turn)
     found = _reduced(found._replace(R=found.R @ axes.T * spread))
     if penalty:
         zeros = found.targets.new_zeros(len(spread), len(found.rest))
-        found = _stacked(found, Triangle(torch.diag(penalty.curvature.sqrt()), zeros, zeros[0]))
+        found = _stacked(
+            found, Triangle(torch.diag(beside(np.sqrt(penalty.curvature), spread)), zeros, zeros[0])
+        )
     return found
 
 
@@ -57,14 +90,15 @@ def _reciprocal(spread: Tensor) -> Tensor:
 
 
 def _of_rows(rows: Rows, units: Units, transform: Callable[[Tensor], Tensor]) -> Triangle:
-    p, k, zeros = units.size, len(units.y_shift), units.shift.new_zeros
+    p, k = units.size, len(units.y_shift)
+    zeros = torch.zeros((), dtype=torch.float64, device=rows.device).new_zeros
 
     def tall(batch: Batch) -> Triangle:
-        Z, t = transform(units.features(batch.X)), units.targets(batch.y)
-        return Triangle(batch.weigh(Z, 0.5), batch.weigh(t, 0.5), zeros(k))
+        Z, t = units.split(batch.weigh(units.rounded(batch), power=0.5))
+        return Triangle(transform(Z), t, zeros(k))
 
     empty = Triangle(transform(zeros(0, p)), zeros(0, k), zeros(k))
-    R, targets, rest = rows.total(tall, _stacked, empty, size=max(QR_ROWS, 2 * p))
+    R, targets, rest = rows.total(tall, _stacked, empty, size=p)
     root = rows.total_weight**0.5
     return Triangle(R / root, targets / root, rest / rows.total_weight)
 

@@ -1,0 +1,130 @@
+"""Rows reduced to a fixed size, a batch at a time."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..errors import InputError, plain_memory_errors
+from ..support.devices import CPU, autograd_on
+from ..support.double_double import Wide
+from ..support.native import quietly
+from ..support.ranks import merged
+from ..support.tensors import Array
+from .arrays import Arrays, batch_to_arrays
+from .distinct import marks_of
+from .schema import Extent, Schema
+from .sums import Sums
+
+MARKED_ROWS = 2**14  # of a batch: enough to fill the marks
+STATE_VERSION = 1
+
+
+class Scan(NamedTuple):
+    """All that one reading of some rows keeps."""
+
+    schema: Schema
+    rows: int
+    weight_unit: float
+    sums: Sums  # with the weights in that unit
+    marks: NDArray[np.bool_] | None  # if the rows will not be read again
+
+    @staticmethod
+    def of(part: Arrays, exact: bool, once: bool) -> "Scan":
+        marks = marks_of(part.spread(MARKED_ROWS).X) if once else None
+        return Scan(part.schema, part.count, part.weight_unit, part.sums(exact or once), marks)
+
+    @property
+    def device(self) -> torch.device:
+        return self.sums.device
+
+    def to(self, device: torch.device) -> "Scan":
+        return self._replace(sums=self.sums.to(device))
+
+    def merge(self, later: "Scan") -> "Scan":
+        """On a GPU, if either is."""
+        schema, unit = self.schema.merge(later.schema), max(self.weight_unit, later.weight_unit)
+        device = later.device if self.device.type == "cpu" else self.device
+        a, b = self.to(device), later.to(device)
+        sums = a.sums.weighed(a.weight_unit / unit).merge(b.sums.weighed(b.weight_unit / unit))
+        marks = None if a.marks is None or b.marks is None else a.marks | b.marks
+        return Scan(schema, a.rows + b.rows, unit, sums, marks)
+
+
+class Condensed:
+    """Any number of rows, in a size that depends only on the columns. `fit` takes it as its data.
+
+    >>> from torch_linreg import fit
+    >>> monday = Condensed().add([1.0, 2.0], [3.0, 5.0])
+    >>> tuesday = Condensed().add([3.0], [7.0])
+    >>> fit(monday + tuesday).coef
+    array([2.])
+    """
+
+    def __init__(self) -> None:
+        self.scan: Scan | None = None
+
+    @property
+    def rows(self) -> int:
+        """How many have been added, less those of weight zero."""
+        return self.scan.rows if self.scan else 0
+
+    @autograd_on()
+    @plain_memory_errors()
+    @quietly
+    def add(self, X: Array, y: Array, weights: Array | None = None) -> Self:
+        """Take in a batch, on the device where it is. One that is refused changes nothing."""
+        if part := batch_to_arrays(X, y, weights):
+            self.scan = merged([self.scan, Scan.of(part, exact=True, once=True)], Scan.merge)
+        return self
+
+    @autograd_on()
+    @plain_memory_errors()
+    @quietly
+    def __add__(self, other: "Condensed") -> "Condensed":
+        if not isinstance(other, Condensed):
+            return NotImplemented
+        both = Condensed()
+        both.scan = merged([self.scan, other.scan], Scan.merge)
+        return both
+
+    def __radd__(self, zero: int) -> "Condensed":
+        """For `sum`, which starts from 0."""
+        return self + Condensed() if isinstance(zero, int) and zero == 0 else NotImplemented
+
+    def __repr__(self) -> str:
+        if not self.scan:
+            return "Condensed(no rows)"
+        d, k = self.scan.schema[:2]
+        return f"Condensed(rows={self.rows}, columns={d}, targets={k})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only arrays and plain values, so that it loads with no GPU and in later versions."""
+        if not self.scan:
+            return {"version": STATE_VERSION}
+        schema, rows, unit, sums, marks = self.scan.to(CPU)
+        return {
+            "version": STATE_VERSION,
+            "schema": (str(schema.dtype), schema.precision, schema.names, schema.targets),
+            "rows": (rows, unit, marks, tuple(sums.extent)),
+            "sums": (
+                sums.shift,
+                sums.scale,
+                tuple(sums.products),
+                tuple(sums.squares),
+                sums.rounding,
+            ),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > STATE_VERSION:
+            raise InputError("These condensed rows are from a later version. Upgrade torch_linreg.")
+        self.scan = None
+        if "sums" in state:
+            (kind, precision, *names), (rows, unit, marks, extent) = state["schema"], state["rows"]
+            shift, scale, products, squares, rounding = state["sums"]
+            dtype, d = getattr(torch, kind.removeprefix("torch.")), len(precision)
+            schema = Schema(d, len(shift) - d, dtype, precision, names[0], names[1], CPU)
+            sums = Sums(Extent(*extent), shift, scale, Wide(*products), Wide(*squares), rounding)
+            self.scan = Scan(schema, rows, unit, sums, marks)

@@ -1,0 +1,49 @@
+"""How many distinct rows some columns have. Rows that repeat round alike, and so count once."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .schema import LONG_INTEGERS
+from .source import Rows
+
+PLACES = 1024  # enough to tell a few thousand values from more
+
+
+def marks_of(X: Tensor) -> NDArray[np.bool_]:
+    """(PLACES, d + 1): where each column's values fall by their hashes, and then whole rows."""
+    hashes = _hashes(X)
+    places = torch.cat([hashes, _of_rows(hashes)[:, None]], dim=1) >> 32 & (PLACES - 1)
+    marks = places.new_zeros(PLACES, places.shape[1], dtype=torch.bool).scatter_(0, places, True)
+    return marks.cpu().numpy()
+
+
+def distinct_rows(rows: Rows, columns: Tensor, most: int) -> float:
+    """Counted no further than `most`, or estimated from their marks if the rows are gone."""
+
+    def union(seen: Tensor, more: Tensor) -> Tensor:
+        return torch.cat([seen, more]).unique() if len(seen) < most else seen
+
+    if rows.marks is None:
+        return len(
+            rows.total(lambda batch: _of_rows(_hashes(batch.X)[:, columns]), union, columns[:0])
+        )
+    counts = -PLACES * np.log1p(-rows.marks.mean(axis=0))
+    # The columns cancel, so some follow from the rest. Half are taken to vary freely.
+    free = np.sort(counts[columns.tolist()])[::-1][: len(columns) // 2]
+    return float(min(free.prod(), counts[-1], most))
+
+
+def _hashes(X: Tensor) -> Tensor:
+    bits = X.view(torch.int64) if X.dtype in LONG_INTEGERS else X.double().view(torch.int64)
+    return _mixed(_mixed(bits))
+
+
+def _of_rows(hashes: Tensor) -> Tensor:
+    odd = torch.arange(1, 2 * hashes.shape[1] + 1, 2, device=hashes.device)
+    return _mixed((hashes * odd).sum(dim=1))
+
+
+def _mixed(bits: Tensor) -> Tensor:
+    return (bits ^ (bits >> 29)) * 0x2545F4914F6CDD1D  # an odd number; overflow wraps

@@ -1,0 +1,48 @@
+"""Whether a source gave the same rows again: in any order, and but for their last bits."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..support.double_double import EPSILON
+from ..support.native import on_host
+from ..support.tensors import Batch, Floats, to_numpy
+from .arrays import Arrays
+from .condensed import Scan
+from .units import Scaling
+
+JITTER = 1e-6  # of a column's spread: float64 values may have been computed in float32
+
+
+class Fingerprint:
+    """For each target, the root mean square of its sum with a random mix of the columns."""
+
+    def __init__(self, scan: Scan) -> None:
+        sums, (d, k) = scan.sums, scan.schema[:2]
+        self.unit, self.weight = scan.weight_unit, sums.extent.weight
+        self.scaling, spread = Scaling.of(sums.shift, sums.scale, d), sums.deviations / sums.scale
+        draws = np.random.default_rng(0).standard_normal(d) / max(d, 1) ** 0.5
+        per_spread = 1 / np.where(spread > 0, spread, 1.0)
+        self.mix, self.own = np.append(0, draws * per_spread[:d]), per_spread[d:]
+
+        mixed = self.mix @ on_host(sums.products.high)
+        targets = (2 * mixed[1 + d :] + sums.squares.high * self.own) * self.own
+        self.expected = np.sqrt(np.maximum(mixed[: 1 + d] @ self.mix + targets, 0) / self.weight)
+
+        precision = np.append(
+            scan.schema.precision, [scan.schema.precision.max(initial=EPSILON)] * k
+        )
+        jitter = JITTER + 2 * precision * per_spread * np.hypot(sums.shift / sums.scale, spread)
+        self.slack = np.linalg.norm(draws * jitter[:d]) + jitter[d:]
+
+    def of(self, part: Arrays) -> Floats:
+        mix, own = (torch.from_numpy(values).to(part.device) for values in (self.mix, self.own))
+
+        def squares(batch: Batch) -> Tensor:
+            Z, t = self.scaling.split(self.scaling.rounded(batch))
+            return batch.weigh((Z @ mix[:, None] + t * own).square()).sum(dim=0)
+
+        return to_numpy(part.total(squares)) * (part.weight_unit / self.unit)
+
+    def matches(self, total: Floats) -> bool:
+        return bool((np.abs(np.sqrt(total / self.weight) - self.expected) <= self.slack).all())
