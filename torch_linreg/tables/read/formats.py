@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from json import JSONDecodeError
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import IO, Any, NamedTuple, TypeAlias, cast
 
 import pyarrow as pa
 from pyarrow import parquet
@@ -180,8 +180,13 @@ def _frame_batches(cells: pa.Table, names: list[str]) -> Iterator[pa.Table]:
     return _in_batches(cells.drop_columns(list(set(cells.column_names) - set(names))))
 
 
+def _without_the_gil(stream: IO[bytes]) -> Any:
+    """Arrow's threads read a file of its own twice as fast."""
+    return pa.OSFile(stream.name) if isinstance(stream, io.BufferedReader) else stream
+
+
 def _parquet_batches(open_bytes: Opener, names: list[str]) -> Iterator[pa.Table]:
-    with open_bytes() as stream:
-        file = parquet.ParquetFile(stream, buffer_size=2**16, pre_buffer=False)
+    with open_bytes() as stream, _without_the_gil(stream) as quick:
+        file = parquet.ParquetFile(quick, buffer_size=2**16, pre_buffer=False)
         for batch in file.iter_batches(_batch_rows(len(names)), columns=names):
             yield as_pandas_meant(pa.Table.from_batches([batch]))
