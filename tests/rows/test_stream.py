@@ -252,3 +252,41 @@ def test_files_that_settle_differently_are_refused(write, tmp_path):
     write("x;y\n1,5;1\n", "b.csv")
     with pytest.raises(tl.InputError, match="different styles"):
         tl.fit_table(tmp_path, "y")
+
+
+@pytest.fixture
+def numbers(rng):
+    table = pd.DataFrame({"a": rng.uniform(size=3000), "n": rng.integers(0, 9, 3000)})
+    table.loc[[5, 6], "a"], table["f"] = [0, 1], rng.normal(size=3000).astype("f4")
+    table["y"], table["v"] = table.a + table.n + rng.normal(size=3000), np.arange(3000) % 3
+    table.loc[::50, "f"] = np.nan
+    return table
+
+
+@pytest.mark.parametrize("statistics", [True, False])
+@pytest.mark.parametrize("options", [{}, {"weights": "v", "l2": 0.1}, {"categorical": "n"}])
+@pytest.mark.parametrize("last", ["plain", "empty", "categories", "infinite"])
+def test_numbers_typed_by_their_footers(
+    numbers, tmp_path, little_memory, statistics, options, last
+):
+    numbers["last"] = {
+        "plain": np.sin(numbers.index),
+        "empty": np.nan,
+        "categories": pd.Categorical(numbers.index % 4),
+        "infinite": np.where(numbers.index == 2500, np.inf, 1.0),
+    }[last]
+    (folder := tmp_path / "parts").mkdir()
+    for number, part in enumerate([numbers[:2000], numbers[2000:].iloc[:, ::-1]]):
+        part.to_parquet(folder / f"{number}.pq", write_statistics=statistics, row_group_size=700)
+
+    def outcome():
+        try:
+            found = tl.fit_table(folder, "y", **options)
+        except tl.InputError as error:
+            return str(error)
+        return str(found), found.model.features, found.missing
+
+    expected = outcome()
+    assert ("1.pq, row 501, column 'last'" in expected) == (last == "infinite")
+    little_memory()
+    assert outcome() == expected

@@ -1,7 +1,7 @@
 """Decide what each column holds and how it is written, refusing to guess."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import reduce
 from typing import TypeAlias
 
@@ -38,10 +38,9 @@ class Columns:
         self.batches, self.file_rows = Store(table.again), Counter[int]()
         # Files with different delimiters have different origins, and prove nothing of each other.
         own: dict[str, Profiles] = {}
-        for batch, found in in_parallel(self._profile, table.batches):
-            self.file_rows[batch.start // FILE_ROWS] += len(batch.cells)
-            self.batches.add(batch)
-            own = _by_delimiter(own, {table.delimiter(batch.start): found})
+        for start, rows, found in self._scan():
+            self.file_rows[start // FILE_ROWS] += rows
+            own = _by_delimiter(own, {table.delimiter(start): found})
         self.by_delimiter = table.ranks.merge(own, _by_delimiter)
         self.profiles = reduce(_merged, self.by_delimiter.values(), Profiles())
         self.file_rows, notices = table.ranks.merge((self.file_rows, table.notices()))
@@ -49,6 +48,24 @@ class Columns:
         self.notices = tuple(dict.fromkeys(notices))
         if not self.file_rows.total():
             raise empty_table(table.source)
+
+    def _scan(self) -> Iterator[tuple[int, int, Profiles]]:
+        """Where each part starts, its rows and its profiles. Large files of numbers go unread."""
+        outlines = self.table.outlines()
+        if not self.batches.forgo(
+            sum(rows * ranges.cells.nbytes // 2 for ranges, rows in outlines)
+        ):
+            for batch, found in in_parallel(self._profile, self.table.batches):
+                self.batches.add(batch)
+                yield batch.start, len(batch.cells), found
+            return
+        first = next(self.table.batches)  # for examples of its cells
+        yield first.start, 0, self._profile(first)[1]
+        for ranges, rows in outlines:
+            found = self._profile(ranges)[1]
+            for column in found.values():
+                column.counts["number"] = rows
+            yield ranges.start, rows, found
 
     def _profile(self, batch: CellBatch) -> tuple[CellBatch, dict[str, Profile]]:
         found, kept = {}, {}

@@ -13,7 +13,7 @@ from ...support.text import listed
 from ..options import ReadOptions
 from .formats import Data, read_table
 from .layout import EmptyTable, empty_table
-from .table import FILE_ROWS, CellBatch, Table, fold
+from .table import FILE_ROWS, CellBatch, Outline, Table, fold
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".xlsx")
 
@@ -42,7 +42,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         raise empty_table(str(data))
     first, columns, index, from_pandas = min(heads)
 
-    def batches() -> Iterator[CellBatch]:
+    def alike() -> Iterator[tuple[int, Table]]:
         for number, table in tables():
             expected, found = Counter(map(fold, columns)), Counter(map(fold, table.columns))
             if differing := (expected - found) + (found - expected):
@@ -50,8 +50,21 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
                     f"{table.source} and {files[first]} disagree on columns: only one has "
                     f"{listed(sorted(map(repr, differing)))}. Give every file the same columns."
                 )
+            yield number, table
+
+    def batches() -> Iterator[CellBatch]:
+        for number, table in alike():
             with suppress(EmptyTable):
                 yield from renumbered(number, table.batches)
+
+    def outlines() -> list[Outline]:
+        found = []
+        for number, table in alike():
+            if not table.outlines():
+                return []
+            ((ranges, rows),) = table.outlines()
+            found.append(Outline(next(renumbered(number, iter([ranges]))), rows))
+        return found
 
     def renumbered(number: int, found: Iterator[CellBatch]) -> Iterator[CellBatch]:
         named = iter(opened[number].find_each(list(filter(None, columns))))
@@ -89,6 +102,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         typed=all_parquet,
         from_pandas=from_pandas and all_parquet,
         again=again if rereadable else None,
+        outlines=outlines if rereadable else list,
         index=index,
         ranks=ranks,
     )

@@ -18,9 +18,10 @@ from ...errors import InputError, plain_memory_errors
 from ...support.options import option
 from ..options import ReadOptions
 from .delimited import open_delimited
+from .footers import ranges
 from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas
 from .layout import Body, empty_table, name_columns
-from .table import CellBatch, Opener, Table, tidy
+from .table import CellBatch, Opener, Outline, Table, tidy
 from .workbook import read_sheet
 
 Data: TypeAlias = Any  # a path, "-" for standard input, a DataFrame, or a dict of columns
@@ -82,23 +83,7 @@ def _from_file(
             f"{source} is not a workbook, so it has no sheets. Leave out {option('sheet')}."
         )
     if magic == PARQUET:
-        with open_bytes() as stream:
-            schema = parquet.ParquetFile(stream).schema_arrow
-        stamp = _stamp(source)
-
-        def read() -> Table:
-            return _typed(source, schema, partial(_parquet_batches, open_bytes), options)
-
-        def again() -> Iterator[CellBatch]:
-            with _reading(source):
-                if _stamp(source) == stamp:
-                    yield from read().batches
-            if _stamp(source) != stamp:
-                raise InputError(
-                    f"{source} changed between passes. Fit it when nothing writes to it."
-                )
-
-        return replace(read(), again=again)
+        return _from_parquet(source, open_bytes, options)
 
     file = open_delimited(source, open_bytes, options)
     numbers = None if keep_text or not short else file.plain_numbers()
@@ -114,6 +99,29 @@ def _from_file(
     notices = [] if options.encoding or file.text.encoding.startswith("utf") else [notice]
     batches, delimiter = _numbered(source, body), file.text.delimiter
     return Table(source, names, batches, body.place, notices.copy, lambda _: delimiter)
+
+
+def _from_parquet(source: str, open_bytes: Opener, options: ReadOptions) -> Table:
+    with open_bytes() as stream:
+        footer = parquet.ParquetFile(stream)
+        schema, rows, ends = footer.schema_arrow, footer.metadata.num_rows, ranges(footer)
+    stamp = _stamp(source)
+
+    def read() -> Table:
+        return _typed(source, schema, partial(_parquet_batches, open_bytes), options)
+
+    def again() -> Iterator[CellBatch]:
+        with _reading(source):
+            if _stamp(source) == stamp:
+                yield from read().batches
+        if _stamp(source) != stamp:
+            raise InputError(f"{source} changed between passes. Fit it when nothing writes to it.")
+
+    if ends is None:
+        return replace(read(), again=again)
+    table = _typed(source, schema, partial(_frame_batches, ends), options)
+    outline = Outline(CellBatch(rows, next(table.batches).cells), rows)
+    return replace(table, batches=again(), again=again, outlines=[outline].copy)
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

@@ -37,6 +37,12 @@ class Store:
             if not self.again:
                 self._spill(oldest)
 
+    def forgo(self, size: int) -> bool:
+        """Whether so many bytes would be let go anyway. If so, none need be added."""
+        if self.again and size > self.room:
+            self.room -= size
+        return self.overflowed
+
     def __iter__(self) -> Iterator[CellBatch]:
         if not self.overflowed:
             yield from self.held

@@ -26,6 +26,13 @@ class CellBatch(NamedTuple):
     cells: pa.Table
 
 
+class Outline(NamedTuple):
+    """A file of numbers, as known without reading it."""
+
+    ranges: CellBatch  # each column's least and most, numbered from the end of the file
+    rows: int
+
+
 @dataclass(frozen=True)
 class Table:
     source: str  # what messages call it
@@ -37,6 +44,7 @@ class Table:
     typed: bool = False  # a frame or Parquet, and so with no row of totals
     from_pandas: bool = False  # where a null may once have been the text NA or None
     again: Callable[[], Iterator[CellBatch]] | None = None  # where reading anew beats a copy
+    outlines: Callable[[], list[Outline]] = list  # of all its files, or of none
     index: list[str] = field(default_factory=list)  # the columns that were a frame's index
     ranks: Ranks = ALONE  # among which its files are shared
 
