@@ -11,9 +11,8 @@ from oracles import assert_same_report, conditioned, digits, exact_fit, refined_
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_linreg as tl
-from torch_linreg.rows import stream
 from torch_linreg.tables.encode import design
-from torch_linreg.tables.read import delimited, store
+from torch_linreg.tables.read import delimited, formats, store
 
 
 def test_batches_of_any_size_and_weight(rng, device):
@@ -139,7 +138,6 @@ def little_memory(monkeypatch, tmp_path):
     def shrink():
         (tmp_path / "spill").mkdir()
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "spill"))
-        monkeypatch.setattr(stream, "SMALL", 0)
         for module, name in (store, "MEMORY"), (design, "MAX_DENSE"), (delimited, "BLOCK"):
             monkeypatch.setattr(module, name, 4096)
 
@@ -290,3 +288,28 @@ def test_numbers_typed_by_their_footers(
     assert ("1.pq, row 501, column 'last'" in expected) == (last == "infinite")
     little_memory()
     assert outcome() == expected
+
+
+def test_a_large_table_of_numbers_is_read_once(numbers, tmp_path, little_memory, monkeypatch):
+    read, counts = formats._parquet_batches, []
+
+    def counted(*arguments):
+        for batch in read(*arguments):
+            counts.append(len(batch))
+            yield batch
+
+    pd.concat([numbers] * 200).to_parquet(tmp_path / "numbers.parquet", index=False)
+    little_memory()
+    monkeypatch.setattr(formats, "_parquet_batches", counted)
+    result = tl.fit_table(tmp_path / "numbers.parquet", "y")
+    assert "Rows dropped: 12,000" in str(result)
+    assert sum(counts[1:]) == 600_000  # the first is for examples of the cells
+    kept = numbers.dropna()
+    assert digits(result.fit.coef, exact_fit(kept.drop(columns="y"), kept.y)[0]) > 10
+
+
+def test_a_streamed_table_with_too_few_rows_says_why(numbers, tmp_path, little_memory):
+    numbers.assign(a=numbers.a.where(numbers.f.isna())).to_parquet(tmp_path / "numbers.parquet")
+    little_memory()
+    with pytest.raises(tl.InputError, match="3,000 of 3,000 rows would be dropped"):
+        tl.fit_table(tmp_path / "numbers.parquet", "y")

@@ -1,8 +1,9 @@
 """Rows that arrive in batches, perhaps only once, and perhaps on several ranks."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -64,8 +65,7 @@ class Stream:
 
     def sums(self, exact: bool = False) -> Sums:
         if exact and not self.scan.sums.exact:
-            scans = (Scan.of(part, exact=True, once=False) for part in self._again())
-            self._take(merged_in_pairs(scans, Scan.merge))
+            self._take(self._of_parts(partial(Scan.of, exact=True, once=False), Scan.merge, True))
         return self.scan.sums
 
     def total(
@@ -78,10 +78,11 @@ class Stream:
     ) -> Value:
         if self.marks is not None:
             raise InputError(GONE)
-        totals = (
-            self._weighed(part).total(of, add, None, size, threaded) for part in self._again()
-        )
-        own = merged([start, (merged_in_pairs if threaded else merged)(totals, add)], add)
+
+        def of_part(part: Arrays) -> Value:
+            return self._weighed(part).total(of, add, None, size, threaded)
+
+        own = merged([start, self._of_parts(of_part, add, threaded)], add)
         return moved(self.ranks.merge(own, add), self.device)
 
     def kept(self) -> "Stream":
@@ -129,12 +130,16 @@ class Stream:
                 raise InputError(f"{where} the batch after {before:,} rows: {error}") from None
             before += batch.count
 
+    def _of_parts(self, of: Callable[[Arrays], Value], add: Add[Value], threaded: bool) -> Value:
+        """Another pass over this rank's rows."""
+        return (merged_in_pairs if threaded else merged)(map(of, self._again()), add)
+
     def _again(self) -> Iterator[Arrays]:
         if self.held is not None:
             yield from (replace(part, device=self.device) for part in self.held)
             return
         expected, count = self.own.rows if self.own else 0, 0
-        fingerprint, found = self._fingerprint(), np.zeros(self.schema.outputs)
+        fingerprint, found = self.own and Fingerprint(self.own), np.zeros(self.schema.outputs)
         for part in map(joined, gathered(self.source)):
             self.schema.merge(part.schema)
             part = replace(part, device=self.device).uploaded()
@@ -150,9 +155,6 @@ class Stream:
                 f"The data changed between passes ({expected:,} rows, then {count:,}). Pass a "
                 "source that gives the same rows each time, or iter(source) to read it only once."
             )
-
-    def _fingerprint(self) -> Fingerprint | None:
-        return self.own and Fingerprint(self.own)
 
     def _weighed(self, part: Arrays) -> Arrays:
         """With its weights in the unit of all the rows."""

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,16 +14,26 @@ import torch
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_IN_A_THREAD = ContextVar("in_a_thread", default=False)
+
 
 def in_parallel(
     work: Callable[[Item], Result], items: Iterable[Item], max_threads: int = 8
 ) -> Iterator[Result]:
-    """`map(work, items)`, in order, holding one item per thread and one more."""
+    """`map(work, items)`, in order, holding one item per thread and one more. Not nested."""
+    if _IN_A_THREAD.get():
+        yield from map(work, items)
+        return
+
+    def run(item: Item) -> Result:
+        _IN_A_THREAD.set(True)
+        return work(item)
+
     threads = min(torch.get_num_threads(), max_threads)
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[Result]] = deque()
         for item in items:
-            running.append(pool.submit(copy_context().run, work, item))
+            running.append(pool.submit(copy_context().run, run, item))
             if len(running) > threads:
                 yield running.popleft().result()
         while running:
@@ -38,6 +48,9 @@ _ONE_AT_A_TIME = (
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """For NumPy inside threads of our own. BLAS's would go on spinning, in the way of torch's."""
+    if _IN_A_THREAD.get():  # whoever started it has seen to this
+        yield
+        return
     with _ONE_AT_A_TIME, _blas().limit(limits=1):
         yield
 

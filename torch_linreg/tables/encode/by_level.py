@@ -22,7 +22,7 @@ from .features import Categorical, Feature, Numeric, encode
 from .splits import ValueBatch
 
 
-def scan_by_level(design: Design, batch: ValueBatch) -> Scan:
+def scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan:
     numeric: list[Feature] = [f for f in design.features if isinstance(f, Numeric)]
     is_number = np.array([isinstance(f, Numeric) for f in design.features for _ in f.terms])
     X = np.zeros((len(batch.y), is_number.sum()), order="F")
@@ -54,7 +54,7 @@ def scan_by_level(design: Design, batch: ValueBatch) -> Scan:
     products = Wide(*map(arranged, dense.products, totals, together))
     units = with_levels(dense.shift, 0.0), with_levels(dense.scale, 1.0)
     sums = Sums.fresh(extent, *units, products, dense.squares)
-    schema = part.schema._replace(columns=d, precision=design.precision, names=design.terms)
+    schema = part.schema._replace(columns=d, precision=precision, names=design.terms)
     return Scan(schema, part.count, part.weight_unit, sums, None)
 
 

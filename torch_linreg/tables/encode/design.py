@@ -15,6 +15,7 @@ from ..cells.totals import refuse_sums
 from ..options import ReadOptions, Recipe
 from ..read.folders import open_table
 from ..read.formats import Data, rereadable
+from .counting import Counting
 from .encoding import learn_features, require_terms
 from .features import Feature, Numeric
 from .selection import find_all, refuse_too_wide, select
@@ -32,12 +33,27 @@ class Design:
     features: list[Feature]
     terms: list[str]
     precision: Floats  # for each term, the relative rounding error of the column it comes from
-    splits: Splits
-    tally: Tally
-    streamed: bool  # whether X is too large to hold
-    notices: tuple[str, ...]
+    counting: Counting
+    column_notices: tuple[str, ...]
     path: PathLike | None
     group: Any  # the process group that shares the table, if any
+
+    @property
+    def splits(self) -> Splits:
+        return self.counting.splits
+
+    @property
+    def tally(self) -> Tally:
+        return self.counting.tally
+
+    @property
+    def notices(self) -> tuple[str, ...]:
+        return *self.column_notices, *self.tally.notices
+
+    @property
+    def streamed(self) -> bool:
+        """Whether X is too large to hold."""
+        return self.splits.held is None or self.tally.used * len(self.terms) * 8 > MAX_DENSE
 
 
 def build_design(
@@ -58,9 +74,8 @@ def build_design(
     selection = select(table, columns, target, recipe)
     if not table.typed and options.skip_footer is None:
         refuse_sums(table, columns, selection.target, selection.styles)
-    splits = Splits(table, columns, selection, recipe)
-    tally = splits.total([Tally.of(splits, recipe)], Tally.merge)
-    features, learned = learn_features(selection, recipe, splits, tally)
+    counting = Counting(Splits(table, columns, selection, recipe))
+    features, learned = learn_features(selection, recipe, counting)
     notices = *columns.notices, *selection.notices, *learned
     terms = require_terms(features, table.source, notices)
 
@@ -76,10 +91,8 @@ def build_design(
         features=features,
         terms=terms,
         precision=np.array(precision),
-        splits=splits,
-        tally=tally,
-        streamed=splits.held is None or tally.used * len(terms) * 8 > MAX_DENSE,
-        notices=(*notices, *tally.notices),
+        counting=counting,
+        column_notices=notices,
         path=path,
         group=ranks.group,
     )

@@ -13,19 +13,19 @@ from ..cells.dates import read_dates
 from ..cells.values import Style
 from ..options import Recipe
 from ..read.table import shown
+from .counting import Counting
 from .features import Feature, Numeric
 from .levels import learn_levels
 from .powers import centre_for, with_means
 from .selection import Candidate, Selection, refuse_too_wide
-from .splits import Splits
 from .tally import Tally
 
 
 def learn_features(
-    selection: Selection, recipe: Recipe, splits: Splits, tally: Tally
+    selection: Selection, recipe: Recipe, counting: Counting
 ) -> tuple[list[Feature], list[str]]:
     """In the table's order, and their notices."""
-    _require_rows(tally, selection, recipe)
+    tally = counting.tally if _has_to_learn(selection, recipe) else Tally()
     found, numeric, notices = dict[str, Feature](), [], []
     for column in (column for column in selection.candidates if not column.style):
         counts, reference = tally.spellings[column.name], recipe.intercept or bool(found)
@@ -39,9 +39,15 @@ def learn_features(
             numeric += [feature] if feature else []
             notices += said
     if recipe.missing == "fill" and recipe.degree > 1:
-        numeric = with_means(numeric, splits)
+        numeric = with_means(numeric, counting.splits)
     found |= {feature.name: feature for feature in numeric}
     return [found[column.name] for column in selection.candidates if column.name in found], notices
+
+
+def _has_to_learn(selection: Selection, recipe: Recipe) -> bool:
+    """Plain numbers are their own terms, so their rows can be counted while they are fitted."""
+    text = any(not column.style for column in selection.candidates)
+    return text or recipe.missing == "fill" or recipe.degree > 1
 
 
 def require_terms(features: list[Feature], source: str, notices: Sequence[str]) -> list[str]:
@@ -57,26 +63,6 @@ def require_terms(features: list[Feature], source: str, notices: Sequence[str]) 
         if count > 1:
             raise InputError(f"{source}: two terms would be named {term!r}. Rename that column.")
     return terms
-
-
-def _require_rows(tally: Tally, selection: Selection, recipe: Recipe) -> None:
-    lost = tally.dropped - tally.weightless
-    present = tally.used + tally.held_out + lost
-    if lost and (lost == present or (lost > present / 2 and recipe.missing is None)):
-        counts = listed([f"{name!r} ({count:,})" for name, count in tally.missing.most_common()])
-        raise InputError(
-            f"{selection.source}: {lost:,} of {present:,} rows would be dropped for missing "
-            f"values, in {counts}. Give {option('missing', 'fill')} to fill features with their "
-            f"means, leave those columns out with {option('drop')}, or give "
-            f"{option('missing', 'drop')} to accept the loss."
-        )
-    if not present:
-        raise InputError(f"All weights in {selection.weights!r} are zero. Make some positive.")
-    if not tally.used or (recipe.holdout and not tally.held_out):
-        raise InputError(
-            f"{option('holdout', recipe.holdout)} leaves {tally.used:,} rows to fit and "
-            f"{tally.held_out:,} to test on. Choose a share that leaves some for both."
-        )
 
 
 def _numeric(

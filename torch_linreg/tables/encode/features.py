@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
@@ -94,7 +95,7 @@ def encode(
 ) -> None:
     """Write one batch into X, which holds zeros. A missing number that is not filled is NaN."""
     widths = [len(feature.terms) for feature in features]
-    for feature, end, width in zip(features, np.cumsum(widths), widths, strict=True):
+    for feature, end, width in zip(features, accumulate(widths), widths, strict=True):
         if isinstance(feature, Numeric):
             feature.encode(numbers[feature.name], X[:, end - width : end])
         else:

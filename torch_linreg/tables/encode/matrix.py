@@ -10,28 +10,34 @@ from ...support.tensors import Floats
 from ...support.threads import in_parallel
 from ..read.store import spilling
 from .design import Design
-from .features import encode
+from .features import Numeric, encode
+from .splits import ValueBatch
 
 TermBatch: TypeAlias = tuple[Floats, Floats, Floats]
 
 BATCH = 2**22  # numbers encoded at a time
 
 
-def encoded_batches(design: Design, held_out: bool = False) -> Iterator[TermBatch]:
-    """This rank's rows, a bounded number at a time."""
+def encoded(design: Design, whole: ValueBatch) -> Iterator[TermBatch]:
+    """A bounded number of rows at a time."""
     size = max(BATCH // len(design.terms), 256)
+    blank = np.empty if all(isinstance(f, Numeric) for f in design.features) else np.zeros
+    for start in range(0, len(whole.y), size):
+        numbers, labels, y, weights = whole.at(slice(start, start + size))
+        X = blank((len(y), len(design.terms)), order="F")
+        encode(design.features, numbers, labels, X)
+        yield X, y, weights
+
+
+def encoded_batches(design: Design, held_out: bool = False) -> Iterator[TermBatch]:
+    """This rank's rows."""
     for split in design.splits:
-        whole = split.held_out if held_out else split.training
-        for start in range(0, len(whole.y), size):
-            numbers, labels, y, weights = whole.at(slice(start, start + size))
-            X = np.zeros((len(y), len(design.terms)), order="F")
-            encode(design.features, numbers, labels, X)
-            yield X, y, weights
+        yield from encoded(design, split.held_out if held_out else split.training)
 
 
 def encoded_whole(design: Design) -> TermBatch:
     """This rank's training rows at once: mapped from a nameless file if they are large."""
-    if design.streamed:
+    if design.tally.used and design.streamed:
         with spilling(), tempfile.TemporaryFile() as file:
             rest = []
             for X, y, weights in encoded_batches(design):

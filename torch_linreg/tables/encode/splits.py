@@ -1,7 +1,7 @@
 """Which rows of a table go into the fit, and which are held out."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -56,6 +56,12 @@ class Splits:
     def __iter__(self) -> Iterator[Split]:
         return in_parallel(self._split, self.cells) if self.held is None else iter(self.held)
 
+    def each(self, work: Callable[[Split], Value]) -> Iterator[Value]:
+        """In threads, of which each takes a batch all the way from its cells."""
+        if self.held is not None:
+            return in_parallel(work, self.held)
+        return in_parallel(lambda batch: work(self._split(batch)), self.cells)
+
     def total(self, own: Iterable[Value], add: Add[Value] = added) -> Value:
         """The sum of what each rank has found in its splits."""
         return self.table.ranks.merge(merged(own, add), add)
@@ -71,7 +77,8 @@ class Splits:
         needed = (target, weight_column) if self.recipe.missing == "fill" else numbers
         usable, missing = weights != 0, Counter[str]()
         for name in filter(None, needed):
-            if (gaps := np.isnan(numbers[name])).any():
+            if np.isnan(numbers[name].min()):
+                gaps = np.isnan(numbers[name])
                 usable &= ~gaps
                 missing[name] = int((gaps & (weights != 0)).sum())
         labels = {c.name: read_labels(batch.cells[c.name]) for c in candidates if not c.style}
