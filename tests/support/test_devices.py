@@ -49,7 +49,7 @@ FITS = {
 @pytest.mark.parametrize("work", FITS.values(), ids=FITS)
 def test_the_waits_of_fit_do_not_grow_with_the_rows(monkeypatch, work):
     monkeypatch.setattr("torch_linreg.rows.source.GPU_BATCH", 2**18)  # so that batches are many
-    few, many = waits(work, 450_000), waits(work, 900_000)
+    few, many = waits(work, 700_000), waits(work, 1_400_000)
     assert 0 < many.total() <= few.total(), many - few
 
 

@@ -32,7 +32,7 @@ from .condensing.exact import exact_sums
 from .condensing.plain import plain_sums
 from .condensing.threaded import threaded_sums
 from .schema import Extent, Schema
-from .source import GPU_WORK, SMALL, OfBatch, batch_size
+from .source import GPU_WORK, SMALL, WORTH_COMPILING, OfBatch, batch_size
 from .sums import Sums
 
 MAX_MAGNITUDE = 1e300
@@ -53,6 +53,7 @@ class Arrays:
     schema: Schema
     device: torch.device
     progress: Progress | None
+    among: int = 0  # how many rows their source has, if they are part of one
     watched, marks = False, cast(NDArray[np.bool_] | None, None)
 
     @cached_property
@@ -104,7 +105,8 @@ class Arrays:
     def _rough_sums(self) -> Sums:
         # The threads multiply the targets by one another too, which is no loss while they are few.
         suits = self.device.type == "cpu" and self.schema.outputs <= max(self.schema.columns, 32)
-        return (threaded_sums(self, self.spread()) if suits else None) or plain_sums(self)
+        compiled = max(self.count, self.among) * self.schema.columns >= WORTH_COMPILING
+        return (threaded_sums(self, self.spread(), compiled) if suits else None) or plain_sums(self)
 
     @property
     def width(self) -> int:
@@ -126,7 +128,7 @@ class Arrays:
         if ours and self.count * self.width >= WORTH_THREADS:
             tasks = 2 * math.ceil(self.count / size / 2)  # an even number keeps two threads level
             each = in_parallel(of, self.batches(math.ceil(self.count / tasks)))
-        with one_blas_thread() if ours else nullcontext():
+        with one_blas_thread(self.count * self.width) if ours else nullcontext():
             return merged([start, merged_in_pairs(each, add)], add)
 
     def kept(self) -> "Arrays":

@@ -104,7 +104,9 @@ class Stream:
         for run in gathered(self.source):
             part = joined(run)
             rows = count + part.count
-            part = replace(part, device=self._device(part.device, rows, part.schema)).uploaded()
+            part = replace(
+                part, device=self._device(part.device, rows, part.schema), among=rows
+            ).uploaded()
             try:
                 yield Scan.of(part, exact=False, once=self.once)
             except InputError:

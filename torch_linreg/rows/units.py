@@ -3,6 +3,7 @@
 The loop trains t = θ·z, where z is a row in these units, led by a 1 if there is an intercept.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.double_double import Wide, added_up, cut, two_sum, widen
+from ..support.double_double import Wide, two_sum, widen
 from ..support.native import Native, beside, library, readable
 from ..support.tensors import Batch, Floats
 from .schema import Extent, Schema
@@ -85,7 +86,7 @@ class Scaling:
 
     def lead(self, columns: NDArray[Any], value: float) -> NDArray[Any]:
         """Put `value` in the intercept's place before the columns, if there is an intercept."""
-        return np.concatenate([[value], columns]) if self.intercept else columns
+        return np.concatenate(((value,), columns)) if self.intercept else columns
 
     @property
     def size(self) -> int:
@@ -103,16 +104,21 @@ class Units(Scaling):
         """z for the row x = 0, (p,). The user's intercept is the prediction there."""
         return self.lead(-self.shift / self.scale, 1.0)
 
-    def coefficients(self, theta: Wide) -> tuple[Floats, Floats]:
-        """w (..., k, d) and b (..., k) in the user's units. Finding b can cancel many digits."""
-        weight = theta.high[..., self.intercept :] * (self.y_scale[:, None] / self.scale)
-        if not self.intercept:
-            return weight, np.zeros(weight.shape[:-1])
-        terms = cut(theta.times(self.origin), -1)
-        at_origin = added_up([part.sum(axis=-1) for part in terms])
-        return weight, at_origin.map(lambda part: part * self.y_scale).plus(
-            widen(self.y_shift)
-        ).high
+    def coefficients(self, theta: Floats) -> tuple[Floats, Floats]:
+        """w (..., k, d) and b (..., k) in the user's units."""
+        weight = theta[..., self.intercept :] * (self.y_scale[:, None] / self.scale)
+        at_origin = (theta * self.origin).sum(axis=-1) * self.y_scale + self.y_shift
+        return weight, at_origin if self.intercept else np.zeros_like(at_origin)
+
+    def exact_bias(self, theta: Wide) -> Floats:
+        """b (k,) again, since finding it can cancel many digits."""
+        terms = np.column_stack([*theta.times(self.origin), self.y_shift / self.y_scale])
+        return np.array(
+            [
+                math.fsum(row) * scale
+                for row, scale in zip(terms.tolist(), self.y_scale, strict=True)
+            ]
+        )
 
 
 def survey(

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from ..history import History
@@ -12,7 +11,7 @@ from ..loop import Step, descend, sgd
 from ..model import LinearModel
 from ..rows.source import Rows, is_small
 from ..rows.units import Units
-from ..support.double_double import Wide, widen
+from ..support.double_double import Wide
 from ..support.tensors import Floats, to_numpy
 from .coordinates import Coordinates, Factor, factorise
 from .moments import Moments
@@ -48,7 +47,9 @@ def minimise(
             Descent(sample._replace(problem=sample.problem._replace(rows=rows)), max_steps),
             quickest_pass(rows, cost),
         )
-        run.warm_up(evaluate, sample)
+        run.model.load_state_dict({"weight": sample.start})
+        if max_steps > 1:  # one minibatch step, nearly to the sample's own minimum
+            run.leap(evaluate, sample.problem, sgd(lr=1 - SHORTFALL))
         if run.go(evaluate, sgd((1 - sample.momentum) ** 2, sample.momentum)):
             return run.solution(None)
 
@@ -60,11 +61,12 @@ def minimise(
         return run.solution(moments)
 
     condensed = condensed_pass(factor.triangle, moments.roundoff if moments else 0.0)
-    if moments is None or moments.exact or is_small(rows):  # finer steps follow in any case
-        done = run.go(condensed, sgd(lr=1.0), steps=1) and max_steps == 1
-    else:
-        done = run.go(condensed, sgd(lr=1.0))
-    for evaluate in () if done else finer_passes(factor, run.low):
+    if (moments and not moments.exact and not is_small(rows)) or max_steps == 1:
+        if run.go(condensed, sgd(lr=1.0)):
+            return run.solution(moments)
+    else:  # finer steps follow in any case
+        run.leap(condensed, factor.problem, sgd(lr=1.0))
+    for evaluate in finer_passes(factor, run.low):
         may_do = evaluate.compensated or not run.stopper.is_too_rough(evaluate)
         if may_do and run.go(evaluate, carrying(run.low)):
             break
@@ -82,32 +84,27 @@ class Descent:
         )
         rows = self.problem.rows
         self.model = LinearModel(self.problem.units.size, rows.schema.outputs, bias=False)
-        self.model.weight = nn.Parameter(self.coordinates.P.new_zeros(self.model.weight.shape))
-        self.low = torch.zeros_like(self.model.weight)
+        self.low = self.coordinates.P.new_zeros(self.model.weight.shape)
+        self.model.weight = nn.Parameter(self.low.clone())
         self.costs: list[Tensor] = []
         self.history = History({"theta": self.model.weight})
-        narrow = rows.schema.dtype.is_floating_point and rows.schema.dtype.itemsize < 8
-        tolerance = 1e-6 if narrow and not is_small(rows) else 1e-10
-        self.stopper = Stopper(self.model.weight, factor, tolerance, last_digits=is_small(rows))
+        self.stopper = Stopper(self.model.weight, factor)
 
     def objective(self, evaluate: Pass, model: LinearModel, problem: Problem) -> Tensor:
         costs = evaluate.costs(model, problem)
         self.costs.append(costs.detach())
         return costs.sum()  # each target has its own row of θ
 
-    def warm_up(self, evaluate: Pass, sample: Sample) -> None:
-        """One minibatch step, from the sample's start nearly to its own minimum."""
-        self.model.load_state_dict({"weight": sample.start})
-        if self.max_steps > 1:
-            step = Whitened(self.coordinates, sgd(lr=1 - SHORTFALL))
-            objective = partial(self.objective, evaluate)
-            descend(self.model, objective, [sample.problem], step, self.history)
-            self.stopper.steps += 1
+    def leap(self, evaluate: Pass, batch: Problem, step: Step) -> None:
+        """One step, which nothing is gained by judging."""
+        whitened = Whitened(self.coordinates, step)
+        descend(self.model, partial(self.objective, evaluate), [batch], whitened, self.history)
+        self.stopper.note(self.costs[-1], whitened)
 
-    def go(self, evaluate: Pass, step: Step, steps: int | None = None) -> bool:
+    def go(self, evaluate: Pass, step: Step) -> bool:
         """Steps on all rows, until they settle, stall or run out. True if the run is over."""
         stopper, whitened = self.stopper, Whitened(self.coordinates, step)
-        batches = stopper.batches(evaluate, whitened, self.costs, steps or self.max_steps)
+        batches = stopper.batches(evaluate, whitened, self.costs, self.max_steps)
         descend(self.model, partial(self.objective, evaluate), batches, whitened, self.history)
         converged = stopper.evidence.status == "converged" and stopper.knows_the_cost(evaluate)
         return converged or stopper.steps == self.max_steps
@@ -118,14 +115,12 @@ class Descent:
         costs = np.vstack([*map(to_numpy, self.costs), cost]) * units.y_scale * units.y_scale
         history.close(float(costs[-1].mean()))
         history.cost = costs[:-1].mean(axis=1)
-        path = widen(history.parameters.pop("theta"))
-        path.low[-1] = to_numpy(self.low)
-        weights, biases = units.coefficients(path)
-        history.parameters = {"weight": weights} | ({"bias": biases} if units.intercept else {})
-        line, theta = (
-            (weights[-1].copy(), biases[-1].copy()),
-            path.map(lambda part: part[-1].copy()),
-        )
+        path = history.parameters.pop("theta")
+        theta, (weights, biases) = Wide(path[-1], to_numpy(self.low)), units.coefficients(path)
+        history.parameters["weight"] = weights
+        if units.intercept:
+            biases[-1], history.parameters["bias"] = units.exact_bias(theta), biases
+        line = weights[-1].copy(), biases[-1].copy()
         return Solution(
             units,
             penalty,

@@ -10,14 +10,19 @@ from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 import numba
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
-from numba.extending import intrinsic
+from numba.extending import get_cython_function_address, intrinsic
 from numpy.typing import NDArray
+
+from .tensors import Floats
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 CACHE_LINE = 64  # bytes
+DSYRK = "torch_linreg_dsyrk"
+
+binding.add_symbol(DSYRK, get_cython_function_address("scipy.linalg.cython_blas", "dsyrk"))
 
 
 class OptionalCache(FunctionCache):  # type: ignore[misc]
@@ -58,3 +63,38 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
         builder.call(hint, [address, *flags])
 
     return numba.void(array, index), generate
+
+
+@compiled(reorder_sums=False)
+def add_and_clear(total: Floats, part: Floats) -> None:
+    """Add to total[0], keeping the rounding errors in total[1]."""
+    high, low = total[0], total[1]
+    for j in range(len(part)):
+        added = high[j] + part[j]
+        kept = added - high[j]
+        low[j] += (high[j] - (added - kept)) + (part[j] - kept)
+        high[j], part[j] = added, 0.0
+
+
+@cast(Callable[[Any], Callable[[int, int, int, int, int], None]], intrinsic)
+def dsyrk(_: Any, n: Any, k: Any, A: Any, stride: Any, C: Any) -> Any:
+    """The upper triangle of C += A·Aᵀ, for the addresses of A (n, k) and C (n, n).
+
+    Numba itself has only BLAS's general product, which is twice the work.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def address(value: Any) -> Any:  # BLAS takes every argument by one
+            return builder.ptrtoint(cgutils.alloca_once_value(builder, value), cgutils.intp_t)
+
+        n, k, A, stride, C = arguments
+        n, k, stride = (address(builder.trunc(size, cgutils.int32_t)) for size in (n, k, stride))
+        lower, turned = (address(cgutils.int8_t(letter)) for letter in b"LT")  # to Fortran
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.intp_t] * 10)
+        function, one = (
+            cgutils.get_or_insert_function(builder.module, kind, DSYRK),
+            ir.DoubleType()(1),
+        )
+        builder.call(function, [lower, turned, n, k, address(one), A, stride, address(one), C, n])
+
+    return numba.void(n, k, A, stride, C), generate

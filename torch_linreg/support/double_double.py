@@ -4,6 +4,9 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+import torch
+
 from .native import Native, library
 
 EPSILON = 2.0**-52
@@ -44,7 +47,9 @@ class Wide(NamedTuple):
 
 
 def widen(values: Native) -> Wide:
-    return Wide(values, library(values).zeros_like(values))
+    return Wide(
+        values, np.zeros(values.shape) if library(values) is np else torch.zeros_like(values)
+    )
 
 
 def each_plus(a: tuple[Wide, Wide], b: tuple[Wide, Wide]) -> tuple[Wide, Wide]:
@@ -66,15 +71,17 @@ def _halves(values: Native) -> tuple[Native, Native]:
 
 def power_of_two(values: Native) -> Native:
     """The next power of two above each value (1 for 0). Scaling by one never rounds."""
-    mantissa, _ = library(values).frexp(values)
-    zero = values == 0
-    return (values + zero) / (mantissa + zero)
+    if library(values) is np:
+        return np.ldexp(1.0, np.frexp(values)[1])
+    return torch.where(values == 0, 1.0, values / torch.frexp(values)[0])
 
 
 def cut(matrix: Wide, dim: int | tuple[int, int], bits: int = SLICE_BITS) -> Slices:
     """Three slices of so many bits and the rest, on a grid shared by all numbers along `dim`."""
     rest = matrix.high
-    largest = library(rest).amax(abs(rest), axis=dim, keepdims=True)
+    largest = (
+        abs(rest).max(dim, keepdims=True) if library(rest) is np else rest.abs().amax(dim, True)
+    )
     carrier = power_of_two(largest) * (1.5 * 2.0**52)
     slices = []
     for _ in range(3):
@@ -107,7 +114,9 @@ def product(
 
 def added_up(parts: Slices) -> Wide:
     """The sum of four parts, from the largest down."""
-    return two_sum(parts[0], parts[1]).plus(two_sum(parts[2], parts[3]))
+    high, low = two_sum(parts[0], parts[1])
+    high, lower = two_sum(high, parts[2])
+    return two_sum(high, low + lower + parts[3])
 
 
 def matmul(A: Wide, B: Wide) -> Wide:

@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def native(values: Tensor) -> Native:
-    return values.numpy(force=True) if values.is_cpu else values
+    return to_numpy(values) if values.is_cpu else values
 
 
 def library(values: Native) -> Any:

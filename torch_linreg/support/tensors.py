@@ -82,7 +82,8 @@ def as_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Ten
 
 
 def to_numpy(values: Tensor) -> Floats:
-    return values.cpu().numpy(force=True)
+    values = values.detach() if values.requires_grad else values
+    return (values if values.is_cpu else values.cpu()).numpy()
 
 
 def to_floats(values: Tensor) -> Floats:

@@ -1,5 +1,7 @@
 """Work on a stream of items in threads."""
 
+import math
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +16,7 @@ import torch
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+TINY = 2**12  # numbers, for which BLAS starts no threads
 _IN_A_THREAD = ContextVar("in_a_thread", default=False)
 
 
@@ -46,17 +49,18 @@ _ONE_AT_A_TIME = (
 
 
 @contextmanager
-def one_blas_thread() -> Iterator[None]:
+def one_blas_thread(numbers: float = math.inf) -> Iterator[None]:
     """For NumPy inside threads of our own. BLAS's would go on spinning, in the way of torch's."""
-    if _IN_A_THREAD.get():  # whoever started it has seen to this
+    if numbers <= TINY or _IN_A_THREAD.get():  # whoever started that thread has seen to this
         yield
         return
-    with _ONE_AT_A_TIME, _blas().limit(limits=1):
+    with _ONE_AT_A_TIME, _blas("scipy.linalg" in sys.modules).limit(limits=1):
         yield
 
 
 @cache
-def _blas() -> Any:
+def _blas(with_scipy: bool) -> Any:
+    """Those that are loaded. SciPy brings one of its own."""
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas")

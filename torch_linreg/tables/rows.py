@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 
 from ..rows.arrays import MAX_THREADED, Arrays, to_arrays
 from ..rows.condensed import Scan
@@ -53,7 +54,9 @@ class TableStream(Stream):
     def _of_parts(self, of: Callable[[Arrays], Value], add: Add[Value], threaded: bool) -> Value:
         def of_batch(batch: ValueBatch) -> Value:
             parts = (self.terms.arrays(*part, self.device) for part in encoded(self.design, batch))
-            return merged((of(part.uploaded()) for part in parts), add)
+            return merged(
+                (of(replace(part, among=self.expected).uploaded()) for part in parts), add
+            )
 
         narrow = len(self.design.terms) <= MAX_THREADED
         return self._of_batches(of_batch, add, threaded and narrow and self.device.type == "cpu")
@@ -71,6 +74,7 @@ class TableStream(Stream):
                 if self.progress:
                     self.progress(done := done + rows, max(done, self.expected))
 
+        import_module("scipy.linalg")  # whose BLAS the kernel calls, so it too is held
         with one_blas_thread() if threaded else nullcontext():
             return (merged_in_pairs if threaded else merged)(values(), add)
 

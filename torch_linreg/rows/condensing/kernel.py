@@ -1,54 +1,71 @@
-"""A compiled loop that reads rows once, to shift them and to note their extent."""
+"""A compiled loop that reads rows once: it shifts a few into a tile, and has BLAS multiply that.
 
-from typing import Any
+Value (i, j) of an array is flat[i * down + j * across]. The extent may miss a NaN, but the products
+do not. Indices are unsigned, since one that could count from the end stops a loop vectorising.
+"""
+
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import uint64
 from numpy.typing import NDArray
 
-from ...support.compiling import compiled
-from ...support.tensors import Floats
+from ...support.compiling import CACHE_LINE, add_and_clear, compiled, dsyrk, prefetch
+from ...support.tensors import SHORT_SUM, Floats
+
+Strided: TypeAlias = tuple[NDArray[Any], int, int, int, int]  # flat, down, across, rows and columns
+Noted: TypeAlias = tuple[Floats, Floats, Floats, NDArray[np.bool_]]  # shift, least, most and whole
+
+QUARTER = SHORT_SUM // 4  # rows
+TILES = 32  # whose products are added in float64, before their sum joins the compensated total
 
 
 @compiled(reorder_sums=False)
-def stage(
-    flat: NDArray[Any],
-    stride: int,
-    shift: Floats,
-    tile: Floats,
-    first: int,
-    least: Floats,
-    most: Floats,
-    whole: NDArray[np.bool_],
+def condense(
+    X: Strided, y: Strided, roots: Floats, tile: Floats, noted: Noted, sums: Floats
 ) -> None:
-    """Row i is flat[i * stride :][:d], and goes to tile[i, first:]. The extent may miss a NaN.
+    """The tile is (width, SHORT_SUM). `roots` are those of the weights, if there are any.
 
-    Four rows share each load of the extent. They come from the tile's four quarters, because
-    memory serves four streams faster than one.
+    `sums` is (3, width²), of the upper triangle: a compensated total, and the latest tiles' sum.
     """
-    m, d, quarter, may_be_whole = len(tile), len(shift), (len(tile) + 3) // 4, whole.any()
-    low, high, fractions = flat[:d].copy(), flat[:d].copy(), np.zeros(d, flat.dtype)
-    for i in range(quarter):
-        # Past the end, a row repeats the last one.
-        i1, i2, i3 = (
-            min(i + quarter, m - 1),
-            min(i + 2 * quarter, m - 1),
-            min(i + 3 * quarter, m - 1),
-        )
-        x0, x1, x2, x3 = (
-            flat[i * stride :],
-            flat[i1 * stride :],
-            flat[i2 * stride :],
-            flat[i3 * stride :],
-        )
-        for j in range(d):
-            low[j] = min(min(min(x0[j], x1[j]), min(x2[j], x3[j])), low[j])
-            high[j] = max(max(max(x0[j], x1[j]), max(x2[j], x3[j])), high[j])
-        for row in (i, i1, i2, i3):
-            x, z = flat[row * stride :], tile[row, first:]
-            for j in range(d):
-                z[j] = x[j] - shift[j]
-            for j in range(d if may_be_whole else 0):
-                fractions[j] += abs(x[j] - np.rint(x[j]))
-    for j in range(d):
-        least[j], most[j] = min(least[j], low[j]), max(most[j], high[j])
-        whole[j] &= fractions[j] == 0
+    m, width = X[3], len(tile)
+    for start in range(0, m, SHORT_SUM):
+        n = min(SHORT_SUM, m - start)
+        _stage(X, start, n, tile, 0, noted)
+        _stage(y, start, n, tile, X[4], noted)
+        for i in range(n):
+            tile[0, i] = 1
+        for j in range(width if len(roots) else 0):
+            for i in range(n):
+                tile[j, i] *= roots[uint64(start + i)]
+        dsyrk(width, n, tile.ctypes.data, SHORT_SUM, sums[2].ctypes.data)
+        if start + n == m or start // SHORT_SUM % TILES == TILES - 1:
+            add_and_clear(sums, sums[2])
+
+
+@compiled(reorder_sums=False)
+def _stage(values: Strided, start: int, n: int, tile: Floats, first: int, noted: Noted) -> None:
+    """A column has QUARTER leasts and mosts, to vectorise. Past the end, its first row repeats."""
+    (x, down, across, _, d), (shift, least, most, whole) = values, noted
+    for j in range(first, first + d):
+        top, centre, is_whole = start * down + (j - first) * across, shift[j], whole[j]
+        if down == 1:
+            for i in range(0, n, CACHE_LINE // x.itemsize):
+                prefetch(x, top + i + SHORT_SUM)
+            for i in range(n):
+                tile[1 + j, i] = x[uint64(top + i)]
+        else:
+            for i in range(n):
+                tile[1 + j, i] = x[uint64(top + i * down)]
+        for i in range(n, SHORT_SUM):
+            tile[1 + j, i] = x[top]
+        for i in range(QUARTER):
+            a, b, lane = tile[1 + j, i], tile[1 + j, i + QUARTER], uint64(j * QUARTER + i)
+            c, e = tile[1 + j, i + 2 * QUARTER], tile[1 + j, i + 3 * QUARTER]
+            least[lane] = min(min(min(a, b), min(c, e)), least[lane])
+            most[lane] = max(max(max(a, b), max(c, e)), most[lane])
+        for i in range(n * is_whole):
+            is_whole &= tile[1 + j, i] == np.rint(tile[1 + j, i])
+        for i in range(n):
+            tile[1 + j, i] -= centre
+        whole[j] = is_whole

@@ -13,6 +13,7 @@ from ..problem import Problem
 from .one_pass import Pass, with_penalty
 
 TASK = 2**23  # numbers that a thread takes at a time, whatever the number of threads
+MIN_ROW = 10  # columns: shorter rows do not fill the vector units
 
 
 def _read(problem: Problem, theta: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,13 +35,13 @@ def _read(problem: Problem, theta: Tensor) -> tuple[Tensor, Tensor]:
             T = np.ascontiguousarray(targets.unrounded(batch._replace(X=X[:, :0])).high)
         else:
             T = np.subtract(readable(batch.y), units.y_shift, order="C")
-            T /= units.y_scale
+            T *= 1 / units.y_scale
         v = np.empty(0) if batch.weights is None else batch.weights.numpy().flatten()
         flat, down, across = flattened(X.numpy())
-        if across == 1:
+        if across == 1 and d >= MIN_ROW:
             kernels.by_rows(flat, down, (shift, W, b, T, v), totals)
         else:
-            kernels.by_columns(flat, across, (shift, W, b, T, v), totals)
+            kernels.by_columns(flat, down, across, (shift, W, b, T, v), totals)
         return [totals]
 
     size = TASK // (d + 8)  # a row's overhead is that of about 8 more columns

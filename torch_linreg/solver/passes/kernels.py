@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ...support.compiling import CACHE_LINE, compiled, prefetch
+from ...support.compiling import CACHE_LINE, add_and_clear, compiled, prefetch
 from ...support.tensors import Floats
 
 Given: TypeAlias = tuple[Floats, Floats, Floats, Floats, Floats]  # shift, W, b, T and v
@@ -13,18 +13,7 @@ Given: TypeAlias = tuple[Floats, Floats, Floats, Floats, Floats]  # shift, W, b,
 PREFETCH = 512  # how many numbers ahead to start loading
 PIECE = 64  # numbers
 ROWS = 128  # summed in float64 before their sum joins the compensated total
-COLUMN_ROWS = 512  # the same down a column, where vector lanes split the sum
-
-
-@compiled(reorder_sums=False)
-def add_and_clear(total: Floats, part: Floats) -> None:
-    """Add to total[0], keeping the rounding errors in total[1]."""
-    high, low = total[0], total[1]
-    for j in range(len(part)):
-        added = high[j] + part[j]
-        kept = added - high[j]
-        low[j] += (high[j] - (added - kept)) + (part[j] - kept)
-        high[j], part[j] = added, 0.0
+COLUMN_ROWS = 256  # the same down a column, where vector lanes split the sum
 
 
 # Both kernels find r = b + w·(x − shift) − t for each row, and add to `totals`, (k, 2, d + 2), the
@@ -87,29 +76,39 @@ def by_rows(flat: NDArray[Any], stride: int, given: Given, totals: Floats) -> No
 
 
 @compiled(reorder_sums=True)
-def by_columns(flat: NDArray[Any], stride: int, given: Given, totals: Floats) -> None:
-    """For X whose column j is flat[j * stride :][:m], as in a DataFrame."""
+def by_columns(flat: NDArray[Any], down: int, across: int, given: Given, totals: Floats) -> None:
+    """For X stored by columns, as in a DataFrame, or with rows too short for the vector units."""
     shift, W, b, T, v = given
     m, d = len(T), len(shift)
-    part, r = np.zeros(d + 2), np.empty(COLUMN_ROWS)
+    part, r, Z = np.zeros(d + 2), np.empty(COLUMN_ROWS), np.empty((d, COLUMN_ROWS))
     for start in range(0, m, COLUMN_ROWS):
         n = min(COLUMN_ROWS, m - start)
+        for j in range(d):
+            x, z, s = flat[start * down + j * across :], Z[j], shift[j]
+            if down == 1:
+                for i in range(0, n, CACHE_LINE // flat.itemsize):
+                    prefetch(x, across + i)
+                for i in range(n):
+                    z[i] = x[i] - s
+            else:
+                for i in range(n):
+                    z[i] = x[np.uint64(i * down)] - s
         for k in range(len(W)):
             r[:] = b[k]
             for j in range(d):
-                x, s, w = flat[j * stride + start :], shift[j], W[k, j]
-                for i in range(0, n, CACHE_LINE // flat.itemsize):
-                    prefetch(x, stride + i)
+                z, w = Z[j], W[k, j]
                 for i in range(n):
-                    r[i] += (x[i] - s) * w
+                    r[i] += z[i] * w
+            t, weights, total, squares = T[start:, k], v[start:], 0.0, 0.0
             for i in range(n):
-                residual = r[i] - T[start + i, k]
-                r[i] = residual * v[start + i] if len(v) else residual
-                part[d + 1] += r[i] * residual
-            part[d] = r[:n].sum()
+                residual = r[i] - t[i]
+                r[i] = residual * weights[i] if len(v) else residual
+                total += r[i]
+                squares += r[i] * residual
+            part[d], part[d + 1] = total, squares
             for j in range(d):
-                x, s, total = flat[j * stride + start :], shift[j], 0.0
+                z, total = Z[j], 0.0
                 for i in range(n):
-                    total += r[i] * (x[i] - s)
+                    total += r[i] * z[i]
                 part[j] = total
             add_and_clear(totals[k], part)
