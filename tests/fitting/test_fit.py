@@ -327,3 +327,10 @@ def test_changing_a_returned_array_changes_nothing_else():
     for array in (result.stderr, result.vif, result.coef, result.inference().estimate):
         array[:] = 0
     assert (str(result), result.predict([1.0])) == before
+
+
+def test_small_long_integers_lose_no_digits(rng, device):
+    X, y = rng.integers(-3, 4, (60, 2)), rng.integers(-3, 4, 60)
+    result = tl.fit(np.tile(X, (20_000, 1)), np.tile(y, 20_000), device=device)
+    exact = np.append(*exact_fit(X, y))
+    assert np.abs(answer(result) / exact - 1).max() <= result.evidence.error

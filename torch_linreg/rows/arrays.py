@@ -16,8 +16,10 @@ from torch import Tensor
 from ..errors import InputError
 from ..support.dataframes import column_names, column_precision, require_aligned
 from ..support.devices import Device, choose_device
+from ..support.native import Native, library, native, on_host, readable
 from ..support.ranks import Add, Value, added, merged, merged_in_pairs, moved
 from ..support.tensors import (
+    SIGNED,
     Array,
     Batch,
     Progress,
@@ -25,7 +27,6 @@ from ..support.tensors import (
     as_tensor,
     non_negative,
     require_finite,
-    to_numpy,
 )
 from ..support.threads import in_parallel, one_blas_thread
 from .condensing.exact import exact_sums
@@ -34,12 +35,12 @@ from .condensing.threaded import threaded_sums
 from .schema import Extent, Schema
 from .source import GPU_WORK, SMALL, WORTH_COMPILING, OfBatch, batch_size
 from .sums import Sums
+from .units import widened
 
 MAX_MAGNITUDE = 1e300
 MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
 WORTH_THREADS = 2**19  # numbers
 MAX_THREADED = 2048  # columns
-SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass
@@ -72,21 +73,19 @@ class Arrays:
         return self.weights.nonzero()[:, 0].to(self.X.device)
 
     def extent(self) -> Extent:
-        def of(batch: Batch) -> Tensor:
-            values = torch.cat([batch.X.double(), batch.y.double()], dim=1)
+        def of(batch: Batch) -> Native:
+            values, _ = widened(readable(batch.X), readable(batch.y), ones=False)
+            xp = library(values)
             weights = (
-                torch.ones_like(values[:, 0]) if batch.weights is None else batch.weights[:, 0]
+                xp.ones_like(values[:, 0]) if batch.weights is None else native(batch.weights)[:, 0]
             )
-            mean, fractions = (
-                (weights / self.total_weight) @ values,
-                values.frac().abs_().amax(dim=0),
-            )
-            return torch.stack([mean, -values.amin(dim=0), values.amax(dim=0), fractions])
+            ends = (xp.amax(part, 0) for part in (-values, values, abs(values - values.round())))
+            return xp.stack([(weights / self.total_weight) @ values, *ends])
 
-        def add(a: Tensor, b: Tensor) -> Tensor:
-            return torch.cat([a[:1] + b[:1], a[1:].maximum(b[1:])])
+        def add(a: Native, b: Native) -> Native:
+            return library(a).vstack([a[:1] + b[:1], library(a).maximum(a[1:], b[1:])])
 
-        mean, depth, most, fractions = to_numpy(self.total(of, add))
+        mean, depth, most, fractions = on_host(self.total(of, add, threaded=True))
         found = Extent(-depth, most, mean, fractions == 0, self.total_weight)
         if not (found.largest <= MAX_MAGNITUDE).all():
             named = (self.X, "X", self.schema.names), (self.y.squeeze(1), "y", None)
@@ -120,11 +119,14 @@ class Arrays:
         size: int = 0,
         threaded: bool = False,
     ) -> Value:
+        size = size or batch_size(self)
         each: Iterator[Value] = map(of, self.batches(size))
         if not threaded:
             return merged(chain([start], each), add)
-        # For very wide rows, BLAS's own threads do as well, and need no matrix for each.
-        ours = self.device.type == "cpu" and self.width <= MAX_THREADED
+        # Where each thread's matrix would be larger than its rows, BLAS's own threads do better.
+        ours = self.device.type == "cpu" and self.width <= min(
+            max(self.count // 4, 256), MAX_THREADED
+        )
         if ours and self.count * self.width >= WORTH_THREADS:
             tasks = 2 * math.ceil(self.count / size / 2)  # an even number keeps two threads level
             each = in_parallel(of, self.batches(math.ceil(self.count / tasks)))

@@ -13,6 +13,7 @@ from ..support.native import quietly
 from ..support.ranks import merged
 from ..support.tensors import Array
 from .arrays import Arrays, batch_to_arrays
+from .condensing.exact import exact_sums
 from .distinct import marks_of
 from .schema import Extent, Schema
 from .sums import Sums
@@ -31,9 +32,8 @@ class Scan(NamedTuple):
     marks: NDArray[np.bool_] | None  # if the rows will not be read again
 
     @staticmethod
-    def of(part: Arrays, exact: bool, once: bool) -> "Scan":
-        marks = marks_of(part.spread(MARKED_ROWS).X) if once else None
-        return Scan(part.schema, part.count, part.weight_unit, part.sums(exact or once), marks)
+    def of(part: Arrays, exact: bool) -> "Scan":
+        return Scan(part.schema, part.count, part.weight_unit, part.sums(exact), None)
 
     @property
     def device(self) -> torch.device:
@@ -50,6 +50,15 @@ class Scan(NamedTuple):
         sums = a.sums.weighed(a.weight_unit / unit).merge(b.sums.weighed(b.weight_unit / unit))
         marks = None if a.marks is None or b.marks is None else a.marks | b.marks
         return Scan(schema, a.rows + b.rows, unit, sums, marks)
+
+
+def extended(scan: Scan | None, part: Arrays) -> Scan:
+    """With more rows, which will not be read again."""
+    if scan:
+        scan.schema.merge(part.schema)  # or an error
+    earlier = scan.sums if scan and scan.weight_unit == part.weight_unit else None
+    sums, marks = exact_sums(part, earlier), marks_of(part.spread(MARKED_ROWS).X)
+    return merged([scan, Scan(part.schema, part.count, part.weight_unit, sums, marks)], Scan.merge)
 
 
 class Condensed:
@@ -76,7 +85,7 @@ class Condensed:
     def add(self, X: Array, y: Array, weights: Array | None = None) -> Self:
         """Take in a batch, on the device where it is. One that is refused changes nothing."""
         if part := batch_to_arrays(X, y, weights):
-            self.scan = merged([self.scan, Scan.of(part, exact=True, once=True)], Scan.merge)
+            self.scan = extended(self.scan, part)
         return self
 
     @autograd_on()

@@ -5,18 +5,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..support.tensors import SIGNED
 from .schema import LONG_INTEGERS
 from .source import Rows
 
 PLACES = 1024  # enough to tell a few thousand values from more
+MARKED = 2**17  # numbers of a batch
 
 
 def marks_of(X: Tensor) -> NDArray[np.bool_]:
-    """(PLACES, d + 1): where each column's values fall by their hashes, and then whole rows."""
-    hashes = _hashes(X)
-    places = torch.cat([hashes, _of_rows(hashes)[:, None]], dim=1) >> 32 & (PLACES - 1)
-    marks = places.new_zeros(PLACES, places.shape[1], dtype=torch.bool).scatter_(0, places, True)
-    return marks.cpu().numpy()
+    """(PLACES, d + 1): where each column's values fall by their hashes, and then whole rows.
+
+    Of many columns, each need show only a few values, since their counts will be multiplied.
+    """
+    few = X[:: X.numel() // MARKED | 1]
+    rows = _hashes(X.view(SIGNED[X.itemsize]).sum(dim=1, keepdim=True))
+    marks = [
+        hashes.new_zeros(PLACES, hashes.shape[1], dtype=torch.bool).scatter_(
+            0, hashes >> 32 & (PLACES - 1), True
+        )
+        for hashes in (_hashes(few), rows)
+    ]
+    return torch.cat(marks, dim=1).cpu().numpy()
 
 
 def distinct_rows(rows: Rows, columns: Tensor, most: int) -> float:

@@ -16,7 +16,7 @@ from .schema import Schema
 from .source import batch_size
 
 PART = 2**20  # numbers
-MIN_ROWS = 2048  # merging two parts' sums costs as much as some hundreds of rows
+MAX_ROWS = 8192
 
 
 def gathered(source: Iterable[Any]) -> Iterator[list[Arrays]]:
@@ -38,7 +38,8 @@ def gathered(source: Iterable[Any]) -> Iterator[list[Arrays]]:
 
 
 def enough_rows(batch: Arrays) -> int:
-    return max(PART // batch.width, MIN_ROWS, batch_size(batch))
+    """Many more than the columns, since each part makes a matrix of those."""
+    return max(PART // batch.width, min(8 * batch.width, MAX_ROWS), batch_size(batch))
 
 
 def joined(run: list[Arrays]) -> Arrays:

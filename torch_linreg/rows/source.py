@@ -73,13 +73,20 @@ def batch_size(rows: Rows) -> int:
 
 
 def sliced_batch_size(rows: Rows, least: int) -> int:
-    """For double-double arithmetic, whose many copies of a batch should fit in a CPU's cache."""
-    numbers = GPU_BATCH if rows.device.type == "cuda" else CPU_BATCH // 8
-    return min(max(numbers // (rows.schema.columns + rows.schema.outputs), least), MAX_TERMS)
+    """For double-double arithmetic, which makes many copies. Small ones need no fresh memory."""
+    width = rows.schema.columns + rows.schema.outputs
+    on_cpu = min(max(rows.count * width // 8, CPU_BATCH // 16), CPU_BATCH // 2)
+    return min(
+        max((GPU_BATCH if rows.device.type == "cuda" else on_cpu) // width, least), MAX_TERMS
+    )
 
 
 def is_small(rows: Rows) -> bool:
-    return rows.count * (rows.schema.columns + 1) * rows.schema.outputs <= SMALL
+    return is_few(rows.count, rows.schema)
+
+
+def is_few(count: int, schema: Schema) -> bool:
+    return count * (schema.columns + 1) * schema.outputs <= SMALL
 
 
 def at_hand(rows: Rows) -> bool:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,11 @@ from ..support.devices import CPU, Device, choose_device
 from ..support.ranks import Add, Ranks, Value, added, merged, merged_in_pairs, moved
 from ..support.tensors import Progress
 from .arrays import Arrays
-from .condensed import Condensed, Scan
+from .condensed import Condensed, Scan, extended
 from .fingerprint import Fingerprint
 from .gathering import gathered, joined
 from .schema import Extent, Schema
-from .source import GPU_WORK, SMALL, OfBatch
+from .source import GPU_WORK, OfBatch, is_few
 from .sums import Sums
 
 GONE = (
@@ -65,7 +65,7 @@ class Stream:
 
     def sums(self, exact: bool = False) -> Sums:
         if exact and not self.scan.sums.exact:
-            self._take(self._of_parts(partial(Scan.of, exact=True, once=False), Scan.merge, True))
+            self._take(self._of_parts(partial(Scan.of, exact=True), Scan.merge, True))
         return self.scan.sums
 
     def total(
@@ -97,33 +97,38 @@ class Stream:
         if isinstance(self.source, Condensed):
             return self.source.scan
         self.held = []
-        return merged_in_pairs(self._first_reading(), Scan.merge)
+        self._run: tuple[list[Arrays], int] = [], 0  # the batches in hand, and the rows before them
+        try:
+            if self.once:
+                return reduce(extended, self._first_reading(), None)
+            return merged_in_pairs(
+                (Scan.of(part, exact=False) for part in self._first_reading()), Scan.merge
+            )
+        except InputError:
+            self._locate(*self._run)
+            raise
+        finally:
+            del self._run
 
-    def _first_reading(self) -> Iterator[Scan]:
+    def _first_reading(self) -> Iterator[Arrays]:
         count = 0
         for run in gathered(self.source):
-            part = joined(run)
-            rows = count + part.count
-            part = replace(
-                part, device=self._device(part.device, rows, part.schema), among=rows
-            ).uploaded()
-            try:
-                yield Scan.of(part, exact=False, once=self.once)
-            except InputError:
-                self._locate(run, count)
-                raise
-            if (
-                self.held is not None
-                and rows * (part.schema.columns + 1) * part.schema.outputs <= SMALL
-            ):
+            self._run, part = (run, count), joined(run)
+            count, device = (
+                count + part.count,
+                self._device(part.device, count + part.count, part.schema),
+            )
+            yield replace(part, device=device, among=count).uploaded()
+            self._run = [], count
+            if self.held is not None and is_few(count, part.schema):
                 self.held.append(part.kept())
             else:
                 self.held = None
-            count = rows
             if self.progress:
                 self.progress(count, count)
 
     def _locate(self, run: list[Arrays], before: int) -> None:
+        """Raise the error of the first batch that has one, with its place."""
         for batch in run:
             try:
                 batch.extent()

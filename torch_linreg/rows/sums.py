@@ -96,6 +96,8 @@ class Sums(NamedTuple):
         Σ v a, the first row of the products, and `after` is Σ v (a + g).
         """
         old = self._rescaled(scale)
+        if (shift == self.shift).all():
+            return old
         gap = two_sum(self.shift, -shift).map(lambda part: np.concatenate([[0.0], part / scale]))
         products, squares = (_moved_exactly if self.exact else _moved)(old, gap)
         rounding = old.rounding + np.abs(gap.high) * old.rounding[0]

@@ -36,15 +36,18 @@ class Scaling:
 
     def rounded(self, batch: Batch) -> Tensor:
         """(z, t), (n, p + k), in float64."""
-        (high, low), (shift, scale) = self._widened(batch.X, batch.y), self._beside(batch.X)
+        (high, low), (shift, scale) = (
+            widened(batch.X, batch.y, self.intercept),
+            self._beside(batch.X),
+        )
         shifted: Tensor = high.sub_(shift)
         return (shifted if low is None else shifted.add_(low)).div_(scale)
 
     def unrounded(self, batch: Batch) -> Wide:
         """The same without any rounding, in native arrays."""
         X, y = readable(batch.X), readable(batch.y)
-        (high, low), (shift, scale) = self._widened(X, y), self._beside(X)
-        shifted = two_sum(high, -shift) if low is None else two_sum(high, low).plus(widen(-shift))
+        (high, low), (shift, scale) = widened(X, y, self.intercept), self._beside(X)
+        shifted = two_sum(high, -shift) if low is None else Wide(high, low).plus(widen(-shift))
         for part in shifted:
             part /= scale
         return shifted
@@ -56,21 +59,6 @@ class Scaling:
     def split(self, rows: Native) -> tuple[Native, Native]:
         """z and t."""
         return rows[:, : self.size], rows[:, self.size :]
-
-    def _widened(self, X: Native, y: Native) -> tuple[Native, Native | None]:
-        """(1, x, y) in float64, and the last bits of any long integers, which it would round."""
-        xp, width, low = library(X), self.size + len(self.y_shift), None
-        if xp is np:  # its loops are quickest along the longer axis
-            high = np.empty((len(X), width), order="F" if width < 64 else "C")
-        else:
-            high = X.new_empty(len(X), width, dtype=torch.float64)
-        high[:, : self.intercept] = 1
-        for values, at in (X, slice(self.intercept, self.size)), (y, slice(self.size, None)):
-            if values.dtype in (xp.int64, xp.uint64):
-                bits, low = values.view(xp.int64), xp.zeros_like(high) if low is None else low
-                low[:, at], values = bits & 0x7FF, (bits & ~0x7FF).view(values.dtype)
-            high[:, at] = values
-        return high, low
 
     def _beside(self, X: Native) -> tuple[Native, Native]:
         """The shifts and scales of all of (1, x, y), sent to each device once."""
@@ -140,3 +128,21 @@ def survey(
     # Large whole numbers that differ in the last bits are times or counts, not a jittery constant.
     steady = ((most - least)[:d] <= 4 * precision * largest[:d]) & ~whole[:d] & intercept
     return Units(intercept, shift[:d], scale[:d], shift[d:], scale[d:], precision, steady)
+
+
+def widened(X: Native, y: Native, ones: bool) -> tuple[Native, Native | None]:
+    """(1, x, y) in float64, and what that rounds off any long integers."""
+    xp, p, low = library(X), ones + X.shape[1], None
+    if xp is np:  # its loops are quickest along the longer axis
+        high = np.empty((len(X), p + y.shape[1]), order="F" if p < 64 else "C")
+    else:
+        high = X.new_empty(len(X), p + y.shape[1], dtype=torch.float64)
+    high[:, :ones] = 1
+    for values, at in (X, slice(int(ones), p)), (y, slice(p, None)):
+        if values.dtype in (xp.int64, xp.uint64):
+            bits, low = values.view(xp.int64), xp.zeros_like(high) if low is None else low
+            high[:, at], low[:, at] = (bits & ~0x7FF).view(values.dtype), bits & 0x7FF
+            high[:, at], low[:, at] = two_sum(high[:, at], low[:, at])
+        else:
+            high[:, at] = values
+    return high, low

@@ -19,6 +19,7 @@ Array: TypeAlias = Any  # a tensor, a NumPy array, a DataFrame of numbers, or ne
 Floats: TypeAlias = NDArray[np.float64]
 Progress: TypeAlias = Callable[[int, int], None]  # called with the work done and the work in all
 
+SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 SHORT_SUM = 256  # rows: where they repeat, their roundings add up, and longer sums drift
 
 

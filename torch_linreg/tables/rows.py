@@ -42,7 +42,7 @@ class TableStream(Stream):
         if self.terms.at == slice(None) and pays_by_level(self.design):
             scan = self._of_batches(self._by_level, Scan.merge, threaded=False)
         else:
-            scan = self._of_parts(partial(Scan.of, exact=False, once=False), Scan.merge, True)
+            scan = self._of_parts(partial(Scan.of, exact=False), Scan.merge, True)
         _ = self.design.tally  # which says why there are no rows, if there are none
         return scan
 

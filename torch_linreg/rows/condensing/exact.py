@@ -25,10 +25,12 @@ from ..units import Scaling
 SHIFT_BITS = 16  # a shift as short as this leaves data of a narrow type in few slices
 
 
-def exact_sums(rows: Rows) -> Sums:
+def exact_sums(rows: Rows, earlier: Sums | None = None) -> Sums:
+    """About the shift of `earlier` rows if those weigh more, so that adding the two is cheap."""
     extent = rows.extent()
     grid = np.maximum(extent.scale(extent.centre) * 2.0**-SHIFT_BITS, np.finfo(float).tiny)
     shift = extent._replace(mean=np.round(extent.centre / grid) * grid).centre
+    shift = earlier.shift if earlier and earlier.extent.weight >= extent.weight else shift
     scale = extent.scale(shift)
     scaling = Scaling.of(shift, scale, rows.schema.columns)
 

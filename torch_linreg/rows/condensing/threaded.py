@@ -17,6 +17,7 @@ from ...support.tensors import SHORT_SUM, Batch, Floats, flattened
 from ..schema import LONG_INTEGERS, Extent
 from ..source import Rows
 from ..sums import Sums
+from ..units import widened
 
 TASK = 2**22  # numbers that a thread takes at a time, whatever the number of threads
 MIN_TASK_ROWS = 8192  # each task makes a matrix, which for many columns takes time
@@ -63,9 +64,7 @@ def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
 
 
 def _by_numpy(shift: Floats, whole: NDArray[np.bool_], batch: Batch) -> Partial:
-    (n, d), width = batch.X.shape, 1 + len(shift)
-    tile = np.empty((n, width), order="F" if width < 64 else "C")
-    tile[:, 0], tile[:, 1 : 1 + d], tile[:, 1 + d :] = 1, readable(batch.X), readable(batch.y)
+    n, (tile, _) = len(batch.X), widened(readable(batch.X), readable(batch.y), ones=True)
     values, whole = tile[:, 1:], whole.copy()
     least, most = values.min(axis=0), values.max(axis=0)
     if whole.any():
