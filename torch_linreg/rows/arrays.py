@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import InputError
+from ..support.blas import one_blas_thread
 from ..support.dataframes import column_names, column_precision, require_aligned
 from ..support.devices import Device, choose_device
 from ..support.native import Native, library, native, on_host, readable
@@ -28,7 +29,7 @@ from ..support.tensors import (
     non_negative,
     require_finite,
 )
-from ..support.threads import in_parallel, one_blas_thread
+from ..support.threads import in_parallel
 from .condensing.exact import exact_sums
 from .condensing.plain import plain_sums
 from .condensing.threaded import threaded_sums

@@ -10,10 +10,11 @@ from torch import Tensor
 from ..support.devices import CPU
 from ..support.double_double import EPSILON, Wide, two_sum, widen
 from ..support.native import beside, in_torch, native, on_host
-from ..support.tensors import Floats
+from ..support.tensors import SHORT_SUM, Floats
 from .schema import Extent
 
-ROUGH = 32 * EPSILON  # the error of short sums in float64, with no credit for averaging
+ROUGH = SHORT_SUM / 8 * EPSILON  # the error of a short sum, with no credit for averaging
+LEAST_ROUGH = ROUGH / 4  # however short the sums are, for the arithmetic that follows them
 EXACT = 8 * EPSILON**2
 MAX_RATIO = 2.0**500  # of two scales: only a column of zeros changes by more, and must stay zeros
 
@@ -33,10 +34,10 @@ class Sums(NamedTuple):
 
     @staticmethod
     def fresh(
-        extent: Extent, shift: Floats, scale: Floats, products: Wide, squares: Wide
+        extent: Extent, shift: Floats, scale: Floats, products: Wide, squares: Wide, roundoff: float
     ) -> "Sums":
         sums = Sums(extent, shift, scale, products, squares.map(on_host), np.empty(0))
-        return sums._replace(rounding=np.sqrt(sums.diagonal * (EXACT if sums.exact else ROUGH)))
+        return sums._replace(rounding=np.sqrt(sums.diagonal * roundoff))
 
     @property
     def exact(self) -> bool:

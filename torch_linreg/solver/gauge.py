@@ -8,10 +8,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from ..support.blas import one_blas_thread
 from ..support.double_double import EPSILON
 from ..support.native import beside, native, on_host
 from ..support.tensors import Floats
-from ..support.threads import one_blas_thread
 from .coordinates import Coordinates
 from .problem import Problem
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..rows.sums import EXACT, ROUGH, Sums
+from ..rows.sums import EXACT, LEAST_ROUGH, Sums
 from ..rows.units import Units
 from ..support.double_double import Wide
 from ..support.native import beside, in_torch, on_host
@@ -49,7 +49,7 @@ def moments_of(given: Sums, units: Units) -> Moments:
     errors, varies = sums.rounding[1:] ** 2, sums.extent.least < sums.extent.most
     relative = errors / np.maximum(sums.diagonal[1:], errors)
     roundoff = float(
-        relative.max(where=varies & (errors > 0), initial=EXACT if sums.exact else ROUGH)
+        relative.max(where=varies & (errors > 0), initial=EXACT if sums.exact else LEAST_ROUGH)
     )
     gram, cross = (in_torch(part / weight) for part in (products.high[:, :p], products.high[:, p:]))
     means, exact = on_host(sums.products.high[0, first:]) / weight, None

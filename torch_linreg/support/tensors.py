@@ -139,8 +139,7 @@ def in_blocks(rows: Tensor, size: int = SHORT_SUM) -> Tensor:
 
 
 def flattened(X: NDArray[Any]) -> tuple[NDArray[Any], int, int]:
-    """For a kernel: the memory that X spans, and its strides in numbers, of which one is 1."""
-    X = X if X.itemsize in X.strides else np.ascontiguousarray(X)
+    """For a kernel: the memory that X spans, and its strides in numbers."""
     down, across = (stride // X.itemsize for stride in X.strides)
     extent = (len(X) - 1) * down + (X.shape[1] - 1) * across + 1
     return np.lib.stride_tricks.as_strided(X, (extent,), (X.itemsize,)), down, across

@@ -1,10 +1,8 @@
 """A design's terms as the rows that `fit` reads."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
 
 from ..rows.arrays import MAX_THREADED, Arrays, to_arrays
 from ..rows.condensed import Scan
@@ -14,7 +12,6 @@ from ..support.dataframes import NamedColumns
 from ..support.devices import CPU, Device, choose_device
 from ..support.ranks import Add, Ranks, Value, merged, merged_in_pairs
 from ..support.tensors import Floats, Progress
-from ..support.threads import one_blas_thread
 from .encode.design import Design
 from .encode.features import Numeric
 from .encode.matrix import encoded, encoded_whole
@@ -74,9 +71,7 @@ class TableStream(Stream):
                 if self.progress:
                     self.progress(done := done + rows, max(done, self.expected))
 
-        import_module("scipy.linalg")  # whose BLAS the kernel calls, so it too is held
-        with one_blas_thread() if threaded else nullcontext():
-            return (merged_in_pairs if threaded else merged)(values(), add)
+        return (merged_in_pairs if threaded else merged)(values(), add)
 
 
 @dataclass(frozen=True)

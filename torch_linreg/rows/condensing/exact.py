@@ -19,7 +19,7 @@ from ...support.double_double import (
 from ...support.native import Native, library, native
 from ...support.tensors import Batch
 from ..source import Rows, sliced_batch_size
-from ..sums import Sums
+from ..sums import EXACT, Sums
 from ..units import Scaling
 
 SHIFT_BITS = 16  # a shift as short as this leaves data of a narrow type in few slices
@@ -44,7 +44,8 @@ def exact_sums(rows: Rows, earlier: Sums | None = None) -> Sums:
         return _products(slices, scaling.size), column_dots(targets, targets)
 
     size = sliced_batch_size(rows, min(4 * len(shift), 4096))  # more rows than the matrices have
-    return Sums.fresh(extent, shift, scale, *rows.total(sums, each_plus, size=size, threaded=True))
+    products, squares = rows.total(sums, each_plus, size=size, threaded=True)
+    return Sums.fresh(extent, shift, scale, products, squares, EXACT)
 
 
 def _products(slices: Slices, p: int) -> Wide:

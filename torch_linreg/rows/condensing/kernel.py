@@ -17,16 +17,16 @@ Strided: TypeAlias = tuple[NDArray[Any], int, int, int, int]  # flat, down, acro
 Noted: TypeAlias = tuple[Floats, Floats, Floats, NDArray[np.bool_]]  # shift, least, most and whole
 
 QUARTER = SHORT_SUM // 4  # rows
-TILES = 32  # whose products are added in float64, before their sum joins the compensated total
 
 
 @compiled(reorder_sums=False)
 def condense(
-    X: Strided, y: Strided, roots: Floats, tile: Floats, noted: Noted, sums: Floats
+    X: Strided, y: Strided, roots: Floats, tile: Floats, noted: Noted, terms: int, sums: Floats
 ) -> None:
     """The tile is (width, SHORT_SUM). `roots` are those of the weights, if there are any.
 
-    `sums` is (3, width²), of the upper triangle: a compensated total, and the latest tiles' sum.
+    BLAS sums so many `terms` at a time into sums[2], which joins the compensated total in sums[:2]
+    after a few of those. Each is the upper triangle of a flattened matrix.
     """
     m, width = X[3], len(tile)
     for start in range(0, m, SHORT_SUM):
@@ -38,8 +38,15 @@ def condense(
         for j in range(width if len(roots) else 0):
             for i in range(n):
                 tile[j, i] *= roots[uint64(start + i)]
-        dsyrk(width, n, tile.ctypes.data, SHORT_SUM, sums[2].ctypes.data)
-        if start + n == m or start // SHORT_SUM % TILES == TILES - 1:
+        for first in range(0, n, terms):
+            dsyrk(
+                width,
+                min(terms, n - first),
+                tile[0, first:].ctypes.data,
+                SHORT_SUM,
+                sums[2].ctypes.data,
+            )
+        if start + n == m or (start + n) % (terms * terms // 8) == 0:
             add_and_clear(sums, sums[2])
 
 

@@ -4,7 +4,7 @@ from ...support.double_double import Wide, each_plus, widen
 from ...support.native import native
 from ...support.tensors import SHORT_SUM, Batch, in_blocks
 from ..source import Rows
-from ..sums import Sums
+from ..sums import ROUGH, Sums
 from ..units import Scaling
 
 
@@ -25,5 +25,5 @@ def plain_sums(rows: Rows) -> Sums:
         return widen(products.sum(dim=0)), widen(squares.sum(dim=0))
 
     products, squares = rows.total(sums, each_plus)
-    found = Sums.fresh(extent, shift, scale, Wide(native(products.high), None), squares)
-    return found._replace(rounding=found.rounding * short_sums**0.5)
+    rough = Wide(native(products.high), None)
+    return Sums.fresh(extent, shift, scale, rough, squares, short_sums * ROUGH)

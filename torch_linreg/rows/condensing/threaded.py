@@ -16,7 +16,7 @@ from ...support.ranks import merged_in_pairs
 from ...support.tensors import SHORT_SUM, Batch, Floats, flattened
 from ..schema import LONG_INTEGERS, Extent
 from ..source import Rows
-from ..sums import Sums
+from ..sums import ROUGH, Sums
 from ..units import widened
 
 TASK = 2**22  # numbers that a thread takes at a time, whatever the number of threads
@@ -44,11 +44,12 @@ def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
     weights = np.ones(len(values)) if sample.weights is None else sample.weights.numpy()[:, 0]
     shift = (weights @ values / weights.sum()).clip(values.min(axis=0), values.max(axis=0))
     candidates = (values == values.round()).all(axis=0)
+    work, terms = partial(_by_numpy, shift, candidates), SHORT_SUM
     if compiled:
-        import_module(
-            "scipy.linalg"
-        )  # whose BLAS the kernel calls, so it too is held to one thread
-    work = partial(_by_kernel if compiled else _by_numpy, shift, candidates)
+        import_module("scipy.linalg")  # whose BLAS the kernel calls, so that it too is held
+        # Shorter sums take a tenth longer, and often spare float64 a second pass.
+        terms = SHORT_SUM // 4 if sample.X.itemsize == 8 and d < SHORT_SUM // 4 else SHORT_SUM
+        work = partial(_by_kernel, shift, candidates, terms)
     size = max((TASK if compiled else TASK // 8) // (1 + len(shift)), MIN_TASK_ROWS)
     gram, least, most, whole = rows.total(work, Partial.merge, size=size, threaded=True)
     gram = gram + np.triu(gram, 1).T if compiled else gram
@@ -60,7 +61,8 @@ def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
         return None
     mean = shift + gram[0, 1:] / gram[0, 0]
     extent, squares = Extent(least, most, mean, whole, float(gram[0, 0])), gram.diagonal()[1 + d :]
-    return Sums.fresh(extent, shift, np.ones_like(shift), Wide(gram[: 1 + d], None), widen(squares))
+    products, roundoff = Wide(gram[: 1 + d], None), ROUGH * terms / SHORT_SUM
+    return Sums.fresh(extent, shift, np.ones_like(shift), products, widen(squares), roundoff)
 
 
 def _by_numpy(shift: Floats, whole: NDArray[np.bool_], batch: Batch) -> Partial:
@@ -77,7 +79,7 @@ def _by_numpy(shift: Floats, whole: NDArray[np.bool_], batch: Batch) -> Partial:
     return Partial(merged_in_pairs(block.T @ block for block in blocks), least, most, whole)
 
 
-def _by_kernel(shift: Floats, whole: NDArray[np.bool_], batch: Batch) -> Partial:
+def _by_kernel(shift: Floats, whole: NDArray[np.bool_], terms: int, batch: Batch) -> Partial:
     from .kernel import QUARTER, condense
 
     X, y = readable(batch.X), np.asarray(readable(batch.y), float)
@@ -87,6 +89,6 @@ def _by_kernel(shift: Floats, whole: NDArray[np.bool_], batch: Batch) -> Partial
     width = size + -size % 4  # on which BLAS is quickest
     tile, sums = np.zeros((width, SHORT_SUM)), np.zeros((3, width**2))
     strided = [(*flattened(values), len(values), values.shape[1]) for values in (X, y)]
-    condense(strided[0], strided[1], roots, tile, (shift, least, most, whole), sums)
+    condense(strided[0], strided[1], roots, tile, (shift, least, most, whole), terms, sums)
     gram = np.add(sums[0], sums[1]).reshape(width, width)[:size, :size]
     return Partial(gram, least.reshape(-1, QUARTER).min(1), most.reshape(-1, QUARTER).max(1), whole)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ...costs import half_square
 from ...model import LinearModel
-from ...rows.sums import ROUGH
+from ...rows.sums import LEAST_ROUGH
 from ..problem import Problem
 from ..triangle import Triangle
 from .one_pass import Pass
@@ -14,4 +14,4 @@ def condensed_pass(triangle: Triangle, roundoff: float) -> Pass:
     def costs(model: LinearModel, _: Problem) -> Tensor:
         return half_square(model(triangle.R), triangle.targets).sum(dim=0) + triangle.rest / 2
 
-    return Pass(costs, max(roundoff, ROUGH), condensed=True)
+    return Pass(costs, max(roundoff, LEAST_ROUGH), condensed=True)

@@ -12,7 +12,7 @@ from scipy import sparse
 from ...rows.arrays import to_arrays
 from ...rows.condensed import Scan
 from ...rows.schema import Extent
-from ...rows.sums import Sums
+from ...rows.sums import EXACT, Sums
 from ...rows.units import Scaling
 from ...support.double_double import Wide, added_up, cut
 from ...support.native import Native, native
@@ -53,7 +53,7 @@ def scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan:
     extent = Extent._make([*map(with_levels, dense.extent[:4], found), weight])
     products = Wide(*map(arranged, dense.products, totals, together))
     units = with_levels(dense.shift, 0.0), with_levels(dense.scale, 1.0)
-    sums = Sums.fresh(extent, *units, products, dense.squares)
+    sums = Sums.fresh(extent, *units, products, dense.squares, EXACT)
     schema = part.schema._replace(columns=d, precision=precision, names=design.terms)
     return Scan(schema, part.count, part.weight_unit, sums, None)
 
