@@ -100,13 +100,9 @@ class Units(Scaling):
 
     def exact_bias(self, theta: Wide) -> Floats:
         """b (k,) again, since finding it can cancel many digits."""
-        terms = np.column_stack([*theta.times(self.origin), self.y_shift / self.y_scale])
-        return np.array(
-            [
-                math.fsum(row) * scale
-                for row, scale in zip(terms.tolist(), self.y_scale, strict=True)
-            ]
-        )
+        high, low = theta.times(self.origin)
+        terms = np.column_stack([high, low.sum(axis=1), self.y_shift / self.y_scale])
+        return np.multiply([math.fsum(row) for row in terms.tolist()], self.y_scale)
 
 
 def survey(

@@ -56,9 +56,13 @@ def _stage(values: Strided, start: int, n: int, tile: Floats, first: int, noted:
     (x, down, across, _, d), (shift, least, most, whole) = values, noted
     for j in range(first, first + d):
         top, centre, is_whole = start * down + (j - first) * across, shift[j], whole[j]
+        # The next tile loads meanwhile: this column of it, or if stored by rows, a like share.
+        ahead = (
+            top + SHORT_SUM if down == 1 else (start + SHORT_SUM) * down + (j - first) * SHORT_SUM
+        )
+        for i in range(0, SHORT_SUM, CACHE_LINE // x.itemsize):
+            prefetch(x, ahead + i)
         if down == 1:
-            for i in range(0, n, CACHE_LINE // x.itemsize):
-                prefetch(x, top + i + SHORT_SUM)
             for i in range(n):
                 tile[1 + j, i] = x[uint64(top + i)]
         else:
