@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.optimize import root
 
-from torch_linreg.rows.arrays import to_arrays
+from torch_linreg.rows.given import to_arrays
 from torch_linreg.solver.descent import minimise
 from torch_linreg.solver.problem import Ridge, RowCost
 

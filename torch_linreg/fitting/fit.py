@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConvergenceError, InputError, plain_memory_errors
-from ..rows.arrays import Arrays, to_arrays
+from ..rows.arrays import Arrays
 from ..rows.condensed import Condensed
+from ..rows.given import to_arrays
 from ..rows.schema import Schema
 from ..rows.source import Rows, at_hand
 from ..rows.stream import Stream

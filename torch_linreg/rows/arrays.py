@@ -1,7 +1,7 @@
 """The user's arrays, read a batch at a time so that X is never copied whole."""
 
 import math
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,31 +15,19 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..support.blas import one_blas_thread
-from ..support.dataframes import column_names, column_precision, require_aligned
-from ..support.devices import Device, choose_device
 from ..support.native import Native, library, native, on_host, readable
 from ..support.ranks import Add, Value, added, merged, merged_in_pairs, moved
-from ..support.tensors import (
-    SIGNED,
-    Array,
-    Batch,
-    Progress,
-    as_rows,
-    as_tensor,
-    non_negative,
-    require_finite,
-)
+from ..support.tensors import SIGNED, Batch, Progress, require_finite
 from ..support.threads import in_parallel
 from .condensing.exact import exact_sums
 from .condensing.plain import plain_sums
 from .condensing.threaded import threaded_sums
 from .schema import Extent, Schema
-from .source import GPU_WORK, SMALL, WORTH_COMPILING, OfBatch, batch_size
+from .source import SMALL, WORTH_COMPILING, OfBatch, batch_size
 from .sums import Sums
 from .units import widened
 
 MAX_MAGNITUDE = 1e300
-MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
 WORTH_THREADS = 2**19  # numbers
 MAX_THREADED = 2048  # columns
 
@@ -175,56 +163,3 @@ class Arrays:
         """A sample that shares the rows' memory."""
         weights = None if self.weights is None else self.weights[::stride]
         return replace(self, X=self.X[::stride], y=self.y[::stride], weights=weights, progress=None)
-
-
-def to_arrays(
-    X: Array, y: Array, weights: Array | None, device: Device, progress: Progress | None
-) -> Arrays:
-    features, target = as_rows(X, y)
-    require_aligned({"X": X, "y": y, "weights": weights})
-    _check_shapes(features, target)
-    (m, d), k = features.shape, target[0].numel()
-    row_weights, unit = (None, 1.0) if weights is None else scaled_weights(weights, m)
-    targets = None if target.ndim == 1 else column_names(y) or [f"y{i}" for i in range(k)]
-    precision = column_precision(X, features)
-    schema = Schema(d, k, features.dtype, precision, column_names(X), targets, features.device)
-    chosen = choose_device(device, features.device, m * d * d > GPU_WORK)
-    return Arrays(features, target.reshape(m, k), row_weights, unit, schema, chosen, progress)
-
-
-def batch_to_arrays(X: Array, y: Array, weights: Array | None) -> Arrays | None:
-    """Left on the GPU if it is on one. A batch may have no rows, or none of any weight."""
-    if all(
-        isinstance(part, Sized) and getattr(part, "shape", True) and not len(part)
-        for part in (X, y)
-    ):
-        return None
-    if weights is not None and not as_tensor(weights, "weights").any():
-        return None
-    return to_arrays(X, y, weights, X.device if getattr(X, "is_cuda", False) else "cpu", None)
-
-
-def _check_shapes(X: Tensor, y: Tensor) -> None:
-    if X.ndim > 2 or y.ndim > 2:
-        raise InputError(
-            f"X has shape {tuple(X.shape)} and y {tuple(y.shape)}. "
-            "Reshape them to (rows, columns) and (rows,) or (rows, targets)."
-        )
-    if X.shape[1] > MAX_COLUMNS:
-        raise InputError(
-            f"X has {X.shape[1]:,} columns and the limit is {MAX_COLUMNS:,}. "
-            "Use fewer columns, or check that X is not transposed."
-        )
-
-
-def scaled_weights(weights: Array, rows: int) -> tuple[Tensor, float]:
-    """The weights, scaled exactly so that the largest is about 1, and the unit they are now in."""
-    values = non_negative(weights, "weights")
-    if values.shape not in ((rows,), (rows, 1)):
-        raise InputError(
-            f"weights has shape {tuple(values.shape)} but there are {rows} rows. Give one per row."
-        )
-    if not values.any():
-        raise InputError("All weights are zero. Give at least one row a positive weight.")
-    unit = math.ldexp(0.5, math.frexp(float(values.max()))[1])
-    return values.flatten() / values.new_full((1,), unit), unit

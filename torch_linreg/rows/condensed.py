@@ -1,10 +1,8 @@
 """Rows reduced to a fixed size, a batch at a time."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ..errors import InputError, plain_memory_errors
 from ..support.devices import CPU, autograd_on
@@ -12,53 +10,12 @@ from ..support.double_double import Wide
 from ..support.native import quietly
 from ..support.ranks import merged
 from ..support.tensors import Array
-from .arrays import Arrays, batch_to_arrays
-from .condensing.exact import exact_sums
-from .distinct import marks_of
+from .given import batch_to_arrays
+from .scan import Scan, extended
 from .schema import Extent, Schema
 from .sums import Sums
 
-MARKED_ROWS = 2**14  # of a batch: enough to fill the marks
 STATE_VERSION = 1
-
-
-class Scan(NamedTuple):
-    """All that one reading of some rows keeps."""
-
-    schema: Schema
-    rows: int
-    weight_unit: float
-    sums: Sums  # with the weights in that unit
-    marks: NDArray[np.bool_] | None  # if the rows will not be read again
-
-    @staticmethod
-    def of(part: Arrays, exact: bool) -> "Scan":
-        return Scan(part.schema, part.count, part.weight_unit, part.sums(exact), None)
-
-    @property
-    def device(self) -> torch.device:
-        return self.sums.device
-
-    def to(self, device: torch.device) -> "Scan":
-        return self._replace(sums=self.sums.to(device))
-
-    def merge(self, later: "Scan") -> "Scan":
-        """On a GPU, if either is."""
-        schema, unit = self.schema.merge(later.schema), max(self.weight_unit, later.weight_unit)
-        device = later.device if self.device.type == "cpu" else self.device
-        a, b = self.to(device), later.to(device)
-        sums = a.sums.weighed(a.weight_unit / unit).merge(b.sums.weighed(b.weight_unit / unit))
-        marks = None if a.marks is None or b.marks is None else a.marks | b.marks
-        return Scan(schema, a.rows + b.rows, unit, sums, marks)
-
-
-def extended(scan: Scan | None, part: Arrays) -> Scan:
-    """With more rows, which will not be read again."""
-    if scan:
-        scan.schema.merge(part.schema)  # or an error
-    earlier = scan.sums if scan and scan.weight_unit == part.weight_unit else None
-    sums, marks = exact_sums(part, earlier), marks_of(part.spread(MARKED_ROWS).X)
-    return merged([scan, Scan(part.schema, part.count, part.weight_unit, sums, marks)], Scan.merge)
 
 
 class Condensed:

@@ -8,7 +8,7 @@ from ..support.double_double import EPSILON
 from ..support.native import on_host
 from ..support.tensors import Batch, Floats, to_numpy
 from .arrays import Arrays
-from .condensed import Scan
+from .scan import Scan
 from .units import Scaling
 
 JITTER = 1e-6  # of a column's spread: float64 values may have been computed in float32

@@ -11,7 +11,8 @@ from torch import Tensor
 from ..errors import InputError
 from ..support.devices import autograd_on
 from ..support.tensors import Batch
-from .arrays import Arrays, batch_to_arrays
+from .arrays import Arrays
+from .given import batch_to_arrays
 from .schema import Schema
 from .source import batch_size
 

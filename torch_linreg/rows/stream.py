@@ -15,9 +15,10 @@ from ..support.devices import CPU, Device, choose_device
 from ..support.ranks import Add, Ranks, Value, added, merged, merged_in_pairs, moved
 from ..support.tensors import Progress
 from .arrays import Arrays
-from .condensed import Condensed, Scan, extended
+from .condensed import Condensed
 from .fingerprint import Fingerprint
 from .gathering import gathered, joined
+from .scan import Scan, extended
 from .schema import Extent, Schema
 from .source import GPU_WORK, OfBatch, is_few
 from .sums import Sums

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..rows.arrays import MAX_THREADED, Arrays, to_arrays
-from ..rows.condensed import Scan
+from ..rows.arrays import MAX_THREADED, Arrays
+from ..rows.given import to_arrays
+from ..rows.scan import Scan
 from ..rows.source import GPU_WORK, Rows
 from ..rows.stream import Stream
 from ..support.dataframes import NamedColumns

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torch_linreg as tl
-from torch_linreg.rows.arrays import to_arrays
+from torch_linreg.rows.given import to_arrays
 from torch_linreg.solver.passes.compensated import compensated_pass
 from torch_linreg.solver.passes.fused import FUSED
 from torch_linreg.solver.passes.plain import PLAIN

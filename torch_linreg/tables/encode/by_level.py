@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from ...rows.arrays import to_arrays
-from ...rows.condensed import Scan
+from ...rows.given import to_arrays
+from ...rows.scan import Scan
 from ...rows.schema import Extent
 from ...rows.sums import EXACT, Sums
 from ...rows.units import Scaling

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...errors import InputError
-from ...rows.arrays import MAX_COLUMNS
+from ...rows.given import MAX_COLUMNS
 from ...support.options import option
 from ...support.text import quoted
 from ..cells.columns import Columns
