@@ -93,7 +93,9 @@ def test_dependent_constant_and_too_many_columns(rng, device, once):
     assert result.dependent == ["x0", "x1", "x3"]
     assert_allclose(result.coef, exact_fit(X, y)[0], rtol=1e-12)
     X = rng.normal(size=(12, 20))
-    assert_allclose(tl.fit(once(X, y, device=device)).coef, exact_fit(X, y)[0], rtol=1e-12)
+    result = tl.fit(once(X, y, device=device))
+    assert_allclose(result.coef, exact_fit(X, y)[0], rtol=1e-12)
+    assert (result.r2, result.notes) == (pytest.approx(1), tl.fit(X, y).notes)
 
 
 @pytest.mark.parametrize("values", [12, 400, 20_000])
@@ -131,7 +133,7 @@ def test_no_rows_are_held(rng):
     del X
     gc.collect()
     assert alive() is None
-    assert result.variances.sums.rows.held is None
+    assert result.rows_used == 50_000
 
 
 @pytest.mark.parametrize(

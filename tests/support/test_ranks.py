@@ -93,11 +93,15 @@ if rank == 1:
     tl.fit(X, y)  # no group was asked for, so this must not wait for the others
 result = tl.fit(X[own], y[own], group=world)
 found["dependent"] = tl.fit(torch.cat([X, 2 * X], 1)[own], y[own], group=world).dependent
+sources = [iter([(X[own], y[own])]), tl.Condensed().add(X[own], y[own]), [(X[own], y[own])]]
+mixed, once = tl.fit(sources[rank], group=world), tl.fit(iter([(X[own], y[own])]), group=world)
+found["once"] = [*mixed.coef, *mixed.stderr, *once.coef, *once.stderr]
 model = tl.LinearModel(1, random=rank > 0)
 tl.train(model, X[own], y[own], lr=0.01, epochs=100, group=world)
 batched = tl.train(tl.LinearModel(1), X[own], y[own], lr=0.01, epochs=50, batch_size=3, group=world)
 attempts = {
     "diverged": lambda: tl.train(tl.LinearModel(1), X[own], y[own], lr=0.17, epochs=9, group=world),
+    "gone": lambda: mixed.inference(robust="HC1"),
     "unlike": lambda: tl.fit(X[own], y[own], l2=rank, group=world),
     "bad": lambda: tl.fit(X[own] / (rank != 2), y[own], group=world),
     "killed": lambda: os._exit(0) if rank == 2 else tl.fit(X[own], y[own], group=world),
@@ -119,6 +123,8 @@ def test_fit_and_train_over_a_group(write, port):
     assert out, err
     found = json.loads(out)
     assert found["numbers"] == pytest.approx([1670 / 129, 1.125589, 17.380132])
+    assert found["once"] == pytest.approx([1670 / 129, 1.125589] * 2)
+    assert "needs the rows again" in found["gone"]
     assert found["dependent"] == ["x0", "x1"]
     assert found["batched"] == pytest.approx([150, 3.3], abs=0.3)
     assert "stable below 0.1674" in found["diverged"]

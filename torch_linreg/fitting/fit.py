@@ -8,11 +8,12 @@ import numpy as np
 
 from ..errors import ConvergenceError, InputError, plain_memory_errors
 from ..rows.arrays import Arrays
+from ..rows.batches import Batches
 from ..rows.condensed import Condensed
 from ..rows.given import to_arrays
 from ..rows.schema import Schema
 from ..rows.source import Rows, at_hand
-from ..rows.stream import Stream
+from ..rows.stream import NoRows, Source, Stream
 from ..solver.descent import minimise
 from ..solver.problem import SQUARES, Ridge
 from ..solver.stopping import Evidence
@@ -65,7 +66,8 @@ def fit(
         ):  # refused now, and not after a generator has been used up
             non_negative(l2, "l2")
         if y is None or group is not None:
-            rows: Rows = Stream(X if y is None else [(X, y, weights)], ranks, device, progress)
+            source = _source(X if y is None else [(X, y, weights)], ranks)
+            rows: Rows = Stream(source, ranks, device, progress)
         else:
             rows = to_arrays(X, y, weights, device, progress)
         return fit_rows(rows, ranks, bool(intercept), l2, max_steps, allow_unconverged)
@@ -86,6 +88,12 @@ def fit_rows(
     if solution.evidence.status != "converged" and not allow_unconverged:
         raise _unconverged(solution.evidence, len(solution.history), gone=not at_hand(rows))
     return Fit(solution, rows.kept(), shared=ranks.size > 1)
+
+
+def _source(data: Any, ranks: Ranks) -> Source:
+    if isinstance(data, Condensed):
+        return NoRows(data.scan)
+    return Batches(data, ranks.index if ranks.size > 1 else None)
 
 
 def _per_column(l2: float | Array, schema: Schema) -> Floats:

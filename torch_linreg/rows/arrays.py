@@ -44,7 +44,7 @@ class Arrays:
     device: torch.device
     progress: Progress | None
     among: int = 0  # how many rows their source has, if they are part of one
-    watched, marks = False, cast(NDArray[np.bool_] | None, None)
+    streamed, marks = False, cast(NDArray[np.bool_] | None, None)
 
     @cached_property
     def count(self) -> int:
@@ -65,11 +65,9 @@ class Arrays:
         def of(batch: Batch) -> Native:
             values, _ = widened(readable(batch.X), readable(batch.y), ones=False)
             xp = library(values)
-            weights = (
-                xp.ones_like(values[:, 0]) if batch.weights is None else native(batch.weights)[:, 0]
-            )
+            v = xp.ones_like(values[:, :1]) if batch.weights is None else native(batch.weights)
             ends = (xp.amax(part, 0) for part in (-values, values, abs(values - values.round())))
-            return xp.stack([(weights / self.total_weight) @ values, *ends])
+            return xp.stack([(v[:, 0] / self.total_weight) @ values, *ends])
 
         def add(a: Native, b: Native) -> Native:
             return library(a).vstack([a[:1] + b[:1], library(a).maximum(a[1:], b[1:])])
@@ -113,9 +111,8 @@ class Arrays:
         if not threaded:
             return merged(chain([start], each), add)
         # Where each thread's matrix would be larger than its rows, BLAS's own threads do better.
-        ours = self.device.type == "cpu" and self.width <= min(
-            max(self.count // 4, 256), MAX_THREADED
-        )
+        widest = min(max(self.count // 4, 256), MAX_THREADED)
+        ours = self.device.type == "cpu" and self.width <= widest
         if ours and self.count * self.width >= WORTH_THREADS:
             tasks = 2 * math.ceil(self.count / size / 2)  # an even number keeps two threads level
             each = in_parallel(of, self.batches(math.ceil(self.count / tasks)))
@@ -158,6 +155,17 @@ class Arrays:
                 return self
         X, y, weights = moved((self.X, self.y, self.weights), self.device)
         return replace(self, X=X, y=y, weights=weights)
+
+    def weighed_in(self, unit: float) -> "Arrays":
+        """With the weights in another unit."""
+        if unit == self.weight_unit:
+            return self
+        weights = (
+            self.X.new_ones(len(self.X), dtype=torch.float64)
+            if self.weights is None
+            else self.weights
+        )
+        return replace(self, weights=weights * (self.weight_unit / unit), weight_unit=unit)
 
     def every(self, stride: int) -> "Arrays":
         """A sample that shares the rows' memory."""

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..support.double_double import EPSILON
 from ..support.native import on_host
-from ..support.tensors import Batch, Floats, to_numpy
+from ..support.tensors import Batch, to_numpy
 from .arrays import Arrays
 from .scan import Scan
 from .units import Scaling
@@ -19,7 +19,7 @@ class Fingerprint:
 
     def __init__(self, scan: Scan) -> None:
         sums, (d, k) = scan.sums, scan.schema[:2]
-        self.unit, self.weight = scan.weight_unit, sums.extent.weight
+        self.unit, self.weight, self.total = scan.weight_unit, sums.extent.weight, np.zeros(k)
         self.scaling, spread = Scaling.of(sums.shift, sums.scale, d), sums.deviations / sums.scale
         draws = np.random.default_rng(0).standard_normal(d) / max(d, 1) ** 0.5
         per_spread = 1 / np.where(spread > 0, spread, 1.0)
@@ -35,14 +35,15 @@ class Fingerprint:
         jitter = JITTER + 2 * precision * per_spread * np.hypot(sums.shift / sums.scale, spread)
         self.slack = np.linalg.norm(draws * jitter[:d]) + jitter[d:]
 
-    def of(self, part: Arrays) -> Floats:
+    def add(self, part: Arrays) -> None:
         mix, own = (torch.from_numpy(values).to(part.device) for values in (self.mix, self.own))
 
         def squares(batch: Batch) -> Tensor:
             Z, t = self.scaling.split(self.scaling.rounded(batch))
             return batch.weigh((Z @ mix[:, None] + t * own).square()).sum(dim=0)
 
-        return to_numpy(part.total(squares)) * (part.weight_unit / self.unit)
+        self.total += to_numpy(part.total(squares)) * (part.weight_unit / self.unit)
 
-    def matches(self, total: Floats) -> bool:
-        return bool((np.abs(np.sqrt(total / self.weight) - self.expected) <= self.slack).all())
+    def matches(self) -> bool:
+        """Whether the rows that have been added are those of the scan."""
+        return bool((np.abs(np.sqrt(self.total / self.weight) - self.expected) <= self.slack).all())

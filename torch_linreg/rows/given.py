@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..support.dataframes import column_names, column_precision, require_aligned
-from ..support.devices import Device, choose_device
+from ..support.devices import Device
 from ..support.tensors import Array, Progress, as_rows, as_tensor, non_negative
 from .arrays import Arrays
 from .schema import Schema
-from .source import GPU_WORK
+from .source import device_for
 
 MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
 
@@ -27,20 +27,21 @@ def to_arrays(
     targets = None if target.ndim == 1 else column_names(y) or [f"y{i}" for i in range(k)]
     precision = column_precision(X, features)
     schema = Schema(d, k, features.dtype, precision, column_names(X), targets, features.device)
-    chosen = choose_device(device, features.device, m * d * d > GPU_WORK)
+    chosen = device_for(device, features.device, m, d)
     return Arrays(features, target.reshape(m, k), row_weights, unit, schema, chosen, progress)
 
 
 def batch_to_arrays(X: Array, y: Array, weights: Array | None) -> Arrays | None:
     """Left on the GPU if it is on one. A batch may have no rows, or none of any weight."""
-    if all(
-        isinstance(part, Sized) and getattr(part, "shape", True) and not len(part)
-        for part in (X, y)
-    ):
+    if _is_empty(X) and _is_empty(y):
         return None
     if weights is not None and not as_tensor(weights, "weights").any():
         return None
     return to_arrays(X, y, weights, X.device if getattr(X, "is_cuda", False) else "cpu", None)
+
+
+def _is_empty(values: Array) -> bool:
+    return isinstance(values, Sized) and getattr(values, "ndim", 1) > 0 and not len(values)
 
 
 def _check_shapes(X: Tensor, y: Tensor) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..support.devices import Device, choose_device
 from ..support.double_double import MAX_TERMS
 from ..support.ranks import Add, Value, added
 from ..support.tensors import SHORT_SUM, Batch
@@ -30,7 +31,7 @@ class Rows(Protocol):
     schema: Schema
     device: torch.device  # where batches are delivered
     weight_unit: float  # what the user's weights were divided by, so that the largest is about 1
-    watched: bool  # whether `total` itself refuses rows that have changed
+    streamed: bool  # if so, its sums are known already, and `total` refuses rows that have changed
     marks: (
         NDArray[np.bool_] | None
     )  # if the rows are gone, so that `total` is an error: see distinct.py
@@ -92,3 +93,7 @@ def is_few(count: int, schema: Schema) -> bool:
 def at_hand(rows: Rows) -> bool:
     """Whether they can be read again."""
     return rows.marks is None
+
+
+def device_for(request: Device, home: torch.device, rows: int, columns: int) -> torch.device:
+    return choose_device(request, home, worth_a_gpu=rows * columns**2 > GPU_WORK)

@@ -55,7 +55,7 @@ class Factor(NamedTuple):
     problem: Problem
     coordinates: Coordinates
     triangle: Triangle
-    moments: Moments | None  # unless there are fewer rows than columns
+    moments: Moments | None  # unless they are arrays with fewer rows than columns
 
 
 def factorise(rows: Rows, standardised: Callable[[Extent], Problem], free: int) -> Factor:
@@ -66,7 +66,8 @@ def factorise(rows: Rows, standardised: Callable[[Extent], Problem], free: int) 
     if rows.count < free and at_hand(rows):
         problem = standardised(rows.extent())
         triangle = triangle_of_rows(problem)
-        return Factor(problem, by_qr(problem, triangle), triangle, None)
+        known = moments_of(rows.sums(), problem.units) if rows.streamed else None
+        return Factor(problem, by_qr(problem, triangle), triangle, known)
     problem = standardised(rows.sums().extent)
     if factor := by_cholesky(problem, moments_of(rows.sums(), problem.units)):
         return factor

@@ -42,16 +42,9 @@ def minimise(
     rows: Rows, intercept: bool, cost: RowCost, penalty: Ridge, max_steps: int
 ) -> Solution:
     """Each stage is dearer and more careful than the last, and runs only if that one fell short."""
-    if not is_small(rows) and (sample := draw_sample(rows, intercept, cost, penalty)):
-        run, evaluate = (
-            Descent(sample._replace(problem=sample.problem._replace(rows=rows)), max_steps),
-            quickest_pass(rows, cost),
-        )
-        run.model.load_state_dict({"weight": sample.start})
-        if max_steps > 1:  # one minibatch step, nearly to the sample's own minimum
-            run.leap(evaluate, sample.problem, sgd(lr=1 - SHORTFALL))
-        if run.go(evaluate, sgd((1 - sample.momentum) ** 2, sample.momentum)):
-            return run.solution(None)
+    sample = None if is_small(rows) else draw_sample(rows, intercept, cost, penalty)
+    if sample and (solution := _from_a_sample(rows, sample, max_steps)):
+        return solution
 
     standardised = partial(in_standard_units, rows, intercept=intercept, cost=cost, penalty=penalty)
     factor = factorise(rows, standardised, free=intercept + int((penalty.curvature == 0).sum()))
@@ -73,17 +66,24 @@ def minimise(
     return run.solution(moments)
 
 
+def _from_a_sample(rows: Rows, sample: Sample, max_steps: int) -> Solution | None:
+    """None if the sample's factor proves too poor for all the rows."""
+    run = Descent(sample._replace(problem=sample.problem._replace(rows=rows)), max_steps)
+    evaluate, momentum = quickest_pass(rows, sample.problem.cost), sample.momentum
+    run.model.load_state_dict({"weight": sample.start})
+    if max_steps > 1:  # one minibatch step, nearly to the sample's own minimum
+        run.leap(evaluate, sample.problem, sgd(lr=1 - SHORTFALL))
+    over = run.go(evaluate, sgd((1 - momentum) ** 2, momentum))
+    return run.solution(None) if over else None
+
+
 class Descent:
     """A model in standard units on its way down."""
 
     def __init__(self, factor: Factor | Sample, max_steps: int) -> None:
-        self.problem, self.coordinates, self.max_steps = (
-            factor.problem,
-            factor.coordinates,
-            max_steps,
-        )
-        rows = self.problem.rows
-        self.model = LinearModel(self.problem.units.size, rows.schema.outputs, bias=False)
+        self.problem, self.coordinates = factor.problem, factor.coordinates
+        self.max_steps, targets = max_steps, self.problem.rows.schema.outputs
+        self.model = LinearModel(self.problem.units.size, targets, bias=False)
         self.low = self.coordinates.P.new_zeros(self.model.weight.shape)
         self.model.weight = nn.Parameter(self.low.clone())
         self.costs: list[Tensor] = []
@@ -120,15 +120,7 @@ class Descent:
         history.parameters["weight"] = weights
         if units.intercept:
             biases[-1], history.parameters["bias"] = units.exact_bias(theta), biases
-        line = weights[-1].copy(), biases[-1].copy()
+        weight, bias, evidence = weights[-1].copy(), biases[-1].copy(), self.stopper.evidence
         return Solution(
-            units,
-            penalty,
-            self.coordinates,
-            moments,
-            *line,
-            theta,
-            cost,
-            history,
-            self.stopper.evidence,
+            units, penalty, self.coordinates, moments, weight, bias, theta, cost, history, evidence
         )

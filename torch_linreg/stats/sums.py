@@ -165,7 +165,7 @@ class RowSums:
         cost, *means = (total.div_(self.rows.total_weight) for total in self.rows.total(with_cost))
         found = to_numpy(cost) + self.solution.penalty(theta.high)
         same = np.allclose(found, self.solution.cost, rtol=1e-8, atol=1e-14)
-        if evidence.status == "converged" and not (same or self.rows.watched):
+        if evidence.status == "converged" and not (same or self.rows.streamed):
             raise InputError(
                 "X or y has changed since the fit, so its statistics can no longer be computed. "
                 "Read them before changing the arrays, or fit again."

@@ -6,7 +6,10 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from sklearn.linear_model import Ridge
+from sklearn.preprocessing import scale
 
 import torch_linreg as tl
 from torch_linreg.tables.encode import levels, tally
@@ -175,3 +178,35 @@ def test_a_code_that_pandas_turns_into_a_number(write):
     two = tl.fit_table(write("k,y\n3.10,1\n3.1,5\n"), "y", categorical="k")
     with pytest.raises(tl.InputError, match=r"row 1.*'3.1', '3.10'.*as text"):
         two.predict({"k": [3.1]})
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "v"}, {"intercept": False}, {"l2": 0.01}])
+@pytest.mark.parametrize("rows", [600, 30_000])
+def test_sums_by_level_match_the_indicator_columns(rng, device, monkeypatch, options, rows):
+    monkeypatch.setattr("torch_linreg.tables.read.formats._batch_rows", lambda columns: rows // 3)
+    shop, day = np.sort(rng.integers(0, 90, rows)), rng.integers(0, 7, rows)
+    table = pd.DataFrame(
+        {"shop": [f"s{i:02}" for i in shop], "x": 1e6 + shop + rng.normal(size=rows)}
+    )
+    table = table.assign(day=[f"d{i}" for i in day], z=rng.normal(size=rows), v=1.0 + day / 3)
+    table["y"] = table.x + np.sin(shop) + day + rng.normal(size=rows)
+    found = tl.fit_table(table, "y", features="shop,x,day,z", device=device, **options).fit
+
+    X = pd.get_dummies(table[["shop", "x", "day", "z"]], prefix_sep="=", dtype=float)[found.names]
+    v, l2 = table.v if "weights" in options else np.ones(rows), options.get("l2", 0)
+    A = (
+        np.c_[np.ones(rows), X.assign(x=X.x - 1e6)]
+        if found.has_intercept
+        else X.assign(x=X.x - 1e6)
+    )
+    if l2:
+        ridge = Ridge(alpha=l2 * rows).fit(scale(X), table.y)
+        np.testing.assert_allclose(found.coef, ridge.coef_ / X.std(ddof=0), rtol=1e-7)
+        return
+    expected = sm.WLS(table.y - 1e6, np.asarray(A), v).fit()
+    # Without an intercept, the shops' coefficients take up the shifts of x and y.
+    compared = slice(-len(found.names) if found.has_intercept else -8, None)
+    np.testing.assert_allclose(
+        found.coef[compared], expected.params.to_numpy()[compared], rtol=1e-7
+    )
+    np.testing.assert_allclose(found.stderr[compared], expected.bse.to_numpy()[compared], rtol=1e-7)

@@ -33,9 +33,8 @@ class Partial(NamedTuple):
 
     def merge(self, other: "Partial") -> "Partial":
         least, most = np.minimum(self.least, other.least), np.maximum(self.most, other.most)
-        return Partial(
-            np.add(self.gram, other.gram, out=self.gram), least, most, self.whole & other.whole
-        )
+        gram = np.add(self.gram, other.gram, out=self.gram)
+        return Partial(gram, least, most, self.whole & other.whole)
 
 
 def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
