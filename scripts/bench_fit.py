@@ -1,12 +1,13 @@
 """Time, extra memory and error of `fit` beside direct solvers, in one process on the same data.
 
-env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python scripts/bench_fit.py [--device cuda] [--more]
+env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python scripts/bench_fit.py [--device cuda]
 
 Host memory is read from /proc, so this needs Linux.
 """
 
 import argparse
 import importlib.util
+import math
 import re
 import time
 import warnings
@@ -21,32 +22,42 @@ from torch import Tensor
 import torch_linreg as tl
 
 SINGLE, DOUBLE = torch.float32, torch.float64
-SHAPES = {
-    "cpu": [(10**6, 100, SINGLE), (10**6, 100, DOUBLE), (10**5, 1000, SINGLE)],
-    "cuda": [(5 * 10**6, 128, SINGLE), (5 * 10**6, 128, DOUBLE), (244_000, 1024, SINGLE)],
+SHAPES = {  # rows, columns, type and targets
+    "cpu": [
+        (100, 5, DOUBLE, 1),
+        (10**4, 20, DOUBLE, 1),
+        (10**5, 100, SINGLE, 1),
+        (10**6, 20, DOUBLE, 1),
+        (10**7, 5, DOUBLE, 1),
+        (50_000, 768, SINGLE, 100),
+        (10**6, 100, SINGLE, 1),
+        (10**6, 100, DOUBLE, 1),
+        (10**5, 1000, SINGLE, 1),
+        (10**4, 2000, DOUBLE, 1),
+    ],
+    "cuda": [(5 * 10**6, 128, SINGLE, 1), (5 * 10**6, 128, DOUBLE, 1), (50_000, 768, SINGLE, 100)],
 }
-MORE = [(10**5, 100, SINGLE), (10**7, 5, DOUBLE), (10**4, 2000, DOUBLE), (10**4, 20, DOUBLE)]
-MORE += [(100, 5, DOUBLE)]
+ROUNDS = 3
 
 
-def make_data(m: int, d: int, dtype: torch.dtype, device: str) -> tuple[Tensor, Tensor]:
+def make_data(m: int, d: int, dtype: torch.dtype, k: int, device: str) -> tuple[Tensor, Tensor]:
     """Columns with condition number 1e3 and means from 1 to 5; noise of 0.1 in the target."""
     torch.manual_seed(0)
     with torch.device(device):
         rotation = torch.linalg.qr(torch.randn(d, d, dtype=DOUBLE)).Q
         mixing = torch.logspace(0, -3, d, dtype=DOUBLE)[:, None] * rotation
-        means, w = 1 + 4 * torch.rand(d, dtype=DOUBLE), torch.randn(d, dtype=DOUBLE)
-        X, y = torch.empty(m, d, dtype=dtype), torch.empty(m, dtype=dtype)
+        means, w = 1 + 4 * torch.rand(d, dtype=DOUBLE), torch.randn(d, k, dtype=DOUBLE)
+        X, y = torch.empty(m, d, dtype=dtype), torch.empty(m, k, dtype=dtype)
         for rows, targets in zip(X.split(10_000), y.split(10_000), strict=True):
             rows.copy_(torch.randn(rows.shape, dtype=DOUBLE) @ mixing + means)
-            targets.copy_(rows.double() @ w + 3 + 0.1 * torch.randn(len(rows), dtype=DOUBLE))
-    return X, y
+            targets.copy_(rows.double() @ w + 3 + 0.1 * torch.randn(targets.shape, dtype=DOUBLE))
+    return X, y.squeeze(1)
 
 
 def reference(X: Tensor, y: Tensor) -> Tensor:
     """QR of the centred columns, in float64."""
-    A, t = X.double() - X.double().mean(dim=0), y.double() - y.double().mean()
-    return torch.linalg.lstsq(A, t[:, None], driver="gels").solution[:, 0]
+    A, t = X.double() - X.double().mean(dim=0), y.double() - y.double().mean(dim=0)
+    return torch.linalg.lstsq(A, t.reshape(len(t), -1), driver="gels").solution.T
 
 
 def with_ones(X: Tensor) -> Tensor:
@@ -55,12 +66,12 @@ def with_ones(X: Tensor) -> Tensor:
 
 def lstsq(X: Tensor, y: Tensor) -> Tensor:
     # The CPU's default driver, gelsy, is slower and takes these float32 columns for dependent.
-    return torch.linalg.lstsq(with_ones(X), y[:, None], driver="gels").solution[:-1, 0]
+    return torch.linalg.lstsq(with_ones(X), y.reshape(len(y), -1), driver="gels").solution[:-1].T
 
 
 def normal_equations(X: Tensor, y: Tensor) -> Tensor:
     A = with_ones(X)
-    return torch.linalg.solve(A.T @ A, A.T @ y)[:-1]
+    return torch.linalg.solve(A.T @ A, A.T @ y)[:-1].t()
 
 
 def solvers(device: str) -> dict[str, Callable[[Tensor, Tensor], Any]]:
@@ -101,40 +112,46 @@ def extra_bytes(work: Callable[[Tensor, Tensor], Any], X: Tensor, y: Tensor) -> 
     return peak() - before
 
 
-def compare(m: int, d: int, dtype: torch.dtype, device: str) -> None:
-    X, y = make_data(m, d, dtype, device)
-    truth, shape = reference(X, y).cpu(), f"{m:,} × {d} {str(dtype).removeprefix('torch.')}"
-    for name, solve in solvers(device).items():
-        time.sleep(0.3)  # the last solver's threads go on spinning for a while
-        first, coef = seconds(solve, X, y)
-        warm = min(seconds(solve, X, y)[0] for _ in range(2 if first > 2.2 else 9))
-        error = (torch.as_tensor(coef).cpu() - truth).abs().max() / truth.abs().max()
-        memory = extra_bytes(solve, X, y) / X.nbytes
-        if name == "torch_linreg":
-            ours, result = warm, tl.fit(X, y, device=device)
-            passes = result.steps + (-1 if result.evidence.factor == "sample" else 2)
-            reads = warm / min(seconds(torch.sum, X)[0] for _ in range(5))
-            relative = f"{passes} passes, {reads:.0f} reads of X"
-        else:
-            relative = f"{warm / ours:.2g}×"
-        times = f"{first * 1000:,.1f} | {warm * 1000:,.1f}"
-        print(
-            f"| {shape} | {name} | {times} | {relative} | {max(memory, 0):.2f} | {error:.0e} |",
-            flush=True,
-        )
-        shape = ""
+def best_times(works: dict[str, Callable[..., Any]], X: Tensor, y: Tensor) -> dict[str, float]:
+    """In alternating rounds, since a shared machine's speed drifts. Each has half a second."""
+    best = dict.fromkeys(works, math.inf)
+    for _ in range(ROUNDS):
+        for name, work in works.items():
+            time.sleep(0.3)  # the last solver's threads go on spinning for a while
+            until = time.perf_counter() + 0.5
+            while time.perf_counter() < until:
+                best[name] = min(best[name], seconds(work, X, y)[0])
+    return best
+
+
+def label(m: int, d: int, dtype: torch.dtype, k: int) -> str:
+    return f"{m:,} × {d:,} {str(dtype).removeprefix('torch.')}" + f", {k} targets" * (k > 1)
+
+
+def compare(shape: tuple[int, int, torch.dtype, int], device: str) -> None:
+    (X, y), works = make_data(*shape, device), solvers(device)
+    truth = reference(X, y).cpu()
+    errors = {
+        name: (torch.as_tensor(solve(X, y)).cpu() - truth).abs().max() / truth.abs().max()
+        for name, solve in works.items()
+    }
+    times = best_times(works, X, y)
+    ours, memory = times.pop("torch_linreg"), extra_bytes(works["torch_linreg"], X, y) / X.nbytes
+    cells = [label(*shape), f"{ours * 1000:,.1f}", f"{max(memory, 0):.2f}"]
+    cells += [f"{errors['torch_linreg']:.0e}"]
+    cells += [f"{taken / ours:.3g}× ({errors[name]:.0e})" for name, taken in times.items()]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SHAPES, default="cpu")
-    parser.add_argument("--more", action="store_true", help="small, narrow and wide shapes instead")
-    arguments = parser.parse_args()
+    device = parser.parse_args().device
     warnings.filterwarnings("ignore", message=".*[Ii]ll-conditioned")
-    print("| Shape | Solver | First, ms | Warm, ms | Against ours | Extra memory / X | Error |")
-    print("| --- " * 7 + "|")
-    for shape in MORE if arguments.more else SHAPES[arguments.device]:
-        compare(*shape, arguments.device)
+    heads = ["Shape", "Ours, ms", "Extra memory / X", "Error", *list(solvers(device))[1:]]
+    print(f"| {' | '.join(heads)} |\n" + "| --- " * len(heads) + "|")
+    for shape in SHAPES[device]:
+        compare(shape, device)
 
 
 if __name__ == "__main__":

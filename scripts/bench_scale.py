@@ -1,16 +1,16 @@
-"""Time, passes and peak memory of the fit command on a folder of Parquet, by size and by ranks.
+"""Time and peak memory of a fit on a folder of Parquet, beside one reading of it by pyarrow.
 
 python scripts/bench_scale.py
 
 It writes 3.3 GB to the temporary folder, and needs Linux.
 """
 
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,6 @@ import pyarrow as pa
 from pyarrow import parquet
 
 COLUMNS, FILE_ROWS = 50, 400_000
-OTHER_PASSES = 5  # to type, count levels, find ranges, factorise, and for the statistics
 
 
 def write_file(folder: Path, number: int) -> None:
@@ -29,34 +28,45 @@ def write_file(folder: Path, number: int) -> None:
     parquet.write_table(pa.table(columns), folder / f"{number:02}.parquet", use_dictionary=False)
 
 
-def measure(folder: Path, ranks: int) -> None:
+def command(folder: Path, ranks: int) -> str:
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)] * (ranks > 1)
     fit = ["-m", "torch_linreg", "fit", str(folder), "--target", "y", "--json"]
     start = time.perf_counter()
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen([sys.executable, *launcher, *fit], stdout=output)
-        _, _, usage = os.wait4(process.pid, 0)
-        output.seek(0)
-        report = json.load(output)
-    size = sum(file.stat().st_size for file in folder.iterdir()) / 1e9
-    print(
-        f"| {report['rows_used']:,} | {size:.2f} | {ranks} | {time.perf_counter() - start:.0f} "
-        f"| {report['steps'] + OTHER_PASSES} | {usage.ru_maxrss * 1024 / 1e9:.2f} |",
-        flush=True,
-    )
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit("The fit failed.")
+    return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss * 1024 / 1e9:.2f} GB"
+
+
+def measure(folder: Path) -> None:
+    """In a process of its own, since a child's peak memory starts from its parent's."""
+    import torch_linreg as tl
+
+    def read() -> None:
+        for file in folder.iterdir():
+            parquet.read_table(file)
+
+    works = read, lambda: str(tl.fit_table(folder, "y"))
+    once, fit = np.min([[timeit.timeit(work, number=1) for work in works] for _ in range(4)], 0)
+    print(f"{once:.2f} s | {fit:.2f} s, {fit / once:.1f}×")
 
 
 def main() -> None:
-    print(
-        "| Rows | GB | Ranks | Seconds | Passes | Peak GB in one process |\n" + "| --- " * 6 + "|"
-    )
+    heads = ["Rows", "GB", "pyarrow", "`fit_table`", "Command", "On two ranks"]
+    print(f"| {' | '.join(heads)} |\n" + "| --- " * len(heads) + "|")
     with tempfile.TemporaryDirectory() as name:
-        for files in (range(2), range(2, 20)):
+        for files in (range(4), range(4, 20)):
             for number in files:
-                write_file(Path(name), number)
-            for ranks in (1, 2):
-                measure(Path(name), ranks)
+                write_file(folder := Path(name), number)
+            size = sum(file.stat().st_size for file in folder.iterdir()) / 1e9
+            inside = subprocess.check_output([sys.executable, __file__, name], text=True).strip()
+            commands = " | ".join(command(folder, ranks) for ranks in (1, 2))
+            print(
+                f"| {files.stop * FILE_ROWS:,} | {size:.2f} | {inside} | {commands} |", flush=True
+            )
 
 
 if __name__ == "__main__":
-    main()
+    measure(Path(sys.argv[1])) if sys.argv[1:] else main()
