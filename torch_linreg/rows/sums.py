@@ -1,12 +1,14 @@
 """Any number of rows as sums of products, which is all that least squares needs of them."""
 
 from functools import partial
+from operator import imul
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..support.blas import one_blas_thread
 from ..support.devices import CPU
 from ..support.double_double import EPSILON, Wide, two_sum, widen
 from ..support.native import beside, in_torch, native, on_host
@@ -109,7 +111,7 @@ class Sums(NamedTuple):
             return self
         ratio = np.concatenate([[1.0], np.minimum(self.scale / scale, MAX_RATIO)])
         p, by = len(self.products.high), beside(ratio, self.products.high)
-        products = self.products.map(lambda part: part * by[:p, None] * by)
+        products = self.products.map(lambda part: imul(part * by[:p, None], by))
         squares = self.squares.map(lambda part: part * ratio[p:] ** 2)
         return Sums(self.extent, self.shift, scale, products, squares, self.rounding * ratio)
 
@@ -118,9 +120,9 @@ def _moved(sums: Sums, gaps: Wide) -> tuple[Wide, Wide]:
     products, gap = sums.products.high, gaps.high
     p, before = len(products), on_host(products[0])
     after = before + gap * before[0]
-    g, a, b = beside(np.array([gap, after, before]), products)
-    moved = g[:p, None] * a
-    moved += b[:p, None] * g
+    left, right = beside(np.array([[gap, before], [after, gap]]), products)
+    with one_blas_thread(p * p):
+        moved = left[:, :p].T @ right
     moved += products
     return Wide(moved, None), widen(sums.squares.high + (gap * (after + before))[p:])
 

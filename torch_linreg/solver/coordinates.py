@@ -16,10 +16,11 @@ from ..rows.source import Rows, at_hand
 from ..rows.sums import ROUGH
 from ..support.native import beside, native, on_host
 from ..support.tensors import Floats, to_numpy
+from .linalg import cholesky, inverse, svd
 from .moments import ExactSums, Moments, moments_of
 from .problem import Problem
 from .rank import find_rank, input_noise
-from .triangle import Triangle, svd, triangle_beside, triangle_of_rows, triangle_of_sums
+from .triangle import Triangle, triangle_beside, triangle_of_rows, triangle_of_sums
 
 MAX_CONTRACTION = 1e-4  # a condition number of about 1e5, which rounding in the sums cannot fake
 
@@ -82,8 +83,7 @@ def by_cholesky(problem: Problem, moments: Moments) -> Factor | None:
     spread, zero, hessian = np.sqrt(diagonal), diagonal == 0, moments.gram
     if problem.penalty or zero.any():
         hessian = hessian.diagonal_scatter(beside(diagonal + zero, hessian))
-    R, failed = torch.linalg.cholesky_ex(hessian, upper=True)
-    if failed:
+    if (R := cholesky(hessian)) is None:
         return None
     P = inverse(R)
     if zero.any():
@@ -129,9 +129,3 @@ def _metric(deviation: Tensor, penalty: Tensor) -> Tensor:
         return deviation
     faintest = (penalty / deviation)[penalty > 0].min()
     return torch.where(penalty > 0, penalty, 1e-5 * faintest * deviation)
-
-
-def inverse(R: Tensor) -> Tensor:
-    """The inverse of an upper triangular matrix."""
-    identity = torch.eye(len(R), dtype=R.dtype, device=R.device)
-    return cast(Tensor, torch.linalg.solve_triangular(R, identity, upper=True))

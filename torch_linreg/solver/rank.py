@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..support.native import beside
 from ..support.tensors import Floats, to_numpy
+from .linalg import svd
 from .problem import Problem
 from .rescue import needed_by_a_target
-from .triangle import Triangle, svd
+from .triangle import Triangle
 
 ARITHMETIC_NOISE = 1e-13  # of a column's spread: well above what QR of 100 columns leaves
 LEAST_NOISE = 1e-16  # the same for each column, with no margin

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from ..rows.distinct import distinct_rows
+from .linalg import svd
 from .problem import Problem
-from .triangle import Triangle, svd
+from .triangle import Triangle
 
 MATERIAL = 1e-4  # of a target's spread: a smaller effect may come from the rounding of the inputs
 CHANCE = 1e-5  # how often pure rounding may pass the test; more often in a 16-bit type

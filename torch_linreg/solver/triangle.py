@@ -1,7 +1,6 @@
 """The rows and their penalty as a triangle: a few rows with the same cost at every θ."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +12,9 @@ from ..rows.units import Units
 from ..support.double_double import EPSILON, cholesky_rows, two_sum
 from ..support.native import beside, in_torch, library, native, on_host
 from ..support.tensors import Batch
+from .linalg import svd
 from .moments import ExactSums, Moments
 from .problem import Problem
-
-NO_CONVERGENCE = torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
 class Triangle(NamedTuple):
@@ -114,19 +112,3 @@ def _reduced(tall: Triangle) -> Triangle:
     turned = torch.ormqr(reflectors[:, :size], factors, tall.targets, transpose=True)
     rest = tall.rest + turned[size:].square().sum(dim=0)
     return Triangle(reflectors[:size].triu(), turned[:size], rest)
-
-
-def svd(matrix: Tensor, full: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    """LAPACK's quick driver now and then gives up on a cluster of zeros. Its slow one does not."""
-    driver = "gesvd" if matrix.is_cuda else None  # CUDA's default is loose with small values
-    with suppress(NO_CONVERGENCE):
-        U, sizes, directions = torch.linalg.svd(matrix, full, driver=driver)
-        return U, sizes, directions
-    with suppress(NO_CONVERGENCE):
-        V, sizes, Ut = torch.linalg.svd(matrix.T, full, driver=driver)
-        return Ut.T, sizes, V.T
-    from scipy import linalg
-
-    slow = linalg.svd(matrix.cpu().numpy(), full, lapack_driver="gesvd")
-    U, sizes, directions = (torch.from_numpy(part).to(matrix) for part in slow)
-    return U, sizes, directions

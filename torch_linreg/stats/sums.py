@@ -12,8 +12,8 @@ from torch import Tensor
 from ..errors import InputError, plain_memory_errors
 from ..rows.source import Rows, is_small
 from ..rows.sums import ROUGH
-from ..solver.coordinates import inverse
 from ..solver.descent import Solution
+from ..solver.linalg import inverse
 from ..solver.moments import Moments, moments_of
 from ..support.double_double import matmul, widen
 from ..support.native import beside, in_torch, native, quietly

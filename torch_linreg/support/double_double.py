@@ -60,7 +60,11 @@ def two_sum(a: Native, b: Native) -> Wide:
     """a + b and its exact rounding error (Knuth)."""
     high = a + b
     b_kept = high - a
-    return Wide(high, (a - (high - b_kept)) + (b - b_kept))
+    low = b_kept - high  # in place from here, since fresh memory costs as much as the arithmetic
+    low += a
+    b_kept -= b
+    low -= b_kept
+    return Wide(high, low)
 
 
 def _halves(values: Native) -> tuple[Native, Native]:
@@ -89,7 +93,7 @@ def cut(matrix: Wide, dim: int | tuple[int, int], bits: int = SLICE_BITS) -> Sli
         part = rest + carrier
         part -= carrier
         slices.append(part)
-        rest = rest - part
+        rest = rest - part if len(slices) == 1 else operator.isub(rest, part)
     rest += matrix.low
     return [*slices, rest]
 

@@ -26,7 +26,7 @@ def condense(
     """The tile is (width, SHORT_SUM). `roots` are those of the weights, if there are any.
 
     BLAS sums so many `terms` at a time into sums[2], which joins the compensated total in sums[:2]
-    after a few of those. Each is the upper triangle of a flattened matrix.
+    after a few of those, unless the rows end first. Each is the upper triangle of a flat matrix.
     """
     m, width = X[3], len(tile)
     for start in range(0, m, SHORT_SUM):
@@ -46,7 +46,7 @@ def condense(
                 SHORT_SUM,
                 sums[2].ctypes.data,
             )
-        if start + n == m or (start + n) % (terms * terms // 8) == 0:
+        if start + n < m and (start + n) % (terms * terms // 8) == 0:
             add_and_clear(sums, sums[2])
 
 

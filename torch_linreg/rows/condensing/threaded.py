@@ -51,7 +51,9 @@ def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
         work = partial(_by_kernel, shift, candidates, terms)
     size = max((TASK if compiled else TASK // 8) // (1 + len(shift)), MIN_TASK_ROWS)
     gram, least, most, whole = rows.total(work, Partial.merge, size=size, threaded=True)
-    gram = gram + np.triu(gram, 1).T if compiled else gram
+    if compiled:  # which has left the lower triangle empty
+        gram = gram + gram.T
+        np.fill_diagonal(gram, gram.diagonal() / 2)
 
     reach, largest = np.maximum(most - shift, shift - least), np.maximum(-least, most)
     long = np.repeat([part.dtype in LONG_INTEGERS for part in sample[:2]], [d, len(shift) - d])
@@ -89,5 +91,6 @@ def _by_kernel(shift: Floats, whole: NDArray[np.bool_], terms: int, batch: Batch
     tile, sums = np.zeros((width, SHORT_SUM)), np.zeros((3, width**2))
     strided = [(*flattened(values), len(values), values.shape[1]) for values in (X, y)]
     condense(strided[0], strided[1], roots, tile, (shift, least, most, whole), terms, sums)
-    gram = np.add(sums[0], sums[1]).reshape(width, width)[:size, :size]
+    total = sums[::-1].sum(axis=0) if sums[0, 0] else sums[2]
+    gram = total.reshape(width, width)[:size, :size]
     return Partial(gram, least.reshape(-1, QUARTER).min(1), most.reshape(-1, QUARTER).max(1), whole)
