@@ -157,3 +157,13 @@ def test_what_a_pickle_could_not_take_along_is_an_error(rng, monkeypatch):
     assert_allclose(copy.inference(robust="HC1").stderr, expected)
     with pytest.raises(tl.InputError, match="before pickling"):
         copy.inference(robust="HC3")
+
+
+@pytest.mark.usefixtures("by_a_sample")
+def test_a_sampled_fit_refuses_arrays_changed_between_statistics(rng):
+    X, y = rng.normal(size=(300_000, 8)), rng.normal(size=300_000)
+    result = tl.fit(X, y)
+    assert (result.evidence.factor, result.r2) == ("sample", pytest.approx(0, abs=1e-3))
+    X *= 2
+    with pytest.raises(tl.InputError, match="changed since the fit"):
+        _ = result.stderr

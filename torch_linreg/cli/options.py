@@ -32,7 +32,7 @@ class LoopOptions:
         if self.lr is None and (self.batch_size is not None or self.momentum or self.checkpoint):
             raise InputError(
                 "--batch-size, --momentum and --checkpoint need --lr. Add it, or leave them out: "
-                "the exact fit takes only a few passes."
+                "the exact fit takes a pass or two."
             )
 
 

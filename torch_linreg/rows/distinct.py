@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..support.tensors import SIGNED
+from ..support.tensors import SIGNED, Batch
 from .schema import LONG_INTEGERS
 from .source import Rows
 
@@ -20,25 +20,22 @@ def marks_of(X: Tensor) -> NDArray[np.bool_]:
     """
     few = X[:: X.numel() // MARKED | 1]
     rows = _hashes(X.view(SIGNED[X.itemsize]).sum(dim=1, keepdim=True))
-    marks = [
-        hashes.new_zeros(PLACES, hashes.shape[1], dtype=torch.bool).scatter_(
-            0, hashes >> 32 & (PLACES - 1), True
-        )
-        for hashes in (_hashes(few), rows)
-    ]
+    places = [hashes >> 32 & (PLACES - 1) for hashes in (_hashes(few), rows)]
+    marks = [at.new_zeros(PLACES, at.shape[1]).bool().scatter_(0, at, True) for at in places]
     return torch.cat(marks, dim=1).cpu().numpy()
 
 
 def distinct_rows(rows: Rows, columns: Tensor, most: int) -> float:
     """Counted no further than `most`, or estimated from their marks if the rows are gone."""
 
+    def hashed(batch: Batch) -> Tensor:
+        return _of_rows(_hashes(batch.X)[:, columns])
+
     def union(seen: Tensor, more: Tensor) -> Tensor:
         return torch.cat([seen, more]).unique() if len(seen) < most else seen
 
     if rows.marks is None:
-        return len(
-            rows.total(lambda batch: _of_rows(_hashes(batch.X)[:, columns]), union, columns[:0])
-        )
+        return len(rows.total(hashed, union, start=columns[:0]))
     counts = -PLACES * np.log1p(-rows.marks.mean(axis=0))
     # The columns cancel, so some follow from the rest. Half are taken to vary freely.
     free = np.sort(counts[columns.tolist()])[::-1][: len(columns) // 2]

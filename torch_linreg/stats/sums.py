@@ -15,6 +15,7 @@ from ..rows.sums import ROUGH
 from ..solver.descent import Solution
 from ..solver.linalg import inverse
 from ..solver.moments import Moments, moments_of
+from ..solver.stopping import COST_TOLERANCE
 from ..support.double_double import matmul, widen
 from ..support.native import beside, in_torch, native, quietly
 from ..support.tensors import Batch, Floats, to_numpy
@@ -64,7 +65,7 @@ class RowSums:
     def moments(self) -> Moments:
         if self.solution.moments:
             return self.solution.moments
-        _ = self.squares  # which refuses rows that have changed
+        self._means(lambda *_: ())  # which refuses rows that have changed
         return moments_of(self.rows.sums(), self.units)
 
     @property
@@ -87,9 +88,8 @@ class RowSums:
             inner = P.T @ self.gram @ P
         elif known and known.exact:
             wide = widen(native(P))
-            inner = in_torch(
-                matmul(wide.T, matmul(known.exact.gram, wide)).high / known.exact.weight
-            )
+            inner = in_torch(matmul(wide.T, matmul(known.exact.gram, wide)).high)
+            inner = inner / known.exact.weight
         else:
             inner = self._means(sums)[0]
         return inverse(torch.linalg.cholesky(inner, upper=True))
@@ -164,7 +164,7 @@ class RowSums:
 
         cost, *means = (total.div_(self.rows.total_weight) for total in self.rows.total(with_cost))
         found = to_numpy(cost) + self.solution.penalty(theta.high)
-        same = np.allclose(found, self.solution.cost, rtol=1e-8, atol=1e-14)
+        same = np.allclose(found, self.solution.cost, rtol=2 * COST_TOLERANCE, atol=1e-14)
         if evidence.status == "converged" and not (same or self.rows.streamed):
             raise InputError(
                 "X or y has changed since the fit, so its statistics can no longer be computed. "
