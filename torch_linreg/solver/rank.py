@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..support.dataframes import FLOAT32
 from ..support.native import beside
 from ..support.tensors import Floats, to_numpy
 from .linalg import svd
@@ -47,7 +48,10 @@ def input_noise(spread: Floats, problem: Problem) -> Floats:
     """How much of each column may be rounding. A penalised column has one answer regardless."""
     units, unpenalised = problem.units, problem.penalty.curvature == 0
     size_as_given = np.hypot(spread, units.origin)
-    noise = units.lead(units.precision, 0.0) * size_as_given  # about five times one rounding's
+    # Columns that were computed together, as by a LayerNorm, share a rounding, which adds up.
+    shared = np.minimum(units.precision, FLOAT32) * len(units.precision) ** 0.5 / 3
+    precision = np.maximum(units.precision, shared)  # about five times one rounding's
+    noise = units.lead(precision, 0.0) * size_as_given
     steady = units.lead(units.steady, False)
     noise = np.where(steady, 4 * noise, np.minimum(noise, MAX_NOISE * spread))
     return np.where(unpenalised, noise, 0.0)

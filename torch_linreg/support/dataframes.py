@@ -14,8 +14,9 @@ from torch import Tensor
 from ..errors import InputError
 from .text import unknown_column
 
+FLOAT32 = 2.0**-23
 # Relative spacings, by the names of types in NumPy, pandas and Polars, then in Arrow.
-NARROW = {"float32": 2.0**-23, "float16": 2.0**-10, "float": 2.0**-23, "halffloat": 2.0**-10}
+NARROW = {"float32": FLOAT32, "float16": 2.0**-10, "float": FLOAT32, "halffloat": 2.0**-10}
 
 
 @dataclass(frozen=True)
