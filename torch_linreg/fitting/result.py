@@ -18,7 +18,7 @@ from ..solver.descent import Solution
 from ..stats.intervals import CoefficientTable
 from ..stats.variances import Robust, Variances
 from ..support.dataframes import column_names, require_aligned, select_columns
-from ..support.devices import Device, autograd_on
+from ..support.devices import Device, autograd_on, choose_device
 from ..support.tensors import Array, Floats, as_tensor, require_finite, to_floats, to_numpy
 from ..support.text import listed
 from .summary import Summary, grids_of, status_line
@@ -149,12 +149,15 @@ class Fit:
         """
         given, home = self._given
         dtype = dtype or (given if given.is_floating_point else torch.get_default_dtype())
+        if not getattr(dtype, "is_floating_point", False):
+            raise InputError(f"A layer cannot be {dtype}. Give a type such as torch.float32.")
         coef, centre = torch.from_numpy(self.line.coef), torch.from_numpy(self.line.centre)
         weight = coef.to(dtype, copy=True)
         bias = torch.from_numpy(self._bias) + (coef - weight.double()) @ centre
         if not (weight.isfinite().all() and bias.to(dtype).isfinite().all()):
             raise InputError(f"The coefficients are too large for {dtype}. Give a wider dtype.")
         place = home if device is None else device
+        place = place if str(place).startswith("mps") else choose_device(place, home, False)
         model = LinearModel(weight.shape[1], len(weight), bias=False)
         model.weight = nn.Parameter(weight.to(place))
         model.bias = nn.Parameter(bias.to(dtype).to(place)) if self.has_intercept else None
