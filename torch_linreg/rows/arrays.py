@@ -160,11 +160,8 @@ class Arrays:
         """With the weights in another unit."""
         if unit == self.weight_unit:
             return self
-        weights = (
-            self.X.new_ones(len(self.X), dtype=torch.float64)
-            if self.weights is None
-            else self.weights
-        )
+        ones = torch.ones(len(self.X), dtype=torch.float64, device=self.device)
+        weights = ones if self.weights is None else self.weights
         return replace(self, weights=weights * (self.weight_unit / unit), weight_unit=unit)
 
     def every(self, stride: int) -> "Arrays":
