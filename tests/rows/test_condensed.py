@@ -143,6 +143,7 @@ def test_no_rows_are_held(rng):
         ((pd.DataFrame({"b": [1], "a": 1}), [1]), "disagree on their columns"),
         ((pd.DataFrame({"a": [1], "b": 1}), [[1, 2]]), "disagree on their columns"),
         ((pd.DataFrame({"a": [1], "b": 1}), [1], [-1]), "negative"),
+        (([[1, 2]], [1], [0, 0]), "one per row"),
         (([], [1]), "0 rows but y has 1"),
         ((1.0, 2.0), "single value"),
     ],
@@ -196,3 +197,36 @@ def test_a_layer_for_whole_numbers_and_one_that_cannot_hold_its_weights():
     assert tl.fit([1, 2], [2, 4], intercept=False).layer().weight.dtype == torch.float32
     with pytest.raises(tl.InputError, match="wider dtype"):
         tl.fit(np.float16([1, 2]), [0, 1e6]).layer()
+
+
+@pytest.mark.parametrize("width", [64, 128, 384])
+def test_a_layer_norm_makes_its_outputs_dependent(width):
+    torch.manual_seed(0)
+    nn, x = torch.nn, torch.randn(6000, 64)
+    encoder = nn.Sequential(
+        nn.Linear(64, 512), nn.GELU(), nn.Linear(512, width), nn.LayerNorm(width)
+    )
+    H, y = encoder(x).detach(), x[:, 0].sin() + 0.3 * torch.randn(6000)
+    result = tl.fit(iter([(H[:4000], y[:4000])]))
+    A = np.c_[H[:, 1:].double(), np.ones(6000)]
+    expected = A[4000:] @ np.linalg.lstsq(A[:4000], y[:4000].numpy())[0]
+    assert result.rank == width
+    assert_allclose(result.predict(H[4000:]), expected, atol=1e-4)
+    assert_allclose(result.layer()(H[4000:]).detach()[:, 0], expected, atol=1e-4)
+
+
+def test_a_layer_for_mixed_batches_and_bad_requests():
+    x = torch.arange(4.0)
+    result = tl.fit([(x.bfloat16(), x), (x, x)])
+    assert result.layer(device="auto").weight.dtype == torch.float32
+    with pytest.raises(tl.DeviceError, match="cuda:99"):
+        result.layer(device="cuda:99")
+    with pytest.raises(tl.InputError, match="A layer cannot be"):
+        result.layer(torch.int32)
+
+
+def test_a_penalty_of_the_wrong_length_is_refused_at_the_first_part():
+    batches = ((np.ones((2**19, 3)), np.ones(2**19)) for _ in range(3))
+    with pytest.raises(tl.InputError, match="one per column"):
+        tl.fit(batches, l2=[1, 2])
+    assert len(list(batches)) == 2

@@ -1,6 +1,7 @@
 """Data that is read a batch at a time gives the answer that it gives in memory."""
 
 import tempfile
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -66,6 +67,30 @@ def test_a_source_is_read_once_or_twice(device, condition, noise, reads):
     found = np.append(result.intercept, result.coef)
     assert (np.abs(found - exact) <= 1e-10 * np.maximum(np.abs(exact), stderr) + 1e-13).all()
     assert_allclose(result.stderr, stderr[1:] * (10_000 / (250_000 - 10)) ** 0.5, rtol=1e-8)
+
+
+@pytest.mark.parametrize("change", ["last bit", "target", "dropout", "fresh"])
+def test_a_16_bit_source_may_differ_by_no_more_than_its_last_bit(change):
+    torch.manual_seed(0)
+    X = torch.randn(300_000, 10).bfloat16()
+    y, flips = 100 + X.double().mean(dim=1) + torch.randn(len(X)), torch.rand(X.shape) < 0.5
+    again = {
+        "last bit": ((X.view(torch.int16) ^ flips).view(X.dtype), y),
+        "target": (X, 200 - y),
+        "dropout": (torch.nn.functional.dropout(X, 0.1), y),
+        "fresh": (torch.randn(X.shape).bfloat16(), y),
+    }[change]
+    result = tl.fit(Source(X, y, lambda *_: again))
+    if change == "last bit":
+        assert_allclose(result.inference(robust="HC1").stderr[1:], result.stderr, rtol=0.02)
+    else:
+        with pytest.raises(tl.InputError, match="changed between passes"):
+            result.inference(robust="HC1")
+
+
+def test_a_few_rows_with_many_columns_and_targets_are_read_once(rng):
+    source = Source(rng.normal(size=(200, 300)), rng.normal(size=(200, 100)))
+    assert (tl.fit(source).r2, source.reads) == (pytest.approx(np.ones(100)), 1)
 
 
 def test_a_small_source_is_read_once_for_everything():
@@ -222,6 +247,25 @@ def test_a_source_that_yields_inside_a_mode(mode, outside):
         with pytest.raises(tl.InputError, match="NaN"):
             tl.fit(Encoder(mode, last=np.nan))
         assert (torch.is_grad_enabled(), torch.is_inference_mode_enabled()) == before
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_source_runs_in_its_own_mode_or_its_callers(mode, inside):
+    def now():
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+
+    def batches(own):
+        with own():
+            for x in torch.arange(6.0).view(3, 2):
+                seen.append(now())
+                yield x, 2 * x
+
+    with mode():
+        expected, seen = now(), []
+    with nullcontext() if inside else mode():
+        assert tl.fit(batches(mode if inside else nullcontext)).coef == pytest.approx([2])
+    assert (seen, now()) == ([expected] * 3, (True, False))
 
 
 @pytest.mark.parametrize("types", ["u2 u2", "u4 u4", "u8 u8", "u2 i8", "f4 u8"])

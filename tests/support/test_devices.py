@@ -68,6 +68,9 @@ def test_fit_and_predict_on_a_device_without_float64(on_mps):
         assert_allclose(result.model(mps_X).detach()[:, 0], result.predict(X))
         found = result.prediction_interval(mps_X, weights=mps_v)
         assert_allclose(found, result.prediction_interval(X, weights=v))
+    mixed = tl.fit([(mps_X, mps_y, np.full(30, 9.0)), (mps_X, mps_y)])
+    assert_allclose(mixed.coef, exact_fit(X, y)[0])
+    assert mixed.layer().weight.device == mps_X.device
     assert_allclose(tl.fit(mps_X, mps_y, l2=mps_v[0]).coef, exact_fit(X, y, l2=float(v[0]))[0])
 
 

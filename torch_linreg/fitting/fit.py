@@ -1,6 +1,7 @@
 """`fit`: the same loop as `train`, with a better step and no settings, to the exact answer."""
 
 from collections.abc import Iterator
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -13,12 +14,12 @@ from ..rows.condensed import Condensed
 from ..rows.given import to_arrays
 from ..rows.schema import Schema
 from ..rows.source import Rows, at_hand
-from ..rows.stream import NoRows, Source, Stream
+from ..rows.stream import AlreadyRead, Source, Stream
 from ..solver.descent import minimise
 from ..solver.problem import SQUARES, Ridge
 from ..solver.stopping import Evidence
 from ..support.dataframes import column_names, select_columns
-from ..support.devices import Device, autograd_on
+from ..support.devices import Device, Mode, autograd_on, current_mode
 from ..support.native import quietly
 from ..support.options import require_count
 from ..support.ranks import Ranks
@@ -28,7 +29,6 @@ from .result import Fit
 MAX_STEPS = 100
 
 
-@autograd_on()
 @quietly
 def fit(
     X: Array,
@@ -55,7 +55,8 @@ def fit(
     >>> result.coef, result.intercept, result.converged
     (array([2.]), 1.0, True)
     """
-    with (ranks := Ranks(group)).failing_together(), plain_memory_errors():
+    callers, ranks = current_mode(), Ranks(group)
+    with autograd_on(), ranks.failing_together(), plain_memory_errors():
         require_count(max_steps, "max_steps")
         if y is None and weights is not None:
             raise InputError("With batches, put the weights in each batch: (X, y, weights).")
@@ -66,7 +67,7 @@ def fit(
         ):  # refused now, and not after a generator has been used up
             non_negative(l2, "l2")
         if y is None or group is not None:
-            source = _source(X if y is None else [(X, y, weights)], ranks)
+            source = _source(X if y is None else [(X, y, weights)], ranks, callers, l2)
             rows: Rows = Stream(source, ranks, device, progress)
         else:
             rows = to_arrays(X, y, weights, device, progress)
@@ -90,10 +91,10 @@ def fit_rows(
     return Fit(solution, rows.kept(), shared=ranks.size > 1)
 
 
-def _source(data: Any, ranks: Ranks) -> Source:
+def _source(data: Any, ranks: Ranks, mode: Mode, l2: Array) -> Source:
     if isinstance(data, Condensed):
-        return NoRows(data.scan)
-    return Batches(data, ranks.index if ranks.size > 1 else None)
+        return AlreadyRead(data.scan)
+    return Batches(data, ranks.index if ranks.size > 1 else None, mode, partial(_per_column, l2))
 
 
 def _per_column(l2: float | Array, schema: Schema) -> Floats:

@@ -9,18 +9,23 @@ from typing import Any, cast
 import torch
 
 from ..errors import InputError
-from ..support.devices import Device
+from ..support.devices import Device, Mode
 from ..support.ranks import Add, Value, merged, merged_in_pairs
 from ..support.tensors import Progress
 from .arrays import Arrays
 from .fingerprint import Fingerprint
 from .gathering import gathered, joined
 from .scan import Scan, extended
-from .source import device_for, is_few
+from .schema import Schema
+from .source import SMALL, device_for
 
 
 class Batches:
-    def __init__(self, source: Iterable[Any], rank: int | None) -> None:
+    def __init__(
+        self, source: Iterable[Any], rank: int | None, mode: Mode, check: Callable[[Schema], object]
+    ) -> None:
+        """The source runs in `mode`. `check` may refuse its columns before more of it is used."""
+        self.mode, self.check = mode, check
         self.source, self.once = source, isinstance(source, Iterator)
         self.where = "In" if rank is None else f"On rank {rank}, in"
         self.held: list[Arrays] | None = []  # a copy of the rows, while they are few
@@ -57,16 +62,18 @@ class Batches:
         self, of: Callable[[Arrays], Value], request: Device, progress: Progress | None
     ) -> Iterator[Value]:
         count = 0
-        for run in gathered(self.source):
+        for run in gathered(self.source, self.mode):
             part, before = joined(run), count
             count += part.count
+            if not before:
+                self.check(part.schema)
             device = device_for(request, part.device, count, part.schema.columns)
             try:
                 yield of(replace(part, device=device, among=count).uploaded())
             except InputError:
                 self._locate(run, before)
                 raise
-            few = self.held is not None and is_few(count, part.schema)
+            few = self.held is not None and count * (part.width - 1) <= SMALL
             self.held = [*(self.held or ()), part.kept()] if few else None
             if progress:
                 progress(count, count)
@@ -83,7 +90,7 @@ class Batches:
     def _again(self, device: torch.device, progress: Progress | None) -> Iterator[Arrays]:
         first, count = cast(Scan, self.first), 0
         fingerprint = Fingerprint(first)
-        for part in map(joined, gathered(self.source)):
+        for part in map(joined, gathered(self.source, self.mode)):
             first.schema.merge(part.schema)  # or an error
             part, count = replace(part, device=device).uploaded(), count + part.count
             fingerprint.add(part)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..support.double_double import EPSILON
+from ..support.dataframes import FLOAT32
 from ..support.native import on_host
 from ..support.tensors import Batch, to_numpy
 from .arrays import Arrays
@@ -29,10 +29,16 @@ class Fingerprint:
         targets = (2 * mixed[1 + d :] + sums.squares.high * self.own) * self.own
         self.expected = np.sqrt(np.maximum(mixed[: 1 + d] @ self.mix + targets, 0) / self.weight)
 
-        precision = np.append(
-            scan.schema.precision, [scan.schema.precision.max(initial=EPSILON)] * k
+        # A target may come from the columns, and so share their jitter, but has its own last bit.
+        sizes, precision = (
+            per_spread * np.hypot(sums.shift / sums.scale, spread),
+            scan.schema.precision,
         )
-        jitter = JITTER + 2 * precision * per_spread * np.hypot(sums.shift / sums.scale, spread)
+        own = np.append(precision, np.full(k, scan.schema.y_precision)) * sizes
+        own[d:] += precision.max(initial=0)
+        # The last bits of a 16-bit type would hide real changes, but they average out.
+        averaged = np.minimum(own, own**2 + 4 * own / scan.rows**0.5)
+        jitter = JITTER + 2 * np.maximum(averaged, np.minimum(own, FLOAT32 * sizes))
         self.slack = np.linalg.norm(draws * jitter[:d]) + jitter[d:]
 
     def add(self, part: Arrays) -> None:

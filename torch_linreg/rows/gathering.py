@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.devices import autograd_on
+from ..support.devices import Mode, in_its_own_mode
 from ..support.tensors import Batch
 from .arrays import Arrays
 from .given import batch_to_arrays
@@ -20,11 +20,11 @@ PART = 2**20  # numbers
 MAX_ROWS = 8192
 
 
-def gathered(source: Iterable[Any]) -> Iterator[list[Arrays]]:
+def gathered(source: Iterable[Any], mode: Mode) -> Iterator[list[Arrays]]:
     """Runs of like batches. Those that wait are copied, since a source may reuse its arrays."""
     waiting: list[Arrays] = []
     rows = 0
-    for batch in _batches(source):
+    for batch in _batches(source, mode):
         enough = enough_rows(batch)
         large = len(batch.X) >= enough
         if waiting and (large or _kind(batch) != _kind(waiting[0])):
@@ -60,14 +60,12 @@ def _kind(batch: Arrays) -> list[Any]:
     return [None if part is None else (part.shape[1:], part.dtype, part.device) for part in tensors]
 
 
-def _batches(source: Iterable[Any]) -> Iterator[Arrays]:
-    for batch in source if isinstance(source, Iterable) else [()]:
+def _batches(source: Iterable[Any], mode: Mode) -> Iterator[Arrays]:
+    for batch in in_its_own_mode(source if isinstance(source, Iterable) else [()], mode):
         shaped = isinstance(batch, tuple | list) and len(batch) in (2, 3)
         if not shaped or not hasattr(batch[0], "__len__"):
             raise InputError(
                 "y is missing. Pass X and y, or a source of (X, y) batches such as a DataLoader."
             )
-        # A generator that yields inside no_grad or inference_mode leaves that mode on for us.
-        with autograd_on():
-            if arrays := batch_to_arrays(*Batch(*batch)):
-                yield arrays
+        if arrays := batch_to_arrays(*Batch(*batch)):
+            yield arrays

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sized
 
+import torch
 from torch import Tensor
 
 from ..errors import InputError
@@ -26,7 +27,8 @@ def to_arrays(
     row_weights, unit = (None, 1.0) if weights is None else _scaled_weights(weights, m)
     targets = None if target.ndim == 1 else column_names(y) or [f"y{i}" for i in range(k)]
     precision = column_precision(X, features)
-    schema = Schema(d, k, features.dtype, precision, column_names(X), targets, features.device)
+    given = features.device, torch.finfo(target.dtype).eps if target.is_floating_point() else 0.0
+    schema = Schema(d, k, features.dtype, precision, column_names(X), targets, *given)
     chosen = device_for(device, features.device, m, d)
     return Arrays(features, target.reshape(m, k), row_weights, unit, schema, chosen, progress)
 
@@ -35,8 +37,10 @@ def batch_to_arrays(X: Array, y: Array, weights: Array | None) -> Arrays | None:
     """Left on the GPU if it is on one. A batch may have no rows, or none of any weight."""
     if _is_empty(X) and _is_empty(y):
         return None
-    if weights is not None and not as_tensor(weights, "weights").any():
-        return None
+    if weights is not None:
+        found = as_tensor(weights, "weights")
+        if not found.any() and found.numel() == len(as_rows(X, y)[0]):
+            return None
     return to_arrays(X, y, weights, X.device if getattr(X, "is_cuda", False) else "cpu", None)
 
 

@@ -21,6 +21,7 @@ class Schema(NamedTuple):
     names: list[str] | None  # of X's columns, if it named them
     targets: list[str] | None  # of y's columns; None if y was flat
     home: torch.device  # where X was given
+    y_precision: float = 0.0  # the coarsest of y's columns
 
     def merge(self, later: "Schema") -> "Schema":
         if (self.columns, self.names, self.targets) != (later.columns, later.names, later.targets):
@@ -29,10 +30,17 @@ class Schema(NamedTuple):
                 f"{self.targets or 1}, then {later.names or later.columns} with "
                 f"{later.targets or 1}. Give every batch and rank the same ones, in the same order."
             )
-        dtypes = {self.dtype, later.dtype}
-        widest = torch.int64 if dtypes.intersection(LONG_INTEGERS) else torch.float64
-        precision = np.maximum(self.precision, later.precision)
-        return self._replace(dtype=widest if len(dtypes) > 1 else self.dtype, precision=precision)
+        dtypes, dtype = {self.dtype, later.dtype}, self.dtype
+        if all(kind.is_floating_point for kind in dtypes):
+            dtype = torch.promote_types(self.dtype, later.dtype)
+        elif len(dtypes) > 1:
+            dtype = torch.int64 if dtypes.intersection(LONG_INTEGERS) else torch.float64
+        return self._replace(
+            dtype=dtype,
+            precision=np.maximum(self.precision, later.precision),
+            home=later.home if self.home.type == "cpu" else self.home,
+            y_precision=max(self.y_precision, later.y_precision),
+        )
 
 
 class Extent(NamedTuple):

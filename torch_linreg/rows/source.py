@@ -83,11 +83,7 @@ def sliced_batch_size(rows: Rows, least: int) -> int:
 
 
 def is_small(rows: Rows) -> bool:
-    return is_few(rows.count, rows.schema)
-
-
-def is_few(count: int, schema: Schema) -> bool:
-    return count * (schema.columns + 1) * schema.outputs <= SMALL
+    return rows.count * (rows.schema.columns + 1) * rows.schema.outputs <= SMALL
 
 
 def at_hand(rows: Rows) -> bool:

@@ -47,8 +47,8 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
-class NoRows:
-    """A source that has been read already."""
+class AlreadyRead:
+    """A source of which only the scan is left."""
 
     found: Scan | None
     once, at_hand = True, False
@@ -132,7 +132,7 @@ class Stream:
         return kept
 
     def _let_go(self) -> None:
-        self.source, self.marks = NoRows(None), self.scan.marks
+        self.source, self.marks = AlreadyRead(None), self.scan.marks
 
     def _of_all_ranks(self, own: Scan | None) -> Scan | None:
         if self.ranks.size == 1:

@@ -1,15 +1,18 @@
 """Where and in what mode torch computes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
+from itertools import chain, islice
+from typing import TypeAlias, TypeVar
 
 import torch
 
 from ..errors import DeviceError
 
 Device: TypeAlias = str | torch.device
+Mode: TypeAlias = tuple[bool, bool]  # whether inference mode is on, and whether autograd records
+Item = TypeVar("Item")
 
 CPU = torch.device("cpu")
 
@@ -45,3 +48,18 @@ def autograd_on() -> Iterator[None]:
     """Let autograd record, even inside the caller's `no_grad` or `inference_mode`."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+def current_mode() -> Mode:
+    return torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+
+def in_its_own_mode(items: Iterable[Item], mode: Mode) -> Iterator[Item]:
+    """Each is made in `mode`, or in the one that a generator has entered since. Ours is kept."""
+    pending = chain.from_iterable([items])  # so that even `iter` is called in the mode
+    while True:
+        with torch.inference_mode(mode[0]), torch.set_grad_enabled(mode[1]):
+            found, mode = list(islice(pending, 1)), current_mode()
+        if not found:
+            return
+        yield found[0]
