@@ -98,6 +98,8 @@ def _source(data: Any, ranks: Ranks, mode: Mode, l2: Array) -> Source:
 
 
 def _per_column(l2: float | Array, schema: Schema) -> Floats:
+    if isinstance(l2, float) and l2 == 0:
+        return np.zeros(schema.columns)
     if schema.names and column_names(labelled := select_columns(l2, schema.names)):
         l2 = as_tensor(labelled, "l2").flatten()
     values = non_negative(l2, "l2")

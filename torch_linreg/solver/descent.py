@@ -54,14 +54,14 @@ def minimise(
         return run.solution(moments)
 
     condensed = condensed_pass(factor.triangle, moments.roundoff if moments else 0.0)
-    if (moments and not moments.exact and not is_small(rows)) or max_steps == 1:
-        if run.go(condensed, sgd(lr=1.0)):
-            return run.solution(moments)
-    else:  # finer steps follow in any case
+    if max_steps > 1:
         run.leap(condensed, factor.problem, sgd(lr=1.0))
+    may_do = moments and not moments.exact and not is_small(rows)  # or finer steps follow anyway
+    if (may_do or max_steps == 1) and run.go(condensed, sgd(lr=1.0)):
+        return run.solution(moments)
     for evaluate in finer_passes(factor, run.low):
-        may_do = evaluate.compensated or not run.stopper.is_too_rough(evaluate)
-        if may_do and run.go(evaluate, carrying(run.low)):
+        hopeless = not evaluate.compensated and run.stopper.is_too_rough(evaluate)
+        if not hopeless and run.go(evaluate, carrying(run.low)):
             break
     return run.solution(moments)
 
@@ -112,9 +112,10 @@ class Descent:
     def solution(self, moments: Moments | None) -> Solution:
         """The end of the run, with its history translated to the user's units."""
         (_, units, _, penalty), history, cost = self.problem, self.history, self.stopper.cost
-        costs = np.vstack([*map(to_numpy, self.costs), cost]) * units.y_scale * units.y_scale
-        history.close(float(costs[-1].mean()))
-        history.cost = costs[:-1].mean(axis=1)
+        each = np.array([*map(to_numpy, self.costs), cost]) * units.y_scale * units.y_scale
+        costs = each.sum(axis=1) / len(cost)
+        history.close(float(costs[-1]))
+        history.cost = costs[:-1]
         path = history.parameters.pop("theta")
         theta, (weights, biases) = Wide(path[-1], to_numpy(self.low)), units.coefficients(path)
         history.parameters["weight"] = weights

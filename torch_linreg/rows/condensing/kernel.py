@@ -17,6 +17,7 @@ Strided: TypeAlias = tuple[NDArray[Any], int, int, int, int]  # flat, down, acro
 Noted: TypeAlias = tuple[Floats, Floats, Floats, NDArray[np.bool_]]  # shift, least, most and whole
 
 QUARTER = SHORT_SUM // 4  # rows
+MAX_AHEAD = 256  # columns: beyond this, two tiles crowd the cache
 
 
 @compiled(reorder_sums=False)
@@ -60,7 +61,7 @@ def _stage(values: Strided, start: int, n: int, tile: Floats, first: int, noted:
         ahead = (
             top + SHORT_SUM if down == 1 else (start + SHORT_SUM) * down + (j - first) * SHORT_SUM
         )
-        for i in range(0, SHORT_SUM, CACHE_LINE // x.itemsize):
+        for i in range(0, SHORT_SUM * (d <= MAX_AHEAD), CACHE_LINE // x.itemsize):
             prefetch(x, ahead + i)
         if down == 1:
             for i in range(n):

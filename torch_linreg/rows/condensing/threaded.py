@@ -39,10 +39,13 @@ class Partial(NamedTuple):
 
 def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
     """About the sample's mean. None for numbers that need more care."""
-    d, values = sample.X.shape[1], np.hstack([readable(sample.X), readable(sample.y)], dtype=float)
+    d, values = (
+        sample.X.shape[1],
+        np.concatenate([readable(sample.X), readable(sample.y)], 1, dtype=float),
+    )
     weights = np.ones(len(values)) if sample.weights is None else sample.weights.numpy()[:, 0]
-    shift = (weights @ values / weights.sum()).clip(values.min(axis=0), values.max(axis=0))
-    candidates = (values == values.round()).all(axis=0)
+    shift = np.minimum(np.maximum(weights @ values / weights.sum(), values.min(0)), values.max(0))
+    candidates = (values == np.rint(values)).all(axis=0)
     work, terms = partial(_by_numpy, shift, candidates), SHORT_SUM
     if compiled:
         import_module("scipy.linalg")  # whose BLAS the kernel calls, so that it too is held
@@ -56,8 +59,8 @@ def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
         np.fill_diagonal(gram, gram.diagonal() / 2)
 
     reach, largest = np.maximum(most - shift, shift - least), np.maximum(-least, most)
-    long = np.repeat([part.dtype in LONG_INTEGERS for part in sample[:2]], [d, len(shift) - d])
-    plain = (largest < np.where(long, 2.0**53, SAFE)) & ((reach == 0) | (reach > 1 / SAFE))
+    limit = 2.0**53 if {sample.X.dtype, sample.y.dtype}.intersection(LONG_INTEGERS) else SAFE
+    plain = (largest < limit) & ((reach == 0) | (reach > 1 / SAFE))
     if not plain.all() or not np.isfinite(gram.diagonal()).all():
         return None
     mean = shift + gram[0, 1:] / gram[0, 0]
