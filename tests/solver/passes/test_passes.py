@@ -6,15 +6,30 @@ import torch
 
 import torch_linreg as tl
 from torch_linreg.rows.given import to_arrays
-from torch_linreg.solver.passes.compensated import compensated_pass
+from torch_linreg.solver.coordinates import by_cholesky
+from torch_linreg.solver.moments import moments_of
+from torch_linreg.solver.passes.compensated import compensated_pass, compensated_sums
+from torch_linreg.solver.passes.condensed import condensed_pass
 from torch_linreg.solver.passes.fused import FUSED
 from torch_linreg.solver.passes.plain import PLAIN
 from torch_linreg.solver.problem import SQUARES, Ridge, in_standard_units
 
+
+def factor_of(problem):
+    return by_cholesky(problem, moments_of(problem.rows.sums(), problem.units))
+
+
+def of_exact_sums(theta, problem):
+    moments = moments_of(problem.rows.sums(exact=True), problem.units)
+    return compensated_sums(torch.zeros_like(theta), moments.exact, moments.roundoff)
+
+
 PASSES = {
-    "plain": lambda theta: PLAIN,
-    "fused": lambda theta: pytest.skip("CPU only") if theta.is_cuda else FUSED,
-    "compensated": lambda theta: compensated_pass(low=torch.zeros_like(theta)),
+    "condensed": lambda theta, problem: condensed_pass(factor_of(problem).triangle, 0),
+    "plain": lambda theta, problem: PLAIN,
+    "fused": lambda theta, problem: pytest.skip("CPU only") if theta.is_cuda else FUSED,
+    "compensated": lambda theta, problem: compensated_pass(low=torch.zeros_like(theta)),
+    "exact sums": of_exact_sums,
 }
 
 
@@ -35,7 +50,7 @@ def test_cost_and_gradient(rng, device, make_pass, targets, weighted, intercept,
     model = tl.LinearModel(d + intercept, targets, bias=False, random=True).to(
         device, torch.float64
     )
-    loss = make_pass(model.weight).costs(model, problem).sum()
+    loss = make_pass(model.weight, problem).costs(model, problem).sum()
     (gradient,) = torch.autograd.grad(3 * loss, model.weight)
 
     repeated = np.repeat(np.arange(m), 1 if weights is None else weights)
