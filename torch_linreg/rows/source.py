@@ -30,11 +30,12 @@ class Rows(Protocol):
 
     schema: Schema
     device: torch.device  # where batches are delivered
-    weight_unit: float  # what the user's weights were divided by, so that the largest is about 1
     streamed: bool  # if so, its sums are known already, and `total` refuses rows that have changed
-    marks: (
-        NDArray[np.bool_] | None
-    )  # if the rows are gone, so that `total` is an error: see distinct.py
+    marks: NDArray[np.bool_] | None  # only if the rows are gone: see distinct.py
+
+    @property
+    def weight_unit(self) -> float:
+        """What the user's weights were divided by, so that the largest is about 1."""
 
     @property
     def count(self) -> int: ...

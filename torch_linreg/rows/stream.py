@@ -78,11 +78,6 @@ class Stream:
         if not (scan := self._of_all_ranks(own)):
             raise InputError("The data is empty. Pass at least one row of positive weight.")
         self.schema = scan.schema._replace(home=own.schema.home if own else CPU)
-        self.count, self.weight_unit, self.total_weight = (
-            scan.rows,
-            scan.weight_unit,
-            scan.sums.extent.weight,
-        )
 
         # All ranks must do the same arithmetic, so a GPU is used by all or by none.
         chosen = device_for(device, own.device if own else CPU, scan.rows, scan.schema.columns)
@@ -94,6 +89,18 @@ class Stream:
         if not all(at_hand):
             self._let_go()
 
+    @property
+    def count(self) -> int:
+        return self.scan.rows
+
+    @property
+    def weight_unit(self) -> float:
+        return self.scan.weight_unit
+
+    @property
+    def total_weight(self) -> float:
+        return self.extent().weight
+
     def extent(self) -> Extent:
         return self.scan.sums.extent
 
@@ -103,10 +110,6 @@ class Stream:
                 partial(Scan.of, exact=True), Scan.merge, True, self.device, self.progress
             )
             self.scan = cast(Scan, self._of_all_ranks(own)).to(self.device)
-            self.weight_unit, self.total_weight = (
-                self.scan.weight_unit,
-                self.scan.sums.extent.weight,
-            )
         return self.scan.sums
 
     def total(
