@@ -160,8 +160,9 @@ class Arrays:
         """With the weights in another unit."""
         if unit == self.weight_unit:
             return self
-        ones = torch.ones(len(self.X), dtype=torch.float64, device=self.device)
-        weights = ones if self.weights is None else self.weights
+        weights = self.weights
+        if weights is None:
+            weights = torch.ones(len(self.X), dtype=torch.float64, device=self.device)
         return replace(self, weights=weights * (self.weight_unit / unit), weight_unit=unit)
 
     def every(self, stride: int) -> "Arrays":

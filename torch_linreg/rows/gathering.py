@@ -51,7 +51,7 @@ def joined(run: list[Arrays]) -> Arrays:
     if part.weights is None:
         return part
     unit = max(batch.weight_unit for batch in run)
-    weights = [cast(Tensor, batch.weights) * (batch.weight_unit / unit) for batch in run]
+    weights = [cast(Tensor, batch.weighed_in(unit).weights) for batch in run]
     return replace(part, weights=torch.cat(weights), weight_unit=unit)
 
 

@@ -58,13 +58,13 @@ def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
         gram = gram + gram.T
         np.fill_diagonal(gram, gram.diagonal() / 2)
 
-    reach, largest = np.maximum(most - shift, shift - least), np.maximum(-least, most)
+    extent = Extent(least, most, shift + gram[0, 1:] / gram[0, 0], whole, float(gram[0, 0]))
+    reach = np.maximum(most - shift, shift - least)
     limit = 2.0**53 if {sample.X.dtype, sample.y.dtype}.intersection(LONG_INTEGERS) else SAFE
-    plain = (largest < limit) & ((reach == 0) | (reach > 1 / SAFE))
+    plain = (extent.largest < limit) & ((reach == 0) | (reach > 1 / SAFE))
     if not plain.all() or not np.isfinite(gram.diagonal()).all():
         return None
-    mean = shift + gram[0, 1:] / gram[0, 0]
-    extent, squares = Extent(least, most, mean, whole, float(gram[0, 0])), gram.diagonal()[1 + d :]
+    squares = gram.diagonal()[1 + d :]
     products, roundoff = Wide(gram[: 1 + d], None), ROUGH * terms / SHORT_SUM
     return Sums.fresh(extent, shift, np.ones_like(shift), products, widen(squares), roundoff)
 
