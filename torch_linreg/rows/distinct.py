@@ -11,6 +11,7 @@ from .source import Rows
 
 PLACES = 1024  # enough to tell a few thousand values from more
 MARKED = 2**17  # numbers of a batch
+ALL = slice(None)
 
 
 def marks_of(X: Tensor) -> NDArray[np.bool_]:
@@ -29,7 +30,7 @@ def distinct_rows(rows: Rows, columns: Tensor, most: int) -> float:
     """Counted no further than `most`, or estimated from their marks if the rows are gone."""
 
     def hashed(batch: Batch) -> Tensor:
-        return _of_rows(_hashes(batch.X)[:, columns])
+        return _of_rows(_hashes(batch.X, columns))
 
     def union(seen: Tensor, more: Tensor) -> Tensor:
         return torch.cat([seen, more]).unique() if len(seen) < most else seen
@@ -42,9 +43,9 @@ def distinct_rows(rows: Rows, columns: Tensor, most: int) -> float:
     return float(min(free.prod(), counts[-1], most))
 
 
-def _hashes(X: Tensor) -> Tensor:
+def _hashes(X: Tensor, columns: Tensor | slice = ALL) -> Tensor:
     bits = X.view(torch.int64) if X.dtype in LONG_INTEGERS else X.double().view(torch.int64)
-    return _mixed(_mixed(bits))
+    return _mixed(_mixed(bits[:, columns]))
 
 
 def _of_rows(hashes: Tensor) -> Tensor:

@@ -50,7 +50,9 @@ class RowSums:
             residual = 2 * (self.solution.cost - self.solution.penalty(self.solution.theta.high))
             mean = moments.means[self.units.size :]
             return np.maximum(residual, 0), moments.squares - mean**2 * self.units.intercept
+        return self._squares_of_rows()
 
+    def _squares_of_rows(self) -> tuple[Floats, Floats]:
         def sums(batch: Batch, r: Tensor) -> Iterator[Tensor]:
             t = self.units.split(self.units.rounded(batch))[1]
             for values in r.square(), t.square(), t:
@@ -65,7 +67,7 @@ class RowSums:
     def moments(self) -> Moments:
         if self.solution.moments:
             return self.solution.moments
-        self._means(lambda *_: ())  # which refuses rows that have changed
+        self.squares = self._squares_of_rows()  # on the way, it refuses rows that have changed
         return moments_of(self.rows.sums(), self.units)
 
     @property
