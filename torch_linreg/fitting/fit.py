@@ -62,9 +62,7 @@ def fit(
             raise InputError("With batches, put the weights in each batch: (X, y, weights).")
         if y is not None and isinstance(X, Condensed | Iterator):
             raise InputError("Batches and condensed rows bring their own targets. Leave out y.")
-        if y is None and isinstance(
-            l2, Real
-        ):  # refused now, and not after a generator has been used up
+        if y is None and isinstance(l2, Real):  # refused before a generator is used up
             non_negative(l2, "l2")
         if y is None or group is not None:
             source = _source(X if y is None else [(X, y, weights)], ranks, callers, l2)

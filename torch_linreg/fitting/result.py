@@ -230,8 +230,8 @@ class Fit:
                 "Pass the columns it was fitted on."
             )
         require_finite(features, "X", column_names(X))
-        on_host = to_numpy if features.dtype in LONG_INTEGERS else to_floats
-        return map(on_host, features.split(max(PREDICT_BATCH // max(len(self.names), 1), 4096)))
+        convert = to_numpy if features.dtype in LONG_INTEGERS else to_floats
+        return map(convert, features.split(max(PREDICT_BATCH // max(len(self.names), 1), 4096)))
 
     def _shaped(self, per_target: Floats) -> Any:
         if self.targets:

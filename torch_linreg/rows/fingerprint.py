@@ -30,10 +30,8 @@ class Fingerprint:
         self.expected = np.sqrt(np.maximum(mixed[: 1 + d] @ self.mix + targets, 0) / self.weight)
 
         # A target may come from the columns, and so share their jitter, but has its own last bit.
-        sizes, precision = (
-            per_spread * np.hypot(sums.shift / sums.scale, spread),
-            scan.schema.precision,
-        )
+        sizes = per_spread * np.hypot(sums.shift / sums.scale, spread)
+        precision = scan.schema.precision
         own = np.append(precision, np.full(k, scan.schema.y_precision)) * sizes
         own[d:] += precision.max(initial=0)
         # The last bits of a 16-bit type would hide real changes, but they average out.

@@ -36,10 +36,8 @@ class Scaling:
 
     def rounded(self, batch: Batch) -> Tensor:
         """(z, t), (n, p + k), in float64."""
-        (high, low), (shift, scale) = (
-            widened(batch.X, batch.y, self.intercept),
-            self._beside(batch.X),
-        )
+        high, low = widened(batch.X, batch.y, self.intercept)
+        shift, scale = self._beside(batch.X)
         shifted: Tensor = high.sub_(shift)
         return (shifted if low is None else shifted.add_(low)).div_(scale)
 

@@ -30,9 +30,7 @@ class Coordinates:
     method: str
     P: Tensor  # (p, rank), with Pᵀ H P = I for the Hessian H; a Newton step is P Pᵀ gradient
     spread: Floats  # (p,), the root of H's diagonal
-    dependent: NDArray[
-        np.bool_
-    ]  # (p,), true for the columns whose coefficients the data does not determine
+    dependent: NDArray[np.bool_]  # (p,), true where the data does not determine the coefficient
     ties: tuple[Floats, Floats]  # (p, n) and (n, p): to the dependent columns' row space, and back
     roundoff: float = math.inf  # in H, where that is all that keeps a step from being Newton's
 

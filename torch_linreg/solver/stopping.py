@@ -60,10 +60,8 @@ class Stopper:
             error, settled = self._assess(evaluate, self._error_left(move, gradient, previous))
             stalled = not (gradient < MIN_PROGRESS * previous)[~settled].any()
             short, largest = "stalled" if stalled else "out of steps", float(gradient.max())
-            status, precise = (
-                "converged" if error <= self.tolerance else short,
-                evaluate.compensated,
-            )
+            status = "converged" if error <= self.tolerance else short
+            precise = evaluate.compensated
             self.evidence = Evidence(status, error, self.tolerance, largest, method, precise)
             if stalled:
                 return
@@ -106,10 +104,8 @@ class Stopper:
 
     def _assess(self, evaluate: Pass, left: Floats) -> tuple[float, NDArray[np.bool_]]:
         """The worst relative error, and for each target whether more steps would be wasted."""
-        theta, noise = (
-            to_numpy(self.theta),
-            self.factor.problem.cost.typical_slope(self.cost[:, None]),
-        )
+        theta = to_numpy(self.theta)
+        noise = self.factor.problem.cost.typical_slope(self.cost[:, None])
         value = self.gauge.values(theta)
         size = np.maximum(value, self.gauge.least_sizes(theta, noise, self.tolerance))
         terms = self._cancelling(theta) if evaluate.condensed else noise

@@ -32,11 +32,8 @@ class Triangle(NamedTuple):
 def triangle_beside(R: Tensor, P: Tensor, moments: Moments) -> Triangle:
     """Given the Cholesky factor of the Hessian, and its inverse."""
     targets = P.T @ moments.cross
-    return Triangle(
-        R,
-        targets,
-        beside(np.maximum(moments.squares - on_host((native(targets) ** 2).sum(0)), 0), targets),
-    )
+    rest = moments.squares - on_host((native(targets) ** 2).sum(0))
+    return Triangle(R, targets, beside(np.maximum(rest, 0), targets))
 
 
 def triangle_of_sums(sums: ExactSums, problem: Problem) -> Triangle:
@@ -45,10 +42,8 @@ def triangle_of_sums(sums: ExactSums, problem: Problem) -> Triangle:
     A ridge at the level of the sums' rounding takes it past dependent columns.
     """
     products, p, xp = sums.products, problem.units.size, library(sums.products.high)
-    penalty, ridge = (
-        beside(problem.penalty.curvature * sums.weight, products.high),
-        p * EPSILON**2 / 4,
-    )
+    penalty = beside(problem.penalty.curvature * sums.weight, products.high)
+    ridge = p * EPSILON**2 / 4
     identity = beside(np.eye(*products.high.shape, dtype=bool), products.high)
     while True:
         added = two_sum(penalty, ridge * (products.high.diagonal() + penalty))

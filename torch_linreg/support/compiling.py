@@ -91,10 +91,8 @@ def dsyrk(_: Any, n: Any, k: Any, A: Any, stride: Any, C: Any) -> Any:
         n, k, stride = (address(builder.trunc(size, cgutils.int32_t)) for size in (n, k, stride))
         lower, turned = (address(cgutils.int8_t(letter)) for letter in b"LT")  # to Fortran
         kind = ir.FunctionType(ir.VoidType(), [cgutils.intp_t] * 10)
-        function, one = (
-            cgutils.get_or_insert_function(builder.module, kind, DSYRK),
-            ir.DoubleType()(1),
-        )
+        function = cgutils.get_or_insert_function(builder.module, kind, DSYRK)
+        one = ir.DoubleType()(1)
         builder.call(function, [lower, turned, n, k, address(one), A, stride, address(one), C, n])
 
     return numba.void(n, k, A, stride, C), generate

@@ -17,10 +17,8 @@ def plain_sums(rows: Rows) -> Sums:
     short_sums = 1 + scaling.size // (2 * SHORT_SUM)
 
     def sums(batch: Batch) -> tuple[Wide, Wide]:
-        p, blocks = (
-            scaling.size,
-            in_blocks(batch.weigh(scaling.rounded(batch), power=0.5), short_sums * SHORT_SUM),
-        )
+        values, p = batch.weigh(scaling.rounded(batch), power=0.5), scaling.size
+        blocks = in_blocks(values, short_sums * SHORT_SUM)
         products, squares = blocks[..., :p].mT @ blocks, blocks[..., p:].square().sum(dim=1)
         return widen(products.sum(dim=0)), widen(squares.sum(dim=0))
 

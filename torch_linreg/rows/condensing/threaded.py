@@ -39,10 +39,8 @@ class Partial(NamedTuple):
 
 def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
     """About the sample's mean. None for numbers that need more care."""
-    d, values = (
-        sample.X.shape[1],
-        np.concatenate([readable(sample.X), readable(sample.y)], 1, dtype=float),
-    )
+    d = sample.X.shape[1]
+    values = np.concatenate([readable(sample.X), readable(sample.y)], 1, dtype=float)
     weights = np.ones(len(values)) if sample.weights is None else sample.weights.numpy()[:, 0]
     shift = np.minimum(np.maximum(weights @ values / weights.sum(), values.min(0)), values.max(0))
     candidates = (values == np.rint(values)).all(axis=0)

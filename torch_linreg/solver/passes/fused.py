@@ -22,10 +22,8 @@ def _read(problem: Problem, theta: Tensor) -> tuple[Tensor, Tensor]:
     rows, units = problem.rows, problem.units
     first, d = int(units.intercept), len(units.shift)
     W, b = theta.numpy()[:, first:] / units.scale, theta.numpy()[:, :first].sum(axis=1)
-    shift, targets = (
-        units.shift,
-        Scaling(False, np.empty(0), np.empty(0), units.y_shift, units.y_scale),
-    )
+    shift = units.shift
+    targets = Scaling(False, np.empty(0), np.empty(0), units.y_shift, units.y_scale)
 
     def sums(batch: Batch) -> list[Floats]:
         # NumPy, because a torch operation here would start threads of its own.

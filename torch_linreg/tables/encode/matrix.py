@@ -37,7 +37,8 @@ def encoded_batches(design: Design, held_out: bool = False) -> Iterator[TermBatc
 
 def encoded_whole(design: Design) -> TermBatch:
     """This rank's training rows at once: mapped from a nameless file if they are large."""
-    if design.tally.used and design.streamed:
+    _ = design.tally  # which refuses too few rows
+    if design.streamed:
         with spilling(), tempfile.TemporaryFile() as file:
             rest = []
             for X, y, weights in encoded_batches(design):
