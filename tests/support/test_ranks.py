@@ -84,9 +84,10 @@ def test_bad_data_on_one_rank_ends_all_with_the_cause(folder, port):
 
 
 FROM_PYTHON = """
-import json, os, torch, torch.distributed as dist, torch_linreg as tl
+import json, os, sys, torch, torch.distributed as dist, torch_linreg as tl
 
 dist.init_process_group("gloo")
+sys.addaudithook(lambda event, _: event == "pickle.find_class" and os._exit(9))
 rank, world, (X, y), found = dist.get_rank(), dist.group.WORLD, tl.load_houses(), {}
 own = [slice(0, 0), slice(0, 1), slice(1, 8)][rank]
 if rank == 1:

@@ -4,19 +4,23 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..errors import DeviceError, InputError, LinregError
+from .devices import CPU
+from .messages import from_bytes, to_bytes
 
 Value = TypeVar("Value")
 Add: TypeAlias = Callable[[Value, Value], Value]
 
-LOST = "Another rank has stopped or cannot be reached. Check it, and rerun."
+FRAME = 256  # bytes that every rank sends at once: a message's length, and its start
+FAILURES = {kind.__name__: kind for kind in LinregError.__subclasses__()}
 
 
 def added(a: Any, b: Any) -> Any:
@@ -43,14 +47,19 @@ def merged_in_pairs(parts: Iterable[Value], add: Add[Value] = added) -> Value:
     return merged(pending, add)
 
 
-def moved(value: Value, device: torch.device | str, copy: bool = False) -> Value:
+def moved(value: Value, device: torch.device | str) -> Value:
     """With every tensor in it on the device."""
-    return cast(Value, tree_map_only(Tensor, lambda t: t.detach().to(device, copy=copy), value))
+    return cast(Value, tree_map_only(Tensor, lambda t: t.detach().to(device), value))
+
+
+class Failure(NamedTuple):
+    kind: str
+    message: str
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every exchange is one `gather`, so a rank that fails can answer whichever comes next."""
+    """Every exchange starts with a `gather`, so a rank that fails can answer whichever is next."""
 
     group: Any = None  # a torch.distributed process group, or None for a process on its own
 
@@ -66,17 +75,26 @@ class Ranks:
         """Each rank's value, in rank order. If any sent an error, all raise it."""
         if self.group is None:
             return [value]
-        values: list[Any] = [None] * self.size
-        try:
-            dist.all_gather_object(values, value, self.group)
-        except RuntimeError:
-            values = [DeviceError(LOST)]
-        if errors := [value for value in values if isinstance(value, LinregError)]:
+        own = Failure(type(value).__name__, str(value)) if isinstance(value, LinregError) else value
+        values = [from_bytes(message) for message in self._exchange(to_bytes(own))]
+        if failures := [found for found in values if isinstance(found, Failure)]:
             # Only the rank that read a bad row can say where it is. The others send no words.
-            failure = next((error for error in errors if str(error)), errors[0])
-            failure.shared = True
-            raise failure
+            first = next((failure for failure in failures if failure.message), failures[0])
+            alike = isinstance(value, LinregError) and own == first
+            error = cast(LinregError, value) if alike else FAILURES[first.kind](first.message)
+            error.shared = True
+            raise error
         return values
+
+    def add_up(self, own: Tensor) -> None:
+        """In place, and on its device. Call it straight after a `gather`."""
+        with _reaching_the_others(), self._within_reach(own) as sent:
+            dist.all_reduce(sent, group=self.group)
+
+    def copy_from(self, source: int, own: Tensor) -> None:
+        """Likewise."""
+        with _reaching_the_others(), self._within_reach(own) as sent:
+            dist.broadcast(sent, group=self.group, group_src=source)
 
     def require_same(self, **settings: Any) -> None:
         first, *others = self.gather(settings)
@@ -91,8 +109,7 @@ class Ranks:
         if self.group is None:
             return cast(Value, own)
         places = [leaf.device for leaf in tree_leaves(own) if isinstance(leaf, Tensor)]
-        parts = self.gather(moved(own, "cpu", copy=True))
-        return moved(merged(parts, add), places[0] if places else "cpu")
+        return moved(merged(self.gather(own), add), places[0] if places else "cpu")
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -105,6 +122,44 @@ class Ranks:
             foreign = InputError(f"Rank {self.index} failed: {type(error).__name__}: {error}")
             self.gather(error if isinstance(error, LinregError) else foreign)
         self.gather(None)
+
+    def _exchange(self, message: bytes) -> list[bytes]:
+        """A short message takes one collective. The rest of a long one is sent by itself."""
+        whole = np.frombuffer(bytearray(len(message).to_bytes(8) + message).ljust(FRAME), np.uint8)
+        own = torch.from_numpy(whole[:FRAME]).to(self._carrier(CPU))
+        frames, messages = own.new_empty(self.size, FRAME), []
+        with _reaching_the_others():
+            dist.all_gather(list(frames), own, self.group)
+        for rank, frame in enumerate(frames.cpu().numpy()):
+            end, rest = 8 + int.from_bytes(frame[:8].tobytes()), whole[:0]
+            if end > FRAME:
+                rest = whole[FRAME:] if rank == self.index else np.empty(end - FRAME, np.uint8)
+                self.copy_from(rank, torch.from_numpy(rest))
+            messages.append(frame[8:end].tobytes() + rest.tobytes())
+        return messages
+
+    @contextmanager
+    def _within_reach(self, own: Tensor) -> Iterator[Tensor]:
+        """The tensor itself if the backend can take it, and otherwise a copy that comes back."""
+        sent = own.to(self._carrier(own.device)).contiguous()
+        yield sent
+        if sent is not own:
+            own.copy_(sent)
+
+    def _carrier(self, device: torch.device) -> torch.device:
+        pairs = dist.get_backend_config(self.group).split(",")  # such as cpu:gloo,cuda:nccl
+        kinds = [pair.partition(":")[0] for pair in pairs]
+        return device if device.type in kinds else torch.device(kinds[0])
+
+
+@contextmanager
+def _reaching_the_others() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as cause:
+        error = DeviceError("Another rank has stopped or cannot be reached. Check it, and rerun.")
+        error.shared = True
+        raise error from cause
 
 
 ALONE = Ranks()
