@@ -143,7 +143,7 @@ class Pretend(TorchFunctionMode):
     def check(self, name, args, kwargs, tensors, labels, device):
         if name in ("numpy", "__array__", "__dlpack__"):
             raise TypeError(f"can't convert {device} device type tensor to numpy. Use Tensor.cpu()")
-        if name in PRODUCTS and not tensors[0].is_floating_point():
+        if name in PRODUCTS and not (tensors[0].is_floating_point() or tensors[0].is_complex()):
             raise NotImplementedError(f'"addmm_cuda" not implemented for {tensors[0].dtype}')
         pairs = list(zip(tensors, labels, strict=True))
         if name in ("__getitem__", "__setitem__", "index_put_"):

@@ -14,8 +14,15 @@ from .gradcheck.checking import check_gradients as check_gradients
 from .gradcheck.checking import check_module as check_module
 from .history import History as History
 from .houses import load_houses as load_houses
+from .loop import descend as descend
 from .model import LinearModel as LinearModel
 from .rows.condensed import Condensed as Condensed
+from .steps import Clipped as Clipped
+from .steps import Rule as Rule
+from .steps import adam as adam
+from .steps import cosine as cosine
+from .steps import sgd as sgd
+from .steps import warm_up as warm_up
 from .tables.fitting import fit_table as fit_table
 from .tables.model import TableModel as TableModel
 from .tables.model import load as load

@@ -1,76 +1,106 @@
 """What happened at each step of a run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from .support.tensors import Floats, to_floats
+
+MAX_WATCHED = 1000  # parameters in a model whose path is kept
+MAX_PATH = 10_000_000  # numbers in that path
 
 
 class History:
     """`cost[i]` is the cost of the batch that step i saw, at the values `parameters[name][i]`.
 
     Each array in `parameters` has one more entry than `cost`: where the run ended. `final_cost` is
-    the cost there, over all rows. `len(history)` is the number of steps.
+    the cost there, over all rows, or NaN if whatever ran the loop does not know them.
+    `validation[e]` is the held-out cost after epoch e. `len(history)` is the number of steps.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], most: float = math.inf) -> None:
-        """The parameters' paths are kept unless they have more than `most` numbers in all."""
-        self.cost: Floats = np.empty(0)
-        self.parameters: dict[str, Floats] = {}
-        self.final_cost = math.nan
-        self._offered, self._most, self._costs = parameters, most, _Series()
+    validation: Floats = np.empty(0)
+    validated_at: Floats = np.empty(0)  # the steps that had been taken, for each of those
+
+    def __init__(self, parameters: Mapping[str, Tensor], whole: bool = False) -> None:
+        """The parameters' paths are kept if they are small, or wanted `whole`."""
+        self.score: Callable[[], float] | None = None  # finds `final_cost` when it is asked for
+        self._offered, self._whole = dict(parameters), whole
+        self._costs, self._paths = _Series(), {name: _Series() for name in parameters}
+        self._now: dict[str, Tensor] = {}
 
     @cached_property
-    def _paths(self) -> dict[str, tuple[Tensor, "_Series"]]:
-        """Chosen when first needed, since a lazy module has no size until it has run."""
-        few = sum(tensor.numel() for tensor in self._offered.values()) <= self._most
-        return {name: (tensor.detach(), _Series()) for name, tensor in self._offered.items() if few}
+    def cost(self) -> Floats:
+        return self._costs.array()
+
+    @cached_property
+    def parameters(self) -> dict[str, Floats]:
+        return {name: self._paths[name].array(then=now) for name, now in self._now.items()}
+
+    @cached_property
+    def final_cost(self) -> float:
+        cost, self.score = self.score() if self.score else math.nan, None
+        return cost
 
     def record(self, loss: Tensor) -> None:
+        """Note a step's cost, before the step is taken."""
         self._costs.append(loss.detach().reshape(()))
-        self._record_parameters()
+        self.mark()
+        for name, now in self._now.items():
+            self._paths[name].append(now)
+
+    def mark(self) -> None:
+        """Note where the parameters are, as the end of their paths so far."""
+        if self._costs.length > self._longest:
+            self._offered, self._paths = {}, {}
+        self._now = {name: tensor.detach().clone() for name, tensor in self._offered.items()}
+        for outdated in "cost", "parameters", "final_cost":
+            vars(self).pop(outdated, None)
 
     def latest_cost(self) -> float:
-        return float((self._costs.recent or self._costs.read[-1].tolist())[-1])
+        return float((self._costs.recent or self.cost)[-1])
 
-    def so_far(self) -> tuple[Floats, dict[str, Floats]]:
-        return self._costs.array(), {name: path.array() for name, (_, path) in self._paths.items()}
-
-    def extend(self, cost: Floats, paths: Mapping[str, Floats]) -> None:
-        """Take up the steps that a checkpoint recorded."""
+    def take_up(self, cost: Floats, paths: Mapping[str, Floats]) -> None:
+        """Start from the steps that a checkpoint recorded."""
         if len(cost):
-            self._costs.read.append(cost)
-            for name, path in paths.items():
-                self._paths[name][1].read.append(path)
+            self._costs = _Series(cost)
+            self._offered = {name: self._offered[name] for name in paths}
+            self._paths = {name: _Series(path) for name, path in paths.items()}
+        self.mark()
 
-    def close(self, final_cost: float) -> None:
-        """End the run: fill in the public attributes and let go of the model."""
-        self._record_parameters()
-        self.cost, self.parameters = self.so_far()
-        self.final_cost = final_cost
-        self._offered, self._costs, self._paths = {}, _Series(), {}
-
-    def _record_parameters(self) -> None:
-        for tensor, path in self._paths.values():
-            path.append(tensor.clone())
+    @cached_property
+    def _longest(self) -> float:
+        """The most steps whose paths fit. It waits for a step, which gives a lazy module a size."""
+        if self._whole:
+            return math.inf
+        if any(is_lazy(tensor) or tensor.is_complex() for tensor in self._offered.values()):
+            return -1
+        size = sum(tensor.numel() for tensor in self._offered.values())
+        return MAX_PATH / size if 0 < size <= MAX_WATCHED else -1
 
     def __len__(self) -> int:
         return len(self.cost)
 
     def __repr__(self) -> str:
-        return f"History({len(self)} steps, final cost {self.final_cost:.6g})"
+        known = vars(self).get("final_cost", math.nan)
+        ending = "" if math.isnan(known) else f", final cost {known:.6g}"
+        return f"History({len(self)} steps{ending})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        public = "cost", "parameters", "final_cost", "validation", "validated_at"
+        return {name: getattr(self, name) for name in public}
 
 
 class _Series:
     """A growing array. Its values stay on their device until read, so no step waits for a GPU."""
 
-    def __init__(self) -> None:
-        self.read: list[Floats] = []
+    def __init__(self, *read: Floats) -> None:
+        self.read, self.length = list(read), sum(map(len, read))
         self.blocks: list[Tensor] = []
         self.recent: list[Tensor] = []
 
@@ -78,13 +108,15 @@ class _Series:
         if len(self.recent) == 1024:
             self._stack()
         self.recent.append(value)
+        self.length += 1
 
-    def array(self) -> Floats:
+    def array(self, then: Tensor | None = None) -> Floats:
         self._stack()
         if self.blocks:
-            self.read.append(to_floats(torch.cat(self.blocks)))
+            self.read = [np.concatenate([*self.read, to_floats(torch.cat(self.blocks))])]
             self.blocks = []
-        return np.concatenate(self.read or [np.empty(0)])
+        last = [] if then is None else [to_floats(then)[None]]
+        return np.concatenate(self.read + last or [np.empty(0)])
 
     def _stack(self) -> None:
         if self.recent:

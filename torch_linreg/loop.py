@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from .history import History
+from .steps import Step
+from .support.devices import outside_autocast
 
 Model = TypeVar("Model", bound=nn.Module)
 Item = TypeVar("Item")  # a batch of rows, in whatever form the objective takes
 Objective: TypeAlias = Callable[[Model, Item], Tensor]
-Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], None]
 
 
 def descend(
@@ -19,34 +20,29 @@ def descend(
     objective: Objective[Model, Item],
     batches: Iterable[Item],
     step: Step,
-    history: History,
-) -> None:
-    """Take one step downhill for each batch. Whatever yields the batches decides when to stop."""
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for batch in batches:
-        loss = objective(model, batch)  # forward, then cost
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)  # backward
-        history.record(loss)
-        with torch.no_grad():
-            step(parameters, gradients)  # update
+    history: History | None = None,
+) -> History:
+    """Take one step downhill for each batch. Whatever yields the batches decides when to stop.
 
-
-def sgd(lr: float, momentum: float = 0.0, velocities: dict[Tensor, Tensor] | None = None) -> Step:
-    """The step θ ← θ − α·gradient. With momentum β: v ← β·v + gradient, then θ ← θ − α·v.
-
-    >>> theta = torch.tensor(0.5)
-    >>> sgd(lr=0.1)([theta], [torch.tensor(-1.0)])
-    >>> theta
-    tensor(0.6000)
+    >>> from torch_linreg import LinearModel, cost, sgd
+    >>> descend(LinearModel(1), lambda line, y: cost(line([0]), [y]), [4, 4, 4], sgd(0.5)).cost
+    array([8. , 2. , 0.5])
     """
-    velocities = {} if velocities is None else velocities
+    history = History(dict(model.named_parameters())) if history is None else history
+    for batch in batches:
+        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        loss = objective(model, batch)  # forward, then cost
+        history.record(loss)
+        with torch.no_grad(), outside_autocast(loss.device):
+            gradients = torch.autograd.grad(loss, parameters, allow_unused=True)  # backward
+            step(*in_use(parameters, gradients))  # update
+    history.mark()
+    return history
 
-    def step(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        for parameter, direction in zip(parameters, gradients, strict=True):
-            if momentum:
-                if parameter in velocities:
-                    direction = momentum * velocities[parameter] + direction
-                velocities[parameter] = direction
-            parameter -= lr * direction
 
-    return step
+def in_use(
+    parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """A parameter that played no part in the loss has no gradient, and stays where it is."""
+    used = [p for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None]
+    return used, [gradient for gradient in gradients if gradient is not None]

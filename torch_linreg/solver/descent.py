@@ -7,10 +7,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..history import History
-from ..loop import Step, descend, sgd
+from ..loop import descend
 from ..model import LinearModel
 from ..rows.source import Rows, is_small
 from ..rows.units import Units
+from ..steps import Step, sgd
 from ..support.double_double import Wide
 from ..support.tensors import Floats, to_numpy
 from .coordinates import Coordinates, Factor, factorise
@@ -87,7 +88,7 @@ class Descent:
         self.low = self.coordinates.P.new_zeros(self.model.weight.shape)
         self.model.weight = nn.Parameter(self.low.clone())
         self.costs: list[Tensor] = []
-        self.history = History({"theta": self.model.weight})
+        self.history = History({"theta": self.model.weight}, whole=True)
         self.stopper = Stopper(self.model.weight, factor)
 
     def objective(self, evaluate: Pass, model: LinearModel, problem: Problem) -> Tensor:
@@ -114,8 +115,7 @@ class Descent:
         (_, units, _, penalty), history, cost = self.problem, self.history, self.stopper.cost
         each = np.array([*map(to_numpy, self.costs), cost]) * units.y_scale * units.y_scale
         costs = each.sum(axis=1) / len(cost)
-        history.close(float(costs[-1]))
-        history.cost = costs[:-1]
+        history.cost, history.final_cost = costs[:-1], float(costs[-1])
         path = history.parameters.pop("theta")
         theta, (weights, biases) = Wide(path[-1], to_numpy(self.low)), units.coefficients(path)
         history.parameters["weight"] = weights

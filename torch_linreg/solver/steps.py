@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ..loop import Step
+from ..steps import Step
 from ..support.double_double import two_sum
 from ..support.native import native
 from .coordinates import Coordinates

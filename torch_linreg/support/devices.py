@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import chain, islice
 from typing import TypeAlias, TypeVar
 
@@ -47,6 +47,21 @@ def choose_device(request: Device, home: torch.device, worth_a_gpu: bool) -> tor
 def autograd_on() -> Iterator[None]:
     """Let autograd record, even inside the caller's `no_grad` or `inference_mode`."""
     with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def outside_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Mixed precision is for the forward pass alone."""
+    kinds = [kind for kind in {"cpu", device.type} if torch.is_autocast_enabled(kind)]
+    return _autocast_off(kinds) if kinds else nullcontext()
+
+
+@contextmanager
+def _autocast_off(kinds: list[str]) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(torch.clear_autocast_cache)  # its copies of the weights go out of date
+        for kind in kinds:
+            stack.enter_context(torch.autocast(kind, enabled=False))
         yield
 
 

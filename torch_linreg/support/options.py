@@ -1,8 +1,11 @@
 """Name an option in a message as its reader would type it, and refuse a bad value for one."""
 
+import math
 import numbers
 from contextvars import ContextVar
 from typing import Any
+
+from torch import Tensor
 
 from ..errors import InputError
 
@@ -30,3 +33,25 @@ def require_count(value: Any, name: str, least: int = 1) -> None:
 def require_choice(value: str | None, name: str, *choices: str) -> None:
     if value is not None and value not in choices:
         raise bad_option(name, repr(value), f"Use {' or '.join(choices)}")
+
+
+def require_positive(value: Any, what: str, example: float) -> float:
+    if not 0 < _number(value) < math.inf:
+        raise InputError(f"{what} is {value!r}. Use a positive number, such as {example}.")
+    return float(value)
+
+
+def require_non_negative(value: Any, what: str) -> float:
+    if not 0 <= _number(value) < math.inf:
+        raise InputError(f"{what} is {value!r}. Use a number, zero or more.")
+    return float(value)
+
+
+def require_fraction(value: Any, what: str) -> float:
+    if not 0 <= _number(value) < 1:
+        raise InputError(f"{what} is {value!r}. Use a number from 0 to below 1, such as 0.9.")
+    return float(value)
+
+
+def _number(value: Any) -> float:
+    return float(value) if isinstance(value, numbers.Real | Tensor) else math.nan

@@ -92,6 +92,12 @@ def to_floats(values: Tensor) -> Floats:
     return to_numpy(values.cpu().double())
 
 
+def real_numbers(values: Tensor) -> Tensor:
+    """Dense, with each complex number as its two parts. It is a view where it can be."""
+    values = values.to_dense()
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+
+
 def within_reach_of_float64(values: Tensor) -> Tensor:
     """Where they are, or on the host if that is Apple's GPU, which has no float64."""
     return values.cpu() if values.device.type == "mps" else values

@@ -9,9 +9,6 @@ from ..support.tensors import Batch, Progress
 from .modes import is_plain, modes_restored
 from .task import Task
 
-MAX_WATCHED = 1000  # parameters in a model whose path the history keeps
-MAX_PATH = 10_000_000  # numbers in that path
-
 
 class Epochs:
     """Every row once per epoch: all together, or in minibatches shuffled afresh each epoch.
@@ -24,14 +21,12 @@ class Epochs:
         self.task, self.progress = task, progress
         self.per_epoch = math.ceil(task.rows / task.batch_size)
         self.steps, self.done = epochs * self.per_epoch, 0
-        self.most_watched = min(MAX_WATCHED, MAX_PATH / max(self.steps, 1))
         self.shuffle_state = torch.Generator().manual_seed(task.seed).get_state()
 
     def __iter__(self) -> Iterator[Batch]:
         for batch in self._batches():
             self.done += 1
             yield batch
-            torch.clear_autocast_cache()  # or it would go on using the weights before the step
             if self.progress:
                 with modes_restored(self.task.model):
                     self.progress(self.done, self.steps)

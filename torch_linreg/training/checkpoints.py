@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..history import History
+from ..steps import Rule
 from ..support.archives import checksum, read_archive, write_archive
 from ..support.files import PathLike
 from ..support.tensors import Batch
@@ -28,13 +29,11 @@ OVERHEAD = 0.05  # the share of the time that saving may take
 
 
 @contextmanager
-def resumable(
-    parts: Parts, task: Task, epochs: Epochs, velocities: dict[Tensor, Tensor]
-) -> Iterator[Parts]:
+def resumable(parts: Parts, task: Task, epochs: Epochs, rule: Rule) -> Iterator[Parts]:
     if (path := task.settings.checkpoint) is None:
         yield parts
         return
-    checkpoint = Checkpoint(path, _identity(task), task, velocities, epochs, parts.history)
+    checkpoint = Checkpoint(path, _identity(task), task, rule, epochs, parts.history)
     with checkpoint.deferring_interrupts():
         checkpoint.resume()
         yield parts._replace(batches=checkpoint.between(parts.batches))
@@ -55,7 +54,7 @@ class Checkpoint:
     path: PathLike
     identity: dict[str, Any]
     task: Task
-    velocities: dict[Tensor, Tensor]
+    rule: Rule
     epochs: Epochs
     history: History
     interrupted: bool = False
@@ -77,9 +76,9 @@ class Checkpoint:
         self.task.model.load_state_dict(section("model/"))
         for name, velocity in section("momentum/").items():
             parameter = self.task.model.get_parameter(name)
-            self.velocities[parameter] = velocity.to(parameter.device)
+            self.rule.states[parameter]["v"] = velocity.to(parameter.device)
         paths = {name: path.numpy() for name, path in section("path/").items()}
-        self.history.extend(tensors["cost"].numpy(), paths)
+        self.history.take_up(tensors["cost"].numpy(), paths)
         self.epochs.done, self.epochs.shuffle_state = description["step"], tensors["shuffle"]
         torch.set_rng_state(tensors["random/cpu"])
         if self.task.X.is_cuda and "random/cuda" in tensors:
@@ -87,11 +86,11 @@ class Checkpoint:
         return None
 
     def save(self) -> None:
-        cost, paths = self.history.so_far()
+        cost, paths = self.history.cost, {k: v[:-1] for k, v in self.history.parameters.items()}
         tensors = {f"model/{name}": value for name, value in self.task.model.state_dict().items()}
         for name, parameter in self.task.model.named_parameters():
-            if parameter in self.velocities:
-                tensors[f"momentum/{name}"] = self.velocities[parameter].to_dense()
+            if "v" in self.rule.states[parameter]:
+                tensors[f"momentum/{name}"] = self.rule.states[parameter]["v"].to_dense()
         tensors |= {f"path/{name}": torch.from_numpy(path) for name, path in paths.items()}
         tensors |= {"cost": torch.from_numpy(cost), "shuffle": self.epochs.shuffle_state}
         tensors["random/cpu"] = torch.get_rng_state()

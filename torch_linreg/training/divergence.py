@@ -29,7 +29,7 @@ def guarded(parts: Parts, task: Task) -> Iterator[Parts]:
     start, history = starting_cost(task), parts.history
     roll_back = snapshot(parts.model)
     yield parts._replace(batches=_while_finite(parts.batches, history, task))
-    history.close(cost_of_all_rows(task))
+    history.final_cost = cost_of_all_rows(task)
     if error := _divergence(parts, task, start):
         roll_back()
         raise error
@@ -82,7 +82,7 @@ def _keeps_rising(parts: Parts, task: Task, costs: Floats) -> bool:
         further = Epochs(task, STEADY_RISE + 2 - len(costs), None)
         descend(*parts._replace(batches=further, history=trial))
         roll_back()
-        costs = np.append(costs[:-1], trial.so_far()[0])
+        costs = np.append(costs[:-1], trial.cost)
     return not (costs[1:] <= costs[:-1])[-STEADY_RISE:].any()
 
 

@@ -1,7 +1,5 @@
 """What `train` was asked to do, checked, with the data beside the model."""
 
-import math
-import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,8 +10,9 @@ from torch import Tensor, nn
 from ..costs import Cost
 from ..errors import InputError
 from ..history import History
-from ..loop import Objective, Step
+from ..loop import Objective
 from ..model import LinearModel
+from ..steps import Step, sgd
 from ..support.dataframes import column_names
 from ..support.devices import Device, choose_device
 from ..support.files import PathLike
@@ -34,12 +33,7 @@ class Settings:
     checkpoint: PathLike | None
 
     def __post_init__(self) -> None:
-        if not isinstance(lr := self.lr, numbers.Real | Tensor) or not 0 < lr < math.inf:
-            raise InputError(f"The learning rate is {lr}. Use a positive number, such as 0.01.")
-        if not 0 <= self.momentum < 1:
-            raise InputError(
-                f"The momentum is {self.momentum}. Use a number from 0 to below 1, such as 0.9."
-            )
+        sgd(self.lr, self.momentum)
         require_count(self.epochs, "epochs", least=0)
         require_count(self.seed, "seed", least=0)
         if self.batch_size is not None:

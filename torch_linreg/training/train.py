@@ -3,13 +3,14 @@
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..costs import Cost
 from ..costs import cost as half_mse
 from ..errors import plain_memory_errors
 from ..history import History
-from ..loop import descend, sgd
+from ..loop import descend
+from ..steps import sgd
 from ..support.devices import Device, autograd_on
 from ..support.files import PathLike
 from ..support.ranks import Ranks
@@ -56,16 +57,15 @@ def train(
         task = prepare(model, cost, X, y, settings, ranks)  # the data, beside the model
         batches = Epochs(task, int(epochs), progress)
         objective = partial(cost_of_batch, cost)
-        velocities: dict[Tensor, Tensor] = {}  # the step's state, which a checkpoint saves
-        step = sgd(lr, momentum, velocities)
-        history = History(dict(model.named_parameters()), batches.most_watched)
+        step = sgd(lr, momentum)
+        history = History(dict(model.named_parameters()))
 
         parts = in_lockstep(Parts(model, objective, batches, step, history), ranks)
         with (
             seeded(task.seed, task.X.device),
             in_training_mode(model),
             guarded(parts, task) as parts,
-            resumable(parts, task, batches, velocities) as parts,
+            resumable(parts, task, batches, step) as parts,
         ):
             descend(*parts)
     return history

@@ -1,0 +1,145 @@
+"""The step rules: how the parameters move, given their gradients."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .support.options import (
+    bad_option,
+    require_count,
+    require_fraction,
+    require_non_negative,
+    require_positive,
+)
+from .support.tensors import real_numbers
+
+Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], None]  # parameters, gradients
+Schedule: TypeAlias = Callable[[int], float]  # the learning rate, given the steps already taken
+State: TypeAlias = dict[str, Any]  # what a rule remembers about one parameter
+
+
+def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) -> "Rule":
+    """θ ← θ − α·g, for the gradient g and the learning rate α.
+
+    Weight decay λ first adds λ·θ to g. Momentum β steps along v ← β·v + g in its place.
+
+    >>> theta = torch.tensor(0.5)
+    >>> sgd(lr=0.1)([theta], [torch.tensor(-1.0)])
+    >>> theta
+    tensor(0.6000)
+    """
+    require_fraction(momentum, "The momentum")
+    require_non_negative(weight_decay, "The weight_decay")
+
+    def update(theta: Tensor, g: Tensor, alpha: float, state: State) -> None:
+        if weight_decay:
+            g = weight_decay * theta + g
+        if momentum:
+            g = state["v"] = momentum * state["v"] + g if "v" in state else g
+        theta -= alpha * g
+
+    return Rule(update, lr, step="sgd", momentum=momentum, weight_decay=weight_decay)
+
+
+def adam(
+    lr: float | Schedule,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+) -> "Rule":
+    """Momentum, divided by the usual size of the gradient. At step t, counting from 1:
+
+        m ← β₁·m + (1 − β₁)·g          m̂ = m / (1 − β₁ᵗ)
+        s ← β₂·s + (1 − β₂)·g²         ŝ = s / (1 − β₂ᵗ)
+        θ ← θ − α·(m̂ / (√ŝ + ε) + λ·θ)
+
+    >>> theta = torch.tensor([0.5, 0.5])
+    >>> adam(lr=0.1)([theta], [torch.tensor([-1000.0, 0.001])])
+    >>> theta
+    tensor([0.6000, 0.4000])
+    """
+    if np.shape(betas) != (2,):
+        raise bad_option("betas", betas, "Give two numbers, such as (0.9, 0.999)")
+    beta1, beta2 = (require_fraction(beta, "A beta") for beta in betas)
+    require_non_negative(eps, "The eps")
+    require_non_negative(weight_decay, "The weight_decay")
+
+    def update(theta: Tensor, g: Tensor, alpha: float, state: State) -> None:
+        theta, g, t = real_numbers(theta), real_numbers(g), state["t"]
+        if t == 1:  # in float16, g² and ε would round to zero
+            wide = torch.promote_types(g.dtype, torch.float32)
+            state["m"], state["s"] = (torch.zeros_like(g, dtype=wide) for _ in range(2))
+        m = state["m"].mul_(beta1).add_(g, alpha=1 - beta1)
+        s = state["s"].mul_(beta2).addcmul_(g, g, value=1 - beta2)
+        size = s.div(1 - beta2**t).sqrt_().add_(eps)
+        theta.mul_(1 - alpha * weight_decay).addcdiv_(m, size, value=-alpha / (1 - beta1**t))
+
+    return Rule(update, lr, step="adam", betas=betas, eps=eps, weight_decay=weight_decay)
+
+
+class Rule:
+    """A step that calls `update(parameter, gradient, rate, state)` for each parameter.
+
+    `state` is that parameter's own dict, in which "t" counts its steps from 1. Checkpoints save it,
+    and tell one rule from another by `settings`.
+    """
+
+    def __init__(
+        self,
+        update: Callable[[Tensor, Tensor, float, State], None],
+        lr: float | Schedule,
+        **settings: Any,
+    ) -> None:
+        self.update, self.settings = update, settings
+        self.lr = lr if callable(lr) else require_positive(lr, "The learning rate", example=0.01)
+        self.states: dict[Tensor, State] = defaultdict(dict)
+
+    def __call__(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        states = [self.states[parameter] for parameter in parameters]
+        alpha = rate_at(self.lr, max((state.get("t", 0) for state in states), default=0))
+        for theta, g, state in zip(parameters, gradients, states, strict=True):
+            state["t"] = state.get("t", 0) + 1
+            self.update(theta, g, alpha, state)
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """`step`, on g ← g·min(1, max_norm/‖g‖), where ‖g‖ is the length of all gradients together."""
+
+    step: Step
+    max_norm: float
+
+    def __post_init__(self) -> None:
+        require_positive(self.max_norm, "The max_norm", example=1.0)
+
+    def __call__(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        length = torch.stack([real_numbers(g).norm() for g in gradients]).norm()
+        shrink = (self.max_norm / (length + 1e-6)).clamp(max=1)
+        self.step(parameters, [g * shrink for g in gradients])
+
+
+def cosine(lr: float, steps: int) -> Schedule:
+    """α = lr·(1 + cos(π·t/steps))/2, which falls from `lr` to 0 and stays there."""
+    require_positive(lr, "The learning rate", example=0.01)
+    require_count(steps, "steps")
+    return lambda t: lr * (1 + math.cos(math.pi * min(t / steps, 1))) / 2
+
+
+def warm_up(lr: float | Schedule, steps: int) -> Schedule:
+    """α rises in a straight line over `steps`. Then `lr` takes over, from its own start.
+
+    >>> [warm_up(cosine(1.0, steps=2), steps=2)(t) for t in range(6)]
+    [0.5, 1.0, 1.0, 0.5, 0.0, 0.0]
+    """
+    require_count(steps, "steps")
+    return lambda t: rate_at(lr, max(t - steps, 0)) * min((t + 1) / steps, 1)
+
+
+def rate_at(lr: float | Schedule, t: int) -> float:
+    return require_non_negative(lr(t), f"The learning rate at step {t}") if callable(lr) else lr
