@@ -2,7 +2,7 @@
 
 Where there is no real GPU, conftest.py runs every test marked `cuda` on it.
 
-    with second_device.pretend() as gpu:          # or pretend("mps"), which has no float64
+    with second_device.pretend() as gpu:          # or "xpu", or "mps", which has no float64
         torch_linreg.fit(X, y, device="cuda")
         print(gpu.syncs)                          # Counter of host waits, by file:line
 
@@ -213,23 +213,29 @@ def pretend(kind="cuda", count=1):
     def clone(tensor, **options):  # also called from a TorchDispatchMode, below our level
         return gpu.place(torch.clone(tensor, **options), _label(tensor))
 
-    cuda = {
+    module = {
         "is_available": lambda: True,
-        "is_initialized": lambda: True,
         "device_count": lambda: count,
+        "get_rng_state": lambda device=kind: generator(device).get_state(),
+        "set_rng_state": lambda state, device=kind: generator(device).set_state(state),
+    }
+    cuda = {
+        "is_initialized": lambda: True,
         "current_device": lambda: gpu.current,
         "set_device": lambda device: setattr(gpu, "current", gpu.ours(device).index),
         "synchronize": lambda device=None: gpu.wait(),
         "mem_get_info": lambda device=None: (gpu.free, gpu.free),
-        "get_rng_state": lambda device="cuda": generator(device).get_state(),
-        "set_rng_state": lambda state, device="cuda": generator(device).set_state(state),
         "manual_seed_all": lambda value: None,
         "is_current_stream_capturing": lambda: False,
         "default_generators": gpu.generators,
     }
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(getattr(torch, kind), **module))
         if kind == "cuda":
             stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
+        else:
+            reported = {"current_accelerator": lambda check_available=False: torch.device(kind)}
+            stack.enter_context(mock.patch.multiple(torch.accelerator, **reported))
         stack.enter_context(mock.patch.object(Tensor, "clone", clone))
         default = lambda device: setattr(gpu, "default", gpu.ours(device))  # noqa: E731
         stack.enter_context(

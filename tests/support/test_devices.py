@@ -1,5 +1,6 @@
 """What only a second device shows: waits for it, and types that it lacks."""
 
+import copy
 from contextlib import suppress
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from numpy.testing import assert_allclose
 from oracles import exact_fit
 from second_device import pretend
+from torch import nn
 
 import torch_linreg as tl
 from torch_linreg import plots
@@ -90,3 +92,30 @@ def test_plots_and_the_stable_rate_on_a_device_without_float64(on_mps):
         tl.train(model, mps_X, mps_y, lr=5, epochs=5)
     A = np.c_[X, np.ones(30)]
     assert raised.value.stable_rate == pytest.approx(2 / np.linalg.eigvalsh(A.T @ A / 30)[-1])
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps", "xpu"])
+def test_the_seed_decides_dropout_on_any_accelerator(rng, kind):
+    X, y = rng.normal(size=(40, 3)), rng.normal(size=40)
+    start = nn.Sequential(nn.Linear(3, 8), nn.Dropout(), nn.Linear(8, 1))
+    with pretend(kind) as gpu:
+
+        def costs(seed):
+            torch.rand(1, device=kind)
+            model, before = copy.deepcopy(start), gpu.generators[0].get_state()
+            history = tl.train(model, X, y, lr=0.01, epochs=3, seed=seed, device=kind)
+            assert model[0].weight.device.type == kind
+            assert torch.equal(gpu.generators[0].get_state(), before)
+            return history.cost.tolist()
+
+        assert costs(1) == costs(1) != costs(2)
+
+
+def test_float64_data_on_a_device_without_it():
+    X, y = (values.numpy() for values in tl.load_houses())
+    with pretend("mps"):
+        model = tl.LinearModel(1)
+        tl.train(model, X, y, lr=0.01, epochs=100, device="mps")
+        assert (model.weight.device.type, model.weight.dtype) == ("mps", torch.float32)
+        assert model(X).cpu().detach()[0] == pytest.approx(17.380132 * 2.5 + 5.529788)
+        assert tl.fit(X, y, device="mps").coef[0] == pytest.approx(1670 / 129, rel=1e-13)

@@ -156,8 +156,7 @@ class Fit:
         bias = torch.from_numpy(self._bias) + (coef - weight.double()) @ centre
         if not (weight.isfinite().all() and bias.to(dtype).isfinite().all()):
             raise InputError(f"The coefficients are too large for {dtype}. Give a wider dtype.")
-        place = home if device is None else device
-        place = place if str(place).startswith("mps") else choose_device(place, home, False)
+        place = choose_device(home if device is None else device, home, worth_a_gpu=False)
         model = LinearModel(weight.shape[1], len(weight), bias=False)
         model.weight = nn.Parameter(weight.to(place))
         model.bias = nn.Parameter(bias.to(dtype).to(place)) if self.has_intercept else None

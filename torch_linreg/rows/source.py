@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..support.devices import Device, choose_device
+from ..support.devices import CPU, Device, choose_device
 from ..support.double_double import MAX_TERMS
 from ..support.ranks import Add, Value, added
 from ..support.tensors import SHORT_SUM, Batch
@@ -93,4 +93,6 @@ def at_hand(rows: Rows) -> bool:
 
 
 def device_for(request: Device, home: torch.device, rows: int, columns: int) -> torch.device:
-    return choose_device(request, home, worth_a_gpu=rows * columns**2 > GPU_WORK)
+    """The exact fit is written for a CPU and for CUDA. The host stands in for any other device."""
+    chosen = choose_device(request, home, worth_a_gpu=rows * columns**2 > GPU_WORK)
+    return chosen if chosen.type == "cuda" else CPU

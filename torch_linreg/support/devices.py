@@ -24,14 +24,32 @@ if hasattr(os, "register_at_fork"):
 def choose_device(request: Device, home: torch.device, worth_a_gpu: bool) -> torch.device:
     """The requested device, or an error. "auto" stays `home` unless the work is worth an upload."""
     if request == "auto":
-        if home.type == "cuda":
+        if home.type != "cpu" or not worth_a_gpu:
             return home
-        request = "cuda" if worth_a_gpu and torch.cuda.is_available() else "cpu"
+        request = _accelerator() or "cpu"
     kind, colon, number = str(request).partition(":")
-    if kind not in ("cpu", "cuda") or (colon and not number.isdecimal()):
-        raise DeviceError(f"Unknown device {str(request)!r}. Use auto, cpu, cuda or cuda:N.")
+    known = hasattr(getattr(torch, kind, None), "device_count")  # as torch.cuda and torch.mps have
+    if not known or (colon and not number.isdecimal()):
+        raise DeviceError(f"Unknown device {str(request)!r}. Use auto, cpu, cuda, cuda:N or mps.")
     if kind == "cpu":
-        return torch.device("cpu")
+        return CPU
+    if kind == "cuda":
+        return _cuda_device(request, number)
+    try:
+        return torch.empty(0, device=request).device
+    except (RuntimeError, AssertionError) as error:
+        present = ", ".join(filter(None, [_accelerator(), "cpu"]))
+        raise DeviceError(f"Device {request} is not available. Use {present} or auto.") from error
+
+
+def _accelerator() -> str | None:
+    if torch.cuda.is_available():
+        return "cuda"
+    other = torch.accelerator.current_accelerator(check_available=True)
+    return None if other is None else other.type
+
+
+def _cuda_device(request: Device, number: str) -> torch.device:
     present = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not present:
         cause = "no CUDA GPU was found" if torch.version.cuda else "torch is built without CUDA"
@@ -41,6 +59,10 @@ def choose_device(request: Device, home: torch.device, worth_a_gpu: bool) -> tor
         choices = ", ".join(f"cuda:{i}" for i in range(present))
         raise DeviceError(f"Device {request} is not available. Use {choices}, cpu or auto.")
     return torch.device("cuda", index)
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"  # Apple's GPU
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .dataframes import require_aligned
+from .devices import has_float64
 from .tensors import Array, as_tensor, within_reach_of_float64
 
 
@@ -18,7 +19,7 @@ def features_for(weight: Tensor, X: Array) -> Tensor:
             f"The model takes {columns} columns but X has shape {tuple(features.shape)}. "
             "Give X one column per feature, or build the model with another in_features."
         )
-    return features.to(weight.device).to(torch.promote_types(features.dtype, weight.dtype))
+    return _beside(features, weight)
 
 
 def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
@@ -34,7 +35,15 @@ def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
             )
         target = target.reshape(h.shape)
     h = h if h.is_floating_point() else within_reach_of_float64(h).double()
-    return h, target.to(h.device).to(torch.promote_types(h.dtype, target.dtype))
+    return h, _beside(target, h)
+
+
+def _beside(values: Tensor, other: Tensor) -> Tensor:
+    """On the other's device, and in the more precise of their types that it has."""
+    dtype, device = torch.promote_types(values.dtype, other.dtype), other.device
+    if dtype == torch.float64 and not has_float64(device):
+        return values.float().to(device)
+    return values.to(device).to(dtype)
 
 
 def row_by_row(prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:

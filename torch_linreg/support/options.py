@@ -5,8 +5,6 @@ import numbers
 from contextvars import ContextVar
 from typing import Any
 
-from torch import Tensor
-
 from ..errors import InputError
 
 
@@ -54,4 +52,4 @@ def require_fraction(value: Any, what: str) -> float:
 
 
 def _number(value: Any) -> float:
-    return float(value) if isinstance(value, numbers.Real | Tensor) else math.nan
+    return float(value) if hasattr(value, "__float__") else math.nan

@@ -14,6 +14,7 @@ from torch.utils.dlpack import from_dlpack
 
 from ..errors import InputError
 from .dataframes import column_names, require_aligned
+from .devices import has_float64
 
 Array: TypeAlias = Any  # a tensor, a NumPy array, a DataFrame of numbers, or nested lists
 Floats: TypeAlias = NDArray[np.float64]
@@ -99,8 +100,8 @@ def real_numbers(values: Tensor) -> Tensor:
 
 
 def within_reach_of_float64(values: Tensor) -> Tensor:
-    """Where they are, or on the host if that is Apple's GPU, which has no float64."""
-    return values.cpu() if values.device.type == "mps" else values
+    """Where they are, or on the host if their device has no float64."""
+    return values if has_float64(values.device) else values.cpu()
 
 
 def require_finite(values: Tensor, name: str, columns: Sequence[str] | None = None) -> None:

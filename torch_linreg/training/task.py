@@ -14,7 +14,7 @@ from ..loop import Objective
 from ..model import LinearModel
 from ..steps import Step, sgd
 from ..support.dataframes import column_names
-from ..support.devices import Device, choose_device
+from ..support.devices import Device, choose_device, has_float64
 from ..support.files import PathLike
 from ..support.options import require_count
 from ..support.ranks import Ranks
@@ -95,9 +95,10 @@ def _beside_the_model(
     require_finite(target, "y", column_names(y))
     if device is not None:
         model.to(choose_device(device, next(model.parameters()).device, features.numel() > 2**24))
-    if isinstance(model, LinearModel) and features.dtype in (torch.float64, torch.int64):
-        model.double()
     like = next(model.parameters())
+    wide = features.dtype in (torch.float64, torch.int64) and has_float64(like.device)
+    if isinstance(model, LinearModel) and wide:
+        model.double()
     embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
 
     def convert(values: Tensor, may_be_indices: bool) -> Tensor:
