@@ -19,7 +19,7 @@ from ..steps import Rule
 from ..support.archives import checksum, read_archive, write_archive
 from ..support.files import PathLike
 from ..support.tensors import Batch
-from .batches import Epochs
+from .epochs import Epochs
 from .scoring import cost_of_all_rows
 from .task import Parts, Task
 

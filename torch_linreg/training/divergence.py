@@ -10,8 +10,8 @@ from ..errors import DivergenceError
 from ..history import History
 from ..loop import descend
 from ..support.tensors import Batch, Floats
-from .batches import Epochs
 from .bowl import find_bowl
+from .epochs import Epochs
 from .modes import snapshot
 from .scoring import cost_of_all_rows, starting_cost
 from .task import Parts, Task

@@ -15,9 +15,9 @@ from ..support.devices import Device, autograd_on
 from ..support.files import PathLike
 from ..support.ranks import Ranks
 from ..support.tensors import Array, Progress
-from .batches import Epochs
 from .checkpoints import resumable
 from .divergence import guarded
+from .epochs import Epochs
 from .lockstep import in_lockstep
 from .modes import in_training_mode
 from .randomness import seeded
