@@ -34,8 +34,8 @@ def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) 
     >>> theta
     tensor(0.6000)
     """
-    require_fraction(momentum, "The momentum")
-    require_non_negative(weight_decay, "The weight_decay")
+    momentum = require_fraction(momentum, "The momentum")
+    weight_decay = require_non_negative(weight_decay, "The weight_decay")
 
     def update(theta: Tensor, g: Tensor, alpha: float, state: State) -> None:
         if weight_decay:
@@ -67,8 +67,8 @@ def adam(
     if np.shape(betas) != (2,):
         raise bad_option("betas", betas, "Give two numbers, such as (0.9, 0.999)")
     beta1, beta2 = (require_fraction(beta, "A beta") for beta in betas)
-    require_non_negative(eps, "The eps")
-    require_non_negative(weight_decay, "The weight_decay")
+    eps = require_non_negative(eps, "The eps")
+    weight_decay = require_non_negative(weight_decay, "The weight_decay")
 
     def update(theta: Tensor, g: Tensor, alpha: float, state: State) -> None:
         theta, g, t = real_numbers(theta), real_numbers(g), state["t"]
@@ -80,7 +80,7 @@ def adam(
         size = s.div(1 - beta2**t).sqrt_().add_(eps)
         theta.mul_(1 - alpha * weight_decay).addcdiv_(m, size, value=-alpha / (1 - beta1**t))
 
-    return Rule(update, lr, step="adam", betas=betas, eps=eps, weight_decay=weight_decay)
+    return Rule(update, lr, step="adam", betas=(beta1, beta2), eps=eps, weight_decay=weight_decay)
 
 
 class Rule:

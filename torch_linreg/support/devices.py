@@ -72,10 +72,14 @@ def autograd_on() -> Iterator[None]:
         yield
 
 
+def autocasting(device: torch.device) -> list[str]:
+    """Which of the host and this device are under autocast."""
+    return [kind for kind in {"cpu", device.type} if torch.is_autocast_enabled(kind)]
+
+
 def outside_autocast(device: torch.device) -> AbstractContextManager[object]:
     """Mixed precision is for the forward pass alone."""
-    kinds = [kind for kind in {"cpu", device.type} if torch.is_autocast_enabled(kind)]
-    return _autocast_off(kinds) if kinds else nullcontext()
+    return _autocast_off(kinds) if (kinds := autocasting(device)) else nullcontext()
 
 
 @contextmanager

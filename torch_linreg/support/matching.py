@@ -5,8 +5,10 @@ from torch import Tensor
 
 from ..errors import InputError
 from .dataframes import require_aligned
-from .devices import has_float64
+from .devices import autocasting, has_float64
 from .tensors import Array, as_tensor, within_reach_of_float64
+
+HALVES = (torch.float16, torch.bfloat16)
 
 
 def features_for(weight: Tensor, X: Array) -> Tensor:
@@ -48,7 +50,10 @@ def _beside(values: Tensor, other: Tensor) -> Tensor:
 
 def row_by_row(prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """For any cost function: a one-column prediction takes y's shape, and other shapes pass."""
-    if prediction.shape != y.shape and prediction.numel() == y.numel() == len(y):
+    if prediction.dtype in HALVES and autocasting(prediction.device):
+        prediction = prediction.float()  # or y would be rounded to match
+    if prediction.shape != y.shape:
+        if not prediction.numel() == y.numel() == len(y):
+            return prediction, y  # whole numbers stay whole only here, as class labels
         prediction = prediction.reshape(y.shape)
-    # Whole numbers stay whole only as class labels, which have fewer axes than their logits.
-    return prediction, y.to(prediction.dtype) if prediction.shape == y.shape else y
+    return prediction, y.to(prediction.dtype)

@@ -41,6 +41,8 @@ def from_bytes(message: bytes) -> Any:
 def packed(value: Any, tensors: dict[str, Tensor]) -> Any:
     """A JSON scalar as it is, and all else as [kind, contents]. Arrays are added to `tensors`."""
     kind = type(value)
+    if kind is int and value.bit_length() > 64:  # Python refuses to read very long decimals
+        return ["hex", hex(value)]
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
     if kind in (float, torch.dtype, torch.device):
@@ -68,6 +70,8 @@ def unpacked(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
         return SEQUENCES[label](unpacked(item, tensors) for item in contents)
     inner = unpacked(contents, tensors)
     match label:
+        case "hex":
+            return int(inner, 16)
         case "float":
             return float(inner)
         case "dtype":

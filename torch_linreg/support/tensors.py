@@ -68,7 +68,13 @@ def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | No
 
 
 def as_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Tensor]:
-    """X and y as tensors with the same, non-zero number of rows. A flat X is one column."""
+    """`paired_rows`, with a flat X as one column."""
+    features, target = paired_rows(X, y, may_be_empty)
+    return (features[:, None] if features.ndim == 1 else features), target
+
+
+def paired_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Tensor]:
+    """X and y as tensors with the same, non-zero number of rows."""
     require_aligned({"X": X, "y": y})
     features, target = as_tensor(X, "X").detach(), as_tensor(y, "y").detach()
     if features.ndim == 0 or target.ndim == 0:
@@ -80,7 +86,7 @@ def as_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Ten
         )
     if target.numel() == 0 and not may_be_empty:
         raise InputError("The data is empty. Pass at least one row with a target.")
-    return (features[:, None] if features.ndim == 1 else features), target
+    return features, target
 
 
 def to_numpy(values: Tensor) -> Floats:

@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ..costs import Cost
 from ..costs import cost as half_mse
+from ..support.devices import outside_autocast
 from ..support.ranks import Ranks
 from ..support.tensors import Batch, within_reach_of_float64
+from .modes import holding
 from .scoring import cost_of_batch
 from .task import Task
 
@@ -55,9 +58,12 @@ class Bowl:
 
 def find_bowl(task: Task) -> Bowl | None:
     """By what the model and the cost compute, whatever their types."""
-    own, X, y = dict(task.model.named_parameters()), task.X, task.y
+    if (arrays := task.arrays) is None:
+        return None
+    own, X, y = dict(task.model.named_parameters()), arrays.X, arrays.y
     shaped = own.keys() - {"bias"} == {"weight"} and own["weight"].shape[1:] == X.shape[1:]
-    if not shaped or X.ndim != 2 or list(task.model.buffers()):
+    shaped = shaped and X.ndim == 2 and X.is_floating_point()
+    if not all(task.ranks.gather(shaped)) or list(task.model.buffers()):
         return None
     probe = task.model, X[:PROBE_ROWS], y[:PROBE_ROWS], task.cost
     found = task.ranks.merge([_multiple(*probe)] if len(X) else [])
@@ -66,29 +72,26 @@ def find_bowl(task: Task) -> Bowl | None:
     trainable = {name for name, parameter in own.items() if parameter.requires_grad}
     divisor = len(own["weight"]) / (found[0] or 1)
     columns = X if "weight" in trainable else X[:, :0]
-    return Bowl(columns, "bias" in trainable, task.rows, task.ranks, divisor)
+    return Bowl(columns, "bias" in trainable, arrays.rows, task.ranks, divisor)
 
 
 def _multiple(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | None:
     """c, if cost(model(X), y) is c times half the mean square of X wᵀ + b − y, near and far."""
     own, generator = dict(model.named_parameters()), torch.Generator().manual_seed(0)
-    before, ratios = {name: parameter.data for name, parameter in own.items()}, []
+    ratios = []
     try:
-        with torch.no_grad(), torch.autocast(X.device.type, enabled=False):
+        with torch.no_grad(), outside_autocast(X.device):
             # A sum over the rows is no fixed multiple of their mean, so their number varies too.
             for size, rows in (0.01, len(X)), (1.0, 2), (100.0, len(X)), (-1e4, len(X)):
-                for parameter in own.values():
-                    draw = torch.randn(parameter.shape, generator=generator, device="cpu")
-                    parameter.data = size * draw.to(parameter)
-                own["weight"].data /= X.abs().sum(dim=1).mean().clamp(min=1)
-                prediction = nn.functional.linear(X[:rows], own["weight"], own.get("bias"))
+                draw = partial(torch.randn, generator=generator, device="cpu")
+                values = {name: size * draw(p.shape).to(p) for name, p in own.items()}
+                values["weight"] /= X.abs().sum(dim=1).mean().clamp(min=1)
+                prediction = nn.functional.linear(X[:rows], values["weight"], values.get("bias"))
                 if (squares := half_mse(prediction, y[:rows])).isfinite():
-                    found = cost_of_batch(cost, model, Batch(X[:rows].clone(), y[:rows].clone()))
-                    ratios.append(float(found / squares))
+                    batch = Batch(X[:rows].clone(), y[:rows].clone())
+                    with holding(model, values):
+                        ratios.append(float(cost_of_batch(cost, model, batch) / squares))
     except Exception:  # whatever cannot take these rows and values is something else
         return None
-    finally:
-        for name, parameter in own.items():
-            parameter.data = before[name]
     alike = all(math.isclose(ratio, ratios[0], rel_tol=1e-5) for ratio in ratios)
     return ratios[0] if alike and ratios and 0 < ratios[0] < math.inf else None

@@ -1,10 +1,9 @@
 """Save a run of `train` as it goes, so that the same call picks it up again."""
 
-import math
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,105 +11,141 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..errors import InputError
-from ..history import History
-from ..steps import Rule
-from ..support.archives import checksum, read_archive, write_archive
+from ..loop import Item
+from ..steps import Step
+from ..support.archives import checksum
 from ..support.files import PathLike
 from ..support.tensors import Batch
-from .epochs import Epochs
-from .scoring import cost_of_all_rows
+from .memory import describe_step, loose_tensors
+from .modes import has_overflowed
+from .saved_run import Run
+from .scoring import score
+from .sources.indexed import Indexed
+from .sources.protocol import Supply
 from .task import Parts, Task
 
-FORMAT_VERSION = 1
 INTERVAL = 1.0  # seconds between saves, at least
 OVERHEAD = 0.05  # the share of the time that saving may take
+CONSTANTS = (0.25, 0.75)  # predictions, by whose costs one cost function is told from another
 
 
 @contextmanager
-def resumable(parts: Parts, task: Task, epochs: Epochs, rule: Rule) -> Iterator[Parts]:
-    if (path := task.settings.checkpoint) is None:
+def resumable(parts: Parts, run: Run) -> Iterator[Parts]:
+    if (path := run.task.settings.checkpoint) is None:
         yield parts
         return
-    checkpoint = Checkpoint(path, _identity(task), task, rule, epochs, parts.history)
+    checkpoint = Checkpoint(path, _identity(run.task), run)
     with checkpoint.deferring_interrupts():
         checkpoint.resume()
-        yield parts._replace(batches=checkpoint.between(parts.batches))
+        batches = checkpoint.between(parts.batches)
+        yield parts._replace(batches=batches, step=checkpoint.checked(parts.step))
 
 
 def _identity(task: Task) -> dict[str, Any]:
     """The settings, the data, the model's shape, and the cost function by two of its values."""
+    asked, ranks = task.settings, task.ranks
     shapes = [(name, list(p.shape), p.requires_grad) for name, p in task.model.named_parameters()]
-    return task.identity | {
-        "data": checksum("", {"X": task.X, "y": task.y}),
+
+    def hashed(supply: Supply) -> str:
+        return " ".join(ranks.gather(checksum("", supply.contents())))
+
+    return describe_step(task) | {
+        "epochs": int(asked.epochs),
+        "batch size": task.supply.batch_size if isinstance(task.supply, Indexed) else None,
+        "patience": asked.patience and int(asked.patience),
+        "seed": int(asked.seed) % 2**62,
+        "ranks": ranks.size,
+        "data": hashed(task.supply),
+        "validation": task.held_out and hashed(task.held_out),
         "model": f"{task.model} {shapes}",
-        "cost": [f"{cost_of_all_rows(task, constant):.5g}" for constant in (0.25, 0.75)],
+        "cost": [f"{_cost_of(constant, task):.5g}" for constant in CONSTANTS],
     }
+
+
+def _cost_of(constant: float, task: Task) -> float:
+    """A source's first batch may differ from call to call, so its targets are set to zero."""
+    if task.arrays:
+        return task.score(constant=constant).cost
+    first = [task.feed(*task.supply.first, copy=True)] if task.supply.first else []
+    blank = [Batch(X, tree_map_only(Tensor, torch.zeros_like, y)) for X, y, _ in first]
+    return score(task.model, task.cost, blank, task.ranks, constant).cost
 
 
 @dataclass
 class Checkpoint:
     path: PathLike
     identity: dict[str, Any]
-    task: Task
-    rule: Rule
-    epochs: Epochs
-    history: History
+    run: Run
     interrupted: bool = False
 
     def resume(self) -> None:
-        """Load the file if it exists; otherwise write it, to learn now whether that can be done."""
-        if not Path(self.path).expanduser().exists():
-            return self.save()
-        _, description, tensors = read_archive(self.path, "checkpoint", FORMAT_VERSION)
-        if changed := [k for k, v in self.identity.items() if description["identity"].get(k) != v]:
-            raise InputError(
-                f"{self.path} is the checkpoint of a run with other {', '.join(changed)}. Repeat "
-                "that run's data and settings, or choose another checkpoint."
-            )
+        """Load the file if it exists; otherwise write it, to learn now whether that can be done.
 
-        def section(prefix: str) -> dict[str, Tensor]:
-            return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
-
-        self.task.model.load_state_dict(section("model/"))
-        for name, velocity in section("momentum/").items():
-            parameter = self.task.model.get_parameter(name)
-            self.rule.states[parameter]["v"] = velocity.to(parameter.device)
-        paths = {name: path.numpy() for name, path in section("path/").items()}
-        self.history.take_up(tensors["cost"].numpy(), paths)
-        self.epochs.done, self.epochs.shuffle_state = description["step"], tensors["shuffle"]
-        torch.set_rng_state(tensors["random/cpu"])
-        if self.task.X.is_cuda and "random/cuda" in tensors:
-            torch.cuda.set_rng_state(tensors["random/cuda"], self.task.X.device)
-        return None
+        Only the first rank needs to see it.
+        """
+        ranks = self.run.task.ranks
+        there = ranks.index == 0 and Path(self.path).expanduser().exists()
+        if saved := ranks.gather(self.run.read(self.path, self.identity) if there else None)[0]:
+            self.run.restore(*saved)
+        else:
+            self.save()
 
     def save(self) -> None:
-        cost, paths = self.history.cost, {k: v[:-1] for k, v in self.history.parameters.items()}
-        tensors = {f"model/{name}": value for name, value in self.task.model.state_dict().items()}
-        for name, parameter in self.task.model.named_parameters():
-            if "v" in self.rule.states[parameter]:
-                tensors[f"momentum/{name}"] = self.rule.states[parameter]["v"].to_dense()
-        tensors |= {f"path/{name}": torch.from_numpy(path) for name, path in paths.items()}
-        tensors |= {"cost": torch.from_numpy(cost), "shuffle": self.epochs.shuffle_state}
-        tensors["random/cpu"] = torch.get_rng_state()
-        if self.task.X.is_cuda:
-            tensors["random/cuda"] = torch.cuda.get_rng_state(self.task.X.device)
-        description = {"identity": self.identity, "step": self.epochs.done}
-        write_archive(self.path, "checkpoint", FORMAT_VERSION, description, tensors)
+        if not has_overflowed(self.run.task.model):
+            self.run.write(self.path, self.identity)
 
-    def between(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def between(self, batches: Iterable[Item]) -> Iterator[Item]:
         """Pass the batches on, saving between steps: now and then, at the end, and on Ctrl-C."""
-        due = time.monotonic() + INTERVAL
-        for batch in batches:
+        due, ranks = time.monotonic() + INTERVAL, self.run.task.ranks
+        for batch in self._saving_on_error(batches):
             yield batch
             start = time.monotonic()
-            wanted = self.interrupted or start > due or self.epochs.done == self.epochs.steps
-            if wanted and math.isfinite(self.history.latest_cost()):
+            interrupted, late = ranks.merge((self.interrupted, start > due))  # on any rank
+            if interrupted or late:
                 self.save()
                 due = time.monotonic() + max(INTERVAL, (time.monotonic() - start) / OVERHEAD)
-                if self.interrupted:
-                    raise KeyboardInterrupt(f"Saved {self.path}. Run the same again to resume.")
+            if interrupted:
+                raise self._interruption()
+        self.save()
+        if any(ranks.gather(self.interrupted)):
+            raise self._interruption()
+
+    def _saving_on_error(self, batches: Iterable[Item]) -> Iterator[Item]:
+        """A source or a callback fails between steps, when one process alone can still save."""
+        try:
+            yield from batches
+        except (Exception, KeyboardInterrupt) as error:
+            if self.run.task.ranks.group is None:
+                self.save()
+                if self.interrupted:  # Ctrl-C also ends a loader's workers
+                    raise self._interruption() from error
+            raise
+
+    def _interruption(self) -> KeyboardInterrupt:
+        return KeyboardInterrupt(f"Saved {self.path}. Run the same again to resume.")
+
+    def checked(self, step: Step) -> Step:
+        """A step is refused if its first call changes a tensor that the file would not hold."""
+        task = self.run.task
+
+        def checked_step(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+            if self.run.epochs.done > 1:
+                return step(parameters, gradients)
+            before = loose_tensors(task.settings.step, task.model)
+            step(parameters, gradients)
+            if loose_tensors(task.settings.step, task.model).items() - before.items():
+                if task.ranks.index == 0:
+                    Path(self.path).expanduser().unlink()  # or it would refuse the mended step
+                raise InputError(
+                    "The step keeps tensors of its own, which a checkpoint would lose. Write it as "
+                    "tl.Rule(update, lr), and keep them in the state that update is given."
+                )
+            return None
+
+        return checked_step
 
     @contextmanager
     def deferring_interrupts(self) -> Iterator[None]:
@@ -119,8 +154,13 @@ class Checkpoint:
         if not ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
             yield
             return
-        signal.signal(signal.SIGINT, lambda *_: setattr(self, "interrupted", True))
+        signal.signal(signal.SIGINT, self._note_interrupt)
         try:
             yield
         finally:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _note_interrupt(self, *_: object) -> None:
+        """A second one is not kept waiting, in case a source has hung."""
+        self.interrupted = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)

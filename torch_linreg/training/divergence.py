@@ -1,92 +1,89 @@
 """Tell a run that diverged from one that is only noisy, and find the rate that would be stable."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
 from ..errors import DivergenceError
 from ..history import History
 from ..loop import descend
-from ..support.tensors import Batch, Floats
+from ..steps import Rule, Step
+from ..support.tensors import Floats
 from .bowl import find_bowl
 from .epochs import Epochs
+from .memory import rules_in, snapshot_of_rules
 from .modes import snapshot
-from .scoring import cost_of_all_rows, starting_cost
 from .task import Parts, Task
 
 BLOW_UP = 10  # a cost this many times its start is beyond minibatch noise
 STEADY_RISE = 10  # so are this many rises in a row, in a full-batch run
 CHEAP_COLUMNS = 100  # up to here the stable rate costs about as much as a few steps
 
-STEPS_BETWEEN_CHECKS = 16  # for overflow
+
+def is_within_bounds(start: float, end: float) -> bool:
+    return end - start <= (BLOW_UP - 1) * abs(start)
 
 
-@contextmanager
-def guarded(parts: Parts, task: Task) -> Iterator[Parts]:
-    """Score the start and the end. A run that has diverged is rolled back, and is an error."""
-    start, history = starting_cost(task), parts.history
-    roll_back = snapshot(parts.model)
-    yield parts._replace(batches=_while_finite(parts.batches, history, task))
-    history.final_cost = cost_of_all_rows(task)
-    if error := _divergence(parts, task, start):
-        roll_back()
-        raise error
-
-
-def _while_finite(batches: Iterable[Batch], history: History, task: Task) -> Iterator[Batch]:
-    """Reading a cost makes the host wait for a GPU, so there it is read at most once an epoch."""
-    epoch = math.ceil(task.rows / task.batch_size)
-    between_checks = STEPS_BETWEEN_CHECKS if task.X.is_cpu else max(STEPS_BETWEEN_CHECKS, epoch)
-    for steps, batch in enumerate(batches, start=1):
-        yield batch
-        if steps % between_checks == 0 and not math.isfinite(history.latest_cost()):
-            return
-
-
-def _divergence(parts: Parts, task: Task, start: float) -> DivergenceError | None:
+def divergence(parts: Parts, task: Task, start: float, overflowed: bool) -> DivergenceError | None:
     """A run may have diverged without getting as far as overflow."""
-    lr, momentum = task.settings.lr, task.settings.momentum
-    history, end = parts.history, parts.history.final_cost
-    costs = np.append(history.cost, end)
-    finite = all(np.isfinite(values).all() for values in (costs, *history.parameters.values()))
+    history, end, step = parts.history, parts.history.final_cost, task.settings.step
+    finite, rate = math.isfinite(end) and not overflowed, None
     # Jitter multiplies a cost that starts near 0, but stays below that of predicting 0.
-    grew = end - start > (BLOW_UP - 1) * abs(start)
-    blew_up = not finite or (grew and not end <= cost_of_all_rows(task, constant=0))
-    full_batch, rose, rate = task.batch_size >= task.rows, end > start, None
-    if not (full_batch or rose or blew_up):
-        return None
-    if (bowl := find_bowl(task)) is None:
-        diverged = blew_up or (full_batch and rose and _keeps_rising(parts, task, costs))
-    else:
-        cheap = bowl.X.shape[1] <= CHEAP_COLUMNS
-        suspect = rose or (full_batch and (cheap or (costs[1:] > costs[:-1]).any()))
-        if blew_up or (suspect and not bowl.is_surely_stable(lr)):
-            rate = bowl.stable_rate(lr, momentum, task.batch_size if blew_up else task.rows)
-        overshoots = full_batch and momentum > 0  # a stable run may, on its way
-        diverged = (rate is not None and lr > rate) or not finite or (blew_up and not overshoots)
+    grew = finite and not is_within_bounds(start, end)
+    diverged = not finite or (grew and not end <= task.score(constant=0).cost)
+    lrs = [rule.lr for rule in rules_in(step)]
+    lr = lrs[0] if len(lrs) == 1 and not callable(lrs[0]) else None
+    if lr and task.arrays and (momentum := _momentum_of_plain_descent(step)) is not None:
+        diverged, rate = _of_plain_descent(parts, task, start, diverged, finite, lr, momentum)
     if not diverged:
         return None
+    at = f" at learning rate {lr:g}" if lr else ""
     message = (
-        f"Training diverges at learning rate {lr:g}: in {len(history)} steps the cost went from "
-        f"{start:.6g} to {f'{end:.6g}' if finite else 'overflow'}. {_advice(lr, rate)}."
+        f"Training diverges{at}: in {len(history)} steps the cost went from {start:.6g} to "
+        f"{f'{end:.6g}' if finite else 'overflow'}. {_advice(lr, rate)}."
     )
     return DivergenceError(message, history, rate)
+
+
+def _momentum_of_plain_descent(step: Step) -> float | None:
+    settings = step.settings if isinstance(step, Rule) else {}
+    plain = settings.get("step") == "sgd" and not settings.get("weight_decay")
+    return float(settings["momentum"]) if plain else None
+
+
+def _of_plain_descent(
+    parts: Parts, task: Task, start: float, blew_up: bool, finite: bool, lr: float, momentum: float
+) -> tuple[bool, float | None]:
+    """Whether it diverged, and the stable rate. At a constant rate more can be said, and sooner."""
+    costs, rate = np.append(parts.history.cost, parts.history.final_cost), None
+    full_batch, rose = task.supply.steps == 1, costs[-1] > start
+    if not (full_batch or rose or blew_up):
+        return False, None
+    if (bowl := find_bowl(task)) is None:
+        return blew_up or (full_batch and rose and _keeps_rising(parts, task, costs)), None
+    cheap = bowl.X.shape[1] <= CHEAP_COLUMNS
+    suspect = rose or (full_batch and (cheap or (costs[1:] > costs[:-1]).any()))
+    if blew_up or (suspect and not bowl.is_surely_stable(lr)):
+        rate = bowl.stable_rate(lr, momentum, task.supply.batch_size if blew_up else bowl.rows)
+    overshoots = full_batch and momentum > 0  # a stable run may, on its way
+    return (rate is not None and lr > rate) or not finite or (blew_up and not overshoots), rate
 
 
 def _keeps_rising(parts: Parts, task: Task, costs: Floats) -> bool:
     """A full-batch run too short to tell is taken further, and then put back where it ended."""
     if len(costs) <= STEADY_RISE and (costs[1:] > costs[:-1]).all():
-        roll_back, trial = snapshot(parts.model), History({})
-        further = Epochs(task, STEADY_RISE + 2 - len(costs), None)
-        descend(*parts._replace(batches=further, history=trial))
+        roll_back, forget = snapshot(parts.model), snapshot_of_rules(task.settings.step)
+        further = Epochs(task, STEADY_RISE + 2 - len(costs), None, review=lambda _: False)
+        trial = descend(*parts._replace(batches=further, history=History({})))
         roll_back()
+        forget()
         costs = np.append(costs[:-1], trial.cost)
     return not (costs[1:] <= costs[:-1])[-STEADY_RISE:].any()
 
 
-def _advice(lr: float, rate: float | None) -> str:
+def _advice(lr: float | None, rate: float | None) -> str:
+    if lr is None:
+        return "Try a lower learning rate, or scale the columns and the target to about 1"
     if rate is None or not 0 < rate < lr:
         return f"Try {lr / 10:.2g}, or scale the columns and the target to about 1"
     digits = 5 if float(f"{rate:.5g}") < lr else 12

@@ -1,46 +1,46 @@
-"""The batches that `train` feeds to the loop."""
+"""The batches that `train` feeds to the loop, epoch after epoch."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-import torch
-
+from ..errors import InputError
 from ..support.tensors import Batch, Progress
-from .modes import is_plain, modes_restored
+from .modes import modes_restored
 from .task import Task
 
 
 class Epochs:
-    """Every row once per epoch: all together, or in minibatches shuffled afresh each epoch.
+    """Iteration starts after the steps that are `done`, of which `within` are in this `epoch`.
 
-    Iteration starts after the steps that are `done`, with `shuffle_state` as that epoch began.
-    Ranks take the same number of steps, each on its share of a batch.
+    `review` is called with the number of epochs that are over, and returns whether to stop.
     """
 
-    def __init__(self, task: Task, epochs: int, progress: Progress | None) -> None:
-        self.task, self.progress = task, progress
-        self.per_epoch = math.ceil(task.rows / task.batch_size)
-        self.steps, self.done = epochs * self.per_epoch, 0
-        self.shuffle_state = torch.Generator().manual_seed(task.seed).get_state()
+    def __init__(
+        self, task: Task, epochs: int, progress: Progress | None, review: Callable[[int], bool]
+    ) -> None:
+        self.task, self.epochs, self.progress, self.review = task, epochs, progress, review
+        self.epoch = self.within = self.done = self.reviewed = 0
+        self.stopped = False
 
-    def __iter__(self) -> Iterator[Batch]:
-        for batch in self._batches():
+    def __iter__(self) -> Iterator[Batch | None]:
+        while self.reviewed < self.epochs and not self.stopped:
+            if self.reviewed == self.epoch:
+                yield from self._rest_of_the_epoch()
+            self.stopped = self.review(self.epoch)
+            self.reviewed = self.epoch
+
+    def _rest_of_the_epoch(self) -> Iterator[Batch | None]:
+        supply = self.task.supply
+        for batch in supply.epoch(self.epoch, skip=self.within):
+            self.within += 1
             self.done += 1
             yield batch
             if self.progress:
                 with modes_restored(self.task.model):
-                    self.progress(self.done, self.steps)
-
-    def _batches(self) -> Iterator[Batch]:
-        X, y, generator = self.task.X, self.task.y, torch.Generator().set_state(self.shuffle_state)
-        share, plain = self.task.batch_size * len(X) / self.task.rows, is_plain(self.task.model)
-        edges = [round(step * share) for step in range(1, self.per_epoch)]
-        while self.done < self.steps:
-            if not edges:
-                yield Batch(X if plain else X.clone(), y.clone())
-                continue
-            order = torch.randperm(len(X), generator=generator, device="cpu").to(X.device)
-            for rows in order.tensor_split(edges)[self.done % self.per_epoch :]:
-                if (self.done + 1) % self.per_epoch == 0:
-                    self.shuffle_state = generator.get_state()
-                yield Batch(X.index_select(0, rows), y.index_select(0, rows))
+                    self.progress(self.done, max(self.epochs * (supply.steps or 0), self.done))
+        if not self.within:
+            raise InputError(
+                f"The source gave no batches in epoch {self.epoch + 1}, so it can be read only "
+                "once. Pass a list of its batches, or an object whose __iter__ starts afresh."
+            )
+        supply.steps = supply.steps or self.within
+        self.epoch, self.within = self.epoch + 1, 0

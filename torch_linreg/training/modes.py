@@ -1,12 +1,13 @@
 """Set and put back a model's state: its values, its layers' modes, and autocast's cache."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..model import LinearModel
 
@@ -45,6 +46,32 @@ def in_training_mode(model: nn.Module) -> Iterator[None]:
 def snapshot(model: nn.Module) -> Callable[[], object]:
     """A function that rolls the model back to the values that it has now."""
     return partial(model.load_state_dict, copy.deepcopy(model.state_dict()))
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+@contextmanager
+def holding(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
+    """The model computes with these values for a while. Its own are set aside untouched."""
+    own = {name: tensor for name, tensor in tensors_of(model).items() if name in values}
+    before = {name: tensor.data for name, tensor in own.items()}
+    try:
+        for name, tensor in own.items():
+            tensor.data = values[name]
+        yield
+    finally:
+        for name, tensor in own.items():
+            tensor.data = before[name]
+
+
+def has_overflowed(model: nn.Module) -> bool:
+    return any(bool(parameter.isnan().any()) for parameter in model.parameters())
+
+
+def is_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, tensors_of(model).values()))
 
 
 def is_plain(model: nn.Module) -> bool:

@@ -1,63 +1,142 @@
-"""The cost of a batch, and of all the rows."""
+"""The cost of a batch, and of many."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..costs import Cost
-from ..costs import cost as half_mse
 from ..errors import InputError, LinregError, plain_memory_errors
+from ..support.devices import autograd_on
 from ..support.matching import row_by_row
-from ..support.tensors import Batch
-from .modes import evaluating, is_plain
-from .task import Task
+from ..support.ranks import Ranks
+from ..support.tensors import Batch, require_finite
+from .modes import evaluating
+from .randomness import draws_undone
 
 LESS_MEMORY = "a smaller batch_size or model"
+LONE_ROW = (
+    "A batch has one row, and BatchNorm needs at least two to train on. Use another batch_size, "
+    "or give the DataLoader drop_last=True."
+)
+REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)  # as layers raise
+BLANK = 0.3125  # a prediction that is a probability, and equal to no label
 
 
-def cost_of_batch(cost: Cost, predict: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
-    return cost(*row_by_row(predict(batch.X), batch.y))
+class Score(NamedTuple):
+    cost: float  # a mean, or NaN if there was nothing to score
+    targets: int  # in proportion to the number scored
 
 
-def cost_of_all_rows(task: Task, constant: float | None = None) -> float:
-    """In eval mode, of the model's predictions, or else of a `constant` in their place."""
-
-    def predict(X: Tensor) -> Tensor:
-        prediction: Tensor = task.model(X if plain else X.clone())
-        return prediction if constant is None else torch.full_like(prediction, constant)
-
-    plain, costs = is_plain(task.model), []
-    size = max(task.batch_size, 2**16) if plain and task.cost is half_mse else task.batch_size
-    with evaluating(task.model):
-        for start in range(0, len(task.X), size):
-            batch = Batch(task.X[start : start + size], task.y[start : start + size].clone())
-            cost = cost_of_batch(task.cost, predict, batch)
-            if not isinstance(cost, Tensor) or cost.numel() != 1:
-                raise InputError(
-                    "The cost function must return one number as a tensor. End it with .mean(), "
-                    "and without .item()."
-                )
-            costs.append(cost * (len(batch.X) / task.rows))
-    return task.ranks.merge(float(torch.stack(costs).sum()) if costs else 0.0)
-
-
-def starting_cost(task: Task) -> float:
-    """Proves, before the first step, that the model and the cost can take the data."""
+def cost_of_batch(cost: Cost, model: nn.Module, batch: Batch) -> Tensor:
     try:
-        with plain_memory_errors(LESS_MEMORY):
-            cost = cost_of_all_rows(task)
-    except LinregError:
+        return cost_of_prediction(cost, model(batch.X), batch.y)
+    except ValueError as error:
+        if "more than 1 value per channel" in str(error):
+            raise InputError(LONE_ROW) from error
         raise
-    except (RuntimeError, TypeError) as error:
+
+
+def cost_of_prediction(cost: Cost, prediction: Any, y: Any) -> Tensor:
+    if isinstance(prediction, Tensor) and isinstance(y, Tensor):
+        prediction, y = row_by_row(prediction, y)
+    return cost(prediction, y)
+
+
+def counting(cost: Cost, counts: list[Tensor]) -> Cost:
+    """`cost`, which also adds to `counts` a number in proportion to the targets that it scores.
+
+    A cost may ignore some class labels, such as padding. Those have no gradient.
+    """
+
+    def counted(prediction: Any, y: Any) -> Tensor:
+        labels = tree_leaves(y)[0]
+        if not isinstance(prediction, Tensor) or labels is not y or y.is_floating_point():
+            counts.append(torch.tensor(labels.numel(), device="cpu"))
+        else:
+            with autograd_on():
+                blank = torch.full_like(prediction, BLANK, requires_grad=True)
+                (slopes,) = torch.autograd.grad(cost(blank.clone(), y) * y.numel(), blank)
+            counts.append(slopes.count_nonzero())
+        return cost(prediction, y)
+
+    return counted
+
+
+def score_of(cost: float, count: int) -> Score:
+    """A mean of no labels is NaN. If there is no count for another reason, batches weigh alike."""
+    return Score(cost, count or int(not math.isnan(cost)))
+
+
+def mean_of(scores: Iterable[Score], ranks: Ranks) -> Score:
+    """Over these batches and those of the other ranks."""
+    scored = [found for found in scores if found.targets]
+    own = sum(cost * targets for cost, targets in scored), sum(targets for _, targets in scored)
+    total, targets = ranks.merge(own)
+    return Score(total / targets if targets else math.nan, targets)
+
+
+def score(
+    model: nn.Module,
+    cost: Cost,
+    batches: Iterable[Batch],
+    ranks: Ranks,
+    constant: float | None = None,
+) -> Score:
+    """In eval mode, of the model's predictions, or else of a `constant` in their place."""
+    costs: list[Tensor] = []
+    counts: list[Tensor] = []
+    with evaluating(model), draws_undone(next(model.parameters()).device):
+        for batch in batches:
+            try:
+                with plain_memory_errors(LESS_MEMORY):
+                    prediction = model(batch.X)
+                    if constant is not None:
+                        fill = partial(torch.full_like, fill_value=constant)
+                        prediction = tree_map_only(Tensor, fill, prediction)
+                    costs.append(cost_of_prediction(counting(cost, counts), prediction, batch.y))
+            except REFUSALS as error:
+                raise cannot_take([(batch, error)]) from error
+    on_host = (torch.stack(found).flatten().tolist() if found else [] for found in (costs, counts))
+    return mean_of(map(score_of, *on_host), ranks)
+
+
+def require_one_number(found: object) -> None:
+    if not isinstance(found, Tensor) or found.numel() != 1:
         raise InputError(
-            f"The model and the cost function cannot take X of shape {tuple(task.X.shape)} and y "
-            f"of shape {tuple(task.y.shape)}: {error}. Check the model's sizes and the cost."
-        ) from error
-    if not math.isfinite(cost):
-        raise InputError(
-            f"The cost is {cost} before the first step. Check the model's starting values and the "
-            "cost function, or scale the data down."
+            "The cost function must return one number as a tensor. End it with .mean(), and "
+            "without .item()."
         )
-    return cost
+
+
+def cannot_take(refusals: Sequence[tuple[Batch, Exception]]) -> LinregError:
+    """Each different reason, beside the first form of the batch that met it."""
+    reasons: dict[str, str] = {}
+    for batch, error in refusals:
+        form = f"X of {_form(batch.X)} and y of {_form(batch.y)}"
+        reasons.setdefault(str(error).rstrip("."), form)
+    if len(reasons) == 1 and isinstance(only := refusals[0][1], LinregError):
+        return type(only)(str(only))
+    tried = "; nor ".join(f"{form}: {reason}" for reason, form in reasons.items())
+    return InputError(
+        f"The model and the cost function cannot take {tried}. Check their sizes and types."
+    )
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"shape {tuple(value.shape)} in {str(value.dtype).removeprefix('torch.')}"
+    return f"type {type(value).__name__}"
+
+
+def require_finite_batches(batches: Iterable[Batch], name: str) -> None:
+    """For when a cost is not finite, in case that is why."""
+    for number, batch in enumerate(batches):
+        for part, values in ("X", batch.X), ("y", batch.y):
+            for leaf in tree_leaves(values):
+                if isinstance(leaf, Tensor):
+                    require_finite(leaf.to_dense(), f"In batch {number} of the {name}, {part}")

@@ -1,43 +1,39 @@
-"""What `train` was asked to do, checked, with the data beside the model."""
+"""What `train` was asked to do, and the parts that it passes to the loop."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..costs import Cost
-from ..errors import InputError
+from ..costs import cost as half_mse
 from ..history import History
 from ..loop import Objective
-from ..model import LinearModel
-from ..steps import Step, sgd
-from ..support.dataframes import column_names
-from ..support.devices import Device, choose_device, has_float64
-from ..support.files import PathLike
-from ..support.options import require_count
+from ..steps import Step
+from ..support.devices import autograd_on
 from ..support.ranks import Ranks
-from ..support.tensors import Array, Batch, as_rows, require_finite
-from .randomness import seed_for_call
+from ..support.tensors import Batch
+from .modes import holding, is_plain, tensors_of
+from .randomness import seeded
+from .scoring import Score, score
+from .settings import Settings
+from .sources.feeding import Feed
+from .sources.indexed import InMemory
+from .sources.protocol import Supply
+
+SCORED_ROWS = 2**16  # at a time, where that can make no difference
 
 
-@dataclass(frozen=True)
-class Settings:
-    lr: float
-    epochs: int
-    batch_size: int | None
-    momentum: float
-    seed: int
-    device: Device | None
-    checkpoint: PathLike | None
+class Parts(NamedTuple):
+    """The arguments of `descend`. A wrapper takes them, and gives them back with some replaced."""
 
-    def __post_init__(self) -> None:
-        sgd(self.lr, self.momentum)
-        require_count(self.epochs, "epochs", least=0)
-        require_count(self.seed, "seed", least=0)
-        if self.batch_size is not None:
-            require_count(self.batch_size, "batch_size")
+    model: nn.Module
+    objective: Objective[nn.Module, Any]
+    batches: Iterable[Batch | None]  # None on a rank that has no rows for this step
+    step: Step
+    history: History
 
 
 @dataclass(frozen=True)
@@ -45,65 +41,43 @@ class Task:
     model: nn.Module
     cost: Cost
     settings: Settings
-    X: Tensor  # this rank's rows
-    y: Tensor
+    supply: Supply
+    held_out: Supply | None
+    feed: Feed
     ranks: Ranks
-    rows: int  # on all ranks
-    batch_size: int  # likewise
-    seed: int  # for this call, on this rank
-    identity: dict[str, Any]  # what all ranks and any checkpoint must agree on
 
+    @property
+    def arrays(self) -> InMemory | None:
+        return self.supply if isinstance(self.supply, InMemory) else None
 
-class Parts(NamedTuple):
-    """The arguments of `descend`. A wrapper takes them, and gives them back with some replaced."""
+    def score(self, supply: Supply | None = None, constant: float | None = None) -> Score:
+        """Over all rows: by default those that are trained on."""
+        supply = supply or self.supply
+        if isinstance(supply, InMemory) and is_plain(self.model) and self.cost is half_mse:
+            batches = supply.in_order(SCORED_ROWS)
+        else:
+            batches = supply.in_order()
+        return score(self.model, self.cost, batches, self.ranks, constant)
 
-    model: nn.Module
-    objective: Objective[nn.Module, Batch]
-    batches: Iterable[Batch]
-    step: Step
-    history: History
+    def glance(self, supply: Supply | None = None) -> Score:
+        """The same for arrays. Any other source may be slow to read, so only its first batch."""
+        supply = supply or self.supply
+        if isinstance(supply, InMemory):
+            return self.score(supply)
+        batches = [self.feed(*supply.first, copy=True)] if supply.first else []
+        return score(self.model, self.cost, batches, self.ranks)
 
+    def final_cost(self) -> Callable[[], float]:
+        """It takes another reading, so it waits to be asked for. Ranks cannot ask one by one."""
+        if self.ranks.group is not None:
+            return partial(float, self.score().cost)
+        tensors = tensors_of(self.model)
+        values = {name: (t.detach().to("cpu", copy=True), t.device) for name, t in tensors.items()}
 
-def prepare(
-    model: nn.Module, cost: Cost, X: Array, y: Array, asked: Settings, ranks: Ranks
-) -> Task:
-    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
-        raise InputError("There is nothing to train. Pass an nn.Module with trainable parameters.")
-    if any(not nn.parameter.is_lazy(p) and p.is_inference() for p in model.parameters()):
-        raise InputError(
-            "The model was built in inference_mode, so has no gradients. Build it outside."
-        )
-    if asked.checkpoint is not None and ranks.group is not None:
-        raise InputError("A checkpoint is for one process. Leave out the checkpoint or the ranks.")
-    X, y = _beside_the_model(model, X, y, asked.device, may_be_empty=ranks.group is not None)
-    if not (rows := ranks.merge(len(X))):
-        raise InputError("The data is empty on every rank. Pass at least one row.")
-    batch_size, seed = min(int(asked.batch_size or rows), rows), int(asked.seed) % 2**62
-    agreed = {"lr": float(asked.lr), "epochs": int(asked.epochs), "momentum": float(asked.momentum)}
-    agreed |= {"batch size": batch_size, "seed": seed}
-    ranks.require_same(**agreed)
-    own_seed = seed_for_call(model, seed + ranks.index)
-    return Task(model, cost, asked, X, y, ranks, rows, batch_size, own_seed, agreed)
+        @autograd_on()
+        def later() -> float:
+            ended = {name: t.to(place) for name, (t, place) in values.items()}
+            with holding(self.model, ended), seeded(0, self.feed.device):
+                return self.score().cost
 
-
-def _beside_the_model(
-    model: nn.Module, X: Array, y: Array, device: Device | None, may_be_empty: bool
-) -> tuple[Tensor, Tensor]:
-    """The data on the model's device and in its type. A LinearModel widens to hold float64 data."""
-    features, target = as_rows(X, y, may_be_empty)
-    require_finite(features, "X", column_names(X))
-    require_finite(target, "y", column_names(y))
-    if device is not None:
-        model.to(choose_device(device, next(model.parameters()).device, features.numel() > 2**24))
-    like = next(model.parameters())
-    wide = features.dtype in (torch.float64, torch.int64) and has_float64(like.device)
-    if isinstance(model, LinearModel) and wide:
-        model.double()
-    embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
-
-    def convert(values: Tensor, may_be_indices: bool) -> Tensor:
-        dtype = torch.int64 if may_be_indices and not values.is_floating_point() else like.dtype
-        # Autograd refuses to save a tensor that was made in inference mode.
-        return values.to(like.device, dtype, copy=values.is_inference())
-
-    return convert(features, embeds), convert(target, True)
+        return later

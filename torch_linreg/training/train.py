@@ -1,4 +1,4 @@
-"""`train`: the loop run literally, with the user's learning rate, on any nn.Module."""
+"""`train`: the loop run literally, on any nn.Module, with the user's data and step."""
 
 from functools import partial
 from typing import Any
@@ -10,41 +10,49 @@ from ..costs import cost as half_mse
 from ..errors import plain_memory_errors
 from ..history import History
 from ..loop import descend
-from ..steps import sgd
+from ..steps import Schedule, Step
 from ..support.devices import Device, autograd_on
 from ..support.files import PathLike
 from ..support.ranks import Ranks
 from ..support.tensors import Array, Progress
 from .checkpoints import resumable
-from .divergence import guarded
 from .epochs import Epochs
+from .guard import guarded
 from .lockstep import in_lockstep
-from .modes import in_training_mode
-from .randomness import seeded
+from .precision import LossScale
+from .preparing import prepared
+from .review import OnEpoch, Review
+from .saved_run import Run
 from .scoring import LESS_MEMORY, cost_of_batch
-from .task import Parts, Settings, prepare
+from .settings import Settings, step_from
+from .task import Parts
 
 
 @autograd_on()
 def train(
     model: nn.Module,
-    X: Array,
-    y: Array,
+    X: Any,
+    y: Array | None = None,
     *,
-    lr: float,
     epochs: int,
+    lr: float | Schedule | None = None,
+    step: Step | None = None,
     batch_size: int | None = None,
     momentum: float = 0.0,
-    seed: int = 0,
     cost: Cost = half_mse,
+    validation: Any = None,
+    patience: int | None = None,
+    on_epoch: OnEpoch | None = None,
+    seed: int = 0,
     device: Device | None = None,
     checkpoint: PathLike | None = None,
     group: Any = None,
     progress: Progress | None = None,
 ) -> History:
-    """Train `model` in place by θ ← θ − lr·∂cost(model(X), y)/∂θ, and return the history.
+    """Train `model` in place by θ ← θ − lr·∂cost(model(X), y)/∂θ, or by `step`.
 
-    A run that diverges raises DivergenceError, and puts the starting values back.
+    Without y, X is a Dataset, a DataLoader or another source of (X, y) batches. A run that
+    diverges raises DivergenceError, and puts the starting values back.
 
     >>> from torch_linreg import LinearModel
     >>> model = LinearModel(1)
@@ -53,19 +61,18 @@ def train(
     (2.0, 1.0)
     """
     with (ranks := Ranks(group)).failing_together(), plain_memory_errors(LESS_MEMORY):
-        settings = Settings(lr, epochs, batch_size, momentum, seed, device, checkpoint)
-        task = prepare(model, cost, X, y, settings, ranks)  # the data, beside the model
-        batches = Epochs(task, int(epochs), progress)
-        objective = partial(cost_of_batch, cost)
-        step = sgd(lr, momentum)
-        history = History(dict(model.named_parameters()))
+        step = step_from(lr, momentum, step)
+        settings = Settings(step, epochs, batch_size, patience, seed, device, checkpoint)
+        with prepared(model, cost, X, y, validation, settings, ranks) as task:
+            history, loss_scale = History(dict(model.named_parameters())), LossScale()
+            review = Review(task, history, on_epoch)
+            batches = Epochs(task, int(epochs), progress, review)
 
-        parts = in_lockstep(Parts(model, objective, batches, step, history), ranks)
-        with (
-            seeded(task.seed, task.X.device),
-            in_training_mode(model),
-            guarded(parts, task) as parts,
-            resumable(parts, task, batches, step) as parts,
-        ):
-            descend(*parts)
+            parts = Parts(model, partial(cost_of_batch, cost), batches, step, history)
+            parts = loss_scale.applied(in_lockstep(parts, task), task.feed.device)
+            with (
+                guarded(parts, task, review.restore_best) as parts,
+                resumable(parts, Run(task, batches, review, loss_scale, history)) as parts,
+            ):
+                descend(*parts)
     return history

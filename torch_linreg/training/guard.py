@@ -1,0 +1,67 @@
+"""Score the start and the end of a run, and undo one that has diverged."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from ..errors import InputError
+from ..history import History
+from ..loop import Item
+from .divergence import divergence, is_within_bounds
+from .memory import snapshot_of_rules
+from .modes import has_overflowed, snapshot
+from .scoring import Score, require_finite_batches
+from .task import Parts, Task
+
+STEPS_BETWEEN_CHECKS = 16  # for overflow
+
+
+@contextmanager
+def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Iterator[Parts]:
+    model, history, start = parts.model, parts.history, task.glance()
+    if task.arrays or start.targets:
+        _require_a_cost(start, task)
+    roll_back, forget = snapshot(model), snapshot_of_rules(task.settings.step)
+    yield parts._replace(batches=_while_finite(parts.batches, history, task))
+
+    overflowed = has_overflowed(model)
+    restore_best()
+    end = task.glance()
+    if not task.arrays:  # one batch can clear a run, but it takes all the rows to condemn it
+        if overflowed or not is_within_bounds(start.cost, end.cost):
+            end, return_to_the_end = task.score(), snapshot(model)
+            roll_back()
+            _require_a_cost(start := task.score(), task)
+            return_to_the_end()
+        else:
+            history.score = task.final_cost()
+            return
+    history.final_cost = end.cost
+    if error := divergence(parts, task, start.cost, overflowed):
+        if not (overflowed and end.cost < start.cost):  # or patience has found something better
+            roll_back()
+        forget()
+        raise error
+
+
+def _require_a_cost(start: Score, task: Task) -> None:
+    if not math.isfinite(start.cost):
+        require_finite_batches(task.supply.in_order(), "data")
+        raise InputError(
+            f"The cost is {start.cost} before the first step. Check the model's starting values, "
+            "the cost function and that it has labels to score, or scale the data down."
+        )
+
+
+def _while_finite(batches: Iterable[Item], history: History, task: Task) -> Iterator[Item]:
+    """Reading a cost makes the host wait for a GPU, so there it is read at most once an epoch.
+
+    A cost alone proves nothing: it is also NaN for a batch whose labels are all ignored.
+    """
+    epoch = 0 if task.feed.device.type == "cpu" else task.supply.steps or 0
+    between_checks = max(STEPS_BETWEEN_CHECKS, epoch)
+    for steps, batch in enumerate(batches, start=1):
+        yield batch
+        suspect = steps % between_checks == 0 and not math.isfinite(history.latest_cost())
+        if suspect and has_overflowed(task.model):
+            return

@@ -1,0 +1,108 @@
+"""Check what `train` was given, and make the model and the data ready for each other."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset
+
+from ..costs import Cost
+from ..errors import DeviceError, InputError
+from ..model import LinearModel
+from ..support.devices import Device, choose_device, has_float64
+from ..support.ranks import Ranks
+from .modes import evaluating, in_training_mode, is_lazy, is_plain, tensors_of
+from .randomness import draws_undone, seed_for_call, seeded
+from .settings import Settings
+from .sources.choice import CheckedData, as_x_and_y, checked_data
+from .sources.feeding import Feed
+from .sources.indexed import Indexed, InMemory
+from .sources.protocol import Supply
+from .sources.trials import feed_for, needs_two_rows
+from .task import Task
+
+WORTH_A_GPU = 2**24  # numbers in X
+
+
+@contextmanager
+def prepared(
+    model: nn.Module, cost: Cost, X: Any, y: Any, validation: Any, asked: Settings, ranks: Ranks
+) -> Iterator[Task]:
+    """Inside, the model is in training mode, and what it and a loader draw is seeded."""
+    _require_trainable(model)
+    ranks.require_same(**asked.summary(), validation=validation is not None)
+    given = checked_data(X, y, asked.batch_size, ranks)
+    device = _place(model, asked.device, given.size > WORTH_A_GPU)
+    seed = seed_for_call(model, int(asked.seed) % 2**62 + ranks.index)
+    with seeded(seed, device), in_training_mode(model):
+        supply = given.supply(asked.batch_size, seed, device, ranks)
+        feed = _connect(model, cost, supply, ranks)
+        held_out = None
+        if validation is not None:
+            with draws_undone(device):
+                held_out = _held_out(validation, given, supply, asked.batch_size, feed, ranks)
+            held_out.connect(feed, copy=not is_plain(model))
+        yield Task(model, cost, asked, supply, held_out, feed, ranks)
+
+
+def _require_trainable(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module) or not any(p.requires_grad for p in model.parameters()):
+        raise InputError("There is nothing to train. Pass an nn.Module with trainable parameters.")
+    if any(not nn.parameter.is_lazy(p) and p.is_inference() for p in model.parameters()):
+        raise InputError(
+            "The model was built in inference_mode, so has no gradients. Build it outside."
+        )
+    if isinstance(model, DistributedDataParallel):
+        raise InputError("train shares the gradients itself. Pass model.module, and group=.")
+
+
+def _place(model: nn.Module, request: Device | None, worth_a_gpu: bool) -> torch.device:
+    home = next(model.parameters()).device
+    if request is None:
+        return home
+    device = choose_device(request, home, worth_a_gpu)
+    types = {tensor.dtype for tensor in tensors_of(model).values()}
+    if torch.float64 in types and not has_float64(device):
+        raise DeviceError(f"Device {request} has no float64. Call model.float() first, or use cpu.")
+    model.to(device)
+    return device
+
+
+def _connect(model: nn.Module, cost: Cost, supply: Supply, ranks: Ranks) -> Feed:
+    """Fit the model and the data to each other. A LinearModel widens to hold float64 data."""
+    first, device = supply.first, next(model.parameters()).device
+    wide = first is not None and getattr(first[0], "dtype", None) in (torch.float64, torch.int64)
+    if any(ranks.gather(wide)) and isinstance(model, LinearModel) and has_float64(device):
+        model.double()
+    feed = feed_for(model, cost, first, arrays=isinstance(supply, InMemory))
+    supply.connect(feed, copy=not is_plain(model))
+    if first and is_lazy(model):
+        with evaluating(model):
+            model(feed(*first, copy=True).X)
+    if any(ranks.gather(first is not None and needs_two_rows(model, feed, first))):
+        supply.avoid_a_lone_row()
+    return feed
+
+
+def _held_out(
+    validation: Any,
+    trained: CheckedData,
+    supply: Supply,
+    batch_size: int | None,
+    feed: Feed,
+    ranks: Ranks,
+) -> Supply:
+    """It is scored in batches of the size that is trained on."""
+    try:
+        X, y = as_x_and_y(validation)
+        given = checked_data(X, y, batch_size if isinstance(X, IterableDataset) else None, ranks)
+        if given.names and trained.names and given.names != trained.names:
+            raise InputError(f"Its columns are {given.names}. Give {trained.names}, in that order.")
+        whole = isinstance(supply, Indexed) and supply.steps == 1
+        return given.supply(None if whole else supply.batch_size, 0, feed.device, ranks)
+    except InputError as error:
+        error.args = (f"In the validation data: {error}",)
+        raise

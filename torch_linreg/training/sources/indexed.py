@@ -1,0 +1,127 @@
+"""Rows that can be fetched by number: arrays, and a Dataset."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset, default_collate
+
+from ...errors import InputError
+from ...support.ranks import Ranks
+from ...support.tensors import Batch
+from .contents import contents_of
+from .feeding import Feed, Pair, as_pair
+
+
+class Indexed(ABC):
+    """Every row once per epoch: all together, or in minibatches shuffled afresh each epoch.
+
+    A batch's rows are shared among the ranks in proportion to the rows that each has.
+    """
+
+    first: Pair | None
+    steps: int | None
+
+    def __init__(self, count: int, batch_size: int | None, seed: int, ranks: Ranks) -> None:
+        self.count, self.rows, self.ranks = count, ranks.merge(count), ranks
+        if not self.rows:
+            raise InputError("The data is empty. Pass at least one row with a target.")
+        self.batch_size = min(int(batch_size or self.rows), self.rows)
+        self.steps = math.ceil(self.rows / self.batch_size)
+        share = self.batch_size * count / self.rows
+        self.edges = [round(step * share) for step in range(1, self.steps)]
+        self.state = torch.Generator().manual_seed(seed).get_state()  # as this epoch began
+
+    @abstractmethod
+    def take(self, rows: range) -> Batch: ...
+
+    @abstractmethod
+    def shuffled(self, order: Tensor, skip: int) -> Iterator[Batch | None]: ...
+
+    def avoid_a_lone_row(self) -> None:
+        """It joins the batch before."""
+        if self.edges and self.edges[-1] == self.count - 1:
+            self.edges[-1] = self.count
+        if self.edges and all(self.ranks.gather(self.edges[-1] == self.count)):
+            self.steps = len(self.edges)
+            self.edges.pop()
+
+    def epoch(self, number: int, skip: int) -> Iterator[Batch | None]:
+        if not self.edges:
+            if not skip:
+                yield self.take(range(self.count)) if self.count else None
+            return
+        generator = torch.Generator().set_state(self.state)
+        order = torch.randperm(self.count, generator=generator, device="cpu")
+        yield from self.shuffled(order, skip)
+        self.state = generator.get_state()
+
+    def resume(self, state: Tensor, number: int, skip: int) -> None:
+        self.state = state
+
+    def in_order(self, size: int = 0) -> Iterator[Batch]:
+        rows, size = range(self.count), max(size, self.batch_size)
+        return (self.take(rows[start : start + size]) for start in rows[::size])
+
+
+class InMemory(Indexed):
+    """Arrays, which are moved to the device whole."""
+
+    def __init__(
+        self, X: Tensor, y: Tensor, batch_size: int | None, seed: int, ranks: Ranks
+    ) -> None:
+        super().__init__(len(X), batch_size, seed, ranks)
+        self.X, self.y = X, y
+        self.first = (X[: self.batch_size], y[: self.batch_size]) if len(X) else None
+
+    def connect(self, feed: Feed, copy: bool) -> None:
+        (self.X, self.y, _), self.copy = feed(self.X, self.y), copy
+
+    def take(self, rows: range) -> Batch:
+        X, y = self.X[rows.start : rows.stop], self.y[rows.start : rows.stop]
+        return Batch(X.clone() if self.copy else X, y.clone())
+
+    def shuffled(self, order: Tensor, skip: int) -> Iterator[Batch | None]:
+        X, y = self.X, self.y
+        for rows in order.to(X.device).tensor_split(self.edges)[skip:]:
+            yield Batch(X.index_select(0, rows), y.index_select(0, rows)) if rows.numel() else None
+
+    def contents(self) -> Any:
+        return {"X": self.X, "y": self.y}
+
+
+class FromDataset(Indexed):
+    def __init__(self, dataset: Any, batch_size: int | None, seed: int, ranks: Ranks) -> None:
+        super().__init__(len(dataset), batch_size, seed, ranks)
+        self.dataset = dataset
+        self.first = self._fetch(range(self.count)[: self.batch_size]) if self.count else None
+
+    def connect(self, feed: Feed, copy: bool) -> None:
+        self.feed = feed
+
+    def take(self, rows: Sequence[int]) -> Batch:
+        return self.feed(*self._fetch(rows))
+
+    def shuffled(self, order: Tensor, skip: int) -> Iterator[Batch | None]:
+        for rows in order.tensor_split(self.edges)[skip:]:
+            yield self.take(rows.tolist()) if rows.numel() else None
+
+    def contents(self) -> Any:
+        return contents_of(self.dataset)
+
+    def _fetch(self, rows: Sequence[int]) -> Pair:
+        dataset, numbers = self.dataset, list(rows)
+        if type(dataset) is TensorDataset:
+            return as_pair([values[numbers] for values in dataset.tensors])
+        many = getattr(dataset, "__getitems__", None)
+        items = many(numbers) if many else [dataset[number] for number in numbers]
+        try:
+            return as_pair(default_collate(items))
+        except (RuntimeError, TypeError) as error:
+            raise InputError(
+                f"The dataset's rows cannot be stacked into a batch: {error}. Pass a DataLoader "
+                "with a collate_fn that pads or converts them."
+            ) from error
