@@ -48,3 +48,14 @@ def test_drawing_leaves_the_model_as_it_was():
     plots.plot_fit(model, X, y)
     assert model.training
     assert not model[1].running_mean.any()
+
+
+def test_the_cost_figure_has_validation_at_each_epochs_end():
+    X, y = tl.load_houses()
+    history = tl.train(
+        tl.LinearModel(1), X[:6], y[:6], lr=0.01, epochs=3, batch_size=3, validation=(X[6:], y[6:])
+    )
+    training, validation = plots.plot_cost(history).data
+    assert (training.name, validation.name) == ("training", "validation")
+    assert (list(training.x), list(validation.x)) == ([0, 1, 2, 3, 4, 5], [2, 4, 6])
+    assert_allclose([*training.y, *validation.y], [*history.cost, *history.validation])

@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from by_hand import assert_same_values
 from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import torch_linreg as tl
 
@@ -95,3 +97,137 @@ def test_format_1_resumes(tmp_path):
         model, X, y, lr=0.01, epochs=100, checkpoint=path, progress=lambda n, _: steps.append(n)
     )
     assert (steps[0], round(model.weight.item(), 6)) == (41, 17.380132)
+
+
+def tokens_run(**settings):
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Flatten(), nn.Dropout(0.2), nn.Linear(3, 1))
+    for parameter in model.parameters():
+        parameter.data = torch.linspace(-1, 1, parameter.numel()).view_as(parameter)
+    x = torch.arange(20, dtype=torch.int32) % 5
+    return tl.train(model, x, x / 2, lr=0.05, momentum=0.5, epochs=4, batch_size=6, **settings)
+
+
+@pytest.mark.parametrize("name", ["checkpoint-1-tokens", "checkpoint-2"])
+def test_stored_files_resume_in_mid_epoch_with_their_momentum_and_dropout(tmp_path, name):
+    path, steps = (
+        shutil.copy(Path(__file__).parents[1] / "data" / f"{name}.safetensors", tmp_path),
+        [],
+    )
+    for _ in range(2):
+        history = tokens_run(checkpoint=path, progress=lambda n, _: steps.append(n))
+        np.testing.assert_allclose(
+            history.parameters["3.bias"], tokens_run().parameters["3.bias"], 1e-5
+        )
+    assert steps == list(range(7, 17))
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, row):
+        return X[row] + 0.1 * torch.randn(1), y[row] / 60
+
+
+def rmsprop(theta, g, alpha, state):
+    state["past"] = [*state.get("past", [])[-1:], g.square()]
+    theta -= alpha * g / (sum(state["past"]).sqrt() + 1e-3)
+
+
+def two_rules():
+    first, rest = tl.Rule(rmsprop, 0.01), tl.adam(0.01)
+
+    def step(parameters, gradients):
+        first(parameters[:1], gradients[:1])
+        rest(parameters[1:], gradients[1:])
+
+    return step
+
+
+def shuffled(**options):
+    return DataLoader(Noisy(), 4, shuffle=True, **options)
+
+
+RUNS = {
+    "arrays": lambda: {"X": X, "y": y / 60, "batch_size": 4, "step": two_rules()},
+    "dataset": lambda: {"X": Noisy(), "batch_size": 4, "step": tl.Rule(rmsprop, 0.01)},
+    "loader": lambda: {"X": shuffled(), "step": tl.Clipped(tl.adam(tl.cosine(0.05, 12)), 1)},
+    "generator": lambda: {"X": shuffled(generator=torch.Generator().manual_seed(1)), "lr": 0.1},
+    "workers": lambda: {"X": shuffled(num_workers=1), "lr": 0.1},
+    "patience": lambda: {"X": shuffled(), "lr": 0.1, "validation": (X, y / 90), "patience": 2},
+}
+
+
+def crash(*_):
+    raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("stop", [1, 2, 3, "on_epoch"])
+@pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork")
+def test_any_run_resumes_bit_for_bit(tmp_path, device, kind, stop):
+    torch.manual_seed(0)
+    start = nn.Sequential(nn.Linear(1, 4), nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 1))
+    whole, resumed, steps = copy.deepcopy(start), copy.deepcopy(start), []
+
+    def run(model, **more):
+        return tl.train(model, **RUNS[kind](), epochs=9, device=device, **more)
+
+    expected = run(whole)
+    ctrl_c = {"progress": lambda done, _: done == stop and signal.raise_signal(signal.SIGINT)}
+    with pytest.raises((KeyboardInterrupt, ZeroDivisionError)):
+        run(
+            start,
+            checkpoint=tmp_path / "c",
+            **{"on_epoch": crash} if stop == "on_epoch" else ctrl_c,
+        )
+    for _ in range(2):
+        history = run(resumed, checkpoint=tmp_path / "c", progress=lambda n, _: steps.append(n))
+        assert_same_values(resumed, whole)
+        np.testing.assert_equal(history.__getstate__(), expected.__getstate__())
+    assert steps == list(range(3 if stop == "on_epoch" else stop + 2, len(expected) + 1))
+    assert (len(expected) < 18) == (kind == "patience")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"step": tl.Clipped(tl.sgd(tl.cosine(0.1, 9)), 1)}, "step"),
+        ({"step": tl.Clipped(tl.adam(tl.cosine(0.1, 8)), 1)}, "lr"),
+        ({"step": tl.Clipped(tl.adam(tl.cosine(0.1, 9), eps=1), 1)}, "eps"),
+        ({"step": tl.adam(tl.cosine(0.1, 9))}, "max_norm"),
+        ({"X": DataLoader(TensorDataset(X, y + 1), 4)}, "data"),
+        ({"X": DataLoader(TensorDataset(X, y), 3)}, "data"),
+        ({"validation": (X, y)}, "validation"),
+        ({"cost": nn.L1Loss()}, "cost"),
+    ],
+)
+def test_another_step_or_source_is_refused(tmp_path, change, message):
+    run = {"X": DataLoader(TensorDataset(X, y), 4), "epochs": 3, "checkpoint": tmp_path / "c"}
+    run["step"] = tl.Clipped(tl.adam(tl.cosine(0.1, 9)), 1)
+    tl.train(tl.LinearModel(1), **run)
+    with pytest.raises(tl.InputError, match=f"with other[a-z_, ]* {message}"):
+        tl.train(tl.LinearModel(1), **run | change)
+
+
+def test_a_step_whose_state_would_be_lost_is_refused_and_one_without_any_is_not(tmp_path):
+    model, velocities, mask = tl.LinearModel(1), {}, torch.ones(())
+    optimiser = torch.optim.Adam(model.parameters())
+
+    def heavy(parameters, gradients):
+        for theta, g in zip(parameters, gradients, strict=True):
+            velocities[theta] = 0.9 * velocities.get(theta, 0) + g
+            theta -= 0.01 * velocities[theta]
+
+    def borrowed(parameters, gradients):
+        model.weight.grad, model.bias.grad = gradients
+        optimiser.step()
+
+    def masked(_, gradients):
+        for theta, g in zip(model.parameters(), gradients, strict=True):
+            theta -= 0.01 * mask * g
+
+    for step in heavy, tl.Clipped(borrowed, 1):
+        with pytest.raises(tl.InputError, match=r"tl\.Rule"):
+            tl.train(model, X, y, step=step, epochs=3, checkpoint=tmp_path / "c")
+    assert len(tl.train(model, X, y, step=masked, epochs=3, checkpoint=tmp_path / "c")) == 3

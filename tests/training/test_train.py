@@ -173,6 +173,10 @@ def test_works_inside_inference_mode():
         ({"epochs": 2.5}, "epochs"),
         ({"batch_size": 0}, "batch_size"),
         ({"momentum": 1}, "momentum"),
+        ({"lr": None}, "no learning rate"),
+        ({"step": tl.adam(0.1)}, "its own lr"),
+        ({"lr": None, "step": tl.adam}, "such as tl.adam"),
+        ({"lr": None, "step": torch.optim.SGD([torch.ones(1)])}, "such as tl.adam"),
         ({"X": [1.0, float("nan")]}, "NaN at row 1"),
         ({"y": [1.0]}, "2 rows but y has 1"),
         ({"X": np.ones((2, 3))}, "takes 1 columns"),
@@ -325,3 +329,35 @@ def test_a_summed_cost_is_no_fixed_multiple_of_the_mean(rng):
         tl.train(tl.LinearModel(3), X, y, lr=0.0015, epochs=30, cost=summed)
     model = tl.fit(X, y).model
     assert tl.train(model, X, y, lr=0.01, epochs=1, batch_size=8, cost=summed).final_cost < 12
+
+
+def test_a_plain_function_is_a_step():
+    def by_sign(parameters, gradients):
+        for theta, g in zip(parameters, gradients, strict=True):
+            theta -= 0.5 * g.sign()
+
+    history = tl.train(tl.LinearModel(1), *tl.load_houses(), step=by_sign, epochs=3)
+    assert history.parameters["bias"].ravel().tolist() == [0, 0.5, 1, 1.5]
+
+
+def test_sgd_as_a_step_has_a_stable_rate_and_forgets_a_run_that_diverged():
+    (X, y), model, step = tl.load_houses(), tl.LinearModel(1), tl.sgd(0.3, momentum=0.5)
+    with pytest.raises(tl.DivergenceError) as caught:
+        tl.train(model, X, y, step=step, epochs=900)
+    assert caught.value.stable_rate == pytest.approx(1.5 * 0.16740, rel=1e-4)
+    fresh = tl.train(tl.LinearModel(1), X / 2, y, lr=0.3, momentum=0.5, epochs=9)
+    assert np.array_equal(tl.train(model, X / 2, y, step=step, epochs=9).cost, fresh.cost)
+
+
+@pytest.mark.parametrize(
+    "step", [tl.adam(0.5), tl.Clipped(tl.sgd(0.5), 1), tl.sgd(tl.cosine(0.2, 9))]
+)
+def test_other_rules_are_not_held_to_the_stable_rate_of_sgd(step):
+    history = tl.train(tl.LinearModel(1), *tl.load_houses(), step=step, epochs=9)
+    assert history.final_cost < history.cost[0]
+
+
+def test_weight_decay_may_raise_the_cost():
+    X, y = tl.load_houses()
+    history = tl.train(tl.fit(X, y).model, X, y, step=tl.sgd(0.01, weight_decay=1), epochs=30)
+    assert (np.diff(history.cost) > 0).all()

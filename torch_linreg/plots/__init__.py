@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 import plotly.graph_objects as go
 import torch
+from numpy.typing import NDArray
 from plotly.subplots import make_subplots
 from torch import nn
 
@@ -37,8 +38,12 @@ def plot_fit(model: nn.Module | Fit, X: Array, y: Array) -> go.Figure:
 
 
 def plot_cost(history: History | Fit) -> go.Figure:
-    """The cost at each step, on a logarithmic scale if it is positive."""
-    return _costs({"": history.history if isinstance(history, Fit) else history})
+    """The cost at each step, and any validation cost. The scale is logarithmic if it can be."""
+    run = history.history if isinstance(history, Fit) else history
+    if not len(run.validation):
+        return _costs({"": _curve(run)})
+    curves = {"training": _curve(run), "validation": (run.validated_at, run.validation)}
+    return _costs(curves).update_layout(showlegend=True)
 
 
 def plot_surface(X: Array, y: Array, history: History) -> go.Figure:
@@ -77,7 +82,9 @@ def plot_rates(X: Array, y: Array, rates: Sequence[float], epochs: int = 50) -> 
             runs[f"α = {rate:g}"] = train(model, features, target, lr=rate, epochs=epochs)
         except DivergenceError as error:
             runs[f"α = {rate:g}, diverges"] = cast(History, error.history)
-    figure = _costs(runs).update_layout(showlegend=True)
+    figure = _costs({name: _curve(run) for name, run in runs.items()}).update_layout(
+        showlegend=True
+    )
     costs = np.concatenate([run.cost for run in runs.values()])
     if np.nanmin(costs) > 0:  # one runaway must not flatten the others
         figure.update_yaxes(range=np.log10([np.nanmin(costs) / 2, 100 * costs[0]]))
@@ -144,15 +151,30 @@ def _fit_traces(x: Floats, y: Floats, predict: Any) -> list[go.Scatter]:
     return [residuals, style.stroke(along, predict(along), style.INK), style.dots(x, y)]
 
 
-def _costs(runs: dict[str, History]) -> go.Figure:
+def _curve(run: History) -> tuple[Floats, Floats]:
+    """A final cost is left out if it would take a reading, or is from an earlier, better epoch."""
+    at_the_end = run.score is None and not len(run.validation)
+    costs = np.append(run.cost, [run.final_cost] * at_the_end)
+    steps = np.flatnonzero(~np.isnan(costs))
+    return steps.astype(np.float64), costs[steps]
+
+
+def _costs(runs: dict[str, tuple[Floats, Floats]]) -> go.Figure:
     colours, curves = (style.AMBER, style.BLUE, style.SOFT, style.RED, style.INK), []
-    for index, (name, run) in enumerate(runs.items()):
-        costs = np.append(run.cost, run.final_cost)
-        steps = np.unique(np.geomspace(1, len(costs), MAX_POINTS).round().astype(int) - 1)
-        curves.append(style.stroke(steps, costs[steps], colours[index % 5]).update(name=name))
-    positive = not any((run.cost <= 0).any() or run.final_cost <= 0 for run in runs.values())
+    for index, (name, (steps, costs)) in enumerate(runs.items()):
+        shown = _thinned(len(costs))
+        curve = style.stroke(steps[shown], costs[shown], colours[index % 5])
+        curves.append(curve.update(name=name, mode="lines" if len(costs) > 1 else "markers"))
+    positive = not any((costs <= 0).any() for _, costs in runs.values())
     figure = style.figure(curves, "step", "cost (log scale)" if positive else "cost")
     return figure.update_yaxes(type="log" if positive else "linear", exponentformat="power")
+
+
+def _thinned(count: int) -> NDArray[np.intp]:
+    """All of a short curve. Of a long one, the most where it changes fastest: at the start."""
+    if count <= MAX_POINTS:
+        return np.arange(count)
+    return np.unique(np.geomspace(1, count, MAX_POINTS).round().astype(np.intp) - 1)
 
 
 def _around(path: Floats, best: float) -> Floats:

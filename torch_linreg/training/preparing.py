@@ -16,6 +16,7 @@ from ..support.devices import Device, choose_device, has_float64
 from ..support.ranks import Ranks
 from .modes import evaluating, in_training_mode, is_lazy, is_plain, tensors_of
 from .randomness import draws_undone, seed_for_call, seeded
+from .review import about_validation
 from .settings import Settings
 from .sources.choice import CheckedData, as_x_and_y, checked_data
 from .sources.feeding import Feed
@@ -42,9 +43,9 @@ def prepared(
         feed = _connect(model, cost, supply, ranks)
         held_out = None
         if validation is not None:
-            with draws_undone(device):
+            with draws_undone(device), about_validation():
                 held_out = _held_out(validation, given, supply, asked.batch_size, feed, ranks)
-            held_out.connect(feed, copy=not is_plain(model))
+                held_out.connect(feed, copy=not is_plain(model))
         yield Task(model, cost, asked, supply, held_out, feed, ranks)
 
 
@@ -96,13 +97,9 @@ def _held_out(
     ranks: Ranks,
 ) -> Supply:
     """It is scored in batches of the size that is trained on."""
-    try:
-        X, y = as_x_and_y(validation)
-        given = checked_data(X, y, batch_size if isinstance(X, IterableDataset) else None, ranks)
-        if given.names and trained.names and given.names != trained.names:
-            raise InputError(f"Its columns are {given.names}. Give {trained.names}, in that order.")
-        whole = isinstance(supply, Indexed) and supply.steps == 1
-        return given.supply(None if whole else supply.batch_size, 0, feed.device, ranks)
-    except InputError as error:
-        error.args = (f"In the validation data: {error}",)
-        raise
+    X, y = as_x_and_y(validation)
+    given = checked_data(X, y, batch_size if isinstance(X, IterableDataset) else None, ranks)
+    if given.names and trained.names and given.names != trained.names:
+        raise InputError(f"Its columns are {given.names}. Give {trained.names}, in that order.")
+    whole = isinstance(supply, Indexed) and supply.steps == 1
+    return given.supply(None if whole else supply.batch_size, 0, feed.device, ranks)

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,10 +11,12 @@ import torch
 
 from ..errors import InputError
 from ..history import History
+from ..support.options import bad_option
 from .lockstep import share_buffers
 from .modes import has_overflowed, modes_restored
+from .randomness import draws_undone
 from .scoring import Score, require_finite_batches
-from .sources.indexed import InMemory
+from .sources.protocol import Supply
 from .task import Task
 
 OnEpoch: TypeAlias = Callable[[Any, History], object]  # of the model and the history
@@ -24,15 +27,17 @@ class Review:
         self.task, self.history, self.on_epoch = task, history, on_epoch
         self.best: dict[str, Any] = {}  # the model's state at the lowest validation cost
         self.may_be_stopped = any(task.ranks.gather(on_epoch is not None))
+        if not callable(on_epoch) and on_epoch is not None:
+            raise bad_option("on_epoch", repr(on_epoch), "Give a function of (model, history)")
         if task.held_out:
-            self._checked(task.glance(task.held_out), whole=isinstance(task.held_out, InMemory))
+            _held_out_cost(task, task.held_out, task.glance)  # so that a fault costs no epoch
         elif task.settings.patience is not None:
             raise InputError("patience watches the held-out cost. Give validation=(X, y) as well.")
 
     def __call__(self, epochs: int) -> bool:
         share_buffers(self.task)
         if self.task.held_out and len(self.history.validation) < epochs:  # or on_epoch was cut off
-            self._validate()
+            self._validate(self.task.held_out)
         asked = self.may_be_stopped and any(self.task.ranks.gather(self._ask()))
         patience = self.task.settings.patience
         return asked or (patience is not None and self._since_best() >= patience)
@@ -43,9 +48,9 @@ class Review:
             torch.clear_autocast_cache()
             self.history.mark()
 
-    def _validate(self) -> None:
+    def _validate(self, held_out: Supply) -> None:
         history = self.history
-        cost = self._checked(self.task.score(self.task.held_out), whole=True)
+        cost = _held_out_cost(self.task, held_out, self.task.score)
         history.validation = np.append(history.validation, cost)
         history.validated_at = np.append(history.validated_at, len(history))
         if self.task.settings.patience and self._since_best() == 0:
@@ -56,16 +61,6 @@ class Review:
         costs = np.fmin(self.history.validation, np.inf)  # NaN is never the best
         return len(costs) - 1 - int(costs.argmin())
 
-    def _checked(self, score: Score, whole: bool) -> float:
-        if self.task.held_out and not math.isfinite(score.cost):
-            require_finite_batches(self.task.held_out.in_order(), "validation data")
-        if whole and not score.targets and not has_overflowed(self.task.model):
-            raise InputError(
-                "The validation data gave nothing to score. Pass a source that can be read "
-                "again, with labels that the cost does not ignore."
-            )
-        return score.cost
-
     def _ask(self) -> bool:
         """Only True stops the run, and not whatever else a lambda happens to return."""
         if self.on_epoch is None:
@@ -74,3 +69,27 @@ class Review:
         with modes_restored(self.task.model):
             answer = self.on_epoch(self.task.model.eval(), self.history)
         return getattr(answer, "dtype", type(answer)) in (bool, torch.bool) and bool(answer)
+
+
+@contextmanager
+def about_validation() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"In the validation data: {error}",)
+        raise
+
+
+@about_validation()
+def _held_out_cost(task: Task, held_out: Supply, measure: Callable[[Supply], Score]) -> float:
+    """Patience would take a cost that is NaN through a fault of the data for a lack of progress."""
+    cost = measure(held_out).cost
+    if math.isnan(cost) and not has_overflowed(task.model):
+        with draws_undone(task.feed.device):
+            require_finite_batches(held_out.in_order())
+        if not task.score(held_out).targets:
+            raise InputError(
+                "It gave nothing to score. Pass a source that can be read again, with labels that "
+                "the cost does not ignore."
+            )
+    return cost

@@ -133,10 +133,10 @@ def _form(value: Any) -> str:
     return f"type {type(value).__name__}"
 
 
-def require_finite_batches(batches: Iterable[Batch], name: str) -> None:
+def require_finite_batches(batches: Iterable[Batch]) -> None:
     """For when a cost is not finite, in case that is why."""
     for number, batch in enumerate(batches):
         for part, values in ("X", batch.X), ("y", batch.y):
             for leaf in tree_leaves(values):
                 if isinstance(leaf, Tensor):
-                    require_finite(leaf.to_dense(), f"In batch {number} of the {name}, {part}")
+                    require_finite(leaf.to_dense(), f"Batch {number}'s {part}")
