@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -95,3 +96,9 @@ def command(monkeypatch, capsys):
 def by_a_sample(monkeypatch):
     """Only far larger problems than a test's are quicker that way."""
     monkeypatch.setattr("torch_linreg.solver.sampling._passes_to_condense", lambda rows: 100)
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return ["--master-port", server.getsockname()[1]]

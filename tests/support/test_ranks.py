@@ -1,34 +1,12 @@
-"""Real torchrun, on loopback."""
-
 import json
-import socket
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
 import pytest
+from launching import finish, torchrun
 from oracles import assert_same_report
 
 import torch_linreg as tl
-
-
-def torchrun(*arguments):
-    line = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", *arguments]
-    return subprocess.Popen(list(map(str, line)), stdout=-1, stderr=-1, text=True)
-
-
-def finish(process):
-    try:
-        return *process.communicate(timeout=120), process.returncode
-    finally:
-        process.terminate()
-
-
-@pytest.fixture
-def port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return ["--master-port", server.getsockname()[1]]
 
 
 @pytest.fixture
@@ -81,6 +59,17 @@ def test_bad_data_on_one_rank_ends_all_with_the_cause(folder, port):
     out, err, code = finish(torchrun(*port, "--nproc-per-node", 2, *fit))
     assert (out, code) == ("", 1)
     assert err.count("1.csv, row 3, column 'a': '1o'") == 1
+
+
+def test_the_command_keeps_a_checkpoint_of_several_ranks(command, folder, port, tmp_path):
+    fit = ["fit", folder, "--target", "y", "--json", "--lr", 1e-13, "--epochs", 3]
+    kept = ["--checkpoint", tmp_path / "c"]
+    out, err, code = finish(
+        torchrun(*port, "--nproc-per-node", 2, "-m", "torch_linreg", *fit, *kept)
+    )
+    assert code == 0, err
+    assert json.loads(out)["coefficients"] == pytest.approx(command(*fit).json["coefficients"])
+    assert "other ranks" in command(*fit, *kept).err
 
 
 FROM_PYTHON = """

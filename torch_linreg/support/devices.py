@@ -65,6 +65,10 @@ def has_float64(device: torch.device) -> bool:
     return device.type != "mps"  # Apple's GPU
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float64 if has_float64(device) else torch.float32
+
+
 @contextmanager
 def autograd_on() -> Iterator[None]:
     """Let autograd record, even inside the caller's `no_grad` or `inference_mode`."""

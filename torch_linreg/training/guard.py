@@ -47,6 +47,7 @@ def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Itera
 def _require_a_cost(start: Score, task: Task) -> None:
     if not math.isfinite(start.cost):
         require_finite_batches(task.supply.in_order())
+        task.ranks.gather(None)  # another rank may have found the cause
         raise InputError(
             f"The cost is {start.cost} before the first step. Check the model's starting values, "
             "the cost function and that it has labels to score, or scale the data down."

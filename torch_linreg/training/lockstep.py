@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..support.devices import widest_float
 from ..support.gradients import with_gradients
 from ..support.tensors import Batch
 from .memory import describe_step
@@ -33,7 +34,8 @@ def in_lockstep(parts: Parts, task: Task) -> Parts:
             own = score_of(loss.item(), int(counts[0]))
         mean = mean_of([own], ranks)
         share = torch.full_like(loss, own.targets / (mean.targets or 1))
-        return with_gradients(torch.full_like(loss, mean.cost), [loss], [share])
+        value = torch.full_like(loss, mean.cost, dtype=widest_float(loss.device))
+        return with_gradients(value, [loss], [share])
 
     def step(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         """A parameter moves if any rank has a gradient for it."""

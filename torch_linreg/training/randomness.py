@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..support.devices import has_float64
+from ..support.devices import widest_float
 
 _STARTS = WeakIdKeyDictionary()  # model → seed → the starting values of its calls, numbered
 
@@ -26,12 +26,8 @@ def seed_for_call(model: nn.Module, seed: int) -> int:
 @torch.no_grad()
 def _fingerprint(model: nn.Module) -> int:
     known = (p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
-    wide = (p.to(torch.promote_types(p.dtype, _widest(p.device))) for p in known)
+    wide = (p.to(torch.promote_types(p.dtype, widest_float(p.device))) for p in known)
     return hash(tuple(size.item() for p in wide for size in (p.sum(), p.norm())))
-
-
-def _widest(device: torch.device) -> torch.dtype:
-    return torch.float64 if has_float64(device) else torch.float32
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from ...costs import Cost
 from ...errors import plain_memory_errors
 from ...model import LinearModel
+from ...support.devices import has_float64
 from ..modes import evaluating, is_lazy
 from ..randomness import draws_undone
 from ..scoring import LESS_MEMORY, REFUSALS, cannot_take, cost_of_prediction, require_one_number
@@ -22,10 +23,10 @@ from .feeding import Feed, Pair
 
 def feed_for(model: nn.Module, cost: Cost, first: Pair | None, arrays: bool) -> Feed:
     """The first way of giving these rows that the model and the cost can take."""
-    feeds, refusals = list(_feeds(model, first and first[0], arrays)), []
-    if first is None:
-        return feeds[0]
-    for feed in feeds:
+    if first is None:  # this rank has no rows
+        return next(_feeds(model, torch.empty(0), arrays))
+    refusals = []
+    for feed in _feeds(model, first[0], arrays):
         # A lazy layer keeps the size of the first input that it sees, even one that it refuses.
         trial = copy.deepcopy(model) if is_lazy(model) else model
         batch = feed(*first, copy=True)
@@ -44,19 +45,21 @@ def feed_for(model: nn.Module, cost: Cost, first: Pair | None, arrays: bool) -> 
 
 
 def _feeds(model: nn.Module, X: Any, arrays: bool) -> Iterator[Feed]:
-    """As given first. Then whole numbers as indices, then as floats, and a flat X as a column."""
-    like = next(model.parameters())
-    if isinstance(model, LinearModel | nn.Linear) and isinstance(X, Tensor | None):
-        yield Feed(like.device, like.dtype, like.dtype, column=True)
+    """Whole numbers as given, then as indices, then as floats. Floats in the model's type first."""
+    device, dtype = (like := next(model.parameters())).device, like.dtype
+    if not isinstance(X, Tensor):
+        yield Feed(device, dtype)
         return
-    kinds: list[torch.dtype | None] = [None]
-    columns = [False]
-    if isinstance(X, Tensor) and not X.is_floating_point() and not X.is_complex():
-        kinds = list(dict.fromkeys([X.dtype, torch.int64, like.dtype]))
-    if isinstance(X, Tensor) and X.ndim == 1:
-        columns = [True, False] if arrays and X.is_floating_point() else [False, True]
-    for whole, column in product(kinds, columns):
-        yield Feed(like.device, like.dtype, whole, column)
+    if isinstance(model, LinearModel | nn.Linear):
+        yield Feed(device, dtype, whole=dtype, column=True)
+        return
+    types = [(dtype, whole) for whole in (X.dtype, torch.int64, dtype)]
+    columns = [False, True] if X.ndim == 1 else [False]
+    if X.is_floating_point():
+        types = [(dtype, dtype), (X.dtype if has_float64(device) else dtype, dtype)]
+        columns = columns[::-1] if arrays else columns
+    for (floats, whole), column in product(dict.fromkeys(types), columns):
+        yield Feed(device, floats, whole, column)
 
 
 def needs_two_rows(model: nn.Module, feed: Feed, first: Pair) -> bool:
