@@ -53,8 +53,8 @@ def main() -> None:
     compare("A line, on a `TensorDataset`", partial(ours, rows, batch_size=256), theirs)
     compare("A line, on the same `DataLoader`", partial(ours, loader), theirs)
 
-    digits = TensorDataset(torch.randn(20_000, 64), torch.randint(10, (20_000,)))
-    loader = DataLoader(digits, 64, shuffle=True)
+    pairs = zip(torch.randn(20_000, 64), torch.randint(10, (20_000,)), strict=True)
+    loader = DataLoader(list(pairs), 64, shuffle=True)  # fetched row by row, as most datasets are
     layers = nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
     twin = copy.deepcopy(network := nn.Sequential(*layers).to(device))
     for name, rule, optimiser in (

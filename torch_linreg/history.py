@@ -49,7 +49,7 @@ class History:
 
     def record(self, loss: Tensor) -> None:
         """Note a step's cost, before the step is taken."""
-        self._costs.append(loss.detach().reshape(()))
+        self._costs.append(loss.detach().squeeze() if loss.ndim else loss.detach())
         self.mark()
         for name, now in self._now.items():
             self._paths[name].append(now)

@@ -29,11 +29,13 @@ def descend(
     array([8. , 2. , 0.5])
     """
     history = History(dict(model.named_parameters())) if history is None else history
+    everything = list(model.parameters())
+    full_precision = outside_autocast(everything[0].device)
     for batch in batches:
-        parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        parameters = [parameter for parameter in everything if parameter.requires_grad]
         loss = objective(model, batch)  # forward, then cost
         history.record(loss)
-        with torch.no_grad(), outside_autocast(loss.device):
+        with torch.no_grad(), full_precision():
             gradients = torch.autograd.grad(loss, parameters, allow_unused=True)  # backward
             step(*in_use(parameters, gradients))  # update
     history.mark()
@@ -44,5 +46,5 @@ def in_use(
     parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """A parameter that played no part in the loss has no gradient, and stays where it is."""
-    used = [p for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None]
-    return used, [gradient for gradient in gradients if gradient is not None]
+    pairs = [(p, g) for p, g in zip(parameters, gradients, strict=True) if g is not None]
+    return [p for p, _ in pairs], [g for _, g in pairs]

@@ -41,8 +41,8 @@ def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) 
         if weight_decay:
             g = weight_decay * theta + g
         if momentum:
-            g = state["v"] = momentum * state["v"] + g if "v" in state else g
-        theta -= alpha * g
+            g = state["v"] = state["v"].mul_(momentum).add_(g) if "v" in state else g.clone()
+        theta.sub_(g, alpha=alpha)
 
     return Rule(update, lr, step="sgd", momentum=momentum, weight_decay=weight_decay)
 

@@ -115,9 +115,7 @@ def test_stored_files_resume_in_mid_epoch_with_their_momentum_and_dropout(tmp_pa
     )
     for _ in range(2):
         history = tokens_run(checkpoint=path, progress=lambda n, _: steps.append(n))
-        np.testing.assert_allclose(
-            history.parameters["3.bias"], tokens_run().parameters["3.bias"], 1e-5
-        )
+        np.testing.assert_allclose(history.cost, tokens_run().cost, rtol=1e-5)
     assert steps == list(range(7, 17))
 
 

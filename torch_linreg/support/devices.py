@@ -1,7 +1,7 @@
 """Where and in what mode torch computes."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import chain, islice
 from typing import TypeAlias, TypeVar
@@ -81,18 +81,18 @@ def autocasting(device: torch.device) -> list[str]:
     return [kind for kind in {"cpu", device.type} if torch.is_autocast_enabled(kind)]
 
 
-def outside_autocast(device: torch.device) -> AbstractContextManager[object]:
-    """Mixed precision is for the forward pass alone."""
-    return _autocast_off(kinds) if (kinds := autocasting(device)) else nullcontext()
+def outside_autocast(device: torch.device) -> Callable[[], AbstractContextManager[object]]:
+    """Mixed precision is for the forward pass alone. This gives the context for all else."""
 
+    @contextmanager
+    def switched_off() -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(torch.clear_autocast_cache)  # its copies of the weights go out of date
+            for kind in kinds:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
 
-@contextmanager
-def _autocast_off(kinds: list[str]) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(torch.clear_autocast_cache)  # its copies of the weights go out of date
-        for kind in kinds:
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
+    return switched_off if (kinds := autocasting(device)) else nullcontext
 
 
 def current_mode() -> Mode:

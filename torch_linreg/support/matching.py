@@ -42,6 +42,8 @@ def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
 
 def _beside(values: Tensor, other: Tensor) -> Tensor:
     """On the other's device, and in the more precise of their types that it has."""
+    if values.dtype == other.dtype and values.device == other.device:
+        return values
     dtype, device = torch.promote_types(values.dtype, other.dtype), other.device
     if dtype == torch.float64 and not has_float64(device):
         return values.float().to(device)
@@ -56,4 +58,4 @@ def row_by_row(prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         if not prediction.numel() == y.numel() == len(y):
             return prediction, y  # whole numbers stay whole only here, as class labels
         prediction = prediction.reshape(y.shape)
-    return prediction, y.to(prediction.dtype)
+    return prediction, y if y.dtype == prediction.dtype else y.to(prediction.dtype)

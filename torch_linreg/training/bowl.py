@@ -80,7 +80,7 @@ def _multiple(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | Non
     own, generator = dict(model.named_parameters()), torch.Generator().manual_seed(0)
     ratios = []
     try:
-        with torch.no_grad(), outside_autocast(X.device):
+        with torch.no_grad(), outside_autocast(X.device)():
             # A sum over the rows is no fixed multiple of their mean, so their number varies too.
             for size, rows in (0.01, len(X)), (1.0, 2), (100.0, len(X)), (-1e4, len(X)):
                 draw = partial(torch.randn, generator=generator, device="cpu")

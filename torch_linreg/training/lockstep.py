@@ -1,54 +1,66 @@
-"""Make the loop's objective and step those of all ranks together, from outside the loop."""
+"""The objective of all ranks together, so that the loop and the step need know of none."""
 
 import operator
-from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..loop import Objective
 from ..support.devices import widest_float
-from ..support.gradients import with_gradients
+from ..support.ranks import Ranks
 from ..support.tensors import Batch
+from .backward import Backward, with_gradients
 from .memory import describe_step
 from .modes import is_lazy, tensors_of
 from .scoring import Score, cost_of_batch, counting, mean_of, score_of
-from .task import Parts, Task
+from .task import Task
 
 
-def in_lockstep(parts: Parts, task: Task) -> Parts:
-    """All ranks start from the first one's parameters, and step along their summed gradients."""
-    if (ranks := task.ranks).group is None:
-        return parts
+def of_all_ranks(task: Task, backward: Backward) -> Objective[nn.Module, Batch | None]:
+    """The mean cost over all ranks' batches, and its gradients. All start from rank 0's values.
+
+    A step takes one short message, in which a rank can also report a fault, and one all_reduce.
+    """
     _start_alike(task)
-    everything: list[Tensor] = list(task.model.parameters())
-    bits = {parameter: 1 << number for number, parameter in enumerate(everything)}
+    ranks, device = task.ranks, task.feed.device
+    bits: dict[Tensor, int] = {p: 1 << number for number, p in enumerate(task.model.parameters())}
 
     def objective(model: nn.Module, batch: Batch | None) -> Tensor:
-        """Its value is the mean over all ranks' rows, and its gradient this rank's share."""
         counts: list[Tensor] = []
-        if batch is None:
-            loss, own = everything[0].new_zeros(()), Score(0.0, 0)
-        else:
+        own, gradients = Score(0.0, 0), {}
+        if batch is not None:
             loss = cost_of_batch(counting(task.cost, counts), model, batch)
+            gradients = backward(loss, model)
             own = score_of(loss.item(), int(counts[0]))
-        mean = mean_of([own], ranks)
-        share = torch.full_like(loss, own.targets / (mean.targets or 1))
-        value = torch.full_like(loss, mean.cost, dtype=widest_float(loss.device))
-        return with_gradients(value, [loss], [share])
+        reports = ranks.gather((*own, sum(bits[parameter] for parameter in gradients)))
+        mean = mean_of(Score(cost, targets) for cost, targets, _ in reports)
+        anywhere = reduce(operator.or_, (used for *_, used in reports))
+        used = [parameter for parameter, bit in bits.items() if bit & anywhere]
+        total = _added_up(gradients, used, own.targets / (mean.targets or 1), ranks)
+        value = torch.full((), mean.cost, dtype=widest_float(device), device=device)
+        return with_gradients(value, total)
 
-    def step(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        """A parameter moves if any rank has a gradient for it."""
-        own = dict(zip(parameters, gradients, strict=True))
-        anywhere = ranks.merge(sum(bits[parameter] for parameter in own), operator.or_)
-        used = [parameter for parameter in everything if bits[parameter] & anywhere]
-        shares = [own[p].to_dense() if p in own else torch.zeros_like(p) for p in used]
-        total = torch.cat([share.flatten() for share in shares])
-        ranks.add_up(total)
-        pieces = zip(total.split([p.numel() for p in used]), used, strict=True)
-        parts.step(used, [piece.view_as(p).to(p.dtype) for piece, p in pieces])
+    return objective
 
-    return parts._replace(objective=objective, step=step)
+
+@torch.no_grad()
+def _added_up(
+    own: dict[Tensor, Tensor], parameters: list[Tensor], share: float, ranks: Ranks
+) -> dict[Tensor, Tensor]:
+    """Σ share·gradient over the ranks, sent as one tensor. One that a rank lacks counts as zero."""
+    sizes = [parameter.numel() for parameter in parameters]
+    dtype = reduce(torch.promote_types, (parameter.dtype for parameter in parameters))
+    flat = parameters[0].new_empty(sum(sizes), dtype=dtype)
+    total = {p: piece.view(p.shape) for p, piece in zip(parameters, flat.split(sizes), strict=True)}
+    for parameter, piece in total.items():
+        if parameter in own:
+            torch.mul(own[parameter].to_dense(), share, out=piece)
+        else:
+            piece.zero_()
+    ranks.add_up(flat)
+    return total
 
 
 def _start_alike(task: Task) -> None:

@@ -13,9 +13,9 @@ from ..support.archives import checksum, read_archive, write_archive
 from ..support.files import PathLike
 from ..support.messages import packed, unpacked
 from ..support.ranks import moved
+from .backward import FIRST_SCALE, Backward
 from .epochs import Epochs
 from .memory import rules_in
-from .precision import FIRST_SCALE, LossScale
 from .randomness import random_state, set_random_state
 from .review import Review
 from .task import Task
@@ -29,7 +29,7 @@ class Run:
     task: Task
     epochs: Epochs
     review: Review
-    loss_scale: LossScale
+    backward: Backward
     history: History
 
     def write(self, path: PathLike, identity: dict[str, Any]) -> None:
@@ -95,7 +95,7 @@ class Run:
         history.take_up(run["cost"], run["paths"])
         history.validation, history.validated_at = run["validation"]
         self.review.best = run["best"]
-        self.loss_scale.scale, self.loss_scale.calm = own["loss scale"]
+        self.backward.scale, self.backward.calm = own["loss scale"]
         for name in POSITION:
             setattr(self.epochs, name, run["position"][name])
         task.supply.resume(own["supply"], self.epochs.epoch, skip=self.epochs.within)
@@ -107,7 +107,7 @@ class Run:
         names = dict(task.model.named_buffers()) if task.ranks.index else {}
         return {
             "buffers": {k: value for k, value in task.model.state_dict().items() if k in names},
-            "loss scale": [self.loss_scale.scale, self.loss_scale.calm],
+            "loss scale": [self.backward.scale, self.backward.calm],
             "supply": task.supply.state,
             "random": random_state(task.feed.device),
         }

@@ -72,11 +72,9 @@ def score_of(cost: float, count: int) -> Score:
     return Score(cost, count or int(not math.isnan(cost)))
 
 
-def mean_of(scores: Iterable[Score], ranks: Ranks) -> Score:
-    """Over these batches and those of the other ranks."""
+def mean_of(scores: Iterable[Score]) -> Score:
     scored = [found for found in scores if found.targets]
-    own = sum(cost * targets for cost, targets in scored), sum(targets for _, targets in scored)
-    total, targets = ranks.merge(own)
+    total, targets = sum(cost * n for cost, n in scored), sum(n for _, n in scored)
     return Score(total / targets if targets else math.nan, targets)
 
 
@@ -102,7 +100,7 @@ def score(
             except REFUSALS as error:
                 raise cannot_take([(batch, error)]) from error
     on_host = (torch.stack(found).flatten().tolist() if found else [] for found in (costs, counts))
-    return mean_of(map(score_of, *on_host), ranks)
+    return mean_of(ranks.gather(mean_of(map(score_of, *on_host))))
 
 
 def require_one_number(found: object) -> None:

@@ -1,6 +1,5 @@
 """`train`: the loop run literally, on any nn.Module, with the user's data and step."""
 
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -15,15 +14,15 @@ from ..support.devices import Device, autograd_on
 from ..support.files import PathLike
 from ..support.ranks import Ranks
 from ..support.tensors import Array, Progress
+from .backward import Backward
 from .checkpoints import resumable
 from .epochs import Epochs
 from .guard import guarded
-from .lockstep import in_lockstep
-from .precision import LossScale
+from .objective import objective_of
 from .preparing import prepared
 from .review import OnEpoch, Review
 from .saved_run import Run
-from .scoring import LESS_MEMORY, cost_of_batch
+from .scoring import LESS_MEMORY
 from .settings import Settings, step_from
 from .task import Parts
 
@@ -64,15 +63,15 @@ def train(
         step = step_from(lr, momentum, step)
         settings = Settings(step, epochs, batch_size, patience, seed, device, checkpoint)
         with prepared(model, cost, X, y, validation, settings, ranks) as task:
-            history, loss_scale = History(dict(model.named_parameters())), LossScale()
+            history, backward = History(dict(model.named_parameters())), Backward(task.feed.device)
+            objective = objective_of(task, backward)
             review = Review(task, history, on_epoch)
             batches = Epochs(task, int(epochs), progress, review)
 
-            parts = Parts(model, partial(cost_of_batch, cost), batches, step, history)
-            parts = loss_scale.applied(in_lockstep(parts, task), task.feed.device)
+            parts = Parts(model, objective, batches, step, history)
             with (
                 guarded(parts, task, review.restore_best) as parts,
-                resumable(parts, Run(task, batches, review, loss_scale, history)) as parts,
+                resumable(parts, Run(task, batches, review, backward, history)) as parts,
             ):
                 descend(*parts)
     return history

@@ -30,12 +30,13 @@ class Feed:
 
     def _moved(self, value: Any, whole: torch.dtype | None, copy: bool) -> Any:
         if isinstance(value, Tensor):
-            exact = value.dtype if value.is_complex() else whole or value.dtype
-            dtype = self.floats if value.is_floating_point() else exact
-            if value.dtype == torch.float64:  # the device may have none
-                value = value.to(dtype)
+            given = value.dtype
+            dtype = self.floats if given.is_floating_point else whole or given
+            if dtype != given and not given.is_complex:  # first, as the device may lack the type
+                value, copy = value.to(dtype), False
+            value = value.detach() if value.requires_grad else value
             # Autograd refuses to save a tensor that was made in inference mode.
-            return value.detach().to(self.device, dtype, copy=copy or value.is_inference())
+            return value.to(self.device, copy=copy or value.is_inference())
         if hasattr(value, "to"):  # such as a PackedSequence, which knows what must stay behind
             return value.to(self.device)
         return each_inside(value, lambda item: self._moved(item, None, copy))

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ...support.ranks import Ranks
 from ...support.tensors import Batch
 from .contents import contents_of
 from .feeding import Feed, Pair, as_pair
+
+GATHERED = 2**17  # numbers of X
 
 
 class Indexed(ABC):
@@ -85,9 +88,15 @@ class InMemory(Indexed):
         return Batch(X.clone() if self.copy else X, y.clone())
 
     def shuffled(self, order: Tensor, skip: int) -> Iterator[Batch | None]:
-        X, y = self.X, self.y
-        for rows in order.to(X.device).tensor_split(self.edges)[skip:]:
-            yield Batch(X.index_select(0, rows), y.index_select(0, rows)) if rows.numel() else None
+        """Small batches are gathered several at a time, which takes fewer calls."""
+        order, edges = order.to(self.X.device), [0, *self.edges, self.count][skip:]
+        together = max(GATHERED * len(self.edges) // max(self.X.numel(), 1), 1)
+        for at in range(0, len(edges) - 1, together):
+            block = edges[at : at + together + 1]
+            rows, sizes = order[block[0] : block[-1]], [b - a for a, b in pairwise(block)]
+            pieces = (values.index_select(0, rows).split(sizes) for values in (self.X, self.y))
+            for size, X, y in zip(sizes, *pieces, strict=True):
+                yield Batch(X, y) if size else None
 
     def contents(self) -> Any:
         return {"X": self.X, "y": self.y}

@@ -2,12 +2,19 @@
 
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    TensorDataset,
+    default_collate,
+)
 
 from ...errors import InputError
 from ...support.devices import current_mode, in_its_own_mode
@@ -30,6 +37,7 @@ class Loader:
         lengths: list[Any] = ranks.gather(length_of(source))
         self.steps: int | None = None if None in lengths else max(lengths)
         self.counters = [(h, h.epoch) for h in self.holders if isinstance(h, DistributedSampler)]
+        self.stacks = _stacks_rows(source)
         self._began: dict[str, Any] | None = None
         self._open: Iterator[Pair] | None = None
         self.first = self._begin(0, skip=0)
@@ -38,7 +46,7 @@ class Loader:
             raise InputError("The source gave no batches. Pass at least one row with a target.")
 
     def connect(self, feed: Feed, copy: bool) -> None:
-        self.feed = feed
+        self.feed = partial(feed, copy=not self.stacks)
 
     def avoid_a_lone_row(self) -> None:
         """Its batches are the loader's to choose. This only brings the error forward."""
@@ -57,7 +65,7 @@ class Loader:
             self._begin(number, skip)
         pairs, self._open = self._open or iter(()), None
         while any(self.ranks.gather((pair := next(pairs, None)) is not None)):
-            yield pair and self.feed(*pair, copy=True)
+            yield pair and self.feed(*pair)
         self._began = None
 
     def resume(self, state: dict[str, Any], number: int, skip: int) -> None:
@@ -70,7 +78,7 @@ class Loader:
     def in_order(self) -> Iterator[Batch]:
         self._open, before = None, self._draws(under_way=False)
         for pair in self._read():
-            yield self.feed(*pair, copy=True)
+            yield self.feed(*pair)
         self._set_draws(before)
 
     def contents(self) -> Any:
@@ -89,7 +97,9 @@ class Loader:
         return next(iter(head), None)
 
     def _read(self) -> Iterator[Pair]:
-        return map(as_pair, in_its_own_mode(self.source, current_mode()))
+        mode = current_mode()
+        batches = _quickest(self.source) if self.stacks else in_its_own_mode(self.source, mode)
+        return map(as_pair, batches)
 
     @property
     def _generators(self) -> list[torch.Generator]:
@@ -104,3 +114,17 @@ class Loader:
         set_random_state(state["global"], self.device)
         for generator, own in zip(self._generators, state["own"], strict=False):
             generator.set_state(own)
+
+
+def _stacks_rows(source: Any) -> bool:
+    """Then each batch is new memory, and no generator is left waiting inside a `no_grad`."""
+    usual = type(source) is DataLoader and source.collate_fn is default_collate
+    return usual and not isinstance(source.dataset, IterableDataset)
+
+
+def _quickest(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """The same batches from the same draws. A TensorDataset can give one without stacking rows."""
+    rows, numbers = loader.dataset, loader.batch_sampler
+    if type(rows) is not TensorDataset or numbers is None or loader.num_workers:
+        return loader
+    return DataLoader(rows, batch_size=None, sampler=numbers, generator=loader.generator)
