@@ -46,5 +46,5 @@ def in_use(
     parameters: Sequence[Tensor], gradients: Sequence[Tensor | None]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """A parameter that played no part in the loss has no gradient, and stays where it is."""
-    pairs = [(p, g) for p, g in zip(parameters, gradients, strict=True) if g is not None]
-    return [p for p, _ in pairs], [g for _, g in pairs]
+    used = [p for p, gradient in zip(parameters, gradients, strict=True) if gradient is not None]
+    return used, [gradient for gradient in gradients if gradient is not None]

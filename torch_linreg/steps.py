@@ -101,8 +101,9 @@ class Rule:
         self.states: dict[Tensor, State] = defaultdict(dict)
 
     def __call__(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        states = [self.states[parameter] for parameter in parameters]
-        alpha = rate_at(self.lr, max((state.get("t", 0) for state in states), default=0))
+        states, alpha = [self.states[parameter] for parameter in parameters], self.lr
+        if callable(alpha):
+            alpha = rate_at(alpha, max((state.get("t", 0) for state in states), default=0))
         for theta, g, state in zip(parameters, gradients, states, strict=True):
             state["t"] = state.get("t", 0) + 1
             self.update(theta, g, alpha, state)

@@ -361,3 +361,31 @@ def test_weight_decay_may_raise_the_cost():
     X, y = tl.load_houses()
     history = tl.train(tl.fit(X, y).model, X, y, step=tl.sgd(0.01, weight_decay=1), epochs=30)
     assert (np.diff(history.cost) > 0).all()
+
+
+@pytest.mark.parametrize("shape", [(300,), (300, 1), (300, 2), (300, 1, 1)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_the_shortcut_for_a_long_run_of_a_line_takes_the_same_steps(rng, device, shape, bias):
+    X, y = rng.normal(size=(300, 3)), rng.normal(size=shape)
+    quick, literal = (
+        tl.train(
+            tl.LinearModel(3, y[0].size, bias),
+            X,
+            y,
+            lr=0.1,
+            epochs=2,
+            batch_size=3,
+            cost=cost,
+            device=device,
+        )
+        for cost in (tl.cost, lambda *both: tl.cost(*both))
+    )
+    np.testing.assert_allclose(quick.cost, literal.cost, rtol=1e-12)
+    np.testing.assert_allclose(quick.parameters["weight"], literal.parameters["weight"], atol=1e-13)
+
+
+def test_a_hook_on_a_line_runs_at_every_step():
+    model = tl.LinearModel(1, bias=False)
+    model.register_forward_hook(lambda _, __, prediction: 2 * prediction)
+    tl.train(model, np.ones(200), np.ones(200), lr=0.1, epochs=1, batch_size=1)
+    assert model.weight.item() == pytest.approx(0.5)

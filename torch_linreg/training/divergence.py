@@ -11,8 +11,7 @@ from ..steps import Rule, Step
 from ..support.tensors import Floats
 from .bowl import find_bowl
 from .epochs import Epochs
-from .memory import rules_in, snapshot_of_rules
-from .modes import snapshot
+from .memory import rules_in, snapshot
 from .task import Parts, Task
 
 BLOW_UP = 10  # a cost this many times its start is beyond minibatch noise
@@ -72,11 +71,10 @@ def _of_plain_descent(
 def _keeps_rising(parts: Parts, task: Task, costs: Floats) -> bool:
     """A full-batch run too short to tell is taken further, and then put back where it ended."""
     if len(costs) <= STEADY_RISE and (costs[1:] > costs[:-1]).all():
-        roll_back, forget = snapshot(parts.model), snapshot_of_rules(task.settings.step)
+        roll_back = snapshot(task)
         further = Epochs(task, STEADY_RISE + 2 - len(costs), None, review=lambda _: False)
         trial = descend(*parts._replace(batches=further, history=History({})))
         roll_back()
-        forget()
         costs = np.append(costs[:-1], trial.cost)
     return not (costs[1:] <= costs[:-1])[-STEADY_RISE:].any()
 

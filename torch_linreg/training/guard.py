@@ -8,8 +8,8 @@ from ..errors import InputError
 from ..history import History
 from ..loop import Item
 from .divergence import divergence, is_within_bounds
-from .memory import snapshot_of_rules
-from .modes import has_overflowed, snapshot
+from .memory import snapshot
+from .modes import has_overflowed
 from .scoring import Score, require_finite_batches
 from .task import Parts, Task
 
@@ -21,26 +21,26 @@ def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Itera
     model, history, start = parts.model, parts.history, task.glance()
     if task.arrays or start.targets:
         _require_a_cost(start, task)
-    roll_back, forget = snapshot(model), snapshot_of_rules(task.settings.step)
+    roll_back = snapshot(task)
     yield parts._replace(batches=_while_finite(parts.batches, history, task))
 
     overflowed = has_overflowed(model)
     restore_best()
+    history.mark()
     end = task.glance()
     if not task.arrays:  # one batch can clear a run, but it takes all the rows to condemn it
-        if overflowed or not is_within_bounds(start.cost, end.cost):
-            end, return_to_the_end = task.score(), snapshot(model)
-            roll_back()
-            _require_a_cost(start := task.score(), task)
-            return_to_the_end()
-        else:
+        if not overflowed and is_within_bounds(start.cost, end.cost):
             history.score = task.final_cost()
             return
+        end, return_to_the_end = task.score(), snapshot(task)
+        roll_back()
+        _require_a_cost(start := task.score(), task)
+        return_to_the_end()
     history.final_cost = end.cost
     if error := divergence(parts, task, start.cost, overflowed):
-        if not (overflowed and end.cost < start.cost):  # or patience has found something better
-            roll_back()
-        forget()
+        roll_back()
+        if overflowed and end.cost < start.cost:  # patience had found something better
+            restore_best()
         raise error
 
 

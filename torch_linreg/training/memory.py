@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..steps import Clipped, Rule, Step, rate_at
+from ..steps import Clipped, Rule, State, Step, rate_at
 from .modes import tensors_of
 from .task import Task
 
@@ -21,17 +21,21 @@ def rules_in(step: Step) -> list[Rule]:
     return [found for found in _held_by(step) if isinstance(found, Rule)]
 
 
-def snapshot_of_rules(step: Step) -> Callable[[], None]:
-    """A function that rolls their states back to what they are now."""
-    rules = rules_in(step)
-    kept = [{key: copy.deepcopy(state) for key, state in rule.states.items()} for rule in rules]
+def snapshot(task: Task) -> Callable[[], None]:
+    """A function that rolls the model and the step back to what they are now."""
+    values, rules = copy.deepcopy(task.model.state_dict()), rules_in(task.settings.step)
+    kept = [_copied(rule.states) for rule in rules]
 
     def roll_back() -> None:
+        task.model.load_state_dict(values)
         for rule, states in zip(rules, kept, strict=True):
-            rule.states.clear()
-            rule.states.update(states)
+            rule.states = _copied(states)
 
     return roll_back
+
+
+def _copied(states: dict[Tensor, State]) -> dict[Tensor, State]:
+    return defaultdict(dict, {key: copy.deepcopy(state) for key, state in states.items()})
 
 
 def describe_step(task: Task) -> dict[str, str]:

@@ -1,9 +1,7 @@
 """Set and put back a model's state: its values, its layers' modes, and autocast's cache."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain
 
 import torch
@@ -43,11 +41,6 @@ def in_training_mode(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def snapshot(model: nn.Module) -> Callable[[], object]:
-    """A function that rolls the model back to the values that it has now."""
-    return partial(model.load_state_dict, copy.deepcopy(model.state_dict()))
-
-
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(chain(model.named_parameters(), model.named_buffers()))
 
@@ -75,5 +68,6 @@ def is_lazy(model: nn.Module) -> bool:
 
 
 def is_plain(model: nn.Module) -> bool:
-    """Such a model leaves its input alone. Any other may have a layer that works in place."""
-    return type(model) in (LinearModel, nn.Linear) and not model._forward_pre_hooks
+    """Such a model computes X wᵀ + b and no more. Any other may, for one, change X in place."""
+    hooked = any(value for name, value in vars(model).items() if name.endswith("_hooks"))
+    return type(model) in (LinearModel, nn.Linear) and not hooked and "forward" not in vars(model)

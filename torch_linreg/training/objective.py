@@ -21,6 +21,7 @@ from .task import Task
 
 huber: Callable[..., Tensor] = torch._C._nn.huber_loss  # nn.functional's, without its checks
 MEAN = 1  # the number of that reduction
+MANY_STEPS = 100  # in an epoch
 
 
 def objective_of(task: Task, backward: Backward) -> Objective[nn.Module, Any]:
@@ -28,8 +29,8 @@ def objective_of(task: Task, backward: Backward) -> Objective[nn.Module, Any]:
         return of_all_ranks(task, backward)
     if backward.is_scaled:
         return partial(_with_scaled_backward, task.cost, backward)
-    if _is_a_line_on_arrays(task):
-        return _half_mean_square
+    if _is_a_long_run_of_a_line(task):
+        return _half_mean_square(task.model)
     return partial(cost_of_batch, task.cost)
 
 
@@ -38,18 +39,23 @@ def _with_scaled_backward(cost: Cost, backward: Backward, model: nn.Module, batc
     return with_gradients(loss, backward(loss, model))
 
 
-def _is_a_line_on_arrays(task: Task) -> bool:
+def _is_a_long_run_of_a_line(task: Task) -> bool:
     if task.arrays is None or not is_plain(task.model) or task.cost is not half_mse:
         return False
     X, y = task.arrays.X, task.arrays.y
-    return X.ndim == 2 and X.dtype == y.dtype and not autocasting(X.device)
+    matched = y.ndim <= X.ndim == 2 and X.dtype == y.dtype and not autocasting(X.device)
+    return matched and (task.arrays.steps or 0) >= MANY_STEPS
 
 
-def _half_mean_square(model: Any, batch: Batch) -> Tensor:
-    """`cost(model(X), y)`. A line's step is so short that its time goes on checks and graph nodes.
+def _half_mean_square(line: Any) -> Objective[nn.Module, Batch]:
+    """`cost(line(X), y)`. A line's step is so short that its time goes on checks and graph nodes.
 
     Huber's cost is r²/2 for residuals up to a limit, here infinite, and is one node and not four.
     """
-    prediction = nn.functional.linear(batch.X, model.weight, model.bias)
-    y = batch.y if batch.y.ndim == 2 else batch.y[:, None]
-    return huber(prediction, y, MEAN, math.inf)
+    weight, bias = line.weight, line.bias
+
+    def objective(_: nn.Module, batch: Batch) -> Tensor:
+        y = batch.y if batch.y.ndim == 2 else batch.y[:, None]
+        return huber(nn.functional.linear(batch.X, weight, bias), y, MEAN, math.inf)
+
+    return objective

@@ -46,7 +46,6 @@ class Review:
         if self.best:
             self.task.model.load_state_dict(self.best)
             torch.clear_autocast_cache()
-            self.history.mark()
 
     def _validate(self, held_out: Supply) -> None:
         history = self.history

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -103,30 +103,33 @@ class InMemory(Indexed):
 
 
 class FromDataset(Indexed):
+    """Its rows are fetched, stacked and moved a batch at a time."""
+
     def __init__(self, dataset: Any, batch_size: int | None, seed: int, ranks: Ranks) -> None:
         super().__init__(len(dataset), batch_size, seed, ranks)
         self.dataset = dataset
-        self.first = self._fetch(range(self.count)[: self.batch_size]) if self.count else None
+        leading = torch.arange(min(self.count, self.batch_size), device="cpu")
+        self.first = self._fetch(leading) if self.count else None
 
     def connect(self, feed: Feed, copy: bool) -> None:
         self.feed = feed
 
-    def take(self, rows: Sequence[int]) -> Batch:
-        return self.feed(*self._fetch(rows))
+    def take(self, rows: range) -> Batch:
+        return self.feed(*self._fetch(torch.arange(rows.start, rows.stop, device="cpu")))
 
     def shuffled(self, order: Tensor, skip: int) -> Iterator[Batch | None]:
         for rows in order.tensor_split(self.edges)[skip:]:
-            yield self.take(rows.tolist()) if rows.numel() else None
+            yield self.feed(*self._fetch(rows)) if rows.numel() else None
 
     def contents(self) -> Any:
         return contents_of(self.dataset)
 
-    def _fetch(self, rows: Sequence[int]) -> Pair:
-        dataset, numbers = self.dataset, list(rows)
+    def _fetch(self, rows: Tensor) -> Pair:
+        dataset = self.dataset
         if type(dataset) is TensorDataset:
-            return as_pair([values[numbers] for values in dataset.tensors])
+            return as_pair([values[rows] for values in dataset.tensors])
         many = getattr(dataset, "__getitems__", None)
-        items = many(numbers) if many else [dataset[number] for number in numbers]
+        items = many(rows.tolist()) if many else [dataset[row] for row in rows.tolist()]
         try:
             return as_pair(default_collate(items))
         except (RuntimeError, TypeError) as error:
