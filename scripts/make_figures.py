@@ -12,6 +12,7 @@ from pathlib import Path
 import pandas as pd
 import plotly.graph_objects as go
 from browser import chromium
+from course_figures import figures
 from PIL import Image
 from playwright.sync_api import Page
 
@@ -59,6 +60,8 @@ def main() -> None:
         photograph(page, plots.plot_surface(X, y, history), "surface")
         photograph(page, plots.plot_rates(X, y, [0.001, 0.03, 0.16, 0.18]), "rates")
         photograph(page, plots.plot_snapshots(X, y), "snapshots", width=900)
+        for name, figure in figures().items():
+            photograph(page, figure, name, width=900 if name == "digits" else 640)
         animate(page)
 
 

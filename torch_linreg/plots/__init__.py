@@ -1,6 +1,6 @@
 """Figures for notebooks. Each is a Plotly figure, and all but the cost are for one feature."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -37,8 +37,11 @@ def plot_fit(model: nn.Module | Fit, X: Array, y: Array) -> go.Figure:
     return style.figure(_fit_traces(*_sampled(x, target), predict), *_titles(X, y))
 
 
-def plot_cost(history: History | Fit) -> go.Figure:
-    """The cost at each step, and any validation cost. The scale is logarithmic if it can be."""
+def plot_cost(history: History | Fit | Mapping[str, History]) -> go.Figure:
+    """The cost at each step and any validation cost, or the costs of several runs by name."""
+    if isinstance(history, Mapping):
+        curves = {style.plain(str(name)): _curve(run) for name, run in history.items()}
+        return _costs(curves).update_layout(showlegend=True)
     run = history.history if isinstance(history, Fit) else history
     if not len(run.validation):
         return _costs({"": _curve(run)})
@@ -82,9 +85,7 @@ def plot_rates(X: Array, y: Array, rates: Sequence[float], epochs: int = 50) -> 
             runs[f"α = {rate:g}"] = train(model, features, target, lr=rate, epochs=epochs)
         except DivergenceError as error:
             runs[f"α = {rate:g}, diverges"] = cast(History, error.history)
-    figure = _costs({name: _curve(run) for name, run in runs.items()}).update_layout(
-        showlegend=True
-    )
+    figure = plot_cost(runs)
     costs = np.concatenate([run.cost for run in runs.values()])
     if np.nanmin(costs) > 0:  # one runaway must not flatten the others
         figure.update_yaxes(range=np.log10([np.nanmin(costs) / 2, 100 * costs[0]]))
