@@ -270,3 +270,21 @@ def test_a_missing_value_is_named_and_not_called_divergence(data, row):
 def test_bad_sources(data, make, settings, message):
     with pytest.raises(tl.InputError, match=message):
         tl.train(network(), make(*data), lr=0.1, epochs=2, **settings)
+
+
+@pytest.mark.parametrize(
+    "batch", [tuple, list, np.array, torch.tensor, lambda b: [*torch.tensor(b)]]
+)
+def test_a_batch_sampler_may_give_its_numbers_in_any_form(data, batch):
+    loader = DataLoader(TensorDataset(*data), batch_sampler=[batch([5, 0]), batch([1, -2, 1])])
+    twin = copy.deepcopy(model := network())
+    tl.train(model, loader, lr=0.1, epochs=2)
+    by_hand(twin, loader, tl.cost, torch.optim.SGD(twin.parameters(), 0.1), 2)
+    assert_same_values(model, twin)
+
+
+def test_a_layer_may_add_its_parameter_to_a_minibatch_in_place(data):
+    def costs(forward):
+        return tl.train(Lookup(forward), *data, lr=0.1, epochs=2, batch_size=4).cost.tolist()
+
+    assert costs(lambda C, x: x.add_(C[0, :3]).sum(1)) == costs(lambda C, x: (x + C[0, :3]).sum(1))

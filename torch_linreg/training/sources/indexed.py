@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
@@ -88,14 +88,19 @@ class InMemory(Indexed):
         return Batch(X.clone() if self.copy else X, y.clone())
 
     def shuffled(self, order: Tensor, skip: int) -> Iterator[Batch | None]:
-        """Small batches are gathered several at a time, which takes fewer calls."""
-        order, edges = order.to(self.X.device), [0, *self.edges, self.count][skip:]
+        """Small batches are gathered several at a time, which takes fewer calls.
+
+        Skipping moves no block, since a product's last bits can depend on where its rows lie.
+        """
+        order, edges = order.to(self.X.device), [0, *self.edges, self.count]
         together = max(GATHERED * len(self.edges) // max(self.X.numel(), 1), 1)
-        for at in range(0, len(edges) - 1, together):
+        for at in range(skip - skip % together, len(edges) - 1, together):
             block = edges[at : at + together + 1]
             rows, sizes = order[block[0] : block[-1]], [b - a for a, b in pairwise(block)]
-            pieces = (values.index_select(0, rows).split(sizes) for values in (self.X, self.y))
-            for size, X, y in zip(sizes, *pieces, strict=True):
+            gathered = self.X.index_select(0, rows), self.y.index_select(0, rows)
+            # Autograd does not take these pieces for views, so a layer may change one in place.
+            pieces = (values.unsafe_split_with_sizes(sizes) for values in gathered)
+            for size, X, y in islice(zip(sizes, *pieces, strict=True), max(skip - at, 0), None):
                 yield Batch(X, y) if size else None
 
     def contents(self) -> Any:

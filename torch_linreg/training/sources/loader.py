@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import (
@@ -127,4 +128,9 @@ def _quickest(loader: DataLoader[Any]) -> DataLoader[Any]:
     rows, numbers = loader.dataset, loader.batch_sampler
     if type(rows) is not TensorDataset or numbers is None or loader.num_workers:
         return loader
-    return DataLoader(rows, batch_size=None, sampler=numbers, generator=loader.generator)
+    return DataLoader(
+        cast(Any, range(len(rows))),
+        batch_sampler=numbers,
+        collate_fn=lambda batch: rows[torch.from_numpy(np.array(batch))],
+        generator=loader.generator,
+    )
