@@ -89,11 +89,15 @@ found["once"] = [*mixed.coef, *mixed.stderr, *once.coef, *once.stderr]
 model = tl.LinearModel(1, random=rank > 0)
 tl.train(model, X[own], y[own], lr=0.01, epochs=100, group=world)
 batched = tl.train(tl.LinearModel(1), X[own], y[own], lr=0.01, epochs=50, batch_size=3, group=world)
+def refusing():
+    raise type("Special", (tl.InputError,), {})("not today")
+    yield
 attempts = {
     "diverged": lambda: tl.train(tl.LinearModel(1), X[own], y[own], lr=0.17, epochs=9, group=world),
     "gone": lambda: mixed.inference(robust="HC1"),
     "unlike": lambda: tl.fit(X[own], y[own], l2=rank, group=world),
     "bad": lambda: tl.fit(X[own] / (rank != 2), y[own], group=world),
+    "own kind": lambda: tl.fit(refusing() if rank == 2 else iter([]), group=world),
     "killed": lambda: os._exit(0) if rank == 2 else tl.fit(X[own], y[own], group=world),
 }
 for name, attempt in attempts.items():
@@ -120,4 +124,5 @@ def test_fit_and_train_over_a_group(write, port):
     assert "stable below 0.1674" in found["diverged"]
     assert "different l2" in found["unlike"]
     assert "rank 2" in found["bad"]
+    assert "not today" in found["own kind"]
     assert "Another rank has stopped" in found["killed"]

@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 Add: TypeAlias = Callable[[Value, Value], Value]
 
 FRAME = 256  # bytes that every rank sends at once: a message's length, and its start
-FAILURES = {kind.__name__: kind for kind in LinregError.__subclasses__()}
+FAILURES = {kind.__name__: kind for kind in (*LinregError.__subclasses__(), LinregError)}
 
 
 def added(a: Any, b: Any) -> Any:
@@ -56,6 +56,11 @@ class Failure(NamedTuple):
     kind: str
     message: str
 
+    @staticmethod
+    def of(error: LinregError) -> "Failure":
+        kinds = (name for name, kind in FAILURES.items() if isinstance(error, kind))
+        return Failure(next(kinds), str(error))
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -75,7 +80,7 @@ class Ranks:
         """Each rank's value, in rank order. If any sent an error, all raise it."""
         if self.group is None:
             return [value]
-        own = Failure(type(value).__name__, str(value)) if isinstance(value, LinregError) else value
+        own = Failure.of(value) if isinstance(value, LinregError) else value
         values = [from_bytes(message) for message in self._exchange(to_bytes(own))]
         if failures := [found for found in values if isinstance(found, Failure)]:
             # Only the rank that read a bad row can say where it is. The others send no words.
