@@ -26,10 +26,10 @@ class History:
 
     validation: Floats = np.empty(0)
     validated_at: Floats = np.empty(0)  # the steps that had been taken, for each of those
+    score: Callable[[], float] | None = None  # finds `final_cost`, when that is first asked for
 
     def __init__(self, parameters: Mapping[str, Tensor], whole: bool = False) -> None:
         """The parameters' paths are kept if they are small, or wanted `whole`."""
-        self.score: Callable[[], float] | None = None  # finds `final_cost` when it is asked for
         self._offered, self._whole = dict(parameters), whole
         self._costs, self._paths = _Series(), {name: _Series() for name in parameters}
         self._now: dict[str, Tensor] = {}

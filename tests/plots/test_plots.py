@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -55,7 +57,9 @@ def test_the_cost_figure_has_validation_at_each_epochs_end():
     history = tl.train(
         tl.LinearModel(1), X[:6], y[:6], lr=0.01, epochs=3, batch_size=3, validation=(X[6:], y[6:])
     )
-    training, validation = plots.plot_cost(history).data
+    training, validation = plots.plot_cost(pickle.loads(pickle.dumps(history))).data
     assert (training.name, validation.name) == ("training", "validation")
     assert (list(training.x), list(validation.x)) == ([0, 1, 2, 3, 4, 5], [2, 4, 6])
     assert_allclose([*training.y, *validation.y], [*history.cost, *history.validation])
+    (named,) = plots.plot_cost({"<b>": pickle.loads(pickle.dumps(tl.fit(X, y).history))}).data
+    assert (named.name, named.y[-1]) == ("&#60;b&#62;", tl.fit(X, y).history.final_cost)

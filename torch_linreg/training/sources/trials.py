@@ -12,10 +12,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
 from ...costs import Cost
+from ...costs import cost as half_mse
 from ...errors import plain_memory_errors
 from ...model import LinearModel
 from ...support.devices import has_float64
-from ..modes import evaluating, is_lazy
+from ..modes import evaluating, is_lazy, is_plain
 from ..randomness import draws_undone
 from ..scoring import LESS_MEMORY, REFUSALS, cannot_take, cost_of_prediction, require_one_number
 from .feeding import Feed, Pair
@@ -29,7 +30,7 @@ def feed_for(model: nn.Module, cost: Cost, first: Pair | None, arrays: bool) -> 
     for feed in _feeds(model, first[0], arrays):
         # A lazy layer keeps the size of the first input that it sees, even one that it refuses.
         trial = copy.deepcopy(model) if is_lazy(model) else model
-        batch = feed(*first, copy=True)
+        batch = feed(*first, copy=not is_plain(model) or cost is not half_mse)
         try:
             with plain_memory_errors(LESS_MEMORY), draws_undone(feed.device), evaluating(trial):
                 prediction = trial(batch.X)
@@ -50,7 +51,7 @@ def _feeds(model: nn.Module, X: Any, arrays: bool) -> Iterator[Feed]:
     if not isinstance(X, Tensor):
         yield Feed(device, dtype)
         return
-    if isinstance(model, LinearModel | nn.Linear):
+    if isinstance(model, LinearModel) or type(model) is nn.Linear:
         yield Feed(device, dtype, whole=dtype, column=True)
         return
     types = [(dtype, whole) for whole in (X.dtype, torch.int64, dtype)]
