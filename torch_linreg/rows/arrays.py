@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..support.blas import one_blas_thread
+from ..support.merging import Add, Value, added, merged, merged_in_pairs, moved
 from ..support.native import Native, library, native, on_host, readable
-from ..support.ranks import Add, Value, added, merged, merged_in_pairs, moved
 from ..support.tensors import SIGNED, Batch, Progress, require_finite
 from ..support.threads import in_parallel
 from .condensing.exact import exact_sums

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..support.ranks import merged
+from ..support.merging import merged
 from .arrays import Arrays
 from .condensing.exact import exact_sums
 from .distinct import marks_of

@@ -70,3 +70,7 @@ def checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
         for piece in torch.atleast_1d(tensor).split(2**16) if tensor.numel() else ():
             digest.update(piece.contiguous().reshape(-1).view(torch.uint8).cpu().numpy().data)
     return digest.hexdigest()
+
+
+def section(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}

@@ -1,55 +1,23 @@
 """The processes that share a fit. They exchange sums, never rows."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from ..errors import DeviceError, InputError, LinregError
 from .devices import CPU
+from .merging import Add, Value, added, merged, moved
 from .messages import from_bytes, to_bytes
-
-Value = TypeVar("Value")
-Add: TypeAlias = Callable[[Value, Value], Value]
 
 FRAME = 256  # bytes that every rank sends at once: a message's length, and its start
 FAILURES = {kind.__name__: kind for kind in (*LinregError.__subclasses__(), LinregError)}
-
-
-def added(a: Any, b: Any) -> Any:
-    """a += b, or that for each of their items if they are tuples."""
-    if isinstance(a, tuple):
-        return tuple(map(added, a, b))
-    a += b
-    return a
-
-
-def merged(parts: Iterable[Value | None], add: Add[Value] = added) -> Value:
-    """The sum of the parts that are not None; None if all are."""
-    present = (part for part in parts if part is not None)
-    return reduce(add, present, cast(Value, next(present, None)))
-
-
-def merged_in_pairs(parts: Iterable[Value], add: Add[Value] = added) -> Value:
-    """The same by halves, so that rounding grows only with the logarithm of their number."""
-    pending: list[Value] = []
-    for count, part in enumerate(parts, 1):
-        while count % 2 == 0:
-            part, count = add(pending.pop(), part), count // 2
-        pending.append(part)
-    return merged(pending, add)
-
-
-def moved(value: Value, device: torch.device | str) -> Value:
-    """With every tensor in it on the device."""
-    return cast(Value, tree_map_only(Tensor, lambda t: t.detach().to(device), value))
 
 
 class Failure(NamedTuple):

@@ -13,7 +13,8 @@ from ..rows.source import Rows, device_for
 from ..rows.stream import Stream
 from ..support.dataframes import NamedColumns
 from ..support.devices import CPU, Device
-from ..support.ranks import Add, Ranks, Value, merged, merged_in_pairs
+from ..support.merging import Add, Value, merged, merged_in_pairs
+from ..support.ranks import Ranks
 from ..support.tensors import Floats, Progress
 from .encode.design import Design
 from .encode.features import Numeric

@@ -9,27 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..errors import InputError
 from ..loop import Item
 from ..steps import Step
-from ..support.archives import checksum
 from ..support.files import PathLike
-from ..support.tensors import Batch
-from .memory import describe_step, loose_tensors
+from .holdings import loose_tensors
+from .identity import identity_of
 from .modes import has_overflowed
 from .saved_run import Run
-from .scoring import score
-from .sources.indexed import Indexed
-from .sources.protocol import Supply
-from .task import Parts, Task
+from .task import Parts
 
 INTERVAL = 1.0  # seconds between saves, at least
 OVERHEAD = 0.05  # the share of the time that saving may take
-CONSTANTS = (0.25, 0.75)  # predictions, by whose costs one cost function is told from another
 
 
 @contextmanager
@@ -37,41 +30,11 @@ def resumable(parts: Parts, run: Run) -> Iterator[Parts]:
     if (path := run.task.settings.checkpoint) is None:
         yield parts
         return
-    checkpoint = Checkpoint(path, _identity(run.task), run)
+    checkpoint = Checkpoint(path, identity_of(run.task), run)
     with checkpoint.deferring_interrupts():
         checkpoint.resume()
         batches = checkpoint.between(parts.batches)
         yield parts._replace(batches=batches, step=checkpoint.checked(parts.step))
-
-
-def _identity(task: Task) -> dict[str, Any]:
-    """The settings, the data, the model's shape, and the cost function by two of its values."""
-    asked, ranks = task.settings, task.ranks
-    shapes = [(name, list(p.shape), p.requires_grad) for name, p in task.model.named_parameters()]
-
-    def hashed(supply: Supply) -> str:
-        return " ".join(ranks.gather(checksum("", supply.contents())))
-
-    return describe_step(task) | {
-        "epochs": int(asked.epochs),
-        "batch size": task.supply.batch_size if isinstance(task.supply, Indexed) else None,
-        "patience": asked.patience and int(asked.patience),
-        "seed": int(asked.seed) % 2**62,
-        "ranks": ranks.size,
-        "data": hashed(task.supply),
-        "validation": task.held_out and hashed(task.held_out),
-        "model": f"{task.model} {shapes}",
-        "cost": [f"{_cost_of(constant, task):.5g}" for constant in CONSTANTS],
-    }
-
-
-def _cost_of(constant: float, task: Task) -> float:
-    """A source's first batch may differ from call to call, so its targets are set to zero."""
-    if task.arrays:
-        return task.score(constant=constant).cost
-    first = [task.feed(*task.supply.first, copy=True)] if task.supply.first else []
-    blank = [Batch(X, tree_map_only(Tensor, torch.zeros_like, y)) for X, y, _ in first]
-    return score(task.model, task.cost, blank, task.ranks, constant).cost
 
 
 @dataclass

@@ -11,7 +11,8 @@ from ..steps import Rule, Step
 from ..support.tensors import Floats
 from .bowl import find_bowl
 from .epochs import Epochs
-from .memory import rules_in, snapshot
+from .holdings import rules_in
+from .snapshots import snapshot
 from .task import Parts, Task
 
 BLOW_UP = 10  # a cost this many times its start is beyond minibatch noise

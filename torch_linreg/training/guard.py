@@ -8,9 +8,10 @@ from ..errors import InputError
 from ..history import History
 from ..loop import Item
 from .divergence import divergence, is_within_bounds
-from .memory import snapshot
 from .modes import has_overflowed
-from .scoring import Score, require_finite_batches
+from .refusals import require_finite_batches
+from .scoring import Score
+from .snapshots import snapshot
 from .task import Parts, Task
 
 STEPS_BETWEEN_CHECKS = 16  # for overflow

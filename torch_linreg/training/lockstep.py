@@ -12,7 +12,7 @@ from ..support.devices import widest_float
 from ..support.ranks import Ranks
 from ..support.tensors import Batch
 from .backward import Backward, with_gradients
-from .memory import describe_step
+from .identity import describe_step
 from .modes import is_lazy, tensors_of
 from .scoring import Score, cost_of_batch, counting, mean_of, score_of
 from .task import Task

@@ -15,7 +15,8 @@ from ..support.options import bad_option
 from .lockstep import share_buffers
 from .modes import has_overflowed, modes_restored
 from .randomness import draws_undone
-from .scoring import Score, require_finite_batches
+from .refusals import require_finite_batches
+from .scoring import Score
 from .sources.protocol import Supply
 from .task import Task
 

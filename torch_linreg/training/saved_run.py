@@ -1,6 +1,5 @@
 """All that a run needs to go on, and the file that holds it."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +8,14 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..history import History
-from ..support.archives import checksum, read_archive, write_archive
+from ..support.archives import read_archive, section, write_archive
 from ..support.files import PathLike
+from ..support.merging import moved
 from ..support.messages import packed, unpacked
-from ..support.ranks import moved
-from .backward import FIRST_SCALE, Backward
+from .backward import Backward
 from .epochs import Epochs
-from .memory import rules_in
+from .format_1 import from_format_1
+from .holdings import rules_in
 from .randomness import random_state, set_random_state
 from .review import Review
 from .task import Task
@@ -111,37 +111,6 @@ class Run:
             "supply": task.supply.state,
             "random": random_state(task.feed.device),
         }
-
-
-def from_format_1(
-    description: dict[str, Any], tensors: dict[str, Tensor], task: Task, identity: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its runs were of `sgd` on arrays, in one process."""
-    saved, done = dict(description["identity"]), description["step"]
-    step = {"step": "sgd", "lr": saved["lr"], "momentum": saved["momentum"], "weight_decay": 0.0}
-    saved |= {key: json.dumps([value]) for key, value in step.items()} | {"ranks": 1}
-    if arrays := task.arrays:  # it hashed X as columns, of indices or else of the model's type
-        X = arrays.X[:, None] if arrays.X.ndim == 1 else arrays.X
-        forms = [X] if X.is_floating_point() else [X.long(), X.to(task.feed.floats)]
-        if saved["data"] in (checksum("", {"X": form, "y": arrays.y}) for form in forms):
-            saved["data"] = identity["data"]
-    epoch, within = divmod(done, task.supply.steps or 1)
-    velocities = section("momentum/", tensors)
-    own = {"buffers": {}, "loss scale": [FIRST_SCALE, 0], "supply": tensors["shuffle"]}
-    return saved, {
-        "position": dict(zip(POSITION, (done, epoch, within, epoch, False), strict=True)),
-        "cost": tensors["cost"].numpy(),
-        "paths": {name: path.numpy() for name, path in section("path/", tensors).items()},
-        "validation": [History.validation, History.validated_at],
-        "best": {},
-        "frozen": [name for name, p in task.model.named_parameters() if not p.requires_grad],
-        "rules": [{name: {"t": done, "v": velocity} for name, velocity in velocities.items()}],
-        "ranks": [own | {"random": section("random/", tensors)}],
-    }
-
-
-def section(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
 def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -1,7 +1,7 @@
 """The cost of a batch, and of many."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,20 +10,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..costs import Cost
-from ..errors import InputError, LinregError, plain_memory_errors
+from ..errors import InputError, plain_memory_errors
 from ..support.devices import autograd_on
 from ..support.matching import row_by_row
 from ..support.ranks import Ranks
-from ..support.tensors import Batch, require_finite
+from ..support.tensors import Batch
 from .modes import evaluating
 from .randomness import draws_undone
+from .refusals import LESS_MEMORY, LONE_ROW, REFUSALS, cannot_take
 
-LESS_MEMORY = "a smaller batch_size or model"
-LONE_ROW = (
-    "A batch has one row, and BatchNorm needs at least two to train on. Use another batch_size, "
-    "or give the DataLoader drop_last=True."
-)
-REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)  # as layers raise
 BLANK = 0.3125  # a prediction that is a probability, and equal to no label
 
 
@@ -101,40 +96,3 @@ def score(
                 raise cannot_take([(batch, error)]) from error
     on_host = (torch.stack(found).flatten().tolist() if found else [] for found in (costs, counts))
     return mean_of(ranks.gather(mean_of(map(score_of, *on_host))))
-
-
-def require_one_number(found: object) -> None:
-    if not isinstance(found, Tensor) or found.numel() != 1:
-        raise InputError(
-            "The cost function must return one number as a tensor. End it with .mean(), and "
-            "without .item()."
-        )
-
-
-def cannot_take(refusals: Sequence[tuple[Batch, Exception]]) -> LinregError:
-    """Each different reason, beside the first form of the batch that met it."""
-    reasons: dict[str, str] = {}
-    for batch, error in refusals:
-        form = f"X of {_form(batch.X)} and y of {_form(batch.y)}"
-        reasons.setdefault(str(error).rstrip("."), form)
-    if len(reasons) == 1 and isinstance(only := refusals[0][1], LinregError):
-        return type(only)(str(only))
-    tried = "; nor ".join(f"{form}: {reason}" for reason, form in reasons.items())
-    return InputError(
-        f"The model and the cost function cannot take {tried}. Check their sizes and types."
-    )
-
-
-def _form(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"shape {tuple(value.shape)} in {str(value.dtype).removeprefix('torch.')}"
-    return f"type {type(value).__name__}"
-
-
-def require_finite_batches(batches: Iterable[Batch]) -> None:
-    """For when a cost is not finite, in case that is why."""
-    for number, batch in enumerate(batches):
-        for part, values in ("X", batch.X), ("y", batch.y):
-            for leaf in tree_leaves(values):
-                if isinstance(leaf, Tensor):
-                    require_finite(leaf.to_dense(), f"Batch {number}'s {part}")

@@ -20,9 +20,9 @@ from .epochs import Epochs
 from .guard import guarded
 from .objective import objective_of
 from .preparing import prepared
+from .refusals import LESS_MEMORY
 from .review import OnEpoch, Review
 from .saved_run import Run
-from .scoring import LESS_MEMORY
 from .settings import Settings, step_from
 from .task import Parts
 

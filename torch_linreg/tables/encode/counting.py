@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from ...errors import InputError
+from ...support.merging import Value
 from ...support.options import option
-from ...support.ranks import Value
 from ...support.text import listed
 from ..options import Recipe
 from .selection import Selection

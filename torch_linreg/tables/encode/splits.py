@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...support.ranks import Add, Value, added, merged
+from ...support.merging import Add, Value, added, merged
 from ...support.tensors import Floats
 from ...support.threads import in_parallel
 from ..cells.columns import Columns

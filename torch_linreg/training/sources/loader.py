@@ -22,7 +22,7 @@ from ...support.devices import current_mode, in_its_own_mode
 from ...support.ranks import Ranks
 from ...support.tensors import Batch
 from ..randomness import random_state, set_random_state
-from ..scoring import LONE_ROW
+from ..refusals import LONE_ROW
 from .contents import contents_of, length_of
 from .feeding import Feed, Pair, as_pair
 

@@ -18,7 +18,8 @@ from ...model import LinearModel
 from ...support.devices import has_float64
 from ..modes import evaluating, is_lazy, is_plain
 from ..randomness import draws_undone
-from ..scoring import LESS_MEMORY, REFUSALS, cannot_take, cost_of_prediction, require_one_number
+from ..refusals import LESS_MEMORY, REFUSALS, cannot_take, require_one_number
+from ..scoring import cost_of_prediction
 from .feeding import Feed, Pair
 
 
