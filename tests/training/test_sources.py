@@ -288,3 +288,15 @@ def test_a_layer_may_add_its_parameter_to_a_minibatch_in_place(data):
         return tl.train(Lookup(forward), *data, lr=0.1, epochs=2, batch_size=4).cost.tolist()
 
     assert costs(lambda C, x: x.add_(C[0, :3]).sum(1)) == costs(lambda C, x: (x + C[0, :3]).sum(1))
+
+
+def test_narrow_integers_never_wrap_round():
+    pixels, wide = np.uint8([[0], [100], [200]]), np.array([[1000]])
+
+    def run(X, *y):
+        model = Lookup(lambda C, x: (x - 128) / 128 * C[0, 0])
+        return tl.train(model, X, *y, lr=0.5, epochs=3, validation=(wide, [0.0])), model.C[0, 0]
+
+    assert run(pixels, [1.0, 2, 3])[1] == run(np.float32(pixels), [1.0, 2, 3])[1]
+    history, weight = run([(pixels, [1.0, 2, 3])])
+    assert history.validation[-1] == pytest.approx((872 / 128 * weight.item()) ** 2 / 2)

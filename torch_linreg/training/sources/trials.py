@@ -47,7 +47,10 @@ def feed_for(model: nn.Module, cost: Cost, first: Pair | None, arrays: bool) -> 
 
 
 def _feeds(model: nn.Module, X: Any, arrays: bool) -> Iterator[Feed]:
-    """Whole numbers as given, then as indices, then as floats. Floats in the model's type first."""
+    """Floats go first in the model's type, and whole numbers as they are.
+
+    An array's go first as int64, which holds any value that its own type would wrap round.
+    """
     device, dtype = (like := next(model.parameters())).device, like.dtype
     if not isinstance(X, Tensor):
         yield Feed(device, dtype)
@@ -55,7 +58,8 @@ def _feeds(model: nn.Module, X: Any, arrays: bool) -> Iterator[Feed]:
     if isinstance(model, LinearModel) or type(model) is nn.Linear:
         yield Feed(device, dtype, whole=dtype, column=True)
         return
-    types = [(dtype, whole) for whole in (X.dtype, torch.int64, dtype)]
+    wholes = (torch.int64, dtype, None) if arrays else (None, torch.int64, dtype)
+    types = [(dtype, whole) for whole in wholes]
     columns = [False, True] if X.ndim == 1 else [False]
     if X.is_floating_point():
         types = [(dtype, dtype), (X.dtype if has_float64(device) else dtype, dtype)]
