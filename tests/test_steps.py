@@ -91,11 +91,25 @@ def test_adam_moves_a_float16_parameter_whose_gradient_is_tiny_or_zero():
     assert theta.tolist() == [0.5, 1.0]
 
 
-def test_one_rule_starts_afresh_on_another_model():
-    step, X = tl.adam(tl.cosine(0.1, 3)), torch.ones(1, 2)
-    first, second = (tl.descend(tl.LinearModel(2, 2), objective, [X] * 4, step) for _ in range(2))
-    assert first.cost.tolist() == second.cost.tolist()
-    assert first.cost[-1] < first.cost[0]
+def test_a_schedule_goes_on_across_calls_and_layers_and_starts_afresh_on_another_model():
+    asked = []
+    step = tl.sgd(lambda t: asked.append(t) or 0.01)
+    first, second = (nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)) for _ in range(2))
+    for model, layer in (first, 0), (first, 1), (second, 0):
+        model.requires_grad_(False)[layer].requires_grad_(True)
+        tl.train(model, [1.0], [1.0], step=step, epochs=2)
+    assert asked == [0, 1, 2, 3, 0, 1]
+
+
+@pytest.mark.cuda
+def test_a_rules_state_follows_the_model_to_another_device():
+    def costs(*devices):
+        model, step = tl.LinearModel(1), tl.adam(0.1)
+        return [
+            tl.train(model, [1.0], [5.0], step=step, epochs=3, device=d).final_cost for d in devices
+        ]
+
+    assert costs("cpu", "cuda") == pytest.approx(costs("cpu", "cpu"))
 
 
 @pytest.mark.parametrize(
@@ -110,6 +124,8 @@ def test_one_rule_starts_afresh_on_another_model():
         (lambda: tl.adam(0.1, betas=0.9), "two numbers"),
         (lambda: tl.adam(0.1, eps=-1), "eps is -1"),
         (lambda: tl.Clipped(tl.sgd(0.1), 0), "max_norm is 0"),
+        (lambda: tl.Clipped(tl.adam, 1), "such as tl.adam"),
+        (lambda: tl.Clipped(lambda theta, g, alpha, state: None, 1), "tl.Rule"),
         (lambda: tl.cosine(0.1, 0), "steps is 0"),
         (lambda: tl.sgd(lambda t: -1)([torch.ones(1)], [torch.ones(1)]), "at step 0 is -1"),
     ],

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -59,7 +60,7 @@ class History:
         if self._costs.length > self._longest:
             self._offered, self._paths = {}, {}
         self._now = {name: tensor.detach().clone() for name, tensor in self._offered.items()}
-        for outdated in "cost", "parameters", "final_cost":
+        for outdated in "cost", "parameters", "final_cost", "score":
             vars(self).pop(outdated, None)
 
     def latest_cost(self) -> float:
@@ -92,8 +93,11 @@ class History:
         return f"History({len(self)} steps{ending})"
 
     def __getstate__(self) -> dict[str, Any]:
-        public = "cost", "parameters", "final_cost", "validation", "validated_at"
-        return {name: getattr(self, name) for name in public}
+        arrays = "cost", "parameters", "validation", "validated_at"
+        state = {name: getattr(self, name) for name in arrays} | {"final_cost": math.nan}
+        with suppress(Exception):  # a source that has gone must not cost the user the rest
+            state["final_cost"] = self.final_cost
+        return state
 
 
 class _Series:

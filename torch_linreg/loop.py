@@ -1,4 +1,4 @@
-"""Gradient descent. `train` and `fit` both run this loop, and nothing else moves a parameter."""
+"""Gradient descent. `train` and `fit` both run this loop, and nothing else takes a step."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeVar

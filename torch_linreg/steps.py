@@ -1,5 +1,6 @@
 """The step rules: how the parameters move, given their gradients."""
 
+import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .errors import InputError
 from .support.options import (
     bad_option,
     require_count,
@@ -99,12 +101,13 @@ class Rule:
         self.update, self.settings = update, settings
         self.lr = lr if callable(lr) else require_positive(lr, "The learning rate", example=0.01)
         self.states: dict[Tensor, State] = defaultdict(dict)
+        self.taken = 0
 
     def __call__(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        states, alpha = [self.states[parameter] for parameter in parameters], self.lr
-        if callable(alpha):
-            alpha = rate_at(alpha, max((state.get("t", 0) for state in states), default=0))
-        for theta, g, state in zip(parameters, gradients, states, strict=True):
+        alpha = rate_at(self.lr, self.taken)
+        self.taken += 1
+        for theta, g in zip(parameters, gradients, strict=True):
+            state = self.states[theta]
             state["t"] = state.get("t", 0) + 1
             self.update(theta, g, alpha, state)
 
@@ -117,6 +120,7 @@ class Clipped:
     max_norm: float
 
     def __post_init__(self) -> None:
+        require_step(self.step)
         require_positive(self.max_norm, "The max_norm", example=1.0)
 
     def __call__(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
@@ -144,3 +148,16 @@ def warm_up(lr: float | Schedule, steps: int) -> Schedule:
 
 def rate_at(lr: float | Schedule, t: int) -> float:
     return require_non_negative(lr(t), f"The learning rate at step {t}") if callable(lr) else lr
+
+
+def require_step(step: Any) -> None:
+    try:
+        inspect.signature(step).bind("parameters", "gradients")
+        usable = step not in (sgd, adam)
+    except TypeError:
+        usable = False
+    if not usable:
+        raise InputError(
+            "A step is a function of (parameters, gradients). Give one such as tl.adam(0.001), or "
+            "tl.Rule(update, lr) for a function of one parameter."
+        )

@@ -76,6 +76,7 @@ def loaders_of_unequal_length(rank, together, folder):
 def one_rank_stops_all_and_running_statistics_agree(rank, together, folder):
     _, own = shares(rank)
     model, stop = network(nn.BatchNorm1d(4)), (lambda _, h: len(h) > 2) if rank == 1 else None
+    model.register_buffer("cache", torch.zeros(rank), persistent=False)
     found = together(
         model, *own, lr=0.1, epochs=9, batch_size=11, cost=F.cross_entropy, on_epoch=stop
     )
@@ -128,6 +129,8 @@ def a_fault_on_one_rank_is_raised_on_all(rank, together, folder):
         together(network(), *own, **settings | {"lr": 1 + rank})
     with pytest.raises(tl.InputError, match="Batch 1's X has NaN"):
         together(network(), [own, (own[0] * np.nan, own[1])][: 2 * (rank == 2)], **settings)
+    with pytest.raises(tl.InputError, match="come to differ"):
+        together(network(), *own, **settings, on_epoch=lambda m, _: m[0].requires_grad_(rank > 0))
     with pytest.raises(tl.DivergenceError) as caught:
         together(tl.LinearModel(3), own[0], own[0][:, 0], lr=9, epochs=5)
     assert (len(caught.value.history), caught.value.stable_rate < 2) == (5, True)

@@ -146,6 +146,10 @@ def shuffled(**options):
     return DataLoader(Noisy(), 4, shuffle=True, **options)
 
 
+def ctrl_c_after(step):
+    return lambda done, _: done == step and signal.raise_signal(signal.SIGINT)
+
+
 RUNS = {
     "arrays": lambda: {"X": X, "y": y / 60, "batch_size": 4, "step": two_rules()},
     "dataset": lambda: {"X": Noisy(), "batch_size": 4, "step": tl.Rule(rmsprop, 0.01)},
@@ -156,12 +160,8 @@ RUNS = {
 }
 
 
-def crash(*_):
-    raise ZeroDivisionError
-
-
 @pytest.mark.parametrize("kind", RUNS)
-@pytest.mark.parametrize("stop", [1, 2, 3, "on_epoch"])
+@pytest.mark.parametrize("stop", [1, 2, 3])
 @pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork")
 def test_any_run_resumes_bit_for_bit(tmp_path, device, kind, stop):
     torch.manual_seed(0)
@@ -172,18 +172,13 @@ def test_any_run_resumes_bit_for_bit(tmp_path, device, kind, stop):
         return tl.train(model, **RUNS[kind](), epochs=9, device=device, **more)
 
     expected = run(whole)
-    ctrl_c = {"progress": lambda done, _: done == stop and signal.raise_signal(signal.SIGINT)}
-    with pytest.raises((KeyboardInterrupt, ZeroDivisionError)):
-        run(
-            start,
-            checkpoint=tmp_path / "c",
-            **{"on_epoch": crash} if stop == "on_epoch" else ctrl_c,
-        )
+    with pytest.raises(KeyboardInterrupt):
+        run(start, checkpoint=tmp_path / "c", progress=ctrl_c_after(stop))
     for _ in range(2):
         history = run(resumed, checkpoint=tmp_path / "c", progress=lambda n, _: steps.append(n))
         assert_same_values(resumed, whole)
         np.testing.assert_equal(history.__getstate__(), expected.__getstate__())
-    assert steps == list(range(3 if stop == "on_epoch" else stop + 2, len(expected) + 1))
+    assert steps == list(range(stop + 2, len(expected) + 1))
     assert (len(expected) < 18) == (kind == "patience")
 
 
@@ -196,6 +191,8 @@ def test_any_run_resumes_bit_for_bit(tmp_path, device, kind, stop):
         ({"step": tl.adam(tl.cosine(0.1, 9))}, "max_norm"),
         ({"X": DataLoader(TensorDataset(X, y + 1), 4)}, "data"),
         ({"X": DataLoader(TensorDataset(X, y), 3)}, "data"),
+        ({"X": DataLoader(TensorDataset(X, y), 5)}, "data"),
+        ({"X": DataLoader(TensorDataset(X, y), 4, shuffle=True)}, "data"),
         ({"validation": (X, y)}, "validation"),
         ({"cost": nn.L1Loss()}, "cost"),
     ],
@@ -225,7 +222,46 @@ def test_a_step_whose_state_would_be_lost_is_refused_and_one_without_any_is_not(
         for theta, g in zip(model.parameters(), gradients, strict=True):
             theta -= 0.01 * mask * g
 
-    for step in heavy, tl.Clipped(borrowed, 1):
+    def late(parameters, gradients, rules={}):  # noqa: B006
+        rules.setdefault("all", tl.adam(0.1))(parameters, gradients)
+
+    for step in heavy, tl.Clipped(borrowed, 1), late:
         with pytest.raises(tl.InputError, match=r"tl\.Rule"):
             tl.train(model, X, y, step=step, epochs=3, checkpoint=tmp_path / "c")
     assert len(tl.train(model, X, y, step=masked, epochs=3, checkpoint=tmp_path / "c")) == 3
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_what_on_epoch_froze_or_slowed_is_resumed(tmp_path, fresh):
+    def run(model, **more):
+        def on_epoch(model, history):
+            step.lr /= 2
+            model.bias.requires_grad_(len(history) > 2)
+
+        step = tl.sgd(0.1)
+        return tl.train(model, shuffled(), step=step, epochs=5, on_epoch=on_epoch, **more)
+
+    def start():
+        model = tl.LinearModel(1)
+        model.bias.requires_grad_(False)
+        return model
+
+    expected = run(start())
+    with pytest.raises(KeyboardInterrupt):
+        run(used := start(), checkpoint=tmp_path / "c", progress=ctrl_c_after(5))
+    assert np.array_equal(
+        run(start() if fresh else used, checkpoint=tmp_path / "c").cost, expected.cost
+    )
+
+
+@pytest.mark.parametrize("other", [{"label_smoothing": 0.1}, {"weight": torch.tensor([1.0, 2])}])
+def test_another_cross_entropy_is_refused(tmp_path, other):
+    run = {
+        "X": [(X.float(), (y > 60).long())],
+        "lr": 0.1,
+        "epochs": 1,
+        "checkpoint": tmp_path / "c",
+    }
+    tl.train(tl.LinearModel(1, 2), **run, cost=nn.CrossEntropyLoss())
+    with pytest.raises(tl.InputError, match="other cost"):
+        tl.train(tl.LinearModel(1, 2), **run, cost=nn.CrossEntropyLoss(**other))

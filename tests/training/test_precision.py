@@ -45,3 +45,21 @@ def test_gradients_beyond_float16s_range_lose_no_step(size, multiple):
     with torch.autocast("cpu", torch.float16):
         found = run()
     np.testing.assert_allclose(found, run(), rtol=5e-3)
+
+
+def test_a_transformer_with_padding_trains_and_is_scored_under_autocast():
+    class Padded(nn.TransformerEncoder):
+        def forward(self, X):
+            return super().forward(X, src_key_padding_mask=torch.arange(3).expand(len(X), 3) > 1)[
+                :, 0
+            ]
+
+    torch.manual_seed(0)
+    model, X = (
+        Padded(nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True), 1),
+        torch.randn(9, 3, 4),
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        history = tl.train(model, [(X, X[:, 1])], lr=0.1, epochs=9)
+    assert history.final_cost < history.cost[0]
+    assert torch.backends.mha.get_fastpath_enabled()

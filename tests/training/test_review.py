@@ -129,3 +129,29 @@ def test_bad_settings_are_refused_before_the_first_step(settings, message):
     with pytest.raises(tl.InputError, match=message):
         tl.train(model, pd.DataFrame(X, columns=list("abc")), Y, lr=0.1, epochs=1, **settings)
     assert not model.weight.any()
+
+
+def test_ctrl_c_leaves_the_best_too(task):
+    (model, seen, unseen), runs = task, []
+
+    def on_epoch(_, history):
+        if len(history) == 60:
+            runs.append(history)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tl.train(model, *seen, lr=0.1, epochs=99, validation=unseen, patience=99, on_epoch=on_epoch)
+    assert cost_on(model, unseen) == pytest.approx(runs[0].validation.min())
+    assert runs[0].validation.argmin() < 59
+
+
+def test_a_generator_that_validation_shares_is_left_alone(task):
+    model, seen, unseen = task
+
+    def costs(validated):
+        options = {"batch_size": 8, "shuffle": True, "generator": torch.Generator().manual_seed(0)}
+        loader, held_out = (DataLoader(TensorDataset(*rows), **options) for rows in (seen, unseen))
+        validation = held_out if validated else None
+        return tl.train(copy.deepcopy(model), loader, lr=0.01, epochs=3, validation=validation).cost
+
+    assert np.array_equal(costs(True), costs(False))

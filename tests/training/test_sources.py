@@ -300,3 +300,26 @@ def test_narrow_integers_never_wrap_round():
     assert run(pixels, [1.0, 2, 3])[1] == run(np.float32(pixels), [1.0, 2, 3])[1]
     history, weight = run([(pixels, [1.0, 2, 3])])
     assert history.validation[-1] == pytest.approx((872 / 128 * weight.item()) ** 2 / 2)
+
+
+def test_labels_are_counted_when_the_prediction_is_in_a_container():
+    x, y = torch.arange(8) % 5, torch.tensor([-100, -100, -100, 1, 2, 3, 4, 0])
+    model = Lookup(lambda C, x: {"logits": C[x], "more": (x, C.sum())})
+
+    def cost(output, y):
+        return F.cross_entropy(output["logits"], y)
+
+    history = tl.train(model, batches_of(x, y, 4), lr=1, epochs=3, cost=cost)
+    assert history.final_cost == pytest.approx(cost(model(x), y).item())
+
+
+def test_a_final_cost_is_not_found_from_a_model_or_cost_that_has_changed(data):
+    model, runs, batches = network(), [], batches_of(*data)
+    for power in 2, 4:
+        cost = lambda h, y: (h - y).pow(power).mean()  # noqa: B023, E731
+        runs.append(tl.train(model, batches, lr=0.01, epochs=1, cost=cost))
+    with pytest.raises(tl.InputError, match="have changed"):
+        _ = runs[0].final_cost
+    assert np.isnan(pickle.loads(pickle.dumps(runs[0])).final_cost)
+    tl.descend(model, lambda m, batch: cost(m(batch[0]), batch[1]), batches, tl.sgd(0.1), runs[1])
+    assert np.isnan(runs[1].final_cost)

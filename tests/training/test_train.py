@@ -1,11 +1,13 @@
 import copy
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from oracles import exact_fit
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_linreg as tl
 
@@ -389,3 +391,24 @@ def test_a_hook_on_a_line_runs_at_every_step():
     model.register_forward_hook(lambda _, __, prediction: 2 * prediction)
     tl.train(model, np.ones(200), np.ones(200), lr=0.1, epochs=1, batch_size=1)
     assert model.weight.item() == pytest.approx(0.5)
+
+
+def test_batchnorm_that_has_no_statistics_yet_does_not_stop_the_start():
+    model, X = nn.Sequential(nn.BatchNorm1d(1, momentum=1)), torch.tensor([1e3, 2e3, 3e3])
+    history = tl.train(model, X, [1.0, 2, 4], lr=0.1, epochs=20, cost=nn.PoissonNLLLoss())
+    assert history.final_cost < history.cost[0]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_layers_that_autograd_cannot_reach_are_an_error(reentrant):
+    class Segmented(nn.Sequential):
+        def forward(self, X):
+            if not self.training:
+                return super().forward(X)
+            X = X.clone().requires_grad_()
+            return self[1](checkpoint(self[0], X, use_reentrant=reentrant))
+
+    model = Segmented(nn.Linear(1, 1), nn.Linear(1, 1))
+    with pytest.raises(tl.InputError, match="use_reentrant") if reentrant else nullcontext():
+        path = tl.train(model, [1.0], [9.0], lr=0.01, epochs=1).parameters["0.bias"]
+    assert reentrant or path[0] != path[1]

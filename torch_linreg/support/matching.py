@@ -33,7 +33,8 @@ def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
         if {h.shape, target.shape} != {(h.numel(),), (h.numel(), 1)}:
             raise InputError(
                 f"The prediction has shape {tuple(h.shape)} but y has shape {tuple(target.shape)}. "
-                "Give y one row per row of X and one column per output of the model."
+                "Give y one row per row of X and one column per output of the model"
+                f"{'' if target.is_floating_point() else ', or use cross_entropy for classes'}."
             )
         target = target.reshape(h.shape)
     h = h if h.is_floating_point() else within_reach_of_float64(h).double()

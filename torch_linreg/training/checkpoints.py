@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..loop import Item
 from ..steps import Step
 from ..support.files import PathLike
-from .holdings import loose_tensors
+from .holdings import stores_in
 from .identity import identity_of
 from .modes import has_overflowed
 from .saved_run import Run
@@ -63,7 +63,7 @@ class Checkpoint:
     def between(self, batches: Iterable[Item]) -> Iterator[Item]:
         """Pass the batches on, saving between steps: now and then, at the end, and on Ctrl-C."""
         due, ranks = time.monotonic() + INTERVAL, self.run.task.ranks
-        for batch in self._saving_on_error(batches):
+        for batch in batches:
             yield batch
             start = time.monotonic()
             interrupted, late = ranks.merge((self.interrupted, start > due))  # on any rank
@@ -76,35 +76,25 @@ class Checkpoint:
         if any(ranks.gather(self.interrupted)):
             raise self._interruption()
 
-    def _saving_on_error(self, batches: Iterable[Item]) -> Iterator[Item]:
-        """A source or a callback fails between steps, when one process alone can still save."""
-        try:
-            yield from batches
-        except (Exception, KeyboardInterrupt) as error:
-            if self.run.task.ranks.group is None:
-                self.save()
-                if self.interrupted:  # Ctrl-C also ends a loader's workers
-                    raise self._interruption() from error
-            raise
-
     def _interruption(self) -> KeyboardInterrupt:
         return KeyboardInterrupt(f"Saved {self.path}. Run the same again to resume.")
 
     def checked(self, step: Step) -> Step:
-        """A step is refused if its first call changes a tensor that the file would not hold."""
+        """A step is refused if its first call stores something that the file would not hold."""
         task = self.run.task
 
         def checked_step(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-            if self.run.epochs.done > 1:
+            if self.run.epochs.position.done > 1:
                 return step(parameters, gradients)
-            before = loose_tensors(task.settings.step, task.model)
+            before = stores_in(task.settings.step, task.model)
             step(parameters, gradients)
-            if loose_tensors(task.settings.step, task.model).items() - before.items():
+            if stores_in(task.settings.step, task.model).items() - before.items():
                 if task.ranks.index == 0:
                     Path(self.path).expanduser().unlink()  # or it would refuse the mended step
                 raise InputError(
-                    "The step keeps tensors of its own, which a checkpoint would lose. Write it as "
-                    "tl.Rule(update, lr), and keep them in the state that update is given."
+                    "The step stores tensors or makes rules as it goes, which a checkpoint would "
+                    "lose. Keep them in the state of a tl.Rule(update, lr) made beforehand, "
+                    "or store plain numbers if they are only a log."
                 )
             return None
 
@@ -120,6 +110,10 @@ class Checkpoint:
         signal.signal(signal.SIGINT, self._note_interrupt)
         try:
             yield
+        except Exception as error:
+            if self.interrupted and self.run.task.ranks.group is None:  # it ends a loader's workers
+                raise KeyboardInterrupt("Run the same again to resume.") from error
+            raise
         finally:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 

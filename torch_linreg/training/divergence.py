@@ -73,7 +73,7 @@ def _keeps_rising(parts: Parts, task: Task, costs: Floats) -> bool:
     """A full-batch run too short to tell is taken further, and then put back where it ended."""
     if len(costs) <= STEADY_RISE and (costs[1:] > costs[:-1]).all():
         roll_back = snapshot(task)
-        further = Epochs(task, STEADY_RISE + 2 - len(costs), None, review=lambda _: False)
+        further = Epochs(task, STEADY_RISE + 2 - len(costs), None, review=lambda: False)
         trial = descend(*parts._replace(batches=further, history=History({})))
         roll_back()
         costs = np.append(costs[:-1], trial.cost)
@@ -81,10 +81,9 @@ def _keeps_rising(parts: Parts, task: Task, costs: Floats) -> bool:
 
 
 def _advice(lr: float | None, rate: float | None) -> str:
-    if lr is None:
-        return "Try a lower learning rate, or scale the columns and the target to about 1"
-    if rate is None or not 0 < rate < lr:
-        return f"Try {lr / 10:.2g}, or scale the columns and the target to about 1"
+    if lr is None or rate is None or not 0 < rate < lr:
+        lower = f"{lr / 10:.2g}" if lr else "a lower learning rate"
+        return f"Try {lower}, or scale the columns and the target to about 1"
     digits = 5 if float(f"{rate:.5g}") < lr else 12
     return (
         f"On this data the rate is stable below {rate:.{digits}g}. Try {rate / 2:.2g}, or use fit "

@@ -1,6 +1,7 @@
 """The batches that `train` feeds to the loop, epoch after epoch."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from ..errors import InputError
 from ..support.tensors import Batch, Progress
@@ -8,39 +9,39 @@ from .modes import modes_restored
 from .task import Task
 
 
+@dataclass
+class Position:
+    done: int = 0  # steps
+    epoch: int = 0
+    within: int = 0  # of those steps, in this epoch
+    stopped: bool = False
+
+
+@dataclass
 class Epochs:
-    """Iteration starts after the steps that are `done`, of which `within` are in this `epoch`.
+    """Iteration goes on from `position`. `review` follows each epoch, and says whether to stop."""
 
-    `review` is called with the number of epochs that are over, and returns whether to stop.
-    """
-
-    def __init__(
-        self, task: Task, epochs: int, progress: Progress | None, review: Callable[[int], bool]
-    ) -> None:
-        self.task, self.epochs, self.progress, self.review = task, epochs, progress, review
-        self.epoch = self.within = self.done = self.reviewed = 0
-        self.stopped = False
+    task: Task
+    epochs: int
+    progress: Progress | None
+    review: Callable[[], bool]
+    position: Position = field(default_factory=Position)
 
     def __iter__(self) -> Iterator[Batch | None]:
-        while self.reviewed < self.epochs and not self.stopped:
-            if self.reviewed == self.epoch:
-                yield from self._rest_of_the_epoch()
-            self.stopped = self.review(self.epoch)
-            self.reviewed = self.epoch
-
-    def _rest_of_the_epoch(self) -> Iterator[Batch | None]:
-        supply = self.task.supply
-        for batch in supply.epoch(self.epoch, skip=self.within):
-            self.within += 1
-            self.done += 1
-            yield batch
-            if self.progress:
-                with modes_restored(self.task.model):
-                    self.progress(self.done, max(self.epochs * (supply.steps or 0), self.done))
-        if not self.within:
-            raise InputError(
-                f"The source gave no batches in epoch {self.epoch + 1}, so it can be read only "
-                "once. Pass a list of its batches, or an object whose __iter__ starts afresh."
-            )
-        supply.steps = supply.steps or self.within
-        self.epoch, self.within = self.epoch + 1, 0
+        supply, at = self.task.supply, self.position
+        while at.epoch < self.epochs and not at.stopped:
+            for batch in supply.epoch(at.epoch, skip=at.within):
+                at.within += 1
+                at.done += 1
+                yield batch
+                if self.progress:
+                    with modes_restored(self.task.model):
+                        self.progress(at.done, max(self.epochs * (supply.steps or 0), at.done))
+            if not at.within:
+                raise InputError(
+                    f"The source gave no batches in epoch {at.epoch + 1}, so it can be read only "
+                    "once. Pass a list of its batches, or an object whose __iter__ starts afresh."
+                )
+            supply.steps = supply.steps or at.within
+            at.epoch, at.within = at.epoch + 1, 0
+            at.stopped = self.review()

@@ -12,33 +12,38 @@ from .task import Task
 
 
 def from_format_1(
-    description: dict[str, Any], tensors: dict[str, Tensor], task: Task, identity: dict[str, Any]
+    description: dict[str, Any], tensors: dict[str, Tensor], task: Task, asked: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its runs were of `sgd` on arrays, in one process."""
-    saved, done = dict(description["identity"]), description["step"]
-    step = {"step": "sgd", "lr": saved["lr"], "momentum": saved["momentum"], "weight_decay": 0.0}
-    saved |= {key: json.dumps([value]) for key, value in step.items()} | {"ranks": 1}
-    if arrays := task.arrays:  # it hashed X as columns, of indices or else of the model's type
-        X = arrays.X[:, None] if arrays.X.ndim == 1 else arrays.X
-        forms = [X] if X.is_floating_point() else [X.long(), X.to(task.feed.floats)]
-        if saved["data"] in (checksum("", {"X": form, "y": arrays.y}) for form in forms):
-            saved["data"] = identity["data"]
+    """Its identity and its run, which was of `sgd` on arrays, in one process."""
+    identity, done = description["identity"], description["step"]
     epoch, within = divmod(done, task.supply.steps or 1)
-    velocities = section("momentum/", tensors)
+    states = {name: {"t": done, "v": v} for name, v in section("momentum/", tensors).items()}
     own = {"buffers": {}, "loss scale": [FIRST_SCALE, 0], "supply": tensors["shuffle"]}
-    return saved, {
-        "position": {
-            "done": done,
-            "epoch": epoch,
-            "within": within,
-            "reviewed": epoch,
-            "stopped": False,
-        },
+    return _identity(identity, task, asked), {
+        "position": {"done": done, "epoch": epoch, "within": within, "stopped": False},
         "cost": tensors["cost"].numpy(),
         "paths": {name: path.numpy() for name, path in section("path/", tensors).items()},
         "validation": [History.validation, History.validated_at],
         "best": {},
-        "frozen": [name for name, p in task.model.named_parameters() if not p.requires_grad],
-        "rules": [{name: {"t": done, "v": velocity} for name, velocity in velocities.items()}],
+        "frozen": asked["frozen parameters"],
+        "rules": [{"lr": identity["lr"], "taken": done, "states": states}],
         "ranks": [own | {"random": section("random/", tensors)}],
     }
+
+
+def _identity(old: dict[str, Any], task: Task, asked: dict[str, Any]) -> dict[str, Any]:
+    """What it described in another way is found in that way, and carried over if it agrees."""
+    step = {"step": "sgd", "lr": old["lr"], "momentum": old["momentum"], "weight_decay": 0.0}
+    found = old | {key: json.dumps([value]) for key, value in step.items()} | {"ranks": 1}
+    found |= {key: asked[key] for key in ("frozen parameters", "targets of that cost")}
+    if (arrays := task.arrays) is None:
+        return found
+    X = arrays.X[:, None] if arrays.X.ndim == 1 else arrays.X
+    forms = [X] if X.is_floating_point() else [X.long(), X.to(task.feed.floats)]
+    shapes = [(name, list(p.shape), p.requires_grad) for name, p in task.model.named_parameters()]
+    accepted: dict[str, list[Any]] = {
+        "data": [checksum("", {"X": form, "y": arrays.y}) for form in forms],
+        "model": [f"{task.model} {shapes}"],
+        "cost": [[f"{task.score(constant=constant).cost:.5g}" for constant in (0.25, 0.75)]],
+    }
+    return found | {key: asked[key] for key, values in accepted.items() if old[key] in values}

@@ -8,7 +8,8 @@ from ..errors import InputError
 from ..history import History
 from ..loop import Item
 from .divergence import divergence, is_within_bounds
-from .modes import has_overflowed
+from .final_cost import final_cost_of
+from .modes import batch_norms, has_overflowed
 from .refusals import require_finite_batches
 from .scoring import Score
 from .snapshots import snapshot
@@ -23,15 +24,17 @@ def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Itera
     if task.arrays or start.targets:
         _require_a_cost(start, task)
     roll_back = snapshot(task)
-    yield parts._replace(batches=_while_finite(parts.batches, history, task))
+    try:
+        yield parts._replace(batches=_while_finite(parts.batches, history, task))
+        overflowed = has_overflowed(model)
+    finally:
+        restore_best()
 
-    overflowed = has_overflowed(model)
-    restore_best()
     history.mark()
     end = task.glance()
     if not task.arrays:  # one batch can clear a run, but it takes all the rows to condemn it
         if not overflowed and is_within_bounds(start.cost, end.cost):
-            history.score = task.final_cost()
+            history.score = final_cost_of(task)
             return
         end, return_to_the_end = task.score(), snapshot(task)
         roll_back()
@@ -49,10 +52,11 @@ def _require_a_cost(start: Score, task: Task) -> None:
     if not math.isfinite(start.cost):
         require_finite_batches(task.supply.in_order())
         task.ranks.gather(None)  # another rank may have found the cause
-        raise InputError(
-            f"The cost is {start.cost} before the first step. Check the model's starting values, "
-            "the cost function and that it has labels to score, or scale the data down."
-        )
+        if not (start.targets and batch_norms(task.model)):  # whose statistics are not yet learnt
+            raise InputError(
+                f"The cost is {start.cost} before the first step. Check the model's starting "
+                "values, the cost function and that it has labels to score, or scale the data down."
+            )
 
 
 def _while_finite(batches: Iterable[Item], history: History, task: Task) -> Iterator[Item]:

@@ -16,11 +16,15 @@ def rules_in(step: Step) -> list[Rule]:
     return [found for found in held_by(step) if isinstance(found, Rule)]
 
 
-def loose_tensors(step: Step, model: nn.Module) -> dict[Tensor, int]:
-    """Those that it holds outside any rule's state, each with the count of its changes in place."""
-    own = set(tensors_of(model).values())
-    held = (found for found in held_by(step) if isinstance(found, Tensor) and found not in own)
-    return {tensor: tensor._version for tensor in held if not tensor.is_inference()}
+def stores_in(step: Step, model: nn.Module) -> dict[object, int]:
+    """Its rules, and the tensors outside them, each with a count of its changes in place."""
+    own, found = set(tensors_of(model).values()), dict[object, int]()
+    for held in held_by(step):
+        if isinstance(held, Rule):
+            found[held] = 0
+        elif isinstance(held, Tensor) and held not in own and not held.is_inference():
+            found[held] = held._version
+    return found
 
 
 def held_by(step: Step) -> Iterator[object]:

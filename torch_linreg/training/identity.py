@@ -5,19 +5,15 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch import Tensor, nn
 
 from ..steps import Clipped, Rule, rate_at
 from ..support.archives import checksum
-from ..support.tensors import Batch
 from .holdings import held_by
 from .scoring import score
+from .sources.contents import contents_of
 from .sources.indexed import Indexed
-from .sources.protocol import Supply
 from .task import Task
-
-CONSTANTS = (0.25, 0.75)  # predictions, by whose costs one cost function is told from another
 
 
 def describe_step(task: Task) -> dict[str, str]:
@@ -42,30 +38,45 @@ def name_of(function: object) -> str:
 
 
 def identity_of(task: Task) -> dict[str, Any]:
-    """The settings, the data, the model's shape, and the cost function by two of its values."""
+    """The settings, the data, the model's shape, and the cost function by one of its values."""
     asked, ranks = task.settings, task.ranks
-    shapes = [(name, list(p.shape), p.requires_grad) for name, p in task.model.named_parameters()]
+    shapes = [(name, list(p.shape)) for name, p in task.model.named_parameters()]
 
-    def hashed(supply: Supply) -> str:
-        return " ".join(ranks.gather(checksum("", supply.contents())))
+    def hashed(tensors: dict[str, Tensor]) -> str:
+        return " ".join(ranks.gather(checksum("", tensors)))
 
+    first = [task.feed(*task.supply.first, copy=True)] if task.supply.first else []
+    cost = score(task.model, task.cost, first, ranks, instead=_ramp).cost
     return describe_step(task) | {
         "epochs": int(asked.epochs),
         "batch size": task.supply.batch_size if isinstance(task.supply, Indexed) else None,
         "patience": asked.patience and int(asked.patience),
         "seed": int(asked.seed) % 2**62,
         "ranks": ranks.size,
-        "data": hashed(task.supply),
-        "validation": task.held_out and hashed(task.held_out),
+        "data": hashed(task.supply.contents()),
+        "validation": task.held_out and hashed(task.held_out.contents()),
         "model": f"{task.model} {shapes}",
-        "cost": [f"{_cost_of(constant, task):.5g}" for constant in CONSTANTS],
+        "frozen parameters": frozen_in(task.model),
+        "cost": f"{cost:.4g}",
+        "targets of that cost": hashed(contents_of([batch.y for batch in first])),
     }
 
 
-def _cost_of(constant: float, task: Task) -> float:
-    """A source's first batch may differ from call to call, so its targets are set to zero."""
-    if task.arrays:
-        return task.score(constant=constant).cost
-    first = [task.feed(*task.supply.first, copy=True)] if task.supply.first else []
-    blank = [Batch(X, tree_map_only(Tensor, torch.zeros_like, y)) for X, y, _ in first]
-    return score(task.model, task.cost, blank, task.ranks, constant).cost
+def differences(saved: dict[str, Any], asked: dict[str, Any], frozen: list[str]) -> list[str]:
+    """A rerun in the same process may draw another first batch, and find the model as `frozen`."""
+    excused = {"targets of that cost"}
+    if saved["targets of that cost"] != asked["targets of that cost"]:
+        excused.add("cost")
+    if asked["frozen parameters"] == frozen:
+        excused.add("frozen parameters")
+    return [key for key in asked | saved if saved.get(key) != asked.get(key) and key not in excused]
+
+
+def frozen_in(model: nn.Module) -> list[str]:
+    return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+
+
+def _ramp(like: Tensor) -> Tensor:
+    """Predictions that could be probabilities, and differ from class to class."""
+    steps = torch.arange(like.numel(), device=like.device) % 7
+    return (0.125 + steps / 8).to(like.dtype).view(like.shape)

@@ -1,11 +1,12 @@
 """Set and put back a model's state: its values, its layers' modes, and autocast's cache."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..model import LinearModel
 
@@ -26,7 +27,11 @@ def modes_restored(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """No gradients, no dropout, and no running statistic moves."""
-    with modes_restored(model), torch.no_grad():
+    mha = torch.backends.mha
+    with modes_restored(model), torch.no_grad(), ExitStack() as stack:
+        if torch.is_autocast_enabled("cpu"):  # where attention's path for inference fails
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
         model.eval()
         yield
 
@@ -43,6 +48,16 @@ def in_training_mode(model: nn.Module) -> Iterator[None]:
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+def kept_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Those in its state_dict. The others are caches, which may differ even in size."""
+    buffers = dict(model.named_buffers())
+    return {name: buffers[name] for name in model.state_dict() if name in buffers}
+
+
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.training]
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from ..support.tensors import Batch
 from .backward import Backward, with_gradients
 from .lockstep import of_all_ranks
 from .modes import is_plain
+from .refusals import refusing_hidden_layers
 from .scoring import cost_of_batch
 from .task import Task
 
@@ -25,13 +26,14 @@ MANY_STEPS = 100  # in an epoch
 
 
 def objective_of(task: Task, backward: Backward) -> Objective[nn.Module, Any]:
+    cost = refusing_hidden_layers(task.cost)
     if task.ranks.group is not None:
-        return of_all_ranks(task, backward)
+        return of_all_ranks(task, cost, backward)
     if backward.is_scaled:
-        return partial(_with_scaled_backward, task.cost, backward)
+        return partial(_with_scaled_backward, cost, backward)
     if _is_a_long_run_of_a_line(task):
         return _half_mean_square(task.model)
-    return partial(cost_of_batch, task.cost)
+    return partial(cost_of_batch, cost)
 
 
 def _with_scaled_backward(cost: Cost, backward: Backward, model: nn.Module, batch: Batch) -> Tensor:

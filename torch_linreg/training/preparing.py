@@ -18,9 +18,11 @@ from .modes import evaluating, in_training_mode, is_lazy, is_plain, tensors_of
 from .randomness import draws_undone, seed_for_call, seeded
 from .review import about_validation
 from .settings import Settings
+from .snapshots import load_rules, state_of_rules
 from .sources.choice import CheckedData, as_x_and_y, checked_data
 from .sources.feeding import Feed
 from .sources.indexed import Indexed, InMemory
+from .sources.loader import Loader
 from .sources.protocol import Supply
 from .sources.trials import feed_for, needs_two_rows
 from .task import Task
@@ -41,6 +43,7 @@ def prepared(
     with seeded(seed, device), in_training_mode(model):
         supply = given.supply(asked.batch_size, seed, device, ranks)
         feed = _connect(model, cost, supply, ranks)
+        load_rules(asked.step, model, state_of_rules(asked.step, model))  # it may have been used
         held_out = None
         if validation is not None:
             with draws_undone(device), about_validation():
@@ -102,4 +105,7 @@ def _held_out(
     if given.names and trained.names and given.names != trained.names:
         raise InputError(f"Its columns are {given.names}. Give {trained.names}, in that order.")
     whole = isinstance(supply, Indexed) and supply.steps == 1
-    return given.supply(None if whole else supply.batch_size, 0, feed.device, ranks)
+    held_out = given.supply(None if whole else supply.batch_size, 0, feed.device, ranks)
+    if isinstance(held_out, Loader):
+        held_out.rewind()
+    return held_out

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ..costs import Cost
 from ..errors import InputError, LinregError
 from ..support.tensors import Batch, require_finite
 
@@ -52,3 +53,31 @@ def require_finite_batches(batches: Iterable[Batch]) -> None:
             for leaf in tree_leaves(values):
                 if isinstance(leaf, Tensor):
                     require_finite(leaf.to_dense(), f"Batch {number}'s {part}")
+
+
+def refusing_hidden_layers(cost: Cost) -> Cost:
+    """`cost`, with a look at its first graphs: autograd.grad cannot see into some segments."""
+    looks = 2  # the first may be at a blank prediction, to count its labels
+
+    def checked(prediction: Any, y: Any) -> Tensor:
+        nonlocal looks
+        loss = cost(prediction, y)
+        if looks:
+            looks -= 1
+            if "CheckpointFunctionBackward" in _node_names(loss):
+                raise InputError(
+                    "The model uses reentrant activation checkpointing, whose layers would not be "
+                    "trained. Give torch.utils.checkpoint use_reentrant=False."
+                )
+        return loss
+
+    return checked
+
+
+def _node_names(loss: Tensor) -> set[str]:
+    seen: set[Any] = set()
+    level: set[Any] = {loss.grad_fn}
+    while level := level - seen - {None}:
+        seen |= level
+        level = {after for node in level for after, _ in node.next_functions}
+    return {node.name() for node in seen}

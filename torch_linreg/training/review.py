@@ -12,7 +12,7 @@ import torch
 from ..errors import InputError
 from ..history import History
 from ..support.options import bad_option
-from .lockstep import share_buffers
+from .lockstep import agreed, share_buffers
 from .modes import has_overflowed, modes_restored
 from .randomness import draws_undone
 from .refusals import require_finite_batches
@@ -27,7 +27,6 @@ class Review:
     def __init__(self, task: Task, history: History, on_epoch: OnEpoch | None) -> None:
         self.task, self.history, self.on_epoch = task, history, on_epoch
         self.best: dict[str, Any] = {}  # the model's state at the lowest validation cost
-        self.may_be_stopped = any(task.ranks.gather(on_epoch is not None))
         if not callable(on_epoch) and on_epoch is not None:
             raise bad_option("on_epoch", repr(on_epoch), "Give a function of (model, history)")
         if task.held_out:
@@ -35,11 +34,11 @@ class Review:
         elif task.settings.patience is not None:
             raise InputError("patience watches the held-out cost. Give validation=(X, y) as well.")
 
-    def __call__(self, epochs: int) -> bool:
+    def __call__(self) -> bool:
         share_buffers(self.task)
-        if self.task.held_out and len(self.history.validation) < epochs:  # or on_epoch was cut off
+        if self.task.held_out:
             self._validate(self.task.held_out)
-        asked = self.may_be_stopped and any(self.task.ranks.gather(self._ask()))
+        asked = agreed(self.task, stop=self._ask())
         patience = self.task.settings.patience
         return asked or (patience is not None and self._since_best() >= patience)
 

@@ -10,18 +10,18 @@ from ..errors import InputError
 from ..history import History
 from ..support.archives import read_archive, section, write_archive
 from ..support.files import PathLike
-from ..support.merging import moved
 from ..support.messages import packed, unpacked
 from .backward import Backward
-from .epochs import Epochs
+from .epochs import Epochs, Position
 from .format_1 import from_format_1
-from .holdings import rules_in
+from .identity import differences, frozen_in
+from .modes import kept_buffers
 from .randomness import random_state, set_random_state
 from .review import Review
+from .snapshots import load_rules, state_of_rules
 from .task import Task
 
 FORMAT_VERSION = 2
-POSITION = ("done", "epoch", "within", "reviewed", "stopped")
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,13 @@ class Run:
             return
         history.mark()
         run = {
-            "position": {name: getattr(self.epochs, name) for name in POSITION},
+            "position": vars(self.epochs.position),
             "cost": history.cost,
             "paths": {name: path[:-1] for name, path in history.parameters.items()},
             "validation": [history.validation, history.validated_at],
             "best": dict(self.review.best),
-            "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
-            "rules": [
-                {name: rule.states[p] for name, p in model.named_parameters() if p in rule.states}
-                for rule in rules_in(self.task.settings.step)
-            ],
+            "frozen": frozen_in(model),
+            "rules": state_of_rules(self.task.settings.step, model),
             "ranks": ranks,
         }
         numbered: dict[str, Tensor] = {}
@@ -61,7 +58,7 @@ class Run:
                 "rule's state, and lists or dicts of them."
             ) from None
         tensors = _prefixed("model/", model.state_dict()) | _prefixed("run/", numbered)
-        description = {"identity": identity, "step": self.epochs.done, "run": tree}
+        description = {"identity": identity, "step": self.epochs.position.done, "run": tree}
         write_archive(path, "checkpoint", FORMAT_VERSION, description, tensors)
 
     def read(
@@ -74,7 +71,7 @@ class Run:
         else:
             saved = description["identity"]
             run = unpacked(description["run"], section("run/", tensors))
-        if changed := [key for key in identity | saved if saved.get(key) != identity.get(key)]:
+        if changed := differences(saved, identity, run["frozen"]):
             raise InputError(
                 f"{path} is the checkpoint of a run with other {', '.join(changed)}. Repeat that "
                 "run's data and settings, or choose another checkpoint."
@@ -87,26 +84,20 @@ class Run:
         model.load_state_dict(state | own["buffers"])
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name not in run["frozen"])
-        for rule, states in zip(rules_in(task.settings.step), run["rules"], strict=True):
-            rule.states.clear()
-            for name, kept in states.items():
-                parameter = model.get_parameter(name)
-                rule.states[parameter] = moved(kept, parameter.device)
+        load_rules(task.settings.step, model, run["rules"])
         history.take_up(run["cost"], run["paths"])
         history.validation, history.validated_at = run["validation"]
         self.review.best = run["best"]
         self.backward.scale, self.backward.calm = own["loss scale"]
-        for name in POSITION:
-            setattr(self.epochs, name, run["position"][name])
-        task.supply.resume(own["supply"], self.epochs.epoch, skip=self.epochs.within)
+        at = self.epochs.position = Position(**run["position"])
+        task.supply.resume(own["supply"], at.epoch, skip=at.within)
         set_random_state(own["random"], task.feed.device)
 
     def _of_this_rank(self) -> dict[str, Any]:
         """Within an epoch each rank has its own running statistics. The first's are the model's."""
         task = self.task
-        names = dict(task.model.named_buffers()) if task.ranks.index else {}
         return {
-            "buffers": {k: value for k, value in task.model.state_dict().items() if k in names},
+            "buffers": kept_buffers(task.model) if task.ranks.index else {},
             "loss scale": [self.backward.scale, self.backward.calm],
             "supply": task.supply.state,
             "random": random_state(task.feed.device),

@@ -1,8 +1,7 @@
 """The cost of a batch, and of many."""
 
 import math
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -43,23 +42,32 @@ def cost_of_prediction(cost: Cost, prediction: Any, y: Any) -> Tensor:
 
 
 def counting(cost: Cost, counts: list[Tensor]) -> Cost:
-    """`cost`, which also adds to `counts` a number in proportion to the targets that it scores.
-
-    A cost may ignore some class labels, such as padding. Those have no gradient.
-    """
+    """`cost`, which also adds to `counts` a number in proportion to the targets that it scores."""
 
     def counted(prediction: Any, y: Any) -> Tensor:
-        labels = tree_leaves(y)[0]
-        if not isinstance(prediction, Tensor) or labels is not y or y.is_floating_point():
-            counts.append(torch.tensor(labels.numel(), device="cpu"))
-        else:
-            with autograd_on():
-                blank = torch.full_like(prediction, BLANK, requires_grad=True)
-                (slopes,) = torch.autograd.grad(cost(blank.clone(), y) * y.numel(), blank)
-            counts.append(slopes.count_nonzero())
+        counts.append(_targets_scored(cost, prediction, y))
         return cost(prediction, y)
 
     return counted
+
+
+def _targets_scored(cost: Cost, prediction: Any, y: Any) -> Tensor:
+    """A cost may ignore some class labels, such as padding. Their predictions have no slope."""
+    labels = tree_leaves(y)[0]
+    if not labels.is_floating_point():
+        with autograd_on():
+            blank = in_place_of(prediction, lambda h: torch.full_like(h, BLANK, requires_grad=True))
+            leaves = [leaf for leaf in tree_leaves(blank) if getattr(leaf, "requires_grad", False)]
+            if leaves:
+                total = cost(in_place_of(blank, torch.clone), y) * labels.numel()
+                slopes = torch.autograd.grad(total, leaves, materialize_grads=True)
+                return torch.stack([slope.count_nonzero() for slope in slopes]).sum()
+    return torch.tensor(labels.numel(), device="cpu")
+
+
+def in_place_of(prediction: Any, make: Callable[[Tensor], Tensor]) -> Any:
+    """With each tensor of floats in it replaced."""
+    return tree_map_only(Tensor, lambda h: make(h) if h.is_floating_point() else h, prediction)
 
 
 def score_of(cost: float, count: int) -> Score:
@@ -78,9 +86,9 @@ def score(
     cost: Cost,
     batches: Iterable[Batch],
     ranks: Ranks,
-    constant: float | None = None,
+    instead: Callable[[Tensor], Tensor] | None = None,
 ) -> Score:
-    """In eval mode, of the model's predictions, or else of a `constant` in their place."""
+    """In eval mode, of the model's predictions, or of what `instead` makes of them."""
     costs: list[Tensor] = []
     counts: list[Tensor] = []
     with evaluating(model), draws_undone(next(model.parameters()).device):
@@ -88,9 +96,7 @@ def score(
             try:
                 with plain_memory_errors(LESS_MEMORY):
                     prediction = model(batch.X)
-                    if constant is not None:
-                        fill = partial(torch.full_like, fill_value=constant)
-                        prediction = tree_map_only(Tensor, fill, prediction)
+                    prediction = in_place_of(prediction, instead) if instead else prediction
                     costs.append(cost_of_prediction(counting(cost, counts), prediction, batch.y))
             except REFUSALS as error:
                 raise cannot_take([(batch, error)]) from error

@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import InputError
-from ..steps import Schedule, Step, adam, sgd
+from ..steps import Schedule, Step, require_step, sgd
 from ..support.devices import Device
 from ..support.files import PathLike
 from ..support.options import require_count
-
-MAKERS: tuple[object, ...] = (sgd, adam)  # of steps, and easily passed in place of one
 
 
 @dataclass(frozen=True)
@@ -45,9 +43,5 @@ def step_from(lr: float | Schedule | None, momentum: float, step: Step | None) -
             "A step has its own lr and momentum, so they have no use beside it. Give them to the "
             "step alone, as in step=tl.sgd(0.01, momentum=0.9)."
         )
-    if not callable(step) or any(step is maker for maker in MAKERS):
-        raise InputError(
-            f"step is a {type(step).__name__} that cannot be called on (parameters, gradients). "
-            "Give one such as tl.adam(0.001)."
-        )
+    require_step(step)
     return step

@@ -1,28 +1,47 @@
 """Keep the state of a model and its step, and put it back."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
-from torch import Tensor
+from torch import nn
 
-from ..steps import State
+from ..steps import Step
+from ..support.merging import moved
 from .holdings import rules_in
 from .task import Task
 
 
+def state_of_rules(step: Step, model: nn.Module) -> list[dict[str, Any]]:
+    """What each rule in the step remembers of this model, by the parameters' names."""
+    return [
+        {
+            "lr": None if callable(rule.lr) else rule.lr,  # which on_epoch may have changed
+            "taken": rule.taken,
+            "states": {k: rule.states[p] for k, p in model.named_parameters() if p in rule.states},
+        }
+        for rule in rules_in(step)
+    ]
+
+
+def load_rules(step: Step, model: nn.Module, saved: list[dict[str, Any]]) -> None:
+    """A state goes to its parameter's device. A rule that has not met the model counts from 0."""
+    for rule, kept in zip(rules_in(step), saved, strict=False):
+        rule.lr = rule.lr if kept["lr"] is None else kept["lr"]
+        rule.taken = kept["taken"] if kept["states"] else 0
+        for name, parameter in model.named_parameters():
+            rule.states.pop(parameter, None)
+            if name in kept["states"]:
+                rule.states[parameter] = moved(kept["states"][name], parameter.device)
+
+
 def snapshot(task: Task) -> Callable[[], None]:
     """A function that rolls the model and the step back to what they are now."""
-    values, rules = copy.deepcopy(task.model.state_dict()), rules_in(task.settings.step)
-    kept = [_copied(rule.states) for rule in rules]
+    model, step = task.model, task.settings.step
+    values, rules = copy.deepcopy((model.state_dict(), state_of_rules(step, model)))
 
     def roll_back() -> None:
-        task.model.load_state_dict(values)
-        for rule, states in zip(rules, kept, strict=True):
-            rule.states = _copied(states)
+        model.load_state_dict(values)
+        load_rules(step, model, copy.deepcopy(rules))
 
     return roll_back
-
-
-def _copied(states: dict[Tensor, State]) -> dict[Tensor, State]:
-    return defaultdict(dict, {key: copy.deepcopy(state) for key, state in states.items()})

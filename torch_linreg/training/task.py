@@ -1,10 +1,11 @@
 """What `train` was asked to do, and the parts that it passes to the loop."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from ..costs import Cost
@@ -12,11 +13,9 @@ from ..costs import cost as half_mse
 from ..history import History
 from ..loop import Objective
 from ..steps import Step
-from ..support.devices import autograd_on
 from ..support.ranks import Ranks
 from ..support.tensors import Batch
-from .modes import holding, is_plain, tensors_of
-from .randomness import seeded
+from .modes import is_plain
 from .scoring import Score, score
 from .settings import Settings
 from .sources.feeding import Feed
@@ -51,13 +50,14 @@ class Task:
         return self.supply if isinstance(self.supply, InMemory) else None
 
     def score(self, supply: Supply | None = None, constant: float | None = None) -> Score:
-        """Over all rows: by default those that are trained on."""
+        """Over all rows: by default those that are trained on. Or of predicting a `constant`."""
         supply = supply or self.supply
+        instead = None if constant is None else partial(torch.full_like, fill_value=constant)
         if isinstance(supply, InMemory) and is_plain(self.model) and self.cost is half_mse:
             batches = supply.in_order(SCORED_ROWS)
         else:
             batches = supply.in_order()
-        return score(self.model, self.cost, batches, self.ranks, constant)
+        return score(self.model, self.cost, batches, self.ranks, instead)
 
     def glance(self, supply: Supply | None = None) -> Score:
         """The same for arrays. Any other source may be slow to read, so only its first batch."""
@@ -66,18 +66,3 @@ class Task:
             return self.score(supply)
         batches = [self.feed(*supply.first, copy=True)] if supply.first else []
         return score(self.model, self.cost, batches, self.ranks)
-
-    def final_cost(self) -> Callable[[], float]:
-        """It takes another reading, so it waits to be asked for. Ranks cannot ask one by one."""
-        if self.ranks.group is not None:
-            return partial(float, self.score().cost)
-        tensors = tensors_of(self.model)
-        values = {name: (t.detach().to("cpu", copy=True), t.device) for name, t in tensors.items()}
-
-        @autograd_on()
-        def later() -> float:
-            ended = {name: t.to(place) for name, (t, place) in values.items()}
-            with holding(self.model, ended), seeded(0, self.feed.device):
-                return self.score().cost
-
-        return later

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, SequentialSampler, Subset, TensorDataset
 
 from ...support.tensors import as_tensor
 
@@ -18,7 +18,9 @@ def contents_of(source: Any) -> dict[str, Tensor]:
 def _arrays(source: Any) -> list[Tensor]:
     size = torch.tensor(length_of(source) or 0, device="cpu")
     if isinstance(source, DataLoader):
-        return [size, *_arrays(source.dataset)]
+        in_order = isinstance(source.sampler, SequentialSampler)
+        sizes = torch.tensor([size, source.batch_size or 0, in_order], device="cpu")
+        return [sizes, *_arrays(source.dataset)]
     if isinstance(source, Subset):
         return [as_tensor(source.indices, "indices"), *_arrays(source.dataset)]
     leaves = tree_leaves(source.tensors if isinstance(source, TensorDataset) else source)

@@ -76,6 +76,10 @@ class Loader:
         if state["under way"]:
             self._begin(number, skip)
 
+    def rewind(self) -> None:
+        """Undo the look at the first batch, since another loader may share a generator."""
+        self.resume(self.state | {"under way": False}, 0, skip=0)
+
     def in_order(self) -> Iterator[Batch]:
         self._open, before = None, self._draws(under_way=False)
         for pair in self._read():

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
 from ...costs import Cost
@@ -16,7 +15,7 @@ from ...costs import cost as half_mse
 from ...errors import plain_memory_errors
 from ...model import LinearModel
 from ...support.devices import has_float64
-from ..modes import evaluating, is_lazy, is_plain
+from ..modes import batch_norms, evaluating, is_lazy, is_plain
 from ..randomness import draws_undone
 from ..refusals import LESS_MEMORY, REFUSALS, cannot_take, require_one_number
 from ..scoring import cost_of_prediction
@@ -70,7 +69,7 @@ def _feeds(model: nn.Module, X: Any, arrays: bool) -> Iterator[Feed]:
 
 def needs_two_rows(model: nn.Module, feed: Feed, first: Pair) -> bool:
     """Whether a BatchNorm in training would find just one number per channel in a lone row."""
-    layers = [part for part in model.modules() if isinstance(part, _BatchNorm) and part.training]
+    layers = batch_norms(model)
     shapes: list[torch.Size] = []
     with ExitStack() as hooks, evaluating(model):
         for layer in layers:
