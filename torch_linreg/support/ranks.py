@@ -19,6 +19,9 @@ from .messages import from_bytes, to_bytes
 FRAME = 256  # bytes that every rank sends at once: a message's length, and its start
 FAILURES = {kind.__name__: kind for kind in (*LinregError.__subclasses__(), LinregError)}
 
+# If gloo's thread is the last to let go of a collective as Python exits, the process aborts.
+_LATEST: list[Any] = []
+
 
 class Failure(NamedTuple):
     kind: str
@@ -102,7 +105,8 @@ class Ranks:
         own = torch.from_numpy(whole[:FRAME]).to(self._carrier(CPU))
         frames, messages = own.new_empty(self.size, FRAME), []
         with _reaching_the_others():
-            dist.all_gather(list(frames), own, self.group)
+            _LATEST[:] = [dist.all_gather(list(frames), own, self.group, async_op=True)]
+            _LATEST[0].wait()
         for rank, frame in enumerate(frames.cpu().numpy()):
             end, rest = 8 + int.from_bytes(frame[:8].tobytes()), whole[:0]
             if end > FRAME:
