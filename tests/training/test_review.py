@@ -155,3 +155,18 @@ def test_a_generator_that_validation_shares_is_left_alone(task):
         return tl.train(copy.deepcopy(model), loader, lr=0.01, epochs=3, validation=validation).cost
 
     assert np.array_equal(costs(True), costs(False))
+
+
+def test_a_source_that_is_its_own_iterator_can_also_be_the_validation(task):
+    class Rewinding:
+        def __iter__(self):
+            self.left = [seen, unseen]
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            return self.left.pop()
+
+    (model, seen, unseen), source = task, Rewinding()
+    assert len(tl.train(model, source, lr=0.01, epochs=3, validation=source)) == 6

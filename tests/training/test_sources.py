@@ -254,6 +254,7 @@ def test_a_missing_value_is_named_and_not_called_divergence(data, row):
         (lambda X, y: [], {}, "no batches"),
         (lambda X, y: TensorDataset(X[:0], y[:0]), {}, "empty"),
         (lambda X, y: X, {}, "no y"),
+        (lambda X, y: {"a": X}, {"y": [1.0]}, "list of batches"),
         (lambda X, y: TensorDataset(X, y), {"y": [1.0]}, "Leave y out"),
         (lambda X, y: TensorDataset(X, y, y), {}, "list of 3"),
         (lambda X, y: [{"X": X, "y": y}], {}, "is a dict"),

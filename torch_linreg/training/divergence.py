@@ -42,6 +42,8 @@ def divergence(parts: Parts, task: Task, start: float, overflowed: bool) -> Dive
         f"Training diverges{at}: in {len(history)} steps the cost went from {start:.6g} to "
         f"{f'{end:.6g}' if finite else 'overflow'}. {_advice(lr, rate)}."
     )
+    if overflowed and not task.arrays:
+        message += " If the source is random, check too that it never gives NaN."
     return DivergenceError(message, history, rate)
 
 

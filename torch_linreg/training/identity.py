@@ -62,12 +62,12 @@ def identity_of(task: Task) -> dict[str, Any]:
     }
 
 
-def differences(saved: dict[str, Any], asked: dict[str, Any], frozen: list[str]) -> list[str]:
-    """A rerun in the same process may draw another first batch, and find the model as `frozen`."""
+def differences(saved: dict[str, Any], asked: dict[str, Any], on_epoch: bool) -> list[str]:
+    """A rerun in the same process may draw another first batch, or find what `on_epoch` froze."""
     excused = {"targets of that cost"}
     if saved["targets of that cost"] != asked["targets of that cost"]:
         excused.add("cost")
-    if asked["frozen parameters"] == frozen:
+    if on_epoch:
         excused.add("frozen parameters")
     return [key for key in asked | saved if saved.get(key) != asked.get(key) and key not in excused]
 

@@ -44,8 +44,8 @@ def prepared(
         supply = given.supply(asked.batch_size, seed, device, ranks)
         feed = _connect(model, cost, supply, ranks)
         load_rules(asked.step, model, state_of_rules(asked.step, model))  # it may have been used
-        held_out = None
-        if validation is not None:
+        held_out = supply if validation is X and y is None else None  # or two readings could clash
+        if validation is not None and held_out is None:
             with draws_undone(device), about_validation():
                 held_out = _held_out(validation, given, supply, asked.batch_size, feed, ranks)
                 held_out.connect(feed, copy=not is_plain(model))

@@ -71,7 +71,7 @@ class Run:
         else:
             saved = description["identity"]
             run = unpacked(description["run"], section("run/", tensors))
-        if changed := differences(saved, identity, run["frozen"]):
+        if changed := differences(saved, identity, self.review.on_epoch is not None):
             raise InputError(
                 f"{path} is the checkpoint of a run with other {', '.join(changed)}. Repeat that "
                 "run's data and settings, or choose another checkpoint."

@@ -71,6 +71,8 @@ def as_x_and_y(data: Any) -> tuple[Any, Any]:
 def _kind(X: Any, y: Any) -> str:
     if y is not None and isinstance(X, Dataset | DataLoader | Iterator):
         raise InputError(f"A {type(X).__name__} gives its own targets. Leave y out.")
+    if y is not None and isinstance(X, Mapping):
+        raise InputError("X is a dict, and not one array. Pass it in a list of batches: [(X, y)].")
     if y is not None:
         return "arrays"
     if isinstance(X, Iterator) and not inspect.isfunction(type(X).__iter__):

@@ -1,11 +1,11 @@
 """What can be known of a source's rows without reading it, since a reading may be random."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, SequentialSampler, Subset, TensorDataset
 
 from ...support.tensors import as_tensor
@@ -23,10 +23,17 @@ def _arrays(source: Any) -> list[Tensor]:
         return [sizes, *_arrays(source.dataset)]
     if isinstance(source, Subset):
         return [as_tensor(source.indices, "indices"), *_arrays(source.dataset)]
-    leaves = tree_leaves(source.tensors if isinstance(source, TensorDataset) else source)
-    arrays = (leaf for leaf in leaves if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf")
-    dense = (leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.layout == torch.strided)
-    return [size, *dense, *(as_tensor(leaf, "X") for leaf in arrays)]
+    return [size, *_stored(source.tensors if isinstance(source, TensorDataset) else source)]
+
+
+def _stored(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor) and value.layout == torch.strided:
+        yield value
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        yield as_tensor(value, "X")
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _stored(item)
 
 
 def length_of(source: Any) -> int | None:
