@@ -48,7 +48,7 @@ class Backward:
 
 
 def with_gradients(value: Tensor, gradients: Mapping[Tensor, Tensor]) -> Tensor:
-    """`value`, as one node of the graph, whose gradients by these parameters are already known."""
+    """`value` as the whole of a loss, so that the loop's backward pass hands on these gradients."""
     apply: Callable[..., Tensor] = _Known.apply
     return apply(value.detach().reshape(()), list(gradients.values()), *gradients)
 
@@ -60,6 +60,6 @@ class _Known(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        """The gradients are given up, and can be scaled where they lie."""
-        return None, None, *(gradient.mul_(upstream) for gradient in vars(ctx).pop("gradients"))
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        """Nothing follows this node, so what comes back to it is 1."""
+        return None, None, *vars(ctx).pop("gradients")
