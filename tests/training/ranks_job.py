@@ -129,6 +129,9 @@ def a_fault_on_one_rank_is_raised_on_all(rank, together, folder):
         together(network(), *own, **settings | {"lr": 1 + rank})
     with pytest.raises(tl.InputError, match="Batch 1's X has NaN"):
         together(network(), [own, (own[0] * np.nan, own[1])][: 2 * (rank == 2)], **settings)
+    step = tl.Clipped(tl.sgd(0.1), 1) if rank else tl.sgd(0.1)
+    with pytest.raises(tl.InputError, match="different max_norm"):
+        together(network(), *own, **settings | {"lr": None, "step": step})
     with pytest.raises(tl.InputError, match="come to differ"):
         together(network(), *own, **settings, on_epoch=lambda m, _: m[0].requires_grad_(rank > 0))
     with pytest.raises(tl.DivergenceError) as caught:

@@ -73,8 +73,9 @@ class Ranks:
             dist.broadcast(sent, group=self.group, group_src=source)
 
     def require_same(self, **settings: Any) -> None:
-        first, *others = self.gather(settings)
-        if differing := [k for k in first if any(other.get(k) != first[k] for other in others)]:
+        each = self.gather(settings)
+        keys = dict.fromkeys(key for found in each for key in found)
+        if differing := [k for k in keys if any(found.get(k) != each[0].get(k) for found in each)]:
             raise InputError(f"The ranks have different {', '.join(differing)}. Give all the same.")
 
     def merge(self, own: Value | None, add: Add[Value] = added) -> Value:
