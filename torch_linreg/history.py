@@ -45,7 +45,8 @@ class History:
 
     @cached_property
     def final_cost(self) -> float:
-        cost, self.score = self.score() if self.score else math.nan, None
+        cost = self.score() if self.score else math.nan
+        self.score = None  # which lets go of the model and the data
         return cost
 
     def record(self, loss: Tensor) -> None:

@@ -20,13 +20,15 @@ STEPS_BETWEEN_CHECKS = 16  # for overflow
 
 @contextmanager
 def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Iterator[Parts]:
-    model, history, start = parts.model, parts.history, task.glance()
+    """However the loop ends, patience's best values are restored. They are what is judged."""
+    history = parts.history
+    start = task.glance()
     if task.arrays or start.targets:
         _require_a_cost(start, task)
     roll_back = snapshot(task)
     try:
         yield parts._replace(batches=_while_finite(parts.batches, history, task))
-        overflowed = has_overflowed(model)
+        overflowed = has_overflowed(task.model)
     finally:
         restore_best()
 
@@ -36,16 +38,24 @@ def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Itera
         if not overflowed and is_within_bounds(start.cost, end.cost):
             history.score = final_cost_of(task)
             return
-        end, return_to_the_end = task.score(), snapshot(task)
-        roll_back()
-        _require_a_cost(start := task.score(), task)
-        return_to_the_end()
+        start, end = _over_all_rows(task, roll_back)
     history.final_cost = end.cost
     if error := divergence(parts, task, start.cost, overflowed):
         roll_back()
         if overflowed and end.cost < start.cost:  # patience had found something better
             restore_best()
         raise error
+
+
+def _over_all_rows(task: Task, roll_back: Callable[[], None]) -> tuple[Score, Score]:
+    """At the start and at the end. If the start has no cost, the model is left there."""
+    end = task.score()
+    return_to_the_end = snapshot(task)
+    roll_back()
+    start = task.score()
+    _require_a_cost(start, task)
+    return_to_the_end()
+    return start, end
 
 
 def _require_a_cost(start: Score, task: Task) -> None:

@@ -43,9 +43,13 @@ def prepared(
     with seeded(seed, device), in_training_mode(model):
         supply = given.supply(asked.batch_size, seed, device, ranks)
         feed = _connect(model, cost, supply, ranks)
-        load_rules(asked.step, model, state_of_rules(asked.step, model))  # it may have been used
-        held_out = supply if validation is X and y is None else None  # or two readings could clash
-        if validation is not None and held_out is None:
+        # A step that has been used before follows the model to its device.
+        load_rules(asked.step, model, state_of_rules(asked.step, model))
+        if validation is None:
+            held_out = None
+        elif validation is X and y is None:  # two open readings of one source could clash
+            held_out = supply
+        else:
             with draws_undone(device), about_validation():
                 held_out = _held_out(validation, given, supply, asked.batch_size, feed, ranks)
                 held_out.connect(feed, copy=not is_plain(model))

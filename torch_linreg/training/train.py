@@ -63,7 +63,8 @@ def train(
         step = step_from(lr, momentum, step)
         settings = Settings(step, epochs, batch_size, patience, seed, device, checkpoint)
         with prepared(model, cost, X, y, validation, settings, ranks) as task:
-            history, backward = History(dict(model.named_parameters())), Backward(task.feed.device)
+            history = History(dict(model.named_parameters()))
+            backward = Backward(task.feed.device)
             objective = objective_of(task, backward)
             review = Review(task, history, on_epoch)
             batches = Epochs(task, int(epochs), progress, review)

@@ -81,7 +81,8 @@ class InMemory(Indexed):
         self.first = (X[: self.batch_size], y[: self.batch_size]) if len(X) else None
 
     def connect(self, feed: Feed, copy: bool) -> None:
-        (self.X, self.y, _), self.copy = feed(self.X, self.y), copy
+        self.X, self.y, _ = feed(self.X, self.y)
+        self.copy = copy
 
     def take(self, rows: range) -> Batch:
         X, y = self.X[rows.start : rows.stop], self.y[rows.start : rows.stop]

@@ -64,7 +64,8 @@ class Loader:
     def epoch(self, number: int, skip: int) -> Iterator[Batch | None]:
         if self._open is None:
             self._begin(number, skip)
-        pairs, self._open = self._open or iter(()), None
+        pairs = self._open or iter(())
+        self._open = None
         while any(self.ranks.gather((pair := next(pairs, None)) is not None)):
             yield pair and self.feed(*pair)
         self._began = None
@@ -81,7 +82,8 @@ class Loader:
         self.resume(self.state | {"under way": False}, 0, skip=0)
 
     def in_order(self) -> Iterator[Batch]:
-        self._open, before = None, self._draws(under_way=False)
+        self._open = None
+        before = self._draws(under_way=False)
         for pair in self._read():
             yield self.feed(*pair)
         self._set_draws(before)
@@ -91,9 +93,10 @@ class Loader:
 
     def _begin(self, number: int, skip: int) -> Pair | None:
         """Start an epoch, and read at least one batch of it: that is when a loader shuffles."""
-        self._began, pairs = self._draws(under_way=True), self._read()
+        self._began = self._draws(under_way=True)
         for sampler, start in self.counters:
             sampler.set_epoch(start + number)
+        pairs = self._read()
         head = list(islice(pairs, 1))
         for sampler, start in self.counters:
             sampler.set_epoch(start)

@@ -50,7 +50,8 @@ def _feeds(model: nn.Module, X: Any, arrays: bool) -> Iterator[Feed]:
 
     An array's go first as int64, which holds any value that its own type would wrap round.
     """
-    device, dtype = (like := next(model.parameters())).device, like.dtype
+    like = next(model.parameters())
+    device, dtype = like.device, like.dtype
     if not isinstance(X, Tensor):
         yield Feed(device, dtype)
         return
