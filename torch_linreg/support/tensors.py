@@ -67,9 +67,9 @@ def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | No
             )
 
 
-def as_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Tensor]:
+def as_rows(X: Array, y: Array) -> tuple[Tensor, Tensor]:
     """`paired_rows`, with a flat X as one column."""
-    features, target = paired_rows(X, y, may_be_empty)
+    features, target = paired_rows(X, y)
     return (features[:, None] if features.ndim == 1 else features), target
 
 

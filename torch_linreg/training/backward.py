@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..loop import in_use
 from ..support.devices import autocasting, outside_autocast
 from ..support.tensors import real_numbers
 
@@ -44,7 +45,7 @@ class Backward:
             found = torch.autograd.grad(
                 loss, parameters, retain_graph=self.is_scaled, allow_unused=True
             )
-        return {p: g for p, g in zip(parameters, found, strict=True) if g is not None}
+        return dict(zip(*in_use(parameters, found), strict=True))
 
 
 def with_gradients(value: Tensor, gradients: Mapping[Tensor, Tensor]) -> Tensor:

@@ -45,13 +45,13 @@ def identity_of(task: Task) -> dict[str, Any]:
     def hashed(tensors: dict[str, Tensor]) -> str:
         return " ".join(ranks.gather(checksum("", tensors)))
 
-    first = [task.feed(*task.supply.first, copy=True)] if task.supply.first else []
+    first = task.first_batch(task.supply)
     cost = score(task.model, task.cost, first, ranks, instead=_ramp).cost
     return describe_step(task) | {
         "epochs": int(asked.epochs),
         "batch size": task.supply.batch_size if isinstance(task.supply, Indexed) else None,
         "patience": asked.patience and int(asked.patience),
-        "seed": int(asked.seed) % 2**62,
+        "seed": asked.short_seed,
         "ranks": ranks.size,
         "data": hashed(task.supply.contents()),
         "validation": task.held_out and hashed(task.held_out.contents()),

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..costs import Cost
+from ..costs import cost as half_mse
 from ..model import LinearModel
 
 
@@ -86,3 +88,8 @@ def is_plain(model: nn.Module) -> bool:
     """Such a model computes X wᵀ + b and no more. Any other may, for one, change X in place."""
     hooked = any(value for name, value in vars(model).items() if name.endswith("_hooks"))
     return type(model) in (LinearModel, nn.Linear) and not hooked and "forward" not in vars(model)
+
+
+def is_least_squares(model: nn.Module, cost: Cost) -> bool:
+    """Then nothing of the user's runs: no batch is changed, and its size makes no difference."""
+    return is_plain(model) and cost is half_mse

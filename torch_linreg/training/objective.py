@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ..costs import Cost
-from ..costs import cost as half_mse
 from ..loop import Objective
 from ..support.devices import autocasting
 from ..support.tensors import Batch
 from .backward import Backward, with_gradients
 from .lockstep import of_all_ranks
-from .modes import is_plain
+from .modes import is_least_squares
 from .refusals import refusing_hidden_layers
 from .scoring import cost_of_batch
 from .task import Task
@@ -42,7 +41,7 @@ def _with_scaled_backward(cost: Cost, backward: Backward, model: nn.Module, batc
 
 
 def _is_a_long_run_of_a_line(task: Task) -> bool:
-    if task.arrays is None or not is_plain(task.model) or task.cost is not half_mse:
+    if task.arrays is None or not is_least_squares(task.model, task.cost):
         return False
     X, y = task.arrays.X, task.arrays.y
     matched = y.ndim <= X.ndim == 2 and X.dtype == y.dtype and not autocasting(X.device)

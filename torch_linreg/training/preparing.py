@@ -39,7 +39,7 @@ def prepared(
     ranks.require_same(**asked.summary(), validation=validation is not None)
     given = checked_data(X, y, asked.batch_size, ranks)
     device = _place(model, asked.device, given.size > WORTH_A_GPU)
-    seed = seed_for_call(model, int(asked.seed) % 2**62 + ranks.index)
+    seed = seed_for_call(model, asked.short_seed + ranks.index)
     with seeded(seed, device), in_training_mode(model):
         supply = given.supply(asked.batch_size, seed, device, ranks)
         feed = _connect(model, cost, supply, ranks)

@@ -27,6 +27,11 @@ class Settings:
             if (value := getattr(self, name)) is not None:
                 require_count(value, name)
 
+    @property
+    def short_seed(self) -> int:
+        """A generator takes 64 bits, and each rank adds its number."""
+        return int(self.seed) % 2**62
+
     def summary(self) -> dict[str, Any]:
         """What all ranks must agree on, beside the model and the step."""
         counts = {"epochs": self.epochs, "batch size": self.batch_size, "patience": self.patience}

@@ -9,13 +9,12 @@ import torch
 from torch import nn
 
 from ..costs import Cost
-from ..costs import cost as half_mse
 from ..history import History
 from ..loop import Objective
 from ..steps import Step
 from ..support.ranks import Ranks
 from ..support.tensors import Batch
-from .modes import is_plain
+from .modes import is_least_squares
 from .scoring import Score, score
 from .settings import Settings
 from .sources.feeding import Feed
@@ -53,7 +52,7 @@ class Task:
         """Over all rows: by default those that are trained on. Or of predicting a `constant`."""
         supply = supply or self.supply
         instead = None if constant is None else partial(torch.full_like, fill_value=constant)
-        if isinstance(supply, InMemory) and is_plain(self.model) and self.cost is half_mse:
+        if isinstance(supply, InMemory) and is_least_squares(self.model, self.cost):
             batches = supply.in_order(SCORED_ROWS)
         else:
             batches = supply.in_order()
@@ -64,5 +63,8 @@ class Task:
         supply = supply or self.supply
         if isinstance(supply, InMemory):
             return self.score(supply)
-        batches = [self.feed(*supply.first, copy=True)] if supply.first else []
-        return score(self.model, self.cost, batches, self.ranks)
+        return score(self.model, self.cost, self.first_batch(supply), self.ranks)
+
+    def first_batch(self, supply: Supply) -> list[Batch]:
+        """In a list, which is empty on a rank that has no rows."""
+        return [self.feed(*supply.first, copy=True)] if supply.first else []

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ...costs import Cost
-from ...costs import cost as half_mse
 from ...errors import plain_memory_errors
 from ...model import LinearModel
 from ...support.devices import has_float64
-from ..modes import batch_norms, evaluating, is_lazy, is_plain
+from ..modes import batch_norms, evaluating, is_lazy, is_least_squares
 from ..randomness import draws_undone
 from ..refusals import LESS_MEMORY, REFUSALS, cannot_take, require_one_number
 from ..scoring import cost_of_prediction
@@ -30,7 +29,7 @@ def feed_for(model: nn.Module, cost: Cost, first: Pair | None, arrays: bool) -> 
     for feed in _feeds(model, first[0], arrays):
         # A lazy layer keeps the size of the first input that it sees, even one that it refuses.
         trial = copy.deepcopy(model) if is_lazy(model) else model
-        batch = feed(*first, copy=not is_plain(model) or cost is not half_mse)
+        batch = feed(*first, copy=not is_least_squares(model, cost))
         try:
             with plain_memory_errors(LESS_MEMORY), draws_undone(feed.device), evaluating(trial):
                 prediction = trial(batch.X)
