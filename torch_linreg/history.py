@@ -86,7 +86,8 @@ class History:
         return MAX_PATH / size if 0 < size <= MAX_WATCHED else -1
 
     def __len__(self) -> int:
-        return len(self.cost)
+        """Counting does not read the costs, which would take longer with every epoch."""
+        return len(self.cost) if "cost" in vars(self) else self._costs.length
 
     def __repr__(self) -> str:
         known = vars(self).get("final_cost", math.nan)

@@ -18,10 +18,7 @@ from .files import PathLike, replacing
 def write_archive(
     path: PathLike, kind: str, version: int, description: Any, tensors: Mapping[str, Tensor]
 ) -> None:
-    copies = {
-        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in tensors.items()
-    }
+    copies = storable(tensors)
     text = json.dumps(description, allow_nan=False)
     metadata = {
         "format": f"torch_linreg {kind}",
@@ -31,6 +28,14 @@ def write_archive(
     }
     with replacing(path) as stream:
         stream.write(safetensors.torch.save(copies, metadata))
+
+
+def storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As safetensors takes them: on the host, contiguous, and sharing no memory."""
+    return {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
 
 
 def read_archive(path: PathLike, kind: str, version: int) -> tuple[int, Any, dict[str, Tensor]]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from .archives import storable
 
 PACKAGE = __name__.partition(".")[0]
 SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
@@ -24,7 +25,7 @@ DTYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, t
 def to_bytes(value: Any) -> bytes:
     tensors: dict[str, Tensor] = {}
     text = json.dumps(packed(value, tensors)).encode()
-    return text + b"\n" + (safetensors.torch.save(tensors) if tensors else b"")
+    return text + b"\n" + (safetensors.torch.save(storable(tensors)) if tensors else b"")
 
 
 def from_bytes(message: bytes) -> Any:
@@ -51,8 +52,8 @@ def packed(value: Any, tensors: dict[str, Tensor]) -> Any:
         label = "array" if isinstance(value, np.ndarray) else "scalar"
         return [label, packed(torch.from_numpy(np.array(value)), tensors)]
     if isinstance(value, Tensor):
-        name, dense = str(len(tensors)), value.detach().to_dense()
-        tensors[name] = dense.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        name = str(len(tensors))
+        tensors[name] = value.detach().to_dense()
         return ["tensor", name]
     if kind in SEQUENCES.values():
         return [kind.__name__, [packed(item, tensors) for item in value]]
