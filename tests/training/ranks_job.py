@@ -58,6 +58,16 @@ def same_as_one_process_by_all_reduce_on_the_device(rank, together, folder):
 
 
 @check
+def class_weights_count_across_ranks(rank, together, folder):
+    everything, own = shares(rank)
+    alone = copy.deepcopy(model := network())
+    cost = nn.CrossEntropyLoss(torch.tensor([1.0, 9.0], dtype=torch.float64))
+    together(model, *own, lr=0.5, epochs=9, cost=cost)
+    by_hand(alone, [everything], cost, torch.optim.SGD(alone.parameters(), 0.5), 9)
+    assert_same_values(model, alone, 1e-9)
+
+
+@check
 def loaders_of_unequal_length(rank, together, folder):
     (X, y), own = shares(rank)
     twin = copy.deepcopy(model := network())

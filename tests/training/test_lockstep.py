@@ -9,4 +9,4 @@ def test_train_on_three_ranks(port, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(HERE.parent))
     job = HERE / "ranks_job.py"
     out, err, code = finish(torchrun(*port, "--nproc-per-node", 3, job, tmp_path))
-    assert ("".join(out.split()), code) == ("555", 0), err
+    assert ("".join(out.split()), code) == ("666", 0), err

@@ -324,3 +324,23 @@ def test_a_final_cost_is_not_found_from_a_model_or_cost_that_has_changed(data):
     assert np.isnan(pickle.loads(pickle.dumps(runs[0])).final_cost)
     tl.descend(model, lambda m, batch: cost(m(batch[0]), batch[1]), batches, tl.sgd(0.1), runs[1])
     assert np.isnan(runs[1].final_cost)
+
+
+WEIGHTS = torch.tensor([0.0, 1, 9, 0.2, 3])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda weights: nn.CrossEntropyLoss(weights, label_smoothing=0.1),
+        lambda weights: lambda h, y: F.nll_loss(h.log_softmax(dim=1), y, weights),
+    ],
+)
+def test_class_weights_count_across_batches(device, make):
+    x, y = torch.arange(12) % 5, torch.tensor([-100] * 3 + [1, 1, 0, 2, 2, 2, 3, -100, 4])
+    model, batches, cost = nn.Embedding(5, 5), batches_of(x, y, 3), make(WEIGHTS.to(device))
+    history = tl.train(
+        model, batches, lr=0.1, epochs=2, cost=cost, validation=(x, y), device=device
+    )
+    expected = make(WEIGHTS)(model.weight.cpu()[x], y).item()
+    assert [history.final_cost, history.validation[-1]] == pytest.approx([expected] * 2)

@@ -17,8 +17,9 @@ from ..support.tensors import Batch, real_numbers, to_floats
 from .backward import Backward, with_gradients
 from .identity import describe_step
 from .modes import is_lazy, kept_buffers
-from .scoring import Score, cost_of_batch, counting, mean_of, score_of
+from .scoring import Score, cost_of_batch, mean_of, score_of
 from .task import Task
+from .weighing import counting
 
 DRIFT = 1e-4  # in a parameter's norm: more than ranks with other numbers of threads round by
 
@@ -38,7 +39,7 @@ def of_all_ranks(task: Task, cost: Cost, backward: Backward) -> Objective[nn.Mod
         if batch is not None:
             loss = cost_of_batch(counting(cost, counts), model, batch)
             gradients = backward(loss, model)
-            own = score_of(loss.item(), int(counts[0]))
+            own = score_of(loss.item(), counts[0].item())
         reports = ranks.gather((*own, sum(bits[parameter] for parameter in gradients)))
         mean = mean_of(Score(*report[:2]) for report in reports)
         anywhere = reduce(operator.or_, (used for *_, used in reports))

@@ -6,24 +6,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..costs import Cost
 from ..errors import InputError, plain_memory_errors
-from ..support.devices import autograd_on
 from ..support.matching import row_by_row
 from ..support.ranks import Ranks
 from ..support.tensors import Batch
 from .modes import evaluating
 from .randomness import draws_undone
 from .refusals import LESS_MEMORY, LONE_ROW, REFUSALS, cannot_take
-
-BLANK = 0.3125  # a prediction that is a probability, and equal to no label
+from .weighing import counting, in_place_of
 
 
 class Score(NamedTuple):
     cost: float  # a mean, or NaN if there was nothing to score
-    targets: int  # in proportion to the number scored
+    targets: float  # in proportion to the number scored, or to their class weights
 
 
 def cost_of_batch(cost: Cost, model: nn.Module, batch: Batch) -> Tensor:
@@ -41,36 +38,7 @@ def cost_of_prediction(cost: Cost, prediction: Any, y: Any) -> Tensor:
     return cost(prediction, y)
 
 
-def counting(cost: Cost, counts: list[Tensor]) -> Cost:
-    """`cost`, which also adds to `counts` a number in proportion to the targets that it scores."""
-
-    def counted(prediction: Any, y: Any) -> Tensor:
-        counts.append(_targets_scored(cost, prediction, y))
-        return cost(prediction, y)
-
-    return counted
-
-
-def _targets_scored(cost: Cost, prediction: Any, y: Any) -> Tensor:
-    """A cost may ignore some class labels, such as padding. Their predictions have no slope."""
-    labels = tree_leaves(y)[0]
-    if not labels.is_floating_point():
-        with autograd_on():
-            blank = in_place_of(prediction, lambda h: torch.full_like(h, BLANK, requires_grad=True))
-            leaves = [leaf for leaf in tree_leaves(blank) if getattr(leaf, "requires_grad", False)]
-            if leaves:
-                total = cost(in_place_of(blank, torch.clone), y) * labels.numel()
-                slopes = torch.autograd.grad(total, leaves, materialize_grads=True)
-                return torch.stack([slope.count_nonzero() for slope in slopes]).sum()
-    return torch.tensor(labels.numel(), device="cpu")
-
-
-def in_place_of(prediction: Any, make: Callable[[Tensor], Tensor]) -> Any:
-    """With each tensor of floats in it replaced."""
-    return tree_map_only(Tensor, lambda h: make(h) if h.is_floating_point() else h, prediction)
-
-
-def score_of(cost: float, count: int) -> Score:
+def score_of(cost: float, count: float) -> Score:
     """A mean of no labels is NaN. If there is no count for another reason, batches weigh alike."""
     return Score(cost, count or int(not math.isnan(cost)))
 
