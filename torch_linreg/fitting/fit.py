@@ -16,7 +16,7 @@ from ..rows.schema import Schema
 from ..rows.source import Rows, at_hand
 from ..rows.stream import AlreadyRead, Source, Stream
 from ..solver.descent import minimise
-from ..solver.problem import SQUARES, Ridge
+from ..solver.problem import Penalty
 from ..solver.stopping import Evidence
 from ..support.dataframes import column_names, select_columns
 from ..support.devices import Device, Mode, autograd_on, current_mode
@@ -82,7 +82,7 @@ def fit_rows(
     # The solver may have a copy on a GPU, but the result keeps none.
     resident = rows.uploaded() if isinstance(rows, Arrays) else rows
 
-    solution = minimise(resident, intercept, SQUARES, Ridge(l2), max_steps)
+    solution = minimise(resident, intercept, Penalty(np.zeros_like(l2), l2), max_steps)
 
     if solution.evidence.status != "converged" and not allow_unconverged:
         raise _unconverged(solution.evidence, len(solution.history), gone=not at_hand(rows))

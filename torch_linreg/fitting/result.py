@@ -14,7 +14,7 @@ from ..errors import InputError, plain_memory_errors
 from ..model import LinearModel
 from ..rows.schema import LONG_INTEGERS
 from ..rows.source import Rows
-from ..solver.descent import Solution
+from ..solver.solution import Solution
 from ..stats.intervals import CoefficientTable
 from ..stats.variances import Robust, Variances
 from ..support.dataframes import column_names, require_aligned, select_columns

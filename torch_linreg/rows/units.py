@@ -72,7 +72,9 @@ class Scaling:
 
     def lead(self, columns: NDArray[Any], value: float) -> NDArray[Any]:
         """Put `value` in the intercept's place before the columns, if there is an intercept."""
-        return np.concatenate(((value,), columns)) if self.intercept else columns
+        if not self.intercept:
+            return columns
+        return np.concatenate((np.full((*columns.shape[:-1], 1), value), columns), axis=-1)
 
     @property
     def size(self) -> int:
@@ -103,15 +105,11 @@ class Units(Scaling):
         return np.multiply([math.fsum(row) for row in terms.tolist()], self.y_scale)
 
 
-def survey(
-    extent: Extent, schema: Schema, intercept: bool, least_scale: Floats, targets: bool
-) -> Units:
-    """Choose the units for the columns, and if asked the targets."""
+def survey(extent: Extent, schema: Schema, intercept: bool, least_scale: Floats) -> Units:
+    """Choose the units for the columns and the targets."""
     d, (least, most, mean, whole, _), largest = schema.columns, extent, extent.largest
     shift = extent.centre if intercept else np.zeros_like(mean)
     scale = extent.scale(shift, np.concatenate([least_scale, np.zeros(schema.outputs)]))
-    if not targets:
-        shift[d:], scale[d:] = 0, 1
     if (np.abs(np.log2(scale[d:, None]) - np.log2(scale[:d])) > 1000).any():
         raise InputError(
             "The target and a column differ in size by more than 1e300, so float64 cannot hold "

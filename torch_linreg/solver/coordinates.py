@@ -77,7 +77,7 @@ def factorise(rows: Rows, standardised: Callable[[Extent], Problem], free: int) 
 
 def by_cholesky(problem: Problem, moments: Moments) -> Factor | None:
     """None unless the columns are far from dependent. Columns of zeros are set aside."""
-    diagonal = on_host(native(moments.gram).diagonal()) + problem.penalty.curvature
+    diagonal = on_host(native(moments.gram).diagonal()) + problem.penalty.l2
     spread, zero, hessian = np.sqrt(diagonal), diagonal == 0, moments.gram
     if problem.penalty or zero.any():
         hessian = hessian.diagonal_scatter(beside(diagonal + zero, hessian))
@@ -112,7 +112,7 @@ def by_qr(problem: Problem, triangle: Triangle) -> Coordinates:
     if nullity:
         block = centred[:, tied]
         U = svd(block / noise[tied])[0]
-        metric = _metric(deviation[tied], beside(problem.penalty.curvature, R)[tied].sqrt())
+        metric = _metric(deviation[tied], beside(problem.penalty.l2, R)[tied].sqrt())
         row_space = (block / metric).T @ U[:, : block.shape[1] - nullity]
         Q = torch.linalg.qr(row_space).Q
         basis[tied, len(free) :], back[:, tied] = Q / metric[:, None], Q.T * metric

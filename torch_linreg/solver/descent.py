@@ -1,6 +1,5 @@
 """Run the loop to the minimum: on the condensed rows, and then on finer passes where it must."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,50 +9,29 @@ from ..history import History
 from ..loop import descend
 from ..model import LinearModel
 from ..rows.source import Rows, is_small
-from ..rows.units import Units
 from ..steps import Step, sgd
-from ..support.double_double import Wide
-from ..support.tensors import Floats, to_numpy
-from .coordinates import Coordinates, Factor, factorise
+from ..support.tensors import to_numpy
+from .coordinates import Factor, factorise
 from .moments import Moments
 from .passes.choice import finer_passes, quickest_pass
 from .passes.condensed import condensed_pass
 from .passes.one_pass import Pass
-from .problem import SQUARES, Problem, Ridge, RowCost, in_standard_units
+from .problem import Penalty, Problem, in_standard_units
 from .sampling import SHORTFALL, Sample, draw_sample
+from .solution import Solution, Trail, solution_of
 from .steps import Whitened, carrying
-from .stopping import Evidence, Stopper
+from .stopping import Stopper
 
 
-@dataclass(frozen=True)
-class Solution:
-    units: Units
-    penalty: Ridge  # in standard units
-    coordinates: Coordinates
-    moments: Moments | None  # of all the rows, if the run condensed them
-    weight: Floats  # (k, d), in the user's units
-    bias: Floats  # (k,)
-    theta: Wide  # (k, p), in standard units, on the host
-    cost: Floats  # (k,), in standard units
-    history: History
-    evidence: Evidence
-
-
-def minimise(
-    rows: Rows, intercept: bool, cost: RowCost, penalty: Ridge, max_steps: int
-) -> Solution:
+def minimise(rows: Rows, intercept: bool, penalty: Penalty, max_steps: int) -> Solution:
     """Each stage is dearer and more careful than the last, and runs only if that one fell short."""
-    sample = None if is_small(rows) else draw_sample(rows, intercept, cost, penalty)
+    sample = None if is_small(rows) else draw_sample(rows, intercept, penalty)
     if sample and (solution := _from_a_sample(rows, sample, max_steps)):
         return solution
 
-    standardised = partial(in_standard_units, rows, intercept=intercept, cost=cost, penalty=penalty)
-    factor = factorise(rows, standardised, free=intercept + int((penalty.curvature == 0).sum()))
+    standardised = partial(in_standard_units, rows, intercept=intercept, penalty=penalty)
+    factor = factorise(rows, standardised, free=intercept + int((penalty.l2 == 0).sum()))
     run, moments = Descent(factor, max_steps), factor.moments
-    if cost != SQUARES:
-        run.go(quickest_pass(rows, cost), sgd(lr=1.0))
-        return run.solution(moments)
-
     condensed = condensed_pass(factor.triangle, moments.roundoff if moments else 0.0)
     if max_steps > 1:
         run.leap(condensed, factor.problem, sgd(lr=1.0))
@@ -70,7 +48,7 @@ def minimise(
 def _from_a_sample(rows: Rows, sample: Sample, max_steps: int) -> Solution | None:
     """None if the sample's factor proves too poor for all the rows."""
     run = Descent(sample._replace(problem=sample.problem._replace(rows=rows)), max_steps)
-    evaluate, momentum = quickest_pass(rows, sample.problem.cost), sample.momentum
+    evaluate, momentum = quickest_pass(rows), sample.momentum
     run.model.load_state_dict({"weight": sample.start})
     if max_steps > 1:  # one minibatch step, nearly to the sample's own minimum
         run.leap(evaluate, sample.problem, sgd(lr=1 - SHORTFALL))
@@ -111,17 +89,7 @@ class Descent:
         return converged or stopper.steps == self.max_steps
 
     def solution(self, moments: Moments | None) -> Solution:
-        """The end of the run, with its history translated to the user's units."""
-        (_, units, _, penalty), history, cost = self.problem, self.history, self.stopper.cost
-        each = np.array([*map(to_numpy, self.costs), cost]) * units.y_scale * units.y_scale
-        costs = each.sum(axis=1) / len(cost)
-        history.cost, history.final_cost = costs[:-1], float(costs[-1])
-        path = history.parameters.pop("theta")
-        theta, (weights, biases) = Wide(path[-1], to_numpy(self.low)), units.coefficients(path)
-        history.parameters["weight"] = weights
-        if units.intercept:
-            biases[-1], history.parameters["bias"] = units.exact_bias(theta), biases
-        weight, bias, evidence = weights[-1].copy(), biases[-1].copy(), self.stopper.evidence
-        return Solution(
-            units, penalty, self.coordinates, moments, weight, bias, theta, cost, history, evidence
-        )
+        costs = np.array([*map(to_numpy, self.costs), self.stopper.cost])
+        path, low = self.history.parameters["theta"], to_numpy(self.low)
+        trail = Trail(path, costs, low, self.stopper.evidence)
+        return solution_of(trail, self.problem, self.coordinates, moments)

@@ -1,13 +1,11 @@
 """What is minimised: the weighted mean of a cost over the rows, plus a penalty."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from ..costs import half_square
 from ..rows.schema import Extent
 from ..rows.source import Rows
 from ..rows.units import Units, survey
@@ -17,53 +15,44 @@ from ..support.tensors import Floats
 
 
 @dataclass(frozen=True)
-class RowCost:
-    """All that the solver knows of a cost. The factor takes its curvature in h to be about 1."""
+class Penalty:
+    """Σ l1ⱼ |θⱼ| + l2ⱼ θⱼ² / 2, for each row of θ (k, p). Each is (p,) or (k, p)."""
 
-    of_rows: Callable[[Tensor, Tensor], Tensor]  # from h and y, each (n, k), to (n, k)
-    typical_slope: Callable[[Floats], Floats]  # the size of a row's ∂cost/∂h, from the mean cost
-    rescales: bool  # whether h, y → a·h + c, a·y + c only multiplies it by a²
-
-
-def _typical_residual(mean_cost: Floats) -> Floats:
-    return np.sqrt(2 * mean_cost)
-
-
-SQUARES = RowCost(half_square, _typical_residual, rescales=True)
-
-
-@dataclass(frozen=True)
-class Ridge:
-    """Σ cⱼ θⱼ² / 2, for each row of θ (k, p). It adds the curvature c to the Hessian's diagonal."""
-
-    curvature: Floats
+    l1: Floats
+    l2: Floats
 
     def __call__(self, theta: Native) -> Native:
-        return (beside(self.curvature, theta) * theta**2).sum(1) / 2
+        """Autograd sees only the smooth part. The kink is for the step to deal with."""
+        sizes = abs(theta.detach() if isinstance(theta, Tensor) else theta)
+        return (beside(self.l1, theta) * sizes + beside(self.l2, theta) * theta**2 / 2).sum(1)
 
     def wide_gradient(self, theta: Wide) -> Wide:
         """What autograd gives, to twice the digits."""
-        return theta.times(beside(self.curvature, theta.high))
+        return theta.times(beside(self.l2, theta.high))
 
-    def in_units(self, units: Units) -> "Ridge":
+    def in_units(self, units: Units) -> "Penalty":
         """On θ in place of w. The intercept is never penalised."""
-        return Ridge(units.lead(self.curvature / units.scale / units.scale, 0.0))
+        l1 = self.l1 / units.scale / units.y_scale[:, None] if self.l1.any() else self.l1
+        return Penalty(units.lead(l1, 0.0), units.lead(self.l2 / units.scale / units.scale, 0.0))
+
+    def of_target(self, at: int) -> "Penalty":
+        return Penalty(*(each[at] if each.ndim > 1 else each for each in (self.l1, self.l2)))
+
+    @property
+    def is_one_ridge(self) -> bool:
+        return self.l2.ndim == 1 and not self.l1.any()
 
     def __bool__(self) -> bool:
-        return bool(self.curvature.any())
+        return bool(self.l1.any() or self.l2.any())
 
 
 class Problem(NamedTuple):
     rows: Rows
     units: Units
-    cost: RowCost
-    penalty: Ridge  # in those units
+    penalty: Penalty  # in those units
 
 
-def in_standard_units(
-    rows: Rows, extent: Extent, intercept: bool, cost: RowCost, penalty: Ridge
-) -> Problem:
-    units = survey(
-        extent, rows.schema, intercept, np.sqrt(penalty.curvature), targets=cost.rescales
-    )
-    return Problem(rows, units, cost, penalty.in_units(units))
+def in_standard_units(rows: Rows, extent: Extent, intercept: bool, penalty: Penalty) -> Problem:
+    least_scale = np.sqrt(penalty.l2 if penalty.l2.ndim == 1 else penalty.l2.min(axis=0))
+    units = survey(extent, rows.schema, intercept, least_scale)
+    return Problem(rows, units, penalty.in_units(units))

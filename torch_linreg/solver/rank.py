@@ -46,7 +46,7 @@ def find_rank(triangle: Triangle, problem: Problem) -> RankDecision:
 
 def input_noise(spread: Floats, problem: Problem) -> Floats:
     """How much of each column may be rounding. A penalised column has one answer regardless."""
-    units, unpenalised = problem.units, problem.penalty.curvature == 0
+    units, unpenalised = problem.units, problem.penalty.l2 == 0
     size_as_given = np.hypot(spread, units.origin)
     # Columns that were computed together, as by a LayerNorm, share a rounding, which adds up.
     shared = np.minimum(units.precision, FLOAT32) * len(units.precision) ** 0.5 / 3

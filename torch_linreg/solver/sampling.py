@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from ..errors import InputError
 from ..rows.arrays import Arrays
 from ..rows.source import Rows
 from ..support.tensors import Floats, to_numpy
-from .coordinates import Coordinates, by_cholesky
-from .moments import moments_of
-from .problem import Problem, Ridge, RowCost, in_standard_units
+from .coordinates import Coordinates, Factor, by_cholesky
+from .moments import Moments, moments_of
+from .problem import Penalty, Problem, in_standard_units
 
 STRIDES = (5, 11, 13, 17, 23, 37, 59, 101, 211, 503, 1009)  # primes, so that few cycles are in step
 MIN_ROWS_PER_COLUMN = 8
@@ -39,8 +39,8 @@ class Sample(NamedTuple):
         return np.where(gradient <= self.trusted_below, share * length, math.inf)
 
 
-def draw_sample(rows: Rows, intercept: bool, cost: RowCost, penalty: Ridge) -> Sample | None:
-    """None if a sample would not pay, or leaves any doubt about the rank: all rows settle that."""
+def draw_sample(rows: Rows, intercept: bool, penalty: Penalty) -> Sample | None:
+    """None if a sample would not pay, or will not do."""
     p = rows.schema.columns + intercept
     strides = [stride for stride in STRIDES if rows.count // stride >= MIN_ROWS_PER_COLUMN * p]
     if not strides or not isinstance(rows, Arrays) or rows.device.type != "cpu":
@@ -51,19 +51,26 @@ def draw_sample(rows: Rows, intercept: bool, cost: RowCost, penalty: Ridge) -> S
     sample = rows.every(stride)
     if sample.count < MIN_ROWS_PER_COLUMN * p:
         return None
+    if (found := factor_of_sample(sample, intercept, penalty)) is None:
+        return None
+    problem, coordinates, _, moments = found
+    spread = torch.from_numpy(np.sqrt(cast(Moments, moments).squares))
+    start = _random_start(coordinates, TRUSTED * spread, rows.total_weight / sample.total_weight)
+    return Sample(problem, coordinates, p / sample.count, start, to_numpy(TRUSTED * spread))
+
+
+def factor_of_sample(sample: Arrays, intercept: bool, penalty: Penalty) -> Factor | None:
+    """None if it leaves any doubt about the rank: all rows settle that."""
     try:
-        problem = in_standard_units(sample, sample.sums().extent, intercept, cost, penalty)
+        problem = in_standard_units(sample, sample.sums().extent, intercept, penalty)
     except InputError:  # all rows will raise it, with the right row number
         return None
-    units = replace(problem.units, precision=rows.schema.precision)
-    problem, moments = problem._replace(units=units), moments_of(sample.sums(), units)
-    found = by_cholesky(problem, moments)
+    units = replace(problem.units, precision=sample.schema.precision)
+    found = by_cholesky(problem._replace(units=units), moments_of(sample.sums(), units))
     if found is None or found.coordinates.dependent.any():
         return None
     coordinates = replace(found.coordinates, method="sample", roundoff=math.inf)
-    spread = torch.from_numpy(np.sqrt(moments.squares))
-    start = _random_start(coordinates, TRUSTED * spread, rows.total_weight / sample.total_weight)
-    return Sample(problem, coordinates, p / sample.count, start, to_numpy(TRUSTED * spread))
+    return found._replace(coordinates=coordinates)
 
 
 def _random_start(coordinates: Coordinates, trusted: Tensor, most_overweight: float) -> Tensor:

@@ -13,7 +13,7 @@ from ..support.tensors import Floats, to_numpy
 from .coordinates import Factor
 from .gauge import Gauge, lengths
 from .passes.one_pass import Pass
-from .problem import SQUARES, Problem
+from .problem import Problem
 from .sampling import Sample
 from .steps import Whitened
 
@@ -93,8 +93,6 @@ class Stopper:
         factor, reach = self.factor, self.gauge.reach
         if isinstance(factor, Sample):
             return np.maximum(move, factor.error_left(gradient, previous)[:, None] * reach)
-        if factor.problem.cost != SQUARES:
-            return move
         # The factor is trusted only as far as the steps so far have borne it out.
         share = np.fmax(factor.coordinates.contraction, gradient / self.first_gradient)
         if self.last_digits:  # the cost wants them too, and is off by this share of its fall
@@ -105,7 +103,7 @@ class Stopper:
     def _assess(self, evaluate: Pass, left: Floats) -> tuple[float, NDArray[np.bool_]]:
         """The worst relative error, and for each target whether more steps would be wasted."""
         theta = to_numpy(self.theta)
-        noise = self.factor.problem.cost.typical_slope(self.cost[:, None])
+        noise = np.sqrt(2 * self.cost[:, None])
         value = self.gauge.values(theta)
         size = np.maximum(value, self.gauge.least_sizes(theta, noise, self.tolerance))
         terms = self._cancelling(theta) if evaluate.condensed else noise

@@ -42,7 +42,7 @@ def triangle_of_sums(sums: ExactSums, problem: Problem) -> Triangle:
     A ridge at the level of the sums' rounding takes it past dependent columns.
     """
     products, p, xp = sums.products, problem.units.size, library(sums.products.high)
-    penalty = beside(problem.penalty.curvature * sums.weight, products.high)
+    penalty = beside(problem.penalty.l2 * sums.weight, products.high)
     ridge = p * EPSILON**2 / 4
     identity = beside(np.eye(*products.high.shape, dtype=bool), products.high)
     while True:
@@ -63,7 +63,7 @@ def triangle_of_rows(problem: Problem) -> Triangle:
     But each column's error is relative to its own size. So the columns are first turned to their
     principal axes, where a dependency is a column of its own, and nearly zero.
     """
-    rows, units, _, penalty = problem
+    rows, units, penalty = problem
     rough = _of_rows(rows, units, lambda Z: Z).R
     spread = rough.norm(dim=0)
     axes = svd(rough * _reciprocal(spread))[2].T
@@ -73,7 +73,7 @@ def triangle_of_rows(problem: Problem) -> Triangle:
     if penalty:
         zeros = found.targets.new_zeros(len(spread), len(found.rest))
         found = _stacked(
-            found, Triangle(torch.diag(beside(np.sqrt(penalty.curvature), spread)), zeros, zeros[0])
+            found, Triangle(torch.diag(beside(np.sqrt(penalty.l2), spread)), zeros, zeros[0])
         )
     return found
 

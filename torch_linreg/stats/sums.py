@@ -12,9 +12,9 @@ from torch import Tensor
 from ..errors import InputError, plain_memory_errors
 from ..rows.source import Rows, is_small
 from ..rows.sums import ROUGH
-from ..solver.descent import Solution
 from ..solver.linalg import inverse
 from ..solver.moments import Moments, moments_of
+from ..solver.solution import Solution
 from ..solver.stopping import COST_TOLERANCE
 from ..support.double_double import matmul, widen
 from ..support.native import beside, in_torch, native, quietly

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..rows.source import Rows, at_hand
-from ..solver.descent import Solution
+from ..solver.solution import Solution
 from ..support.native import beside
 from ..support.tensors import Floats, to_numpy
 from .dependencies import Dependencies, find_dependencies

@@ -12,7 +12,7 @@ from torch_linreg.solver.passes.compensated import compensated_pass, compensated
 from torch_linreg.solver.passes.condensed import condensed_pass
 from torch_linreg.solver.passes.fused import FUSED
 from torch_linreg.solver.passes.plain import PLAIN
-from torch_linreg.solver.problem import SQUARES, Ridge, in_standard_units
+from torch_linreg.solver.problem import Penalty, in_standard_units
 
 
 def factor_of(problem):
@@ -45,7 +45,7 @@ def test_cost_and_gradient(rng, device, make_pass, targets, weighted, intercept,
     Y, weights = rng.normal(size=(m, targets)), rng.integers(0, 4, m) if weighted else None
     l2 = rng.uniform(size=d) * weighted
     rows = to_arrays(X, Y, weights, device, None)
-    problem = in_standard_units(rows, rows.extent(), intercept, SQUARES, Ridge(l2))
+    problem = in_standard_units(rows, rows.extent(), intercept, Penalty(0 * l2, l2))
     units = problem.units
     model = tl.LinearModel(d + intercept, targets, bias=False, random=True).to(
         device, torch.float64

@@ -9,7 +9,6 @@ from torch import Tensor
 from ...rows.source import WORTH_COMPILING, Rows, at_hand, is_small
 from ..coordinates import Factor
 from ..moments import ExactSums, moments_of
-from ..problem import SQUARES, RowCost
 from .compensated import compensated_pass, compensated_sums
 from .fused import FUSED
 from .one_pass import Pass
@@ -18,22 +17,22 @@ from .plain import PLAIN
 MAX_TARGETS = 8  # beyond this, matrix products beat the fused pass
 
 
-def quickest_pass(rows: Rows, cost: RowCost) -> Pass:
+def quickest_pass(rows: Rows) -> Pass:
     """Of those that read the rows."""
     d, k, dtype = rows.schema[:3]
     floats = dtype in (torch.float32, torch.float64) and rows.device.type == "cpu"
-    suits = cost == SQUARES and floats and k <= MAX_TARGETS and rows.count * d >= WORTH_COMPILING
+    suits = floats and k <= MAX_TARGETS and rows.count * d >= WORTH_COMPILING
     return FUSED if suits else PLAIN
 
 
 def finer_passes(factor: Factor, low: Tensor) -> Iterator[Pass]:
-    """For squares, after the condensed rows. Each is dearer than the last, or more careful."""
-    (rows, units, cost, _), moments = factor.problem, factor.moments
+    """After the condensed rows. Each is dearer than the last, or more careful."""
+    (rows, units, _), moments = factor.problem, factor.moments
     small = is_small(rows)
     if moments and moments.exact and not (small and at_hand(rows)):
         yield compensated_sums(low, moments.exact, moments.roundoff)
     elif not small:
-        yield quickest_pass(rows, cost)
+        yield quickest_pass(rows)
     if at_hand(rows):
         yield compensated_pass(low)
     if moments and not moments.exact:  # steps cannot settle on rows that differ a little each time

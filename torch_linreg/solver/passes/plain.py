@@ -1,8 +1,9 @@
-"""The pass for any cost and any rows: ordinary autograd in float64, on each batch."""
+"""The pass for any rows: ordinary autograd in float64, on each batch."""
 
 import torch
 from torch import Tensor
 
+from ...costs import half_square
 from ...rows.sums import ROUGH
 from ...support.double_double import widen
 from ...support.tensors import Batch, in_blocks
@@ -12,14 +13,14 @@ from .one_pass import Pass, Share, add_shares, with_penalty
 
 @torch.enable_grad()
 def _read(problem: Problem, theta: Tensor) -> tuple[Tensor, Tensor]:
-    rows, units, cost, _ = problem
+    rows, units, _ = problem
     theta.requires_grad_()
 
     def share(batch: Batch) -> Share:
         Z, t = units.split(units.rounded(batch))
         blocks = in_blocks(Z)
         h = torch.bmm(blocks, theta.T.expand(len(blocks), -1, -1)).flatten(0, 1)
-        each = cost.of_rows(h[: len(batch.X)], t)
+        each = half_square(h[: len(batch.X)], t)
         costs = batch.weigh(each).sum(dim=0) / rows.total_weight
         return costs.detach(), widen(torch.autograd.grad(costs.sum(), theta)[0])
 
