@@ -1,10 +1,14 @@
 """Autograd against the formulas."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import norm
 
 import torch_linreg as tl
 
@@ -106,3 +110,55 @@ def test_state_dict_loads_into_nn_linear(bias):
     linear.load_state_dict(model.state_dict())
     assert model.weight.all()
     assert torch.equal(model(X), linear(X))
+
+
+def _pinball(q):
+    return lambda h, y: torch.maximum(q * (y - h), (q - 1) * (y - h)).mean()
+
+
+def _huber_at_the_mad(h, y):
+    delta = 1.345 * np.median((h - y).detach().abs().cpu().numpy(), axis=0) / norm.ppf(0.75)
+    each = [F.huber_loss(h[:, j], y[:, j], delta=float(delta[j])) for j in range(h.shape[1])]
+    return sum(each) / len(each)
+
+
+OTHERS = {
+    "squares": (lambda h, y: F.mse_loss(h, y) / 2, lambda rng: rng.normal(size=(40, 3))),
+    "logistic": (F.binary_cross_entropy_with_logits, lambda rng: rng.uniform(size=(40, 3))),
+    "softmax": (F.cross_entropy, lambda rng: rng.integers(0, 3, 40)),
+    "softmax ": (F.cross_entropy, lambda rng: rng.dirichlet([1, 1, 1], 40)),
+    "poisson": (F.poisson_nll_loss, lambda rng: rng.poisson(3, (40, 3)) * 1.0),
+    "huber:0.7": (partial(F.huber_loss, delta=0.7), lambda rng: rng.normal(size=(40, 3))),
+    "huber": (_huber_at_the_mad, lambda rng: rng.standard_cauchy((40, 3))),
+    "quantile:0.9": (_pinball(0.9), lambda rng: rng.normal(size=(40, 3))),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_every_cost_is_its_formula_and_autograd_gives_its_analytic_gradients(rng, device, name):
+    (reference, draw), cost = OTHERS[name], tl.costs.named(name)
+    X, y = (torch.tensor(part, device=device) for part in (rng.normal(size=(40, 2)), draw(rng)))
+    model = tl.LinearModel(2, 3).to(device, torch.float64)
+    for parameter in model.parameters():
+        parameter.data = X.new_tensor(rng.normal(size=parameter.shape))
+
+    loss = cost(model(X), y)
+    torch.testing.assert_close(loss, reference(model(X), y), rtol=1e-13, atol=0)
+    by_autograd = torch.autograd.grad(loss, list(model.parameters()))
+    by_formula = tl.analytic_gradients(model, X, y, cost)
+    torch.testing.assert_close(by_autograd, by_formula, rtol=1e-12, atol=1e-15)
+    assert str(cost) == name.strip()
+
+
+def test_logistic_keeps_its_digits_far_from_zero():
+    h = torch.tensor([-800.0, -30.0, 30.0, 800.0], dtype=torch.float64)
+    found = tl.costs.logistic.of_rows(h, torch.ones(4))
+    np.testing.assert_allclose(found, np.logaddexp(0, -h.numpy()), rtol=1e-15)
+
+
+@pytest.mark.parametrize(
+    "text", ["hinge", "quantile", "quantile:1", "quantile:x", "huber:-1", "poisson:2"]
+)
+def test_a_name_that_is_no_cost(text):
+    with pytest.raises(tl.InputError, match="Use "):
+        tl.costs.named(text)

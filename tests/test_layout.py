@@ -31,4 +31,4 @@ def test_no_two_classes_share_a_name():
 
 def test_every_export_loads_under_its_own_name():
     assert {"fit", "train", "load"} <= set(tl.__all__) == set(dir(tl))
-    assert [getattr(tl, name).__name__ for name in tl.__all__] == tl.__all__
+    assert [getattr(tl, name).__name__.rpartition(".")[2] for name in tl.__all__] == tl.__all__

@@ -1,3 +1,4 @@
+from . import costs as costs
 from .costs import analytic_gradients as analytic_gradients
 from .costs import cost as cost
 from .errors import ConvergenceError as ConvergenceError

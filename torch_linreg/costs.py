@@ -1,17 +1,24 @@
-"""The cost, and beside it the formulas for its gradients."""
+"""The costs, and beside each the formula for its gradient."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy, one_hot, softplus
 
+from .errors import InputError
 from .model import LinearModel
 from .support.dataframes import require_aligned
-from .support.matching import features_for, matched
+from .support.matching import features_for, matched, matched_classes
+from .support.options import bad_option, require_positive, require_share
 from .support.tensors import Array
 
 Cost: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # of a prediction and y: a mean over the rows
+
+HUBER_WIDTH = 1.345 / 0.6744897501960817  # times the median |r|: 1.345 standard deviations
 
 
 def cost(prediction: Array, y: Array) -> Tensor:
@@ -29,18 +36,169 @@ def half_square(h: Tensor, y: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def analytic_gradients(model: LinearModel, X: Array, y: Array) -> tuple[Tensor, Tensor | None]:
+def analytic_gradients(
+    model: LinearModel, X: Array, y: Array, of: Cost = cost
+) -> tuple[Tensor, Tensor | None]:
     """∂Cost/∂w = 1/m Σ (h(xᵢ) − yᵢ) xᵢ and ∂Cost/∂b = 1/m Σ (h(xᵢ) − yᵢ), without autograd.
 
-    They are shaped like the parameters; the second is None for a model without a bias.
+    They are shaped like the parameters; the second is None for a model without a bias. For one
+    `of` the costs below, its slope takes the place of h − y.
 
     >>> analytic_gradients(LinearModel(1), torch.tensor([[2.0]]), torch.tensor([3.0]))
     (tensor([[-6.]]), tensor([-3.]))
     """
     require_aligned({"X": X, "y": y})
     X = features_for(model.weight, X)  # (m, in)
-    h, y = matched(model(X), y)  # (m, out)
-    residual = h - y
-    dw = residual.T @ X.to(residual.dtype) / residual.numel()
-    db = residual.sum(dim=0) / residual.numel()
+    if not isinstance(formula := squares if of is cost else of, RowCost):
+        raise InputError("Only the costs in torch_linreg.costs have a formula. Use autograd.")
+    h, y = formula.paired(model(X), y)  # (m, out)
+    slope = formula.slope(h, y) / formula.of_rows(h, y).numel()
+    dw = slope.T @ X.to(slope.dtype)
+    db = slope.sum(dim=0)
     return dw.to(model.weight), None if model.bias is None else db.to(model.bias)
+
+
+class RowCost(ABC):
+    """Called like `cost`, it is the mean of a formula over the rows."""
+
+    paired = staticmethod(matched)
+
+    def __call__(self, prediction: Array, y: Array) -> Tensor:
+        return self.of_rows(*self.paired(prediction, y)).mean()
+
+    @abstractmethod
+    def of_rows(self, h: Tensor, y: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def slope(self, h: Tensor, y: Tensor) -> Tensor:
+        """∂cost/∂h for each row, by formula."""
+
+    def expected(self, h: Tensor) -> Tensor:
+        """What h says of y."""
+        return h
+
+    def __str__(self) -> str:
+        """As the command's --cost takes it."""
+        settings = (f":{value}" for value in vars(self).values() if value is not None)
+        return type(self).__name__.lower() + "".join(settings)
+
+
+@dataclass(frozen=True)
+class Squares(RowCost):
+    """`cost`, in the same form as the others."""
+
+    def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
+        return half_square(h, y)
+
+    def slope(self, h: Tensor, y: Tensor) -> Tensor:
+        return h - y
+
+
+@dataclass(frozen=True)
+class Logistic(RowCost):
+    """−y log p − (1 − y) log(1 − p), for y from 0 to 1 and the probability p = 1 / (1 + e⁻ʰ)."""
+
+    def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
+        return y * softplus(-h, threshold=40) + (1 - y) * softplus(h, threshold=40)
+
+    def slope(self, h: Tensor, y: Tensor) -> Tensor:
+        return self.expected(h) - y
+
+    def expected(self, h: Tensor) -> Tensor:
+        return h.sigmoid()
+
+
+@dataclass(frozen=True)
+class Softmax(RowCost):
+    """−log p(y), with one h per class and p = eʰ / Σ eʰ. y is a class, or has a share for each."""
+
+    paired = staticmethod(matched_classes)
+
+    def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
+        return cross_entropy(h, y, reduction="none")[:, None]
+
+    def slope(self, h: Tensor, y: Tensor) -> Tensor:
+        return self.expected(h) - (y if y.ndim > 1 else one_hot(y, h.shape[1]))
+
+    def expected(self, h: Tensor) -> Tensor:
+        return h.softmax(dim=1)
+
+
+@dataclass(frozen=True)
+class Poisson(RowCost):
+    """eʰ − y h, for a count y and the rate eʰ."""
+
+    def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
+        return h.exp() - y * h
+
+    def slope(self, h: Tensor, y: Tensor) -> Tensor:
+        return self.expected(h) - y
+
+    def expected(self, h: Tensor) -> Tensor:
+        return h.exp()
+
+
+@dataclass(frozen=True)
+class Huber(RowCost):
+    """r²/2 for a residual up to δ, and δ(|r| − δ/2) beyond, so that an outlier pulls no harder.
+
+    By default δ is 1.345 robust standard deviations of the residuals, whatever their units.
+    """
+
+    delta: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.delta is not None:
+            require_positive(self.delta, "Huber's delta", 1.0)
+
+    def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
+        size, delta = (h - y).abs(), self._delta(h - y)
+        return torch.where(size <= delta, half_square(h, y), delta * (size - delta / 2))
+
+    def slope(self, h: Tensor, y: Tensor) -> Tensor:
+        return (h - y).sign() * (h - y).abs().clamp(max=self._delta(h - y))
+
+    def _delta(self, residuals: Tensor) -> Tensor | float:
+        if self.delta is not None:
+            return self.delta
+        sizes = residuals.detach().abs().sort(dim=0).values
+        median = (sizes[(len(sizes) - 1) // 2] + sizes[len(sizes) // 2]) / 2
+        return HUBER_WIDTH * torch.where(median > 0, median, sizes.mean(dim=0))
+
+
+@dataclass(frozen=True)
+class Quantile(RowCost):
+    """q(y − h) where y is above h, and (1 − q)(h − y) below. A share q of the rows ends below."""
+
+    q: float
+
+    def __post_init__(self) -> None:
+        require_share(self.q, "The quantile")
+
+    def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
+        return (self.q - 0.5) * (y - h) + (y - h).abs() / 2
+
+    def slope(self, h: Tensor, y: Tensor) -> Tensor:
+        return 0.5 - self.q + (h - y).sign() / 2
+
+
+squares, logistic, softmax, poisson = Squares(), Logistic(), Softmax(), Poisson()
+huber, quantile = Huber, Quantile
+
+
+def named(text: str) -> RowCost:
+    """The cost that prints like this.
+
+    >>> named("quantile:0.9") == quantile(0.9)
+    True
+    """
+    name, _, setting = text.strip().lower().partition(":")
+    kinds = {kind.__name__.lower(): kind for kind in (Squares, Logistic, Softmax, Poisson)}
+    try:
+        make: Callable[..., RowCost] = (kinds | {"huber": Huber, "quantile": Quantile})[name]
+        return make(float(setting)) if setting else make()
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError):
+        choices = "squares, logistic, softmax, poisson, huber, or a quantile like quantile:0.9"
+        raise bad_option("cost", repr(text), f"Use {choices}") from None

@@ -34,11 +34,25 @@ def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
             raise InputError(
                 f"The prediction has shape {tuple(h.shape)} but y has shape {tuple(target.shape)}. "
                 "Give y one row per row of X and one column per output of the model"
-                f"{'' if target.is_floating_point() else ', or use cross_entropy for classes'}."
+                f"{'' if target.is_floating_point() else ', or use costs.softmax for classes'}."
             )
         target = target.reshape(h.shape)
     h = h if h.is_floating_point() else within_reach_of_float64(h).double()
     return h, _beside(target, h)
+
+
+def matched_classes(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
+    """One column per class, beside each row's class as an index, or beside its shares of them."""
+    h, target = as_tensor(prediction, "prediction"), as_tensor(y, "y")
+    if h.ndim != 2 or h.shape[1] < 2:
+        raise InputError(
+            f"The prediction has shape {tuple(h.shape)}. For softmax, give the model one output "
+            "per class."
+        )
+    if target.numel() != len(h):
+        return matched(prediction, y)
+    require_aligned({"the prediction": prediction, "y": y})
+    return h, target.flatten().long().to(h.device)
 
 
 def _beside(values: Tensor, other: Tensor) -> Tensor:

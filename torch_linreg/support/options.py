@@ -51,5 +51,10 @@ def require_fraction(value: Any, what: str) -> float:
     return float(value)
 
 
+def require_share(value: Any, what: str) -> None:
+    if not 0 < _number(value) < 1:
+        raise InputError(f"{what} is {value!r}. Use a number between 0 and 1, such as 0.9.")
+
+
 def _number(value: Any) -> float:
     return float(value) if hasattr(value, "__float__") else math.nan
