@@ -30,6 +30,10 @@ class ConvergenceError(LinregError, RuntimeError):
     """`fit` stopped without evidence that it had reached the minimum."""
 
 
+class NoMinimumError(InputError, ConvergenceError):
+    """The cost falls for ever on this data, as when its classes are separated."""
+
+
 class DivergenceError(LinregError, RuntimeError):
     """`train` moved away from the minimum. `stable_rate` is known for linear models only."""
 

@@ -4,11 +4,15 @@ import math
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+
+from ..costs import squares
 from ..errors import ConvergenceError, InputError
-from ..fitting.fit import MAX_STEPS
+from ..fitting.request import MAX_STEPS, as_cost
 from ..fitting.summary import Summary
 from ..stats.variances import Robust
 from ..support.files import replacing, require_distinct_outputs
+from ..support.tensors import Floats
 from ..tables.encode.design import Design, build_design
 from ..tables.fitting import fit_design
 from ..tables.literal import run_literally
@@ -26,8 +30,13 @@ def run_fit(
 ) -> None:
     robust, out, report = output.robust, output.out, output.report
     ranks, device = launched_ranks(), launched_device(loop.device)
-    if loop.lr is not None and (recipe.l2 or recipe.weights):
-        raise InputError("--lr runs the plain cost, without --l2 or --weights. Leave one out.")
+    plain = as_cost(recipe.cost) == squares
+    if loop.lr is not None and (recipe.l1 or recipe.l2 or recipe.weights or not plain):
+        raise InputError(
+            "--lr runs the plain cost, without --cost, --l1, --l2 or --weights. Leave one out."
+        )
+    if robust == "HC3" and not plain:
+        raise InputError("--robust HC3 is for the squared cost. Give HC0 or HC1.")
     if ranks.size > 1 and (report or data == "-"):
         raise InputError("--report and standard input are for one process. Run without torchrun.")
     if ranks.index == 0:
@@ -35,8 +44,7 @@ def run_fit(
     design = build_design(data, target, recipe, reading, ranks)
     max_steps = loop.epochs if loop.epochs and loop.lr is None else MAX_STEPS
     with progress_bar("Pass {}", "rows") as progress:
-        limits = {"max_steps": max_steps, "allow_unconverged": True}
-        result = fit_design(design, device=device, progress=progress, **limits)
+        result = fit_design(design, device, max_steps, allow_unconverged=True, progress=progress)
     if loop.lr is not None:
         result = _train(design, result, loop)
 
@@ -82,6 +90,14 @@ def _summary(result: TableFit, robust: Robust) -> Summary:
 def _as_json(result: TableFit, robust: Robust) -> dict[str, Any]:
     fit, table = result.fit, result.fit.inference(robust=robust)
     known = 1.0 if result.at_fit else math.nan
+
+    def by_class(values: Any) -> Any:
+        return dict(zip(fit.targets, values, strict=True)) if fit.targets else values
+
+    def by_term(values: Floats) -> Any:
+        each = [dict(zip(fit.names, row, strict=True)) for row in np.atleast_2d(values).tolist()]
+        return by_class(each if fit.targets else each[0])
+
     report: dict[str, Any] = {
         "target": result.model.target,
         "rows_used": result.rows_used,
@@ -90,20 +106,29 @@ def _as_json(result: TableFit, robust: Robust) -> dict[str, Any]:
         "converged": result.converged,
         "steps": len(result.history),
         "device": str(fit.device),
-        "intercept": result.model.intercept,
+        "intercept": by_class(result.model.intercept),
         "coefficients": result.model.coefficients,
     }
     for key in ("stderr", "t", "p", "lower", "upper"):
-        values = (getattr(table, key) * known).tolist()
-        report[f"intercept_{key}"] = values.pop(0) if fit.has_intercept else None
-        report[key] = dict(zip(fit.names, values, strict=True))
+        values, first = getattr(table, key) * known, int(fit.has_intercept)
+        report[f"intercept_{key}"] = by_class(values[..., 0].tolist()) if first else None
+        report[key] = by_term(values[..., first:])
+    path = fit.path and {
+        k: np.asarray(v).tolist() for k, v in vars(fit.path).items() if k != "coef"
+    }
     return report | {
+        "cost": str(fit.cost),
+        "classes": result.model.classes,
+        "l1": fit.l1,
+        "l2": fit.l2,
+        "path": path,
+        "measures": {name: value * known for name, value in fit.measures.items()},
         "robust": robust,
         "r2": result.r2,
-        "adjusted_r2": fit.adjusted_r2 * known,
-        "residual_sd": fit.residual_sd * known,
-        "f": table.f * known,
-        "f_p": table.f_p * known,
+        "adjusted_r2": np.max(fit.adjusted_r2) * known,
+        "residual_sd": np.max(fit.residual_sd) * known,
+        "f": np.max(table.f) * known,
+        "f_p": np.max(table.f_p) * known,
         "degrees_of_freedom": fit.degrees_of_freedom,
         "condition_number": fit.condition_number,
         "vif": dict(zip(fit.names, fit.vif.tolist(), strict=True)),

@@ -10,7 +10,7 @@ import typer
 
 from ..errors import InputError
 from ..support.options import require_count
-from ..tables.options import Names
+from ..tables.options import Flexible, Names
 
 Command: TypeAlias = Callable[..., None]
 
@@ -38,7 +38,9 @@ class LoopOptions:
 
 @dataclass(frozen=True)
 class Outputs:
-    robust: Annotated[Literal["HC1", "HC3"] | None, "Errors that allow unequal variances."] = None
+    robust: Annotated[
+        Literal["HC0", "HC1", "HC3"] | None, "Errors that allow unequal variances."
+    ] = None
     out: Annotated[str | None, "Save the model here.", "FILE"] = None
     report: Annotated[str | None, "Write an HTML report here.", "FILE"] = None
     json: Annotated[bool, "Print one JSON object and nothing else."] = False
@@ -65,6 +67,7 @@ def with_flags(
     for each in fields(settings):
         kind, text, metavar, *_ = *get_args(each.type), None
         kind, default = (list[str] | None, None) if kind == Names else (kind, each.default)
+        kind, default = (str | None, None) if kind is Flexible else (kind, default)
         if each.name in only or not only:
             names = [as_flag(each.name, True)] * (default is False)  # a switch, with no --no- form
             about = flag(text, metavar, *names, rich_help_panel=panel, case_sensitive=False)

@@ -3,12 +3,15 @@
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..support.files import replacing, require_writable
-from ..tables.model import Predictor, load
+from ..tables.model import Predictions, Predictor, load
 from ..tables.options import ReadOptions
 from ..tables.read.folders import open_table
 from ..tables.read.table import Table
@@ -36,17 +39,27 @@ def run_predict(
 
 
 def _csv(predictor: Predictor, terminal: bool) -> Iterator[bytes]:
-    added = ["prediction"] if predictor.interval is None else ["prediction", "lower", "upper"]
+    model = predictor.model
+    width = 3 if predictor.interval else len(model.line.coef)
+    added = list(_columns(model.predictions(np.empty((0, width)), [])))
     header = [_out_of_the_way(name, added, predictor.table) for name in predictor.table.columns]
     yield csv_lines([pa.chunked_array([[name]]) for name in header + added], terminal)
     for batch, values in predictor:
-        results = [pa.chunked_array([column]) for column in values.T]
+        found = _columns(model.predictions(values, [])).values()
+        results = [pa.chunked_array([c], pa.string() if c.dtype == object else None) for c in found]
         yield csv_lines([*batch.cells.columns, *results], terminal)
+
+
+def _columns(found: Predictions) -> dict[str, NDArray[Any]]:
+    more = {"lower": found.lower, "upper": found.upper, "class": found.classes}
+    if found.prediction is found.classes:
+        more = {f"probability_{name}": p for name, p in (found.probabilities or {}).items()}
+    return {"prediction": found.prediction} | {name: c for name, c in more.items() if c is not None}
 
 
 def _out_of_the_way(name: str, added: list[str], table: Table) -> str:
     """An input column keeps its values, under another name if an added column needs its own."""
-    if name.casefold() not in added:
+    if name.casefold() not in map(str.casefold, added):
         return name
     free = f"{name}_input"
     while table.has(free):

@@ -1,32 +1,38 @@
 """`fit`: the same loop as `train`, with a better step and no settings, to the exact answer."""
 
 from collections.abc import Iterator
-from functools import partial
-from numbers import Real
 from typing import Any
 
-import numpy as np
-
+from ..costs import Cost
+from ..costs import cost as half_mse
 from ..errors import ConvergenceError, InputError, plain_memory_errors
 from ..rows.arrays import Arrays
 from ..rows.batches import Batches
 from ..rows.condensed import Condensed
+from ..rows.folds import Folding
 from ..rows.given import to_arrays
-from ..rows.schema import Schema
 from ..rows.source import Rows, at_hand
 from ..rows.stream import AlreadyRead, Source, Stream
 from ..solver.descent import minimise
-from ..solver.problem import Penalty
+from ..solver.newton.targets import find_targets
 from ..solver.stopping import Evidence
-from ..support.dataframes import column_names, select_columns
+from ..stats.any_cost import OfAnyCost
+from ..stats.squares import OfSquares
+from ..stats.variances import Variances
+from ..support.dataframes import require_aligned
 from ..support.devices import Device, Mode, autograd_on, current_mode
 from ..support.native import quietly
-from ..support.options import require_count
 from ..support.ranks import Ranks
-from ..support.tensors import Array, Floats, Progress, as_tensor, non_negative, to_numpy
+from ..support.tensors import Array, Progress
+from .classes import numbered_classes
+from .penalties import choose_penalty
+from .request import MAX_STEPS, Asked, Request, as_cost, built_in
 from .result import Fit
 
-MAX_STEPS = 100
+OWN_COST = (
+    "Check too that the cost has a minimum, which it has not if classes are separated. Keep it in "
+    "float64 and free of overflow"
+)
 
 
 @quietly
@@ -34,8 +40,11 @@ def fit(
     X: Array,
     y: Array | None = None,
     *,
+    cost: Cost | str = half_mse,
     intercept: bool = True,
-    l2: float | Array = 0.0,
+    l1: Asked = 0.0,
+    l2: Asked = 0.0,
+    folds: int | Array = 5,
     weights: Array | None = None,
     device: Device = "auto",
     max_steps: int = MAX_STEPS,
@@ -43,10 +52,12 @@ def fit(
     group: Any = None,
     progress: Progress | None = None,
 ) -> Fit:
-    """Minimise Σ vᵢ (w·xᵢ + b − yᵢ)² / (2 Σ vᵢ) + (l2 / 2) ‖w‖², with the row weights v.
+    """Minimise the weighted mean of `cost` over the rows + l1 ‖w‖₁ + (l2 / 2) ‖w‖².
 
-    y may have one column per target, and `l2` one value per column of X. Without evidence of
-    convergence this raises ConvergenceError, unless `allow_unconverged`.
+    `cost(prediction, y)` is any convex mean, by default of half the squared error. y may have one
+    column per target. A penalty is a number, one per column of X, or "cv" to have it chosen on
+    `folds`, which is a count or one label per row. Without evidence of convergence this raises
+    ConvergenceError, unless `allow_unconverged`.
 
     Without y, X is Condensed rows, or any source of (X, y) or (X, y, weights) batches. With a
     torch.distributed `group`, each rank passes its own rows and gets the answer for all of them.
@@ -57,64 +68,93 @@ def fit(
     """
     callers, ranks = current_mode(), Ranks(group)
     with autograd_on(), ranks.failing_together(), plain_memory_errors():
-        require_count(max_steps, "max_steps")
+        request = Request(bool(intercept), as_cost(cost), l1, l2, max_steps, allow_unconverged)
+        folding = Folding(folds) if request.cross_validates else None
         if y is None and weights is not None:
             raise InputError("With batches, put the weights in each batch: (X, y, weights).")
         if y is not None and isinstance(X, Condensed | Iterator):
             raise InputError("Batches and condensed rows bring their own targets. Leave out y.")
-        if y is None and isinstance(l2, Real):  # refused before a generator is used up
-            non_negative(l2, "l2")
+        labels = None
+        if y is not None and (folding or not request.is_squares):
+            require_aligned({"X": X, "y": y, "folds": folds if folding else None})
+            y, labels = numbered_classes(y, request.cost) if group is None else (y, None)
         if y is None or group is not None:
-            source = _source(X if y is None else [(X, y, weights)], ranks, callers, l2)
+            source = _source(
+                X if y is None else [(X, y, weights)], ranks, callers, request, folding
+            )
             rows: Rows = Stream(source, ranks, device, progress)
         else:
-            rows = to_arrays(X, y, weights, device, progress)
-        return fit_rows(rows, ranks, bool(intercept), l2, max_steps, allow_unconverged)
+            rows = arrays = to_arrays(X, y, weights, device, progress)
+            if folding:
+                folding.require_rows(len(arrays.X))
+                arrays.folds = folding.of(0, len(arrays.X))
+        return fit_rows(rows, ranks, request, labels)
 
 
-def fit_rows(
-    rows: Rows, ranks: Ranks, intercept: bool, l2: Array, max_steps: int, allow_unconverged: bool
-) -> Fit:
+def fit_rows(rows: Rows, ranks: Ranks, request: Request, labels: Array | None = None) -> Fit:
+    """`labels` name the classes that y has as 0, 1, 2 and so on."""
+    intercept, max_steps, cost = request.intercept, request.max_steps, built_in(request.cost)
     if not rows.schema.columns and not intercept:
         raise InputError("There are no columns and no intercept. Give the model one of them.")
-    l2 = _per_column(l2, rows.schema)
-    ranks.require_same(l2=l2.tolist(), intercept=intercept, max_steps=max_steps)
+    if ranks.size > 1:
+        l1, l2 = ([own.value, *own.columns.tolist()] for own in request.strengths(rows.schema))
+        ranks.require_same(cost=str(cost), l1=l1, l2=l2, intercept=intercept, max_steps=max_steps)
     # The solver may have a copy on a GPU, but the result keeps none.
     resident = rows.uploaded() if isinstance(rows, Arrays) else rows
 
-    solution = minimise(resident, intercept, Penalty(np.zeros_like(l2), l2), max_steps)
+    targets = [] if request.is_squares else find_targets(resident, request.cost, intercept)
+    penalty, penalties = choose_penalty(resident, request, targets)
+    if targets:
+        from ..solver.newton.descent import minimise_any
 
-    if solution.evidence.status != "converged" and not allow_unconverged:
-        raise _unconverged(solution.evidence, len(solution.history), gone=not at_hand(rows))
-    return Fit(solution, rows.kept(), shared=ranks.size > 1)
+        solution, targets = minimise_any(resident, intercept, targets, penalty, max_steps)
+    elif penalty.is_one_ridge:
+        solution = minimise(resident, intercept, penalty, max_steps)
+    else:
+        from ..solver.proximal import minimise_proximal
 
+        solution = minimise_proximal(resident, intercept, penalty, max_steps)
 
-def _source(data: Any, ranks: Ranks, mode: Mode, l2: Array) -> Source:
-    if isinstance(data, Condensed):
-        return AlreadyRead(data.scan)
-    return Batches(data, ranks.index if ranks.size > 1 else None, mode, partial(_per_column, l2))
-
-
-def _per_column(l2: float | Array, schema: Schema) -> Floats:
-    if isinstance(l2, float) and l2 == 0:
-        return np.zeros(schema.columns)
-    if schema.names and column_names(labelled := select_columns(l2, schema.names)):
-        l2 = as_tensor(labelled, "l2").flatten()
-    values = non_negative(l2, "l2")
-    if values.shape not in ((), (schema.columns,)):
-        raise InputError(
-            f"l2 has shape {tuple(values.shape)} but X has {schema.columns} columns. "
-            "Give one number, or one per column."
+    if solution.evidence.status != "converged" and not request.allow_unconverged:
+        raise ConvergenceError(
+            f"{_unconverged(solution.evidence, len(solution.history), cost, not at_hand(rows))}, "
+            "or pass allow_unconverged=True to see what it has."
         )
-    return np.zeros(schema.columns) + to_numpy(values)
+    if targets:
+        variances: Variances = OfAnyCost(solution, rows.kept(), ranks.size > 1, targets)
+    else:
+        variances = OfSquares(solution, rows.kept(), ranks.size > 1)
+    return Fit(variances, cost, penalties, targets, labels)
 
 
-def _unconverged(evidence: Evidence, steps: int, gone: bool) -> ConvergenceError:
-    dependent = "The columns are too nearly dependent: drop some, or add a small l2 penalty"
-    dependent += ", or fit rows that can be read again" * gone
-    return ConvergenceError(
+def _source(
+    data: Any, ranks: Ranks, mode: Mode, request: Request, folding: Folding | None
+) -> Source:
+    if isinstance(data, Condensed | Iterator) and not request.is_squares:
+        raise InputError(
+            "Only squares can be fitted from one reading of the rows. For this cost, pass arrays, "
+            "or a source that can be read again, such as a list of batches or a DataLoader."
+        )
+    if not isinstance(data, Condensed):
+        return Batches(
+            data, ranks.index if ranks.size > 1 else None, mode, request.strengths, folding
+        )
+    if folding:
+        raise InputError(
+            "Condensed rows have no folds to cross-validate on. Pass the batches themselves, which "
+            "are then read once, or give the penalty as a number."
+        )
+    return AlreadyRead(data.scan)
+
+
+def _unconverged(evidence: Evidence, steps: int, cost: Cost | None, gone: bool) -> str:
+    advice = "The columns are too nearly dependent: drop some, or add a small l2 penalty"
+    advice += ", or fit rows that can be read again" * gone
+    if cost is None:
+        advice += f". {OWN_COST}"
+    limit = "Raise max_steps" + f". {OWN_COST}" * (cost is None)
+    return (
         f"The fit did not converge ({evidence.status} after {steps} steps): its estimated error is "
         f"{evidence.error:.1e}, above {evidence.tolerance:g}. "
-        f"{dependent if evidence.status == 'stalled' else 'Raise max_steps'}, or pass "
-        "allow_unconverged=True to see what it has."
+        f"{advice if evidence.status == 'stalled' else limit}"
     )

@@ -10,17 +10,20 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from ..costs import RowCost, Softmax
 from ..errors import InputError, plain_memory_errors
 from ..model import LinearModel
 from ..rows.schema import LONG_INTEGERS
-from ..rows.source import Rows
-from ..solver.solution import Solution
+from ..solver.newton.targets import Target
+from ..solver.tuning.path import Path
 from ..stats.intervals import CoefficientTable
 from ..stats.variances import Robust, Variances
 from ..support.dataframes import column_names, require_aligned, select_columns
 from ..support.devices import Device, autograd_on, choose_device
 from ..support.tensors import Array, Floats, as_tensor, require_finite, to_floats, to_numpy
-from ..support.text import listed
+from .classes import classes_of, likeliest
+from .notes import notes_on
+from .penalties import Penalties
 from .summary import Summary, grids_of, status_line
 
 PREDICT_BATCH = 2**20  # numbers
@@ -47,6 +50,10 @@ class Line:
         return np.asarray((X - last_bits) - self.centre + last_bits)  # float64 would round them off
 
 
+def expected(h: Floats, cost: RowCost | None) -> Floats:
+    return cost.expected(torch.from_numpy(h)).numpy() if cost else h
+
+
 class Fit:
     """The answer, the evidence for it, and statistics that are computed when first read.
 
@@ -54,18 +61,32 @@ class Fit:
     columns they are (k, d) and (k,), and every statistic gains that first axis too.
     """
 
-    def __init__(self, solution: Solution, rows: Rows, shared: bool) -> None:
+    def __init__(
+        self,
+        variances: Variances,
+        cost: RowCost | None,
+        penalties: Penalties,
+        targets: list[Target],
+        labels: Array | None,
+    ) -> None:
+        solution, rows = variances.sums.solution, variances.sums.rows
         units, first = solution.units, int(solution.units.intercept)
         weight, bias = solution.weight, solution.bias
         level = units.y_shift + units.y_scale * solution.theta.high[:, :first].sum(axis=1)
         self.line, self._bias = Line(units.shift, level, weight), bias
 
+        self.cost, self._penalties = cost, penalties  # the cost is None if it was the user's own
+        self.classes = classes_of(cost, targets, labels, rows.schema.targets)
         self.targets, self.has_intercept = rows.schema.targets, units.intercept
+        if isinstance(cost, Softmax) and self.classes is not None:
+            self.targets = list(map(str, self.classes))
+        self._apart = bool(self.targets) and len(penalties.l1) == len(weight)  # a penalty for each
+        self.l1, self.l2 = self._by_penalty(penalties.l1), self._by_penalty(penalties.l2)
         self.names = rows.schema.names or [f"x{j}" for j in range(weight.shape[1])]
         self.coef, self.intercept = self._shaped(weight), self._shaped(bias)
         self.history, self.evidence, self.device = solution.history, solution.evidence, rows.device
         self.converged, self.steps = self.evidence.status == "converged", len(self.history)
-        self.variances = Variances(solution, rows, shared)
+        self.variances = variances
         self.rows_used, self.rank = rows.count, self.variances.rank
         self.degrees_of_freedom = self.variances.degrees_of_freedom
         self._match_by_name = rows.schema.names is not None
@@ -77,14 +98,31 @@ class Fit:
         return self.layer(torch.float64, self.device)
 
     @property
+    def path(self) -> Path | None:
+        """The penalties that cross-validation tried, with their errors and coefficients."""
+        if (path := self._penalties.path) is None:
+            return None
+        arrays = {name: value for name, value in vars(path).items() if np.ndim(value)}
+        return replace(path, **{name: self._by_penalty(value) for name, value in arrays.items()})
+
+    @property
+    def measures(self) -> dict[str, Any]:
+        """How well it fits its own rows, in the terms that suit the cost."""
+        found = self.variances.measures
+        return {name: self._by_penalty(values) for name, values in found.items()}
+
+    @property
     def dependent(self) -> list[str]:
         """Columns that are constant or a combination of others, and so have no single answer."""
         return [self.names[j] for j in self.variances.dependent[self.has_intercept :].nonzero()[0]]
 
     @property
     def r2(self) -> Any:
-        """The share of the target's variance explained; of its mean square without an intercept."""
-        return self._shaped(1 - self.variances.unexplained)
+        """The share of the target's variance explained; of its mean square without an intercept.
+
+        For another cost it is the share of the best constant's error that the features remove.
+        """
+        return self._by_penalty(self.variances.r2)
 
     @property
     def adjusted_r2(self) -> Any:
@@ -97,11 +135,13 @@ class Fit:
 
     @property
     def stderr(self) -> Any:
-        return self._shaped(self.variances.stderr[:, self.has_intercept :])
+        return self._shaped(self.variances.errors(None)[:, self.has_intercept :])
 
     @property
     def intercept_stderr(self) -> Any:
-        return self._shaped(self.variances.stderr[:, 0] * (1 if self.has_intercept else np.nan))
+        return self._shaped(
+            self.variances.errors(None)[:, 0] * (1 if self.has_intercept else np.nan)
+        )
 
     @property
     def condition_number(self) -> float:
@@ -115,31 +155,7 @@ class Fit:
     @cached_property
     def notes(self) -> list[str]:
         """What to know before reading the numbers, including why any of them is NaN."""
-        variances, notes = self.variances, []
-        if self.dependent:
-            notes.append(
-                "Dependent columns (constant, or a combination of others, to the precision of "
-                f"their type): {listed(self.dependent)}. The data cannot separate their effects, "
-                "so they get the smallest coefficients that fit, and no statistics."
-            )
-        if len(variances.dependencies.columns):
-            notes[-1] += (
-                " With fewer rows than coefficients, new predictions rest on that choice."
-                if variances.dependencies.few_rows
-                else " A new row that breaks their dependency gets no prediction."
-            )
-        if variances.obstacle:
-            notes.append(f"No standard errors, tests or intervals: {variances.obstacle}.")
-        if np.isnan(variances.unexplained).any():
-            constant = np.isnan(variances.unexplained).nonzero()[0]
-            which = listed([self.targets[k] for k in constant]) if self.targets else "The target"
-            notes.append(f"{which} is constant, so R² and the tests have no meaning.")
-        elif variances.exact.any() and self.degrees_of_freedom > 0:
-            notes.append(
-                "The features reproduce the target exactly, so the tests have no meaning. "
-                "If that is a surprise, look for a column that was computed from the target."
-            )
-        return notes
+        return notes_on(self.variances, self.dependent, self.targets)
 
     @autograd_on()
     def layer(self, dtype: torch.dtype | None = None, device: Device | None = None) -> LinearModel:
@@ -171,16 +187,30 @@ class Fit:
 
     @plain_memory_errors()
     def predict(self, X: Array) -> Floats:
-        """NaN for a row that breaks a dependency among the columns, since any value would fit.
+        """h, or what the cost makes of it: probabilities or rates.
 
-        If the fit and X both have named columns, they are matched by name.
+        NaN for a row that breaks a dependency among the columns, since any value would fit. If the
+        fit and X both have named columns, they are matched by name.
         """
         parts = []
         for centred in map(self.line.centred, self._batches(X)):
             prediction = self.line.at(centred)
             prediction[self.variances.dependencies.withheld(centred)] = np.nan
             parts.append(prediction)
-        return self._by_row(np.concatenate(parts))
+        return self._by_row(expected(np.concatenate(parts), self.cost))
+
+    def classify(self, X: Array) -> NDArray[Any]:
+        """The likeliest of `classes` for each row."""
+        if self.classes is None:
+            raise InputError("Only the logistic and softmax costs have classes. Use predict.")
+        probabilities = self.predict(X)
+        if np.isnan(probabilities).any():
+            raise InputError(
+                "Some rows break a dependency among the fitted columns, so any class would fit. "
+                "Leave out those for which predict gives NaN, or give a small l2."
+            )
+        found = self.classes[likeliest(probabilities.reshape(len(probabilities), -1), self.cost)]
+        return found if self._apart else found[:, 0]
 
     @plain_memory_errors()
     def prediction_interval(
@@ -189,7 +219,9 @@ class Fit:
         """Bounds on the target of each new row, which has the mean weight unless given its own."""
         uncertainty = self.variances.uncertainty
         if uncertainty is None:
-            raise InputError(f"There are no intervals: {self.variances.obstacle}. Use predict.")
+            raise InputError(
+                f"There are no intervals: {self.variances.why_no_intervals}. Use predict."
+            )
         require_aligned({"X": X, "weights": weights})
         features = np.concatenate(list(self._batches(X)))
         own = None if weights is None else to_floats(as_tensor(weights, "weights")).ravel()
@@ -208,7 +240,9 @@ class Fit:
                 "Some coefficients rest on rows that the model fits exactly, such as a level seen "
                 "once, so some robust statistics have no meaning."
             )
-        grids = list(grids_of(table, self.variances, self.targets or [""], level, robust))
+        grids = list(
+            grids_of(table, self.variances, self.targets or [""], level, robust, self._penalties)
+        )
         outcome = "Converged" if self.converged else f"Not converged ({self.evidence.status})"
         return Summary(grids, status_line(outcome, self.steps, self.device, self.rows_used), notes)
 
@@ -236,6 +270,12 @@ class Fit:
         if self.targets:
             return per_target.copy()
         return per_target[0].copy() if per_target.ndim > 1 else float(per_target[0])
+
+    def _by_penalty(self, values: Floats) -> Any:
+        """The same for what the classes of softmax have in common."""
+        if self._apart:
+            return values.copy()
+        return values[0].copy() if values.ndim > 1 else float(values[0])
 
     def _by_row(self, values: Floats) -> Floats:
         return values if self.targets else values[:, 0]

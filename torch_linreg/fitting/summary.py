@@ -7,9 +7,11 @@ from html import escape
 
 import numpy as np
 
+from ..stats.any_cost import OfAnyCost
 from ..stats.intervals import CoefficientTable
 from ..stats.variances import Robust, Variances
 from ..support.text import Grid, number, printable
+from .penalties import Penalties
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,15 +32,21 @@ class Summary:
 
 
 def grids_of(
-    table: CoefficientTable, variances: Variances, targets: list[str], level: float, robust: Robust
+    table: CoefficientTable,
+    variances: Variances,
+    targets: list[str],
+    level: float,
+    robust: Robust,
+    penalties: Penalties,
 ) -> Iterator[Grid]:
+    """The classes of softmax share one footer, and a reference class has no grid."""
     tail, intercept = 50 * (1 - level), variances.units.intercept
-    freedom = math.nan if variances.penalised else variances.degrees_of_freedom
-    for at, title in enumerate(targets):
+    outputs = len(targets) // len(penalties.l1)
+    for at, title in list(enumerate(targets))[variances.has_reference :]:
         columns = {
             "coefficient": (table.estimate[at], ".7g"),
             f"{robust or 'std.'} error": (table.stderr[at], ".4g"),
-            "t": (table.t[at], ".4g"),
+            "z" if variances.is_normal else "t": (table.t[at], ".4g"),
             "p": (table.p[at], ".2g"),
             f"{tail:g}%": (table.lower[at], ".4g"),
             f"{100 - tail:g}%": (table.upper[at], ".4g"),
@@ -49,15 +57,30 @@ def grids_of(
             [term, *(number(values[j], style) for values, style in shown.values())]
             for j, term in enumerate(table.terms)
         ]
-        footer = (
-            f"{'uncentred ' * (not intercept)}R² {number(1 - variances.unexplained[at], 'z.6f')}   "
-            f"adjusted R² {number(variances.adjusted_r2[at], '.6f')}   "
-            f"residual s.d. {number(variances.residual_sd[at], '.6g')}\n"
-            f"F {number(table.f[at], '.6g')}   p {number(table.f_p[at], '.2g')}   "
-            f"degrees of freedom {number(freedom, ',')}   "
-            f"condition number {number(variances.condition_number, '.3g')}"
-        )
-        yield Grid(["", *shown], rows, title, footer)
+        target, lines = at // outputs, []
+        if (at + 1) % outputs == 0:
+            coef = table.estimate[at + 1 - outputs : at + 1, intercept:]
+            lines = [*_footer(table, variances, target), penalties.describe(target, coef)]
+        title += f", against {targets[0]}" * variances.has_reference
+        yield Grid(["", *shown], rows, title, "\n".join(filter(None, lines)))
+
+
+def _footer(table: CoefficientTable, variances: Variances, at: int) -> list[str]:
+    freedom = math.nan if variances.penalised else variances.degrees_of_freedom
+    of_columns = (
+        f"degrees of freedom {number(freedom, ',')}   "
+        f"condition number {number(variances.condition_number, '.3g')}"
+    )
+    if isinstance(variances, OfAnyCost):
+        measures = [f"{name} {number(v[at], '.6g')}" for name, v in variances.measures.items()]
+        explained = f"pseudo-R² {number(variances.r2[at], 'z.6f')}"
+        return ["   ".join([*measures, explained]), f"cost {variances.costs[at]}   {of_columns}"]
+    return [
+        f"{'uncentred ' * (not variances.units.intercept)}R² {number(variances.r2[at], 'z.6f')}   "
+        f"adjusted R² {number(variances.adjusted_r2[at], '.6f')}   "
+        f"residual s.d. {number(variances.residual_sd[at], '.6g')}",
+        f"F {number(table.f[at], '.6g')}   p {number(table.f_p[at], '.2g')}   {of_columns}",
+    ]
 
 
 def status_line(outcome: str, steps: int, device: object, rows: int) -> str:

@@ -16,12 +16,13 @@ from torch import Tensor
 from ..errors import InputError
 from ..support.blas import one_blas_thread
 from ..support.merging import Add, Value, added, merged, merged_in_pairs, moved
-from ..support.native import Native, library, native, on_host, readable
+from ..support.native import Native, in_torch, library, native, on_host, readable
 from ..support.tensors import SIGNED, Batch, Progress, require_finite
 from ..support.threads import in_parallel
 from .condensing.exact import exact_sums
 from .condensing.plain import plain_sums
 from .condensing.threaded import threaded_sums
+from .folds import Folds, require_few
 from .schema import Extent, Schema
 from .source import SMALL, WORTH_COMPILING, OfBatch, batch_size
 from .sums import Sums
@@ -44,6 +45,8 @@ class Arrays:
     device: torch.device
     progress: Progress | None
     among: int = 0  # how many rows their source has, if they are part of one
+    folds: Folds | None = None  # (m,)
+    subset: Tensor | None = None  # the rows that count, if only some do
     streamed, marks = False, cast(NDArray[np.bool_] | None, None)
 
     @cached_property
@@ -52,14 +55,18 @@ class Arrays:
 
     @cached_property
     def total_weight(self) -> float:
-        return len(self.X) if self.weights is None else float(self.weights.sum())
+        if self.weights is None:
+            return self.count
+        return float((self.weights if self.subset is None else self.weights[self.subset]).sum())
 
     @cached_property
     def _present(self) -> Tensor | None:
-        """The rows that have weight, unless all do."""
+        """The rows that count and have weight, unless all do."""
         if self.weights is None or self.weights.all():
-            return None
-        return self.weights.nonzero()[:, 0].to(self.X.device)
+            return self.subset
+        if self.subset is None:
+            return self.weights.nonzero()[:, 0].to(self.X.device)
+        return self.subset[(self.weights[self.subset] > 0).cpu()]
 
     def extent(self) -> Extent:
         def of(batch: Batch) -> Native:
@@ -88,7 +95,24 @@ class Arrays:
         return exact_sums(self) if exact else self._rough_sums
 
     @cached_property
+    def each_fold(self) -> dict[int, "Arrays"]:
+        """Those that have rows."""
+        found = [] if self.folds is None else np.unique(self.folds).tolist()
+        require_few(len(found))
+        return {fold: rows for fold in found if (rows := self.beside_fold(fold, True)).count}
+
+    @property
+    def fold_sums(self) -> dict[int, Sums]:
+        return {fold: rows.sums() for fold, rows in self.each_fold.items()}
+
+    def beside_fold(self, fold: int, inside: bool) -> "Arrays":
+        subset = torch.from_numpy(np.flatnonzero((self.folds == fold) == inside))
+        return replace(self, folds=None, subset=subset, among=max(self.count, self.among))
+
+    @cached_property
     def _rough_sums(self) -> Sums:
+        if self.folds is not None:
+            return merged(self.fold_sums.values(), Sums.merge)
         # The threads multiply the targets by one another too, which is no loss while they are few.
         suits = self.device.type == "cpu" and self.schema.outputs <= max(self.schema.columns, 32)
         compiled = max(self.count, self.among) * self.schema.columns >= WORTH_COMPILING
@@ -115,7 +139,9 @@ class Arrays:
         ours = self.device.type == "cpu" and self.width <= widest
         if ours and self.count * self.width >= WORTH_THREADS:
             tasks = 2 * math.ceil(self.count / size / 2)  # an even number keeps two threads level
-            each = in_parallel(of, self.batches(math.ceil(self.count / tasks)))
+            each = in_parallel(
+                lambda at: of(self._at(at)), self._spans(math.ceil(self.count / tasks))
+            )
         with one_blas_thread(self.count * self.width) if ours else nullcontext():
             return merged([start, merged_in_pairs(each, add)], add)
 
@@ -125,9 +151,11 @@ class Arrays:
         return replace(self, X=X, y=y, progress=None)
 
     def batches(self, size: int = 0) -> Iterator[Batch]:
-        size = size or batch_size(self)
+        return map(self._at, self._spans(size or batch_size(self)))
+
+    def _spans(self, size: int) -> Iterator[slice]:
         for start in range(0, self.count, size):
-            yield self._at(slice(start, start + size))
+            yield slice(start, start + size)
             if self.progress:
                 self.progress(min(start + size, self.count), self.count)
 
@@ -140,7 +168,8 @@ class Arrays:
             if self._present is None:
                 return values[span].to(self.device)
             bits = values.view(SIGNED[values.itemsize])  # not every type can be indexed
-            return bits[self._present[span].to(values.device)].view(values.dtype).to(self.device)
+            found = native(bits)[native(self._present[span].to(values.device))]
+            return in_torch(found).view(values.dtype).to(self.device)
 
         weights = None if self.weights is None else taken(self.weights[:, None])
         return Batch(taken(self.X), taken(self.y), weights)
@@ -168,4 +197,6 @@ class Arrays:
     def every(self, stride: int) -> "Arrays":
         """A sample that shares the rows' memory."""
         weights = None if self.weights is None else self.weights[::stride]
-        return replace(self, X=self.X[::stride], y=self.y[::stride], weights=weights, progress=None)
+        X, y = self.X[::stride], self.y[::stride]
+        subset = None if self.subset is None else self.subset[self.subset % stride == 0] // stride
+        return replace(self, X=X, y=y, weights=weights, progress=None, folds=None, subset=subset)

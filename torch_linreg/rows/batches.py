@@ -14,6 +14,7 @@ from ..support.merging import Add, Value, merged, merged_in_pairs
 from ..support.tensors import Progress
 from .arrays import Arrays
 from .fingerprint import Fingerprint
+from .folds import Folding
 from .gathering import gathered, joined
 from .scan import Scan, extended
 from .schema import Schema
@@ -22,10 +23,15 @@ from .source import SMALL, device_for
 
 class Batches:
     def __init__(
-        self, source: Iterable[Any], rank: int | None, mode: Mode, check: Callable[[Schema], object]
+        self,
+        source: Iterable[Any],
+        rank: int | None,
+        mode: Mode,
+        check: Callable[[Schema], object],
+        folding: Folding | None,
     ) -> None:
         """The source runs in `mode`. `check` may refuse its columns before more of it is used."""
-        self.mode, self.check = mode, check
+        self.mode, self.check, self.folding = mode, check, folding
         self.source, self.once = source, isinstance(source, Iterator)
         self.where = "In" if rank is None else f"On rank {rank}, in"
         self.held: list[Arrays] | None = []  # a copy of the rows, while they are few
@@ -62,7 +68,7 @@ class Batches:
         self, of: Callable[[Arrays], Value], request: Device, progress: Progress | None
     ) -> Iterator[Value]:
         count = 0
-        for run in gathered(self.source, self.mode):
+        for run in gathered(self.source, self.mode, self.folding):
             part, before = joined(run), count
             count += part.count
             if not before:
@@ -90,7 +96,7 @@ class Batches:
     def _again(self, device: torch.device, progress: Progress | None) -> Iterator[Arrays]:
         first, count = cast(Scan, self.first), 0
         fingerprint = Fingerprint(first)
-        for part in map(joined, gathered(self.source, self.mode)):
+        for part in map(joined, gathered(self.source, self.mode, self.folding)):
             first.schema.merge(part.schema)  # or an error
             part, count = replace(part, device=device).uploaded(), count + part.count
             fingerprint.add(part)

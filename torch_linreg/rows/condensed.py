@@ -69,7 +69,7 @@ class Condensed:
         """Only arrays and plain values, so that it loads with no GPU and in later versions."""
         if not self.scan:
             return {"version": STATE_VERSION}
-        schema, rows, unit, sums, marks = self.scan.to(CPU)
+        schema, rows, unit, sums, marks, _ = self.scan.to(CPU)
         return {
             "version": STATE_VERSION,
             "schema": (str(schema.dtype), schema.precision, schema.names, schema.targets),

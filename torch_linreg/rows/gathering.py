@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from ..errors import InputError
 from ..support.devices import Mode, in_its_own_mode
 from ..support.tensors import Batch
 from .arrays import Arrays
+from .folds import Folding, Folds
 from .given import batch_to_arrays
 from .schema import Schema
 from .source import batch_size
@@ -20,11 +22,11 @@ PART = 2**20  # numbers
 MAX_ROWS = 8192
 
 
-def gathered(source: Iterable[Any], mode: Mode) -> Iterator[list[Arrays]]:
+def gathered(source: Iterable[Any], mode: Mode, folding: Folding | None) -> Iterator[list[Arrays]]:
     """Runs of like batches. Those that wait are copied, since a source may reuse its arrays."""
     waiting: list[Arrays] = []
     rows = 0
-    for batch in _batches(source, mode):
+    for batch in _batches(source, mode, folding):
         enough = enough_rows(batch)
         large = len(batch.X) >= enough
         if waiting and (large or _kind(batch) != _kind(waiting[0])):
@@ -48,6 +50,8 @@ def joined(run: list[Arrays]) -> Arrays:
         return run[0]
     X, y = torch.cat([batch.X for batch in run]), torch.cat([batch.y for batch in run])
     part = replace(run[0], X=X, y=y, schema=reduce(Schema.merge, (batch.schema for batch in run)))
+    if part.folds is not None:
+        part.folds = np.concatenate([cast(Folds, batch.folds) for batch in run])
     if part.weights is None:
         return part
     unit = max(batch.weight_unit for batch in run)
@@ -60,7 +64,8 @@ def _kind(batch: Arrays) -> list[Any]:
     return [None if part is None else (part.shape[1:], part.dtype, part.device) for part in tensors]
 
 
-def _batches(source: Iterable[Any], mode: Mode) -> Iterator[Arrays]:
+def _batches(source: Iterable[Any], mode: Mode, folding: Folding | None) -> Iterator[Arrays]:
+    read = 0
     for batch in in_its_own_mode(source if isinstance(source, Iterable) else [()], mode):
         shaped = isinstance(batch, tuple | list) and len(batch) in (2, 3)
         if not shaped or not hasattr(batch[0], "__len__"):
@@ -68,4 +73,7 @@ def _batches(source: Iterable[Any], mode: Mode) -> Iterator[Arrays]:
                 "y is missing. Pass X and y, or a source of (X, y) batches such as a DataLoader."
             )
         if arrays := batch_to_arrays(*Batch(*batch)):
-            yield arrays
+            yield replace(arrays, folds=folding.of(read, len(arrays.X))) if folding else arrays
+        read += len(batch[0])
+    if folding:
+        folding.require_rows(read)

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..support.devices import CPU
 from ..support.merging import merged
 from .arrays import Arrays
 from .condensing.exact import exact_sums
 from .distinct import marks_of
+from .folds import require_few
 from .schema import Schema
 from .sums import Sums
 
@@ -22,10 +24,11 @@ class Scan(NamedTuple):
     weight_unit: float
     sums: Sums  # with the weights in that unit
     marks: NDArray[np.bool_] | None  # if the rows will not be read again
+    folds: dict[int, "Scan"] | None = None  # of each fold, on the host
 
     @staticmethod
     def of(part: Arrays, exact: bool) -> "Scan":
-        return Scan(part.schema, part.count, part.weight_unit, part.sums(exact), None)
+        return Scan(part.schema, part.count, part.weight_unit, part.sums(exact), None, _folds(part))
 
     @property
     def device(self) -> torch.device:
@@ -41,7 +44,10 @@ class Scan(NamedTuple):
         a, b = self.to(device), later.to(device)
         sums = a.sums.weighed(a.weight_unit / unit).merge(b.sums.weighed(b.weight_unit / unit))
         marks = None if a.marks is None or b.marks is None else a.marks | b.marks
-        return Scan(schema, a.rows + b.rows, unit, sums, marks)
+        ours, theirs = a.folds or {}, b.folds or {}
+        folds = {at: merged([ours.get(at), theirs.get(at)], Scan.merge) for at in ours | theirs}
+        require_few(len(folds))
+        return Scan(schema, a.rows + b.rows, unit, sums, marks, folds)
 
 
 def extended(scan: Scan | None, part: Arrays) -> Scan:
@@ -50,4 +56,9 @@ def extended(scan: Scan | None, part: Arrays) -> Scan:
         scan.schema.merge(part.schema)  # or an error
     earlier = scan.sums if scan and scan.weight_unit == part.weight_unit else None
     sums, marks = exact_sums(part, earlier), marks_of(part.spread(MARKED_ROWS).X)
-    return merged([scan, Scan(part.schema, part.count, part.weight_unit, sums, marks)], Scan.merge)
+    own = Scan(part.schema, part.count, part.weight_unit, sums, marks, _folds(part))
+    return merged([scan, own], Scan.merge)
+
+
+def _folds(part: Arrays) -> dict[int, Scan]:
+    return {fold: Scan.of(rows, exact=False).to(CPU) for fold, rows in part.each_fold.items()}

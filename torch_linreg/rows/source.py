@@ -64,6 +64,13 @@ class Rows(Protocol):
         native arrays it may be `threaded`, and its values are then added in pairs.
         """
 
+    @property
+    def fold_sums(self) -> dict[int, Sums]:
+        """Of each fold, from the pass that gave `sums`. Empty if the rows have no folds."""
+
+    def beside_fold(self, fold: int, inside: bool) -> "Rows":
+        """The rows inside a fold, or else the rest."""
+
     def kept(self) -> "Rows":
         """The same rows for a result to hold: copied if that is cheap, and with no `progress`."""
 

@@ -68,6 +68,7 @@ class Stream:
     """Condenses its source at once. Most fits never read it again."""
 
     streamed = True
+    _chosen: tuple[int, bool] | None = None  # a fold, and whether its rows count or the others
 
     def __init__(
         self, source: Source, ranks: Ranks, device: Device, progress: Progress | None
@@ -122,10 +123,22 @@ class Stream:
         threaded: bool = False,
     ) -> Value:
         def of_part(part: Arrays) -> Value:
+            part = part.beside_fold(*self._chosen) if self._chosen else part
             return part.weighed_in(self.weight_unit).total(of, add, None, size, threaded)
 
         own = self.source.total(of_part, add, threaded, self.device, self.progress)
         return moved(self.ranks.merge(merged([start, own], add), add), self.device)
+
+    @property
+    def fold_sums(self) -> dict[int, Sums]:
+        folds, unit = self.scan.folds or {}, self.weight_unit
+        return {at: scan.sums.weighed(scan.weight_unit / unit) for at, scan in folds.items()}
+
+    def beside_fold(self, fold: int, inside: bool) -> "Stream":
+        scans = (scan for at, scan in (self.scan.folds or {}).items() if (at == fold) == inside)
+        some = copy.copy(self)
+        some.scan, some._chosen = merged(scans, Scan.merge).to(self.device), (fold, inside)
+        return some
 
     def kept(self) -> "Stream":
         """What was read once is let go, however few its rows."""

@@ -6,7 +6,7 @@ The loop trains t = θ·z, where z is a row in these units, led by a 1 if there 
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,10 +36,16 @@ class Scaling:
 
     def rounded(self, batch: Batch) -> Tensor:
         """(z, t), (n, p + k), in float64."""
-        high, low = widened(batch.X, batch.y, self.intercept)
-        shift, scale = self._beside(batch.X)
-        shifted: Tensor = high.sub_(shift)
-        return (shifted if low is None else shifted.add_(low)).div_(scale)
+        return cast(Tensor, self.shifted(batch.X, batch.y))
+
+    def shifted(self, X: Native, y: Native) -> Native:
+        """The same, in the library of X and y."""
+        (high, low), (shift, scale) = widened(X, y, self.intercept), self._beside(X)
+        high -= shift
+        if low is not None:
+            high += low
+        high /= scale
+        return high
 
     def unrounded(self, batch: Batch) -> Wide:
         """The same without any rounding, in native arrays."""

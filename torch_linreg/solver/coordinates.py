@@ -75,6 +75,13 @@ def factorise(rows: Rows, standardised: Callable[[Extent], Problem], free: int) 
     return Factor(problem, by_qr(problem, triangle), triangle, moments)
 
 
+def unrotated(spread: Floats, device: torch.device) -> Coordinates:
+    """For penalised columns, which may be dependent, and whose zeros a rotation would lose."""
+    P = torch.from_numpy(1 / np.where(spread > 0, spread, 1.0)).to(device).diag()
+    no_ties = np.empty((len(P), 0)), np.empty((0, len(P)))
+    return Coordinates("diagonal", P, spread, np.zeros(len(P), bool), no_ties)
+
+
 def by_cholesky(problem: Problem, moments: Moments) -> Factor | None:
     """None unless the columns are far from dependent. Columns of zeros are set aside."""
     diagonal = on_host(native(moments.gram).diagonal()) + problem.penalty.l2

@@ -54,6 +54,12 @@ class Gauge:
         negligible = NEGLIGIBLE / tolerance * np.maximum(largest, noise) * self.per_effect
         return np.asarray(np.maximum(np.minimum(stderr, largest * self.per_effect), negligible))
 
+    def relative(self, move: Floats, theta: Floats, noise: Floats, tolerance: float) -> float:
+        """The most that this move changes any coefficient, over that coefficient's size."""
+        size = np.maximum(self.values(theta), self.least_sizes(theta, noise, tolerance))
+        change = np.abs(self.as_reported(move))
+        return float(np.where(change == 0, 0.0, change / size).max())
+
     def effects(self, theta: Floats) -> Floats:
         """(k, 1): the length of each target's effects, which are coefficients times spreads."""
         return lengths(theta * self.spread)[:, None]

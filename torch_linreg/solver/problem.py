@@ -1,7 +1,7 @@
 """What is minimised: the weighted mean of a cost over the rows, plus a penalty."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
@@ -10,8 +10,10 @@ from ..rows.schema import Extent
 from ..rows.source import Rows
 from ..rows.units import Units, survey
 from ..support.double_double import Wide
-from ..support.native import Native, beside
+from ..support.native import beside
 from ..support.tensors import Floats
+
+Theta = TypeVar("Theta", Tensor, Floats)
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,11 @@ class Penalty:
     l1: Floats
     l2: Floats
 
-    def __call__(self, theta: Native) -> Native:
+    def __call__(self, theta: Theta) -> Theta:
         """Autograd sees only the smooth part. The kink is for the step to deal with."""
         sizes = abs(theta.detach() if isinstance(theta, Tensor) else theta)
-        return (beside(self.l1, theta) * sizes + beside(self.l2, theta) * theta**2 / 2).sum(1)
+        each = beside(self.l1, theta) * sizes + beside(self.l2, theta) * theta**2 / 2
+        return cast(Theta, each.sum(1))
 
     def wide_gradient(self, theta: Wide) -> Wide:
         """What autograd gives, to twice the digits."""

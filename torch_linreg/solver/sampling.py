@@ -46,7 +46,7 @@ def draw_sample(rows: Rows, intercept: bool, penalty: Penalty) -> Sample | None:
     if not strides or not isinstance(rows, Arrays) or rows.device.type != "cpu":
         return None
     stride = min(strides, key=lambda stride: _passes(rows, stride))
-    if _passes(rows, stride) > _passes_to_condense(rows):
+    if rows.folds is not None or _passes(rows, stride) > _passes_to_condense(rows):
         return None
     sample = rows.every(stride)
     if sample.count < MIN_ROWS_PER_COLUMN * p:

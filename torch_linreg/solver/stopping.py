@@ -29,7 +29,7 @@ class Evidence:
     error: float  # estimated relative error of the worst coefficient
     tolerance: float
     gradient: float  # the whitened gradient over the target's range: 0 at the minimum
-    factor: str  # "sample", "cholesky", or "qr" where the rank had to be decided
+    factor: str  # "sample", "cholesky", "qr" where the rank had to be decided, or "diagonal"
     compensated: bool  # whether the last steps used double-double arithmetic
 
 

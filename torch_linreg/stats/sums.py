@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,27 +18,17 @@ from ..solver.stopping import COST_TOLERANCE
 from ..support.double_double import matmul, widen
 from ..support.native import beside, in_torch, native, quietly
 from ..support.tensors import Batch, Floats, to_numpy
+from .columns import CHANGED, ColumnSums
 
 GRAM_LIMIT = 1e4  # condition number up to which the Gram matrix gives standard errors to 9 digits
 
 
-class RowSums:
+class RowSums(ColumnSums):
+    """With the residuals of least squares, and with more care for the last digits."""
+
     def __init__(self, solution: Solution, rows: Rows) -> None:
-        self.solution, self.units, self.P = solution, solution.units, solution.coordinates.P
-        self._rows: Rows | None = rows
+        super().__init__(solution, rows)
         self.small = is_small(rows)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_rows": None}
-
-    @property
-    def rows(self) -> Rows:
-        if self._rows is None:
-            raise InputError(
-                "This statistic needs the rows, which a pickled or copied result does not hold. "
-                "Read it once before pickling, or fit again."
-            )
-        return self._rows
 
     @cached_property
     @plain_memory_errors()
@@ -70,15 +59,9 @@ class RowSums:
         self.squares = self._squares_of_rows()  # on the way, it refuses rows that have changed
         return moments_of(self.rows.sums(), self.units)
 
-    @property
-    def gram(self) -> Tensor:
-        return self.moments.gram
-
     @cached_property
     @plain_memory_errors()
     def polish(self) -> Tensor | None:
-        """The matrix C, close to the identity, for which the columns of Z P C are orthonormal."""
-
         def sums(batch: Batch, _: Tensor) -> list[Tensor]:
             U = batch.weigh(self._whiten(batch), power=0.5)
             return [U.T @ U]
@@ -99,23 +82,6 @@ class RowSums:
     def _gram_will_do(self) -> bool:
         loss = math.sqrt(max(self.moments.roundoff / ROUGH, 1.0))  # from a shift far from the mean
         return self.solution.coordinates.condition * loss < GRAM_LIMIT
-
-    def _polished(self, matrix: Tensor) -> Tensor:
-        return matrix if self.polish is None else matrix @ self.polish
-
-    @cached_property
-    def root(self) -> Tensor:
-        """(p, rank): root·rootᵀ is the inverse of the Hessian."""
-        return self._polished(self.P)
-
-    @cached_property
-    def reported_root(self) -> Tensor:
-        """The same with the intercept at x = 0, where the user's intercept is."""
-        if not self.units.intercept:
-            return self.root
-        P = native(self.P)
-        at_origin = in_torch(matmul(widen(beside(self.units.origin[None], P)), widen(P)).high)
-        return torch.cat([self._polished(at_origin), self.root[1:]])
 
     def sandwich(self, by_leverage: bool) -> tuple[Tensor, Tensor, Tensor]:
         """White's estimate, with each residual divided by 1 − its leverage if asked (HC3).
@@ -168,8 +134,5 @@ class RowSums:
         found = to_numpy(cost) + self.solution.penalty(theta.high)
         same = np.allclose(found, self.solution.cost, rtol=2 * COST_TOLERANCE, atol=1e-14)
         if evidence.status == "converged" and not (same or self.rows.streamed):
-            raise InputError(
-                "X or y has changed since the fit, so its statistics can no longer be computed. "
-                "Read them before changing the arrays, or fit again."
-            )
+            raise InputError(CHANGED)
         return means

@@ -20,6 +20,10 @@ def added(a: Any, b: Any) -> Any:
     return a
 
 
+def added_by_key(a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: a.get(key, 0) + b.get(key, 0) for key in a | b}
+
+
 def merged(parts: Iterable[Value | None], add: Add[Value] = added) -> Value:
     """The sum of the parts that are not None; None if all are."""
     present = (part for part in parts if part is not None)
@@ -29,7 +33,7 @@ def merged(parts: Iterable[Value | None], add: Add[Value] = added) -> Value:
 def merged_in_pairs(parts: Iterable[Value], add: Add[Value] = added) -> Value:
     """The same by halves, so that rounding grows only with the logarithm of their number."""
     pending: list[Value] = []
-    for count, part in enumerate(parts, 1):
+    for count, part in enumerate((part for part in parts if part is not None), 1):
         while count % 2 == 0:
             part, count = add(pending.pop(), part), count // 2
         pending.append(part)

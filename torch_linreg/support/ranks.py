@@ -11,13 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..errors import DeviceError, InputError, LinregError
+from ..errors import DeviceError, InputError, LinregError, NoMinimumError
 from .devices import CPU
 from .merging import Add, Value, added, merged, moved
 from .messages import from_bytes, to_bytes
 
 FRAME = 256  # bytes that every rank sends at once: a message's length, and its start
-FAILURES = {kind.__name__: kind for kind in (*LinregError.__subclasses__(), LinregError)}
+KINDS: list[type[LinregError]] = [NoMinimumError, *LinregError.__subclasses__(), LinregError]
+FAILURES = {kind.__name__: kind for kind in KINDS}
 
 # If gloo's thread is the last to let go of a collective as Python exits, the process aborts.
 _LATEST: list[Any] = []

@@ -5,21 +5,24 @@ from typing import Any
 
 import numpy as np
 
+from ..costs import Logistic, squares
 from ..errors import InputError, plain_memory_errors
-from ..fitting.fit import MAX_STEPS, fit_rows
+from ..fitting.fit import fit_rows
+from ..fitting.request import MAX_STEPS, Request
 from ..fitting.result import Fit
 from ..support.devices import Device, autograd_on
 from ..support.double_double import EPSILON
 from ..support.native import quietly
-from ..support.options import option, require_count
+from ..support.options import option
 from ..support.ranks import Ranks
 from ..support.tensors import Floats, Progress
 from .encode.design import Design, build_design
 from .encode.features import Numeric
+from .holdout import holdout_error
 from .model import TableModel
 from .options import ReadOptions, Recipe
 from .read.formats import Data
-from .result import TableFit, holdout_error
+from .result import TableFit
 from .rows import Terms
 
 
@@ -36,8 +39,8 @@ def fit_table(
 ) -> TableFit:
     """Fit `target` to the other columns of a file or DataFrame.
 
-    `options` are the fields of Recipe and ReadOptions, named like the command's options. `l2`
-    penalises standardised columns, so that the result does not depend on their units.
+    `options` are the fields of Recipe and ReadOptions, named like the command's options. `l1`
+    and `l2` penalise standardised columns, so that the result does not depend on their units.
 
     >>> result = fit_table({"x": [1, 2, 3, 4], "kind": list("abab"), "y": [2, 5, 6, 9]}, "y")
     >>> {term: round(value, 9) for term, value in result.model.coefficients.items()}
@@ -47,25 +50,37 @@ def fit_table(
     if unknown := options.keys() - {f.name for f in fields(Recipe)}:
         raise TypeError(f"fit_table() got an unexpected keyword argument {min(unknown)!r}")
     design = build_design(data, str(target), Recipe(**options), ReadOptions(**reading))
-    limits = {"max_steps": max_steps, "allow_unconverged": allow_unconverged}
-    return fit_design(design, device=device, progress=progress, **limits)
+    return fit_design(design, device, max_steps, allow_unconverged, progress)
 
 
-def fit_design(design: Design, **settings: Any) -> TableFit:
-    result = _fit_terms(Terms(design, slice(None), design.precision), design.recipe.l2, **settings)
+def fit_design(
+    design: Design,
+    device: Device,
+    max_steps: int,
+    allow_unconverged: bool,
+    progress: Progress | None,
+) -> TableFit:
+    recipe = design.recipe
+    limits = max_steps, allow_unconverged
+    request = Request(
+        bool(recipe.intercept), design.cost, recipe.l1, recipe.l2, *limits, standardised=True
+    )
+    result = _fit_terms(Terms(design, slice(None), design.precision), request, device, progress)
     if blurred := _blurred_powers(design, result):
         exact = np.where(np.isin(design.terms, blurred), 0.0, design.precision)
-        result = _fit_terms(Terms(design, slice(None), exact), design.recipe.l2, **settings)
+        result = _fit_terms(Terms(design, slice(None), exact), request, device, progress)
 
     variances, tally = result.variances, design.tally
     model = TableModel(
         target=design.target,
         features=design.features,
-        intercept=result.intercept,
+        cost=result.cost,
+        classes=None if result.classes is None else list(map(str, result.classes)),
+        intercept=np.asarray(result.intercept).tolist(),
         line=result.line,
         dependencies=variances.dependencies,
         uncertainty=variances.uncertainty,
-        obstacle=variances.obstacle,
+        obstacle=variances.why_no_intervals,
         weights=design.weights,
     )
     return TableFit(
@@ -76,27 +91,24 @@ def fit_design(design: Design, **settings: Any) -> TableFit:
         rows_used=tally.used,
         rows_dropped=tally.dropped,
         missing=dict(tally.missing),
-        holdout=holdout_error(design, model),
-        notices=list(design.notices),
+        holdout=holdout_error(design, model, result),
+        notices=[*design.notices, *_on_classes(design, model)],
         path=design.path,
     )
 
 
 @autograd_on()
 @quietly
-def _fit_terms(
-    terms: Terms,
-    l2: float,
-    device: Device,
-    max_steps: int,
-    allow_unconverged: bool,
-    progress: Progress | None = None,
-) -> Fit:
-    require_count(max_steps, "max_steps")
-    rows, design = terms.rows(device, progress), terms.design
-    penalty = l2 * rows.sums().deviations[:-1] ** 2 if l2 else 0.0
-    intercept, ranks = bool(design.recipe.intercept), Ranks(design.group)
-    return fit_rows(rows, ranks, intercept, penalty, max_steps, allow_unconverged)
+def _fit_terms(terms: Terms, request: Request, device: Device, progress: Progress | None) -> Fit:
+    design = terms.design
+    return fit_rows(terms.rows(device, progress), Ranks(design.group), request, design.labels)
+
+
+def _on_classes(design: Design, model: TableModel) -> list[str]:
+    if not (design.labels and model.classes and isinstance(model.cost, Logistic)):
+        return []
+    no, yes = model.classes
+    return [f"The model gives the probability that {design.target!r} is {yes!r}, and not {no!r}."]
 
 
 def _blurred_powers(design: Design, result: Fit) -> list[str]:
@@ -107,7 +119,8 @@ def _blurred_powers(design: Design, result: Fit) -> list[str]:
 
     def dependent(at: slice, precision: Floats) -> list[str]:
         terms = Terms(design, at, precision)
-        return _fit_terms(terms, 0.0, result.device, max_steps=1, allow_unconverged=True).dependent
+        one_step = Request(result.has_intercept, squares, 0.0, 0.0, 1, allow_unconverged=True)
+        return _fit_terms(terms, one_step, result.device, None).dependent
 
     blurred = []
     for feature in design.features:

@@ -1,17 +1,19 @@
 """Run plain gradient descent on a table, and measure how far it ends from the minimum."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ..fitting.result import Line
 from ..model import LinearModel
+from ..stats.squares import OfSquares
 from ..support.tensors import to_numpy
 from ..training.train import train
 from .encode.design import Design
 from .encode.matrix import encoded_batches, encoded_whole
-from .result import TableFit, holdout_error
+from .holdout import holdout_error
+from .result import TableFit
 
 TOLERANCE = 1e-6
 
@@ -30,11 +32,11 @@ def run_literally(design: Design, exact: TableFit, **settings: Any) -> TableFit:
     effects = (coef[0] - minimum.coef) * minimum.variances.spreads
     worst = np.abs(effects[~np.isin(design.terms, minimum.dependent)]).max(initial=0)
     gaps = (np.abs(line.predict(X) - best.predict(X)).max() for X, _, _ in encoded_batches(design))
-    spread = minimum.variances.target_sd.item() or abs(best.level[0])
+    spread = cast(OfSquares, minimum.variances).target_sd.item() or abs(best.level[0])
     converged = bool(max(worst, design.splits.total(gaps, max)) <= TOLERANCE * spread)
 
     trained = replace(exact.model, intercept=intercept, line=line)
     if not converged:
         trained = replace(trained, uncertainty=None, obstacle="the fit has not converged")
     ended = replace(exact, model=trained, history=history, converged=converged, literal=True)
-    return replace(ended, holdout=holdout_error(design, trained))
+    return replace(ended, holdout=holdout_error(design, trained, minimum))

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..costs import RowCost
 from ..errors import InputError, plain_memory_errors
-from ..fitting.result import Line
+from ..fitting.classes import likeliest
+from ..fitting.result import Line, expected
 from ..stats.dependencies import Dependencies
 from ..stats.intervals import Uncertainty, require_level
 from ..support.files import PathLike
@@ -27,19 +29,23 @@ from .saving import read_model, write_model
 
 
 class Predictions(NamedTuple):
-    """One entry per input row, NaN where there is no number. Bounds come with an interval."""
+    """One entry per input row: NaN or None where there is no answer."""
 
-    prediction: Floats
-    lower: Floats | None
+    prediction: NDArray[Any]  # a value, a probability or a rate; or under softmax, a class
+    lower: Floats | None  # with an interval
     upper: Floats | None
     notices: list[str]
+    classes: NDArray[np.object_] | None  # the likeliest, from a classifier
+    probabilities: dict[str, Floats] | None  # of each class
 
 
 @dataclass(frozen=True)
 class TableModel:
     target: str
     features: list[Feature]
-    intercept: float
+    cost: RowCost | None  # None for the user's own, which a file does not hold
+    classes: list[str] | None  # of a classifier
+    intercept: Any  # a float; under softmax, a list with one for each class
     line: Line
     dependencies: Dependencies = field(repr=False)
     uncertainty: Uncertainty | None = field(repr=False)
@@ -47,9 +53,11 @@ class TableModel:
     weights: str | None  # the name of the weight column
 
     @property
-    def coefficients(self) -> dict[str, float]:
+    def coefficients(self) -> dict[str, Any]:
+        """Each term's. Under softmax, those of each class."""
         terms = [term for feature in self.features for term in feature.terms]
-        return dict(zip(terms, self.line.coef[0].tolist(), strict=True))
+        each = [dict(zip(terms, row, strict=True)) for row in self.line.coef.tolist()]
+        return dict(zip(self.classes or (), each, strict=True)) if len(each) > 1 else each[0]
 
     @plain_memory_errors()
     def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
@@ -57,9 +65,20 @@ class TableModel:
         options = ReadOptions(**reading)
         table = open_table(data, options, keep_gaps=True, keep_text=True)
         run = Predictor(self, table, options, interval)
-        prediction, *bounds = np.concatenate([values for _, values in run]).T
-        lower, upper = bounds or (None, None)
-        return Predictions(prediction, lower, upper, run.notices)
+        return self.predictions(np.concatenate([values for _, values in run]), run.notices)
+
+    def predictions(self, values: Floats, notices: list[str]) -> Predictions:
+        """From what a Predictor yields."""
+        if self.classes is None:
+            lower, upper = values.T[1:] if values.shape[1] > 1 else (None, None)
+            return Predictions(values[:, 0], lower, upper, notices, None, None)
+        chosen = np.array(self.classes, dtype=object)[likeliest(values, self.cost)[:, 0]]
+        chosen[np.isnan(values[:, 0])] = None
+        several = values.shape[1] > 1
+        each = dict(
+            zip(self.classes, values.T if several else np.c_[1 - values, values].T, strict=True)
+        )
+        return Predictions(chosen if several else values[:, 0], None, None, notices, chosen, each)
 
     def save(self, path: PathLike) -> None:
         write_model(path, vars(self))
@@ -71,7 +90,7 @@ def load(path: PathLike) -> TableModel:
 
 
 class Predictor:
-    """Yields each batch with its predictions, (n, 1), or (n, 3) with bounds."""
+    """Yields each batch with its predictions: (n, 1), (n, 3) with bounds, or one for each class."""
 
     def __init__(
         self, model: TableModel, table: Table, options: ReadOptions, interval: float | None
@@ -127,7 +146,7 @@ class Predictor:
         X[~np.isfinite(X).all(axis=1)] = np.nan
         centred = model.line.centred(X)
         prediction = model.line.at(centred)
-        self.empty += int(np.isnan(prediction).sum())
+        self.empty += int(np.isnan(prediction[:, 0]).sum())
         breaches = model.dependencies.breaches(centred)
         broken = np.asarray(breaches.any(axis=1))
         withheld = broken & (not model.dependencies.few_rows)
@@ -136,7 +155,7 @@ class Predictor:
         prediction[withheld] = np.nan
         self._note_unseen(labels, ~withheld)
         if self.interval is None or model.uncertainty is None:
-            return prediction
+            return expected(prediction, model.cost)
         weights = numbers[self.weights] if self.weights else None
         margin = model.uncertainty.half_width(centred, self.interval, weights)
         self.unbounded += int((np.isnan(margin) & ~np.isnan(prediction)).sum())

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, cast
 
-from ..support.options import bad_option, require_choice, require_count
+from ..support.options import bad_option, option, require_choice, require_count
 
 Names: TypeAlias = Sequence[str] | str
+Flexible: TypeAlias = Any  # text on the command line, and in Python also a number or a function
 
 MAX_DEGREE = 20
 
@@ -33,7 +35,7 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Which columns and rows become which terms, and how those are penalised."""
+    """Which columns and rows become which terms, and what is minimised."""
 
     features: Annotated[Names, "Use only these: a,b,c.", "COLS"] = ()
     drop: Annotated[Names, "Leave these out.", "COLS"] = ()
@@ -43,13 +45,18 @@ class Recipe:
     ] = None
     degree: Annotated[int, "Add powers of each number up to this.", "N"] = 1
     intercept: Annotated[bool, "Whether there is a constant term."] = True
-    l2: Annotated[float, "Ridge penalty on standardised columns.", "X"] = 0.0
+    cost: Annotated[
+        Flexible, "squares, logistic, softmax, poisson, huber or quantile:Q.", "NAME"
+    ] = "squares"
+    l1: Annotated[Flexible, "Lasso penalty on standardised columns, or cv.", "X"] = 0.0
+    l2: Annotated[Flexible, "Ridge penalty on standardised columns, or cv.", "X"] = 0.0
+    folds: Annotated[Flexible, "For cv: how many, or the column that names them.", "N|COL"] = 5
     weights: Annotated[str | None, "The column of row weights.", "COL"] = None
     missing: Annotated[
         Literal["drop", "fill"] | None, "Drop rows with a missing number, or fill in the mean."
     ] = None
     holdout: Annotated[float, "Share of rows to test on, not fit.", "SHARE"] = 0.0
-    seed: Annotated[int, "For shuffling and the holdout.", "N"] = 0
+    seed: Annotated[int, "For shuffling, the holdout and the folds.", "N"] = 0
 
     def __post_init__(self) -> None:
         require_choice(self.missing, "missing", "drop", "fill")
@@ -59,7 +66,28 @@ class Recipe:
         if self.degree > MAX_DEGREE:
             advice = f"Use {MAX_DEGREE} or less"
             raise bad_option("degree", f"{self.degree}, over the limit", advice)
-        if not 0 <= self.l2 < math.inf:
-            raise bad_option("l2", self.l2, "Use zero or a positive number")
+        for name in "l1", "l2":
+            object.__setattr__(self, name, _penalty(name, getattr(self, name)))
+        if not isinstance(self.folds, str) or self.folds.isdecimal():
+            count = int(self.folds) if isinstance(self.folds, str) else self.folds
+            require_count(count, "folds", least=2)
+            object.__setattr__(self, "folds", count)
+        elif not self.cross_validates:
+            raise bad_option(
+                "folds",
+                repr(self.folds),
+                f"It is for {option('l2', 'cv')} or {option('l1', 'cv')}: add one",
+            )
         if not 0 <= self.holdout < 1:
             raise bad_option("holdout", self.holdout, "Use a share below 1, such as 0.2")
+
+    @property
+    def cross_validates(self) -> bool:
+        return "cv" in (self.l1, self.l2)
+
+
+def _penalty(name: str, given: Any) -> float | str:
+    with suppress(TypeError, ValueError):
+        if (isinstance(given, str) and given == "cv") or 0 <= (given := float(given)) < math.inf:
+            return cast(float | str, given)
+    raise bad_option(name, repr(given), "Use zero or a positive number, or cv")

@@ -2,57 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from itertools import starmap
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from ..fitting.result import Fit
 from ..fitting.summary import Summary, status_line
 from ..history import History
+from ..stats.squares import OfSquares
 from ..stats.variances import Robust
 from ..support.files import PathLike, require_writable
-from ..support.tensors import Floats
 from ..support.text import Grid, number
-from .encode.design import Design
-from .encode.matrix import encoded_batches
+from .holdout import Holdout
 from .model import Predictions, TableModel
 from .read.formats import Data
-
-
-@dataclass(frozen=True)
-class Holdout:
-    """Root mean squared errors on rows that took no part in the fit."""
-
-    rows: int
-    rmse: float
-    baseline_rmse: float  # of predicting the training rows' mean
-    unpredicted: int  # further held-out rows, which break a dependency and so have no prediction
-
-    def __str__(self) -> str:
-        scored = (
-            f"On {self.rows:,} held-out rows the root mean squared error is {self.rmse:.6g}, "
-            f"against {self.baseline_rmse:.6g} for predicting the mean."
-        )
-        rest = "Held-out rows that break a dependency, and so are not scored"
-        unscored = [f"{rest}: {self.unpredicted:,}."] * bool(self.unpredicted)
-        return " ".join([scored] * bool(self.rows) + unscored)
-
-
-def holdout_error(design: Design, model: TableModel) -> Holdout | None:
-    if not (tally := design.tally).held_out:
-        return None
-
-    def sums(X: Floats, y: Floats, weights: Floats) -> Floats:
-        centred = model.line.centred(X)
-        scored = ~model.dependencies.withheld(centred)
-        errors = np.c_[model.line.at(centred)[:, 0] - y, tally.target_sum / tally.weight - y]
-        weights, errors = weights[scored], errors[scored]
-        return np.append(weights @ errors**2, [weights.sum(), len(errors)])
-
-    *squares, weight, rows = design.splits.total(starmap(sums, encoded_batches(design, True)))
-    rmse, baseline = np.sqrt(np.divide(squares, weight or np.nan)).tolist()
-    return Holdout(int(rows), rmse, baseline, tally.held_out - int(rows))
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,7 +39,7 @@ class TableFit:
     def r2(self) -> float:
         if not self.literal:
             return float(self.fit.r2)
-        spread = self.fit.variances.target_sd.item() or math.nan
+        spread = cast(OfSquares, self.fit.variances).target_sd.item() or math.nan
         return 1 - 2 * self.history.final_cost / spread**2
 
     @property
@@ -96,17 +57,18 @@ class TableFit:
 
     def summary(self, *, robust: Robust = None, caveats: bool = True) -> Summary:
         found = self.fit.summary(robust=robust)
-        (grid,), status = found.grids, found.status
+        grids, status = found.grids, found.status
         if self.literal:
             outcome = "Converged" if self.converged else "Not converged"
             status = status_line(outcome, len(self.history), self.fit.device, self.rows_used)
         if not self.at_fit:
+            (grid,) = grids
             reached = [self.model.intercept, *self.model.coefficients.values()][-len(grid.rows) :]
             rows = [[row[0], f"{w:.7g}", row[1]] for row, w in zip(grid.rows, reached, strict=True)]
             footer = f"R² {number(self.r2, '.6f')}, and {number(self.fit.r2, '.6f')} at the minimum"
-            grid = Grid(["", "coefficient", "at the minimum"], rows, footer=footer)
+            grids = [Grid(["", "coefficient", "at the minimum"], rows, footer=footer)]
         notes = [str(self.holdout)] * bool(self.holdout) + self.caveats * caveats
-        return Summary([grid], status, notes + [n for n in found.notes if n not in self.fit.notes])
+        return Summary(grids, status, notes + [n for n in found.notes if n not in self.fit.notes])
 
     def __repr__(self) -> str:
         return str(self.summary())

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
+import numpy as np
 import torch
 
 from ..rows.arrays import MAX_THREADED, Arrays
+from ..rows.folds import Folds, require_few
 from ..rows.given import to_arrays
 from ..rows.scan import Scan
 from ..rows.source import Rows, device_for
@@ -42,14 +45,13 @@ class Terms:
         design = self.design
         if design.group is not None or design.streamed or pays_by_level(design):
             return Stream(self, Ranks(design.group), device, progress)
-        return self._arrays(encoded_whole(design), device, progress)
+        folds = [split.training.folds for split in design.splits]
+        joined = np.concatenate(cast(list[Folds], folds)) if design.recipe.cross_validates else None
+        return self._arrays(encoded_whole(design), joined, device, progress)
 
     def scan(self, once: bool, device: Device, progress: Progress | None) -> Scan | None:
         if self.at == slice(None) and pays_by_level(self.design):
-            from .encode.by_level import scan_by_level
-
-            by_level = partial(scan_by_level, self.design, precision=self.precision)
-            found = merged(self._each(by_level, False, progress), Scan.merge)
+            found = merged(self._each(self._by_level, False, progress), Scan.merge)
         else:
             chosen = device_for(device, CPU, self._expected, len(self.design.terms))
             found = self.total(partial(Scan.of, exact=once), Scan.merge, True, chosen, progress)
@@ -65,12 +67,33 @@ class Terms:
         progress: Progress | None,
     ) -> Value:
         def of_batch(batch: ValueBatch) -> Value:
-            parts = (self._arrays(part, device, None) for part in encoded(self.design, batch))
-            return merged((of(part.uploaded()) for part in parts), add)
+            return merged((of(part.uploaded()) for part in self._parts(batch, device)), add)
 
         threads = threaded and device == CPU and len(self.design.terms) <= MAX_THREADED
         found = self._each(of_batch, threads, progress)
         return (merged_in_pairs if threaded else merged)(found, add)
+
+    def _by_level(self, batch: ValueBatch) -> Scan:
+        from .encode.by_level import scan_by_level
+
+        if batch.folds is None:
+            return scan_by_level(self.design, batch, self.precision)
+        present = np.unique(batch.folds).tolist()
+        require_few(len(present))
+        folds = {
+            at: scan_by_level(self.design, batch.where(batch.folds == at), self.precision)
+            for at in present
+        }
+        return merged(folds.values(), Scan.merge)._replace(folds=folds)
+
+    def _parts(self, batch: ValueBatch, device: torch.device) -> Iterator[Arrays]:
+        start = 0
+        for part in encoded(self.design, batch):
+            end = start + len(part[1])
+            yield self._arrays(
+                part, None if batch.folds is None else batch.folds[start:end], device, None
+            )
+            start = end
 
     @property
     def _expected(self) -> int:
@@ -89,8 +112,10 @@ class Terms:
             if progress:
                 progress(done := done + rows, max(done, self._expected))
 
-    def _arrays(self, batch: TermBatch, device: Device, progress: Progress | None) -> Arrays:
+    def _arrays(
+        self, batch: TermBatch, folds: Folds | None, device: Device, progress: Progress | None
+    ) -> Arrays:
         X, y, weights = batch
         columns = NamedColumns(X[:, self.at], self.design.terms[self.at], self.precision[self.at])
         found = to_arrays(columns, y, weights if self.design.weights else None, device, progress)
-        return replace(found, among=self._expected)
+        return replace(found, among=self._expected, folds=folds)

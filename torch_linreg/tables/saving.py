@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..costs import named
 from ..fitting.result import Line
 from ..stats.dependencies import Dependencies
 from ..stats.intervals import Uncertainty
@@ -22,6 +23,7 @@ def write_model(path: PathLike, fields: dict[str, Any]) -> None:
     description = dict(fields)
     arrays = asdict(description.pop("line")) | asdict(description.pop("dependencies"))
     description["features"] = list(map(asdict, fields["features"]))
+    description["cost"] = fields["cost"] and str(fields["cost"])
     description["few_rows"] = arrays.pop("few_rows")
     if fields["uncertainty"]:
         description["uncertainty"] = scalars = asdict(fields["uncertainty"])
@@ -36,6 +38,7 @@ def read_model(path: PathLike) -> dict[str, Any]:
     if version == 1:
         _migrate_from_1(description, arrays)
     fields: dict[str, Any] = description
+    fields["cost"] = fields["cost"] and named(fields["cost"])
     fields["line"] = Line(arrays.pop("centre"), arrays.pop("level"), arrays.pop("coef"))
     ties = {name: arrays.pop(name) for name in DEPENDENCIES}
     fields["dependencies"] = Dependencies(**ties, few_rows=fields.pop("few_rows"))
@@ -52,6 +55,7 @@ def _interval_from_1(level: str) -> str:
 
 def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None:
     """Format 1 kept dependencies only beside its uncertainty, over (1, x), as a finite slack."""
+    description |= {"cost": "squares", "classes": None}
     for feature in description["features"]:
         if "levels" in feature:
             feature["levels"] = list(map(_interval_from_1, feature["levels"]))

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ...costs import Cost
+from ...fitting.request import as_cost
 from ...support.files import PathLike
 from ...support.options import option
 from ...support.ranks import ALONE, Ranks
@@ -30,6 +32,7 @@ class Design:
     target: str
     weights: str | None  # the name of the weight column
     recipe: Recipe
+    cost: Cost
     features: list[Feature]
     terms: list[str]
     precision: Floats  # for each term, the relative rounding error of the column it comes from
@@ -47,6 +50,12 @@ class Design:
         return self.counting.tally
 
     @property
+    def labels(self) -> list[str] | None:
+        """Of the classes that y has as 0, 1, 2 and so on, if the target is text."""
+        classes = self.splits.selection.classes
+        return classes.levels if classes else None
+
+    @property
     def notices(self) -> tuple[str, ...]:
         return *self.column_notices, *self.tally.notices
 
@@ -59,6 +68,7 @@ class Design:
 def build_design(
     data: Data, target: str, recipe: Recipe, options: ReadOptions, ranks: Ranks = ALONE
 ) -> Design:
+    cost = as_cost(recipe.cost)
     path = data if isinstance(data, str | os.PathLike) else None
     data = rereadable(data)
     table = open_table(data, options, ranks, keep_text=bool(recipe.categorical))
@@ -71,8 +81,8 @@ def build_design(
         table = open_table(data, options, ranks, keep_text=True)
         columns = Columns(table, options, [*columns.verbatim, *lost])
 
-    selection = select(table, columns, target, recipe)
-    if not table.typed and options.skip_footer is None:
+    selection = select(table, columns, target, recipe, cost)
+    if not table.typed and options.skip_footer is None and not selection.classes:
         refuse_sums(table, columns, selection.target, selection.styles)
     counting = Counting(Splits(table, columns, selection, recipe))
     features, learned = learn_features(selection, recipe, counting)
@@ -88,6 +98,7 @@ def build_design(
         target=selection.target,
         weights=selection.weights,
         recipe=recipe,
+        cost=cost,
         features=features,
         terms=terms,
         precision=np.array(precision),

@@ -14,10 +14,10 @@ from ..cells.values import Style
 from ..options import Recipe
 from ..read.table import shown
 from .counting import Counting
-from .features import Feature, Numeric
+from .features import Candidate, Feature, Numeric
 from .levels import learn_levels
 from .powers import centre_for, with_means
-from .selection import Candidate, Selection, refuse_too_wide
+from .selection import Selection, refuse_too_wide
 from .tally import Tally
 
 

@@ -4,15 +4,27 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...support.tensors import Floats
-from ..cells.values import Labels
+from ..cells.profile import Profile
+from ..cells.values import Labels, Style
 from ..read.table import tidy
 from .spellings import MISSING, NULLED, case_may_matter, level_key
+
+
+class Candidate(NamedTuple):
+    """A column that is to become a feature, with all that is known of it so far."""
+
+    source: str
+    name: str
+    profile: Profile
+    style: Style | None  # None for text
+    asked_for: bool  # by name
+    is_code: bool  # by the option `categorical`
 
 
 @dataclass(frozen=True)

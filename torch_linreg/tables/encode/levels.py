@@ -13,8 +13,7 @@ from ...errors import InputError
 from ...support.options import option
 from ...support.text import listed
 from ..read.table import shown, tidy
-from .features import Categorical
-from .selection import Candidate
+from .features import Candidate, Categorical
 from .spellings import MISSING, case_is_careless, case_may_matter, level_key, zeros_may_matter
 
 MAX_LEVELS = 2000

@@ -23,7 +23,7 @@ def encoded(design: Design, whole: ValueBatch) -> Iterator[TermBatch]:
     size = max(BATCH // len(design.terms), 256)
     blank = np.empty if all(isinstance(f, Numeric) for f in design.features) else np.zeros
     for start in range(0, len(whole.y), size):
-        numbers, labels, y, weights = whole.at(slice(start, start + size))
+        numbers, labels, y, weights, _ = whole.at(slice(start, start + size))
         X = blank((len(y), len(design.terms)), order="F")
         encode(design.features, numbers, labels, X)
         yield X, y, weights

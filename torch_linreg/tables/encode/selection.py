@@ -3,26 +3,17 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ...costs import Cost
 from ...errors import InputError
 from ...rows.given import MAX_COLUMNS
 from ...support.options import option
 from ...support.text import quoted
 from ..cells.columns import Columns
-from ..cells.profile import Profile
 from ..cells.values import Style
 from ..options import Recipe
 from ..read.table import Table, shown
-
-
-class Candidate(NamedTuple):
-    """A column that is to become a feature, with all that is known of it so far."""
-
-    source: str
-    name: str
-    profile: Profile
-    style: Style | None  # None for text
-    asked_for: bool  # by name
-    is_code: bool  # by the option `categorical`
+from .features import Candidate, Categorical
+from .outcome import learn_classes
 
 
 class Selection(NamedTuple):
@@ -32,24 +23,32 @@ class Selection(NamedTuple):
     candidates: list[Candidate]
     styles: dict[str, Style]  # of all the numbers and dates: target, weights and candidates
     notices: list[str]
+    classes: Categorical | None  # of a target that is text
+    folds: str | None  # the column that names them
 
 
-def select(table: Table, columns: Columns, target: str, recipe: Recipe) -> Selection:
+def select(table: Table, columns: Columns, target: str, recipe: Recipe, cost: Cost) -> Selection:
     """Check the recipe against the table."""
     target = table.find(target)
     weights = None if recipe.weights is None else table.find(recipe.weights)
     named, codes = find_all(table, recipe.features), find_all(table, recipe.categorical)
-    roles = (target, "target"), (weights, "weight column")
+    folds = table.find(recipe.folds) if isinstance(recipe.folds, str) else None
+    classes, notices = None, list[str]()
+    if columns.profiles[target].kind == "text":
+        classes, notices = learn_classes(table, columns, target, recipe, cost)
+    roles = (None if classes else target, "target"), (weights, "weight column")
     styles = {name: _must_be_numbers(table, columns, name, role) for name, role in roles if name}
     if target in (*named, *codes, weights):
         raise InputError(
             f"{target!r} is the target, so it cannot also be a feature, categorical or the "
             "weights. Take it out of that option."
         )
-    notices = [notice for style in styles.values() for notice in style.notices]
+    notices += [notice for style in styles.values() for notice in style.notices]
 
-    unused = {*find_all(table, recipe.drop), *(() if named else styles)}
+    unused = {*find_all(table, recipe.drop), *(() if named else (target, weights, folds))}
     names = [name for name in named or table.columns if name not in unused]
+    if folds and folds not in names:
+        notices.append(f"Left out {folds!r}: it names the folds.")
     if "" in names:
         notices.append("Left out the first column: it has no name, so it is an index.")
     if index := [n for n in names if n and n in table.index and n not in named + codes]:
@@ -68,7 +67,7 @@ def select(table: Table, columns: Columns, target: str, recipe: Recipe) -> Selec
         candidates.append(Candidate(table.source, name, columns.profiles[name], style, *asked))
     durations = (name for name in styles if columns.profiles[name].counts["duration"])
     notices += [f"{name!r} holds durations, and counts in days." for name in durations]
-    return Selection(table.source, target, weights, candidates, styles, notices)
+    return Selection(table.source, target, weights, candidates, styles, notices, classes, folds)
 
 
 def _must_be_numbers(table: Table, columns: Columns, name: str, role: str) -> Style:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...rows.folds import Folds, dealt, numbered
 from ...support.merging import Add, Value, added, merged
 from ...support.tensors import Floats
 from ...support.threads import in_parallel
@@ -14,7 +15,9 @@ from ..cells.columns import Columns
 from ..cells.values import Labels, read_labels, read_values
 from ..options import Recipe
 from ..read.table import FILE_ROWS, CellBatch, Table
+from .outcome import class_numbers
 from .selection import Selection
+from .spellings import level_key
 
 HOLDOUT_ROWS = 2**16  # shuffled together, so that the split does not depend on the batches
 
@@ -24,6 +27,7 @@ class ValueBatch(NamedTuple):
     labels: dict[str, Labels]
     y: Floats
     weights: Floats
+    folds: Folds | None  # for cross-validation
 
     def where(self, kept: NDArray[np.bool_]) -> "ValueBatch":
         return self if kept.all() else self.at(np.flatnonzero(kept))
@@ -31,7 +35,8 @@ class ValueBatch(NamedTuple):
     def at(self, rows: slice | NDArray[np.intp]) -> "ValueBatch":
         numbers = {name: values[rows] for name, values in self.numbers.items()}
         labels = {name: Labels(text, at[rows]) for name, (text, at) in self.labels.items()}
-        return ValueBatch(numbers, labels, self.y[rows], self.weights[rows])
+        folds = None if self.folds is None else self.folds[rows]
+        return ValueBatch(numbers, labels, self.y[rows], self.weights[rows], folds)
 
 
 class Split(NamedTuple):
@@ -67,8 +72,10 @@ class Splits:
         return self.table.ranks.merge(merged(own, add), add)
 
     def _split(self, batch: CellBatch) -> Split:
-        _, target, weight_column, candidates, styles, _ = self.selection
+        _, target, weight_column, candidates, styles, _, classes, _ = self.selection
         numbers, size = read_values(batch.cells, styles), len(batch.cells)
+        if classes:
+            numbers[target] = class_numbers(classes, read_labels(batch.cells[target]))
         weights = numbers[weight_column] if weight_column else np.ones(size)
         for row in np.flatnonzero(weights < 0)[:1]:
             message = f"the weight {weights[row]:g} is negative. Use zero or more."
@@ -82,18 +89,31 @@ class Splits:
                 usable &= ~gaps
                 missing[name] = int((gaps & (weights != 0)).sum())
         labels = {c.name: read_labels(batch.cells[c.name]) for c in candidates if not c.style}
-        values = ValueBatch(numbers, labels, numbers[target], weights)
+        values = ValueBatch(numbers, labels, numbers[target], weights, self._folds(batch))
         held = self._held_out(batch.start, size)
         weighted = {name: Labels(text, at[weights != 0]) for name, (text, at) in labels.items()}
         training, held_out = values.where(usable & ~held), values.where(usable & held)
         dropped, weightless = int((~usable).sum()), int((weights == 0).sum())
         return Split(training, held_out, dropped, +missing, weightless, weighted)
 
+    def _in_the_table(self, start: int) -> int:
+        """A batch's first row, counted through all the files."""
+        earlier = sum(n for file, n in self.file_rows.items() if file < start // FILE_ROWS)
+        return earlier + start % FILE_ROWS
+
+    def _folds(self, batch: CellBatch) -> Folds | None:
+        if not self.recipe.cross_validates:
+            return None
+        if name := self.selection.folds:
+            spellings, indices = read_labels(batch.cells[name])
+            return numbered(map(level_key, spellings))[indices]
+        start = self._in_the_table(batch.start)
+        return dealt(start, len(batch.cells), self.recipe.folds, self.recipe.seed)
+
     def _held_out(self, start: int, size: int) -> NDArray[np.bool_]:
         if not self.recipe.holdout:
             return np.zeros(size, dtype=bool)
-        earlier = sum(n for file, n in self.file_rows.items() if file < start // FILE_ROWS)
-        runs, start = [], earlier + start % FILE_ROWS
+        runs, start = [], self._in_the_table(start)
         for first in range(start - start % HOLDOUT_ROWS, start + size, HOLDOUT_ROWS):
             rows = min(HOLDOUT_ROWS, self.file_rows.total() - first)
             order = np.random.default_rng([self.recipe.seed, first]).permutation(rows)

@@ -1,0 +1,57 @@
+"""What to know before reading a fit's numbers, including why any of them is NaN."""
+
+import numpy as np
+
+from ..stats.squares import OfSquares
+from ..stats.variances import Variances
+from ..support.options import option
+from ..support.text import listed
+
+OVERDISPERSED = 2  # times the variance that Poisson counts have
+
+
+def notes_on(variances: Variances, dependent: list[str], targets: list[str] | None) -> list[str]:
+    notes = []
+    if dependent:
+        notes.append(
+            "Dependent columns (constant, or a combination of others, to the precision of "
+            f"their type): {listed(dependent)}. The data cannot separate their effects, "
+            "so they get the smallest coefficients that fit, and no statistics."
+        )
+    if len(variances.dependencies.columns):
+        notes[-1] += (
+            " With fewer rows than coefficients, new predictions rest on that choice."
+            if variances.dependencies.few_rows
+            else " A new row that breaks their dependency gets no prediction."
+        )
+    if variances.obstacle:
+        notes.append(f"No standard errors, tests or intervals: {variances.obstacle}.")
+    if isinstance(variances, OfSquares):
+        return notes + _on_squares(variances, targets)
+    return notes if variances.obstacle else notes + _on_other_costs(variances)
+
+
+def _on_squares(variances: OfSquares, targets: list[str] | None) -> list[str]:
+    if len(constant := np.isnan(variances.unexplained).nonzero()[0]):
+        which = listed([targets[k] for k in constant]) if targets else "The target"
+        return [f"{which} is constant, so R² and the tests have no meaning."]
+    if variances.exact.any() and variances.degrees_of_freedom > 0:
+        return [
+            "The features reproduce the target exactly, so the tests have no meaning. "
+            "If that is a surprise, look for a column that was computed from the target."
+        ]
+    return []
+
+
+def _on_other_costs(variances: Variances) -> list[str]:
+    if np.isnan(variances.errors(None)).all() and not variances.undetermined.all():
+        return [
+            "No standard errors, tests or intervals: at its minimum the cost has a kink or is "
+            "flat, or most rows are fitted exactly."
+        ]
+    if (dispersion := variances.measures.get("dispersion", np.zeros(1)).max()) > OVERDISPERSED:
+        return [
+            f"The counts vary {dispersion:.3g} times as much as Poisson counts do, so the usual "
+            f"standard errors are too small. {option('robust', 'HC0')} allows for that."
+        ]
+    return []

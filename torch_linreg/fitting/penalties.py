@@ -1,0 +1,86 @@
+"""The penalties of a fit: as they were given, or chosen by cross-validation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import InputError
+from ..rows.source import Rows
+from ..solver.newton.targets import Target
+from ..solver.problem import Penalty
+from ..solver.tuning.path import Path, Strength, best_of, find_path
+from ..support.options import option
+from ..support.tensors import Floats
+from .request import Request
+
+
+@dataclass(frozen=True)
+class Penalties:
+    l1: Floats  # (targets,), or (targets, d) if it was given by column
+    l2: Floats
+    path: Path | None
+    standardised: bool
+
+    def describe(self, at: int, coef: Floats) -> str:
+        """Of one target, for a summary. Empty if there is no penalty."""
+        named = {"l1": self.l1[at], "l2": self.l2[at]}
+        sizes = [
+            f"{n} by column" if v.ndim else f"{n} = {v:.6g}" for n, v in named.items() if v.any()
+        ]
+        if not sizes:
+            return ""
+        columns = "standardised columns" if self.standardised else "raw columns, in their own units"
+        text = f"Penalty: {' and '.join(sizes)}, on {columns}."
+        if self.l1[at].any():
+            text += f" It leaves {np.count_nonzero(coef):,} of {coef.size:,} coefficients nonzero."
+        if path := self.path:
+            error = np.nanmin(path.error[at])
+            text += f"\nChosen by {path.folds}-fold cross-validation: {path.measure} {error:.6g}."
+        return text
+
+
+def choose_penalty(
+    rows: Rows, request: Request, targets: list[Target]
+) -> tuple[Penalty, Penalties]:
+    """For the solver, and for the result. Squares have no `targets`."""
+    asked = l1, l2 = request.strengths(rows.schema)
+    if request.standardised and (l1.value != 0 or l2.value != 0):
+        deviations = rows.sums().deviations[: rows.schema.columns]
+        l1, l2 = Strength(l1.value, deviations), Strength(l2.value, deviations**2)
+    path = (
+        _cross_validate(rows, request.intercept, targets, l1, l2)
+        if request.cross_validates
+        else None
+    )
+    count = len(targets) or rows.schema.outputs
+    values = best_of(path) if path else (np.full(count, l1.value), np.full(count, l2.value))
+
+    def on_columns(values: Floats, strength: Strength) -> Floats:
+        return (
+            values[0] * strength.columns
+            if (values == values[0]).all()
+            else np.outer(values, strength.columns)
+        )
+
+    shown = [
+        v if (own.columns == 1).all() else np.outer(v, own.columns)
+        for v, own in zip(values, asked, strict=True)
+    ]
+    penalty = Penalty(on_columns(values[0], l1), on_columns(values[1], l2))
+    return penalty, Penalties(shown[0], shown[1], path, request.standardised)
+
+
+def _cross_validate(
+    rows: Rows, intercept: bool, targets: list[Target], l1: Strength, l2: Strength
+) -> Path:
+    from ..solver.tuning.any_cost import terrain_of_any
+    from ..solver.tuning.squares import terrain_of_squares
+
+    if len(rows.fold_sums) < 2:
+        raise InputError(
+            f"Cross-validation needs rows in two folds or more, but all are in one"
+            f". Give more rows, other {option('folds')}, or the penalty as a number."
+        )
+    if targets:
+        return find_path(terrain_of_any(rows, intercept, targets, l1, l2), l1, l2)
+    return find_path(terrain_of_squares(rows, intercept, l1, l2), l1, l2)

@@ -1,0 +1,57 @@
+"""Medians and other quantiles of a value of each row, in memory that does not grow with them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from torch import Tensor
+
+from ..support.tensors import Batch, Floats, to_numpy
+from .source import Rows
+
+OfRows: TypeAlias = Callable[[Batch], Tensor]  # (n, 1), in float64
+
+MAX_HELD = 2**20  # values
+TIE = 1e-12  # of the total weight, which rounding in its sum cannot reach
+
+
+def median(rows: Rows, of: OfRows) -> float:
+    """As if each row were repeated in proportion to its weight."""
+    return float(np.mean(quantiles(rows, of, [0.5 - TIE, 0.5 + TIE])))
+
+
+def quantiles(rows: Rows, of: OfRows, shares: Sequence[float]) -> Floats:
+    """For each share, the least value that has so much of the weight at or below it."""
+    wanted = np.array(shares) * rows.total_weight
+    if rows.count <= MAX_HELD:
+        parts = rows.total(lambda batch: [_read(batch, of)])
+        values, weights = map(np.concatenate, zip(*parts, strict=True))
+        order = values.argsort()
+        return np.asarray(values[order[np.searchsorted(weights[order].cumsum()[:-1], wanted)]])
+
+    # Floats sort as their bits do, so each pass counts its way to the next sixteen of those.
+    found = np.zeros(len(wanted), np.uint64)
+    for place in 48, 32, 16, 0:
+
+        def counts(batch: Batch, place: int = place) -> Floats:
+            values, weights = _read(batch, of)
+            leading = _in_order(values.view(np.uint64)) >> np.uint64(place)
+            digits, earlier = (leading & np.uint64(0xFFFF)).astype(int), leading >> np.uint64(16)
+            alike = (earlier == start for start in found)
+            return np.stack([np.bincount(digits[at], weights[at], 2**16) for at in alike])
+
+        running = np.pad(rows.total(counts).cumsum(axis=1), ((0, 0), (1, 0)))
+        wanted = np.minimum(wanted, running[:, -1])
+        digit = (running[:, 1:] < wanted[:, None]).sum(axis=1)
+        wanted -= running[np.arange(len(digit)), digit]
+        found[:] = found << np.uint64(16) | digit.astype(np.uint64)
+    return np.where(found >> np.uint64(63), found ^ np.uint64(2**63), ~found).view(np.float64)
+
+
+def _read(batch: Batch, of: OfRows) -> tuple[Floats, Floats]:
+    values = np.ascontiguousarray(to_numpy(of(batch))[:, 0])
+    return values, np.ones(len(values)) if batch.weights is None else to_numpy(batch.weights)[:, 0]
+
+
+def _in_order(bits: Any) -> Any:
+    return np.where(bits >> np.uint64(63), ~bits, bits | np.uint64(2**63))

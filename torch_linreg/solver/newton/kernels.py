@@ -1,0 +1,68 @@
+"""Compiled products with X less a shift, which is never written out.
+
+Value (i, j) is flat[i * down + j * across]. Rows are taken from the four quarters of X at once,
+because memory serves four streams faster than one.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...support.compiling import compiled
+from ...support.tensors import Floats
+
+
+@compiled(reorder_sums=True)
+def predict(
+    flat: NDArray[Any], down: int, across: int, shift: Floats, w: Floats, h: Floats
+) -> None:
+    """h += (X − shift)·w."""
+    m, d = len(h), len(shift)
+    quarter = m // 4 if across == 1 else 0
+    for i in range(quarter):
+        x0, x1 = flat[i * down :], flat[(i + quarter) * down :]
+        x2, x3 = flat[(i + 2 * quarter) * down :], flat[(i + 3 * quarter) * down :]
+        h0 = h1 = h2 = h3 = 0.0
+        for j in range(d):
+            h0 += (x0[j] - shift[j]) * w[j]
+            h1 += (x1[j] - shift[j]) * w[j]
+            h2 += (x2[j] - shift[j]) * w[j]
+            h3 += (x3[j] - shift[j]) * w[j]
+        h[i] += h0
+        h[i + quarter] += h1
+        h[i + 2 * quarter] += h2
+        h[i + 3 * quarter] += h3
+    rest = h[4 * quarter :]
+    for j in range(d):
+        x, centre, weight = flat[4 * quarter * down + j * across :], shift[j], w[j]
+        if down == 1:
+            for i in range(len(rest)):
+                rest[i] += (x[i] - centre) * weight
+        else:
+            for i in range(len(rest)):
+                rest[i] += (x[np.uint64(i * down)] - centre) * weight
+
+
+@compiled(reorder_sums=True)
+def gather(flat: NDArray[Any], down: int, across: int, shift: Floats, s: Floats, g: Floats) -> None:
+    """g += (X − shift)ᵀ·s."""
+    m, d = len(s), len(shift)
+    quarter = m // 4 if across == 1 else 0
+    for i in range(quarter):
+        x0, x1 = flat[i * down :], flat[(i + quarter) * down :]
+        x2, x3 = flat[(i + 2 * quarter) * down :], flat[(i + 3 * quarter) * down :]
+        s0, s1, s2, s3 = s[i], s[i + quarter], s[i + 2 * quarter], s[i + 3 * quarter]
+        for j in range(d):
+            first_two = s0 * (x0[j] - shift[j]) + s1 * (x1[j] - shift[j])
+            g[j] += first_two + s2 * (x2[j] - shift[j]) + s3 * (x3[j] - shift[j])
+    rest = s[4 * quarter :]
+    for j in range(d):
+        x, centre, total = flat[4 * quarter * down + j * across :], shift[j], 0.0
+        if down == 1:
+            for i in range(len(rest)):
+                total += (x[i] - centre) * rest[i]
+        else:
+            for i in range(len(rest)):
+                total += (x[np.uint64(i * down)] - centre) * rest[i]
+        g[j] += total

@@ -1,0 +1,67 @@
+"""Take a run to the minimum of its cost, by whatever that cost needs on the way."""
+
+import math
+from functools import cache
+from typing import cast
+
+from ...costs import HUBER_WIDTH, Huber, Quantile
+from ...rows.order import median
+from .derivatives import totals_of
+from .kinks import NARROWEST, through_the_kinks
+from .run import Outcome, TargetRun
+
+
+class Unsettled(Exception):
+    """Ends the search for Huber's δ."""
+
+
+def settle(run: TargetRun, aim: float) -> Outcome:
+    if isinstance(run.target.cost, Huber) and run.target.cost.delta is None:
+        return _with_its_own_scale(run, aim)
+    return _at_fixed_cost(run, aim)
+
+
+def _at_fixed_cost(run: TargetRun, aim: float) -> Outcome:
+    if (
+        not isinstance(run.cost, Quantile)
+        and (outcome := run.go(totals_of(run.cost), aim)) != "kinked"
+    ):
+        return outcome
+    return through_the_kinks(run, aim)
+
+
+def _with_its_own_scale(run: TargetRun, aim: float) -> Outcome:
+    """Finds the δ whose fit has residuals that ask for that same δ."""
+    from scipy.optimize import brentq
+
+    least = math.log(100 * NARROWEST * run.target.spread)
+
+    def wanted() -> float:
+        theta = run.theta
+        size = median(run.reader.rows, lambda batch: run.reader.residuals(theta, batch).abs())
+        return max(math.log(HUBER_WIDTH * size), least) if size else least
+
+    def fit_at(log_delta: float) -> None:
+        run.cost = Huber(math.exp(log_delta))
+        if (outcome := _at_fixed_cost(run, aim)) != "converged":
+            raise Unsettled(outcome)
+
+    @cache
+    def shortfall(log_delta: float) -> float:
+        fit_at(log_delta)
+        return wanted() - log_delta
+
+    try:
+        at, boldness = (
+            wanted() if run.theta.any() else math.log(HUBER_WIDTH * run.target.spread),
+            1.0,
+        )
+        while abs(gap := shortfall(at)) > aim / 100:
+            further = max(at + gap + math.copysign(min(boldness * abs(gap), 0.5), gap), least)
+            if shortfall(further) * gap < 0:
+                fit_at(brentq(shortfall, at, further, xtol=aim / 100))
+                break
+            at, boldness = further, 2 * boldness
+    except Unsettled as stopped:
+        return cast(Outcome, stopped.args[0])
+    return "converged"

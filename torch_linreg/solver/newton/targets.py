@@ -1,0 +1,162 @@
+"""What each run of the loop fits: one column of y, or all of them if the cost ties them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...costs import Cost, Huber, Logistic, Poisson, Quantile, RowCost, Softmax
+from ...errors import InputError
+from ...rows.order import median
+from ...rows.source import Rows
+from ...support.merging import added_by_key
+from ...support.native import beside
+from ...support.options import option
+from ...support.tensors import Batch, Floats, to_numpy
+from .vetting import vet
+
+SURVEYED = 2**14  # rows at a time
+MAX_COEFFICIENTS = 10_001  # in one run, whose Hessian takes their square
+
+
+@dataclass(frozen=True)
+class Target:
+    cost: Cost  # of h (n, outputs), and what `of` gives
+    columns: slice  # of y
+    mean: Floats  # (outputs,), of y, or the share of each class
+    spread: float  # about how far h ranges
+    shift: float = 0.0  # taken from y, where the cost depends only on h − y
+    classes: Floats | None = None  # y's values in order, if they stand for classes
+    flat: Floats = field(
+        default_factory=lambda: np.empty((1, 0))
+    )  # (outputs, any): h is free there
+
+    @property
+    def outputs(self) -> int:
+        return len(self.mean)
+
+    @property
+    def of_residuals(self) -> bool:
+        return isinstance(self.cost, Huber | Quantile)
+
+    def of(self, batch: Batch) -> Tensor:
+        y = batch.y[:, self.columns].double()
+        if self.classes is not None:
+            return torch.searchsorted(beside(self.classes, y), y[:, 0].contiguous())
+        return y - self.shift
+
+
+def find_targets(rows: Rows, cost: Cost, intercept: bool) -> list[Target]:
+    """Or an error, if the cost cannot be minimised for this y."""
+    least, most, mean = _survey(rows)
+    _require_domain(cost, least, most, intercept)
+    whole = Target(cost, slice(None), mean, float((most - least).max()) or 1.0)
+    if isinstance(cost, Softmax):
+        whole = _by_class(rows, whole) if len(mean) == 1 else whole
+        return [_within_limit(rows, replace(whole, flat=_flat_sum(whole.outputs)))]
+    if not isinstance(cost, RowCost):
+        whole = replace(whole, cost=partial(as_given, cost, rows.schema.targets is None))
+        by_column, flat = _vetted(rows, whole)
+        if not by_column:
+            return [_within_limit(rows, replace(whole, flat=flat))]
+    targets = [
+        Target(whole.cost, slice(at, at + 1), mean[at : at + 1], float(high - low) or 1.0)
+        for at, (low, high) in enumerate(zip(least, most, strict=True))
+    ]
+    return [centred(rows, each, intercept) if each.of_residuals else each for each in targets]
+
+
+def as_given(cost: Cost, flat: bool, h: Tensor, y: Tensor) -> Tensor:
+    """In the shapes that `train` would use, and on copies, which the cost may write to."""
+    h, y = h.clone(), y.clone()
+    found = cost(h[:, 0], y[:, 0]) if flat else cost(h, y)
+    return found.squeeze() if isinstance(found, Tensor) else found
+
+
+def _survey(rows: Rows) -> tuple[Floats, Floats, Floats]:
+    def of(batch: Batch) -> Floats:
+        y = to_numpy(batch.y.double())
+        weighted = y if batch.weights is None else y * to_numpy(batch.weights)
+        return np.stack([-y.min(axis=0), y.max(axis=0), weighted.sum(axis=0) / rows.total_weight])
+
+    found = rows.total(
+        of, lambda a, b: np.r_[np.maximum(a[:2], b[:2]), a[2:] + b[2:]], size=SURVEYED
+    )
+    if not np.isfinite(found).all():
+        rows.extent()  # which says where
+    return -found[0], found[1], found[2]
+
+
+def _require_domain(cost: Cost, least: Floats, most: Floats, intercept: bool) -> None:
+    of_shares = isinstance(cost, Logistic) or (isinstance(cost, Softmax) and len(least) > 1)
+    if of_shares and (least.min() < 0 or most.max() > 1):
+        raise InputError(
+            f"The {cost} cost needs a target from 0 to 1, but this one runs from {least.min():g} "
+            f"to {most.max():g}. Code no as 0 and yes as 1, or give a column of classes to "
+            f"{option('cost', 'softmax')}."
+        )
+    if isinstance(cost, Poisson) and least.min() < 0:
+        raise InputError(
+            f"The poisson cost needs counts of zero or more, but the target has {least.min():g}. "
+            "Correct those rows, or use another cost."
+        )
+    endless = (most == 0) | ((least == 1) & of_shares)
+    if intercept and (of_shares or isinstance(cost, Poisson)) and endless.any():
+        raise InputError(
+            f"The target is {most[endless][0]:g} in every row, so the {cost} cost has no minimum. "
+            "Add rows with another outcome."
+        )
+
+
+def _by_class(rows: Rows, target: Target) -> Target:
+    def weights(batch: Batch) -> dict[float, float]:
+        values, at = np.unique(to_numpy(batch.y.double())[:, 0], return_inverse=True)
+        if len(broken := values[values != values.round()]):
+            raise InputError(
+                f"The softmax cost needs classes, but the target has {broken[0]:g}. Number them "
+                "with whole numbers, or use another cost."
+            )
+        _require_coefficients(rows, len(values))
+        totals = np.bincount(at, None if batch.weights is None else to_numpy(batch.weights)[:, 0])
+        return dict(zip(values.tolist(), totals.tolist(), strict=True))
+
+    found = rows.total(weights, added_by_key)
+    if len(found) < 2:
+        raise InputError("The target has only one class. Add rows of another.")
+    classes, totals = np.array(sorted(found.items())).T
+    return replace(target, mean=totals / totals.sum(), classes=np.ascontiguousarray(classes))
+
+
+def _flat_sum(outputs: int) -> Floats:
+    return np.full((outputs, 1), outputs**-0.5)
+
+
+def _within_limit(rows: Rows, target: Target) -> Target:
+    _require_coefficients(rows, target.outputs)
+    return target
+
+
+def _require_coefficients(rows: Rows, outputs: int) -> None:
+    if (count := outputs * (rows.schema.columns + 1)) > MAX_COEFFICIENTS:
+        raise InputError(
+            f"{outputs:,} classes or outputs of {rows.schema.columns:,} columns make {count:,} "
+            f"coefficients, and the limit is {MAX_COEFFICIENTS:,}. Use fewer of either, or train."
+        )
+
+
+def _vetted(rows: Rows, target: Target) -> tuple[bool, Floats]:
+    """Each rank tries the cost on its first batch."""
+    untried: list[Callable[[Tensor], tuple[bool, Floats]]] = [partial(vet, target.cost)]
+    found = rows.total(lambda batch: [untried.pop()(target.of(batch))] if untried else [])
+    sizes, directions = np.linalg.eigh(sum(slopes for _, slopes in found))
+    return all(by_column for by_column, _ in found), directions[:, sizes < 1e-13 * sizes[-1]]
+
+
+def centred(rows: Rows, target: Target, intercept: bool) -> Target:
+    """On the median, and with a spread that outliers do not set."""
+    target = replace(target, shift=median(rows, target.of) if intercept else 0.0)
+    spread = median(rows, lambda batch: target.of(batch).abs())
+    return replace(target, spread=spread or abs(target.mean[0] - target.shift) or target.spread)

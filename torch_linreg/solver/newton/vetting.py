@@ -1,0 +1,96 @@
+"""Try a user's cost on a few rows, to see that it is a convex mean and how its outputs relate."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...costs import Cost
+from ...errors import InputError
+from ...support.native import beside
+from ...support.tensors import Floats, to_numpy
+from .derivatives import derivatives, totals_of
+
+ROWS = 48
+NOT_CONVEX = (
+    "The cost is not convex in the prediction, so it may have many minima, and fit cannot tell "
+    "which is lowest. Use a convex one, such as costs.huber() for outliers, or run train on it."
+)
+
+
+def vet(cost: Cost, y: Tensor) -> tuple[bool, Floats]:
+    """Whether it is the mean of one cost for each column of y, and Σ s sᵀ of some slopes s."""
+    y = y[beside(np.linspace(0, len(y) - 1, ROWS).astype(int), y)]
+    draws = beside(np.random.default_rng(0).uniform(0.1, 0.9, y.shape), y)
+    mean = partial(_mean, cost)
+    guesses = [draws, y + draws, -draws]
+    h = next((h for h in guesses if np.isfinite(mean(h, y))), None)
+    if h is None:
+        raise InputError(
+            "The cost is not finite at any prediction that was tried. Check that y is within its "
+            "domain."
+        )
+    few, whole = ROWS // 4, mean(h, y)
+    parts = mean(h[:few], y[:few]) / 4, mean(h[few:], y[few:]) * 3 / 4
+    if not abs(sum(parts) - whole) <= 1e-6 * sum(map(abs, parts)):
+        raise InputError(
+            "The cost is not a mean over the rows: that of some rows is not the mean of those of "
+            "their parts. End it with .mean() in place of .sum(), take no root or ratio of that, "
+            "and let no row depend on another. For classes, use costs.softmax."
+        )
+    slopes = _require_convex(cost, y, draws)
+    return y.shape[1] == 1 or _is_by_column(mean, h, y), slopes.T @ slopes
+
+
+def _mean(cost: Cost, h: Tensor, y: Tensor) -> float:
+    try:
+        with torch.enable_grad():
+            found = cost(h.clone().requires_grad_(), y.clone())
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        raise InputError(
+            f"The cost failed on {len(y)} rows: {str(error).rstrip('.')}. It must take a "
+            "prediction shaped like y, for any rows. Put what else it needs of each row in a "
+            "column of y."
+        ) from error
+    if not isinstance(found, Tensor) or found.numel() != 1:
+        raise InputError(
+            "The cost must return a mean over the rows: one number, as a tensor. End it with "
+            ".mean(), and without .item()."
+        )
+    if not found.requires_grad:
+        raise InputError(
+            "The cost has no gradient by the prediction. Compute it from the prediction in torch, "
+            "without detach, comparisons or NumPy."
+        )
+    return float(found.detach())
+
+
+def _is_by_column(mean: Callable[[Tensor, Tensor], float], h: Tensor, y: Tensor) -> bool:
+    try:
+        each = [mean(h[:, j : j + 1], y[:, j : j + 1]) for j in range(y.shape[1])]
+    except InputError:
+        return False
+    return bool(abs(np.mean(each) - mean(h, y)) <= 1e-12 * np.abs(each).mean())
+
+
+def _require_convex(cost: Cost, y: Tensor, draws: Tensor) -> Floats:
+    """Along lines through y and through 0, no row's slope may fall. Gives the slopes, normed."""
+    spread = float((y - y.mean(dim=0)).abs().max()) or 1.0
+    near = spread * 2.0 ** -np.arange(-1, 30)
+    direction, found = draws * (draws * 1e4).sin().sign(), []
+    for centre, steps in (y, np.r_[-near, near[::-1]]), (0 * y, np.linspace(-4, 4, 32)):
+        h = centre + beside(steps, y)[:, None, None] * direction
+        slopes = derivatives(totals_of(cost), h.flatten(0, 1), y.repeat(len(h), 1))[1]
+        defined = np.isfinite([_mean(cost, each, y) for each in h])
+        found.append(to_numpy(slopes))
+        along = to_numpy((slopes.view(h.shape) * direction).sum(dim=2))
+        along = np.where(np.isfinite(along) & defined[:, None], along, np.nan)
+        rounding = 1e-3 * abs(along[1:]) + 1e-9 * np.fmax.reduce(abs(along), axis=0)
+        if (np.diff(along, axis=0) < -rounding).any():
+            raise InputError(NOT_CONVEX)
+    every = np.concatenate(found)
+    lengths = np.linalg.norm(every, axis=1, keepdims=True)
+    steep = np.isfinite(lengths) & (lengths > 1e-6 * np.nanmedian(lengths))
+    return np.where(steep, every / lengths, 0.0)

@@ -1,0 +1,114 @@
+"""Cross-validate any other cost: a run for each fold, which starts each point from the last."""
+
+import numpy as np
+import torch
+
+from ...costs import Huber, Quantile
+from ...errors import ConvergenceError, InputError, NoMinimumError
+from ...history import History
+from ...rows.source import Rows
+from ...support.options import option
+from ...support.tensors import Batch, Floats, to_numpy
+from ..newton.derivatives import totals_of
+from ..newton.descent import unrotated_frame
+from ..newton.minimum import settle
+from ..newton.reading import Reader
+from ..newton.run import TargetRun
+from ..newton.targets import Target
+from ..problem import Penalty
+from .path import FEW_POINTS, Strength, Terrain, Walked
+
+PATH_AIM = 1e-3  # before the last step, which leaves far less
+PATH_STEPS = 1000  # for each point
+
+
+def terrain_of_any(
+    rows: Rows, intercept: bool, targets: list[Target], l1: Strength, l2: Strength
+) -> Terrain:
+    none = np.zeros(rows.schema.columns)
+    frame = unrotated_frame(rows, intercept, Penalty(none, none))
+    units, folds = frame.problem.units, sorted(rows.fold_sums)
+    if rows.streamed:
+        _require_the_same_order(rows, folds[0])
+
+    def penalty(at_l1: float, at_l2: float) -> Penalty:
+        return Penalty(at_l1 * l1.columns, at_l2 * l2.columns).in_units(units).of_target(0)
+
+    def started(some: Rows, target: Target) -> TargetRun:
+        run = frame.run(target, penalty(0, 0), PATH_STEPS)
+        run.newton.reader = run.reader.on(some)
+        run.start()
+        return run
+
+    training = [*(rows.beside_fold(fold, inside=False) for fold in folds), rows]
+    runs = [[started(some, target) for some in training] for target in targets]
+
+    def try_one(own: list[TargetRun], at_l1: float, at_l2: float) -> tuple[list[float], Floats]:
+        for run in own:
+            _fit(run, penalty(at_l1, at_l2))
+        held_out = (own[-1].reader.on(rows.beside_fold(fold, inside=True)) for fold in folds)
+        errors = [_error(reader, run) for reader, run in zip(held_out, own, strict=False)]
+        coef = own[-1].theta[:, intercept:] / units.scale
+        return errors, coef if len(coef) > 1 else coef[0]
+
+    def walk(l1s: Floats, l2s: Floats) -> Walked:
+        each = zip(runs, l1s, l2s, strict=True)
+        found = [[try_one(own, *at) for at in zip(a, b, strict=True)] for own, a, b in each]
+        return Walked(*(np.array([[at[i] for at in path] for path in found]) for i in (0, 1)))
+
+    gradients, curvatures = zip(*(_at_zero(own[-1]) for own in runs), strict=True)
+    gradient = np.array(gradients)[:, intercept:] * units.scale
+    curvature = np.mean(curvatures) * (frame.coordinates.spread[intercept:] * units.scale) ** 2
+    weights = np.array([rows.fold_sums[fold].extent.weight for fold in folds])
+    measure = "mean absolute error" if targets[0].cost == Huber() else "mean cost"
+    return Terrain(gradient, curvature, walk, weights, measure, FEW_POINTS)
+
+
+def _fit(run: TargetRun, penalty: Penalty) -> None:
+    run.newton.penalty, run.history = penalty, History({})
+    try:
+        outcome = settle(run, PATH_AIM)
+    except NoMinimumError:
+        raise NoMinimumError(
+            "Without one of the folds the cost has no minimum, as when that fold holds every row "
+            f"of a class. Merge or drop the rarest classes, give other {option('folds')}, or give "
+            "the penalty as a number."
+        ) from None
+    run.primed = True
+    if outcome != "converged":
+        raise ConvergenceError(
+            f"A fold of the cross-validation did not converge ({outcome}). Give the penalty as a "
+            "number."
+        )
+
+
+def _error(held_out: Reader, run: TargetRun) -> float:
+    """Huber's costs cannot be compared while each fit has its own δ."""
+    cost, scale = (Quantile(0.5), 2) if run.target.cost == Huber() else (run.target.cost, 1)
+    return scale * held_out.read(totals_of(cost), run.theta, curved=False).cost
+
+
+def _at_zero(run: TargetRun) -> tuple[Floats, float]:
+    """The largest gradient by each coefficient, and a row's curvature, with only the intercept."""
+    units = run.reader.units
+    _fit(run, Penalty(units.lead(np.full(len(units.scale), 1e100), 0.0), np.zeros(units.size)))
+    newton, target = run.newton, run.target
+    curvature = newton.slope / target.spread if run.width else newton.curvature / target.outputs
+    return np.abs(newton.base.gradient).max(axis=0), curvature
+
+
+def _require_the_same_order(rows: Rows, fold: int) -> None:
+    """A row's fold goes by its place, so a source that shuffles would mix the folds."""
+
+    def sums(batch: Batch) -> Floats:
+        values = torch.cat([batch.X.double(), batch.y.double()], dim=1)
+        return to_numpy(batch.weigh(values).sum(dim=0))
+
+    inside = rows.beside_fold(fold, inside=True)
+    extent, found = inside.extent(), inside.total(sums) / inside.total_weight
+    allowed = 1e-6 * (extent.most - extent.least) + 1e-6 * extent.largest
+    if (np.abs(found - extent.mean) > allowed).any():
+        raise InputError(
+            "The source gave its rows in another order when it was read again, so they would not "
+            "stay in their folds. Turn off its shuffling."
+        )

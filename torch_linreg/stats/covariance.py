@@ -1,0 +1,137 @@
+"""The covariance of one target's whitened coefficients, for costs other than squares."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from statistics import NormalDist
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..costs import Huber, Logistic, Poisson, Quantile, Softmax
+from ..rows.order import quantiles
+from ..solver.newton.derivatives import derivatives, totals_of
+from ..solver.newton.reading import Reader, Reading
+from ..support.native import Native, beside, in_torch, native, on_host
+from ..support.tensors import Batch, Floats
+
+NORMAL = NormalDist()
+SINGULAR = 1e-14  # of the largest curvature
+ON_THE_LINE = 1e-9  # of the target's spread
+
+
+class Covariance:
+    """Each is NaN where the cost has no curvature to measure it by."""
+
+    def __init__(self, reader: Reader, theta: Floats) -> None:
+        self.reader, self.theta, self.cost = reader, theta, reader.target.cost
+        self.rows, self.totals = reader.rows, totals_of(reader.target.cost)
+
+    @cached_property
+    def at_minimum(self) -> Reading:
+        return self.reader.read(self.totals, self.theta, curved=True)
+
+    def usual(self) -> Floats:
+        match self.cost:
+            case Logistic() | Softmax() | Poisson():  # a likelihood, whose weights count rows
+                return self._bread / (self.rows.total_weight * self.rows.weight_unit)
+            case Huber():
+                return self._hubers()
+        return self.sandwich()
+
+    def sandwich(self) -> Floats:
+        """H⁻¹ (Σ g gᵀ) H⁻¹ for the rows' gradients g, which assumes nothing of their spread."""
+
+        def squared_slopes(batch: Batch, h: Tensor) -> Tensor:
+            slope = batch.weigh(derivatives(self.totals, h, self.reader.target.of(batch))[1])
+            return slope[:, :, None] * slope[:, None]
+
+        if isinstance(self.cost, Quantile):
+            return self._of_quantile(self.cost.q)
+        found = self.at_minimum
+        rounding = 1e-12 * found.curvature * np.abs(self.theta).max()
+        kinked = np.linalg.norm(self.reader.whiten(found.gradient)) > 1e-7 * found.slope + rounding
+        meat = self._products(squared_slopes) / self.rows.total_weight
+        return self._bread @ meat @ self._bread * (math.nan if kinked else 1)
+
+    @cached_property
+    def _bread(self) -> Floats:
+        hessian, flat = np.asarray(self.at_minimum.hessian), self.reader.target.flat
+        held = np.kron(flat @ flat.T, np.eye(len(hessian) // len(flat))) * hessian.diagonal().mean()
+        return _inverse(hessian + held)
+
+    @cached_property
+    def _unit_bread(self) -> Floats:
+        return _inverse(self._products(lambda batch, h: batch.weigh(torch.ones_like(h))[..., None]))
+
+    def _hubers(self) -> Floats:
+        """Huber's first form (Robust Statistics, 1981), with his correction for few rows."""
+        inside, count, rank = self.at_minimum.curvature, self.rows.count, len(self._unit_bread)
+        if inside < min(0.5, 2 * rank / count):  # so few rows that δ is all but a kink
+            return self._unit_bread * math.nan
+        correction = 1 + rank / count * (1 - inside) / inside
+        return (
+            self._unit_bread * (correction * self.at_minimum.slope / inside) ** 2 / (count - rank)
+        )
+
+    def _of_quantile(self, q: float) -> Floats:
+        """A sandwich in which the density of the residuals at zero stands in for the curvature."""
+        reader, limit = self.reader, ON_THE_LINE * self.reader.target.spread
+
+        def pulls(batch: Batch, Z: Native, h: Tensor) -> tuple[Native, Native]:
+            r, U = reader.target.of(batch) - h, in_torch(Z) @ reader.coordinates.P
+            on_line, V = r.abs() <= limit, batch.weigh(U)
+            return (V * on_line).T @ U, V.T @ ((q - (r < 0).double()) * ~on_line)
+
+        # A row on the line counts on the side to which it pulls, as it holds the others in balance.
+        together, others = map(on_host, reader.total(self.theta, pulls))
+        balance = -reader.P @ np.linalg.pinv(together, hermitian=True) @ others
+
+        def squared_slopes(batch: Batch, h: Tensor) -> Tensor:
+            r, Z = reader.target.of(batch) - h, in_torch(reader.standardised(batch))
+            above = torch.where(r.abs() <= limit, Z @ beside(balance, Z), r) > 0
+            return batch.weigh(q - (~above).double()).square()[..., None]
+
+        meat = self._products(squared_slopes) / self.rows.total_weight
+        return self._unit_bread @ meat @ self._unit_bread / self._density(q) ** 2
+
+    def _density(self, q: float) -> float:
+        """By Epanechnikov's kernel, over Hall and Sheather's bandwidth."""
+        rows, reader, count = self.rows, self.reader, self.rows.count
+        z = NORMAL.inv_cdf(q)
+        span = (
+            NORMAL.inv_cdf(0.975) ** 2 * 1.5 * NORMAL.pdf(z) ** 2 / (2 * z * z + 1) / count
+        ) ** (1 / 3)
+        span = span if span < min(q, 1 - q) else min(q, 1 - q) / 2
+
+        def residuals(batch: Batch) -> Tensor:
+            return reader.residuals(self.theta, batch)
+
+        place, part = np.divmod(np.array([0.25, 0.75]) * (count - 1), 1)
+        shares = (np.r_[place, place + 1] + 0.5) / count
+        below, above = quantiles(rows, residuals, shares.tolist()).reshape(2, 2)
+        lower, upper = below + part * (above - below)
+        deviation = rows.sums().deviations[rows.schema.columns :][reader.target.columns].item()
+        in_deviations = NORMAL.inv_cdf(q + span) - NORMAL.inv_cdf(q - span)
+        width = min(deviation, (upper - lower) / 1.34) * in_deviations
+        if not width > ON_THE_LINE * reader.target.spread:
+            return math.nan
+
+        def kernel(batch: Batch) -> Tensor:
+            return batch.weigh(0.75 * (1 - (residuals(batch) / width) ** 2).clamp(min=0)).sum()
+
+        return float(rows.total(kernel)) / rows.total_weight / float(width) or math.nan
+
+    def _products(self, of: Callable[[Batch, Tensor], Tensor]) -> Floats:
+        """The mean of c u uᵀ over the whitened rows u, for each row's weighted c (n, k, k)."""
+        reader = self.reader
+        total = reader.total(
+            self.theta, lambda batch, Z, h: reader.products(Z, native(of(batch, h)))
+        )
+        return reader.whitened(on_host(total)) / self.rows.total_weight
+
+
+def _inverse(hessian: Floats) -> Floats:
+    sizes, axes = np.linalg.eigh(hessian)
+    return np.asarray(axes / np.where(sizes > SINGULAR * sizes[-1], sizes, np.nan) @ axes.T)
