@@ -8,28 +8,37 @@ import numpy as np
 import plotly.graph_objects as go
 from scipy.special import ndtri
 
+from ..fitting.result import expected
 from ..fitting.summary import Summary
 from ..plots import plot_cost, style
+from ..plots.path import plot_path
+from ..stats.squares import OfSquares
 from ..stats.variances import Robust
 from ..support.tensors import Floats
 from ..tables.encode.design import Design
 from ..tables.encode.matrix import encoded_batches
+from ..tables.holdout import places_of
 from ..tables.result import TableFit
 from .page import page
 
 MAX_POINTS = 3000
 MAX_BARS = 30
 ADVICE = {
-    "Effects": "The change in the target for one standard deviation of each term, with its 95% "
+    "Effects": "The change in {} for one standard deviation of each term, with its 95% "
     "interval. An interval that crosses zero leaves the sign in doubt.",
     "Predicted against actual": "The closer the points lie to the line, the more the model "
     "explains.",
+    "Probabilities against outcomes": "Rows are grouped by their predicted probability. The closer "
+    "the groups lie to the line, the more a probability can be taken at its word.",
+    "Choosing the penalty": "The error on held-out folds, with one standard error either side, and "
+    "how the coefficients shrink as the penalty grows.",
     "Residuals": "Look for a level band. A curve calls for --degree, and a funnel for --robust.",
     "Normal Q-Q plot": "Points on the line mean normal residuals, which prediction intervals "
     "assume. Ends that bend away mean heavy tails or outliers.",
-    "The cost, step by step": "It should fall and then stay level. Without --lr, the first step "
-    "does nearly all.",
+    "The cost, step by step": "It should fall and then stay level. Without --lr, the first steps "
+    "do nearly all.",
 }
+CHANGED = {"logistic": "the log odds", "softmax": "a class's log odds", "poisson": "the log rate"}
 SCRIPT = """
 DATA.forEach(({ data, layout }, i) =>
   Plotly.newPlot(`figure-${i}`, data, layout, { staticPlot: true, responsive: true }));
@@ -37,22 +46,29 @@ DATA.forEach(({ data, layout }, i) =>
 
 
 def report_page(design: Design, result: TableFit, summary: Summary, robust: Robust) -> str:
-    target, grid = result.model.target, summary.grids[0]
+    target, fit = result.model.target, result.fit
     actual, predicted, residuals, spread = _sample(design, result)
     ends, level = [actual.min(), actual.max()], ([predicted.min(), predicted.max()], [0, 0])
-    against = _scatter(actual, predicted, ends, ends, f"actual {target}", "predicted")
-    cards = {
-        "Effects": _effects(result, spread, robust),
-        "Predicted against actual": against,
-        "Residuals": _scatter(predicted, residuals, *level, "predicted", "actual − predicted"),
-        "Normal Q-Q plot": _quantiles(residuals),
-        "The cost, step by step": plot_cost(result.history),
-    }
-    if result.fit.variances.exact.all() and not result.literal:
-        del cards["Residuals"], cards["Normal Q-Q plot"]  # only rounding, and a notice says so
+    cards = {"Effects": _effects(result, spread, robust)}
+    if result.model.classes:
+        cards["Probabilities against outcomes"] = _calibration(actual, predicted)
+    else:
+        against = _scatter(actual, predicted, ends, ends, f"actual {target}", "predicted")
+        cards["Predicted against actual"] = against
+    squared = isinstance(fit.variances, OfSquares) and fit.variances
+    if squared and (result.literal or not squared.exact.all()):  # or they are only rounding
+        cards["Residuals"] = _scatter(
+            predicted, residuals, *level, "predicted", "actual − predicted"
+        )
+        cards["Normal Q-Q plot"] = _quantiles(residuals)
+    if fit.path:
+        cards["Choosing the penalty"] = plot_path(fit)
+    cards["The cost, step by step"] = plot_cost(result.history)
+    changed = CHANGED.get(str(fit.cost), "the target")
     sampled = f" The plots show a random sample of {len(actual):,}."
     figures = "".join(
-        f'<div class="card{" wide" * (i == 0)}"><h3>{title}</h3><p>{ADVICE[title]}</p>'
+        f'<div class="card{" wide" * (i == 0)}"><h3>{title}</h3>'
+        f"<p>{ADVICE[title].format(changed)}</p>"
         f'<div class="plot" id="figure-{i}" role="img" aria-label="{title}" '
         f'style="height: {figure.layout.height or 320}px"></div></div>'
         for i, (title, figure) in enumerate(cards.items())
@@ -64,10 +80,10 @@ def report_page(design: Design, result: TableFit, summary: Summary, robust: Robu
 <p>What was left out, filled in or could not be determined. Read these before the numbers.</p>
 {_list(result.caveats + summary.notes or ["None: every row and column was used as it is."])}
 <h2>Coefficients</h2>
-<p>Each is the change in the target for one unit of its term, with the others held fixed. A term
+<p>Each is the change in {changed} for one unit of its term, with the others held fixed. A term
 such as kind=b is compared with that column's first level. A variance inflation factor (VIF) above
 10 means that the term largely repeats others.</p>
-<div class="card scroll" tabindex="0">{grid.html()}</div>
+<div class="card scroll" tabindex="0">{"".join(grid.html() for grid in summary.grids)}</div>
 <h2>How well it fits</h2>
 <div class="grid">{figures}</div>
 """
@@ -84,14 +100,20 @@ def _list(items: Sequence[str]) -> str:
 
 
 def _sample(design: Design, result: TableFit) -> tuple[Floats, Floats, Floats, Floats]:
-    """Actual values, predictions and residuals of some rows; each term's standard deviation."""
+    """Actual values, predictions and residuals of some rows; each term's standard deviation.
+
+    Under softmax they are whether the likeliest class was right, and its probability.
+    """
     rng, line, parts = np.random.default_rng(0), result.model.line, []
     mean_weight = design.tally.weight / design.tally.used
     for X, y, weights in encoded_batches(design):
         kept = rng.random(len(y)) < MAX_POINTS / result.rows_used
-        predicted = line.predict(X[kept])[:, 0]
-        residuals = (y[kept] - predicted) * (weights[kept] / mean_weight) ** 0.5
-        parts.append([y[kept], predicted, residuals])
+        each, y = expected(line.predict(X[kept]), result.model.cost), y[kept]
+        if each.shape[1] > 1:
+            y = places_of(design, result.model, y) == each.argmax(axis=1)
+        predicted = each.max(axis=1)
+        residuals = (y - predicted) * (weights[kept] / mean_weight) ** 0.5
+        parts.append([y, predicted, residuals])
     actual, predicted, residuals = np.concatenate(parts, axis=1)
     return actual, predicted, residuals, result.fit.variances.deviations
 
@@ -102,26 +124,41 @@ def _scatter(
     return style.figure([style.dots(x, y), style.stroke(ideal_x, ideal_y, style.INK, 1.5)], *titles)
 
 
+def _calibration(actual: Floats, predicted: Floats) -> go.Figure:
+    groups = np.array_split(np.argsort(predicted), min(10, len(predicted)))
+    x, y = (np.array([values[group].mean() for group in groups]) for values in (predicted, actual))
+    return _scatter(x, y, [0, 1], [0, 1], "predicted probability", "share that came true")
+
+
 def _quantiles(residuals: Floats) -> go.Figure:
-    expected = ndtri((np.arange(len(residuals)) + 0.5) / len(residuals))
-    found, ends = np.sort(residuals) / (residuals.std() or 1), [expected[0], expected[-1]]
-    return _scatter(expected, found, ends, ends, "normal quantile", "standardised residual")
+    normal = ndtri((np.arange(len(residuals)) + 0.5) / len(residuals))
+    found, ends = np.sort(residuals) / (residuals.std() or 1), [normal[0], normal[-1]]
+    return _scatter(normal, found, ends, ends, "normal quantile", "standardised residual")
 
 
 def _effects(result: TableFit, spread: Floats, robust: Robust) -> go.Figure:
     table, first = result.fit.inference(robust=robust), int(result.fit.has_intercept)
-    effects = result.model.line.coef[0] * spread
-    margins = (table.upper - table.estimate)[first:] * spread
+    effects = (result.model.line.coef * spread).ravel()
+    margins = ((table.upper - table.estimate)[..., first:] * spread).ravel()
+    terms = [
+        f"{of}: " * bool(of) + name
+        for of in result.fit.targets or [""]
+        for name in result.fit.names
+    ]
     largest = np.argsort(np.abs(effects))[-MAX_BARS:]
     bars = go.Scatter(
         x=effects[largest],
         y=list(range(len(largest))),
         mode="markers",
         marker={"color": style.BLUE, "size": 8},
-        error_x={"array": margins[largest], "width": 0, "visible": bool(result.model.uncertainty)},
+        error_x={
+            "array": margins[largest],
+            "width": 0,
+            "visible": result.at_fit and bool(np.isfinite(margins).any()),
+        },
     )
     title = "effect" if len(largest) == len(effects) else f"the {MAX_BARS} largest effects"
     figure = style.figure([bars], title, "").update_layout(height=max(320, 18 * len(largest) + 60))
-    names = [style.plain(_shortened(result.fit.names[j])) for j in largest]
+    names = [style.plain(_shortened(terms[j])) for j in largest]
     figure.update_yaxes(tickvals=list(range(len(largest))), ticktext=names)
     return figure.update_xaxes(zeroline=True, zerolinecolor=style.SOFT, rangemode="tozero")

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..errors import DivergenceError, InputError
 from ..fitting.fit import fit
-from ..fitting.result import Fit
+from ..fitting.result import Fit, expected
 from ..history import History
 from ..model import LinearModel
 from ..support.dataframes import column_names
@@ -20,6 +20,7 @@ from ..support.tensors import Array, Floats, as_rows, require_finite, to_floats
 from ..training.modes import evaluating
 from ..training.train import train
 from . import style
+from .path import plot_path as plot_path
 
 MAX_POINTS = 2000
 
@@ -31,6 +32,8 @@ def plot_fit(model: nn.Module | Fit, X: Array, y: Array) -> go.Figure:
     like = next(module.parameters())
 
     def predict(values: Floats) -> Floats:
+        if isinstance(model, Fit):
+            return expected(model.line.predict(values[:, None]), model.cost)[:, -1]
         with evaluating(module):
             return to_floats(module(torch.as_tensor(values[:, None]).to(like))).ravel()
 
