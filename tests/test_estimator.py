@@ -19,7 +19,14 @@ def problem(rng):
     return X, X @ [1, 2, 3] + rng.normal(size=500)
 
 
-@parametrize_with_checks([tl.LinearRegressor()])
+@parametrize_with_checks(
+    [
+        tl.LinearRegressor(),
+        tl.LinearRegressor(cost="huber:1", l2=0.01),
+        tl.LinearRegressor(l1=0.01),
+        tl.LinearClassifier(),
+    ]
+)
 def test_scikit_learn_contract(estimator, check):
     check(estimator)
 

@@ -6,7 +6,9 @@ from .errors import DeviceError as DeviceError
 from .errors import DivergenceError as DivergenceError
 from .errors import InputError as InputError
 from .errors import LinregError as LinregError
+from .errors import NoMinimumError as NoMinimumError
 from .errors import OutOfMemoryError as OutOfMemoryError
+from .estimator import LinearClassifier as LinearClassifier
 from .estimator import LinearRegressor as LinearRegressor
 from .fitting.fit import fit as fit
 from .fitting.result import Fit as Fit

@@ -1,62 +1,55 @@
-"""`fit` as a scikit-learn estimator."""
+"""`fit` as scikit-learn estimators."""
 
 import warnings
 from typing import Self
 
 import numpy as np
+from scipy.special import log_softmax
 
-from .errors import plain_memory_errors
+from .costs import Cost, Softmax
+from .errors import InputError, NoMinimumError, plain_memory_errors
 from .fitting.fit import fit
+from .fitting.request import Asked, as_cost, built_in
+from .fitting.result import expected
 from .stats.dependencies import Dependencies
 from .support.dataframes import NamedColumns, column_names, column_precision, require_aligned
 from .support.devices import Device
 from .support.tensors import Array, Floats, as_tensor
 
 try:
-    from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+    from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+    from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError(
-        "LinearRegressor needs scikit-learn 1.6 or later. Run: pip install scikit-learn"
+        "The estimators need scikit-learn 1.6 or later. Run: pip install scikit-learn"
     ) from error
 
 
-class LinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
-    """Least squares by `fit`. With row weights v, `l2` is Ridge's `alpha` divided by Σv.
+class OverFit(BaseEstimator):  # type: ignore[misc]
+    """Once fitted, it has `coef_`, `intercept_`, `rank_`, `n_iter_`, `l1_`, `l2_` and `path_`."""
 
-    A fitted estimator has `coef_`, `intercept_`, `rank_` and `n_iter_`, and keeps no rows.
-
-    >>> LinearRegressor().fit([[1.0], [2.0], [3.0]], [3.0, 5.0, 7.0]).predict([[10.0]])
-    array([21.])
-    """
-
+    # A class's defaults are those of an estimator that was pickled without them.
+    l1: Asked = 0.0
+    folds: int | Array = 5
     _dependencies: Dependencies | None = None  # kept only if the fit had any
 
-    def __init__(
-        self, *, fit_intercept: bool = True, l2: float | Array = 0.0, device: Device = "auto"
+    def _fit(
+        self, X: Array, features: Floats, y: Array, weights: Array, cost: Cost | str, l2: Asked
     ) -> None:
-        self.fit_intercept = fit_intercept
-        self.l2 = l2
-        self.device = device
-
-    @plain_memory_errors()
-    def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
-        require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
-        features, y = validate_data(self, X, y, multi_output=True, y_numeric=True)
-        if (weights := sample_weight) is not None:
-            weights = _check_sample_weight(weights, features, dtype=np.float64)
         precision = column_precision(X, as_tensor(features, "X"))
         named = NamedColumns(features, column_names(X), precision)
-        result = fit(
-            named, y, weights=weights, intercept=self.fit_intercept, l2=self.l2, device=self.device
-        )
+        if weights is not None:
+            weights = _check_sample_weight(weights, features, dtype=np.float64)
+        settings = {"l1": self.l1, "l2": l2, "folds": self.folds, "device": self.device}
+        result = fit(named, y, weights=weights, cost=cost, intercept=self.fit_intercept, **settings)
         self.coef_, self.intercept_ = result.coef, result.intercept
         self.rank_, self.n_iter_ = result.rank - bool(self.fit_intercept), result.steps
+        self.l1_, self.l2_, self.path_ = result.l1, result.l2, result.path
         self._centre = result.line.centre
         self._dependencies = result.variances.dependencies if result.dependent else None
-        return self
 
-    def predict(self, X: Array) -> Floats:
+    def _h(self, X: Array) -> Floats:
         """Always a number, as scikit-learn requires, and so a warning where `Fit` gives NaN."""
         check_is_fitted(self)
         X = validate_data(self, X, reset=False)
@@ -64,10 +57,113 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type:
             warnings.warn(
                 f"Rows that break a dependency among the fitted columns: {broken:,}. The data does "
                 "not determine their predictions. Drop the redundant columns, or give a small l2.",
-                stacklevel=2,
+                stacklevel=3,
             )
         return np.asarray(X @ self.coef_.T + self.intercept_)
+
+
+class LinearRegressor(MultiOutputMixin, RegressorMixin, OverFit):  # type: ignore[misc]
+    """`fit`, by default least squares. With row weights v, `l2` is Ridge's `alpha` divided by Σv.
+
+    >>> LinearRegressor().fit([[1.0], [2.0], [3.0]], [3.0, 5.0, 7.0]).predict([[10.0]])
+    array([21.])
+    """
+
+    cost: Cost | str = "squares"
+
+    def __init__(
+        self,
+        *,
+        fit_intercept: bool = True,
+        cost: Cost | str = "squares",
+        l1: Asked = 0.0,
+        l2: Asked = 0.0,
+        folds: int | Array = 5,
+        device: Device = "auto",
+    ) -> None:
+        self.fit_intercept = fit_intercept
+        self.cost = cost
+        self.l1 = l1
+        self.l2 = l2
+        self.folds = folds
+        self.device = device
+
+    @plain_memory_errors()
+    def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
+        require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
+        if isinstance(as_cost(self.cost), Softmax):
+            raise InputError("The softmax cost is for classes. Use LinearClassifier.")
+        features, y = validate_data(self, X, y, multi_output=True, y_numeric=True)
+        self._fit(X, features, y, sample_weight, self.cost, self.l2)
+        return self
+
+    def predict(self, X: Array) -> Floats:
+        return expected(self._h(X), built_in(as_cost(self.cost)))
 
     def score(self, X: Array, y: Array, sample_weight: Array | None = None) -> float:
         require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
         return float(super().score(X, y, sample_weight))
+
+
+class LinearClassifier(ClassifierMixin, OverFit):  # type: ignore[misc]
+    """`fit` with the logistic cost, or softmax for more than two classes.
+
+    `l2` is LogisticRegression's 1 / (C Σv). By default it is 0, unless the classes are separated.
+    That fit has no minimum, and so gets the penalty that LogisticRegression has by default.
+
+    >>> LinearClassifier().fit([[1], [2], [3], [4]], ["no", "yes", "no", "yes"]).predict([[9]])
+    array(['yes'], dtype='<U3')
+    """
+
+    def __init__(
+        self,
+        *,
+        fit_intercept: bool = True,
+        l1: Asked = 0.0,
+        l2: Asked | None = None,
+        folds: int | Array = 5,
+        device: Device = "auto",
+    ) -> None:
+        self.fit_intercept = fit_intercept
+        self.l1 = l1
+        self.l2 = l2
+        self.folds = folds
+        self.device = device
+
+    @plain_memory_errors()
+    def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
+        require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
+        features, y = validate_data(self, X, y)
+        check_classification_targets(y)
+        weights = _check_sample_weight(sample_weight, features, dtype=np.float64)
+        self.classes_ = np.unique(y[weights != 0])
+        if len(self.classes_) < 2:
+            raise InputError("The target has only one class of any weight. Add rows of another.")
+        places, cost = (
+            np.searchsorted(self.classes_, y),
+            "softmax" if len(self.classes_) > 2 else "logistic",
+        )
+        given = None if sample_weight is None else weights
+        try:
+            self._fit(X, features, places, given, cost, 0.0 if self.l2 is None else self.l2)
+        except NoMinimumError:
+            if self.l2 is not None:
+                raise
+            self._fit(X, features, places, given, cost, 1 / weights.sum())
+        self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
+        return self
+
+    def decision_function(self, X: Array) -> Floats:
+        h = self._h(X)
+        return h[:, 0] if h.shape[1] == 1 else h
+
+    def predict_log_proba(self, X: Array) -> Floats:
+        h = self._h(X)
+        return np.asarray(log_softmax(np.c_[0 * h, h] if h.shape[1] == 1 else h, axis=1))
+
+    def predict_proba(self, X: Array) -> Floats:
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Array) -> Array:
+        places = self.predict_log_proba(X).argmax(axis=1)
+        return self.classes_[places]
