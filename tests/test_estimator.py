@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from sklearn.linear_model import LinearRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -58,3 +58,33 @@ def test_names_memory_maps_and_pickles(problem, tmp_path):
 def test_a_labelled_penalty_is_matched_by_name(problem):
     by_name = tl.LinearRegressor(l2=pd.Series({"c": 9, "a": 0, "b": 0})).fit(*problem)
     assert_allclose(by_name.coef_, tl.fit(*problem, l2=[0, 0, 9]).coef)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_classifier_is_logistic_regression(problem, rng, classes):
+    X, y = problem
+    y = pd.qcut(y + 5 * rng.normal(size=500), classes, labels=list("abc")[:classes]).astype(str)
+    ours = tl.LinearClassifier().fit(X, y)
+    peer = LogisticRegression(C=np.inf, solver="newton-cholesky", tol=1e-14).fit(X, y)
+    assert_allclose(ours.predict_proba(X), peer.predict_proba(X), rtol=1e-8)
+    assert (ours.predict(X) == peer.predict(X)).all()
+    assert (ours.l2_, ours.coef_.shape) == (0, peer.coef_.shape)
+
+
+def test_separated_classes_get_a_penalty_unless_none_was_asked_for(problem):
+    X, y = problem[0], problem[0].a > 0
+    ours, peer = (
+        tl.LinearClassifier().fit(X, y),
+        LogisticRegression(solver="newton-cholesky", tol=1e-14),
+    )
+    assert_allclose(ours.coef_, peer.fit(X, y).coef_, rtol=1e-8)
+    assert ours.l2_ == 1 / 500
+    with pytest.raises(tl.NoMinimumError, match="separated by 'a'"):
+        tl.LinearClassifier(l2=0).fit(X, y)
+
+
+def test_the_regressor_predicts_rates_at_a_chosen_penalty(problem, rng):
+    X, y = problem[0], rng.poisson(np.exp(problem[1] / 10))
+    ours = tl.LinearRegressor(cost="poisson", l2="cv", folds=2).fit(X, y)
+    peer = PoissonRegressor(alpha=ours.l2_, solver="newton-cholesky", tol=1e-14).fit(X, y)
+    assert_allclose(ours.predict(X), peer.predict(X), rtol=1e-9)

@@ -141,3 +141,17 @@ def test_report(visit, hostile_table, options):
     assert HOSTILE in page.text_content("#figure-0")
     assert page.locator(".js-plotly-plot").count() == 5
     assert ("97.5%" in page.inner_text("table")) == (not options)
+
+
+@pytest.mark.parametrize(("cost", "classes"), [("logistic", 2), ("softmax", 3)])
+def test_the_report_of_a_classifier(visit, rng, write, cost, classes):
+    x = rng.normal(size=90)
+    y = np.array([HOSTILE, "b", "c"])[(x + rng.logistic(size=90) > 0) + (x > 0.5) * (classes - 2)]
+    data = write(pd.DataFrame({"x": x, "y": y}).to_csv(index=False))
+    options = "--cost", cost, "--l2", "cv", "--folds", 2
+    page = visit("fit", data, "--target", "y", *options, "--report")
+    titles = page.locator("h3").all_inner_texts()
+    assert titles[1:3] == ["Probabilities against outcomes", "Choosing the penalty"]
+    assert page.locator(".js-plotly-plot").count() == len(titles) == 4
+    assert HOSTILE in page.inner_text("body")
+    assert "log odds" in page.inner_text("body")

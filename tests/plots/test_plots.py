@@ -63,3 +63,15 @@ def test_the_cost_figure_has_validation_at_each_epochs_end():
     assert_allclose([*training.y, *validation.y], [*history.cost, *history.validation])
     (named,) = plots.plot_cost({"<b>": pickle.loads(pickle.dumps(tl.fit(X, y).history))}).data
     assert (named.name, named.y[-1]) == ("&#60;b&#62;", tl.fit(X, y).history.final_cost)
+
+
+def test_the_path_of_a_cross_validation(rng):
+    X = rng.normal(size=(60, 3))
+    result = tl.fit(X, np.c_[X[:, 0], X[:, 1]] + rng.normal(size=(60, 2)), l1="cv")
+    figure = plots.plot_path(result, target=1)
+    _, error, largest, *others = figure.data
+    assert np.array_equal(error.y, result.path.error[1])
+    assert (largest.name, len(others)) == ("x1", 2)
+    assert figure.layout.shapes[0].x0 == result.l1[1]
+    with pytest.raises(tl.InputError, match="no path"):
+        plots.plot_path(tl.fit(X, X[:, 0]))
