@@ -15,6 +15,7 @@ from browser import chromium
 from course_figures import figures
 from PIL import Image
 from playwright.sync_api import Page
+from sklearn.datasets import load_breast_cancer
 
 import torch_linreg as tl
 from torch_linreg import plots
@@ -23,7 +24,7 @@ FOLDER = Path(__file__).parents[1] / "docs" / "figures"
 
 
 def photograph(page: Page, figure: go.Figure, name: str, width: int = 640) -> None:
-    figure.update_layout(width=width, height=380)
+    figure.update_layout(width=width, height=figure.layout.height or 380)
     page.set_content(figure.to_html(config={"displayModeBar": False}))
     page.wait_for_timeout(1500)
     page.locator(".plotly-graph-div").screenshot(path=FOLDER / f"{name}.png")
@@ -60,6 +61,9 @@ def main() -> None:
         photograph(page, plots.plot_surface(X, y, history), "surface")
         photograph(page, plots.plot_rates(X, y, [0.001, 0.03, 0.16, 0.18]), "rates")
         photograph(page, plots.plot_snapshots(X, y), "snapshots", width=900)
+        tumours, benign = load_breast_cancer(return_X_y=True, as_frame=True)
+        lasso = tl.fit((tumours - tumours.mean()) / tumours.std(), benign, cost="logistic", l1="cv")
+        photograph(page, plots.plot_path(lasso), "path")
         for name, figure in figures().items():
             photograph(page, figure, name, width=900 if name == "digits" else 640)
         animate(page)

@@ -96,7 +96,7 @@ def fit_rows(rows: Rows, ranks: Ranks, request: Request, labels: Array | None = 
     intercept, max_steps, cost = request.intercept, request.max_steps, built_in(request.cost)
     if not rows.schema.columns and not intercept:
         raise InputError("There are no columns and no intercept. Give the model one of them.")
-    if ranks.size > 1:
+    if rows.shared:
         l1, l2 = ([own.value, *own.columns.tolist()] for own in request.strengths(rows.schema))
         ranks.require_same(cost=str(cost), l1=l1, l2=l2, intercept=intercept, max_steps=max_steps)
     # The solver may have a copy on a GPU, but the result keeps none.
@@ -121,9 +121,9 @@ def fit_rows(rows: Rows, ranks: Ranks, request: Request, labels: Array | None = 
             "or pass allow_unconverged=True to see what it has."
         )
     if targets:
-        variances: Variances = OfAnyCost(solution, rows.kept(), ranks.size > 1, targets)
+        variances: Variances = OfAnyCost(solution, rows.kept(), targets)
     else:
-        variances = OfSquares(solution, rows.kept(), ranks.size > 1)
+        variances = OfSquares(solution, rows.kept())
     return Fit(variances, cost, penalties, targets, labels)
 
 

@@ -47,7 +47,8 @@ class Arrays:
     among: int = 0  # how many rows their source has, if they are part of one
     folds: Folds | None = None  # (m,)
     subset: Tensor | None = None  # the rows that count, if only some do
-    streamed, marks = False, cast(NDArray[np.bool_] | None, None)
+    streamed = shared = False
+    marks = cast(NDArray[np.bool_] | None, None)
 
     @cached_property
     def count(self) -> int:

@@ -23,7 +23,7 @@ def median(rows: Rows, of: OfRows) -> float:
 def quantiles(rows: Rows, of: OfRows, shares: Sequence[float]) -> Floats:
     """For each share, the least value that has so much of the weight at or below it."""
     wanted = np.array(shares) * rows.total_weight
-    if rows.count <= MAX_HELD:
+    if rows.count <= MAX_HELD and not rows.shared:  # ranks exchange counts, never values
         parts = rows.total(lambda batch: [_read(batch, of)])
         values, weights = map(np.concatenate, zip(*parts, strict=True))
         order = values.argsort()

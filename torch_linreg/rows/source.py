@@ -34,6 +34,10 @@ class Rows(Protocol):
     marks: NDArray[np.bool_] | None  # only if the rows are gone: see distinct.py
 
     @property
+    def shared(self) -> bool:
+        """Whether other ranks hold some of them, and so take part in every pass."""
+
+    @property
     def weight_unit(self) -> float:
         """What the user's weights were divided by, so that the largest is about 1."""
 

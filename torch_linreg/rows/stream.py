@@ -92,6 +92,10 @@ class Stream:
             self._let_go()
 
     @property
+    def shared(self) -> bool:
+        return self.ranks.size > 1
+
+    @property
     def count(self) -> int:
         return self.scan.rows
 
@@ -152,6 +156,6 @@ class Stream:
         self.source, self.marks = AlreadyRead(None), self.scan.marks
 
     def _of_all_ranks(self, own: Scan | None) -> Scan | None:
-        if self.ranks.size == 1:
+        if not self.shared:
             return own
         return merged(self.ranks.gather(own and own.to(CPU)), Scan.merge)

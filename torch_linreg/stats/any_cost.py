@@ -28,12 +28,12 @@ MANY = 1e12  # degrees of freedom, at which t is normal
 
 
 class OfAnyCost(Variances):
-    def __init__(self, solution: Solution, rows: Rows, shared: bool, targets: list[Target]) -> None:
+    def __init__(self, solution: Solution, rows: Rows, targets: list[Target]) -> None:
         self._targets, self._errors = targets, dict[Robust, Floats]()
         self.is_normal = not isinstance(targets[0].cost, Quantile)
         self.has_reference = isinstance(targets[0].cost, Softmax) and not solution.penalty
         self.costs = [f"{t.cost}" if isinstance(t.cost, RowCost) else "your own" for t in targets]
-        super().__init__(ColumnSums(solution, rows), shared)
+        super().__init__(ColumnSums(solution, rows))
 
     def __getstate__(self) -> dict[str, Any]:
         """A user's cost is left behind with the rows, since it may be no more than a lambda."""

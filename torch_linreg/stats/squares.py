@@ -21,10 +21,10 @@ class OfSquares(Variances):
     sums: RowSums
     robust_kinds = "HC0", "HC1", "HC3"
 
-    def __init__(self, solution: Solution, rows: Rows, shared: bool) -> None:
+    def __init__(self, solution: Solution, rows: Rows) -> None:
         self.y_scale = solution.units.y_scale
         self._robust_errors: dict[Robust, tuple[Floats, Floats]] = {}
-        super().__init__(RowSums(solution, rows), shared)
+        super().__init__(RowSums(solution, rows))
 
     def _read_rows(self) -> None:
         _ = self.sums.squares

@@ -31,7 +31,7 @@ class Variances(ABC):
     is_normal = False  # whether the tests are by z, and not by t
     has_reference = False  # whether the first output is a class that the others are measured from
 
-    def __init__(self, sums: ColumnSums, shared: bool) -> None:
+    def __init__(self, sums: ColumnSums) -> None:
         solution, rows = sums.solution, sums.rows
         self.sums, self.units = sums, solution.units
         self.converged = solution.evidence.status == "converged"
@@ -42,8 +42,8 @@ class Variances(ABC):
         self.mean_weight = rows.total_weight / rows.count * rows.weight_unit
         self.scale = self.units.lead(self.units.scale, 1.0)
         work = self.count * len(self.scale) ** 2 * len(self.units.y_scale)
-        self._robust_is_quick = not shared and at_hand(rows) and work <= QUICK_ROBUST
-        if shared:  # all ranks must take part in a pass, and only one may ask later
+        self._robust_is_quick = not rows.shared and at_hand(rows) and work <= QUICK_ROBUST
+        if rows.shared:  # all ranks must take part in a pass, and only one may ask later
             self._read_rows()
 
     def __getstate__(self) -> dict[str, Any]:
