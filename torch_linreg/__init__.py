@@ -7,5 +7,7 @@ command's --help does not wait for torch.
 import lazy_loader
 
 __getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__all__ = [name for name in __all__ if name != "LinearRegressor"]  # which needs an extra
+__all__ = [
+    name for name in __all__ if name not in ("LinearRegressor", "LinearClassifier")
+]  # an extra
 __dir__ = __all__.copy

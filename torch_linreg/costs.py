@@ -1,5 +1,6 @@
 """The costs, and beside each the formula for its gradient."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, one_hot, softplus
+from torch.nn.functional import one_hot, softplus
 
 from .errors import InputError
 from .model import LinearModel
@@ -62,6 +63,7 @@ class RowCost(ABC):
     """Called like `cost`, it is the mean of a formula over the rows."""
 
     paired = staticmethod(matched)
+    domain = -math.inf, math.inf  # of y
 
     def __call__(self, prediction: Array, y: Array) -> Tensor:
         return self.of_rows(*self.paired(prediction, y)).mean()
@@ -83,8 +85,19 @@ class RowCost(ABC):
         return type(self).__name__.lower() + "".join(settings)
 
 
+class Likelihood(RowCost):
+    """Minus the log probability of y. Its slope is what h expects of y, less y."""
+
+    def slope(self, h: Tensor, y: Tensor) -> Tensor:
+        return self.expected(h) - y
+
+
+class OfResiduals(RowCost):
+    """It depends on h − y alone, and so always has a minimum."""
+
+
 @dataclass(frozen=True)
-class Squares(RowCost):
+class Squares(OfResiduals):
     """`cost`, in the same form as the others."""
 
     def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
@@ -95,51 +108,52 @@ class Squares(RowCost):
 
 
 @dataclass(frozen=True)
-class Logistic(RowCost):
-    """−y log p − (1 − y) log(1 − p), for y from 0 to 1 and the probability p = 1 / (1 + e⁻ʰ)."""
+class Logistic(Likelihood):
+    """−y log p − (1 − y) log(1 − p), for the probability p = 1 / (1 + e⁻ʰ). Its slope is p − y."""
+
+    domain = 0, 1
 
     def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
         return y * softplus(-h, threshold=40) + (1 - y) * softplus(h, threshold=40)
-
-    def slope(self, h: Tensor, y: Tensor) -> Tensor:
-        return self.expected(h) - y
 
     def expected(self, h: Tensor) -> Tensor:
         return h.sigmoid()
 
 
 @dataclass(frozen=True)
-class Softmax(RowCost):
+class Softmax(Likelihood):
     """−log p(y), with one h per class and p = eʰ / Σ eʰ. y is a class, or has a share for each."""
 
     paired = staticmethod(matched_classes)
 
     def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
-        return cross_entropy(h, y, reduction="none")[:, None]
+        if y.ndim > 1:
+            return -(y * h.log_softmax(dim=1)).sum(dim=1, keepdim=True)
+        others = h.scatter(1, y[:, None], -math.inf).logsumexp(dim=1, keepdim=True)
+        return softplus(others - h.gather(1, y[:, None]), threshold=40)  # precise as p nears 1
 
     def slope(self, h: Tensor, y: Tensor) -> Tensor:
-        return self.expected(h) - (y if y.ndim > 1 else one_hot(y, h.shape[1]))
+        return super().slope(h, y if y.ndim > 1 else one_hot(y, h.shape[1]))
 
     def expected(self, h: Tensor) -> Tensor:
         return h.softmax(dim=1)
 
 
 @dataclass(frozen=True)
-class Poisson(RowCost):
-    """eʰ − y h, for a count y and the rate eʰ."""
+class Poisson(Likelihood):
+    """eʰ − y h, for a count y and the rate eʰ. Its slope is eʰ − y."""
+
+    domain = 0, math.inf
 
     def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
         return h.exp() - y * h
-
-    def slope(self, h: Tensor, y: Tensor) -> Tensor:
-        return self.expected(h) - y
 
     def expected(self, h: Tensor) -> Tensor:
         return h.exp()
 
 
 @dataclass(frozen=True)
-class Huber(RowCost):
+class Huber(OfResiduals):
     """r²/2 for a residual up to δ, and δ(|r| − δ/2) beyond, so that an outlier pulls no harder.
 
     By default δ is 1.345 robust standard deviations of the residuals, whatever their units.
@@ -167,7 +181,7 @@ class Huber(RowCost):
 
 
 @dataclass(frozen=True)
-class Quantile(RowCost):
+class Quantile(OfResiduals):
     """q(y − h) where y is above h, and (1 − q)(h − y) below. A share q of the rows ends below."""
 
     q: float

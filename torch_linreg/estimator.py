@@ -11,6 +11,7 @@ from .errors import InputError, NoMinimumError, plain_memory_errors
 from .fitting.fit import fit
 from .fitting.request import Asked, as_cost, built_in
 from .fitting.result import expected
+from .solver.newton.targets import ONE_CLASS
 from .stats.dependencies import Dependencies
 from .support.dataframes import NamedColumns, column_names, column_precision, require_aligned
 from .support.devices import Device
@@ -93,7 +94,10 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, OverFit):  # type: ignor
         require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
         if isinstance(as_cost(self.cost), Softmax):
             raise InputError("The softmax cost is for classes. Use LinearClassifier.")
-        features, y = validate_data(self, X, y, multi_output=True, y_numeric=True)
+        fewest = 2 if isinstance(self.l1, str) or isinstance(self.l2, str) else 1
+        features, y = validate_data(
+            self, X, y, multi_output=True, y_numeric=True, ensure_min_samples=fewest
+        )
         self._fit(X, features, y, sample_weight, self.cost, self.l2)
         return self
 
@@ -138,7 +142,7 @@ class LinearClassifier(ClassifierMixin, OverFit):  # type: ignore[misc]
         weights = _check_sample_weight(sample_weight, features, dtype=np.float64)
         self.classes_ = np.unique(y[weights != 0])
         if len(self.classes_) < 2:
-            raise InputError("The target has only one class of any weight. Add rows of another.")
+            raise InputError(ONE_CLASS)
         places, cost = (
             np.searchsorted(self.classes_, y),
             "softmax" if len(self.classes_) > 2 else "logistic",

@@ -203,6 +203,7 @@ def test_a_stream_keeps_its_rows_in_their_folds_or_is_refused(rng, unheld):
         ({"l2": "cv", "folds": 1}, "2 or more"),
         ({"l2": "cv", "folds": [1, 2]}, "2 labels, but 300 rows"),
         ({"l2": "cv", "folds": np.zeros(300)}, "two folds"),
+        ({"l2": "cv", "folds": np.r_[np.arange(299) % 2, np.nan]}, "no label at row 299"),
         ({"l2": "cv", "folds": 5000}, "limit is 1,000"),
     ],
 )

@@ -138,6 +138,13 @@ def test_advice(command, table, write, options, words):
     assert words in found.err
 
 
+def test_a_held_out_target_outside_the_domain_is_located(table, write):
+    row = np.random.default_rng([0, 0]).permutation(400).argmin()
+    table.loc[row, "count"] = -5
+    with pytest.raises(tl.InputError, match=f"row {row + 2}, column 'count'.*not -5"):
+        tl.fit_table(write(table.to_csv(index=False)), "count", cost="poisson", holdout=0.25)
+
+
 def test_a_leaked_column_is_named(command, table, write):
     data = write(table.assign(leak=table.passed).to_csv(index=False))
     found = command("fit", data, "--target", "passed", "--features", "x,leak", "--cost", "logistic")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..costs import Cost, Logistic, Softmax
 from ..errors import InputError
-from ..solver.newton.targets import Target
+from ..solver.newton.targets import ONE_CLASS, Target
 from ..support.options import option
 from ..support.tensors import Array
 from ..support.text import listed
@@ -22,9 +22,13 @@ def numbered_classes(y: Array, cost: Cost) -> tuple[Array, NDArray[Any] | None]:
     """y as it is if it is numbers; or else each row's place among the sorted labels, and those."""
     if not is_classifier(cost) or isinstance(y, Tensor):
         return y, None
-    values = np.asarray(y)
-    texts = [isinstance(value, str) for value in values.flat] if values.dtype.kind == "O" else []
-    if not (values.dtype.kind == "U" or any(texts)) or values.size != len(values):
+    values = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
+    texts = (
+        [isinstance(value, str | bytes) for value in values.flat]
+        if values.dtype.kind in "OT"
+        else []
+    )
+    if not (values.dtype.kind in "US" or any(texts)) or values.size != len(values):
         return y, None
     if not all(texts):
         raise InputError(
@@ -37,7 +41,7 @@ def numbered_classes(y: Array, cost: Cost) -> tuple[Array, NDArray[Any] | None]:
 
 def require_classes(cost: Cost, classes: list[str]) -> None:
     if len(classes) < 2:
-        raise InputError("The target has only one class. Add rows of another.")
+        raise InputError(ONE_CLASS)
     if isinstance(cost, Logistic) and len(classes) > 2:
         raise InputError(
             f"The logistic cost is for two classes, but the target has {len(classes):,}: "
@@ -49,7 +53,7 @@ def classes_of(
     cost: Cost | None, targets: list[Target], labels: Array | None, columns: list[str] | None
 ) -> NDArray[Any] | None:
     """Those that were fitted. A softmax target with a column for each is known by their names."""
-    if not is_classifier(cost):
+    if not (is_classifier(cost) or (targets and targets[0].classes is not None)):
         return None
     if isinstance(cost, Softmax) and targets[0].classes is None:
         return np.array(columns)
@@ -58,7 +62,7 @@ def classes_of(
 
 
 def likeliest(probabilities: NDArray[np.float64], cost: Cost | None) -> NDArray[np.intp]:
-    """Each row's class by its place: (n, 1) under softmax, and one for each target otherwise."""
-    if isinstance(cost, Softmax):
+    """Each row's class by its place: (n, targets) under the logistic cost, or else (n, 1)."""
+    if not isinstance(cost, Logistic):
         return np.asarray(probabilities.argmax(axis=1)[:, None])
     return (probabilities > 0.5).astype(np.intp)

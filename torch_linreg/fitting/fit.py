@@ -70,6 +70,7 @@ def fit(
     with autograd_on(), ranks.failing_together(), plain_memory_errors():
         request = Request(bool(intercept), as_cost(cost), l1, l2, max_steps, allow_unconverged)
         folding = Folding(folds) if request.cross_validates else None
+        ranks.require_same(folds=folding and folding.count)
         if y is None and weights is not None:
             raise InputError("With batches, put the weights in each batch: (X, y, weights).")
         if y is not None and isinstance(X, Condensed | Iterator):

@@ -78,8 +78,8 @@ def _cross_validate(
 
     if len(rows.fold_sums) < 2:
         raise InputError(
-            f"Cross-validation needs rows in two folds or more, but all are in one"
-            f". Give more rows, other {option('folds')}, or the penalty as a number."
+            "Cross-validation needs rows in two folds or more, but all are in one. Give more rows, "
+            f"other {option('folds')}, or the penalty as a number."
         )
     if targets:
         return find_path(terrain_of_any(rows, intercept, targets, l1, l2), l1, l2)

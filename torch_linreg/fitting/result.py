@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from ..costs import RowCost, Softmax
+from ..costs import Logistic, RowCost
 from ..errors import InputError, plain_memory_errors
 from ..model import LinearModel
 from ..rows.schema import LONG_INTEGERS
@@ -78,7 +78,7 @@ class Fit:
         self.cost, self._penalties = cost, penalties  # the cost is None if it was the user's own
         self.classes = classes_of(cost, targets, labels, rows.schema.targets)
         self.targets, self.has_intercept = rows.schema.targets, units.intercept
-        if isinstance(cost, Softmax) and self.classes is not None:
+        if self.classes is not None and not isinstance(cost, Logistic):
             self.targets = list(map(str, self.classes))
         self._apart = bool(self.targets) and len(penalties.l1) == len(weight)  # a penalty for each
         self.l1, self.l2 = self._by_penalty(penalties.l1), self._by_penalty(penalties.l2)

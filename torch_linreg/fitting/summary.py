@@ -7,6 +7,7 @@ from html import escape
 
 import numpy as np
 
+from ..costs import Huber, RowCost
 from ..stats.any_cost import OfAnyCost
 from ..stats.intervals import CoefficientTable
 from ..stats.variances import Robust, Variances
@@ -74,13 +75,20 @@ def _footer(table: CoefficientTable, variances: Variances, at: int) -> list[str]
     if isinstance(variances, OfAnyCost):
         measures = [f"{name} {number(v[at], '.6g')}" for name, v in variances.measures.items()]
         explained = f"pseudo-R² {number(variances.r2[at], 'z.6f')}"
-        return ["   ".join([*measures, explained]), f"cost {variances.costs[at]}   {of_columns}"]
+        return [
+            "   ".join([*measures, explained]),
+            f"cost {_named(variances.costs[at])}   {of_columns}",
+        ]
     return [
         f"{'uncentred ' * (not variances.units.intercept)}R² {number(variances.r2[at], 'z.6f')}   "
         f"adjusted R² {number(variances.adjusted_r2[at], '.6f')}   "
         f"residual s.d. {number(variances.residual_sd[at], '.6g')}",
         f"F {number(table.f[at], '.6g')}   p {number(table.f_p[at], '.2g')}   {of_columns}",
     ]
+
+
+def _named(cost: RowCost | None) -> str:
+    return f"huber, δ = {cost.delta:.6g}" if isinstance(cost, Huber) else str(cost or "your own")
 
 
 def status_line(outcome: str, steps: int, device: object, rows: int) -> str:

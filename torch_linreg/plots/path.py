@@ -6,6 +6,7 @@ from plotly.subplots import make_subplots
 
 from ..errors import InputError
 from ..fitting.result import Fit
+from ..solver.tuning.path import least_errors
 from . import style
 
 MAX_LINES = 40
@@ -24,7 +25,7 @@ def plot_path(result: Fit, target: int = 0) -> go.Figure:
         raise InputError(f"There is no target {target}. Give its place in y, counting from 0.")
     if error.ndim > 1:
         l1, l2, error, stderr, coef = (each[target] for each in (l1, l2, error, stderr, coef))
-    best = int(np.nanargmin(error))
+    (best,) = least_errors(error[None])
     name, penalty = ("l1", l1) if np.ptp(l1) else ("l2", l2)
     shown = l2 == l2[best] if name == "l1" else np.ones(len(l2), bool)
     x, coef = penalty[shown], coef[shown].reshape(shown.sum(), -1)

@@ -14,6 +14,7 @@ from ..support.options import bad_option, option, require_count
 
 Folds: TypeAlias = NDArray[np.int64]
 
+GAPS = "nan", "NaT", "None", "<NA>"  # as they print
 MAX_FOLDS = 1000  # each has its own sums and its own path
 
 
@@ -75,5 +76,7 @@ def _of_labels(labels: Any) -> Folds:
         raise bad_option("folds", f"of shape {values.shape}", "Give one label per row")
     values = values.ravel().astype(str) if values.dtype.kind == "O" else values.ravel()
     distinct, at = np.unique(values, return_inverse=True)
+    for gap in np.flatnonzero(np.isin(distinct.astype(str), GAPS)):
+        raise InputError(f"folds has no label at row {(at == gap).argmax()}. Give every row one.")
     require_few(len(distinct))
     return numbered(distinct)[at]

@@ -38,7 +38,9 @@ def quantiles(rows: Rows, of: OfRows, shares: Sequence[float]) -> Floats:
             leading = _in_order(values.view(np.uint64)) >> np.uint64(place)
             digits, earlier = (leading & np.uint64(0xFFFF)).astype(int), leading >> np.uint64(16)
             alike = (earlier == start for start in found)
-            return np.stack([np.bincount(digits[at], weights[at], 2**16) for at in alike])
+            return np.stack(
+                [np.bincount(digits[at], weights[at], 2**16) for at in alike], dtype=float
+            )
 
         running = np.pad(rows.total(counts).cumsum(axis=1), ((0, 0), (1, 0)))
         wanted = np.minimum(wanted, running[:, -1])

@@ -32,7 +32,7 @@ class OfAnyCost(Variances):
         self._targets, self._errors = targets, dict[Robust, Floats]()
         self.is_normal = not isinstance(targets[0].cost, Quantile)
         self.has_reference = isinstance(targets[0].cost, Softmax) and not solution.penalty
-        self.costs = [f"{t.cost}" if isinstance(t.cost, RowCost) else "your own" for t in targets]
+        self.costs = [t.cost if isinstance(t.cost, RowCost) else None for t in targets]
         super().__init__(ColumnSums(solution, rows))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -50,6 +50,7 @@ class OfAnyCost(Variances):
         return [best_constant(rows, target) + target.shift for target in self._targets]
 
     @cached_property
+    @autograd_on()
     @plain_memory_errors()
     def scores(self) -> list[dict[str, tuple[float, float]]]:
         """For each target and each measure: its value, and that of the best constant."""
@@ -68,6 +69,8 @@ class OfAnyCost(Variances):
     def measures(self) -> dict[str, Floats]:
         return {name: np.array([own[name][0] for own in self.scores]) for name in self.scores[0]}
 
+    @autograd_on()
+    @plain_memory_errors()
     def errors(self, robust: Robust) -> Floats:
         if self.obstacle:
             return np.full((len(self.units.y_scale), len(self.scale)), np.nan)
@@ -125,8 +128,6 @@ class OfAnyCost(Variances):
             name: tuple((pair / reader.rows.total_weight).tolist()) for name, pair in found.items()
         }
 
-    @autograd_on()
-    @plain_memory_errors()
     @quietly
     def _by_target(self, reader: Reader, theta: Floats, robust: Robust) -> Floats:
         covariance, k = Covariance(reader, theta), len(theta)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..costs import Huber, Logistic, Poisson, Quantile, Softmax
+from ..costs import Huber, Likelihood, Quantile
 from ..rows.order import quantiles
 from ..solver.newton.derivatives import derivatives, totals_of
 from ..solver.newton.reading import Reader, Reading
@@ -34,10 +34,12 @@ class Covariance:
 
     def usual(self) -> Floats:
         match self.cost:
-            case Logistic() | Softmax() | Poisson():  # a likelihood, whose weights count rows
+            case Likelihood():  # whose weights count rows
                 return self._bread / (self.rows.total_weight * self.rows.weight_unit)
             case Huber():
                 return self._hubers()
+            case Quantile(q):  # as if the residuals had one density at zero, whatever the row
+                return self._unit_bread @ self._meat(q) @ self._unit_bread / self._density(q) ** 2
         return self.sandwich()
 
     def sandwich(self) -> Floats:
@@ -48,7 +50,7 @@ class Covariance:
             return slope[:, :, None] * slope[:, None]
 
         if isinstance(self.cost, Quantile):
-            return self._of_quantile(self.cost.q)
+            return self._powells(self.cost.q)
         found = self.at_minimum
         rounding = 1e-12 * found.curvature * np.abs(self.theta).max()
         kinked = np.linalg.norm(self.reader.whiten(found.gradient)) > 1e-7 * found.slope + rounding
@@ -68,15 +70,26 @@ class Covariance:
     def _hubers(self) -> Floats:
         """Huber's first form (Robust Statistics, 1981), with his correction for few rows."""
         inside, count, rank = self.at_minimum.curvature, self.rows.count, len(self._unit_bread)
-        if inside < min(0.5, 2 * rank / count):  # so few rows that δ is all but a kink
+        exact = self.at_minimum.slope < 1e-11 * self.reader.target.spread
+        if exact or inside < min(0.5, 2 * rank / count):  # or δ is all but a kink
             return self._unit_bread * math.nan
         correction = 1 + rank / count * (1 - inside) / inside
         return (
             self._unit_bread * (correction * self.at_minimum.slope / inside) ** 2 / (count - rank)
         )
 
-    def _of_quantile(self, q: float) -> Floats:
-        """A sandwich in which the density of the residuals at zero stands in for the curvature."""
+    def _powells(self, q: float) -> Floats:
+        """The density of each row's residual at zero stands in for its curvature."""
+        if math.isnan(width := self._bandwidth(q)):
+            return self._unit_bread * math.nan
+
+        def densities(batch: Batch, h: Tensor) -> Tensor:
+            return batch.weigh(_kernel(self.reader.target.of(batch) - h, width))[..., None]
+
+        bread = _inverse(self._products(densities))
+        return bread @ self._meat(q) @ bread
+
+    def _meat(self, q: float) -> Floats:
         reader, limit = self.reader, ON_THE_LINE * self.reader.target.spread
 
         def pulls(batch: Batch, Z: Native, h: Tensor) -> tuple[Native, Native]:
@@ -93,11 +106,18 @@ class Covariance:
             above = torch.where(r.abs() <= limit, Z @ beside(balance, Z), r) > 0
             return batch.weigh(q - (~above).double()).square()[..., None]
 
-        meat = self._products(squared_slopes) / self.rows.total_weight
-        return self._unit_bread @ meat @ self._unit_bread / self._density(q) ** 2
+        return self._products(squared_slopes) / self.rows.total_weight
 
     def _density(self, q: float) -> float:
-        """By Epanechnikov's kernel, over Hall and Sheather's bandwidth."""
+        width = self._bandwidth(q)
+
+        def total(batch: Batch) -> Tensor:
+            return batch.weigh(_kernel(self.reader.residuals(self.theta, batch), width)).sum()
+
+        return float(self.rows.total(total)) / self.rows.total_weight or math.nan
+
+    def _bandwidth(self, q: float) -> float:
+        """Hall and Sheather's. NaN if most residuals are zero."""
         rows, reader, count = self.rows, self.reader, self.rows.count
         z = NORMAL.inv_cdf(q)
         span = (
@@ -115,13 +135,7 @@ class Covariance:
         deviation = rows.sums().deviations[rows.schema.columns :][reader.target.columns].item()
         in_deviations = NORMAL.inv_cdf(q + span) - NORMAL.inv_cdf(q - span)
         width = min(deviation, (upper - lower) / 1.34) * in_deviations
-        if not width > ON_THE_LINE * reader.target.spread:
-            return math.nan
-
-        def kernel(batch: Batch) -> Tensor:
-            return batch.weigh(0.75 * (1 - (residuals(batch) / width) ** 2).clamp(min=0)).sum()
-
-        return float(rows.total(kernel)) / rows.total_weight / float(width) or math.nan
+        return float(width) if width > ON_THE_LINE * reader.target.spread else math.nan
 
     def _products(self, of: Callable[[Batch, Tensor], Tensor]) -> Floats:
         """The mean of c u uᵀ over the whitened rows u, for each row's weighted c (n, k, k)."""
@@ -130,6 +144,11 @@ class Covariance:
             self.theta, lambda batch, Z, h: reader.products(Z, native(of(batch, h)))
         )
         return reader.whitened(on_host(total)) / self.rows.total_weight
+
+
+def _kernel(residuals: Tensor, width: float) -> Tensor:
+    """Epanechnikov's."""
+    return 0.75 * (1 - (residuals / width) ** 2).clamp(min=0) / width
 
 
 def _inverse(hessian: Floats) -> Floats:

@@ -20,6 +20,7 @@ Array: TypeAlias = Any  # a tensor, a NumPy array, a DataFrame of numbers, or ne
 Floats: TypeAlias = NDArray[np.float64]
 Progress: TypeAlias = Callable[[int, int], None]  # called with the work done and the work in all
 
+CLASSES_AS_TEXT = " Classes may stay text for fit with cost='logistic' or 'softmax', on one array."
 SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 SHORT_SUM = 256  # rows: where they repeat, their roundings add up, and longer sums drift
 
@@ -64,6 +65,8 @@ def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | No
             raise InputError(
                 f"{name} has {str(value)!r}{_place(index, columns)}, which is not a real number. "
                 "Encode text and dates as numbers, and drop or fill missing values."
+                + CLASSES_AS_TEXT
+                * (name == "y" and isinstance(value, str))
             )
 
 

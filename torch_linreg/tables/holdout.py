@@ -44,7 +44,8 @@ class Holdout:
 
     def _compared(self, name: str) -> str:
         own, baseline = self.measures[name], self.baselines[name]
-        against = f", against {baseline:.6g} with no features" * math.isfinite(baseline)
+        is_a_score = name in (next(iter(self.measures)), "accuracy") and math.isfinite(baseline)
+        against = f", against {baseline:.6g} with no features" * is_a_score
         return f"the {name} is {own:.6g}{against}"
 
 

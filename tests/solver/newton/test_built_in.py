@@ -8,7 +8,7 @@ import statsmodels.api as sm
 import torch
 from numpy.testing import assert_allclose
 from peers import by_linear_program, dataset, errors, estimates, made_for
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_diabetes, load_iris
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, QuantileRegressor
 
 import torch_linreg as tl
@@ -239,10 +239,13 @@ def test_complete_separation_and_a_near_miss():
 @pytest.mark.parametrize(
     ("cost", "y", "words"),
     [
-        ("logistic", [-1, 1, 1, -1], "from 0 to 1.*-1 to 1"),
+        ("logistic", [-1, 1, 1, -1], "from 0 to 1, not -1"),
         ("logistic", [1, 1, 1, 1], "1 in every row"),
         ("logistic", list("abca"), "two classes.*softmax"),
         ("logistic", ["a", None, "b", "a"], "no class at row 1"),
+        ("logistic", [np.nan, "a", "b", "a"], "no class at row 0"),
+        ("squares", list("abab"), "cost='logistic'"),
+        ("softmax", [[1, 1], [0, 1], [1, 0], [1, 1]], "add up to 1"),
         ("poisson", [1, -2, 3, 0], "zero or more.*-2"),
         ("poisson", [0, 0, 0, 0], "0 in every row"),
         ("softmax", [0, 1.5, 1, 0], "needs classes.*1.5"),
@@ -310,3 +313,63 @@ def test_train_reaches_the_same_minimum(rng, name):
     tl.train(model, X, y, cost=cost, lr=0.2, momentum=0.7, epochs=200)
     found = cost.expected(model(torch.tensor(X))).detach().squeeze(1)
     assert_allclose(found, tl.fit(X, y, cost=cost).predict(X), rtol=1e-6)
+
+
+@pytest.mark.parametrize("cost", ["logistic", "poisson"])
+@pytest.mark.parametrize("rows", [[1], [0, 55]], ids=["outside the sample", "inside"])
+def test_a_rare_level_that_separates_many_rows(rng, cost, rows):
+    X = rng.normal(size=(30_000, 30))
+    X[:, -1] = np.isin(np.arange(len(X)), rows)
+    y = (0.3 * X.sum(axis=1) + rng.logistic(size=len(X)) > 0) * (1 - X[:, -1])
+    with pytest.raises(tl.NoMinimumError, match="separated by 'x29':"):
+        tl.fit(X, y, cost=cost)
+
+
+def test_a_faint_penalty_is_not_separation():
+    X, y = load_iris(return_X_y=True)
+    result = tl.fit(X * 1000, y, cost="softmax", l2=1e-3)
+    dw, _ = tl.analytic_gradients(result.model, X * 1000, y, costs.softmax)
+    assert_allclose(dw, -1e-3 * result.coef, rtol=1e-4)
+    for penalty in "l1", "l2":
+        chosen = tl.fit(X, y == 0, cost="logistic", folds=2, **{penalty: "cv"})
+        assert getattr(chosen, penalty) > 1e-9
+        assert chosen.measures["accuracy"] == 1
+
+
+def test_a_quantile_with_a_row_that_barely_stays_on_the_line():
+    X, y = load_diabetes(return_X_y=True, scaled=False)
+    result = tl.fit(X, y, cost="quantile:0.4")
+    assert_allclose(estimates(result), by_linear_program(X, y, 0.4), rtol=1e-9)
+
+
+def test_a_sparse_quantile_of_tied_values_has_exact_zeros():
+    X, y = (part[::10] for part in dataset("fair"))
+    y = y * (np.arange(len(y)) % 2)
+    assert not QuantileRegressor(alpha=0.001).fit(X, y).coef_.any()
+    assert not tl.fit(X, y, cost="quantile:0.5", l1=0.001).coef.any()
+
+
+def test_robust_errors_of_a_quantile_allow_unequal_variances(rng):
+    x = rng.uniform(0.2, 3, 20_000) ** 2
+    result = tl.fit(x, x * (1 + rng.normal(size=len(x))), cost="quantile:0.5")
+    A = np.c_[np.ones(len(x)), x]
+    bread = np.linalg.inv(A.T @ (A / x[:, None]) / np.sqrt(2 * np.pi))  # the true densities
+    expected = np.sqrt(np.diag(bread @ A.T @ A @ bread) / 4)
+    assert errors(result, "HC0")[1] == pytest.approx(expected[1], rel=0.15)
+
+
+@pytest.mark.parametrize("cost", ["huber", "quantile:0.5"])
+def test_medians_by_counting_give_the_same_fit(rng, cost, monkeypatch):
+    X, y = made_for(cost, rng)
+    expected = tl.fit(X, y, cost=cost).inference()
+    monkeypatch.setattr("torch_linreg.rows.order.MAX_HELD", 0)
+    monkeypatch.setattr("torch_linreg.rows.arrays.batch_size", lambda rows: 100)
+    found = tl.fit(X, y, cost=cost).inference()
+    assert_allclose([found.estimate, found.stderr], [expected.estimate, expected.stderr], rtol=1e-8)
+
+
+def test_a_fit_and_its_statistics_in_inference_mode(rng):
+    X, y = made_for("logistic", rng)
+    with torch.inference_mode():
+        inside = str(tl.fit(torch.tensor(X), torch.tensor(y), cost="logistic"))
+    assert inside == str(tl.fit(X, y, cost="logistic"))

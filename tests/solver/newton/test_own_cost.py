@@ -58,6 +58,14 @@ def test_a_cost_with_a_domain(rng):
     )
 
 
+def test_a_start_near_the_edge_of_the_domain():
+    X, y = dataset("engel")
+    h = tl.fit(X, y, cost=lambda h, y: (y * h - h.log()).mean()).predict(X)
+    A = sm.add_constant(X).T
+    assert h.min() > 0
+    assert_allclose(A @ (1 / h), A @ y, rtol=1e-12)  # the gradient is zero
+
+
 def test_a_kink_is_minimised_exactly_and_has_no_errors(device):
     X, y = dataset("engel")
     result = tl.fit(
@@ -83,9 +91,13 @@ def test_a_bend_far_narrower_than_the_residuals(rng):
     assert abs(A.T @ np.clip(result.predict(X) - y * 1e4, -1, 1) / abs(A).sum(axis=0)).max() < 1e-9
 
 
-def test_outputs_that_the_cost_ties_together(rng):
+@pytest.mark.parametrize("as_indicators", [True, False])
+def test_outputs_that_the_cost_ties_together(rng, as_indicators):
     X, y = made_for("softmax", rng)
-    result, built_in = tl.fit(X, np.eye(3)[y], cost=F.cross_entropy), tl.fit(X, y, cost="softmax")
+    result, built_in = (
+        tl.fit(X, np.eye(3)[y] if as_indicators else y, cost=F.cross_entropy),
+        tl.fit(X, y, cost="softmax"),
+    )
     assert_allclose(result.coef - result.coef[0], built_in.coef, rtol=1e-8)
 
 

@@ -14,14 +14,22 @@ Totals: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tens
 
 
 def totals_of(cost: Cost) -> Totals:
-    return partial(_totals, cost)
+    return (
+        partial(of_each_row, cost.of_rows)
+        if isinstance(cost, RowCost)
+        else partial(_of_a_mean, cost)
+    )
 
 
-def _totals(cost: Cost, h: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-    if isinstance(cost, RowCost):
-        each = cost.of_rows(h, y)
-        total = each.sum()
-        return (total if weights is None else (each * weights).sum()).detach(), total
+def of_each_row(
+    of_rows: Cost, h: Tensor, y: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    each = of_rows(h, y)
+    total = each.sum()
+    return (total if weights is None else (each * weights).sum()).detach(), total
+
+
+def _of_a_mean(cost: Cost, h: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
     total = cost(h, y) * len(h)
     return total.detach() if weights is None else _by_binary_digits(cost, h, y, weights), total
 

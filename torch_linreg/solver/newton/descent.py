@@ -21,8 +21,9 @@ from ..stopping import Evidence
 from .derivatives import totals_of
 from .minimum import settle
 from .reading import Reader
-from .run import AIM, TOLERANCE, TargetRun
-from .samples import samples_of, start_on
+from .run import TargetRun
+from .start import samples_of, start_on
+from .stopping import AIM, PASSABLE
 from .targets import Target
 
 
@@ -51,7 +52,7 @@ def minimise_any(
         start_on(run, samples)
         outcome = settle(run, AIM)
         gradient, method = run.newton.aim.gradient, frame.coordinates.method
-        evidence.append(Evidence(outcome, run.error, TOLERANCE, gradient, method, False))
+        evidence.append(Evidence(outcome, run.error, PASSABLE, gradient, method, False))
         runs.append(run)
 
     steps = max(len(run.history) for run in runs)

@@ -8,7 +8,8 @@ from ...costs import HUBER_WIDTH, Huber, Quantile
 from ...rows.order import median
 from .derivatives import totals_of
 from .kinks import NARROWEST, through_the_kinks
-from .run import Outcome, TargetRun
+from .run import TargetRun
+from .stopping import Outcome, Settling
 
 
 class Unsettled(Exception):
@@ -16,18 +17,17 @@ class Unsettled(Exception):
 
 
 def settle(run: TargetRun, aim: float) -> Outcome:
-    if isinstance(run.target.cost, Huber) and run.target.cost.delta is None:
+    if run.target.finds_its_scale:
         return _with_its_own_scale(run, aim)
     return _at_fixed_cost(run, aim)
 
 
 def _at_fixed_cost(run: TargetRun, aim: float) -> Outcome:
-    if (
-        not isinstance(run.cost, Quantile)
-        and (outcome := run.go(totals_of(run.cost), aim)) != "kinked"
-    ):
+    known_kink = isinstance(run.cost, Quantile)
+    outcome = "kinked" if known_kink else Settling(run, aim).of(totals_of(run.cost))
+    if outcome != "kinked":
         return outcome
-    return through_the_kinks(run, aim)
+    return through_the_kinks(run, aim) if run.target.outputs == 1 else "stalled"
 
 
 def _with_its_own_scale(run: TargetRun, aim: float) -> Outcome:

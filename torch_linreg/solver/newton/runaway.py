@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ...costs import Logistic, Poisson, Softmax
+from ...costs import Likelihood, Poisson
 from ...errors import NoMinimumError
 from ...support.options import option
 from ...support.tensors import Floats
@@ -13,6 +13,7 @@ from .derivatives import totals_of
 from .step import Newton
 
 COLLAPSED = 1e-4  # of the first curvature
+FADED = 1e-10
 FAR = 1e8  # times the size of h
 MAX_OVERFLOWS = 20
 MARCH = 10  # steps in a row, each as long as the last and of less use
@@ -22,40 +23,63 @@ class Runaway:
     """The steps then keep their length, while the curvature along them fades."""
 
     def __init__(self, newton: Newton) -> None:
-        self.newton, self.first, self.first_curvature = newton, math.nan, math.nan
+        self.newton, self.first_curvature = newton, math.nan
         self.fall, self.streak, self.overflows = math.inf, 0, 0
         self.march: Floats | None = None  # its direction
 
     def check(self) -> None:
-        """Looks far along a step that has little curvature, to see if the cost ever rises."""
-        newton, aim, base = self.newton, self.newton.aim, self.newton.base
-        if math.isnan(self.first):
-            self.first, self.first_curvature = base.cost, newton.curvature
+        """After each step."""
+        newton, aim = self.newton, self.newton.aim
+        if math.isnan(self.first_curvature):
+            self.first_curvature = newton.curvature
         fading, self.fall = 0.05 * self.fall < aim.fall < 0.9 * self.fall, aim.fall
         collapsed = aim.curvature <= COLLAPSED * self.first_curvature and aim.fall > 0
-        if not collapsed or newton.reader.target.of_residuals:
-            self.streak = 0
-            return
-        self.streak = self.streak + 1 if fading else 0
-        self.march = aim.move if self.streak >= MARCH else self.march
-        far = base.theta + aim.move * (FAR * max(1.0, np.abs(base.theta).max()) / aim.length)
-        reading = newton.reader.read(totals_of(newton.reader.target.cost), far, curved=False)
-        if reading.cost + newton.penalty(far).sum() <= base.cost + 1e-3 * (self.first - base.cost):
-            raise self._error(aim.move)
+        self.streak = self.streak + 1 if fading and collapsed else 0
+        if self.streak >= MARCH and not self._is_held(aim.move):
+            self.march = aim.move
+        if collapsed:
+            self._look_along(aim.move, aim.length)
 
-    def note_a_setback(self) -> None:
-        self.overflows += not math.isfinite(self.newton.reading.cost)
-        if self.overflows > MAX_OVERFLOWS:
+    def conclude(self, at_a_point: bool) -> None:
+        """A step may have leapt to where nothing is left to see of the cost, not even its slope.
+
+        And a cost that overflows far away shows only its march.
+        """
+        newton = self.newton
+        if newton.reader.target.of_residuals or math.isnan(self.first_curvature):
+            return
+        faded = newton.collapsed(FADED * self.first_curvature)
+        if faded.size and np.any(
+            gone := faded @ (faded.T @ np.broadcast_to(newton.travelled, len(faded)))
+        ):
+            move = newton.reader.unwhiten(gone.reshape(len(newton.base.theta), -1))
+            self._look_along(move, float(np.linalg.norm(gone)))
+        if self.march is not None and not at_a_point:
+            raise self._error(self.march)
+        if self.overflows > MAX_OVERFLOWS and not at_a_point:
             raise NoMinimumError(
                 "The cost has no minimum where it is finite: it falls until it becomes infinite or "
                 "NaN. Write it so that it cannot overflow: log(1 + eˣ) as softplus. If classes are "
                 f"separated, give {option('l2')} a small penalty too."
             )
 
-    def conclude(self) -> None:
-        """For a run that can go no further. A cost that overflows far away shows only its march."""
-        if self.march is not None:
-            raise self._error(self.march)
+    def _is_held(self, move: Floats) -> bool:
+        """Whether a penalty will stop it in the end."""
+        penalty, effects = self.newton.penalty, np.abs(move * self.newton.reader.coordinates.spread)
+        return bool((effects * (penalty.l1 + penalty.l2 > 0)).max() > 1e-3 * effects.max())
+
+    def _look_along(self, move: Floats, length: float) -> None:
+        """Raise if the cost has not risen even a long way off."""
+        newton, base, target = self.newton, self.newton.base, self.newton.reader.target
+        if target.of_residuals or (isinstance(target.cost, Likelihood) and self._is_held(move)):
+            return
+        far = base.theta + move * (FAR * max(1.0, np.abs(base.theta).max()) / length)
+        here, there = (
+            newton.reader.read(totals_of(target.cost), at, False).cost + newton.penalty(at).sum()
+            for at in (base.theta, far)
+        )
+        if there <= here + 1e-3 * newton.slope:
+            raise self._error(move)
 
     def _error(self, move: Floats) -> NoMinimumError:
         reader = self.newton.reader
@@ -73,7 +97,7 @@ class Runaway:
             )
         columns = quoted(names[j] if names else f"x{j}" for j in order)
         remedy = f"Give {option('l2')} a small penalty, such as 0.001, or leave out such a column."
-        if isinstance(cost, Logistic | Softmax | Poisson):
+        if isinstance(cost, Likelihood):
             what = "rows that count zero" if isinstance(cost, Poisson) else "classes"
             return NoMinimumError(
                 f"The {what} are separated by {columns}: some rows can be predicted perfectly, so "

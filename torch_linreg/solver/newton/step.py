@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,12 @@ class Newton:
 
     def __init__(self, reader: Reader, penalty: Penalty) -> None:
         self.reader, self.penalty = reader, penalty
-        self.curvature = self.slope = 0.0  # of a typical row
+        self.forget()
+
+    def forget(self) -> None:
+        """For a fresh start."""
+        self.curvature = self.slope = self.steepest = 0.0  # of a typical row
+        self.travelled: Floats | float = 0.0  # the sum of the steps, in whitened coordinates
         self.restart()
 
     def restart(self) -> None:
@@ -65,6 +71,20 @@ class Newton:
         """How far a typical row's h is from where that row would have it."""
         return self.slope / self.curvature if self.curvature > 0 else math.inf
 
+    @property
+    def has_a_sound_hessian(self) -> bool:
+        """From the last descent. A sample's has no curvature for a level that it lacks."""
+        return self.curvature > 0 and not self.collapsed(1e-3 * self.curvature).size
+
+    def collapsed(self, least: float) -> Floats:
+        """Columns that span the whitened directions with less curvature than this."""
+        hessian = self._with_penalty()
+        with suppress(np.linalg.LinAlgError):
+            np.linalg.cholesky(hessian - least * np.eye(len(hessian)))
+            return hessian[:, :0]
+        sizes, directions = np.linalg.eigh(hessian)
+        return np.asarray(directions[:, sizes < least])
+
     def _is_better(self, here: Point) -> bool:
         expected, slope = self.share * self.aim.fall, self._slope_at(here)
         if not math.isfinite(here.cost + slope):
@@ -85,7 +105,9 @@ class Newton:
 
     def _set_out_from(self, here: Point) -> None:
         reading, first = self.reading, math.isnan(self.share)
-        self.slope = reading.slope
+        self.slope, self.steepest = reading.slope, max(self.steepest, reading.slope)
+        if not first:
+            self.travelled += self.share * self._whitened_move
         if reading.hessian is not None:
             self.hessian, self.curvature = reading.hessian, reading.curvature
         elif not first:

@@ -1,15 +1,18 @@
 """What each run of the loop fits: one column of y, or all of them if the cost ties them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
-from ...costs import Cost, Huber, Logistic, Poisson, Quantile, RowCost, Softmax
-from ...errors import InputError
+from ...costs import Cost, Huber, Likelihood, OfResiduals, RowCost, Softmax
+from ...errors import InputError, NoMinimumError
 from ...rows.order import median
 from ...rows.source import Rows
 from ...support.merging import added_by_key
@@ -18,6 +21,7 @@ from ...support.options import option
 from ...support.tensors import Batch, Floats, to_numpy
 from .vetting import vet
 
+ONE_CLASS = "The target has only one class. Add rows of another."
 SURVEYED = 2**14  # rows at a time
 MAX_COEFFICIENTS = 10_001  # in one run, whose Hessian takes their square
 
@@ -40,7 +44,11 @@ class Target:
 
     @property
     def of_residuals(self) -> bool:
-        return isinstance(self.cost, Huber | Quantile)
+        return isinstance(self.cost, OfResiduals)
+
+    @property
+    def finds_its_scale(self) -> bool:
+        return self.cost == Huber()
 
     def of(self, batch: Batch) -> Tensor:
         y = batch.y[:, self.columns].double()
@@ -52,21 +60,87 @@ class Target:
 def find_targets(rows: Rows, cost: Cost, intercept: bool) -> list[Target]:
     """Or an error, if the cost cannot be minimised for this y."""
     least, most, mean = _survey(rows)
-    _require_domain(cost, least, most, intercept)
     whole = Target(cost, slice(None), mean, float((most - least).max()) or 1.0)
     if isinstance(cost, Softmax):
-        whole = _by_class(rows, whole) if len(mean) == 1 else whole
-        return [_within_limit(rows, replace(whole, flat=_flat_sum(whole.outputs)))]
-    if not isinstance(cost, RowCost):
-        whole = replace(whole, cost=partial(as_given, cost, rows.schema.targets is None))
-        by_column, flat = _vetted(rows, whole)
+        whole = _by_class(rows, whole) if len(mean) == 1 else _by_shares(whole, least)
+        flat = np.full((whole.outputs, 1), whole.outputs**-0.5)  # adding to every h changes nothing
+        return [_within_limit(rows, replace(whole, flat=flat))]
+    if isinstance(cost, Likelihood):
+        _require_domain(cost, least, most, intercept)
+    elif not isinstance(cost, RowCost):
+        whole, by_column = _of_own_cost(rows, whole)
         if not by_column:
-            return [_within_limit(rows, replace(whole, flat=flat))]
+            return [_within_limit(rows, whole)]
     targets = [
         Target(whole.cost, slice(at, at + 1), mean[at : at + 1], float(high - low) or 1.0)
         for at, (low, high) in enumerate(zip(least, most, strict=True))
     ]
     return [centred(rows, each, intercept) if each.of_residuals else each for each in targets]
+
+
+def outside_domain(cost: RowCost, value: float) -> str:
+    needs, advice = "of zero or more", "Correct it, or use another cost"
+    if cost.domain[1] == 1:
+        needs = "from 0 to 1"
+        advice = f"Code no as 0 and yes as 1, or give classes to {option('cost', 'softmax')}"
+    return f"the {cost} cost needs a target {needs}, not {value:g}. {advice}."
+
+
+def _require_domain(cost: RowCost, least: Floats, most: Floats, intercept: bool) -> None:
+    low, high = cost.domain
+    for value in [*least[least < low], *most[most > high]]:
+        raise InputError(f"In y, {outside_domain(cost, value)}")
+    for value in most[((most == low) | (least == high)) & intercept]:
+        raise NoMinimumError(
+            f"The target is {value:g} in every row, so the {cost} cost has no minimum. Add rows "
+            "with another outcome."
+        )
+
+
+def _by_shares(target: Target, least: Floats) -> Target:
+    if least.min() < 0 or abs(target.mean.sum() - 1) > 1e-3:
+        raise InputError(
+            "With a column for each class, softmax needs shares that are zero or more and add up "
+            "to 1 in each row. If a row may be in several classes, give "
+            f"{option('cost', 'logistic')}."
+        )
+    return target
+
+
+def _of_own_cost(rows: Rows, target: Target) -> tuple[Target, bool]:
+    """Also whether each column of y has a cost to itself.
+
+    Whole numbers that the cost cannot take as values may be classes, as for cross_entropy.
+    """
+    given = partial(as_given, target.cost, rows.schema.targets is None)
+    try:
+        by_column, flat = _vetted(rows, replace(target, cost=given), lambda y: y)
+        return replace(target, cost=given, flat=flat), by_column
+    except InputError as as_values:
+        if rows.schema.targets or rows.schema.y_precision or rows.shared:
+            raise
+        with suppress(InputError):
+            target = _by_class(rows, target)
+
+            def by_indicators(h: Tensor, y: Tensor) -> Tensor:
+                return target.cost(h, y.argmax(dim=1))
+
+            as_indicators = partial(one_hot, num_classes=target.outputs)
+            _, flat = _vetted(rows, replace(target, cost=by_indicators), as_indicators)
+            return replace(target, flat=flat), False
+        raise as_values from as_values.__cause__
+
+
+def _vetted(rows: Rows, target: Target, shaped: Callable[[Tensor], Tensor]) -> tuple[bool, Floats]:
+    """Each rank tries the cost on its first batch, with y `shaped` like the prediction."""
+    numbers = count()
+
+    def of(batch: Batch) -> list[tuple[bool, Floats]]:
+        return [] if next(numbers) else [vet(target.cost, shaped(target.of(batch)).double())]
+
+    found = rows.total(of)
+    sizes, directions = np.linalg.eigh(sum(slopes for _, slopes in found))
+    return all(by_column for by_column, _ in found), directions[:, sizes < 1e-13 * sizes[-1]]
 
 
 def as_given(cost: Cost, flat: bool, h: Tensor, y: Tensor) -> Tensor:
@@ -90,27 +164,6 @@ def _survey(rows: Rows) -> tuple[Floats, Floats, Floats]:
     return -found[0], found[1], found[2]
 
 
-def _require_domain(cost: Cost, least: Floats, most: Floats, intercept: bool) -> None:
-    of_shares = isinstance(cost, Logistic) or (isinstance(cost, Softmax) and len(least) > 1)
-    if of_shares and (least.min() < 0 or most.max() > 1):
-        raise InputError(
-            f"The {cost} cost needs a target from 0 to 1, but this one runs from {least.min():g} "
-            f"to {most.max():g}. Code no as 0 and yes as 1, or give a column of classes to "
-            f"{option('cost', 'softmax')}."
-        )
-    if isinstance(cost, Poisson) and least.min() < 0:
-        raise InputError(
-            f"The poisson cost needs counts of zero or more, but the target has {least.min():g}. "
-            "Correct those rows, or use another cost."
-        )
-    endless = (most == 0) | ((least == 1) & of_shares)
-    if intercept and (of_shares or isinstance(cost, Poisson)) and endless.any():
-        raise InputError(
-            f"The target is {most[endless][0]:g} in every row, so the {cost} cost has no minimum. "
-            "Add rows with another outcome."
-        )
-
-
 def _by_class(rows: Rows, target: Target) -> Target:
     def weights(batch: Batch) -> dict[float, float]:
         values, at = np.unique(to_numpy(batch.y.double())[:, 0], return_inverse=True)
@@ -125,13 +178,9 @@ def _by_class(rows: Rows, target: Target) -> Target:
 
     found = rows.total(weights, added_by_key)
     if len(found) < 2:
-        raise InputError("The target has only one class. Add rows of another.")
+        raise InputError(ONE_CLASS)
     classes, totals = np.array(sorted(found.items())).T
     return replace(target, mean=totals / totals.sum(), classes=np.ascontiguousarray(classes))
-
-
-def _flat_sum(outputs: int) -> Floats:
-    return np.full((outputs, 1), outputs**-0.5)
 
 
 def _within_limit(rows: Rows, target: Target) -> Target:
@@ -140,19 +189,11 @@ def _within_limit(rows: Rows, target: Target) -> Target:
 
 
 def _require_coefficients(rows: Rows, outputs: int) -> None:
-    if (count := outputs * (rows.schema.columns + 1)) > MAX_COEFFICIENTS:
+    if (size := outputs * (rows.schema.columns + 1)) > MAX_COEFFICIENTS:
         raise InputError(
-            f"{outputs:,} classes or outputs of {rows.schema.columns:,} columns make {count:,} "
+            f"{outputs:,} classes or outputs of {rows.schema.columns:,} columns make {size:,} "
             f"coefficients, and the limit is {MAX_COEFFICIENTS:,}. Use fewer of either, or train."
         )
-
-
-def _vetted(rows: Rows, target: Target) -> tuple[bool, Floats]:
-    """Each rank tries the cost on its first batch."""
-    untried: list[Callable[[Tensor], tuple[bool, Floats]]] = [partial(vet, target.cost)]
-    found = rows.total(lambda batch: [untried.pop()(target.of(batch))] if untried else [])
-    sizes, directions = np.linalg.eigh(sum(slopes for _, slopes in found))
-    return all(by_column for by_column, _ in found), directions[:, sizes < 1e-13 * sizes[-1]]
 
 
 def centred(rows: Rows, target: Target, intercept: bool) -> Target:

@@ -3,9 +3,8 @@
 import numpy as np
 import torch
 
-from ...costs import Huber, Quantile
-from ...errors import ConvergenceError, InputError, NoMinimumError
-from ...history import History
+from ...costs import Quantile
+from ...errors import InputError, NoMinimumError
 from ...rows.source import Rows
 from ...support.options import option
 from ...support.tensors import Batch, Floats, to_numpy
@@ -14,12 +13,13 @@ from ..newton.descent import unrotated_frame
 from ..newton.minimum import settle
 from ..newton.reading import Reader
 from ..newton.run import TargetRun
+from ..newton.start import start_level
 from ..newton.targets import Target
 from ..problem import Penalty
 from .path import FEW_POINTS, Strength, Terrain, Walked
 
 PATH_AIM = 1e-3  # before the last step, which leaves far less
-PATH_STEPS = 1000  # for each point
+PATH_STEPS = 500  # for each point
 
 
 def terrain_of_any(
@@ -36,18 +36,20 @@ def terrain_of_any(
 
     def started(some: Rows, target: Target) -> TargetRun:
         run = frame.run(target, penalty(0, 0), PATH_STEPS)
-        run.newton.reader = run.reader.on(some)
-        run.start()
+        run.turn_to(some)
+        start_level(run)
         return run
 
     training = [*(rows.beside_fold(fold, inside=False) for fold in folds), rows]
     runs = [[started(some, target) for some in training] for target in targets]
 
     def try_one(own: list[TargetRun], at_l1: float, at_l2: float) -> tuple[list[float], Floats]:
-        for run in own:
-            _fit(run, penalty(at_l1, at_l2))
+        reached = all(_reaches(run, penalty(at_l1, at_l2)) for run in own)
         held_out = (own[-1].reader.on(rows.beside_fold(fold, inside=True)) for fold in folds)
-        errors = [_error(reader, run) for reader, run in zip(held_out, own, strict=False)]
+        errors = [
+            _error(reader, run) if reached else np.nan
+            for reader, run in zip(held_out, own, strict=False)
+        ]
         coef = own[-1].theta[:, intercept:] / units.scale
         return errors, coef if len(coef) > 1 else coef[0]
 
@@ -60,41 +62,39 @@ def terrain_of_any(
     gradient = np.array(gradients)[:, intercept:] * units.scale
     curvature = np.mean(curvatures) * (frame.coordinates.spread[intercept:] * units.scale) ** 2
     weights = np.array([rows.fold_sums[fold].extent.weight for fold in folds])
-    measure = "mean absolute error" if targets[0].cost == Huber() else "mean cost"
-    return Terrain(gradient, curvature, walk, weights, measure, FEW_POINTS)
+    measure = "mean absolute error" if targets[0].finds_its_scale else "mean cost"
+    return Terrain(gradient, curvature, walk, weights, measure, FEW_POINTS, targets[0].of_residuals)
 
 
-def _fit(run: TargetRun, penalty: Penalty) -> None:
-    run.newton.penalty, run.history = penalty, History({})
+def _reaches(run: TargetRun, penalty: Penalty) -> bool:
+    """A penalty may be too faint for float64 to find its minimum, if the classes are separated."""
+    run.go_on_with(penalty)
     try:
-        outcome = settle(run, PATH_AIM)
+        return settle(run, PATH_AIM) == "converged"
     except NoMinimumError:
         raise NoMinimumError(
             "Without one of the folds the cost has no minimum, as when that fold holds every row "
             f"of a class. Merge or drop the rarest classes, give other {option('folds')}, or give "
             "the penalty as a number."
         ) from None
-    run.primed = True
-    if outcome != "converged":
-        raise ConvergenceError(
-            f"A fold of the cross-validation did not converge ({outcome}). Give the penalty as a "
-            "number."
-        )
 
 
 def _error(held_out: Reader, run: TargetRun) -> float:
     """Huber's costs cannot be compared while each fit has its own δ."""
-    cost, scale = (Quantile(0.5), 2) if run.target.cost == Huber() else (run.target.cost, 1)
+    cost, scale = (Quantile(0.5), 2) if run.target.finds_its_scale else (run.target.cost, 1)
     return scale * held_out.read(totals_of(cost), run.theta, curved=False).cost
 
 
 def _at_zero(run: TargetRun) -> tuple[Floats, float]:
     """The largest gradient by each coefficient, and a row's curvature, with only the intercept."""
     units = run.reader.units
-    _fit(run, Penalty(units.lead(np.full(len(units.scale), 1e100), 0.0), np.zeros(units.size)))
+    holding_all = units.lead(np.full(len(units.scale), 1e100), 0.0)
+    _reaches(run, Penalty(holding_all, np.zeros(units.size)))
     newton, target = run.newton, run.target
-    curvature = newton.slope / target.spread if run.width else newton.curvature / target.outputs
-    return np.abs(newton.base.gradient).max(axis=0), curvature
+    gradient = np.abs(newton.base.gradient).max(axis=0)
+    if run.width:  # with a kink, a penalty that only just holds them at zero allows others too
+        return 1.1 * gradient, newton.slope / target.spread
+    return gradient, newton.curvature / target.outputs
 
 
 def _require_the_same_order(rows: Rows, fold: int) -> None:

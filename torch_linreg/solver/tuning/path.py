@@ -7,14 +7,16 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ...errors import ConvergenceError
 from ...support.tensors import Floats
 
 L1_DECADES, L1_POINTS = 3, 33  # below the penalty that zeroes everything; and points in each
 FEW_POINTS = 8  # where each costs more
 L2_POINTS = 4
 MAX_DECADES = 16
-WORTH_GOING_ON = 1e-4  # of the error, gained by the last decade
+WORTH_GOING_ON = 1e-4  # of the error or of its fall so far, gained by the last decade
 
 
 Stretch: TypeAlias = tuple[Floats, Floats]  # l1 and l2, each (targets, points)
@@ -54,6 +56,7 @@ class Terrain(NamedTuple):
     weights: Floats  # (folds,)
     measure: str
     l1_points: int  # in a decade
+    of_residuals: bool  # if not, an error can fade for ever while the coefficients only grow
 
 
 def find_path(terrain: Terrain, l1: Strength, l2: Strength) -> Path:
@@ -68,8 +71,9 @@ def find_path(terrain: Terrain, l1: Strength, l2: Strength) -> Path:
             errors, coef = terrain.walk(*penalties)
             found.append((*penalties, errors, coef))
             error = np.c_[error, errors @ shares]
-            earlier = error[:, :-points].min(axis=1)
-            falling = error[:, -1] < earlier - WORTH_GOING_ON * abs(earlier)
+            earlier = np.fmin.reduce(error[:, :-points], axis=1)
+            worth = WORTH_GOING_ON * (earlier if terrain.of_residuals else error[:, 0] - earlier)
+            falling = error[:, -1] < earlier - worth
             end += points * bool(falling.any() and end < MAX_DECADES * points)
 
     if (fixed := l1.value) is not None:
@@ -84,6 +88,10 @@ def find_path(terrain: Terrain, l1: Strength, l2: Strength) -> Path:
 
     l1s, l2s, errors, coef = (np.concatenate(parts, axis=1) for parts in zip(*found, strict=True))
     error = errors @ shares
+    if np.isnan(error).all(axis=1).any():
+        raise ConvergenceError(
+            "The cross-validation converged at no penalty. Give the penalty as a number."
+        )
     stderr = np.sqrt((errors - error[..., None]) ** 2 @ shares / (len(shares) - 1))
     return Path(l1s, l2s, error, stderr, coef, terrain.measure, len(shares))
 
@@ -93,11 +101,15 @@ def _beside_ridge(ridge: float, grid: Floats) -> Stretch:
 
 
 def best_of(path: Path) -> tuple[Floats, Floats]:
-    """Each target's l1 and l2. Of errors that differ only by rounding, the first wins."""
-    error = np.nan_to_num(path.error, nan=np.inf)
-    least = error.min(axis=1, keepdims=True)
-    at = np.arange(len(error)), (error <= least + 1e-12 * abs(least)).argmax(axis=1)
+    """Each target's l1 and l2."""
+    at = np.arange(len(path.error)), least_errors(path.error)
     return path.l1[at], path.l2[at]
+
+
+def least_errors(error: Floats) -> NDArray[np.intp]:
+    """Each target's point. Of errors that differ only by rounding, the first wins."""
+    least = np.nanmin(error, axis=1, keepdims=True)
+    return np.asarray((error <= least + 1e-12 * abs(least)).argmax(axis=1))
 
 
 def _l1_range(terrain: Terrain, l1: Strength) -> tuple[Floats, int]:

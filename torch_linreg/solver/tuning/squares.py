@@ -61,7 +61,9 @@ def terrain_of_squares(rows: Rows, intercept: bool, l1: Strength, l2: Strength) 
     gradient = centred[first:].T / total.weight * units.y_scale[:, None] * units.scale
     curvature = total.gram.diagonal()[first:] / total.weight * units.scale**2
     weights = np.array([fold.weight for fold in folds])
-    return Terrain(gradient, curvature, walk, weights, "mean squared error", L1_POINTS)
+    return Terrain(
+        gradient, curvature, walk, weights, "mean squared error", L1_POINTS, of_residuals=True
+    )
 
 
 def _products(sums: Sums, units: Units) -> Products:

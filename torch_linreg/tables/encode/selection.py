@@ -24,6 +24,7 @@ class Selection(NamedTuple):
     styles: dict[str, Style]  # of all the numbers and dates: target, weights and candidates
     notices: list[str]
     classes: Categorical | None  # of a target that is text
+    cost: Cost
     folds: str | None  # the column that names them
 
 
@@ -67,7 +68,9 @@ def select(table: Table, columns: Columns, target: str, recipe: Recipe, cost: Co
         candidates.append(Candidate(table.source, name, columns.profiles[name], style, *asked))
     durations = (name for name in styles if columns.profiles[name].counts["duration"])
     notices += [f"{name!r} holds durations, and counts in days." for name in durations]
-    return Selection(table.source, target, weights, candidates, styles, notices, classes, folds)
+    return Selection(
+        table.source, target, weights, candidates, styles, notices, classes, cost, folds
+    )
 
 
 def _must_be_numbers(table: Table, columns: Columns, name: str, role: str) -> Style:

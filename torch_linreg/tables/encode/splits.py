@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...costs import Likelihood
 from ...rows.folds import Folds, dealt, numbered
+from ...solver.newton.targets import outside_domain
 from ...support.merging import Add, Value, added, merged
 from ...support.tensors import Floats
 from ...support.threads import in_parallel
@@ -72,7 +74,7 @@ class Splits:
         return self.table.ranks.merge(merged(own, add), add)
 
     def _split(self, batch: CellBatch) -> Split:
-        _, target, weight_column, candidates, styles, _, classes, _ = self.selection
+        _, target, weight_column, candidates, styles, _, classes, cost, _ = self.selection
         numbers, size = read_values(batch.cells, styles), len(batch.cells)
         if classes:
             numbers[target] = class_numbers(classes, read_labels(batch.cells[target]))
@@ -80,6 +82,11 @@ class Splits:
         for row in np.flatnonzero(weights < 0)[:1]:
             message = f"the weight {weights[row]:g} is negative. Use zero or more."
             raise self.table.error(batch.start + int(row), weight_column or "", message)
+
+        if isinstance(cost, Likelihood):
+            y, (low, high) = numbers[target], cost.domain
+            for row in np.flatnonzero(((y < low) | (y > high)) & (weights != 0))[:1]:
+                raise self.table.error(batch.start + int(row), target, outside_domain(cost, y[row]))
 
         needed = (target, weight_column) if self.recipe.missing == "fill" else numbers
         usable, missing = weights != 0, Counter[str]()

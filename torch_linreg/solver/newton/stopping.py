@@ -1,0 +1,140 @@
+"""When Newton's steps need a new Hessian, and when they are over."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from ...errors import InputError
+from ...support.tensors import Floats
+from .derivatives import Totals
+from .run import TargetRun
+from .runaway import Runaway
+
+Outcome: TypeAlias = Literal["converged", "stalled", "out of steps", "kinked"]
+
+AIM = 1e-10  # the relative error to stop at
+PASSABLE = 1e-8  # and the most that counts as converged, if rounding stops the steps sooner
+CHEAP = 2e7  # rows × coefficients²: up to here every step has a Hessian of its own
+QUICK = 0.25  # an old Hessian is kept while each step is no more than this share of the last
+MAX_SETBACKS = 25  # beyond which a cost is too sharp for its curvature to guide the steps
+PATIENCE = 25  # steps that gain nothing; or two, once the error is passable
+ROUNDING = 1e-14  # of a row's slope, in the gradient
+FLAT = 1e-12  # of a row's curvature
+
+
+class Settling:
+    """The batches of one descent, which end when a step would change next to nothing."""
+
+    def __init__(self, run: TargetRun, aim: float) -> None:
+        self.run, self.newton, self.aim = run, run.newton, aim
+        self.runaway = Runaway(run.newton)
+        self.outcome: Outcome = "out of steps"
+        self.lengths: list[float] = []  # of the steps from each point that was kept
+        self.setbacks, self.idle, self.least_error = 0, 0, math.inf
+
+    def of(self, totals: Totals) -> Outcome:
+        self.run.go(totals, self._batches())
+        self.runaway.conclude(self.outcome == "converged" and not self._is_flat())
+        return self.outcome
+
+    def _batches(self) -> Iterator[bool]:
+        while len(self.run.history) < self.run.max_steps:
+            yield self._wants_a_hessian()
+            if self.newton.setbacks:
+                self._note_a_setback()
+            elif self._note_a_step():
+                self.outcome = "converged"
+                return
+            if outcome := self._given_up():
+                self.run.move_to(self.newton.base.theta)
+                self.outcome = outcome
+                return
+
+    def _wants_a_hessian(self) -> bool:
+        if self.run.reader.rows.count * self.run.model.weight.numel() ** 2 <= CHEAP:
+            return True
+        if not self.lengths:
+            return not self.newton.has_a_sound_hessian
+        return bool(self.newton.setbacks) or self._shrinking(1) > QUICK
+
+    def _shrinking(self, steps: int) -> float:
+        """The largest ratio of a step to the one before, among the latest."""
+        latest = self.lengths[-steps - 1 :]
+        return float(np.divide(latest[1:], latest[:-1]).max(initial=0.0))
+
+    def _note_a_setback(self) -> None:
+        self.idle += 1
+        if math.isfinite(self.newton.reading.cost):
+            self.setbacks += 1
+        else:
+            self.runaway.overflows += 1
+
+    def _note_a_step(self) -> bool:
+        """Whether it was the last that is needed."""
+        base, aim = self.newton.base, self.newton.aim
+        if not math.isfinite(base.cost + aim.gradient):
+            self.run.reader.rows.extent()  # which locates a number that is not finite
+            raise InputError(
+                "The cost or its gradient is not finite where the fit starts. Check that y is "
+                "within its domain, and write it so that it cannot overflow: log(1 + eˣ) as "
+                "softplus."
+            )
+        self.runaway.check()
+        self.lengths.append(aim.length)
+        error = self.run.error = self._error()
+        gains = aim.fall > 10 * ROUNDING * abs(base.cost) or error < self.least_error / 2
+        self.idle, self.least_error = 0 if gains else self.idle + 1, min(self.least_error, error)
+        return self._has_arrived()
+
+    def _has_arrived(self) -> bool:
+        return self.run.error <= self.aim
+
+    def _error(self) -> float:
+        """A short step is evidence only beside a small gradient: a sharp bend also makes one."""
+        newton, gradient = self.newton, self.newton.aim.gradient
+        rounding = ROUNDING * newton.curvature * float(np.abs(newton.base.theta).max())
+        if gradient > 1e4 * self.aim * newton.steepest + rounding:
+            return max(gradient / newton.steepest, 2 * PASSABLE)
+        left = min(4 * self._shrinking(2), 1.0) if len(self.lengths) > 2 else 1.0
+        noise = newton.noise if newton.curvature > 0 else 0.0
+        return left * relative(self.run, newton.aim.move, noise)
+
+    def _is_flat(self) -> bool:
+        newton = self.newton
+        level = 0 < newton.aim.gradient <= ROUNDING * newton.slope
+        return level and newton.aim.curvature <= FLAT * newton.curvature
+
+    def _given_up(self) -> Outcome | None:
+        newton = self.newton
+        if self._is_flat():
+            self.run.error = 0.0  # any point there is a minimum
+        passable = self.run.error <= max(self.aim, PASSABLE)
+        sharp = self.setbacks > MAX_SETBACKS or not newton.curvature > 0
+        if self.idle >= (2 if passable else PATIENCE):
+            return "converged" if passable else "kinked" if sharp else "stalled"
+        return "kinked" if sharp and not passable and self.run.target.outputs == 1 else None
+
+
+class Centring(Settling):
+    """For a cost that is rounded off: the steps end once they gain only `within` of one row's h."""
+
+    def __init__(self, run: TargetRun, within: float) -> None:
+        super().__init__(run, AIM)
+        self.within = within
+
+    def _wants_a_hessian(self) -> bool:
+        return True
+
+    def _has_arrived(self) -> bool:
+        newton = self.newton
+        close = newton.aim.fall <= self.within * newton.slope / self.run.reader.rows.count
+        return close and newton.aim.length < newton.radius / 4
+
+    def _given_up(self) -> Outcome | None:
+        return "stalled" if self.idle >= PATIENCE else None
+
+
+def relative(run: TargetRun, move: Floats, noise: float) -> float:
+    return run.gauge.relative(move, run.theta, np.array([[noise]]), AIM)
