@@ -215,3 +215,16 @@ def test_bad_settings(rng, options, words):
 def test_condensed_rows_have_no_folds(rng):
     with pytest.raises(tl.InputError, match="no folds"):
         tl.fit(tl.Condensed().add(*made_for("squares", rng)), l2="cv")
+
+
+def test_many_nearly_dependent_rows_are_read_again(rng, monkeypatch):
+    monkeypatch.setattr("torch_linreg.rows.source.SMALL", 0)
+    X = rng.normal(size=(2000, 1)) + 1e-3 * rng.normal(size=(2000, 3))
+    y = X @ [1, -2, 3] + 1e-4 * rng.normal(size=2000)
+    moved = y - 2000 * 1e-9 * np.linalg.pinv(X - X.mean(axis=0)).T @ [1, -1, 1]
+    result = tl.fit(X, y, l1=1e-9)
+    assert not result.evidence.compensated
+    assert_allclose(result.coef, tl.fit(X, moved).coef, rtol=1e-11)
+    assert result.measures["root mean squared error"] == pytest.approx(
+        np.std(y - result.predict(X))
+    )

@@ -44,30 +44,31 @@ def choose_penalty(
 ) -> tuple[Penalty, Penalties]:
     """For the solver, and for the result. Squares have no `targets`."""
     asked = l1, l2 = request.strengths(rows.schema)
-    if request.standardised and (l1.value != 0 or l2.value != 0):
+    count = len(targets) or rows.schema.outputs
+    if l1.value == l2.value == 0:
+        none = np.zeros(rows.schema.columns)
+        return Penalty(none, none), Penalties(np.zeros(count), np.zeros(count), None, False)
+    if request.standardised:
         deviations = rows.sums().deviations[: rows.schema.columns]
         l1, l2 = Strength(l1.value, deviations), Strength(l2.value, deviations**2)
-    path = (
-        _cross_validate(rows, request.intercept, targets, l1, l2)
-        if request.cross_validates
-        else None
+    path, l1s, l2s = None, np.full(count, l1.value), np.full(count, l2.value)
+    if request.cross_validates:
+        path = _cross_validate(rows, request.intercept, targets, l1, l2)
+        l1s, l2s = best_of(path)
+    shown = Penalties(
+        _as_asked(l1s, asked[0]), _as_asked(l2s, asked[1]), path, request.standardised
     )
-    count = len(targets) or rows.schema.outputs
-    values = best_of(path) if path else (np.full(count, l1.value), np.full(count, l2.value))
+    return Penalty(_on_columns(l1s, l1), _on_columns(l2s, l2)), shown
 
-    def on_columns(values: Floats, strength: Strength) -> Floats:
-        return (
-            values[0] * strength.columns
-            if (values == values[0]).all()
-            else np.outer(values, strength.columns)
-        )
 
-    shown = [
-        v if (own.columns == 1).all() else np.outer(v, own.columns)
-        for v, own in zip(values, asked, strict=True)
-    ]
-    penalty = Penalty(on_columns(values[0], l1), on_columns(values[1], l2))
-    return penalty, Penalties(shown[0], shown[1], path, request.standardised)
+def _on_columns(values: Floats, strength: Strength) -> Floats:
+    """(d,) if all targets have the same, and otherwise (targets, d)."""
+    each = np.outer(values, strength.columns)
+    return np.asarray(each[0]) if (values == values[0]).all() else each
+
+
+def _as_asked(values: Floats, strength: Strength) -> Floats:
+    return values if (strength.columns == 1).all() else np.outer(values, strength.columns)
 
 
 def _cross_validate(

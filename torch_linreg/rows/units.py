@@ -80,7 +80,9 @@ class Scaling:
         """Put `value` in the intercept's place before the columns, if there is an intercept."""
         if not self.intercept:
             return columns
-        return np.concatenate((np.full((*columns.shape[:-1], 1), value), columns), axis=-1)
+        return np.concatenate(
+            ((value,) if columns.ndim == 1 else [[value]] * len(columns), columns), -1
+        )
 
     @property
     def size(self) -> int:

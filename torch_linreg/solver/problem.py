@@ -35,7 +35,9 @@ class Penalty:
 
     def in_units(self, units: Units) -> "Penalty":
         """On θ in place of w. The intercept is never penalised."""
-        l1 = self.l1 / units.scale / units.y_scale[:, None] if self.l1.any() else self.l1
+        l1 = (
+            self.l1 / units.scale / units.y_scale[:, None] if np.count_nonzero(self.l1) else self.l1
+        )
         return Penalty(units.lead(l1, 0.0), units.lead(self.l2 / units.scale / units.scale, 0.0))
 
     def of_target(self, at: int) -> "Penalty":
@@ -43,10 +45,10 @@ class Penalty:
 
     @property
     def is_one_ridge(self) -> bool:
-        return self.l2.ndim == 1 and not self.l1.any()
+        return self.l2.ndim == 1 and not np.count_nonzero(self.l1)
 
     def __bool__(self) -> bool:
-        return bool(self.l1.any() or self.l2.any())
+        return bool(np.count_nonzero(self.l1) or np.count_nonzero(self.l2))
 
 
 class Problem(NamedTuple):

@@ -1,7 +1,6 @@
 """Least squares with an l1 penalty, or with a penalty of its own for each target."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import cast
 
 import numpy as np
@@ -11,20 +10,22 @@ from torch import Tensor, nn
 from ..history import History
 from ..loop import descend
 from ..model import LinearModel
-from ..rows.source import Rows
+from ..rows.source import Rows, is_small
 from ..support.native import beside
 from ..support.tensors import Floats, to_numpy
 from .coordinates import unrotated
 from .gauge import Gauge
 from .moments import ExactSums, Moments, moments_of
+from .passes.choice import quickest_pass
 from .passes.compensated import compensated_sums
 from .passes.one_pass import Pass
 from .problem import Penalty, Problem, in_standard_units
 from .quadratic import Quadratic, unthreaded, violation
 from .solution import Solution, Trail, solution_of
-from .stopping import COST_TOLERANCE, Evidence
+from .stopping import COST_TOLERANCE, Evidence, tolerance_for
 
-TOLERANCE = 1e-10
+ROUGHEST = 1e-9  # what the rounding of the sums may cost: an upper bound, and so looser
+LEAST_PIVOT = 1e-7  # for which a plain pass over the rows still rounds little enough
 OPTIMAL = 1e-14  # of the target's spread: a violation this small is rounding
 
 
@@ -40,64 +41,85 @@ class Proximal:
             shared[key] = shared.get(key) or Quadratic(gram + np.diag(own.l2))
             self.quadratics.append(shared[key])
 
+    @property
+    def least_pivot(self) -> float:
+        return min(quadratic.least_pivot for quadratic in self.quadratics)
+
     def __call__(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        theta, self.gradient = to_numpy(parameters[0]), to_numpy(gradients[0])
-        each = zip(self.quadratics, theta, self.gradient, self.penalties, strict=True)
+        theta, gradient = to_numpy(parameters[0]), to_numpy(gradients[0])
+        each = zip(self.quadratics, theta, gradient, self.penalties, strict=True)
         with unthreaded(theta.shape[1]):
             self.move = np.array([bowl.step(at, slope, own.l1)[0] for bowl, at, slope, own in each])
-        self.violation = violation(theta, self.gradient, np.array([p.l1 for p in self.penalties]))
+        self.violation = violation(theta, gradient, np.array([p.l1 for p in self.penalties]))
         parameters[0].add_(beside(self.move, parameters[0]))
 
 
 def minimise_proximal(rows: Rows, intercept: bool, penalty: Penalty, max_steps: int) -> Solution:
-    """On the rows' sums: in float64, and then in twice its digits if rounding could matter."""
+    """On the rows' sums; and if their rounding could matter, on the rows or on exact sums."""
     problem = in_standard_units(rows, rows.sums().extent, intercept, penalty)
     moments = moments_of(rows.sums(), problem.units)
-    gram, targets = to_numpy(moments.gram), rows.schema.outputs
-    coordinates = unrotated(np.sqrt(gram.diagonal()), rows.device)
-    gauge, step = Gauge(problem, coordinates), Proximal(gram, problem.penalty, targets)
-    model = LinearModel(len(gram), targets, bias=False)
-    model.weight = nn.Parameter(moments.gram.new_zeros(targets, len(gram)))
-    history, costs = History({"theta": model.weight}, whole=True), list[Floats]()
-    spread = np.sqrt(moments.squares)[:, None]
-    evidence: list[Evidence] = []
+    run = ProximalDescent(problem, moments, max_steps)
+    over = run.go(_on_moments(moments)) and run.sums_will_do()
+    if not (over or moments.exact or is_small(rows)) and run.step.least_pivot > LEAST_PIVOT:
+        over = run.go(quickest_pass(rows))
+    if not over:
+        moments = moments_of(rows.sums(exact=True), problem.units)
+        low, sums = torch.zeros_like(run.model.weight), cast(ExactSums, moments.exact)
+        run.go(compensated_sums(low, sums, moments.roundoff))
+    path, costs = run.history.parameters["theta"], np.array([*run.costs, run.costs[-1]])
+    trail = Trail(path, costs, np.zeros_like(path[0]), run.evidence)
+    return solution_of(trail, problem, run.coordinates, moments)
 
-    def objective(model: LinearModel, evaluate: Pass) -> Tensor:
-        each = evaluate.costs(model, problem)
-        costs.append(np.maximum(to_numpy(each), 0))
+
+class ProximalDescent:
+    """A model in standard units. One step reaches the minimum, and the next ones check it."""
+
+    evidence: Evidence
+
+    def __init__(self, problem: Problem, moments: Moments, max_steps: int) -> None:
+        self.problem, self.moments, self.max_steps = problem, moments, max_steps
+        gram, targets = to_numpy(moments.gram), problem.rows.schema.outputs
+        self.coordinates = unrotated(np.sqrt(gram.diagonal()), problem.rows.device)
+        self.gauge, self.tolerance = Gauge(problem, self.coordinates), tolerance_for(problem.rows)
+        self.step = Proximal(gram, problem.penalty, targets)
+        self.model = LinearModel(len(gram), targets, bias=False)
+        self.model.weight = nn.Parameter(moments.gram.new_zeros(targets, len(gram)))
+        self.history = History({"theta": self.model.weight}, whole=True)
+        self.costs: list[Floats] = []
+
+    def go(self, evaluate: Pass) -> bool:
+        """Whether it converged."""
+        descend(self.model, self._objective, self._batches(evaluate), self.step, self.history)
+        return self.evidence.status == "converged"
+
+    def sums_will_do(self) -> bool:
+        """For the coefficients, and for the cost, which from sums is a difference."""
+        roundoff, effects = self.moments.roundoff, self.gauge.effects(to_numpy(self.model.weight))
+        in_the_cost = roundoff * (effects[:, 0] ** 2 + self.moments.squares)
+        precise = roundoff / self.step.least_pivot <= max(self.tolerance, ROUGHEST)
+        return precise and bool((in_the_cost <= COST_TOLERANCE * self.costs[-1]).all())
+
+    def _objective(self, model: LinearModel, evaluate: Pass) -> Tensor:
+        each = evaluate.costs(model, self.problem)
+        self.costs.append(np.maximum(to_numpy(each), 0))
         return each.sum()
 
-    def until_optimal(evaluate: Pass) -> Iterator[Pass]:
-        previous = np.inf
-        while len(costs) < max_steps:
+    def _batches(self, evaluate: Pass) -> Iterator[Pass]:
+        previous, tolerance, spread = np.inf, self.tolerance, np.sqrt(self.moments.squares)[:, None]
+        while len(self.costs) < self.max_steps:
             yield evaluate
-            noise = np.sqrt(2 * costs[-1])[:, None]
-            error = gauge.relative(step.move, to_numpy(model.weight), noise, TOLERANCE)
-            left = float(np.nan_to_num(abs(step.violation) * gauge.per_effect / spread).max())
+            theta, noise = to_numpy(self.model.weight), np.sqrt(2 * self.costs[-1])[:, None]
+            error = self.gauge.relative(self.step.move, theta, noise, tolerance)
+            left = np.nan_to_num(abs(self.step.violation) * self.gauge.per_effect / spread).max()
             stalled = error > previous / 2
-            error = min(error, left) if stalled and left <= OPTIMAL else error  # columns may tie
-            status = "converged" if error <= TOLERANCE else "stalled" if stalled else "out of steps"
-            evidence[:] = [
-                Evidence(status, error, TOLERANCE, left, "diagonal", evaluate.compensated)
-            ]
+            if stalled and left <= OPTIMAL:  # among columns that tie, any share is a minimum
+                error = float(left)
+            status = "converged" if error <= tolerance else "stalled" if stalled else "out of steps"
+            precise = evaluate.compensated
+            self.evidence = Evidence(status, error, tolerance, float(left), "diagonal", precise)
             if status != "out of steps":
                 return
             previous = error
-
-    run = partial(descend, model, objective, step=step, history=history)
-    run(batches=until_optimal(_on_moments(moments)))
-    pivot = min(quadratic.least_pivot for quadratic in step.quadratics)
-    cancelling = gauge.effects(to_numpy(model.weight)) ** 2 + spread**2
-    knows_the_cost = (moments.roundoff * cancelling[:, 0] <= COST_TOLERANCE * costs[-1]).all()
-    precise = moments.roundoff / pivot <= TOLERANCE and knows_the_cost
-    if not (precise and evidence[0].status == "converged"):
-        moments = moments_of(rows.sums(exact=True), problem.units)
-        low, sums = torch.zeros_like(model.weight), cast(ExactSums, moments.exact)
-        run(batches=until_optimal(compensated_sums(low, sums, moments.roundoff)))
-
-    path = history.parameters["theta"]
-    trail = Trail(path, np.array([*costs, costs[-1]]), np.zeros_like(path[0]), evidence[0])
-    return solution_of(trail, problem, coordinates, moments)
 
 
 def _on_moments(moments: Moments) -> Pass:

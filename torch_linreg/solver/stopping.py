@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..rows.source import is_small
+from ..rows.source import Rows, is_small
 from ..support.double_double import EPSILON
 from ..support.tensors import Floats, to_numpy
 from .coordinates import Factor
@@ -33,6 +33,11 @@ class Evidence:
     compensated: bool  # whether the last steps used double-double arithmetic
 
 
+def tolerance_for(rows: Rows) -> float:
+    narrow = rows.schema.dtype.is_floating_point and rows.schema.dtype.itemsize < 8
+    return 1e-6 if narrow and not is_small(rows) else 1e-10
+
+
 class Stopper:
     """Yields all rows as one batch, until the steps have nothing more to give."""
 
@@ -44,9 +49,7 @@ class Stopper:
     def __init__(self, theta: Tensor, factor: Factor | Sample) -> None:
         self.theta, self.factor, self.steps = theta.detach(), factor, 0
         self.gauge, rows = Gauge(factor.problem, factor.coordinates), factor.problem.rows
-        narrow = rows.schema.dtype.is_floating_point and rows.schema.dtype.itemsize < 8
-        self.last_digits = is_small(rows)
-        self.tolerance = 1e-6 if narrow and not self.last_digits else 1e-10
+        self.last_digits, self.tolerance = is_small(rows), tolerance_for(rows)
 
     def batches(
         self, evaluate: Pass, step: Whitened, costs: list[Tensor], most: int

@@ -120,7 +120,7 @@ class OfAnyCost(Variances):
 
         def totals(batch: Batch, _: Native, h: Tensor) -> dict[str, Floats]:
             return compared(
-                target.cost, h, constant - target.shift, target.of(batch), batch.weights
+                target.cost, constant - target.shift, h, target.of(batch), batch.weights
             )
 
         found = reader.total(theta, totals, added_by_key)

@@ -14,7 +14,7 @@ from ..support.tensors import Floats
 
 
 def compared(
-    cost: Cost, h: Tensor, constant: Floats, y: Tensor, weights: Tensor | None
+    cost: Cost, constant: Floats, h: Tensor, y: Tensor, weights: Tensor | None
 ) -> dict[str, Floats]:
     """Weighted totals for h and for the constant, by their means' names. An error is first."""
     own, known = _measured(cost, h, y, weights), np.isfinite(constant).all()

@@ -64,14 +64,9 @@ def holdout_error(design: Design, model: TableModel, fit: Fit) -> Holdout | None
         found = {"rows": np.array([len(y), weights.sum()]), "squares": weights @ errors**2}
         if constant is None or not len(y):
             return found
-        target = (
-            torch.from_numpy(y).long()
-            if isinstance(cost, Softmax)
-            else torch.from_numpy(y[:, None])
-        )
-        return found | compared(
-            cost, torch.from_numpy(h), constant, target, torch.from_numpy(weights[:, None])
-        )
+        target = y.astype(np.int64) if isinstance(cost, Softmax) else y[:, None]
+        tensors = map(torch.from_numpy, (h, target, weights[:, None]))
+        return found | compared(cost, constant, *tensors)
 
     totals = design.splits.total(starmap(sums, encoded_batches(design, True)), added_by_key)
     rows, weight = totals.pop("rows")

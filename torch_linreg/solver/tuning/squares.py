@@ -4,6 +4,7 @@ A fold is fitted to the total less its own sums, and its error is a quadratic fo
 is a quadratic too, so each point of the path is one step.
 """
 
+from functools import partial
 from operator import sub
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from ...rows.source import Rows
 from ...rows.sums import Sums
 from ...rows.units import Units, survey
 from ...support.tensors import Floats, to_numpy
+from ...support.threads import in_parallel
 from ..moments import moments_of
-from ..quadratic import DAMPING, Quadratic, unthreaded
+from ..quadratic import DAMPING, FEW, Quadratic, unthreaded
 from .path import L1_POINTS, Strength, Terrain, Walked
 
 
@@ -36,23 +38,25 @@ def terrain_of_squares(rows: Rows, intercept: bool, l1: Strength, l2: Strength) 
     ridge = units.lead(l2.columns / units.scale / units.scale, 0.0)
     reached = np.zeros((len(folds) + 1, len(units.y_scale), units.size))
 
-    def walk(l1s: Floats, l2s: Floats) -> Walked:
-        with unthreaded(units.size * bool(l1s.any())):
-            return on_each_fold(l1s, l2s)
+    def without(at: int, l1s: Floats, l2s: Floats) -> Floats:
+        """That fold's errors; or past the last, the θ of all the rows."""
+        rest = Products._make(map(sub, total, folds[at])) if at < len(folds) else total
+        gram, cross = rest.gram / rest.weight, rest.cross / rest.weight
+        if l1s.any():
+            each = l1s[..., None] * kinks[:, None]
+            theta, axes = _by_steps(gram, cross, reached[at], each, l2s[0], ridge), None
+        else:
+            theta, axes = _by_eigenvalues(gram, cross, l2s[0], ridge)
+        if at < len(folds):
+            return _mean_squares(folds[at], theta, axes) * units.y_scale[:, None] ** 2
+        return theta if axes is None else _times(theta, axes.T)
 
-    def on_each_fold(l1s: Floats, l2s: Floats) -> Walked:
-        errors = []
-        for held_out, start in zip([*folds, None], reached, strict=True):
-            rest = total if held_out is None else Products._make(map(sub, total, held_out))
-            gram, cross = rest.gram / rest.weight, rest.cross / rest.weight
-            if l1s.any():
-                each = l1s[..., None] * kinks[:, None]
-                theta, axes = _by_steps(gram, cross, start, each, l2s[0], ridge), None
-            else:
-                theta, axes = _by_eigenvalues(gram, cross, l2s[0], ridge)
-            if held_out is not None:
-                errors.append(_mean_squares(held_out, theta, axes) * units.y_scale[:, None] ** 2)
-        theta = theta if axes is None else _times(theta, axes.T)
+    def walk(l1s: Floats, l2s: Floats) -> Walked:
+        each = (
+            map if l1s.any() or units.size > FEW else in_parallel
+        )  # many small steps hold the GIL
+        with unthreaded(units.size):
+            *errors, theta = each(partial(without, l1s=l1s, l2s=l2s), range(len(reached)))
         coef = theta[..., units.intercept :] * (units.y_scale[:, None, None] / units.scale)
         return Walked(np.stack(errors, axis=2), coef)
 
