@@ -162,3 +162,8 @@ def test_logistic_keeps_its_digits_far_from_zero():
 def test_a_name_that_is_no_cost(text):
     with pytest.raises(tl.InputError, match="Use "):
         tl.costs.named(text)
+
+
+def test_softmax_does_not_round_a_class():
+    with pytest.raises(tl.InputError, match="whole number"):
+        tl.costs.softmax(torch.zeros(2, 3), [0.0, 1.5])

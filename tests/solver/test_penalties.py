@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 from peers import estimates, made_for
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import ElasticNet, LassoCV, LogisticRegression, Ridge, lars_path
 from sklearn.metrics import log_loss
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from torch.utils.data import DataLoader, TensorDataset
 
 import torch_linreg as tl
 
@@ -228,3 +230,9 @@ def test_many_nearly_dependent_rows_are_read_again(rng, monkeypatch):
     assert result.measures["root mean squared error"] == pytest.approx(
         np.std(y - result.predict(X))
     )
+
+
+def test_labels_are_refused_for_a_loader_that_shuffles(rng):
+    rows = TensorDataset(*map(torch.tensor, made_for("squares", rng)))
+    with pytest.raises(tl.InputError, match="shuffle=False"):
+        tl.fit(DataLoader(rows, 50, shuffle=True), l2="cv", folds=np.arange(300) // 100)

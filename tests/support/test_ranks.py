@@ -89,6 +89,8 @@ found["once"] = [*mixed.coef, *mixed.stderr, *once.coef, *once.stderr]
 model = tl.LinearModel(1, random=rank > 0)
 tl.train(model, X[own], y[own], lr=0.01, epochs=100, group=world)
 batched = tl.train(tl.LinearModel(1), X[own], y[own], lr=0.01, epochs=50, batch_size=3, group=world)
+offset_by = lambda gap: lambda h, y: ((h - y - gap) ** 2).mean()
+found["same cost"] = tl.fit(X[own], y[own], cost=offset_by(1), group=world).coef[0]
 def refusing():
     raise type("Special", (tl.InputError,), {})("not today")
     yield
@@ -96,6 +98,7 @@ attempts = {
     "diverged": lambda: tl.train(tl.LinearModel(1), X[own], y[own], lr=0.17, epochs=9, group=world),
     "gone": lambda: mixed.inference(robust="HC1"),
     "unlike": lambda: tl.fit(X[own], y[own], l2=rank, group=world),
+    "cost": lambda: tl.fit(X[own], y[own], cost=offset_by(rank), group=world),
     "bad": lambda: tl.fit(X[own] / (rank != 2), y[own], group=world),
     "own kind": lambda: tl.fit(refusing() if rank == 2 else iter([]), group=world),
     "killed": lambda: os._exit(0) if rank == 2 else tl.fit(X[own], y[own], group=world),
@@ -123,6 +126,8 @@ def test_fit_and_train_over_a_group(write, port):
     assert found["batched"] == pytest.approx([150, 3.3], abs=0.3)
     assert "stable below 0.1674" in found["diverged"]
     assert "different l2" in found["unlike"]
+    assert "different cost" in found["cost"]
+    assert found["same cost"] == pytest.approx(1670 / 129)
     assert "rank 2" in found["bad"]
     assert "not today" in found["own kind"]
     assert "Another rank has stopped" in found["killed"]

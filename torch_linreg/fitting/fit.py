@@ -1,9 +1,13 @@
 """`fit`: the same loop as `train`, with a better step and no settings, to the exact answer."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from ..costs import Cost
+import torch
+from torch.utils.data import RandomSampler
+
+from ..costs import Cost, RowCost
 from ..costs import cost as half_mse
 from ..errors import ConvergenceError, InputError, plain_memory_errors
 from ..rows.arrays import Arrays
@@ -11,10 +15,11 @@ from ..rows.batches import Batches
 from ..rows.condensed import Condensed
 from ..rows.folds import Folding
 from ..rows.given import to_arrays
+from ..rows.schema import Schema
 from ..rows.source import Rows, at_hand
 from ..rows.stream import AlreadyRead, Source, Stream
 from ..solver.descent import minimise
-from ..solver.newton.targets import find_targets
+from ..solver.newton.targets import as_given, find_targets
 from ..solver.stopping import Evidence
 from ..stats.any_cost import OfAnyCost
 from ..stats.squares import OfSquares
@@ -24,6 +29,7 @@ from ..support.devices import Device, Mode, autograd_on, current_mode
 from ..support.native import quietly
 from ..support.ranks import Ranks
 from ..support.tensors import Array, Progress
+from ..training.refusals import REFUSALS
 from .classes import numbered_classes
 from .penalties import choose_penalty
 from .request import MAX_STEPS, Asked, Request, as_cost, built_in
@@ -99,7 +105,8 @@ def fit_rows(rows: Rows, ranks: Ranks, request: Request, labels: Array | None = 
         raise InputError("There are no columns and no intercept. Give the model one of them.")
     if rows.shared:
         l1, l2 = ([own.value, *own.columns.tolist()] for own in request.strengths(rows.schema))
-        ranks.require_same(cost=str(cost), l1=l1, l2=l2, intercept=intercept, max_steps=max_steps)
+        known = _known_by(request.cost, rows.schema)
+        ranks.require_same(cost=known, l1=l1, l2=l2, intercept=intercept, max_steps=max_steps)
     # The solver may have a copy on a GPU, but the result keeps none.
     resident = rows.uploaded() if isinstance(rows, Arrays) else rows
 
@@ -128,6 +135,18 @@ def fit_rows(rows: Rows, ranks: Ranks, request: Request, labels: Array | None = 
     return Fit(variances, cost, penalties, targets, labels)
 
 
+def _known_by(cost: Cost, schema: Schema) -> str:
+    """A name; or as functions cannot be compared, some values. Those that fail have no say."""
+    if isinstance(cost, RowCost):
+        return str(cost)
+    h = torch.tensor([[0.3], [-0.7], [3.0], [300.0]], dtype=torch.float64, device="cpu")
+    h, values = h.expand(-1, schema.outputs), []
+    for at in h.split(1):
+        with suppress(*REFUSALS):
+            values.append(f"{as_given(cost, schema.targets is None, at, torch.ones_like(at)):.9g}")
+    return " ".join(values)
+
+
 def _source(
     data: Any, ranks: Ranks, mode: Mode, request: Request, folding: Folding | None
 ) -> Source:
@@ -135,6 +154,12 @@ def _source(
         raise InputError(
             "Only squares can be fitted from one reading of the rows. For this cost, pass arrays, "
             "or a source that can be read again, such as a list of batches or a DataLoader."
+        )
+    shuffles = isinstance(getattr(data, "sampler", None), RandomSampler)
+    if shuffles and folding and folding.labelled is not None:
+        raise InputError(
+            "The labels in folds go by each row's place, but this loader shuffles its rows. Give "
+            "it shuffle=False."
         )
     if not isinstance(data, Condensed):
         return Batches(

@@ -52,6 +52,8 @@ def matched_classes(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
     if target.numel() != len(h):
         return matched(prediction, y)
     require_aligned({"the prediction": prediction, "y": y})
+    if target.is_floating_point() and (target != target.round()).any():
+        raise InputError("y has a class that is not a whole number. Number them 0, 1, 2 and so on.")
     return h, target.flatten().long().to(h.device)
 
 
