@@ -7,7 +7,6 @@ command's --help does not wait for torch.
 import lazy_loader
 
 __getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__all__ = [
-    name for name in __all__ if name not in ("LinearRegressor", "LinearClassifier")
-]  # an extra
+_NEED_AN_EXTRA = "LinearRegressor", "LinearClassifier"
+__all__ = [name for name in __all__ if name not in _NEED_AN_EXTRA]
 __dir__ = __all__.copy

@@ -187,7 +187,7 @@ class Quantile(OfResiduals):
     q: float
 
     def __post_init__(self) -> None:
-        require_share(self.q, "The quantile")
+        require_share(self.q, "The quantile", 0.9)
 
     def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
         return (self.q - 0.5) * (y - h) + (y - h).abs() / 2
@@ -207,9 +207,9 @@ def named(text: str) -> RowCost:
     True
     """
     name, _, setting = text.strip().lower().partition(":")
-    kinds = {kind.__name__.lower(): kind for kind in (Squares, Logistic, Softmax, Poisson)}
+    kinds = Squares, Logistic, Softmax, Poisson, Huber, Quantile
     try:
-        make: Callable[..., RowCost] = (kinds | {"huber": Huber, "quantile": Quantile})[name]
+        make: Callable[..., RowCost] = {kind.__name__.lower(): kind for kind in kinds}[name]
         return make(float(setting)) if setting else make()
     except InputError:
         raise

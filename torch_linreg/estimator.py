@@ -40,8 +40,6 @@ class OverFit(BaseEstimator):  # type: ignore[misc]
     ) -> None:
         precision = column_precision(X, as_tensor(features, "X"))
         named = NamedColumns(features, column_names(X), precision)
-        if weights is not None:
-            weights = _check_sample_weight(weights, features, dtype=np.float64)
         settings = {"l1": self.l1, "l2": l2, "folds": self.folds, "device": self.device}
         result = fit(named, y, weights=weights, cost=cost, intercept=self.fit_intercept, **settings)
         self.coef_, self.intercept_ = result.coef, result.intercept
@@ -98,7 +96,9 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, OverFit):  # type: ignor
         features, y = validate_data(
             self, X, y, multi_output=True, y_numeric=True, ensure_min_samples=fewest
         )
-        self._fit(X, features, y, sample_weight, self.cost, self.l2)
+        if (weights := sample_weight) is not None:
+            weights = _check_sample_weight(weights, features, dtype=np.float64)
+        self._fit(X, features, y, weights, self.cost, self.l2)
         return self
 
     def predict(self, X: Array) -> Floats:
@@ -143,10 +143,8 @@ class LinearClassifier(ClassifierMixin, OverFit):  # type: ignore[misc]
         self.classes_ = np.unique(y[weights != 0])
         if len(self.classes_) < 2:
             raise InputError(ONE_CLASS)
-        places, cost = (
-            np.searchsorted(self.classes_, y),
-            "softmax" if len(self.classes_) > 2 else "logistic",
-        )
+        places = np.searchsorted(self.classes_, y)
+        cost = "softmax" if len(self.classes_) > 2 else "logistic"
         given = None if sample_weight is None else weights
         try:
             self._fit(X, features, places, given, cost, 0.0 if self.l2 is None else self.l2)

@@ -35,11 +35,6 @@ from .penalties import choose_penalty
 from .request import MAX_STEPS, Asked, Request, as_cost, built_in
 from .result import Fit
 
-OWN_COST = (
-    "Check too that the cost has a minimum, which it has not if classes are separated. Keep it in "
-    "float64 and free of overflow"
-)
-
 
 @quietly
 def fit(
@@ -124,10 +119,7 @@ def fit_rows(rows: Rows, ranks: Ranks, request: Request, labels: Array | None = 
         solution = minimise_proximal(resident, intercept, penalty, max_steps)
 
     if solution.evidence.status != "converged" and not request.allow_unconverged:
-        raise ConvergenceError(
-            f"{_unconverged(solution.evidence, len(solution.history), cost, not at_hand(rows))}, "
-            "or pass allow_unconverged=True to see what it has."
-        )
+        raise _unconverged(solution.evidence, len(solution.history), not cost, not at_hand(rows))
     if targets:
         variances: Variances = OfAnyCost(solution, rows.kept(), targets)
     else:
@@ -173,14 +165,18 @@ def _source(
     return AlreadyRead(data.scan)
 
 
-def _unconverged(evidence: Evidence, steps: int, cost: Cost | None, gone: bool) -> str:
-    advice = "The columns are too nearly dependent: drop some, or add a small l2 penalty"
-    advice += ", or fit rows that can be read again" * gone
-    if cost is None:
-        advice += f". {OWN_COST}"
-    limit = "Raise max_steps" + f". {OWN_COST}" * (cost is None)
-    return (
+def _unconverged(evidence: Evidence, steps: int, own_cost: bool, gone: bool) -> ConvergenceError:
+    advice = "Raise max_steps"
+    if evidence.status == "stalled":
+        advice = "The columns are too nearly dependent: drop some, or add a small l2 penalty"
+        advice += ", or fit rows that can be read again" * gone
+    if own_cost:
+        advice += (
+            ". Check too that the cost has a minimum, which it has not if classes are separated. "
+            "Keep it in float64 and free of overflow"
+        )
+    return ConvergenceError(
         f"The fit did not converge ({evidence.status} after {steps} steps): its estimated error is "
-        f"{evidence.error:.1e}, above {evidence.tolerance:g}. "
-        f"{advice if evidence.status == 'stalled' else limit}"
+        f"{evidence.error:.1e}, above {evidence.tolerance:g}. {advice}, or pass "
+        "allow_unconverged=True to see what it has."
     )

@@ -28,14 +28,13 @@ MAX_POINTS = 2000
 def plot_fit(model: nn.Module | Fit, X: Array, y: Array) -> go.Figure:
     """The data, the model's line or curve, and the residuals between them."""
     x, target = _one_feature(X, y)
-    module = model.model if isinstance(model, Fit) else model
-    like = next(module.parameters())
 
     def predict(values: Floats) -> Floats:
         if isinstance(model, Fit):
             return expected(model.line.predict(values[:, None]), model.cost)[:, -1]
-        with evaluating(module):
-            return to_floats(module(torch.as_tensor(values[:, None]).to(like))).ravel()
+        like = next(model.parameters())
+        with evaluating(model):
+            return to_floats(model(torch.as_tensor(values[:, None]).to(like))).ravel()
 
     return style.figure(_fit_traces(*_sampled(x, target), predict), *_titles(X, y))
 

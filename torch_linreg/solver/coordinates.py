@@ -1,7 +1,6 @@
 """Coordinates in which the cost is a round bowl, found by factorising the features."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, cast
@@ -11,14 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..rows.schema import Extent
 from ..rows.source import Rows, at_hand
 from ..rows.sums import ROUGH
 from ..support.native import beside, native, on_host
 from ..support.tensors import Floats, to_numpy
 from .linalg import cholesky, inverse, svd
 from .moments import ExactSums, Moments, moments_of
-from .problem import Problem
+from .problem import Penalty, Problem, in_standard_units
 from .rank import find_rank, input_noise
 from .triangle import Triangle, triangle_beside, triangle_of_rows, triangle_of_sums
 
@@ -57,17 +55,15 @@ class Factor(NamedTuple):
     moments: Moments | None  # unless they are arrays with fewer rows than columns
 
 
-def factorise(rows: Rows, standardised: Callable[[Extent], Problem], free: int) -> Factor:
-    """From sums in float64 where that is safe, and from exact ones for nearly dependent columns.
-
-    `free` is the number of coefficients that have no penalty.
-    """
-    if rows.count < free and at_hand(rows):
-        problem = standardised(rows.extent())
+def factorise(rows: Rows, intercept: bool, penalty: Penalty) -> Factor:
+    """From sums in float64 where that is safe, and from exact ones for nearly dependent columns."""
+    unpenalised = intercept + int((penalty.l2 == 0).sum())
+    if rows.count < unpenalised and at_hand(rows):
+        problem = in_standard_units(rows, rows.extent(), intercept, penalty)
         triangle = triangle_of_rows(problem)
         known = moments_of(rows.sums(), problem.units) if rows.streamed else None
         return Factor(problem, by_qr(problem, triangle), triangle, known)
-    problem = standardised(rows.sums().extent)
+    problem = in_standard_units(rows, rows.sums().extent, intercept, penalty)
     if factor := by_cholesky(problem, moments_of(rows.sums(), problem.units)):
         return factor
     moments = moments_of(rows.sums(exact=True), problem.units)

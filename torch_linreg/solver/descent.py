@@ -16,7 +16,7 @@ from .moments import Moments
 from .passes.choice import finer_passes, quickest_pass
 from .passes.condensed import condensed_pass
 from .passes.one_pass import Pass
-from .problem import Penalty, Problem, in_standard_units
+from .problem import Penalty, Problem
 from .sampling import SHORTFALL, Sample, draw_sample
 from .solution import Solution, Trail, solution_of
 from .steps import Whitened, carrying
@@ -29,8 +29,7 @@ def minimise(rows: Rows, intercept: bool, penalty: Penalty, max_steps: int) -> S
     if sample and (solution := _from_a_sample(rows, sample, max_steps)):
         return solution
 
-    standardised = partial(in_standard_units, rows, intercept=intercept, penalty=penalty)
-    factor = factorise(rows, standardised, free=intercept + int((penalty.l2 == 0).sum()))
+    factor = factorise(rows, intercept, penalty)
     run, moments = Descent(factor, max_steps), factor.moments
     condensed = condensed_pass(factor.triangle, moments.roundoff if moments else 0.0)
     if max_steps > 1:

@@ -57,8 +57,7 @@ class Gauge:
     def relative(self, move: Floats, theta: Floats, noise: Floats, tolerance: float) -> float:
         """The most that this move changes any coefficient, over that coefficient's size."""
         size = np.maximum(self.values(theta), self.least_sizes(theta, noise, tolerance))
-        change = np.abs(self.as_reported(move))
-        return float(np.where(change == 0, 0.0, change / size).max())
+        return worst_share(np.abs(self.as_reported(move)), size)
 
     def effects(self, theta: Floats) -> Floats:
         """(k, 1): the length of each target's effects, which are coefficients times spreads."""
@@ -71,6 +70,10 @@ class Gauge:
         """
         in_residuals = min(roundoff, EPSILON) * self.effects(theta) / len(self.spread) ** 0.5
         return np.asarray(roundoff * terms * self.sensitivity + in_residuals * self.reach)
+
+
+def worst_share(errors: Floats, sizes: Floats) -> float:
+    return float(np.where(errors == 0, 0.0, errors / sizes).max())
 
 
 def lengths(rows: Floats) -> Floats:

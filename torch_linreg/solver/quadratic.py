@@ -117,15 +117,14 @@ class Quadratic:
 
     def _admit(self, more: Indices, at_least_one: bool) -> None:
         """As many of them as are independent. A dependent one will take another's place."""
-        if len(more):
-            above = self._above(more)
-            own = self._own(more, above)
+        above = self._above(more)
+        own = self._own(more, above)
+        if own.diagonal().max() > DEPENDENT:
             R, order, rank, _ = dpstrf(own, tol=DEPENDENT)
-            if own.diagonal().max() > DEPENDENT:
-                chosen = order[:rank] - 1
-                self._extend(more[chosen], above[:, chosen], R[:rank, :rank])
-            elif at_least_one:
-                self._append(more[:1], above[:, :1])
+            chosen = order[:rank] - 1
+            self._extend(more[chosen], above[:, chosen], R[:rank, :rank])
+        elif at_least_one:
+            self._append(more[:1], above[:, :1])
 
     def _above(self, more: Indices) -> Floats:
         shared = self.hessian.take(more, 0).take(self.active, 1).T

@@ -11,7 +11,7 @@ from ..rows.source import Rows, is_small
 from ..support.double_double import EPSILON
 from ..support.tensors import Floats, to_numpy
 from .coordinates import Factor
-from .gauge import Gauge, lengths
+from .gauge import Gauge, lengths, worst_share
 from .passes.one_pass import Pass
 from .problem import Problem
 from .sampling import Sample
@@ -114,8 +114,7 @@ class Stopper:
 
         enough = EPSILON / 8 * value if self.last_digits else self.tolerance * size
         settled = np.asarray((left <= np.maximum(enough, rounding)).all(axis=1))
-        error = np.maximum(left, rounding)
-        return float(np.where(error == 0, 0.0, error / size).max()), settled
+        return worst_share(np.maximum(left, rounding), size), settled
 
     def _cancelling(self, theta: Floats) -> Floats:
         """(k, 1): the size of what cancels in a residual. The first cost is that of the target."""

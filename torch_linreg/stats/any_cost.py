@@ -20,7 +20,7 @@ from ..support.native import Native, quietly
 from ..support.tensors import Batch, Floats
 from .columns import CHANGED, ColumnSums
 from .covariance import Covariance
-from .intervals import CoefficientTable, t_quantile
+from .intervals import CoefficientTable
 from .measures import best_constant, compared
 from .variances import Robust, Variances
 
@@ -87,14 +87,9 @@ class OfAnyCost(Variances):
     def table(
         self, terms: list[str], estimate: Floats, robust: Robust, level: float
     ) -> CoefficientTable:
-        from scipy.special import stdtr
-
         self.require_kind(robust)
         stderr, freedom = self.errors(robust), MANY if self.is_normal else self.degrees_of_freedom
-        t, margin = estimate / stderr, t_quantile(level, freedom) * stderr
-        p, no_test = 2 * stdtr(freedom, -np.abs(t)), np.full(len(t), np.nan)
-        lower, upper = estimate - margin, estimate + margin
-        return CoefficientTable(terms, estimate, stderr, t, p, lower, upper, no_test, no_test)
+        return CoefficientTable.of(terms, estimate, stderr, estimate / stderr, freedom, level)
 
     def _fits(self) -> list[tuple[Reader, Floats]]:
         """Large arrays are not copied, so this also checks that they still give the fit's cost."""

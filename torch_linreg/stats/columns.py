@@ -42,8 +42,9 @@ class ColumnSums:
     @plain_memory_errors()
     @quietly
     def moments(self) -> Moments:
-        if self.solution.moments:
-            return self.solution.moments
+        return self.solution.moments or self._condense()
+
+    def _condense(self) -> Moments:
         sums, d = self.rows.sums(), len(self.units.shift)
         return moments_of(sums, replace(self.units, y_shift=sums.shift[d:], y_scale=sums.scale[d:]))
 

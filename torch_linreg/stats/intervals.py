@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import InputError
+from ..support.options import require_share
 from ..support.tensors import Floats
 
 
@@ -21,6 +21,17 @@ class CoefficientTable:
     upper: Floats
     f: Floats  # the test that every coefficient but the intercept is zero
     f_p: Floats
+
+    @staticmethod
+    def of(
+        terms: list[str], estimate: Floats, stderr: Floats, t: Floats, freedom: float, level: float
+    ) -> "CoefficientTable":
+        """With no F test."""
+        from scipy.special import stdtr
+
+        p, margin = 2 * stdtr(freedom, -np.abs(t)), t_quantile(level, freedom) * stderr
+        lower, upper, no_test = estimate - margin, estimate + margin, np.full(len(t), np.nan)
+        return CoefficientTable(terms, estimate, stderr, t, p, lower, upper, no_test, no_test)
 
 
 @dataclass(frozen=True)
@@ -41,8 +52,7 @@ class Uncertainty:
 
 
 def require_level(level: float) -> None:
-    if isinstance(level, str) or not 0 < level < 1:
-        raise InputError(f"The level is {level}. Use a share between 0 and 1, such as 0.95.")
+    require_share(level, "The level", 0.95)
 
 
 def t_quantile(level: float, degrees_of_freedom: float) -> float:

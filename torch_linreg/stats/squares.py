@@ -1,6 +1,7 @@
 """The variance of the residuals and coefficients of least squares, and the tests on it."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from ..rows.source import Rows
 from ..solver.solution import Solution
 from ..support.tensors import Floats, to_numpy
-from .intervals import CoefficientTable, Uncertainty, t_quantile
+from .intervals import CoefficientTable, Uncertainty
 from .sums import RowSums
 from .variances import Robust, Variances
 
@@ -101,7 +102,7 @@ class OfSquares(Variances):
     def table(
         self, terms: list[str], estimate: Floats, robust: Robust, level: float
     ) -> CoefficientTable:
-        from scipy.special import fdtrc, stdtr
+        from scipy.special import fdtrc
 
         self.require_kind(robust)
         slopes = self.rank - self.units.intercept or math.nan
@@ -111,12 +112,14 @@ class OfSquares(Variances):
                 stderr, explained = self._robust(robust)
             t = np.where(self.exact[:, None], np.nan, estimate / stderr)
             f = np.where(self.exact, np.nan, np.maximum(explained, 0) / slopes)
-        margin = t_quantile(level, self._freedom) * stderr
-        p, f_p = 2 * stdtr(self._freedom, -np.abs(t)), fdtrc(slopes, self._freedom, f)
-        lower, upper = estimate - margin, estimate + margin
-        return CoefficientTable(terms, estimate, stderr, t, p, lower, upper, f, f_p)
+        table = CoefficientTable.of(terms, estimate, stderr, t, self._freedom, level)
+        return replace(table, f=f, f_p=fdtrc(slopes, self._freedom, f))
 
     def _robust(self, kind: Robust) -> tuple[Floats, Floats]:
+        if kind == "HC1":  # HC0 with a correction, and so no pass of its own
+            stderr, wald = self._robust("HC0")
+            correction = self.count / self._freedom
+            return stderr * correction**0.5, wald / correction
         if kind not in self._robust_errors:
             self._robust_errors[kind] = self._by_sandwich(kind)
         return self._robust_errors[kind]
@@ -124,7 +127,6 @@ class OfSquares(Variances):
     def _by_sandwich(self, kind: Robust) -> tuple[Floats, Floats]:
         """Standard errors that allow unequal variances, and Wald's statistic for the slopes."""
         (effects, meat, lone), root = self.sums.sandwich(kind == "HC3"), self.sums.reported_root
-        meat = meat * (self.count / self._freedom if kind == "HC1" else 1)
         variance = ((root @ meat) * root).sum(dim=2).clamp(min=0)
         rests_on_one_row = ((root @ lone) * root).sum(dim=1) > 1e-12 * root.square().sum(1)
         stderr = to_numpy(variance.sqrt().masked_fill(rests_on_one_row, math.nan))

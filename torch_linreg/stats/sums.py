@@ -50,12 +50,7 @@ class RowSums(ColumnSums):
         residual, total, mean = map(to_numpy, self._means(sums))
         return residual, total - mean**2 * self.units.intercept
 
-    @cached_property
-    @plain_memory_errors()
-    @quietly
-    def moments(self) -> Moments:
-        if self.solution.moments:
-            return self.solution.moments
+    def _condense(self) -> Moments:
         self.squares = self._squares_of_rows()  # on the way, it refuses rows that have changed
         return moments_of(self.rows.sums(), self.units)
 

@@ -51,9 +51,9 @@ def require_fraction(value: Any, what: str) -> float:
     return float(value)
 
 
-def require_share(value: Any, what: str) -> None:
+def require_share(value: Any, what: str, example: float) -> None:
     if not 0 < _number(value) < 1:
-        raise InputError(f"{what} is {value!r}. Use a number between 0 and 1, such as 0.9.")
+        raise InputError(f"{what} is {value}. Use a share between 0 and 1, such as {example}.")
 
 
 def _number(value: Any) -> float:

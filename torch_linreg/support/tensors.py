@@ -62,11 +62,10 @@ def as_tensor(data: Array, name: str) -> Tensor:
 def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | None) -> None:
     for index, value in np.ndenumerate(array):
         if array.dtype.kind != "O" or not isinstance(value, numbers.Real | np.bool_ | Decimal):
+            classes = CLASSES_AS_TEXT if name == "y" and isinstance(value, str) else ""
             raise InputError(
                 f"{name} has {str(value)!r}{_place(index, columns)}, which is not a real number. "
-                "Encode text and dates as numbers, and drop or fill missing values."
-                + CLASSES_AS_TEXT
-                * (name == "y" and isinstance(value, str))
+                f"Encode text and dates as numbers, and drop or fill missing values.{classes}"
             )
 
 

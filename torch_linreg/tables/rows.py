@@ -45,9 +45,10 @@ class Terms:
         design = self.design
         if design.group is not None or design.streamed or pays_by_level(design):
             return Stream(self, Ranks(design.group), device, progress)
-        folds = [split.training.folds for split in design.splits]
-        joined = np.concatenate(cast(list[Folds], folds)) if design.recipe.cross_validates else None
-        return self._arrays(encoded_whole(design), joined, device, progress)
+        folds = None
+        if design.recipe.cross_validates:
+            folds = np.concatenate([cast(Folds, split.training.folds) for split in design.splits])
+        return self._arrays(encoded_whole(design), folds, device, progress)
 
     def scan(self, once: bool, device: Device, progress: Progress | None) -> Scan | None:
         if self.at == slice(None) and pays_by_level(self.design):

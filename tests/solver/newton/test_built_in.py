@@ -196,7 +196,7 @@ def test_samples_and_kernels_reach_the_same_minimum(rng, cost, dtype, order, mon
     X[:, 1] = np.isin(np.arange(len(X)), np.arange(1, 900, 5))  # a level that the samples lack
     X[0, 2] *= 30  # and an outlier that they all have
     X, weights = X.astype(dtype, order=order), rng.integers(0, 3, len(X))
-    monkeypatch.setattr("torch_linreg.solver.newton.reading.WORTH_COMPILING", 0)
+    monkeypatch.setattr("torch_linreg.solver.passes.choice.WORTH_COMPILING", 0)
     result = tl.fit(X, y, cost=cost, weights=weights)
     A, y = sm.add_constant(X.astype(float)).repeat(weights, axis=0), y.repeat(weights)
     if cost == "huber":

@@ -19,7 +19,7 @@ from torch_linreg.solver.problem import Penalty
 @pytest.mark.parametrize("layout", ["C", "F", "strided"])
 @pytest.mark.parametrize("intercept", [True, False])
 def test_cost_gradient_and_hessian(rng, name, layout, intercept, monkeypatch):
-    monkeypatch.setattr("torch_linreg.solver.newton.reading.WORTH_COMPILING", 0)
+    monkeypatch.setattr("torch_linreg.solver.passes.choice.WORTH_COMPILING", 0)
     (X, y), cost, v = made_for(name, rng, 203, 6), costs.named(name), rng.uniform(size=203)
     X = X[:, ::2] if layout == "strided" else X[:, :3].astype("f4", order=layout)
     rows = to_arrays(X, y, v, "cpu", None)

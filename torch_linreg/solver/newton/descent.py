@@ -1,7 +1,6 @@
 """Fit each target of a cost other than squares, and put the runs together."""
 
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -74,17 +73,14 @@ def frame_of(rows: Rows, intercept: bool, penalty: Penalty, samples: list[Arrays
     for sample in samples:
         if factor := factor_of_sample(sample, intercept, penalty):
             return Frame(factor.problem._replace(rows=rows), factor.coordinates, None)
-    standardised = partial(in_standard_units, rows, intercept=intercept, penalty=penalty)
-    factor = factorise(rows, standardised, free=intercept + int((penalty.l2 == 0).sum()))
+    factor = factorise(rows, intercept, penalty)
     return Frame(factor.problem, factor.coordinates, factor.moments)
 
 
 def unrotated_frame(rows: Rows, intercept: bool, penalty: Penalty) -> Frame:
     units = in_standard_units(rows, rows.sums().extent, intercept, penalty).units
-    moments, units = (
-        moments_of(rows.sums(), units),
-        replace(units, y_scale=np.ones(len(units.y_scale))),
-    )
+    moments = moments_of(rows.sums(), units)
+    units = replace(units, y_scale=np.ones(len(units.y_scale)))  # h stays in the cost's own
     coordinates = unrotated(np.sqrt(to_numpy(moments.gram.diagonal())), rows.device)
     return Frame(Problem(rows, units, penalty.in_units(units)), coordinates, moments)
 

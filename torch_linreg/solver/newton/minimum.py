@@ -51,11 +51,9 @@ def _with_its_own_scale(run: TargetRun, aim: float) -> Outcome:
         fit_at(log_delta)
         return wanted() - log_delta
 
+    at = wanted() if run.theta.any() else math.log(HUBER_WIDTH * run.target.spread)
+    boldness = 1.0
     try:
-        at, boldness = (
-            wanted() if run.theta.any() else math.log(HUBER_WIDTH * run.target.spread),
-            1.0,
-        )
         while abs(gap := shortfall(at)) > aim / 100:
             further = max(at + gap + math.copysign(min(boldness * abs(gap), 0.5), gap), least)
             if shortfall(further) * gap < 0:

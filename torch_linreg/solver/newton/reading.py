@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
-from ...rows.source import WORTH_COMPILING, Rows
+from ...rows.source import Rows
 from ...rows.units import Scaling, Units
 from ...support.merging import Add, Value, added
 from ...support.native import Native, beside, in_torch, library, native, on_host, readable
 from ...support.tensors import Batch, Floats, flattened, to_numpy
 from ..coordinates import Coordinates
+from ..passes.choice import suits_kernels
 from .derivatives import Totals, derivatives
 from .targets import Target
 from .vetting import NOT_CONVEX
@@ -40,9 +41,7 @@ class Reader:
         self.rows, self.units, self.coordinates, self.target = rows, units, coordinates, target
         self.features = Scaling(units.intercept, units.shift, units.scale, np.empty(0), np.empty(0))
         self.rotates = coordinates.method != "diagonal"
-        d, _, dtype = rows.schema[:3]
-        floats = dtype in (torch.float32, torch.float64) and rows.device.type == "cpu"
-        self._suits_kernels = floats and target.outputs == 1 and rows.count * d >= WORTH_COMPILING
+        self._suits_kernels = suits_kernels(rows) and target.outputs == 1
         self._rotates_rows = self.rotates and coordinates.condition > GRAM_LIMIT
 
     @cached_property

@@ -49,9 +49,8 @@ class Runaway:
         if newton.reader.target.of_residuals or math.isnan(self.first_curvature):
             return
         faded = newton.collapsed(FADED * self.first_curvature)
-        if faded.size and np.any(
-            gone := faded @ (faded.T @ np.broadcast_to(newton.travelled, len(faded)))
-        ):
+        gone = faded @ (faded.T @ np.broadcast_to(newton.travelled, len(faded)))
+        if gone.any():
             move = newton.reader.unwhiten(gone.reshape(len(newton.base.theta), -1))
             self._look_along(move, float(np.linalg.norm(gone)))
         if self.march is not None and not at_a_point:
@@ -83,11 +82,7 @@ class Runaway:
 
     def _error(self, move: Floats) -> NoMinimumError:
         reader = self.newton.reader
-        first, names, cost = (
-            int(reader.units.intercept),
-            reader.rows.schema.names,
-            reader.target.cost,
-        )
+        first, names = int(reader.units.intercept), reader.rows.schema.names
         effects = np.abs(move * reader.coordinates.spread).max(axis=0)
         order = [j for j in np.argsort(-effects[first:]) if effects[first + j] > effects.max() / 50]
         if not order:
@@ -97,7 +92,7 @@ class Runaway:
             )
         columns = quoted(names[j] if names else f"x{j}" for j in order)
         remedy = f"Give {option('l2')} a small penalty, such as 0.001, or leave out such a column."
-        if isinstance(cost, Likelihood):
+        if isinstance(cost := reader.target.cost, Likelihood):
             what = "rows that count zero" if isinstance(cost, Poisson) else "classes"
             return NoMinimumError(
                 f"The {what} are separated by {columns}: some rows can be predicted perfectly, so "

@@ -34,9 +34,8 @@ class Target:
     spread: float  # about how far h ranges
     shift: float = 0.0  # taken from y, where the cost depends only on h − y
     classes: Floats | None = None  # y's values in order, if they stand for classes
-    flat: Floats = field(
-        default_factory=lambda: np.empty((1, 0))
-    )  # (outputs, any): h is free there
+    # (outputs, any): the directions of h that the cost ignores
+    flat: Floats = field(default_factory=lambda: np.empty((1, 0)))
 
     @property
     def outputs(self) -> int:

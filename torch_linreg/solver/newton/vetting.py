@@ -11,6 +11,7 @@ from ...costs import Cost
 from ...errors import InputError
 from ...support.native import beside
 from ...support.tensors import Floats, to_numpy
+from ...training.refusals import REFUSALS, require_one_number
 from .derivatives import derivatives, totals_of
 
 ROWS = 48
@@ -48,17 +49,13 @@ def _mean(cost: Cost, h: Tensor, y: Tensor) -> float:
     try:
         with torch.enable_grad():
             found = cost(h.clone().requires_grad_(), y.clone())
-    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+    except REFUSALS as error:
         raise InputError(
             f"The cost failed on {len(y)} rows: {str(error).rstrip('.')}. It must take a "
             "prediction shaped like y, for any rows. Put what else it needs of each row in a "
             "column of y."
         ) from error
-    if not isinstance(found, Tensor) or found.numel() != 1:
-        raise InputError(
-            "The cost must return a mean over the rows: one number, as a tensor. End it with "
-            ".mean(), and without .item()."
-        )
+    require_one_number(found)
     if not found.requires_grad:
         raise InputError(
             "The cost has no gradient by the prediction. Compute it from the prediction in torch, "

@@ -19,10 +19,12 @@ MAX_TARGETS = 8  # beyond this, matrix products beat the fused pass
 
 def quickest_pass(rows: Rows) -> Pass:
     """Of those that read the rows."""
-    d, k, dtype = rows.schema[:3]
-    floats = dtype in (torch.float32, torch.float64) and rows.device.type == "cpu"
-    suits = floats and k <= MAX_TARGETS and rows.count * d >= WORTH_COMPILING
-    return FUSED if suits else PLAIN
+    return FUSED if suits_kernels(rows) and rows.schema.outputs <= MAX_TARGETS else PLAIN
+
+
+def suits_kernels(rows: Rows) -> bool:
+    floats = rows.schema.dtype in (torch.float32, torch.float64) and rows.device.type == "cpu"
+    return floats and rows.count * rows.schema.columns >= WORTH_COMPILING
 
 
 def finer_passes(factor: Factor, low: Tensor) -> Iterator[Pass]:

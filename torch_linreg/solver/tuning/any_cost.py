@@ -11,7 +11,6 @@ from ...support.tensors import Batch, Floats, to_numpy
 from ..newton.derivatives import totals_of
 from ..newton.descent import unrotated_frame
 from ..newton.minimum import settle
-from ..newton.reading import Reader
 from ..newton.run import TargetRun
 from ..newton.start import start_level
 from ..newton.targets import Target
@@ -41,15 +40,13 @@ def terrain_of_any(
         return run
 
     training = [*(rows.beside_fold(fold, inside=False) for fold in folds), rows]
+    held_out = [rows.beside_fold(fold, inside=True) for fold in folds]
     runs = [[started(some, target) for some in training] for target in targets]
 
     def try_one(own: list[TargetRun], at_l1: float, at_l2: float) -> tuple[list[float], Floats]:
         reached = all(_reaches(run, penalty(at_l1, at_l2)) for run in own)
-        held_out = (own[-1].reader.on(rows.beside_fold(fold, inside=True)) for fold in folds)
-        errors = [
-            _error(reader, run) if reached else np.nan
-            for reader, run in zip(held_out, own, strict=False)
-        ]
+        pairs = zip(held_out, own, strict=False)  # the last run is on all the rows
+        errors = [_error(some, run) if reached else np.nan for some, run in pairs]
         coef = own[-1].theta[:, intercept:] / units.scale
         return errors, coef if len(coef) > 1 else coef[0]
 
@@ -61,7 +58,7 @@ def terrain_of_any(
     gradients, curvatures = zip(*(_at_zero(own[-1]) for own in runs), strict=True)
     gradient = np.array(gradients)[:, intercept:] * units.scale
     curvature = np.mean(curvatures) * (frame.coordinates.spread[intercept:] * units.scale) ** 2
-    weights = np.array([rows.fold_sums[fold].extent.weight for fold in folds])
+    weights = np.array([sums.extent.weight for _, sums in sorted(rows.fold_sums.items())])
     measure = "mean absolute error" if targets[0].finds_its_scale else "mean cost"
     return Terrain(gradient, curvature, walk, weights, measure, FEW_POINTS, targets[0].of_residuals)
 
@@ -79,10 +76,10 @@ def _reaches(run: TargetRun, penalty: Penalty) -> bool:
         ) from None
 
 
-def _error(held_out: Reader, run: TargetRun) -> float:
+def _error(held_out: Rows, run: TargetRun) -> float:
     """Huber's costs cannot be compared while each fit has its own δ."""
     cost, scale = (Quantile(0.5), 2) if run.target.finds_its_scale else (run.target.cost, 1)
-    return scale * held_out.read(totals_of(cost), run.theta, curved=False).cost
+    return scale * run.reader.on(held_out).read(totals_of(cost), run.theta, curved=False).cost
 
 
 def _at_zero(run: TargetRun) -> tuple[Floats, float]:

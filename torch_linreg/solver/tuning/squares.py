@@ -52,9 +52,8 @@ def terrain_of_squares(rows: Rows, intercept: bool, l1: Strength, l2: Strength) 
         return theta if axes is None else _times(theta, axes.T)
 
     def walk(l1s: Floats, l2s: Floats) -> Walked:
-        each = (
-            map if l1s.any() or units.size > FEW else in_parallel
-        )  # many small steps hold the GIL
+        # The many small steps of l1 hold the GIL, so threads would gain nothing.
+        each = map if l1s.any() or units.size > FEW else in_parallel
         with unthreaded(units.size):
             *errors, theta = each(partial(without, l1s=l1s, l2s=l2s), range(len(reached)))
         coef = theta[..., units.intercept :] * (units.y_scale[:, None, None] / units.scale)

@@ -32,7 +32,6 @@ class Design:
     target: str
     weights: str | None  # the name of the weight column
     recipe: Recipe
-    cost: Cost
     features: list[Feature]
     terms: list[str]
     precision: Floats  # for each term, the relative rounding error of the column it comes from
@@ -48,6 +47,10 @@ class Design:
     @property
     def tally(self) -> Tally:
         return self.counting.tally
+
+    @property
+    def cost(self) -> Cost:
+        return self.splits.selection.cost
 
     @property
     def labels(self) -> list[str] | None:
@@ -98,7 +101,6 @@ def build_design(
         target=selection.target,
         weights=selection.weights,
         recipe=recipe,
-        cost=cost,
         features=features,
         terms=terms,
         precision=np.array(precision),

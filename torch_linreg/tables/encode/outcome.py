@@ -27,9 +27,8 @@ def learn_classes(
     """Its levels, in the order in which they are numbered, and the notices on them."""
     counts = _spellings(table, columns, name)
     if {level_key(spelling) for spelling in counts} <= set(BOOLEANS) and not is_classifier(cost):
-        return Categorical(name, BOOLEANS, [0.5, 0.5], False), [
-            f"{name!r} counts true as 1 and false as 0."
-        ]
+        notice = f"{name!r} counts true as 1 and false as 0."
+        return Categorical(name, BOOLEANS, [0.5, 0.5], False), [notice]
     if not is_classifier(cost):
         kind = "logistic" if len(set(map(level_key, counts))) == 2 else "softmax"
         raise InputError(
