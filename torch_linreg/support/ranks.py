@@ -13,15 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 from ..errors import DeviceError, InputError, LinregError, NoMinimumError
 from .devices import CPU
+from .lending import lent
 from .merging import Add, Value, added, merged, moved
 from .messages import from_bytes, to_bytes
 
 FRAME = 256  # bytes that every rank sends at once: a message's length, and its start
 KINDS: list[type[LinregError]] = [NoMinimumError, *LinregError.__subclasses__(), LinregError]
 FAILURES = {kind.__name__: kind for kind in KINDS}
-
-# If gloo's thread is the last to let go of a collective as Python exits, the process aborts.
-_LATEST: list[Any] = []
 
 
 class Failure(NamedTuple):
@@ -107,8 +105,7 @@ class Ranks:
         own = torch.from_numpy(whole[:FRAME]).to(self._carrier(CPU))
         frames, messages = own.new_empty(self.size, FRAME), []
         with _reaching_the_others():
-            _LATEST[:] = [dist.all_gather(list(frames), own, self.group, async_op=True)]
-            _LATEST[0].wait()
+            dist.all_gather(lent(*frames), lent(own)[0], self.group)
         for rank, frame in enumerate(frames.cpu().numpy()):
             end, rest = 8 + int.from_bytes(frame[:8].tobytes()), whole[:0]
             if end > FRAME:
@@ -121,7 +118,7 @@ class Ranks:
     def _within_reach(self, own: Tensor) -> Iterator[Tensor]:
         """The tensor itself if the backend can take it, and otherwise a copy that comes back."""
         sent = own.to(self._carrier(own.device)).contiguous()
-        yield sent
+        yield lent(sent)[0]
         if sent is not own:
             own.copy_(sent)
 
