@@ -1,13 +1,14 @@
 """A user's own cost: smooth, kinked, with several outputs, or not fit to be minimised."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose
 from peers import by_linear_program, dataset, errors, estimates, made_for
-from scipy.optimize import root
+from scipy.optimize import linprog, root
 from sklearn.svm import SVC
 
 import torch_linreg as tl
@@ -147,3 +148,27 @@ def test_separation_under_a_cost_of_ones_own(rng, cost):
     X, y = made_for("logistic", rng)
     with pytest.raises(tl.NoMinimumError, match=r"'x3'.*separated"):
         tl.fit(np.c_[X, y * (np.cumsum(y) < 4)], y, cost=cost)
+
+
+@pytest.mark.parametrize("cost", ["quantile:0.5", "huber:1", F.l1_loss, F.huber_loss])
+def test_rare_levels_whose_medians_are_not_unique(reference, cost):
+    ames = pd.read_csv(reference("real/AmesHousing.txt"), sep="\t")
+    X = pd.get_dummies(ames[["Gr Liv Area", "Condition 2"]], drop_first=True, dtype=float)
+    y, A = ames.SalePrice.to_numpy(float), sm.add_constant(X).to_numpy()
+    r = tl.fit(X, y, cost=cost).predict(X) - y
+    if "huber" in str(cost):
+        assert abs(A.T @ np.clip(r, -1, 1) / A.sum(axis=0)).max() < 1e-8
+    else:
+        least = -linprog(-y, A_eq=A.T, b_eq=np.zeros(A.shape[1]), bounds=(-1, 1)).fun
+        assert abs(r).sum() == pytest.approx(least, rel=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_levels_of_two_rows_have_a_flat_minimum(seed):
+    rng = np.random.default_rng(seed)
+    X, y = made_for("huber", rng, 1001)
+    pairs = np.eye(5).repeat(2, axis=0)
+    X = np.block([[X, np.zeros((1001, 5))], [X[:10], pairs]])
+    y, A = np.r_[y, y[:10] + 300 * rng.normal(size=10)], sm.add_constant(X)
+    pulls = np.clip((tl.fit(X, y, cost="huber:0.001").predict(X) - y) / 0.001, -1, 1)
+    assert abs(A.T @ pulls / abs(A).sum(axis=0)).max() < 1e-8

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...costs import Cost, Quantile
 from ...support.tensors import Floats
+from ..quadratic import DAMPING
 from .derivatives import Totals, derivatives, of_each_row, totals_of
 from .run import TargetRun
 from .stopping import PASSABLE, Centring, Outcome, relative
@@ -19,6 +20,7 @@ from .targets import centred
 BOLD, CAUTIOUS = 0.1, 0.5  # shares of the last width, after a stage that was easy or not
 CLOSE = 0.02  # of the width: how near its minimum a stage comes, or nearer if rounding allows
 ROUNDING = 1e-13  # of the target's spread, in a residual
+FLAT = 1e-5  # of a row's slope over that spread: the bends' tails give this much curvature
 EASY = 2  # steps
 NARROWEST = 1e-15  # of the target's spread
 REACH = 1e3  # of that spread: how far off a cost's kinks are looked for
@@ -81,7 +83,8 @@ def through_the_kinks(run: TargetRun, aim: float) -> Outcome:
     error, best, last = math.inf, None, None
     for limit in _limits(run, aim, spread):
         if last is not None and run.width <= 10 * aim * spread:
-            change = relative(run, limit - last, 1e-4 * spread)
+            moves = limit - last, _where_it_matters(run, limit - last, spread)
+            change = min(relative(run, move, 1e-4 * spread) for move in moves)
             if change <= max(error, aim):
                 error, best = change, limit
             if change <= aim and run.width <= enough:
@@ -95,6 +98,20 @@ def through_the_kinks(run: TargetRun, aim: float) -> Outcome:
     return "stalled" if len(run.history) < run.max_steps else "out of steps"
 
 
+def _where_it_matters(run: TargetRun, move: Floats, spread: float) -> Floats:
+    """Less its part along a flat stretch, where every point is a minimum and the stages wander.
+
+    The median of a level with two rows is one. A coefficient that l2 holds has none.
+    """
+    newton, reader = run.newton, run.reader
+    unresolved = 100 * DAMPING * newton.hessian.diagonal().max()
+    flat = reader.P @ newton.collapsed(FLAT * newton.slope / spread + unresolved)
+    scale = reader.coordinates.spread
+    basis = np.linalg.qr(flat * scale[:, None])[0]
+    along = (move * scale) @ basis @ basis.T / np.where(scale > 0, scale, np.inf)
+    return np.where(newton.penalty.l2 > 0, move, move - along)
+
+
 def _limits(run: TargetRun, aim: float, spread: float) -> Iterator[Floats]:
     """After each stage, where θ is heading as the width goes to zero.
 
@@ -105,9 +122,8 @@ def _limits(run: TargetRun, aim: float, spread: float) -> Iterator[Floats]:
     sparse, before, shrink = run.newton.penalty.l1 > 0, None, BOLD
     while width > NARROWEST * spread:
         exactly = aim < PASSABLE and width <= 10 * PASSABLE * spread
-        centring = Centring(
-            run, width * min(CLOSE, (ROUNDING * spread / width) ** 2 if exactly else 1)
-        )
+        share = min(CLOSE, (ROUNDING * spread / width) ** 2) if exactly else CLOSE
+        centring = Centring(run, share * width, CLOSE * width)
         if centring.of(rounded(run.cost, width, spread)) != "converged":
             return
         theta, run.width = run.theta, width

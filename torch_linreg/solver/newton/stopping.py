@@ -118,19 +118,25 @@ class Settling:
 
 
 class Centring(Settling):
-    """For a cost that is rounded off: the steps end once they gain only `within` of one row's h."""
+    """For a cost that is rounded off: the steps end once they gain only `within` of one row's h.
 
-    def __init__(self, run: TargetRun, within: float) -> None:
+    If their gains stop shrinking, as they do along a flat stretch, `close` is near enough.
+    """
+
+    def __init__(self, run: TargetRun, within: float, close: float) -> None:
         super().__init__(run, AIM)
-        self.within = within
+        self.within, self.close = within, close
+        self.last_fall = math.inf
 
     def _wants_a_hessian(self) -> bool:
         return True
 
     def _has_arrived(self) -> bool:
-        newton = self.newton
-        close = newton.aim.fall <= self.within * newton.slope / self.run.reader.rows.count
-        return close and newton.aim.length < newton.radius / 4
+        newton, fall = self.newton, self.newton.aim.fall
+        enough = self.close if fall > self.last_fall / 2 else self.within
+        self.last_fall = fall
+        near = fall <= enough * newton.slope / self.run.reader.rows.count
+        return near and newton.aim.length < newton.radius / 4
 
     def _given_up(self) -> Outcome | None:
         return "stalled" if self.idle >= PATIENCE else None
