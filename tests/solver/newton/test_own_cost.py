@@ -172,3 +172,30 @@ def test_levels_of_two_rows_have_a_flat_minimum(seed):
     y, A = np.r_[y, y[:10] + 300 * rng.normal(size=10)], sm.add_constant(X)
     pulls = np.clip((tl.fit(X, y, cost="huber:0.001").predict(X) - y) / 0.001, -1, 1)
     assert abs(A.T @ pulls / abs(A).sum(axis=0)).max() < 1e-8
+
+
+@pytest.mark.parametrize("gap", [100, 200, 300])
+def test_a_bend_whose_curvature_all_but_vanishes_at_the_start(rng, gap):
+    X = rng.normal(size=(150, 3))
+    y = np.sign(X[:, 0]) * (gap + 30 * rng.exponential(size=150))
+    X, y = np.r_[X, -X], np.r_[y, -y]  # so that the first prediction is `gap` from every row
+    A = sm.add_constant(X)
+    result = tl.fit(X, y, cost=lambda h, y: (h - y + F.softplus(2 * (y - h), threshold=40)).mean())
+    assert abs(A.T @ np.tanh(result.predict(X) - y) / abs(A).sum(axis=0)).max() < 1e-8
+
+
+def test_a_huge_target_without_an_intercept_is_not_separation(rng):
+    x = rng.uniform(1, 2, 101)
+    y = 1e12 * (x + rng.normal(size=101))
+    least = min(y / x, key=lambda slope: abs(slope * x - y).sum())
+    assert tl.fit(x, y, cost=F.l1_loss, intercept=False).coef == pytest.approx([least], rel=1e-9)
+
+
+@pytest.mark.parametrize("seed", [22, 67, 108])
+def test_a_power_on_which_newtons_steps_hop_across_the_minimum(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(100, 20))
+    y = X.sum(axis=1) + rng.standard_t(3, 100)
+    result = tl.fit(X, y, cost=lambda h, y: ((h - y).abs() ** 1.5).mean(), max_steps=60)
+    r = result.predict(X) - y
+    assert abs(sm.add_constant(X).T @ (np.sign(r) * abs(r) ** 0.5)).max() < 1e-5

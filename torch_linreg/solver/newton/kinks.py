@@ -19,7 +19,7 @@ from .targets import centred
 
 BOLD, CAUTIOUS = 0.1, 0.5  # shares of the last width, after a stage that was easy or not
 CLOSE = 0.02  # of the width: how near its minimum a stage comes, or nearer if rounding allows
-ROUNDING = 1e-13  # of the target's spread, in a residual
+RESIDUAL_ROUNDING = 1e-13  # of the target's spread
 FLAT = 1e-5  # of a row's slope over that spread: the bends' tails give this much curvature
 EASY = 2  # steps
 NARROWEST = 1e-15  # of the target's spread
@@ -122,7 +122,7 @@ def _limits(run: TargetRun, aim: float, spread: float) -> Iterator[Floats]:
     sparse, before, shrink = run.newton.penalty.l1 > 0, None, BOLD
     while width > NARROWEST * spread:
         exactly = aim < PASSABLE and width <= 10 * PASSABLE * spread
-        share = min(CLOSE, (ROUNDING * spread / width) ** 2) if exactly else CLOSE
+        share = min(CLOSE, (RESIDUAL_ROUNDING * spread / width) ** 2) if exactly else CLOSE
         centring = Centring(run, share * width, CLOSE * width)
         if centring.of(rounded(run.cost, width, spread)) != "converged":
             return

@@ -14,7 +14,6 @@ from .step import Newton
 
 COLLAPSED = 1e-4  # of the first curvature
 FADED = 1e-10
-FAR = 1e8  # times the size of h
 MAX_OVERFLOWS = 20
 MARCH = 10  # steps in a row, each as long as the last and of less use
 
@@ -72,7 +71,7 @@ class Runaway:
         newton, base, target = self.newton, self.newton.base, self.newton.reader.target
         if target.of_residuals or (isinstance(target.cost, Likelihood) and self._is_held(move)):
             return
-        far = base.theta + move * (FAR * max(1.0, np.abs(base.theta).max()) / length)
+        far = base.theta + move * (newton.far(base.theta) / length)
         here, there = (
             newton.reader.read(totals_of(target.cost), at, False).cost + newton.penalty(at).sum()
             for at in (base.theta, far)

@@ -14,7 +14,9 @@ from ..problem import Penalty
 from ..quadratic import Quadratic, violation
 from .reading import Reader, Reading
 
-ROUNDING = 1e-13  # of a cost: a change this small is judged by the slope instead
+COST_ROUNDING = 1e-13  # a change this small is judged by the slope instead
+SUFFICIENT = 0.1  # of the promised fall: a step that only hops across the minimum gains less
+FAR = 1e8  # times the size of h
 
 
 class Point(NamedTuple):
@@ -71,6 +73,10 @@ class Newton:
         """How far a typical row's h is from where that row would have it."""
         return self.slope / self.curvature if self.curvature > 0 else math.inf
 
+    def far(self, theta: Floats) -> float:
+        """A change in h that is beyond any minimum."""
+        return FAR * max(1.0, float(np.abs(theta).max()), self.reader.target.spread)
+
     @property
     def has_a_sound_hessian(self) -> bool:
         """From the last descent. A sample's has no curvature for a level that it lacks."""
@@ -89,8 +95,8 @@ class Newton:
         expected, slope = self.share * self.aim.fall, self._slope_at(here)
         if not math.isfinite(here.cost + slope):
             return False
-        if expected > ROUNDING * abs(self.base.cost):
-            return slope <= 0 or here.cost <= self.base.cost - 1e-4 * expected
+        if expected > COST_ROUNDING * abs(self.base.cost):
+            return slope <= 0 or here.cost <= self.base.cost - SUFFICIENT * expected
         return slope <= 0.8 * abs(self.aim.fall)
 
     def _slope_at(self, here: Point) -> float:
@@ -113,7 +119,7 @@ class Newton:
         elif not first:
             self._correct(here)
         if first:
-            self.radius = 10 * self.noise or math.inf
+            self.radius = min(10 * self.noise or math.inf, self.far(here.theta))
         else:
             self.radius = 2 * self.share * self.aim.length if self.setbacks else 4 * self.radius
         self.base, self.share, self.setbacks = here, 1.0, 0

@@ -20,7 +20,7 @@ CHEAP = 2e7  # rows × coefficients²: up to here every step has a Hessian of it
 QUICK = 0.25  # an old Hessian is kept while each step is no more than this share of the last
 MAX_SETBACKS = 25  # beyond which a cost is too sharp for its curvature to guide the steps
 PATIENCE = 25  # steps that gain nothing; or two, once the error is passable
-ROUNDING = 1e-14  # of a row's slope, in the gradient
+GRADIENT_ROUNDING = 1e-14  # of a row's slope
 FLAT = 1e-12  # of a row's curvature
 
 
@@ -84,7 +84,7 @@ class Settling:
         self.runaway.check()
         self.lengths.append(aim.length)
         error = self.run.error = self._error()
-        gains = aim.fall > 10 * ROUNDING * abs(base.cost) or error < self.least_error / 2
+        gains = aim.fall > 10 * GRADIENT_ROUNDING * abs(base.cost) or error < self.least_error / 2
         self.idle, self.least_error = 0 if gains else self.idle + 1, min(self.least_error, error)
         return self._has_arrived()
 
@@ -94,7 +94,7 @@ class Settling:
     def _error(self) -> float:
         """A short step is evidence only beside a small gradient: a sharp bend also makes one."""
         newton, gradient = self.newton, self.newton.aim.gradient
-        rounding = ROUNDING * newton.curvature * float(np.abs(newton.base.theta).max())
+        rounding = GRADIENT_ROUNDING * newton.curvature * float(np.abs(newton.base.theta).max())
         if gradient > 1e4 * self.aim * newton.steepest + rounding:
             return max(gradient / newton.steepest, 2 * PASSABLE)
         left = min(4 * self._shrinking(2), 1.0) if len(self.lengths) > 2 else 1.0
@@ -103,7 +103,7 @@ class Settling:
 
     def _is_flat(self) -> bool:
         newton = self.newton
-        level = 0 < newton.aim.gradient <= ROUNDING * newton.slope
+        level = 0 < newton.aim.gradient <= GRADIENT_ROUNDING * newton.slope
         return level and newton.aim.curvature <= FLAT * newton.curvature
 
     def _given_up(self) -> Outcome | None:
