@@ -46,8 +46,8 @@ def _on_squares(variances: OfSquares, targets: list[str] | None) -> list[str]:
 def _on_other_costs(variances: Variances) -> list[str]:
     if np.isnan(variances.errors(None)).all() and not variances.undetermined.all():
         return [
-            "No standard errors, tests or intervals: at its minimum the cost has a kink or is "
-            "flat, or most rows are fitted exactly."
+            "No standard errors, tests or intervals: at its minimum the cost is flat, has a kink "
+            "or bends too sharply to measure, or most rows are fitted exactly."
         ]
     if (dispersion := variances.measures.get("dispersion", np.zeros(1)).max()) > OVERDISPERSED:
         return [

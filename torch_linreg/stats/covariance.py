@@ -17,6 +17,7 @@ from ..support.native import Native, beside, in_torch, native, on_host
 from ..support.tensors import Batch, Floats
 
 NORMAL = NormalDist()
+STEADY = 1.5  # times: how far a curvature may be from its mean over a standard error
 SINGULAR = 1e-14  # of the largest curvature
 ON_THE_LINE = 1e-9  # of the target's spread
 
@@ -55,7 +56,26 @@ class Covariance:
         rounding = 1e-12 * found.curvature * np.abs(self.theta).max()
         kinked = np.linalg.norm(self.reader.whiten(found.gradient)) > 1e-7 * found.slope + rounding
         meat = self._products(squared_slopes) / self.rows.total_weight
-        return self._bread @ meat @ self._bread * (math.nan if kinked else 1)
+        covariance = self._bread @ meat @ self._bread
+        return covariance * (math.nan if kinked or self._bends_otherwise(covariance) else 1)
+
+    def _bends_otherwise(self, covariance: Floats) -> bool:
+        """Whether the slope turns by other than the Hessian says, over a standard error each way.
+
+        A fit pulls a few rows into a narrow bend. Their curvature is then no guide to its errors.
+        """
+        if isinstance(self.cost, Likelihood) or not np.isfinite(covariance).all():
+            return False
+        variances, axes = np.linalg.eigh(covariance)
+        step = axes @ np.sqrt(variances.clip(0) / len(variances))
+        move = self.reader.unwhiten(step.reshape(len(self.theta), -1))
+        ahead, behind = (
+            self.reader.read(self.totals, self.theta + sign * move, curved=False).gradient
+            for sign in (1, -1)
+        )
+        promised = step @ np.asarray(self.at_minimum.hessian) @ step
+        found = ((ahead - behind) * move).sum() / 2
+        return bool(found < promised / STEADY or found > promised * STEADY)
 
     @cached_property
     def _bread(self) -> Floats:

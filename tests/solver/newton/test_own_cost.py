@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from numpy.testing import assert_allclose
 from peers import by_linear_program, dataset, errors, estimates, made_for
 from scipy.optimize import linprog, root
+from scipy.stats import norm
 from sklearn.svm import SVC
 
 import torch_linreg as tl
@@ -199,3 +200,14 @@ def test_a_power_on_which_newtons_steps_hop_across_the_minimum(seed):
     result = tl.fit(X, y, cost=lambda h, y: ((h - y).abs() ** 1.5).mean(), max_steps=60)
     r = result.predict(X) - y
     assert abs(sm.add_constant(X).T @ (np.sign(r) * abs(r) ** 0.5)).max() < 1e-5
+
+
+@pytest.mark.parametrize(("delta", "given"), [(0.001, False), (0.01, False), (50, True)])
+def test_errors_are_right_or_withheld_as_a_bend_narrows(rng, delta, given):
+    x = rng.normal(size=3000)
+    y = x + 100 * rng.normal(size=3000)
+    stderr = tl.fit(x, y, cost=torch.nn.HuberLoss(delta=delta)).stderr[0]
+    inside = 2 * norm.cdf(delta / 100) - 1
+    pull = norm(scale=100).expect(lambda r: min(r * r, delta**2)) ** 0.5
+    expected = pull / inside / 3000**0.5 if given else np.nan
+    assert stderr == pytest.approx(expected, rel=0.1, nan_ok=True)
