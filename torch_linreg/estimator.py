@@ -11,7 +11,7 @@ from .errors import InputError, NoMinimumError, plain_memory_errors
 from .fitting.fit import fit
 from .fitting.request import Asked, as_cost, built_in
 from .fitting.result import expected
-from .solver.newton.targets import ONE_CLASS
+from .solver.targets import ONE_CLASS
 from .stats.dependencies import Dependencies
 from .support.dataframes import NamedColumns, column_names, column_precision, require_aligned
 from .support.devices import Device

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..costs import Cost, Logistic, Softmax
 from ..errors import InputError
-from ..solver.newton.targets import ONE_CLASS, Target
+from ..solver.targets import ONE_CLASS, Target
 from ..support.options import option
 from ..support.tensors import Array
 from ..support.text import listed

@@ -19,8 +19,8 @@ from ..rows.schema import Schema
 from ..rows.source import Rows, at_hand
 from ..rows.stream import AlreadyRead, Source, Stream
 from ..solver.descent import minimise
-from ..solver.newton.targets import as_given, find_targets
 from ..solver.stopping import Evidence
+from ..solver.targets import as_given, find_targets
 from ..stats.any_cost import OfAnyCost
 from ..stats.squares import OfSquares
 from ..stats.variances import Variances

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..errors import InputError
 from ..rows.source import Rows
-from ..solver.newton.targets import Target
 from ..solver.problem import Penalty
+from ..solver.targets import Target
 from ..solver.tuning.path import Path, Strength, best_of, find_path
 from ..support.options import option
 from ..support.tensors import Floats

@@ -14,7 +14,7 @@ from ..costs import Logistic, RowCost
 from ..errors import InputError, plain_memory_errors
 from ..model import LinearModel
 from ..rows.schema import LONG_INTEGERS
-from ..solver.newton.targets import Target
+from ..solver.targets import Target
 from ..solver.tuning.path import Path
 from ..stats.intervals import CoefficientTable
 from ..stats.variances import Robust, Variances

@@ -10,10 +10,10 @@ from torch import Tensor
 from ..costs import Quantile, RowCost, Softmax
 from ..errors import InputError, plain_memory_errors
 from ..rows.source import Rows
-from ..solver.newton.derivatives import totals_of
+from ..solver.derivatives import totals_of
 from ..solver.newton.reading import Reader
-from ..solver.newton.targets import Target
 from ..solver.solution import Solution
+from ..solver.targets import Target
 from ..support.devices import autograd_on
 from ..support.merging import added_by_key
 from ..support.native import Native, quietly

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..costs import Huber, Likelihood, Quantile
 from ..rows.order import quantiles
-from ..solver.newton.derivatives import derivatives, totals_of
+from ..solver.derivatives import derivatives, totals_of
 from ..solver.newton.reading import Reader, Reading
 from ..support.native import Native, beside, in_torch, native, on_host
 from ..support.tensors import Batch, Floats

@@ -7,8 +7,8 @@ from torch import Tensor
 from ..costs import Cost, Huber, Logistic, Poisson, Quantile, Softmax
 from ..rows.order import median, quantiles
 from ..rows.source import Rows
-from ..solver.newton.derivatives import totals_of
-from ..solver.newton.targets import Target
+from ..solver.derivatives import totals_of
+from ..solver.targets import Target
 from ..support.native import beside
 from ..support.tensors import Floats
 

@@ -10,7 +10,7 @@ import torch
 
 from ..costs import Softmax
 from ..fitting.result import Fit, expected
-from ..solver.newton.targets import as_given
+from ..solver.targets import as_given
 from ..stats.any_cost import OfAnyCost
 from ..stats.measures import compared
 from ..support.merging import added_by_key

@@ -8,11 +8,11 @@ from peers import made_for
 
 from torch_linreg import costs
 from torch_linreg.rows.given import to_arrays
-from torch_linreg.solver.newton.derivatives import totals_of
+from torch_linreg.solver.derivatives import totals_of
 from torch_linreg.solver.newton.descent import frame_of
 from torch_linreg.solver.newton.reading import Reader
-from torch_linreg.solver.newton.targets import find_targets
 from torch_linreg.solver.problem import Penalty
+from torch_linreg.solver.targets import find_targets
 
 
 @pytest.mark.parametrize("name", ["poisson", "softmax"])

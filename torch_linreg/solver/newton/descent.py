@@ -11,19 +11,19 @@ from ...rows.source import Rows
 from ...rows.units import Units
 from ...support.tensors import Floats, to_numpy
 from ..coordinates import Coordinates, factorise, unrotated
+from ..derivatives import totals_of
 from ..gauge import Gauge
 from ..moments import Moments, moments_of
 from ..problem import Penalty, Problem, in_standard_units
 from ..sampling import factor_of_sample
 from ..solution import Solution, Trail, solution_of
 from ..stopping import Evidence
-from .derivatives import totals_of
+from ..targets import Target
 from .minimum import settle
 from .reading import Reader
 from .run import TargetRun
 from .start import samples_of, start_on
 from .stopping import AIM, PASSABLE
-from .targets import Target
 
 
 class Frame(NamedTuple):

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ...costs import Cost, Quantile
 from ...support.tensors import Floats
+from ..derivatives import Totals, derivatives, of_each_row, totals_of
 from ..quadratic import DAMPING
-from .derivatives import Totals, derivatives, of_each_row, totals_of
+from ..targets import centred
 from .run import TargetRun
 from .stopping import PASSABLE, Centring, Outcome, relative
-from .targets import centred
 
 BOLD, CAUTIOUS = 0.1, 0.5  # shares of the last width, after a stage that was easy or not
 CLOSE = 0.02  # of the width: how near its minimum a stage comes, or nearer if rounding allows

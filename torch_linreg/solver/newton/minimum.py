@@ -6,7 +6,7 @@ from typing import cast
 
 from ...costs import HUBER_WIDTH, Huber, Quantile
 from ...rows.order import median
-from .derivatives import totals_of
+from ..derivatives import totals_of
 from .kinks import NARROWEST, through_the_kinks
 from .run import TargetRun
 from .stopping import Outcome, Settling

@@ -17,10 +17,10 @@ from ...support.merging import Add, Value, added
 from ...support.native import Native, beside, in_torch, library, native, on_host, readable
 from ...support.tensors import Batch, Floats, flattened, to_numpy
 from ..coordinates import Coordinates
+from ..derivatives import Totals, derivatives
 from ..passes.choice import suits_kernels
-from .derivatives import Totals, derivatives
-from .targets import Target
-from .vetting import NOT_CONVEX
+from ..targets import Target
+from ..vetting import NOT_CONVEX
 
 GRAM_LIMIT = 1e3  # condition number up to which sums may be whitened in place of the rows
 TASK = 2**21  # numbers that a kernel takes at a time, and still finds in the cache afterwards

@@ -13,11 +13,11 @@ from ...model import LinearModel
 from ...rows.source import Rows
 from ...support.native import beside
 from ...support.tensors import Floats, to_numpy
+from ..derivatives import Totals
 from ..gauge import Gauge
 from ..passes.one_pass import one_pass
 from ..problem import Penalty
 from ..quadratic import unthreaded
-from .derivatives import Totals
 from .reading import Reader
 from .step import Newton
 

@@ -9,7 +9,7 @@ from ...errors import NoMinimumError
 from ...support.options import option
 from ...support.tensors import Floats
 from ...support.text import quoted
-from .derivatives import totals_of
+from ..derivatives import totals_of
 from .step import Newton
 
 COLLAPSED = 1e-4  # of the first curvature

@@ -14,12 +14,12 @@ from ...rows.arrays import Arrays
 from ...rows.source import Rows
 from ...support.native import beside
 from ...support.tensors import Batch, to_numpy
+from ..derivatives import totals_of
 from ..sampling import STRIDES
-from .derivatives import totals_of
+from ..targets import Target
 from .minimum import settle
 from .run import TargetRun
 from .stopping import PASSABLE, Settling
-from .targets import Target
 
 ROWS_PER_COEFFICIENT = 80, 800  # at which a Hessian is right to about 11% and 3.5%
 LEAST_COEFFICIENTS = 25  # to size a sample by

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...support.tensors import Floats
-from .derivatives import Totals
+from ..derivatives import Totals
 from .run import TargetRun
 from .runaway import Runaway
 

@@ -8,13 +8,13 @@ from ...errors import InputError, NoMinimumError
 from ...rows.source import Rows
 from ...support.options import option
 from ...support.tensors import Batch, Floats, to_numpy
-from ..newton.derivatives import totals_of
+from ..derivatives import totals_of
 from ..newton.descent import unrotated_frame
 from ..newton.minimum import settle
 from ..newton.run import TargetRun
 from ..newton.start import start_level
-from ..newton.targets import Target
 from ..problem import Penalty
+from ..targets import Target
 from .path import FEW_POINTS, Strength, Terrain, Walked
 
 PATH_AIM = 1e-3  # before the last step, which leaves far less

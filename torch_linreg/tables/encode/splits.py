@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...costs import Likelihood
 from ...rows.folds import Folds, dealt, numbered
-from ...solver.newton.targets import outside_domain
+from ...solver.targets import outside_domain
 from ...support.merging import Add, Value, added, merged
 from ...support.tensors import Floats
 from ...support.threads import in_parallel

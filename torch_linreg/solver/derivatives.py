@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from ...costs import Cost, RowCost
+from ..costs import Cost, RowCost
 
 # From h (n, k), y and any weights (n, 1): the weighted total, and the plain one for autograd.
 Totals: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]

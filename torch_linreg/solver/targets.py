@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ...costs import Cost, Huber, Likelihood, OfResiduals, RowCost, Softmax
-from ...errors import InputError, NoMinimumError
-from ...rows.order import median
-from ...rows.source import Rows
-from ...support.merging import added_by_key
-from ...support.native import beside
-from ...support.options import option
-from ...support.tensors import Batch, Floats, to_numpy
+from ..costs import Cost, Huber, Likelihood, OfResiduals, RowCost, Softmax
+from ..errors import InputError, NoMinimumError
+from ..rows.order import median
+from ..rows.source import Rows
+from ..support.merging import added_by_key
+from ..support.native import beside
+from ..support.options import option
+from ..support.tensors import Batch, Floats, to_numpy
 from .vetting import vet
 
 ONE_CLASS = "The target has only one class. Add rows of another."

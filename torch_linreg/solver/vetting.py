@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...costs import Cost
-from ...errors import InputError
-from ...support.native import beside
-from ...support.tensors import Floats, to_numpy
-from ...training.refusals import REFUSALS, require_one_number
+from ..costs import Cost
+from ..errors import InputError
+from ..support.native import beside
+from ..support.tensors import Floats, to_numpy
+from ..training.refusals import REFUSALS, require_one_number
 from .derivatives import derivatives, totals_of
 
 ROWS = 48
