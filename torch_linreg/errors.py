@@ -1,7 +1,7 @@
 """The errors this package raises. Each message gives the cause and the next thing to try."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,6 +32,9 @@ class ConvergenceError(LinregError, RuntimeError):
 
 class NoMinimumError(InputError, ConvergenceError):
     """The cost falls for ever on this data, as when its classes are separated."""
+
+    # The columns that it names, if rows in which all of them are zero run away too.
+    against_zero: Sequence[str] = ()
 
 
 class DivergenceError(LinregError, RuntimeError):

@@ -148,8 +148,15 @@ def test_a_held_out_target_outside_the_domain_is_located(table, write):
 def test_a_leaked_column_is_named(command, table, write):
     data = write(table.assign(leak=table.passed).to_csv(index=False))
     found = command("fit", data, "--target", "passed", "--features", "x,leak", "--cost", "logistic")
-    assert "separated by 'leak=yes'" in found.err
+    assert "separated by 'leak':" in found.err
     assert "--l2" in found.err
+
+
+@pytest.mark.parametrize(("level", "named"), [("a", "'g'"), ("z", "'g=z'")])
+def test_a_separated_level_is_named_or_if_it_is_the_reference_its_column(table, level, named):
+    table.loc[table.index[table.passed == "no"][:3], "g"] = level
+    with pytest.raises(tl.NoMinimumError, match=f"separated by {named}:"):
+        tl.fit_table(table, "passed", features="x,g", cost="logistic")
 
 
 def test_l1_is_on_standardised_columns(table):

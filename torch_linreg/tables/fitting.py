@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..costs import Logistic, squares
-from ..errors import InputError, plain_memory_errors
+from ..errors import InputError, NoMinimumError, plain_memory_errors
 from ..fitting.fit import fit_rows
 from ..fitting.request import MAX_STEPS, Request
 from ..fitting.result import Fit
@@ -101,7 +101,16 @@ def fit_design(
 @quietly
 def _fit_terms(terms: Terms, request: Request, device: Device, progress: Progress | None) -> Fit:
     design = terms.design
-    return fit_rows(terms.rows(device, progress), Ranks(design.group), request, design.labels)
+    try:
+        return fit_rows(terms.rows(device, progress), Ranks(design.group), request, design.labels)
+    except NoMinimumError as error:
+        if not error.against_zero:
+            raise
+        from ..solver.newton.runaway import separated_by
+
+        # A reference level has no term, so if its rows run away the terms named are the others.
+        sources = [f.name for f in design.features if set(f.terms) & set(error.against_zero)]
+        raise separated_by(sources, design.cost) from None
 
 
 def _on_classes(design: Design, model: TableModel) -> list[str]:

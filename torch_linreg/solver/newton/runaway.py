@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ...costs import Likelihood, Poisson
+from ...costs import Cost, Likelihood, Poisson
 from ...errors import NoMinimumError
 from ...support.options import option
 from ...support.tensors import Floats
@@ -89,15 +89,22 @@ class Runaway:
                 "The cost has no minimum: it falls for ever as the intercept moves. Check that the "
                 "target is within its domain and has more than one outcome."
             )
-        columns = quoted(names[j] if names else f"x{j}" for j in order)
-        remedy = f"Give {option('l2')} a small penalty, such as 0.001, or leave out such a column."
-        if isinstance(cost := reader.target.cost, Likelihood):
-            what = "rows that count zero" if isinstance(cost, Poisson) else "classes"
-            return NoMinimumError(
-                f"The {what} are separated by {columns}: some rows can be predicted perfectly, so "
-                f"the coefficients grow for ever and the cost has no minimum. {remedy}"
-            )
+        columns = [names[j] if names else f"x{j}" for j in order]
+        error = separated_by(columns, reader.target.cost)
+        if first and np.abs(move @ reader.units.origin).max() > effects.max() / 50:
+            error.against_zero = columns
+        return error
+
+
+def separated_by(columns: list[str], cost: Cost) -> NoMinimumError:
+    remedy = f"Give {option('l2')} a small penalty, such as 0.001, or leave out such a column."
+    if isinstance(cost, Likelihood):
+        what = "rows that count zero" if isinstance(cost, Poisson) else "classes"
         return NoMinimumError(
-            "The cost has no minimum, or no single one: it never rises as the coefficients of "
-            f"{columns} grow, as when classes are separated. Check the cost and y. {remedy}"
+            f"The {what} are separated by {quoted(columns)}: some rows can be predicted perfectly, "
+            f"so the coefficients grow for ever and the cost has no minimum. {remedy}"
         )
+    return NoMinimumError(
+        "The cost has no minimum, or no single one: it never rises as the coefficients of "
+        f"{quoted(columns)} grow, as when classes are separated. Check the cost and y. {remedy}"
+    )
