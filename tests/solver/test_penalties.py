@@ -236,3 +236,23 @@ def test_labels_are_refused_for_a_loader_that_shuffles(rng):
     rows = TensorDataset(*map(torch.tensor, made_for("squares", rng)))
     with pytest.raises(tl.InputError, match="shuffle=False"):
         tl.fit(DataLoader(rows, 50, shuffle=True), l2="cv", folds=np.arange(300) // 100)
+
+
+@pytest.mark.parametrize("penalty", ["l1", "l2"])
+def test_a_class_that_one_fold_has_to_itself(rng, penalty):
+    X, y = made_for("softmax", rng)
+    X, folds = (X - X.mean(axis=0)) / X.std(axis=0), np.arange(300) % 3
+    y[[0, 3]] = 3
+    result = tl.fit(X, y, cost="softmax", folds=folds, **{penalty: "cv"})
+    assert np.isfinite(result.path.error).all()
+    fixed = tl.fit(X, y, cost="softmax", **{penalty: getattr(result, penalty)})
+    assert_allclose(result.predict(X), fixed.predict(X), rtol=1e-8)
+
+    common = tl.fit(X[y < 3], y[y < 3], cost="softmax", folds=folds[y < 3], **{penalty: "cv"})
+    assert_allclose(result.predict(X)[:, :3], common.predict(X), atol=0.1)
+
+
+def test_two_classes_of_which_one_fold_has_one_to_itself(rng):
+    X, folds = rng.normal(size=(60, 2)), np.arange(60) % 3
+    with pytest.raises(tl.NoMinimumError, match="Without one of the folds"):
+        tl.fit(X, np.isin(np.arange(60), [0, 3]), cost="logistic", l2="cv", folds=folds)

@@ -163,7 +163,7 @@ def _survey(rows: Rows) -> tuple[Floats, Floats, Floats]:
     return -found[0], found[1], found[2]
 
 
-def _by_class(rows: Rows, target: Target) -> Target:
+def class_weights(rows: Rows) -> dict[float, float]:
     def weights(batch: Batch) -> dict[float, float]:
         values, at = np.unique(to_numpy(batch.y.double())[:, 0], return_inverse=True)
         if len(broken := values[values != values.round()]):
@@ -175,7 +175,11 @@ def _by_class(rows: Rows, target: Target) -> Target:
         totals = np.bincount(at, None if batch.weights is None else to_numpy(batch.weights)[:, 0])
         return dict(zip(values.tolist(), totals.tolist(), strict=True))
 
-    found = rows.total(weights, added_by_key)
+    return rows.total(weights, added_by_key)
+
+
+def _by_class(rows: Rows, target: Target) -> Target:
+    found = class_weights(rows)
     if len(found) < 2:
         raise InputError(ONE_CLASS)
     classes, totals = np.array(sorted(found.items())).T

@@ -14,11 +14,12 @@ from ..newton.minimum import settle
 from ..newton.run import TargetRun
 from ..newton.start import start_level
 from ..problem import Penalty
-from ..targets import Target
+from ..targets import Target, class_weights
 from .path import FEW_POINTS, Strength, Terrain, Walked
 
 PATH_AIM = 1e-3  # before the last step, which leaves far less
 PATH_STEPS = 500  # for each point
+TETHER = 0.01  # per row: a normal prior on each intercept, with a deviation of 10
 
 
 def terrain_of_any(
@@ -34,7 +35,8 @@ def terrain_of_any(
         return Penalty(at_l1 * l1.columns, at_l2 * l2.columns).in_units(units).of_target(0)
 
     def started(some: Rows, target: Target) -> TargetRun:
-        run = frame.run(target, penalty(0, 0), PATH_STEPS)
+        tether = np.append([_tether(some, target)] * intercept, none)
+        run = frame.run(target, Penalty(0 * tether, tether), PATH_STEPS)
         run.turn_to(some)
         start_level(run)
         return run
@@ -63,16 +65,22 @@ def terrain_of_any(
     return Terrain(gradient, curvature, walk, weights, measure, FEW_POINTS, targets[0].of_residuals)
 
 
+def _tether(training: Rows, target: Target) -> float:
+    """An l2 on the intercepts. That of a class which these rows lack would fall for ever."""
+    lacking = target.classes is not None and len(class_weights(training)) < target.outputs
+    return TETHER / training.count if lacking else 0.0
+
+
 def _reaches(run: TargetRun, penalty: Penalty) -> bool:
     """A penalty may be too faint for float64 to find its minimum, if the classes are separated."""
-    run.go_on_with(penalty)
+    first = int(run.reader.units.intercept)
+    run.go_on_with(Penalty(penalty.l1, np.r_[run.newton.penalty.l2[:first], penalty.l2[first:]]))
     try:
         return settle(run, PATH_AIM) == "converged"
     except NoMinimumError:
         raise NoMinimumError(
-            "Without one of the folds the cost has no minimum, as when that fold holds every row "
-            f"of a class. Merge or drop the rarest classes, give other {option('folds')}, or give "
-            "the penalty as a number."
+            "Without one of the folds the cost has no minimum, as when the other rows all have the "
+            f"same outcome. Give other {option('folds')}, or the penalty as a number."
         ) from None
 
 
