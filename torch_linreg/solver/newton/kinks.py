@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...costs import Cost, Quantile
+from ...costs import Cost, Quantile, RowCost
 from ...support.tensors import Floats
 from ..derivatives import Totals, derivatives, of_each_row, totals_of
 from ..quadratic import DAMPING
@@ -39,19 +39,21 @@ def bend(x: Tensor, left: Tensor | float, right: Tensor | float, width: float) -
 def rounded(cost: Cost, width: float, spread: float) -> Totals:
     if isinstance(cost, Quantile):
         return partial(of_each_row, lambda h, y: bend(h - y, -cost.q, 1 - cost.q, width))
-    return partial(_rounded_by_search, totals_of(cost), width, REACH * spread)
+    return partial(_rounded_by_search, cost, width, REACH * spread)
 
 
 def _rounded_by_search(
-    totals: Totals, width: float, reach: float, h: Tensor, y: Tensor, weights: Tensor | None
+    cost: Cost, width: float, reach: float, h: Tensor, y: Tensor, weights: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The least of cost(u) + bend(h − u), which for a quantile's cost is the bend itself.
 
     Bisection finds each row's u, where the two have the same slope.
     """
 
+    totals = totals_of(cost)
+
     def slope(u: Tensor) -> Tensor:
-        return derivatives(totals, u, y)[1]
+        return cost.slope(u, y) if isinstance(cost, RowCost) else derivatives(totals, u, y)[1]
 
     at, high = h.detach(), reach + 2 * y.abs()
     low = -high
