@@ -1,10 +1,10 @@
 """What each run of the loop fits: one column of y, or all of them if the cost ties them."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
+from typing import cast
 
 import numpy as np
 import torch
@@ -118,16 +118,30 @@ def _of_own_cost(rows: Rows, target: Target) -> tuple[Target, bool]:
     except InputError as as_values:
         if rows.schema.targets or rows.schema.y_precision or rows.shared:
             raise
-        with suppress(InputError):
+        try:
             target = _by_class(rows, target)
+        except InputError:
+            raise as_values from as_values.__cause__
+        try:
+            return _taking_classes(rows, target), False
+        except InputError as as_classes:
+            if as_classes.__cause__ is None:  # the cost did run, so classes are what it takes
+                raise as_classes from None
+            raise as_values from as_values.__cause__
 
-            def by_indicators(h: Tensor, y: Tensor) -> Tensor:
-                return target.cost(h, y.argmax(dim=1))
 
-            as_indicators = partial(one_hot, num_classes=target.outputs)
-            _, flat = _vetted(rows, replace(target, cost=by_indicators), as_indicators)
-            return replace(target, flat=flat), False
-        raise as_values from as_values.__cause__
+def _taking_classes(rows: Rows, target: Target) -> Target:
+    def by_indicators(h: Tensor, y: Tensor) -> Tensor:
+        return target.cost(h, y.argmax(dim=1))
+
+    as_indicators = partial(one_hot, num_classes=target.outputs)
+    _, flat = _vetted(rows, replace(target, cost=by_indicators), as_indicators)
+    if (least := cast(Floats, target.classes)[0]) < 0:
+        raise InputError(
+            f"The cost takes y as classes, but y has {least:g}. Leave out the rows that it should "
+            "ignore, and number the classes from 0."
+        )
+    return replace(target, flat=flat)
 
 
 def _vetted(rows: Rows, target: Target, shaped: Callable[[Tensor], Tensor]) -> tuple[bool, Floats]:

@@ -41,6 +41,7 @@ def vet(cost: Cost, y: Tensor) -> tuple[bool, Floats]:
             "their parts. End it with .mean() in place of .sum(), take no root or ratio of that, "
             "and let no row depend on another. For classes, use costs.softmax."
         )
+    _require_curvature(cost, h, y)
     slopes = _require_convex(cost, y, draws)
     return y.shape[1] == 1 or _is_by_column(mean, h, y), slopes.T @ slopes
 
@@ -62,6 +63,16 @@ def _mean(cost: Cost, h: Tensor, y: Tensor) -> float:
             "without detach, comparisons or NumPy."
         )
     return float(found.detach())
+
+
+def _require_curvature(cost: Cost, h: Tensor, y: Tensor) -> None:
+    try:
+        derivatives(totals_of(cost), h, y, second=True)
+    except RuntimeError as error:
+        raise InputError(
+            f"Autograd cannot differentiate the cost twice: {str(error).rstrip('.')}. Write it "
+            "with plain torch operations, or run train on it."
+        ) from None
 
 
 def _is_by_column(mean: Callable[[Tensor, Tensor], float], h: Tensor, y: Tensor) -> bool:

@@ -211,3 +211,19 @@ def test_errors_are_right_or_withheld_as_a_bend_narrows(rng, delta, given):
     pull = norm(scale=100).expect(lambda r: min(r * r, delta**2)) ** 0.5
     expected = pull / inside / 3000**0.5 if given else np.nan
     assert stderr == pytest.approx(expected, rel=0.1, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("cost", "first", "words"),
+    [
+        (F.multi_margin_loss, 0, "twice.*multi_margin_loss"),
+        (F.cross_entropy, -100, "y has -100"),
+        (torch.nn.CrossEntropyLoss(reduction="sum"), 0, "not a mean"),
+        (torch.nn.CrossEntropyLoss(torch.tensor([1.0, 2, 9]).double()), 0, "not a mean"),
+    ],
+)
+def test_a_cost_of_classes_that_cannot_be_minimised(rng, cost, first, words):
+    X, y = made_for("softmax", rng)
+    y[0] = first
+    with pytest.raises(tl.InputError, match=words):
+        tl.fit(X, y, cost=cost)
