@@ -206,3 +206,13 @@ def test_ranks_agree_with_one_process(command, table, port, tmp_path, options):
     pd.testing.assert_frame_equal(
         found.drop(columns="steps"), alone.drop(columns="steps"), rtol=1e-7
     )
+
+
+def test_a_holdout_under_ones_own_cost_is_scored_by_that_cost_alone(table):
+    asked = {"features": "x,g", "holdout": 0.25}
+    own = tl.fit_table(table, "count", cost=lambda h, y: (h.exp() - y * h).mean(), **asked)
+    held = table[np.random.default_rng([0, 0]).permutation(400) < 100]
+    rate = tl.fit_table(table, "count", cost="poisson", **asked).predict(held).prediction
+    expected = np.mean(rate - held["count"] * np.log(rate))
+    assert own.holdout.measures["mean cost"] == pytest.approx(expected)
+    assert np.isnan(own.holdout.rmse)

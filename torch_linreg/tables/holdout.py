@@ -23,7 +23,7 @@ from .model import TableModel
 @dataclass(frozen=True)
 class Holdout:
     rows: int
-    rmse: float  # NaN for classes
+    rmse: float  # NaN for classes, and for a user's cost, whose h may not be in y's units
     baseline_rmse: float  # of predicting the training rows' mean
     unpredicted: int  # further held-out rows, which break a dependency or have an unseen class
     measures: dict[str, float]  # those that suit a cost other than squares
@@ -71,7 +71,8 @@ def holdout_error(design: Design, model: TableModel, fit: Fit) -> Holdout | None
     totals = design.splits.total(starmap(sums, encoded_batches(design, True)), added_by_key)
     rows, weight = totals.pop("rows")
     means = {name: (pair / (weight or np.nan)).tolist() for name, pair in totals.items()}
-    rmse, baseline = np.sqrt(means.pop("squares")) * (np.nan if isinstance(cost, Softmax) else 1)
+    predicts_y = model.cost is not None and not isinstance(cost, Softmax)
+    rmse, baseline = np.sqrt(means.pop("squares")) * (1 if predicts_y else np.nan)
     own, baselines = ({name: pair[at] for name, pair in means.items()} for at in (0, 1))
     return Holdout(
         int(rows), float(rmse), float(baseline), tally.held_out - int(rows), own, baselines
