@@ -216,3 +216,23 @@ def test_a_holdout_under_ones_own_cost_is_scored_by_that_cost_alone(table):
     expected = np.mean(rate - held["count"] * np.log(rate))
     assert own.holdout.measures["mean cost"] == pytest.approx(expected)
     assert np.isnan(own.holdout.rmse)
+
+
+@pytest.mark.parametrize(
+    ("cost", "labels"),
+    [("logistic", ["1", "2"]), ("softmax", ["01", "02", "03"]), ("softmax", ["1", "2", "3+"])],
+)
+def test_categorical_makes_classes_of_a_target_of_codes(table, write, tmp_path, cost, labels):
+    source = "passed" if cost == "logistic" else "grade"
+    table["code"] = table[source].map(dict(zip(sorted(set(table[source])), labels, strict=True)))
+    data, asked = write(table.to_csv(index=False)), {"features": "x,g", "cost": cost}
+    result = tl.fit_table(data, "code", categorical="code", **asked)
+    assert_allclose(result.fit.coef, tl.fit_table(data, source, **asked).fit.coef, rtol=1e-9)
+    result.save(tmp_path / "m")
+    assert tl.load(tmp_path / "m").classes == labels
+
+
+def test_a_stray_class_among_numbers_names_the_option(table, write):
+    table["rooms"] = np.where(table["count"] < 5, table["count"], "5+")
+    with pytest.raises(tl.InputError, match=r"'5\+' is not a number.*categorical"):
+        tl.fit_table(write(table.to_csv(index=False)), "rooms", features="x", cost="softmax")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ...costs import Cost
 from ...errors import InputError
+from ...fitting.classes import is_classifier
 from ...rows.given import MAX_COLUMNS
 from ...support.options import option
 from ...support.text import quoted
@@ -35,11 +36,16 @@ def select(table: Table, columns: Columns, target: str, recipe: Recipe, cost: Co
     named, codes = find_all(table, recipe.features), find_all(table, recipe.categorical)
     folds = table.find(recipe.folds) if isinstance(recipe.folds, str) else None
     classes, notices = None, list[str]()
-    if columns.profiles[target].kind == "text":
+    coded = target in codes and is_classifier(cost)
+    if coded or columns.profiles[target].kind == "text":
         classes, notices = learn_classes(table, columns, target, recipe, cost)
     roles = (None if classes else target, "target"), (weights, "weight column")
-    styles = {name: _must_be_numbers(table, columns, name, role) for name, role in roles if name}
-    if target in (*named, *codes, weights):
+    styles = {
+        name: _must_be_numbers(table, columns, name, role, name == target and is_classifier(cost))
+        for name, role in roles
+        if name
+    }
+    if target in (*named, weights) or (target in codes and not coded):
         raise InputError(
             f"{target!r} is the target, so it cannot also be a feature, categorical or the "
             "weights. Take it out of that option."
@@ -73,10 +79,10 @@ def select(table: Table, columns: Columns, target: str, recipe: Recipe, cost: Co
     )
 
 
-def _must_be_numbers(table: Table, columns: Columns, name: str, role: str) -> Style:
+def _must_be_numbers(table: Table, columns: Columns, name: str, role: str, codes: bool) -> Style:
     found, holds = columns.profiles[name], "no values"
     if found.kind == "number":  # by its cells, so that a categorical of numbers will do
-        return columns.style(name, "number", codes=False)
+        return columns.style(name, "number", codes=codes)
     if example := min(found.first.values(), default=None):
         holds = f"{'text' if found.kind == 'text' else 'dates'}, such as {shown(example.text)}"
     raise InputError(
