@@ -236,3 +236,10 @@ def test_a_stray_class_among_numbers_names_the_option(table, write):
     table["rooms"] = np.where(table["count"] < 5, table["count"], "5+")
     with pytest.raises(tl.InputError, match=r"'5\+' is not a number.*categorical"):
         tl.fit_table(write(table.to_csv(index=False)), "rooms", features="x", cost="softmax")
+
+
+def test_the_command_says_when_it_ran_out_of_steps(command, table, write, monkeypatch):
+    monkeypatch.setattr("torch_linreg.cli.fit.MAX_STEPS", 2)
+    data = write(table.to_csv(index=False))
+    found = command("fit", data, "--target", "count", "--features", "x", "--cost", "poisson")
+    assert "did not converge. Give --epochs more than its 2 steps" in found.err

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..costs import squares
 from ..errors import ConvergenceError, InputError
+from ..fitting.notes import advice_when_stalled
 from ..fitting.request import MAX_STEPS, as_cost
 from ..fitting.summary import Summary
 from ..stats.variances import Robust
@@ -62,9 +63,12 @@ def run_fit(
             stream.write(page.encode())
         say(f"Wrote the report to {report}.")
     if not result.converged and loop.epochs is None:
-        advice = "The columns are too nearly dependent: --drop some, or add a small --l2"
         if loop.lr:
             advice = "Leave out --lr for the exact answer, or give --epochs to accept where it ends"
+        elif result.fit.evidence.status == "stalled":
+            advice = advice_when_stalled(result.fit.cost)
+        else:
+            advice = f"Give --epochs more than its {MAX_STEPS:,} steps"
         unsaved = ", so no model was saved" if out else ""
         raise ConvergenceError(f"The fit did not converge{unsaved}. {advice}.")
     if out is not None and ranks.index == 0:

@@ -31,6 +31,7 @@ from ..support.ranks import Ranks
 from ..support.tensors import Array, Progress
 from ..training.refusals import REFUSALS
 from .classes import numbered_classes
+from .notes import advice_when_stalled
 from .penalties import choose_penalty
 from .request import MAX_STEPS, Asked, Request, as_cost, built_in
 from .result import Fit
@@ -119,7 +120,7 @@ def fit_rows(rows: Rows, ranks: Ranks, request: Request, labels: Array | None = 
         solution = minimise_proximal(resident, intercept, penalty, max_steps)
 
     if solution.evidence.status != "converged" and not request.allow_unconverged:
-        raise _unconverged(solution.evidence, len(solution.history), not cost, not at_hand(rows))
+        raise _unconverged(solution.evidence, len(solution.history), cost, not at_hand(rows))
     if targets:
         variances: Variances = OfAnyCost(solution, rows.kept(), targets)
     else:
@@ -165,15 +166,17 @@ def _source(
     return AlreadyRead(data.scan)
 
 
-def _unconverged(evidence: Evidence, steps: int, own_cost: bool, gone: bool) -> ConvergenceError:
+def _unconverged(
+    evidence: Evidence, steps: int, cost: RowCost | None, gone: bool
+) -> ConvergenceError:
     advice = "Raise max_steps"
     if evidence.status == "stalled":
-        advice = "The columns are too nearly dependent: drop some, or add a small l2 penalty"
-        advice += ", or fit rows that can be read again" * gone
-    if own_cost:
+        advice = advice_when_stalled(cost) + ", or fit rows that can be read again" * gone
+    if cost is None:
         advice += (
             ". Check too that the cost has a minimum, which it has not if classes are separated. "
-            "Keep it in float64 and free of overflow"
+            "With a kink it must be a mean over the columns of y. Keep it in float64 and free of "
+            "overflow"
         )
     return ConvergenceError(
         f"The fit did not converge ({evidence.status} after {steps} steps): its estimated error is "

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..costs import RowCost, squares
 from ..stats.squares import OfSquares
 from ..stats.variances import Variances
 from ..support.options import option
@@ -31,6 +32,14 @@ def notes_on(variances: Variances, dependent: list[str], targets: list[str] | No
     return notes if variances.obstacle else notes + _on_other_costs(variances)
 
 
+def advice_when_stalled(cost: RowCost | None) -> str:
+    """For a fit whose steps gained nothing more. The cost is None if it is the user's own."""
+    remedy = f"drop some, or give {option('l2')} a small penalty"
+    if cost == squares:
+        return f"The columns are too nearly dependent: {remedy}"
+    return f"The cost's curvature is too uneven. If columns are near copies or rare, {remedy}"
+
+
 def _on_squares(variances: OfSquares, targets: list[str] | None) -> list[str]:
     if len(constant := np.isnan(variances.unexplained).nonzero()[0]):
         which = listed([targets[k] for k in constant]) if targets else "The target"
@@ -51,7 +60,7 @@ def _on_other_costs(variances: Variances) -> list[str]:
         ]
     if (dispersion := variances.measures.get("dispersion", np.zeros(1)).max()) > OVERDISPERSED:
         return [
-            f"The counts vary {dispersion:.3g} times as much as Poisson counts do, so the usual "
-            f"standard errors are too small. {option('robust', 'HC0')} allows for that."
+            f"The counts vary {dispersion:.3g} times as much as Poisson counts do. Only "
+            f"robust standard errors allow for that, such as those of {option('robust', 'HC0')}."
         ]
     return []

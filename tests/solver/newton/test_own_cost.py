@@ -227,3 +227,13 @@ def test_a_cost_of_classes_that_cannot_be_minimised(rng, cost, first, words):
     y[0] = first
     with pytest.raises(tl.InputError, match=words):
         tl.fit(X, y, cost=cost)
+
+
+def test_outputs_that_share_a_kink_are_told_so(rng):
+    def two_quantiles(h, y):
+        q = torch.tensor([0.1, 0.9], dtype=torch.float64)
+        return torch.maximum(q * (y - h), (1 - q) * (h - y)).mean()
+
+    X, y = made_for("quantile", rng)
+    with pytest.raises(tl.ConvergenceError, match="kink it must be a mean over the columns"):
+        tl.fit(X, np.c_[y, y], cost=two_quantiles)
