@@ -237,3 +237,15 @@ def test_outputs_that_share_a_kink_are_told_so(rng):
     X, y = made_for("quantile", rng)
     with pytest.raises(tl.ConvergenceError, match="kink it must be a mean over the columns"):
         tl.fit(X, np.c_[y, y], cost=two_quantiles)
+
+
+def test_a_row_of_endless_curvature_does_not_pass_for_convergence():
+    rng = np.random.default_rng(2)
+    X = rng.normal(size=(400, 3))
+    y = X.sum(axis=1) + 3 + rng.standard_t(3, 400)
+    alone = np.eye(400)[:, :3]  # these rows are fitted exactly, and so have no say in the rest
+    result = tl.fit(np.c_[X, alone], y, cost=lambda h, y: ((h - y).abs() ** 1.4).mean())
+    A, exact = sm.add_constant(X)[3:], np.zeros(4)
+    for _ in range(300):
+        exact = sm.WLS(y[3:], A, abs(y[3:] - A @ exact) ** -0.6).fit().params
+    assert_allclose(estimates(result)[:4], exact, rtol=1e-9)

@@ -49,7 +49,6 @@ def _rounded_by_search(
 
     Bisection finds each row's u, where the two have the same slope.
     """
-
     totals = totals_of(cost)
 
     def slope(u: Tensor) -> Tensor:

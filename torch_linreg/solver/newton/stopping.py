@@ -11,6 +11,7 @@ from ...support.tensors import Floats
 from ..derivatives import Totals
 from .run import TargetRun
 from .runaway import Runaway
+from .step import COST_ROUNDING
 
 Outcome: TypeAlias = Literal["converged", "stalled", "out of steps", "kinked"]
 
@@ -84,7 +85,7 @@ class Settling:
         self.runaway.check()
         self.lengths.append(aim.length)
         error = self.run.error = self._error()
-        gains = aim.fall > 10 * GRADIENT_ROUNDING * abs(base.cost) or error < self.least_error / 2
+        gains = aim.fall > COST_ROUNDING * abs(base.cost) or error < self.least_error / 2
         self.idle, self.least_error = 0 if gains else self.idle + 1, min(self.least_error, error)
         return self._has_arrived()
 
@@ -99,7 +100,13 @@ class Settling:
             return max(gradient / newton.steepest, 2 * PASSABLE)
         left = min(4 * self._shrinking(2), 1.0) if len(self.lengths) > 2 else 1.0
         noise = newton.noise if newton.curvature > 0 else 0.0
-        return left * relative(self.run, newton.aim.move, noise)
+        error = left * relative(self.run, newton.aim.move, noise)
+        return max(error, gradient / newton.steepest) if self._is_held_back() else error
+
+    def _is_held_back(self) -> bool:
+        """Whether the radius has shrunk until it keeps every step short, whatever the curvature."""
+        newton = self.newton
+        return newton.aim.gradient * self.run.target.spread > newton.radius * newton.steepest
 
     def _is_flat(self) -> bool:
         newton = self.newton
@@ -113,6 +120,7 @@ class Settling:
         passable = self.run.error <= max(self.aim, PASSABLE)
         sharp = self.setbacks > MAX_SETBACKS or not newton.curvature > 0
         if self.idle >= (2 if passable else PATIENCE):
+            sharp = sharp or self._is_held_back()
             return "converged" if passable else "kinked" if sharp else "stalled"
         return "kinked" if sharp and not passable and self.run.target.outputs == 1 else None
 
@@ -133,8 +141,9 @@ class Centring(Settling):
 
     def _has_arrived(self) -> bool:
         newton, fall = self.newton, self.newton.aim.fall
-        enough = self.close if fall > self.last_fall / 2 else self.within
+        creeping = fall > self.last_fall / 2 and not self._is_held_back()
         self.last_fall = fall
+        enough = self.close if creeping else self.within
         near = fall <= enough * newton.slope / self.run.reader.rows.count
         return near and newton.aim.length < newton.radius / 4
 
