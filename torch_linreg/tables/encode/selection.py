@@ -36,15 +36,14 @@ def select(table: Table, columns: Columns, target: str, recipe: Recipe, cost: Co
     named, codes = find_all(table, recipe.features), find_all(table, recipe.categorical)
     folds = table.find(recipe.folds) if isinstance(recipe.folds, str) else None
     classes, notices = None, list[str]()
+    styles: dict[str, Style] = {}
     coded = target in codes and is_classifier(cost)
     if coded or columns.profiles[target].kind == "text":
         classes, notices = learn_classes(table, columns, target, recipe, cost)
-    roles = (None if classes else target, "target"), (weights, "weight column")
-    styles = {
-        name: _must_be_numbers(table, columns, name, role, name == target and is_classifier(cost))
-        for name, role in roles
-        if name
-    }
+    else:
+        styles[target] = _must_be_numbers(table, columns, target, "target", is_classifier(cost))
+    if weights:
+        styles[weights] = _must_be_numbers(table, columns, weights, "weight column", codes=False)
     if target in (*named, weights) or (target in codes and not coded):
         raise InputError(
             f"{target!r} is the target, so it cannot also be a feature, categorical or the "
