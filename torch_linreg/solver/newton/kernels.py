@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...support.compiling import compiled
+from ...support.compiling import compiled, four_products
 from ...support.tensors import Floats
 
 
@@ -23,12 +23,7 @@ def predict(
     for i in range(quarter):
         x0, x1 = flat[i * down :], flat[(i + quarter) * down :]
         x2, x3 = flat[(i + 2 * quarter) * down :], flat[(i + 3 * quarter) * down :]
-        h0 = h1 = h2 = h3 = 0.0
-        for j in range(d):
-            h0 += (x0[j] - shift[j]) * w[j]
-            h1 += (x1[j] - shift[j]) * w[j]
-            h2 += (x2[j] - shift[j]) * w[j]
-            h3 += (x3[j] - shift[j]) * w[j]
+        h0, h1, h2, h3 = four_products(x0, x1, x2, x3, shift, w)
         h[i] += h0
         h[i + quarter] += h1
         h[i + 2 * quarter] += h2

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ...support.compiling import CACHE_LINE, add_and_clear, compiled, prefetch
+from ...support.compiling import CACHE_LINE, add_and_clear, compiled, four_products, prefetch
 from ...support.tensors import Floats
 
 Given: TypeAlias = tuple[Floats, Floats, Floats, Floats, Floats]  # shift, W, b, T and v
@@ -39,12 +39,7 @@ def by_rows(flat: NDArray[Any], stride: int, given: Given, totals: Floats) -> No
                 i3 = min(i + 3 * quarter, m - 1)
                 x0, x1 = flat[i * stride :], flat[i1 * stride :]
                 x2, x3 = flat[i2 * stride :], flat[i3 * stride :]
-                h0 = h1 = h2 = h3 = 0.0
-                for j in range(d):
-                    h0 += (x0[j] - shift[j]) * w[j]
-                    h1 += (x1[j] - shift[j]) * w[j]
-                    h2 += (x2[j] - shift[j]) * w[j]
-                    h3 += (x3[j] - shift[j]) * w[j]
+                h0, h1, h2, h3 = four_products(x0, x1, x2, x3, shift, w)
                 for j in range(ahead, ahead + head, line):  # the rows to come load meanwhile
                     prefetch(x0, j)
                     prefetch(x1, j)
