@@ -78,8 +78,4 @@ def _strength(given: Asked, name: str, schema: Schema) -> Strength:
             f"{name} has shape {values.shape} but X has {schema.columns} columns. "
             "Give one number, or one per column."
         )
-    return (
-        Strength(1.0, values.copy())
-        if values.ndim
-        else Strength(float(values), np.ones(schema.columns))
-    )
+    return Strength(1.0, values.copy()) if values.ndim else _strength(float(values), name, schema)

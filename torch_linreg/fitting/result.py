@@ -267,15 +267,11 @@ class Fit:
         return map(convert, features.split(max(PREDICT_BATCH // max(len(self.names), 1), 4096)))
 
     def _shaped(self, per_target: Floats) -> Any:
-        if self.targets:
-            return per_target.copy()
-        return per_target[0].copy() if per_target.ndim > 1 else float(per_target[0])
+        return _all_or_first(per_target, bool(self.targets))
 
     def _by_penalty(self, values: Floats) -> Any:
         """The same for what the classes of softmax have in common."""
-        if self._apart:
-            return values.copy()
-        return values[0].copy() if values.ndim > 1 else float(values[0])
+        return _all_or_first(values, self._apart)
 
     def _by_row(self, values: Floats) -> Floats:
         return values if self.targets else values[:, 0]
@@ -289,3 +285,9 @@ class Fit:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
+
+
+def _all_or_first(values: Floats, several: bool) -> Any:
+    if several:
+        return values.copy()
+    return values[0].copy() if values.ndim > 1 else float(values[0])

@@ -3,9 +3,8 @@
 from functools import partial
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..history import History
 from ..loop import descend
 from ..model import LinearModel
 from ..rows.source import Rows, is_small
@@ -18,7 +17,7 @@ from .passes.condensed import condensed_pass
 from .passes.one_pass import Pass
 from .problem import Penalty, Problem
 from .sampling import SHORTFALL, Sample, draw_sample
-from .solution import Solution, Trail, solution_of
+from .solution import Solution, Trail, model_at_zero, solution_of
 from .steps import Whitened, carrying
 from .stopping import Stopper
 
@@ -60,12 +59,10 @@ class Descent:
 
     def __init__(self, factor: Factor | Sample, max_steps: int) -> None:
         self.problem, self.coordinates = factor.problem, factor.coordinates
-        self.max_steps, targets = max_steps, self.problem.rows.schema.outputs
-        self.model = LinearModel(self.problem.units.size, targets, bias=False)
+        self.max_steps = max_steps
+        self.model, self.history = model_at_zero(self.problem.rows.schema.outputs, self.coordinates)
         self.low = self.coordinates.P.new_zeros(self.model.weight.shape)
-        self.model.weight = nn.Parameter(self.low.clone())
         self.costs: list[Tensor] = []
-        self.history = History({"theta": self.model.weight}, whole=True)
         self.stopper = Stopper(self.model.weight, factor)
 
     def objective(self, evaluate: Pass, model: LinearModel, problem: Problem) -> Tensor:

@@ -5,9 +5,8 @@ from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..history import History
 from ..loop import descend
 from ..model import LinearModel
 from ..rows.source import Rows, is_small
@@ -21,7 +20,7 @@ from .passes.compensated import compensated_sums
 from .passes.one_pass import Pass
 from .problem import Penalty, Problem, in_standard_units
 from .quadratic import Quadratic, unthreaded, violation
-from .solution import Solution, Trail, solution_of
+from .solution import Solution, Trail, model_at_zero, solution_of
 from .stopping import COST_TOLERANCE, Evidence, tolerance_for
 
 ROUGHEST = 1e-9  # what the rounding of the sums may cost: an upper bound, and so looser
@@ -82,9 +81,7 @@ class ProximalDescent:
         self.coordinates = unrotated(np.sqrt(gram.diagonal()), problem.rows.device)
         self.gauge, self.tolerance = Gauge(problem, self.coordinates), tolerance_for(problem.rows)
         self.step = Proximal(gram, problem.penalty, targets)
-        self.model = LinearModel(len(gram), targets, bias=False)
-        self.model.weight = nn.Parameter(moments.gram.new_zeros(targets, len(gram)))
-        self.history = History({"theta": self.model.weight}, whole=True)
+        self.model, self.history = model_at_zero(targets, self.coordinates)
         self.costs: list[Floats] = []
 
     def go(self, evaluate: Pass) -> bool:

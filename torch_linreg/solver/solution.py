@@ -1,9 +1,12 @@
-"""Where a run ended, in the user's units."""
+"""Where a run starts, and where it ended in the user's units."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import nn
+
 from ..history import History
+from ..model import LinearModel
 from ..rows.units import Units
 from ..support.double_double import Wide
 from ..support.tensors import Floats
@@ -34,6 +37,14 @@ class Solution:
     cost: Floats  # of each target, in standard units
     history: History
     evidence: Evidence
+
+
+def model_at_zero(outputs: int, coordinates: Coordinates) -> tuple[LinearModel, History]:
+    """Its weight is θ, in standard units. The history keeps every step of it."""
+    size = len(coordinates.P)
+    model = LinearModel(size, outputs, bias=False)
+    model.weight = nn.Parameter(coordinates.P.new_zeros(outputs, size))
+    return model, History({"theta": model.weight}, whole=True)
 
 
 def solution_of(

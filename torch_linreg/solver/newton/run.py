@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...history import History
 from ...loop import descend
@@ -18,6 +18,7 @@ from ..gauge import Gauge
 from ..passes.one_pass import one_pass
 from ..problem import Penalty
 from ..quadratic import unthreaded
+from ..solution import model_at_zero
 from .reading import Reader
 from .step import Newton
 
@@ -27,10 +28,8 @@ class TargetRun:
 
     def __init__(self, reader: Reader, penalty: Penalty, gauge: Gauge, max_steps: int) -> None:
         self.newton, self.gauge, self.max_steps = Newton(reader, penalty), gauge, max_steps
-        self.target, size = reader.target, reader.units.size
-        self.model = LinearModel(size, self.target.outputs, bias=False)
-        self.model.weight = nn.Parameter(reader.coordinates.P.new_zeros(self.target.outputs, size))
-        self.history = History({"theta": self.model.weight}, whole=True)
+        self.target = reader.target
+        self.model, self.history = model_at_zero(self.target.outputs, reader.coordinates)
         self.cost = self.target.cost  # which for Huber's comes to have a δ
         self.width = 0.0  # over which the cost was last rounded off, if it had to be
         self.error = math.inf  # of the worst coefficient, as last estimated
