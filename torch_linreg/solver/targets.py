@@ -115,32 +115,36 @@ def _of_own_cost(rows: Rows, target: Target) -> tuple[Target, bool]:
     try:
         by_column, flat = _vetted(rows, replace(target, cost=given), lambda y: y)
         return replace(target, cost=given, flat=flat), by_column
-    except InputError as as_values:
+    except InputError:
         if rows.schema.targets or rows.schema.y_precision or rows.shared:
             raise
-        try:
-            target = _by_class(rows, target)
-        except InputError:
-            raise as_values from as_values.__cause__
-        try:
-            return _taking_classes(rows, target), False
-        except InputError as as_classes:
-            if as_classes.__cause__ is None:  # the cost did run, so classes are what it takes
-                raise as_classes from None
-            raise as_values from as_values.__cause__
+        if (by_class := _taking_classes(rows, target)) is None:
+            raise
+        return by_class, False
 
 
-def _taking_classes(rows: Rows, target: Target) -> Target:
+def _taking_classes(rows: Rows, target: Target) -> Target | None:
+    """None if y cannot be classes, or the cost fails on them."""
+    try:
+        target = _by_class(rows, target)
+    except InputError:
+        return None
+
     def by_indicators(h: Tensor, y: Tensor) -> Tensor:
         return target.cost(h, y.argmax(dim=1))
 
     as_indicators = partial(one_hot, num_classes=target.outputs)
-    _, flat = _vetted(rows, replace(target, cost=by_indicators), as_indicators)
+    try:
+        _, flat = _vetted(rows, replace(target, cost=by_indicators), as_indicators)
+    except InputError as error:
+        if error.__cause__ is None:  # the cost did run, so classes are what it takes
+            raise error from None
+        return None
     if (least := cast(Floats, target.classes)[0]) < 0:
         raise InputError(
             f"The cost takes y as classes, but y has {least:g}. Leave out the rows that it should "
             "ignore, and number the classes from 0."
-        )
+        ) from None
     return replace(target, flat=flat)
 
 

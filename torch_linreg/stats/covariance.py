@@ -54,10 +54,11 @@ class Covariance:
             return self._powells(self.cost.q)
         found = self.at_minimum
         rounding = 1e-12 * found.curvature * np.abs(self.theta).max()
-        kinked = np.linalg.norm(self.reader.whiten(found.gradient)) > 1e-7 * found.slope + rounding
+        if np.linalg.norm(self.reader.whiten(found.gradient)) > 1e-7 * found.slope + rounding:
+            return self._bread * math.nan  # the minimum is at a kink
         meat = self._products(squared_slopes) / self.rows.total_weight
         covariance = self._bread @ meat @ self._bread
-        return covariance * (math.nan if kinked or self._bends_otherwise(covariance) else 1)
+        return covariance * (math.nan if self._bends_otherwise(covariance) else 1)
 
     def _bends_otherwise(self, covariance: Floats) -> bool:
         """Whether the slope turns by other than the Hessian says, over a standard error each way.
