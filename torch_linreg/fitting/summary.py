@@ -11,7 +11,9 @@ from ..costs import Huber, RowCost
 from ..stats.any_cost import OfAnyCost
 from ..stats.intervals import CoefficientTable
 from ..stats.variances import Robust, Variances
-from ..support.text import Grid, number, printable
+from ..support.native import quietly
+from ..support.tensors import Floats
+from ..support.text import NO_NUMBER, Grid, number, p_value, printable
 from .penalties import Penalties
 
 
@@ -44,26 +46,35 @@ def grids_of(
     tail, intercept = 50 * (1 - level), variances.units.intercept
     outputs = len(targets) // len(penalties.l1)
     for at, title in list(enumerate(targets))[variances.has_reference :]:
+        digits = _digits_apart(table.estimate[at], table.upper[at])
         columns = {
-            "coefficient": (table.estimate[at], ".7g"),
-            f"{robust or 'std.'} error": (table.stderr[at], ".4g"),
-            "z" if variances.is_normal else "t": (table.t[at], ".4g"),
-            "p": (table.p[at], ".2g"),
-            f"{tail:g}%": (table.lower[at], ".4g"),
-            f"{100 - tail:g}%": (table.upper[at], ".4g"),
-            "VIF": (np.append([math.nan] * intercept, variances.vif), ".3g"),
+            "coefficient": _numbers(table.estimate[at], np.maximum(digits, 7)),
+            f"{robust or 'std.'} error": _numbers(table.stderr[at], 4),
+            "z" if variances.is_normal else "t": _numbers(table.t[at], 4),
+            "p": list(map(p_value, table.p[at])),
+            f"{tail:g}%": _numbers(table.lower[at], digits),
+            f"{100 - tail:g}%": _numbers(table.upper[at], digits),
+            "VIF": _numbers(np.append([math.nan] * intercept, variances.vif), 3),
         }
-        shown = {name: column for name, column in columns.items() if np.isfinite(column[0]).any()}
-        rows = [
-            [term, *(number(values[j], style) for values, style in shown.values())]
-            for j, term in enumerate(table.terms)
-        ]
+        shown = {name: cells for name, cells in columns.items() if set(cells) != {NO_NUMBER}}
+        rows = list(map(list, zip(table.terms, *shown.values(), strict=True)))
         target, lines = at // outputs, []
         if (at + 1) % outputs == 0:
             coef = table.estimate[at + 1 - outputs : at + 1, intercept:]
             lines = [*_footer(table, variances, target), penalties.describe(target, coef)]
         title += f", against {targets[0]}" * variances.has_reference
         yield Grid(["", *shown], rows, title, "\n".join(filter(None, lines)))
+
+
+def _numbers(values: Floats, digits: Floats | int) -> list[str]:
+    return [number(value, f".{count:.0f}g") for value, count in np.broadcast(values, digits)]
+
+
+@quietly
+def _digits_apart(estimate: Floats, bound: Floats) -> Floats:
+    """Enough for two digits of the gap between them."""
+    gap = np.ceil(np.log10(np.abs(estimate / (bound - estimate))))
+    return np.asarray(np.nan_to_num(gap + 2).clip(4, 17))
 
 
 def _footer(table: CoefficientTable, variances: Variances, at: int) -> list[str]:
@@ -83,7 +94,7 @@ def _footer(table: CoefficientTable, variances: Variances, at: int) -> list[str]
         f"{'uncentred ' * (not variances.units.intercept)}R² {number(variances.r2[at], 'z.6f')}   "
         f"adjusted R² {number(variances.adjusted_r2[at], '.6f')}   "
         f"residual s.d. {number(variances.residual_sd[at], '.6g')}",
-        f"F {number(table.f[at], '.6g')}   p {number(table.f_p[at], '.2g')}   {of_columns}",
+        f"F {number(table.f[at], '.6g')}   p {p_value(table.f_p[at])}   {of_columns}",
     ]
 
 

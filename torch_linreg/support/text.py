@@ -10,6 +10,7 @@ from operator import add
 from ..errors import InputError
 
 NO_NUMBER = "–"
+LEAST_P = 1e-300  # float64 holds little below this
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Grid:
             gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
             lines.append("  ".join([row[0] + gaps[0], *map(add, gaps[1:], row[1:])]).rstrip())
         lines.insert(2, "─" * (sum(widths) + 2 * len(widths) - 2))
-        return "\n".join(filter(None, [*lines, self.footer]))
+        return "\n".join(filter(None, [*lines, *map(printable, self.footer.split("\n"))]))
 
     def html(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
@@ -49,6 +50,10 @@ def number(value: float, style: str) -> str:
     """Whole digits are written out up to a billion: 38380 reads better than 3.838e+04."""
     text = format(value, style) if math.isfinite(value) else NO_NUMBER
     return f"{value:.0f}" if "e+" in text and abs(value) < 1e9 else text
+
+
+def p_value(p: float) -> str:
+    return f"<{LEAST_P:g}" if p < LEAST_P else number(p, ".2g")
 
 
 def printable(text: str) -> str:

@@ -1,0 +1,27 @@
+"""The table that is printed."""
+
+import numpy as np
+import pytest
+
+import torch_linreg as tl
+
+
+def cells_of(result):
+    grid = result.summary().grids[0]
+    return [dict(zip(grid.header, row, strict=True)) for row in grid.rows]
+
+
+def test_a_p_too_small_to_hold_is_a_bound(rng):
+    x = rng.normal(size=5000)
+    result = tl.fit(x, x + 0.01 * rng.normal(size=5000))
+    assert [row["p"] == "<1e-300" for row in cells_of(result)] == [False, True]
+    assert "p <1e-300" in result.summary().grids[0].footer
+
+
+@pytest.mark.parametrize("noise", 10.0 ** np.arange(-9, 2))
+@pytest.mark.parametrize("unit", [1e-9, 1, 1e5, 1e12])
+def test_an_interval_has_the_digits_to_contain_its_estimate(rng, noise, unit):
+    X = rng.normal(size=(200, 2))
+    y = X @ [1.23456789, -9.99999] + 38380.123 + noise * rng.normal(size=200)
+    for row in cells_of(tl.fit(X, y * unit)):
+        assert float(row["2.5%"]) < float(row["coefficient"]) < float(row["97.5%"])
