@@ -25,3 +25,18 @@ def test_an_interval_has_the_digits_to_contain_its_estimate(rng, noise, unit):
     y = X @ [1.23456789, -9.99999] + 38380.123 + noise * rng.normal(size=200)
     for row in cells_of(tl.fit(X, y * unit)):
         assert float(row["2.5%"]) < float(row["coefficient"]) < float(row["97.5%"])
+
+
+@pytest.mark.parametrize("robust", [None, "HC1", "HC3"])
+@pytest.mark.parametrize("size", [1, 1e7])
+def test_an_exact_fit_has_no_errors_made_of_rounding(rng, robust, size):
+    y, cost, other = rng.normal(size=(3, 500))
+    table = tl.fit(np.c_[size * cost, size * cost + y, other], y).inference(robust=robust)
+    assert (table.stderr == 0).all()
+    assert np.isnan([table.t, table.p, table.lower, table.upper]).all()
+
+
+def test_counts_that_add_up_exactly(reference, command):
+    found = command("fit", reference("real/bike_hour.csv"), "--target", "cnt", "--json").json
+    assert set(found["stderr"].values()) == {0}
+    assert set(found["lower"].values()) == {None}

@@ -46,7 +46,7 @@ def _on_squares(variances: OfSquares, targets: list[str] | None) -> list[str]:
         return [f"{which} is constant, so R² and the tests have no meaning."]
     if variances.exact.any() and variances.degrees_of_freedom > 0:
         return [
-            "The features reproduce the target exactly, so the tests have no meaning. "
+            "The features reproduce the target exactly, so tests and intervals have no meaning. "
             "If that is a surprise, look for a column that was computed from the target."
         ]
     return []

@@ -30,6 +30,7 @@ class CoefficientTable:
         from scipy.special import stdtr
 
         p, margin = 2 * stdtr(freedom, -np.abs(t)), t_quantile(level, freedom) * stderr
+        margin[np.isnan(t)] = np.nan
         lower, upper, no_test = estimate - margin, estimate + margin, np.full(len(t), np.nan)
         return CoefficientTable(terms, estimate, stderr, t, p, lower, upper, no_test, no_test)
 

@@ -16,6 +16,7 @@ from .sums import RowSums
 from .variances import Robust, Variances
 
 EXACT_FIT = 1e-13  # a residual this small beside the target's spread is rounding
+SPACING = 2.0**-52
 
 
 class OfSquares(Variances):
@@ -54,7 +55,11 @@ class OfSquares(Variances):
     def exact(self) -> NDArray[np.bool_]:
         """For each target, whether the residuals are nothing but rounding."""
         residual, total = self.sums.squares
-        rounding = 2.0**-52 * np.abs(self.units.y_shift) / self.y_scale
+        # Large columns that cancel in the target leave their own rounding behind.
+        units, theta = self.units, self.sums.solution.theta.high
+        spacing = units.lead(np.minimum(units.precision, SPACING), 0.0)
+        of_columns = np.abs(theta) @ (spacing * (1 + np.abs(units.origin)))
+        rounding = SPACING * np.abs(units.y_shift) / self.y_scale + of_columns
         return np.asarray(
             np.sqrt(residual) <= EXACT_FIT * np.sqrt(np.maximum(total, 0)) + rounding / 2
         )
@@ -70,7 +75,7 @@ class OfSquares(Variances):
     @property
     def row_sd(self) -> Floats:
         """The residual standard deviation of a row of mean weight."""
-        mean_square = self.sums.squares[0]
+        mean_square = self.sums.squares[0] * ~self.exact
         return np.asarray(np.sqrt(mean_square * self.count / self._freedom) * self.y_scale)
 
     @property
@@ -136,4 +141,4 @@ class OfSquares(Variances):
         wald = ((effects[:, None, first:] @ directions)[:, 0].square() / sizes).sum(dim=1)
         singular = (sizes <= 1e-12 * sizes[:, -1:]).any(dim=1) | rests_on_one_row.any()
         stderr = np.where(self.undetermined, np.nan, stderr * self.y_scale[:, None] / self.scale)
-        return stderr, to_numpy(wald.masked_fill(singular, math.nan))
+        return stderr * ~self.exact[:, None], to_numpy(wald.masked_fill(singular, math.nan))
