@@ -4,7 +4,7 @@ import numpy as np
 
 from ..costs import RowCost, squares
 from ..stats.squares import OfSquares
-from ..stats.variances import Variances
+from ..stats.variances import CLASSICAL, Variances
 from ..support.options import option
 from ..support.text import listed
 
@@ -53,7 +53,7 @@ def _on_squares(variances: OfSquares, targets: list[str] | None) -> list[str]:
 
 
 def _on_other_costs(variances: Variances) -> list[str]:
-    if np.isnan(variances.errors(None)).all() and not variances.undetermined.all():
+    if np.isnan(variances.errors(CLASSICAL)).all() and not variances.undetermined.all():
         return [
             "No standard errors, tests or intervals: at its minimum the cost is flat, has a kink "
             "or bends too sharply to measure, or most rows are fitted exactly."

@@ -1,6 +1,6 @@
 """What `fit` returns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
@@ -17,10 +17,12 @@ from ..rows.schema import LONG_INTEGERS
 from ..solver.targets import Target
 from ..solver.tuning.path import Path
 from ..stats.intervals import CoefficientTable
-from ..stats.variances import Robust, Variances
+from ..stats.joint import JointTest
+from ..stats.variances import CLASSICAL, Robust, Variances
 from ..support.dataframes import column_names, require_aligned, select_columns
 from ..support.devices import Device, autograd_on, choose_device
 from ..support.tensors import Array, Floats, as_tensor, require_finite, to_floats, to_numpy
+from ..support.text import unknown_column
 from .classes import classes_of, likeliest
 from .notes import notes_on
 from .penalties import Penalties
@@ -83,6 +85,7 @@ class Fit:
         self._apart = bool(self.targets) and len(penalties.l1) == len(weight)  # a penalty for each
         self.l1, self.l2 = self._by_penalty(penalties.l1), self._by_penalty(penalties.l2)
         self.names = rows.schema.names or [f"x{j}" for j in range(weight.shape[1])]
+        self.groups: dict[str, list[str]] = {}  # of terms that `test` knows by one name
         self.coef, self.intercept = self._shaped(weight), self._shaped(bias)
         self.history, self.evidence, self.device = solution.history, solution.evidence, rows.device
         self.converged, self.steps = self.evidence.status == "converged", len(self.history)
@@ -135,13 +138,24 @@ class Fit:
 
     @property
     def stderr(self) -> Any:
-        return self._shaped(self.variances.errors(None)[:, self.has_intercept :])
+        return self._shaped(self.variances.errors(self.variances.chosen)[:, self.has_intercept :])
 
     @property
     def intercept_stderr(self) -> Any:
-        return self._shaped(
-            self.variances.errors(None)[:, 0] * (1 if self.has_intercept else np.nan)
-        )
+        first = self.variances.errors(self.variances.chosen)[:, 0]
+        return self._shaped(first * (1 if self.has_intercept else np.nan))
+
+    @property
+    def log_likelihood(self) -> Any:
+        return self._by_penalty(self.variances.log_likelihood)
+
+    @property
+    def aic(self) -> Any:
+        return self._by_penalty(self.variances.aic)
+
+    @property
+    def bic(self) -> Any:
+        return self._by_penalty(self.variances.bic)
 
     @property
     def condition_number(self) -> float:
@@ -184,6 +198,24 @@ class Fit:
         table = self._table(level, robust)
         arrays = {field.name: getattr(table, field.name) for field in fields(table)[1:]}
         return replace(table, **{name: self._shaped(array) for name, array in arrays.items()})
+
+    @plain_memory_errors()
+    def covariance(self, robust: Robust = None) -> Any:
+        """Between the terms, the intercept first. Under softmax, of each class but the first."""
+        return self._by_penalty(self.variances.covariance(self.variances.kind(robust)))
+
+    @plain_memory_errors()
+    def test(self, terms: str | Sequence[str], robust: Robust = None) -> Any:
+        """A JointTest that these coefficients are all zero, or a list with one for each target."""
+        places = {term: [at] for at, term in enumerate(self._terms)}
+        places |= {name: [places[t][0] for t in own] for name, own in self.groups.items()}
+        names = [terms] if isinstance(terms, str) else list(map(str, terms))
+        for name in (name for name in names or [""] if name not in places):
+            raise unknown_column(name, list(places), "The fit")
+        chosen = np.unique(np.concatenate([places[name] for name in names]))
+        kind = self.variances.kind(robust)
+        found: list[JointTest] = self.variances.joint_tests(chosen, self._estimate, kind)
+        return found if self._apart else found[0]
 
     @plain_memory_errors()
     def predict(self, X: Array) -> Floats:
@@ -235,21 +267,31 @@ class Fit:
     @plain_memory_errors()
     def summary(self, level: float = 0.95, robust: Robust = None) -> Summary:
         table, notes = self._table(level, robust), list(self.notes)
-        if robust and (np.isnan(table.f) & ~np.isnan(self.inference().f)).any():
+        kind = self.variances.kind(robust)
+        if (
+            kind != CLASSICAL
+            and (np.isnan(table.f) > np.isnan(self.inference(robust="classical").f)).any()
+        ):
             notes.append(
                 "Some coefficients rest on rows that the model fits exactly, such as a level seen "
                 "once, so some robust statistics have no meaning."
             )
         grids = list(
-            grids_of(table, self.variances, self.targets or [""], level, robust, self._penalties)
+            grids_of(table, self.variances, self.targets or [""], level, kind, self._penalties)
         )
         outcome = "Converged" if self.converged else f"Not converged ({self.evidence.status})"
         return Summary(grids, status_line(outcome, self.steps, self.device, self.rows_used), notes)
 
     def _table(self, level: float, robust: Robust) -> CoefficientTable:
-        terms = ["(intercept)"] * self.has_intercept + self.names
-        estimate = np.c_[np.atleast_1d(self.intercept), self.line.coef][:, 1 - self.has_intercept :]
-        return self.variances.table(terms, estimate, robust, level)
+        return self.variances.table(self._terms, self._estimate, self.variances.kind(robust), level)
+
+    @property
+    def _terms(self) -> list[str]:
+        return ["(intercept)"] * self.has_intercept + self.names
+
+    @property
+    def _estimate(self) -> Floats:
+        return np.asarray(np.c_[self._bias, self.line.coef][:, 1 - self.has_intercept :])
 
     def _batches(self, X: Array) -> Iterator[Floats]:
         if self._match_by_name:

@@ -10,7 +10,7 @@ import numpy as np
 from ..costs import Huber, RowCost
 from ..stats.any_cost import OfAnyCost
 from ..stats.intervals import CoefficientTable
-from ..stats.variances import Robust, Variances
+from ..stats.variances import CLASSICAL, ErrorKind, Variances
 from ..support.native import quietly
 from ..support.tensors import Floats
 from ..support.text import NO_NUMBER, Grid, number, p_value, printable
@@ -39,7 +39,7 @@ def grids_of(
     variances: Variances,
     targets: list[str],
     level: float,
-    robust: Robust,
+    kind: ErrorKind,
     penalties: Penalties,
 ) -> Iterator[Grid]:
     """The classes of softmax share one footer, and a reference class has no grid."""
@@ -49,7 +49,7 @@ def grids_of(
         digits = _digits_apart(table.estimate[at], table.upper[at])
         columns = {
             "coefficient": _numbers(table.estimate[at], np.maximum(digits, 7)),
-            f"{robust or 'std.'} error": _numbers(table.stderr[at], 4),
+            f"{'std.' if kind == CLASSICAL else kind.name} error": _numbers(table.stderr[at], 4),
             "z" if variances.is_normal else "t": _numbers(table.t[at], 4),
             "p": list(map(p_value, table.p[at])),
             f"{tail:g}%": _numbers(table.lower[at], digits),

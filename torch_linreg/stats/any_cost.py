@@ -1,13 +1,12 @@
 """The statistics of a cost other than squares."""
 
-import math
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ..costs import Quantile, RowCost, Softmax
+from ..costs import Likelihood, Poisson, Quantile, RowCost, Softmax
 from ..errors import InputError, plain_memory_errors
 from ..rows.source import Rows
 from ..solver.derivatives import totals_of
@@ -17,19 +16,17 @@ from ..solver.targets import Target
 from ..support.devices import autograd_on
 from ..support.merging import added_by_key
 from ..support.native import Native, quietly
-from ..support.tensors import Batch, Floats
+from ..support.tensors import Batch, Floats, to_numpy
 from .columns import CHANGED, ColumnSums
 from .covariance import Covariance
-from .intervals import CoefficientTable
+from .factored import Factored
 from .measures import best_constant, compared
-from .variances import Robust, Variances
-
-MANY = 1e12  # degrees of freedom, at which t is normal
+from .variances import CLASSICAL, ErrorKind, Variances
 
 
 class OfAnyCost(Variances):
     def __init__(self, solution: Solution, rows: Rows, targets: list[Target]) -> None:
-        self._targets, self._errors = targets, dict[Robust, Floats]()
+        self._targets = targets
         self.is_normal = not isinstance(targets[0].cost, Quantile)
         self.has_reference = isinstance(targets[0].cost, Softmax) and not solution.penalty
         self.costs = [t.cost if isinstance(t.cost, RowCost) else None for t in targets]
@@ -40,7 +37,7 @@ class OfAnyCost(Variances):
         return super().__getstate__() | {"_targets": []}
 
     def _read_rows(self) -> None:
-        _ = self.scores, self.errors(None), self.sums.gram, self.vif
+        _ = self.scores, self.errors(CLASSICAL), self.sums.gram, self.vif
 
     @cached_property
     @quietly
@@ -71,25 +68,37 @@ class OfAnyCost(Variances):
 
     @autograd_on()
     @plain_memory_errors()
-    def errors(self, robust: Robust) -> Floats:
-        if self.obstacle:
-            return np.full((len(self.units.y_scale), len(self.scale)), np.nan)
-        kind: Robust = robust and "HC0"
-        if kind not in self._errors:
-            self._errors[kind] = np.concatenate(
-                [self._by_target(*each, kind) for each in self._fits()]
-            )
-        return self._errors[kind] * math.sqrt(
-            self.count / self.degrees_of_freedom if robust == "HC1" else 1
-        )
-
     @quietly
-    def table(
-        self, terms: list[str], estimate: Floats, robust: Robust, level: float
-    ) -> CoefficientTable:
-        self.require_kind(robust)
-        stderr, freedom = self.errors(robust), MANY if self.is_normal else self.degrees_of_freedom
-        return CoefficientTable.of(terms, estimate, stderr, estimate / stderr, freedom, level)
+    def _factor(self, kind: ErrorKind) -> list[Factored]:
+        found = []
+        for reader, theta in self._fits():
+            covariance = Covariance(reader, theta)
+            inner = covariance.usual() if kind == CLASSICAL else covariance.sandwich()
+            reported, classes = reader.P.copy(), np.eye(len(theta))
+            if self.units.intercept:
+                reported[0] = self.units.origin @ reader.P
+            if self.has_reference:
+                classes = classes[1:] - classes[0]
+            found.append(Factored(reported, inner, classes))
+        return found
+
+    @property
+    def observations(self) -> float:
+        return self.count * self.mean_weight
+
+    @property
+    def log_likelihood(self) -> Floats:
+        if self.obstacle or not isinstance(self.costs[0], Likelihood):
+            return np.full(len(self.costs), np.nan)
+        constant = self._log_factorials if isinstance(self.costs[0], Poisson) else 0.0
+        return -self.observations * (self.sums.solution.cost + constant)
+
+    @cached_property
+    def _log_factorials(self) -> Floats:
+        """The mean of log y!, which the Poisson cost leaves out."""
+        rows = self.sums.rows
+        total = rows.total(lambda batch: batch.weigh((batch.y.double() + 1).lgamma()).sum(dim=0))
+        return to_numpy(total) / rows.total_weight
 
     def _fits(self) -> list[tuple[Reader, Floats]]:
         """Large arrays are not copied, so this also checks that they still give the fit's cost."""
@@ -122,19 +131,3 @@ class OfAnyCost(Variances):
         return {
             name: tuple((pair / reader.rows.total_weight).tolist()) for name, pair in found.items()
         }
-
-    @quietly
-    def _by_target(self, reader: Reader, theta: Floats, robust: Robust) -> Floats:
-        covariance, k = Covariance(reader, theta), len(theta)
-        found = (covariance.sandwich() if robust else covariance.usual()).reshape(
-            k, self.rank, k, -1
-        )
-        own = found[np.arange(k), :, np.arange(k)]
-        if self.has_reference:
-            own = own + own[0] - found[:, :, 0] - found[0].swapaxes(0, 1)
-        reported = reader.P.copy()
-        if self.units.intercept:
-            reported[0] = self.units.origin @ reader.P
-        stderr = np.sqrt(((reported @ own) * reported).sum(axis=2)) / self.scale
-        stderr[: self.has_reference] = np.nan
-        return np.where(self.undetermined | (stderr == 0), np.nan, stderr)

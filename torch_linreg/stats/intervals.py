@@ -24,13 +24,14 @@ class CoefficientTable:
 
     @staticmethod
     def of(
-        terms: list[str], estimate: Floats, stderr: Floats, t: Floats, freedom: float, level: float
+        terms: list[str], estimate: Floats, stderr: Floats, freedom: float, level: float
     ) -> "CoefficientTable":
         """With no F test."""
         from scipy.special import stdtr
 
-        p, margin = 2 * stdtr(freedom, -np.abs(t)), t_quantile(level, freedom) * stderr
-        margin[np.isnan(t)] = np.nan
+        spread = np.where(stderr > 0, stderr, np.nan)  # an exact fit has errors of zero
+        t, margin = estimate / spread, t_quantile(level, freedom) * spread
+        p = 2 * stdtr(freedom, -np.abs(t))
         lower, upper, no_test = estimate - margin, estimate + margin, np.full(len(t), np.nan)
         return CoefficientTable(terms, estimate, stderr, t, p, lower, upper, no_test, no_test)
 

@@ -5,15 +5,16 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ..rows.source import Rows
 from ..solver.solution import Solution
-from ..support.tensors import Floats, to_numpy
+from ..support.native import quietly
+from ..support.tensors import Batch, Floats, to_numpy
+from .factored import Factored
 from .intervals import CoefficientTable, Uncertainty
 from .sums import RowSums
-from .variances import Robust, Variances
+from .variances import CLASSICAL, HC0, HC1, HC3, ErrorKind, Variances
 
 EXACT_FIT = 1e-13  # a residual this small beside the target's spread is rounding
 SPACING = 2.0**-52
@@ -21,11 +22,10 @@ SPACING = 2.0**-52
 
 class OfSquares(Variances):
     sums: RowSums
-    robust_kinds = "HC0", "HC1", "HC3"
+    kinds = CLASSICAL, HC0, HC1, HC3
 
     def __init__(self, solution: Solution, rows: Rows) -> None:
         self.y_scale = solution.units.y_scale
-        self._robust_errors: dict[Robust, tuple[Floats, Floats]] = {}
         super().__init__(RowSums(solution, rows))
 
     def _read_rows(self) -> None:
@@ -101,44 +101,53 @@ class OfSquares(Variances):
         reach = to_numpy(self.sums.reported_root.norm(dim=1)) / self.count**0.5
         return np.where(self.undetermined, np.nan, np.outer(self.row_sd, reach) / self.scale)
 
-    def errors(self, robust: Robust) -> Floats:
-        return self._robust(robust)[0] if robust else self.stderr
+    def errors(self, kind: ErrorKind) -> Floats:
+        if kind == CLASSICAL:
+            return self.stderr
+        return np.where(self.exact[:, None], self.stderr, super().errors(kind))
 
+    @quietly
     def table(
-        self, terms: list[str], estimate: Floats, robust: Robust, level: float
+        self, terms: list[str], estimate: Floats, kind: ErrorKind, level: float
     ) -> CoefficientTable:
         from scipy.special import fdtrc
 
-        self.require_kind(robust)
-        slopes = self.rank - self.units.intercept or math.nan
-        with np.errstate(divide="ignore", invalid="ignore"):
-            stderr, explained = self.stderr, (1 / self.unexplained - 1) * self._freedom
-            if robust and not self.obstacle:
-                stderr, explained = self._robust(robust)
-            t = np.where(self.exact[:, None], np.nan, estimate / stderr)
-            f = np.where(self.exact, np.nan, np.maximum(explained, 0) / slopes)
-        table = CoefficientTable.of(terms, estimate, stderr, t, self._freedom, level)
-        return replace(table, f=f, f_p=fdtrc(slopes, self._freedom, f))
+        first = int(self.units.intercept)
+        slopes = self.rank - first or math.nan
+        if kind == CLASSICAL:
+            f = np.maximum(1 / self.unexplained - 1, 0) * self._freedom / slopes
+        else:
+            tests = self.joint_tests(np.arange(first, len(terms)), estimate, kind)
+            f = np.array([test.statistic for test in tests])
+        f = np.where(self.exact, np.nan, f)
+        table = super().table(terms, estimate, kind, level)
+        return replace(table, f=f, f_p=fdtrc(slopes, self.freedom(kind), f))
 
-    def _robust(self, kind: Robust) -> tuple[Floats, Floats]:
-        if kind == "HC1":  # HC0 with a correction, and so no pass of its own
-            stderr, wald = self._robust("HC0")
-            correction = self.count / self._freedom
-            return stderr * correction**0.5, wald / correction
-        if kind not in self._robust_errors:
-            self._robust_errors[kind] = self._by_sandwich(kind)
-        return self._robust_errors[kind]
+    def _factor(self, kind: ErrorKind) -> list[Factored]:
+        reported, lone = to_numpy(self.sums.reported_root), None
+        if kind == CLASSICAL:
+            inners = (self.row_sd / self.y_scale) ** 2 / self.count
+        else:
+            inners, lone = map(to_numpy, self.sums.sandwich(by_leverage=kind == HC3))
+        pairs = zip(inners, self.exact, strict=True)
+        return [Factored(reported, inner * (not exact), lone=lone) for inner, exact in pairs]
 
-    def _by_sandwich(self, kind: Robust) -> tuple[Floats, Floats]:
-        """Standard errors that allow unequal variances, and Wald's statistic for the slopes."""
-        (effects, meat, lone), root = self.sums.sandwich(kind == "HC3"), self.sums.reported_root
-        variance = ((root @ meat) * root).sum(dim=2).clamp(min=0)
-        rests_on_one_row = ((root @ lone) * root).sum(dim=1) > 1e-12 * root.square().sum(1)
-        stderr = to_numpy(variance.sqrt().masked_fill(rests_on_one_row, math.nan))
+    @property
+    @quietly
+    def log_likelihood(self) -> Floats:
+        """Of normal errors, whose variance is in inverse proportion to their weight."""
+        if self.obstacle:
+            return np.full(len(self.y_scale), np.nan)
+        variance = np.where(self.exact, np.nan, self.sums.squares[0]) * self.mean_weight
+        each = np.log(2 * math.pi * variance) + 2 * np.log(self.y_scale) + 1
+        return np.asarray((self.log_weights - self.count * each) / 2)
 
-        first = int(self.units.intercept)  # the other whitened coordinates are the slopes'
-        sizes, directions = torch.linalg.eigh(meat[:, first:, first:])
-        wald = ((effects[:, None, first:] @ directions)[:, 0].square() / sizes).sum(dim=1)
-        singular = (sizes <= 1e-12 * sizes[:, -1:]).any(dim=1) | rests_on_one_row.any()
-        stderr = np.where(self.undetermined, np.nan, stderr * self.y_scale[:, None] / self.scale)
-        return stderr * ~self.exact[:, None], to_numpy(wald.masked_fill(singular, math.nan))
+    @cached_property
+    def log_weights(self) -> float:
+        """Σ log v."""
+
+        def of(batch: Batch) -> float:
+            return 0.0 if batch.weights is None else float(batch.weights.log().sum())
+
+        rows = self.sums.rows
+        return rows.total(of) + self.count * math.log(rows.weight_unit)

@@ -78,11 +78,11 @@ class RowSums(ColumnSums):
         loss = math.sqrt(max(self.moments.roundoff / ROUGH, 1.0))  # from a shift far from the mean
         return self.solution.coordinates.condition * loss < GRAM_LIMIT
 
-    def sandwich(self, by_leverage: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def sandwich(self, by_leverage: bool) -> tuple[Tensor, Tensor]:
         """White's estimate, with each residual divided by 1 − its leverage if asked (HC3).
 
-        Gives the whitened coefficients (k, rank), their covariance (k, rank, rank), and a matrix
-        that spans the rows of leverage 1, whose residuals say nothing.
+        Gives the covariance of the whitened coefficients (k, rank, rank), and a matrix that spans
+        the rows of leverage 1, whose residuals say nothing.
         """
 
         def sums(batch: Batch, r: Tensor) -> Iterator[Tensor]:
@@ -91,15 +91,14 @@ class RowSums(ColumnSums):
             if by_leverage:
                 room = 1 - U.square().sum(dim=1, keepdim=True) / self.rows.total_weight
                 r, alone = torch.where(room < 1e-9, 0.0, r / room), U[room[:, 0] < 1e-9]
-            yield batch.weigh(self.units.split(self.units.rounded(batch))[1], power=0.5).T @ U
             yield alone.T @ alone
             for column in r.T:
                 scores = U * column[:, None]
                 yield scores.T @ scores
 
         _ = self.polish  # a pass of its own, which all ranks must make before this one
-        effects, lone, *meat = self._means(sums)
-        return effects, torch.stack(meat), lone
+        lone, *meat = self._means(sums)
+        return torch.stack(meat), lone
 
     def _whiten(self, batch: Batch) -> Tensor:
         if self.small or self.solution.coordinates.condition > 1e6:

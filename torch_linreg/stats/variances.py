@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
@@ -13,21 +13,34 @@ from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..rows.source import at_hand
-from ..support.native import beside
+from ..support.native import beside, quietly
 from ..support.tensors import Floats, to_numpy
 from .columns import ColumnSums
 from .dependencies import Dependencies, find_dependencies
+from .factored import Factored
 from .intervals import CoefficientTable, Uncertainty
+from .joint import JointTest, testable
 
-Robust: TypeAlias = Literal["HC0", "HC1", "HC3"] | None
+Robust: TypeAlias = Literal["classical", "HC0", "HC1", "HC3"] | None  # None for the fit's own
 
 QUICK_ROBUST = 1e10  # rows × columns² × targets: a second or two
+MANY = 1e12  # degrees of freedom, at which t is normal
+
+
+@dataclass(frozen=True)
+class ErrorKind:
+    name: str
+    about: str = ""  # for a summary, if the name does not say it all
+    degrees_of_freedom: int | None = None  # if not those of the residuals
+
+
+CLASSICAL, HC0, HC1, HC3 = map(ErrorKind, ["classical", "HC0", "HC1", "HC3"])
 
 
 class Variances(ABC):
     """Arrays here are in the user's units, with a first axis of targets, and NaN for no meaning."""
 
-    robust_kinds: tuple[Robust, ...] = "HC0", "HC1"
+    kinds: tuple[ErrorKind, ...] = CLASSICAL, HC0, HC1
     is_normal = False  # whether the tests are by z, and not by t
     has_reference = False  # whether the first output is a class that the others are measured from
 
@@ -41,6 +54,7 @@ class Variances(ABC):
         self.degrees_of_freedom = self.count - self.rank
         self.mean_weight = rows.total_weight / rows.count * rows.weight_unit
         self.scale = self.units.lead(self.units.scale, 1.0)
+        self.chosen, self._factored = CLASSICAL, dict[ErrorKind, list[Factored]]()
         work = self.count * len(self.scale) ** 2 * len(self.units.y_scale)
         self._robust_is_quick = not rows.shared and at_hand(rows) and work <= QUICK_ROBUST
         if rows.shared:  # all ranks must take part in a pass, and only one may ask later
@@ -50,8 +64,8 @@ class Variances(ABC):
         """The rows are left behind, so they are read first, if they are still there to read."""
         with suppress(InputError):
             self._read_rows()
-            for kind in self.robust_kinds if self._robust_is_quick and not self.obstacle else ():
-                self.errors(kind)
+            if self._robust_is_quick and not self.obstacle:
+                _ = [self.factored(kind) for kind in self.kinds], self.log_likelihood
         return vars(self)
 
     @abstractmethod
@@ -59,13 +73,8 @@ class Variances(ABC):
         """Take now all that the classical statistics will need from the rows."""
 
     @abstractmethod
-    def errors(self, robust: Robust) -> Floats:
-        """The standard errors, (k, p)."""
-
-    @abstractmethod
-    def table(
-        self, terms: list[str], estimate: Floats, robust: Robust, level: float
-    ) -> CoefficientTable: ...
+    def _factor(self, kind: ErrorKind) -> list[Factored]:
+        """The covariance of each target."""
 
     @property
     @abstractmethod
@@ -74,6 +83,15 @@ class Variances(ABC):
     @property
     @abstractmethod
     def measures(self) -> dict[str, Floats]: ...
+
+    @property
+    @abstractmethod
+    def log_likelihood(self) -> Floats: ...
+
+    @property
+    def observations(self) -> float:
+        """How many the likelihood is of."""
+        return self.count
 
     @property
     def adjusted_r2(self) -> Floats:
@@ -91,10 +109,83 @@ class Variances(ABC):
     def why_no_intervals(self) -> str | None:
         return "they are for the squared cost, and the quantile cost can give each bound instead"
 
-    def require_kind(self, robust: Robust) -> None:
-        if robust is not None and robust not in self.robust_kinds:
-            kinds = " or ".join(map(repr, self.robust_kinds))
+    def kind(self, robust: Robust) -> ErrorKind:
+        if robust is None:
+            return self.chosen
+        if ErrorKind(robust) not in self.kinds:
+            kinds = " or ".join(repr(kind.name) for kind in self.kinds[1:])
             raise InputError(f"Unknown robust errors {robust!r} for this cost. Use {kinds}.")
+        return ErrorKind(robust)
+
+    def factored(self, kind: ErrorKind) -> list[Factored]:
+        if kind == HC1:  # HC0 with a correction, and so no pass of its own
+            correction = self.count / self.degrees_of_freedom
+            return [replace(own, inner=own.inner * correction) for own in self.factored(HC0)]
+        if kind not in self._factored:
+            self._factored[kind] = self._factor(kind)
+        return self._factored[kind]
+
+    def errors(self, kind: ErrorKind) -> Floats:
+        """The standard errors, (k, p)."""
+        found = np.full(self._to_given.shape, np.nan)
+        if not self.obstacle:
+            found[self.has_reference :] = np.vstack([f.variances() for f in self.factored(kind)])
+        return np.where(self.undetermined, np.nan, np.sqrt(found) * self._to_given)
+
+    @quietly
+    def covariance(self, kind: ErrorKind) -> Floats:
+        """For each target, between its coefficients. Those of classes come class by class."""
+        errors = self.errors(kind)[self.has_reference :].reshape(len(self.sums.solution.cost), -1)
+        found = errors[:, :, None] * errors[:, None]
+        for own, factored in zip(found, () if self.obstacle else self.factored(kind), strict=False):
+            matrix = factored.matrix()
+            spread = np.sqrt(matrix.diagonal())
+            own *= np.nan_to_num(matrix / spread / spread[:, None])
+        return np.asarray(found)
+
+    @quietly
+    def table(
+        self, terms: list[str], estimate: Floats, kind: ErrorKind, level: float
+    ) -> CoefficientTable:
+        freedom = self.freedom(kind) or MANY
+        return CoefficientTable.of(terms, estimate, self.errors(kind), freedom, level)
+
+    @quietly
+    def joint_tests(
+        self, terms: NDArray[np.intp], estimate: Floats, kind: ErrorKind
+    ) -> list[JointTest]:
+        """For each target, that these terms' coefficients are zero in all its classes."""
+        contrasts, targets = testable(self.sums.solution, terms), len(self.sums.solution.cost)
+        each = np.split((estimate / self._to_given)[self.has_reference :], targets)
+        walds = [math.nan] * targets
+        if len(contrasts) and not self.obstacle:
+            pairs = zip(self.factored(kind), each, strict=True)
+            walds = [factored.wald(contrasts, own) for factored, own in pairs]
+        restrictions = len(contrasts) * len(each[0])
+        return [JointTest.of(wald, restrictions, self.freedom(kind)) for wald in walds]
+
+    def freedom(self, kind: ErrorKind) -> int | None:
+        """Of the tests by t. None if they are by z."""
+        return None if self.is_normal else kind.degrees_of_freedom or self.degrees_of_freedom
+
+    @property
+    def _to_given(self) -> Floats:
+        """(k, p), from coefficients in standard units."""
+        return np.asarray(self.units.y_scale[:, None] / self.scale)
+
+    @property
+    def coefficients(self) -> int:
+        """How many the data determines, for each target."""
+        outputs = len(self.units.y_scale) // len(self.sums.solution.cost)
+        return self.rank * (outputs - self.has_reference)
+
+    @property
+    def aic(self) -> Floats:
+        return 2 * self.coefficients - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Floats:
+        return math.log(self.observations) * self.coefficients - 2 * self.log_likelihood
 
     @property
     def obstacle(self) -> str | None:
