@@ -28,13 +28,15 @@ reads_a_table = with_flags("reading", ReadOptions, READING)
 @with_flags("recipe", Recipe, MODEL)
 def fit(
     data: TablePath,
-    target: Annotated[str, flag("The column to predict.", "COL")],
     recipe: Recipe,
     loop: LoopOptions,
     outputs: Outputs,
     reading: ReadOptions,
+    target: Annotated[str | None, flag("The column to predict.", "COL")] = None,
 ) -> None:
-    """Fit one column of a table to the others."""
+    """Fit one column of a table to the others, or fit a formula."""
+    if target is None and recipe.formula is None:
+        raise typer.BadParameter("Give --target, the column to predict, or --formula.")
     from .fit import run_fit
     from .launch import launched_ranks
 

@@ -27,7 +27,12 @@ DEFAULT_EPOCHS = 1000
 
 
 def run_fit(
-    data: str, target: str, recipe: Recipe, reading: ReadOptions, loop: LoopOptions, output: Outputs
+    data: str,
+    target: str | None,
+    recipe: Recipe,
+    reading: ReadOptions,
+    loop: LoopOptions,
+    output: Outputs,
 ) -> None:
     robust, out, report = output.robust, output.out, output.report
     ranks, device = launched_ranks(), launched_device(loop.device)

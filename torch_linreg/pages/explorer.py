@@ -35,7 +35,7 @@ def explorer_page(design: Design, credit: str = "") -> str:
     if len(varying) > MAX_FEATURES:
         notices += [f"Of {len(varying):,} features, the {MAX_FEATURES} most informative are here."]
     data = {
-        "target": design.target,
+        "target": design.target.name,
         "rows": len(y),
         "mean": y.mean(),
         "variance": y.var(),

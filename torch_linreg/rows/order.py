@@ -6,10 +6,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor
 
+from ..support.merging import Value
 from ..support.tensors import Batch, Floats, to_numpy
 from .source import Rows
 
 OfRows: TypeAlias = Callable[[Batch], Tensor]  # (n, 1), in float64
+OfValues: TypeAlias = Callable[[Floats, Floats], Value]  # of some values and their weights
 
 MAX_HELD = 2**20  # values
 TIE = 1e-12  # of the total weight, which rounding in its sum cannot reach
@@ -23,8 +25,14 @@ def median(rows: Rows, of: OfRows) -> float:
 def quantiles(rows: Rows, of: OfRows, shares: Sequence[float]) -> Floats:
     """For each share, the least value that has so much of the weight at or below it."""
     wanted = np.array(shares) * rows.total_weight
-    if rows.count <= MAX_HELD and not rows.shared:  # ranks exchange counts, never values
-        parts = rows.total(lambda batch: [_read(batch, of)])
+    few = rows.count <= MAX_HELD and not rows.shared  # ranks exchange counts, never values
+    return least_reaching(lambda each: rows.total(lambda b: each(*_read(b, of))), wanted, few)
+
+
+def least_reaching(total: Callable[[OfValues[Any]], Any], wanted: Floats, few: bool) -> Floats:
+    """The least values with these weights at or below them. `total` makes one pass."""
+    if few:
+        parts = total(lambda values, weights: [(values, weights)])
         values, weights = map(np.concatenate, zip(*parts, strict=True))
         order = values.argsort()
         return np.asarray(values[order[np.searchsorted(weights[order].cumsum()[:-1], wanted)]])
@@ -33,8 +41,7 @@ def quantiles(rows: Rows, of: OfRows, shares: Sequence[float]) -> Floats:
     found = np.zeros(len(wanted), np.uint64)
     for place in 48, 32, 16, 0:
 
-        def counts(batch: Batch, place: int = place) -> Floats:
-            values, weights = _read(batch, of)
+        def counts(values: Floats, weights: Floats, place: int = place) -> Floats:
             leading = _in_order(values.view(np.uint64)) >> np.uint64(place)
             digits, earlier = (leading & np.uint64(0xFFFF)).astype(int), leading >> np.uint64(16)
             alike = (earlier == start for start in found)
@@ -42,7 +49,7 @@ def quantiles(rows: Rows, of: OfRows, shares: Sequence[float]) -> Floats:
                 [np.bincount(digits[at], weights[at], 2**16) for at in alike], dtype=float
             )
 
-        running = np.pad(rows.total(counts).cumsum(axis=1), ((0, 0), (1, 0)))
+        running = np.pad(total(counts).cumsum(axis=1), ((0, 0), (1, 0)))
         wanted = np.minimum(wanted, running[:, -1])
         digit = (running[:, 1:] < wanted[:, None]).sum(axis=1)
         wanted -= running[np.arange(len(digit)), digit]

@@ -29,7 +29,7 @@ from .rows import Terms
 @plain_memory_errors()
 def fit_table(
     data: Data,
-    target: str,
+    target: str | None = None,
     *,
     device: Device = "auto",
     max_steps: int = MAX_STEPS,
@@ -37,7 +37,7 @@ def fit_table(
     progress: Progress | None = None,
     **options: Any,
 ) -> TableFit:
-    """Fit `target` to the other columns of a file or DataFrame.
+    """Fit `target` to the other columns of a file or DataFrame; or else fit a `formula`.
 
     `options` are the fields of Recipe and ReadOptions, named like the command's options. `l1`
     and `l2` penalise standardised columns, so that the result does not depend on their units.
@@ -49,7 +49,8 @@ def fit_table(
     reading = {f.name: options.pop(f.name) for f in fields(ReadOptions) if f.name in options}
     if unknown := options.keys() - {f.name for f in fields(Recipe)}:
         raise TypeError(f"fit_table() got an unexpected keyword argument {min(unknown)!r}")
-    design = build_design(data, str(target), Recipe(**options), ReadOptions(**reading))
+    name = None if target is None else str(target)
+    design = build_design(data, name, Recipe(**options), ReadOptions(**reading))
     return fit_design(design, device, max_steps, allow_unconverged, progress)
 
 
@@ -72,7 +73,10 @@ def fit_design(
 
     variances, tally = result.variances, design.tally
     model = TableModel(
-        target=design.target,
+        target=design.target.name,
+        outcome=design.target.expression,
+        inputs=design.inputs,
+        derived=design.derived,
         features=design.features,
         cost=result.cost,
         classes=None if result.classes is None else list(map(str, result.classes)),
@@ -117,7 +121,7 @@ def _on_classes(design: Design, model: TableModel) -> list[str]:
     if not (design.labels and model.classes and isinstance(model.cost, Logistic)):
         return []
     no, yes = model.classes
-    return [f"The model gives the probability that {design.target!r} is {yes!r}, and not {no!r}."]
+    return [f"The model gives the probability that {model.target!r} is {yes!r}, and not {no!r}."]
 
 
 def _blurred_powers(design: Design, result: Fit) -> list[str]:

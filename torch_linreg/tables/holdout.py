@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..costs import Softmax
-from ..fitting.result import Fit, expected
+from ..fitting.result import Fit
 from ..solver.targets import as_given
 from ..stats.any_cost import OfAnyCost
 from ..stats.measures import compared
@@ -17,6 +17,7 @@ from ..support.merging import added_by_key
 from ..support.tensors import Floats
 from .encode.design import Design
 from .encode.matrix import encoded_batches
+from .formula.expressions import undone
 from .model import TableModel
 
 
@@ -60,7 +61,8 @@ def holdout_error(design: Design, model: TableModel, fit: Fit) -> Holdout | None
         y = places_of(design, model, y) if isinstance(cost, Softmax) else y
         scored = ~model.dependencies.withheld(centred) & ~np.isnan(y)
         h, y, weights = model.line.at(centred[scored]), y[scored], weights[scored]
-        errors = np.c_[expected(h, model.cost)[:, 0] - y, tally.target_sum / tally.weight - y]
+        actual, mean = undone(model.outcome, y), tally.target_sum / tally.weight
+        errors = np.c_[model.expected(h)[:, 0] - actual, mean - actual]
         found = {"rows": np.array([len(y), weights.sum()]), "squares": weights @ errors**2}
         if constant is None or not len(y):
             return found

@@ -1,5 +1,6 @@
 """A fitted encoding and line: all that is needed to predict from a table."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,8 +20,9 @@ from ..support.tensors import Floats
 from ..support.text import listed
 from .cells.columns import Columns
 from .cells.values import Labels, read_values
-from .encode.features import Categorical, Feature, Numeric, encode
+from .encode.features import Categorical, Feature, Input, Spline, encode, factors_of
 from .encode.respelling import respelling
+from .formula.expressions import Expression, columns_of, evaluate, undone
 from .options import ReadOptions
 from .read.folders import open_table
 from .read.formats import Data
@@ -42,6 +44,9 @@ class Predictions(NamedTuple):
 @dataclass(frozen=True)
 class TableModel:
     target: str
+    outcome: Expression  # what the target is, of the table's columns
+    inputs: list[Input]
+    derived: dict[str, Expression]  # the variables that are not simply columns
     features: list[Feature]
     cost: RowCost | None  # None for the user's own, which a file does not hold
     classes: list[str] | None  # of a classifier
@@ -80,6 +85,10 @@ class TableModel:
         )
         return Predictions(chosen if several else values[:, 0], None, None, notices, chosen, each)
 
+    def expected(self, h: Floats) -> Floats:
+        """In the target's own units."""
+        return undone(self.outcome, expected(h, self.cost))
+
     def save(self, path: PathLike) -> None:
         write_model(path, vars(self))
 
@@ -103,22 +112,22 @@ class Predictor:
                 )
         self.model, self.table, self.interval = model, table, interval
         self.weights = model.weights if interval and table.has(model.weights or "") else None
-        names = [feature.name for feature in model.features]
-        names += [self.weights] if self.weights and self.weights not in names else []
-        found = table.find_each(names, unused=[model.target])
-        self.names = dict(zip(names, found, strict=True))
-        columns = Columns(table, options, verbatim=table.columns)
-        wanted = {f.name: (f.kind, f.style) for f in model.features if isinstance(f, Numeric)}
+        factors = factors_of(model.features)
+        self.text = list({f.name: f for f in factors if isinstance(f, Categorical)}.values())
+        self.splines = {f.name: f.knots for f in factors if isinstance(f, Spline)}
+        wanted = {column.name: (column.kind, column.style) for column in model.inputs}
         if self.weights:
             wanted.setdefault(self.weights, ("number", None))
+        names = list(dict.fromkeys([*wanted, *(feature.name for feature in self.text)]))
+        found = table.find_each(names, [n for n in columns_of(model.outcome) if n not in names])
+        self.names = dict(zip(names, found, strict=True))
+        columns = Columns(table, options, verbatim=table.columns)
         self.styles = {
             name: columns.style(self.names[name], kind, codes=False, usual=usual)
             for name, (kind, usual) in wanted.items()
         }
-        for feature in model.features:
-            if isinstance(feature, Numeric):
-                columns.require_unit(self.names[feature.name], feature.unit)
-        self.text = [feature for feature in model.features if isinstance(feature, Categorical)]
+        for column in model.inputs:
+            columns.require_unit(self.names[column.name], column.unit)
         self.respellings = {
             f.name: respelling(f, self.names[f.name], table, columns.batches) for f in self.text
         }
@@ -126,11 +135,12 @@ class Predictor:
         self.reading = [*columns.notices, *(n for s in self.styles.values() for n in s.notices)]
         self.reading += [n for found in self.respellings.values() for n in found.notices]
         self.unseen: dict[str, dict[str, None]] = {}
+        self.beyond = Counter[str]()  # the rows outside each spline's range
         self.empty = self.unbounded = self.broken = 0
         self.breached: set[int] = set()  # the terms in which rows broke a dependency
 
     def __iter__(self) -> Iterator[tuple[CellBatch, Floats]]:
-        size = max(2**22 // len(self.model.line.centre), 256)
+        size = max(2**22 // (len(self.model.line.centre) or 1), 256)
         for start, cells in self.batches:
             for offset in range(0, len(cells), size):
                 batch = CellBatch(start + offset, cells.slice(offset, size))
@@ -139,7 +149,7 @@ class Predictor:
     def _predict(self, batch: CellBatch) -> Floats:
         model = self.model
         cells = batch.cells.select(list(self.names.values())).rename_columns(list(self.names))
-        numbers = read_values(cells, self.styles)
+        numbers = self._with_derived(read_values(cells, self.styles), batch)
         labels = {name: found.labels(cells[name]) for name, found in self.respellings.items()}
         X = np.zeros((len(cells), len(model.line.centre)), order="F")
         encode(model.features, numbers, labels, X)
@@ -155,12 +165,20 @@ class Predictor:
         prediction[withheld] = np.nan
         self._note_unseen(labels, ~withheld)
         if self.interval is None or model.uncertainty is None:
-            return expected(prediction, model.cost)
+            return model.expected(prediction)
         weights = numbers[self.weights] if self.weights else None
         margin = model.uncertainty.half_width(centred, self.interval, weights)
         self.unbounded += int((np.isnan(margin) & ~np.isnan(prediction)).sum())
         margin[broken] = np.nan
-        return np.hstack([prediction, prediction - margin, prediction + margin])
+        return model.expected(np.hstack([prediction, prediction - margin, prediction + margin]))
+
+    def _with_derived(self, columns: dict[str, Floats], batch: CellBatch) -> dict[str, Floats]:
+        every, fault = np.ones(len(batch.cells), dtype=bool), self.table.errors_from(batch.start)
+        derived = self.model.derived.items()
+        found = {name: evaluate(name, how, columns, every, fault) for name, how in derived}
+        for name, (least, *_, most) in self.splines.items():
+            self.beyond[name] += int(((found[name] < least) | (found[name] > most)).sum())
+        return columns | found
 
     def _note_unseen(self, labels: dict[str, Labels], predicted: NDArray[np.bool_]) -> None:
         for feature in self.text:
@@ -174,6 +192,10 @@ class Predictor:
             f"{name!r} has levels unseen in the fit, which get the mean of the known levels' "
             f"effects: {listed(list(levels), 5)}."
             for name, levels in self.unseen.items()
+        ]
+        notices += [
+            f"Rows beyond the fitted range of {name}, where its curve is a guess: {rows:,}."
+            for name, rows in (+self.beyond).items()
         ]
         if self.empty:
             notices.append(f"Rows with a missing number, and so no prediction: {self.empty:,}.")

@@ -6,12 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeAlias, cast
 
+from ..errors import InputError
 from ..support.options import bad_option, option, require_choice, require_count
 
 Names: TypeAlias = Sequence[str] | str
 Flexible: TypeAlias = Any  # text on the command line, and in Python also a number or a function
 
 MAX_DEGREE = 20
+USUAL_HOLDOUT = 0.2
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class ReadOptions:
 class Recipe:
     """Which columns and rows become which terms, and what is minimised."""
 
+    formula: Annotated[str | None, "In place of --target: log(y) ~ a + C(b) * c.", "TEXT"] = None
     features: Annotated[Names, "Use only these: a,b,c.", "COLS"] = ()
     drop: Annotated[Names, "Leave these out.", "COLS"] = ()
     categorical: Annotated[Names, "Numbers that are codes.", "COLS"] = ()
@@ -56,6 +59,12 @@ class Recipe:
         Literal["drop", "fill"] | None, "Drop rows with a missing number, or fill in the mean."
     ] = None
     holdout: Annotated[float, "Share of rows to test on, not fit.", "SHARE"] = 0.0
+    holdout_by: Annotated[
+        str | None, "Hold out the latest rows of a date or number, or whole groups of text.", "COL"
+    ] = None
+    cluster: Annotated[
+        Names, "Errors for rows that come in groups: one column or two.", "COLS"
+    ] = ()
     seed: Annotated[int, "For shuffling, the holdout and the folds.", "N"] = 0
 
     def __post_init__(self) -> None:
@@ -80,6 +89,14 @@ class Recipe:
             )
         if not 0 <= self.holdout < 1:
             raise bad_option("holdout", self.holdout, "Use a share below 1, such as 0.2")
+        if self.holdout_by is not None:
+            object.__setattr__(self, "holdout_by", str(self.holdout_by))
+            object.__setattr__(self, "holdout", self.holdout or USUAL_HOLDOUT)
+        if self.formula is not None and (self.features or self.degree > 1):
+            raise InputError(
+                f"A formula chooses the terms itself. Leave out {option('features')} and "
+                f"{option('degree')}, and write a power as I(x**2)."
+            )
 
     @property
     def cross_validates(self) -> bool:

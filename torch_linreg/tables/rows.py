@@ -20,7 +20,7 @@ from ..support.merging import Add, Value, merged, merged_in_pairs
 from ..support.ranks import Ranks
 from ..support.tensors import Floats, Progress
 from .encode.design import Design
-from .encode.features import Numeric
+from .encode.features import Categorical
 from .encode.matrix import TermBatch, encoded, encoded_whole
 from .encode.splits import ValueBatch
 
@@ -28,7 +28,7 @@ MIN_GAIN = 5  # terms for each number: exact sums of the numbers cost about its 
 
 
 def pays_by_level(design: Design) -> bool:
-    numbers = sum(len(f.terms) for f in design.features if isinstance(f, Numeric))
+    numbers = sum(f.width for f in design.features if not isinstance(f, Categorical))
     return len(design.terms) > MIN_GAIN * (numbers + 2)
 
 
@@ -88,13 +88,8 @@ class Terms:
         return merged(folds.values(), Scan.merge)._replace(folds=folds)
 
     def _parts(self, batch: ValueBatch, device: torch.device) -> Iterator[Arrays]:
-        start = 0
-        for part in encoded(self.design, batch):
-            end = start + len(part[1])
-            yield self._arrays(
-                part, None if batch.folds is None else batch.folds[start:end], device, None
-            )
-            start = end
+        for X, part in encoded(self.design, batch):
+            yield self._arrays((X, part.y, part.weights), part.folds, device, None)
 
     @property
     def _expected(self) -> int:

@@ -13,7 +13,8 @@ from ..stats.dependencies import Dependencies
 from ..stats.intervals import Uncertainty
 from ..support.archives import read_archive, write_archive
 from ..support.files import PathLike
-from .encode.features import Categorical, Numeric
+from .encode.features import Categorical, Input, Numeric, Product, Spline
+from .formula.expressions import columns_of
 
 FORMAT_VERSION = 2
 DEPENDENCIES = ("columns", "forth", "back", "slack", "drift")
@@ -23,6 +24,7 @@ def write_model(path: PathLike, fields: dict[str, Any]) -> None:
     description = dict(fields)
     arrays = asdict(description.pop("line")) | asdict(description.pop("dependencies"))
     description["features"] = list(map(asdict, fields["features"]))
+    description["inputs"] = list(map(asdict, fields["inputs"]))
     description["cost"] = fields["cost"] and str(fields["cost"])
     description["few_rows"] = arrays.pop("few_rows")
     if fields["uncertainty"]:
@@ -42,10 +44,20 @@ def read_model(path: PathLike) -> dict[str, Any]:
     fields["line"] = Line(arrays.pop("centre"), arrays.pop("level"), arrays.pop("coef"))
     ties = {name: arrays.pop(name) for name in DEPENDENCIES}
     fields["dependencies"] = Dependencies(**ties, few_rows=fields.pop("few_rows"))
-    features = fields["features"]
-    fields["features"] = [(Categorical if "levels" in f else Numeric)(**f) for f in features]
+    fields["features"] = list(map(_feature, fields["features"]))
+    fields["inputs"] = [Input(**column) for column in fields["inputs"]]
+    for expression in fields["outcome"], *fields["derived"].values():
+        columns_of(expression)  # which refuses all but the known functions
     fields["uncertainty"] = fields["uncertainty"] and Uncertainty(**arrays, **fields["uncertainty"])
     return fields
+
+
+def _feature(fields: dict[str, Any]) -> Any:
+    if "factors" in fields:
+        return Product(list(map(_feature, fields["factors"])))
+    return (Categorical if "levels" in fields else Spline if "knots" in fields else Numeric)(
+        **fields
+    )
 
 
 def _interval_from_1(level: str) -> str:
@@ -55,10 +67,14 @@ def _interval_from_1(level: str) -> str:
 
 def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None:
     """Format 1 kept dependencies only beside its uncertainty, over (1, x), as a finite slack."""
-    description |= {"cost": "squares", "classes": None}
+    description |= {"cost": "squares", "classes": None, "inputs": [], "derived": {}}
+    description["outcome"] = description["target"]
     for feature in description["features"]:
         if "levels" in feature:
             feature["levels"] = list(map(_interval_from_1, feature["levels"]))
+        else:
+            written = {key: feature.pop(key) for key in ("kind", "style", "unit")}
+            description["inputs"].append({"name": feature["name"], **written})
     none, scalars = np.empty((0, 0)), description["uncertainty"]
     root, back = arrays.get("root", none), arrays.get("back", none)
     slack = arrays.get("slack", np.empty(0))

@@ -18,15 +18,15 @@ from ...support.double_double import Wide, added_up, cut
 from ...support.native import Native, native
 from ...support.tensors import Floats
 from .design import Design
-from .features import Categorical, Feature, Numeric, encode
+from .features import Categorical, encode
 from .splits import ValueBatch
 
 
 def scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan:
-    numeric: list[Feature] = [f for f in design.features if isinstance(f, Numeric)]
-    is_number = np.array([isinstance(f, Numeric) for f in design.features for _ in f.terms])
+    numeric = [f for f in design.features if not isinstance(f, Categorical)]
+    is_number = np.array([not isinstance(f, Categorical) for f in design.features for _ in f.terms])
     X = np.zeros((len(batch.y), is_number.sum()), order="F")
-    encode(numeric, batch.numbers, {}, X)
+    encode(numeric, batch.numbers, batch.labels, X)
     part = to_arrays(X, batch.y, batch.weights if design.weights else None, "cpu", None)
     dense, (rows,) = part.sums(exact=True), part.batches(part.count)
     levels = _indicators(design, batch)

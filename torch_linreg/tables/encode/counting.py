@@ -1,6 +1,6 @@
 """The tally of a table's rows: taken when it is first needed, or on the way through them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from ...errors import InputError
@@ -23,7 +23,7 @@ class Counting:
         own, wanted = Tally(), self._own is None
 
         def counted(split: Split) -> tuple[Value, Tally]:
-            return work(split.training), Tally.of([split] * wanted, self.splits.recipe)
+            return work(split.training), self._tally([split] * wanted)
 
         for found, tally in self.splits.each(counted) if threads else map(counted, self.splits):
             own.merge(tally)
@@ -33,10 +33,13 @@ class Counting:
     @cached_property
     def tally(self) -> Tally:
         """Of all ranks, which must ask together. It refuses too few rows."""
-        own = self._own = self._own or Tally.of(self.splits, self.splits.recipe)
+        own = self._own = self._own or self._tally(self.splits)
         tally = self.splits.total([own], Tally.merge)
         _require_rows(tally, self.splits.selection, self.splits.recipe)
         return tally
+
+    def _tally(self, splits: Iterable[Split]) -> Tally:
+        return Tally.of(splits, self.splits.recipe, self.splits.selection.formula.target.expression)
 
 
 def _require_rows(tally: Tally, selection: Selection, recipe: Recipe) -> None:
@@ -51,7 +54,14 @@ def _require_rows(tally: Tally, selection: Selection, recipe: Recipe) -> None:
             f"{option('missing', 'drop')} to accept the loss."
         )
     if not present:
-        raise InputError(f"All weights in {selection.weights!r} are zero. Make some positive.")
+        raise InputError(
+            f"All weights in {selection.roles.weights!r} are zero. Make some positive."
+        )
+    if not tally.used and (by := selection.roles.holdout_by):
+        raise InputError(
+            f"{by!r} is the same in every row used, so no rows are left to fit. Give "
+            f"{option('holdout_by')} a column that varies."
+        )
     if not tally.used or (recipe.holdout and not tally.held_out):
         raise InputError(
             f"{option('holdout', recipe.holdout)} leaves {tally.used:,} rows to fit and "

@@ -1,12 +1,13 @@
 """All that is learned from a table before it is fitted: read, typed, selected and encoded."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ...costs import Cost
+from ...errors import InputError
 from ...fitting.request import as_cost
 from ...support.files import PathLike
 from ...support.options import option
@@ -14,24 +15,28 @@ from ...support.ranks import ALONE, Ranks
 from ...support.tensors import Floats
 from ..cells.columns import Columns
 from ..cells.totals import refuse_sums
+from ..formula.expressions import Expression
+from ..formula.terms import Formula, Variable
 from ..options import ReadOptions, Recipe
 from ..read.folders import open_table
 from ..read.formats import Data, rereadable
+from ..read.table import Table
 from .counting import Counting
-from .encoding import learn_features, require_terms
-from .features import Feature, Numeric
-from .selection import find_all, refuse_too_wide, select
+from .encoding import learn_features, learn_inputs, require_terms
+from .features import Categorical, Feature, Input, factors_of
+from .selection import Roles, find_all, refuse_too_wide, select
 from .splits import Splits
 from .tally import Tally
 
+SPACING = 2.0**-52
 MAX_DENSE = 384 * 2**20  # bytes of X that are held in memory; more is streamed
 
 
 @dataclass(frozen=True)
 class Design:
-    target: str
-    weights: str | None  # the name of the weight column
     recipe: Recipe
+    inputs: list[Input]
+    derived: dict[str, Expression]  # the variables that are not simply columns
     features: list[Feature]
     terms: list[str]
     precision: Floats  # for each term, the relative rounding error of the column it comes from
@@ -43,6 +48,15 @@ class Design:
     @property
     def splits(self) -> Splits:
         return self.counting.splits
+
+    @property
+    def target(self) -> Variable:
+        return self.splits.selection.formula.target
+
+    @property
+    def weights(self) -> str | None:
+        """The name of their column."""
+        return self.splits.selection.roles.weights
 
     @property
     def tally(self) -> Tally:
@@ -69,43 +83,76 @@ class Design:
 
 
 def build_design(
-    data: Data, target: str, recipe: Recipe, options: ReadOptions, ranks: Ranks = ALONE
+    data: Data, target: str | None, recipe: Recipe, options: ReadOptions, ranks: Ranks = ALONE
 ) -> Design:
+    if (target is None) == (recipe.formula is None):
+        raise InputError(
+            f"Give either {option('target')}, the column to predict, or {option('formula')}, which "
+            "names it before the ~."
+        )
     cost = as_cost(recipe.cost)
     path = data if isinstance(data, str | os.PathLike) else None
     data = rereadable(data)
-    table = open_table(data, options, ranks, keep_text=bool(recipe.categorical))
-    table.find(target)
-    if not recipe.features and not recipe.drop:  # known without looking at a single cell
-        advice = f"Choose some with {option('features')}"
-        refuse_too_wide(len(table.columns) - 1, table.source, advice)
-    columns = Columns(table, options, find_all(table, recipe.categorical))
+    keep_text = bool(recipe.categorical or recipe.formula or recipe.cluster)
+    table = open_table(data, options, ranks, keep_text=keep_text)
+    formula, roles = _formula_of(table, target, recipe), Roles.of(table, recipe)
+    recipe = replace(recipe, intercept=recipe.intercept and formula.intercept)
+    as_levels = [v.name for v in (formula.target, *formula.variables) if v.as_levels]
+    columns = Columns(table, options, [*roles.codes, *roles.clusters, *as_levels])
     if lost := columns.text_kept_as_numbers:
         table = open_table(data, options, ranks, keep_text=True)
         columns = Columns(table, options, [*columns.verbatim, *lost])
 
-    selection = select(table, columns, target, recipe, cost)
+    selection = select(table, columns, formula, roles, recipe, cost)
     if not table.typed and options.skip_footer is None and not selection.classes:
-        refuse_sums(table, columns, selection.target, selection.styles)
+        refuse_sums(table, columns, formula.target.columns[0], selection.styles)
     counting = Counting(Splits(table, columns, selection, recipe))
     features, learned = learn_features(selection, recipe, counting)
-    notices = *columns.notices, *selection.notices, *learned
-    terms = require_terms(features, table.source, notices)
 
-    precision = [
-        columns.profiles[feature.name].precision if isinstance(feature, Numeric) else 0.0
-        for feature in features
-        for _ in feature.terms
-    ]
+    used = {f.name for f in factors_of(features) if not isinstance(f, Categorical)}
+    numbers = [v for v in selection.formula.variables if v.name in used and not v.as_levels]
+    needed = {name for variable in numbers for name in variable.columns}
+    inputs, on_dates = learn_inputs(c for c in selection.candidates if c.style and c.name in needed)
+    notices = *columns.notices, *selection.notices, *learned, *on_dates
+    derived = {v.name: v.expression for v in numbers if not v.is_a_column}
+    is_a_mean = bool(recipe.formula and recipe.intercept and not formula.interactions)  # y ~ 1
     return Design(
-        target=selection.target,
-        weights=selection.weights,
         recipe=recipe,
+        inputs=inputs,
+        derived=derived,
         features=features,
-        terms=terms,
-        precision=np.array(precision),
+        terms=require_terms(features, table.source, notices, is_a_mean),
+        precision=np.repeat(
+            [_precision(feature, columns, derived) for feature in features],
+            [feature.width for feature in features],
+        ),
         counting=counting,
         column_notices=notices,
         path=path,
         group=ranks.group,
     )
+
+
+def _formula_of(table: Table, target: str | None, recipe: Recipe) -> Formula:
+    if target is None:
+        from ..formula.parsing import parse
+
+        return parse(str(recipe.formula), table)
+    if "~" in target and not table.has(target):
+        raise InputError(f"{target!r} is not a column. Give a formula to {option('formula')}.")
+    target = table.find(target)
+    if not recipe.features and not recipe.drop:  # known without looking at a single cell
+        advice = f"Choose some with {option('features')}"
+        refuse_too_wide(len(table.columns) - 1, table.source, advice)
+    named = find_all(table, recipe.features)
+    names = named or [name for name in table.columns if name != target]
+    return Formula(
+        Variable.of(target), [(Variable.of(n),) for n in names], {*map(Variable.of, named)}
+    )
+
+
+def _precision(feature: Feature, columns: Columns, derived: dict[str, Expression]) -> float:
+    """Arithmetic is done in float64 on the values as they are, whatever their column's type."""
+    numbers = (f.name for f in factors_of([feature]) if not isinstance(f, Categorical))
+    each = (SPACING if name in derived else columns.profiles[name].precision for name in numbers)
+    return max(each, default=0.0)

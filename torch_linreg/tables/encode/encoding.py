@@ -1,7 +1,8 @@
 """Learn the encoding from the training rows: levels, their shares, and means to fill gaps with."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -11,69 +12,92 @@ from ...support.options import option
 from ...support.text import listed
 from ..cells.dates import read_dates
 from ..cells.values import Style
+from ..formula.terms import Basis, Variable
 from ..options import Recipe
 from ..read.table import shown
+from .coding import coded
 from .counting import Counting
-from .features import Candidate, Feature, Numeric
-from .levels import learn_levels
+from .features import Candidate, Factor, Feature, Input, Numeric, Spline
+from .levels import learn_levels, led_by
 from .powers import centre_for, with_means
 from .selection import Selection, refuse_too_wide
+from .splits import Splits
 from .tally import Tally
 
 
 def learn_features(
     selection: Selection, recipe: Recipe, counting: Counting
 ) -> tuple[list[Feature], list[str]]:
-    """In the table's order, and their notices."""
+    """In the formula's order, and their notices."""
+    formula = selection.formula
     tally = counting.tally if _has_to_learn(selection, recipe) else Tally()
-    found, numeric, notices = dict[str, Feature](), [], []
+    found, notices = dict[Variable, Factor](), []
     for column in (column for column in selection.candidates if not column.style):
         counts, reference = tally.spellings[column.name], recipe.intercept or bool(found)
         levels, said = learn_levels(column, counts, recipe.spellings, reference)
-        found |= {column.name: levels} if levels else {}
+        if levels and column.name in formula.references:
+            levels = led_by(levels, formula.references[column.name])
+        found |= {Variable.of(column.name, as_levels=True): levels} if levels else {}
         notices += said
     has_constant = recipe.intercept or bool(found)  # a full set of levels is one too
-    for column in selection.candidates:
-        if column.style:
-            feature, said = _numeric(column, column.style, tally, recipe, has_constant)
-            numeric += [feature] if feature else []
-            notices += said
+    numeric = dict[Variable, Numeric]()
+    for variable in (variable for variable in formula.variables if not variable.as_levels):
+        if not tally.sums.get(variable.name, np.ones(2))[0]:
+            notices.append(f"Left out {variable.name!r}: it has no values in the rows used.")
+            continue
+        own = _numeric(variable.name, tally, recipe, has_constant)
+        if variable.basis:
+            found[variable] = _spline(own, variable.basis, counting.splits)
+        else:
+            numeric[variable] = own
     if recipe.missing == "fill" and recipe.degree > 1:
-        numeric = with_means(numeric, counting.splits)
-    found |= {feature.name: feature for feature in numeric}
-    return [found[column.name] for column in selection.candidates if column.name in found], notices
+        numeric = dict(zip(numeric, with_means([*numeric.values()], counting.splits), strict=True))
+    return coded(formula, found | numeric, recipe.intercept), notices
+
+
+def learn_inputs(columns: Iterable[Candidate]) -> tuple[list[Input], list[str]]:
+    """How each column of numbers or dates is written, and their notices."""
+    inputs, notices = [], []
+    for column in columns:
+        name, found, (kind, style, _) = column.name, column.profile, cast(Style, column.style)
+        if kind == "date":
+            text = min(found.first.values()).text
+            days = read_dates(pa.array([text.strip()]), style or "day-first")[0]
+            reading = f" ({shown(text)} is {np.datetime64(int(days // 1), 'D')})" if style else ""
+            notices.append(f"{name!r} holds dates{reading}, and counts as days since 1970-01-01.")
+        elif style is None and not all(value.is_integer() for value in map(float, found.numbers)):
+            style = "point"  # stored numbers, which any program writes that way
+        inputs.append(Input(name, kind, style, found.unit))
+    return inputs, notices
 
 
 def _has_to_learn(selection: Selection, recipe: Recipe) -> bool:
     """Plain numbers are their own terms, so their rows can be counted while they are fitted."""
-    text = any(not column.style for column in selection.candidates)
-    return text or recipe.missing == "fill" or recipe.degree > 1
+    learned = any(variable.as_levels or variable.basis for variable in selection.formula.variables)
+    return learned or recipe.missing == "fill" or recipe.degree > 1
 
 
-def require_terms(features: list[Feature], source: str, notices: Sequence[str]) -> list[str]:
+def require_terms(
+    features: list[Feature], source: str, notices: Sequence[str], may_be_none: bool
+) -> list[str]:
+    widest = sorted(features, key=lambda feature: -feature.width)[:3]
+    largest = listed([f"{feature.name!r} ({feature.width:,})" for feature in widest])
+    drop, choose, width = option("drop"), option("features"), sum(f.width for f in features)
+    refuse_too_wide(width, source, f"Use {drop} or {choose}; the widest are {largest}")
     terms = [term for feature in features for term in feature.terms]
-    widest = sorted(features, key=lambda feature: -len(feature.terms))[:3]
-    largest = listed([f"{feature.name!r} ({len(feature.terms):,})" for feature in widest])
-    drop, choose = option("drop"), option("features")
-    refuse_too_wide(len(terms), source, f"Use {drop} or {choose}; the widest are {largest}")
-    if not terms:
-        advice = " ".join([*notices, f"Add a feature, or check {choose} and {drop}."])
-        raise InputError(f"{source} has no usable column besides the target. {advice}")
     for term, count in Counter(terms).most_common(1):
         if count > 1:
             raise InputError(f"{source}: two terms would be named {term!r}. Rename that column.")
+    if not terms and not may_be_none:
+        advice = " ".join([*notices, f"Add a feature, or check {choose} and {drop}."])
+        raise InputError(f"{source} has no usable column besides the target. {advice}")
     return terms
 
 
-def _numeric(
-    column: Candidate, written: Style, tally: Tally, recipe: Recipe, has_constant: bool
-) -> tuple[Numeric | None, list[str]]:
+def _numeric(name: str, tally: Tally, recipe: Recipe, has_constant: bool) -> Numeric:
     """Only beside a constant term do powers about any centre give the same curves."""
-    name, found, notices = column.name, column.profile, []
-    kind, style = written.kind, written.name
-    if not (sums := tally.sums.get(name, np.ones(2)))[0]:
-        return None, [f"Left out {name!r}: it has no values in the rows used."]
-    mean, values = float(sums[1] / sums[0]), tally.values.get(name, {0.0})
+    weight, total = tally.sums.get(name, np.ones(2))
+    mean, values = float(total / weight), tally.values.get(name, {0.0})
     # The powers of a column with two values, such as a flag, would only repeat it.
     degree = recipe.degree if len(values) > 2 else 1
     least, most = min(values), max(values)
@@ -82,12 +106,19 @@ def _numeric(
             f"Powers of {name!r} overflow. Give a lower {option('degree')}, or use larger units."
         )
     centre = centre_for(least, most, mean, degree) if has_constant else 0.0
-    if kind == "date":
-        text = min(found.first.values()).text
-        days = read_dates(pa.array([text.strip()]), style or "day-first")[0]
-        reading = f" ({shown(text)} is {np.datetime64(int(days // 1), 'D')})" if style else ""
-        notices.append(f"{name!r} holds dates{reading}, and counts as days since 1970-01-01.")
-    elif style is None and not all(value.is_integer() for value in map(float, found.numbers)):
-        style = "point"  # stored numbers, which any program writes that way
-    fill, gaps = [mean] if recipe.missing == "fill" else None, tally.filled[name] > 0
-    return Numeric(name, kind, style, found.unit, degree, fill, gaps, centre), notices
+    fill = [mean] if recipe.missing == "fill" else None
+    return Numeric(name, degree, fill, tally.filled[name] > 0, centre)
+
+
+def _spline(plain: Numeric, basis: Basis, splits: Splits) -> Spline:
+    """A knot at either end would only add a dependent term."""
+    name, order = plain.name, splits.ordered(lambda batch: batch.numbers[plain.name])
+    count, given = (basis.knots, ()) if isinstance(basis.knots, int) else (0, basis.knots)
+    least, *inner, most = order.at(np.linspace(0, order.count - 1, count + 2)).tolist()
+    if least == most or not all(least < knot < most for knot in given):
+        raise InputError(
+            f"{name} has values from {least:g} to {most:g} in the rows used. A spline needs them "
+            "to vary, and its knots to lie between them."
+        )
+    knots = [least, *(knot for knot in given or inner if least < knot < most), most]
+    return Spline(name, knots, basis.degree, plain.fill[0] if plain.fill else None, plain.indicator)

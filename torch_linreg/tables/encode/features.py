@@ -1,14 +1,17 @@
-"""How one column of a table becomes columns of X."""
+"""How a table's variables become columns of X."""
 
+import math
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...support.native import quietly
 from ...support.tensors import Floats
 from ..cells.profile import Profile
 from ..cells.values import Labels, Style
@@ -28,11 +31,18 @@ class Candidate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Numeric:
+class Input:
+    """A column of numbers or dates that some feature needs."""
+
     name: str
     kind: str  # "number" or "date"
     style: str | None  # how the fitted table wrote it, if that showed
     unit: str  # and in what unit: see Profile.unit
+
+
+@dataclass(frozen=True)
+class Numeric:
+    name: str  # of a column, or of arithmetic on some
     degree: int
     fill: list[float] | None  # for each power, the mean that stands in for a missing value
     indicator: bool  # whether a last term marks the missing values
@@ -44,6 +54,10 @@ class Numeric:
         base = f"({self.name}{shift})" if self.centre else self.name
         powers = [f"{base}^{power}" for power in range(2, self.degree + 1)]
         return [self.name, *powers] + [f"{self.name}={MISSING}"] * self.indicator
+
+    @property
+    def width(self) -> int:
+        return self.degree + self.indicator
 
     def encode(self, values: Floats, out: Floats) -> None:
         out[:, 0] = values
@@ -57,16 +71,53 @@ class Numeric:
 
 
 @dataclass(frozen=True)
+class Spline:
+    """B-splines, less the first. Beyond the outer knots their last polynomials go on."""
+
+    name: str
+    knots: list[float]  # the least and the most fitted value, with the inner knots between
+    degree: int
+    fill: float | None  # the mean, which stands in for a missing value
+    indicator: bool
+
+    @property
+    def terms(self) -> list[str]:
+        curves = [f"{self.name}[{at}]" for at in range(1, len(self.knots) + self.degree - 1)]
+        return curves + [f"{self.name}={MISSING}"] * self.indicator
+
+    @property
+    def width(self) -> int:
+        return len(self.terms)
+
+    def encode(self, values: Floats, out: Floats) -> None:
+        from scipy.interpolate import BSpline
+
+        missing, size = np.isnan(values), self.width - self.indicator
+        curves = BSpline(
+            np.pad(self.knots, self.degree, "edge"), np.eye(size + 1)[:, 1:], self.degree
+        )
+        out[:, :size] = curves(
+            values if self.fill is None else np.where(missing, self.fill, values)
+        )
+        out[:, size:] = missing[:, None]
+
+
+@dataclass(frozen=True)
 class Categorical:
     name: str
-    levels: list[str]  # in declared or sorted order, as most often spelled
+    levels: list[str]  # as most often spelled: any chosen reference, then declared or sorted order
     shares: list[float]  # of the fitted rows
     reference: bool  # whether the first level goes without a term
     verbatim: bool = False  # whether codes that differ in case are different levels
+    counts: Sequence[int] = ()  # the fitted rows of each level
 
     @property
     def terms(self) -> list[str]:
         return [f"{self.name}={level}" for level in self.levels[self.reference :]]
+
+    @property
+    def width(self) -> int:
+        return len(self.levels) - self.reference
 
     @cached_property
     def _alike(self) -> dict[str, dict[str, int]]:
@@ -76,7 +127,7 @@ class Categorical:
             alike[level_key(level)][level] = position
         return dict(alike)
 
-    def _position(self, spelling: str) -> int:
+    def position(self, spelling: str) -> int:
         alike = self._alike.get(level_key(spelling), {})
         for exact in (spelling or MISSING, tidy(spelling)):
             if exact in alike:
@@ -84,11 +135,11 @@ class Categorical:
         if len(alike) == 1 and not (self.verbatim and case_may_matter([spelling, *alike])):
             return min(alike.values())
         # The fitted table may have been through pandas, which made such a cell a blank.
-        return self._position("") if spelling in NULLED else -1
+        return self.position("") if spelling in NULLED else -1
 
     def positions(self, labels: Labels) -> NDArray[np.int64]:
         """Each row's level; -1 for one that the fit never saw."""
-        known = list(map(self._position, labels.spellings))
+        known = list(map(self.position, labels.spellings))
         return np.array(known, dtype=np.int64)[labels.indices]
 
     def encode(self, labels: Labels, out: Floats) -> None:
@@ -99,16 +150,55 @@ class Categorical:
         out[positions < 0] = self.shares[self.reference :]
 
 
-Feature: TypeAlias = Numeric | Categorical
+Factor: TypeAlias = Numeric | Spline | Categorical
+
+
+@dataclass(frozen=True)
+class Product:
+    """An interaction: each term of one factor times each of the next."""
+
+    factors: list[Factor]
+
+    @property
+    def name(self) -> str:
+        return ":".join(factor.name for factor in self.factors)
+
+    @property
+    def terms(self) -> list[str]:
+        return list(map(":".join, product(*(factor.terms for factor in self.factors))))
+
+    @property
+    def width(self) -> int:
+        return math.prod(factor.width for factor in self.factors)
+
+
+Feature: TypeAlias = Factor | Product
+
+
+def factors_of(features: Iterable[Feature]) -> list[Factor]:
+    return [one for f in features for one in (f.factors if isinstance(f, Product) else [f])]
 
 
 def encode(
-    features: list[Feature], numbers: dict[str, Floats], labels: dict[str, Labels], X: Floats
+    features: Sequence[Feature], numbers: dict[str, Floats], labels: dict[str, Labels], X: Floats
 ) -> None:
     """Write one batch into X, which holds zeros. A missing number that is not filled is NaN."""
-    widths = [len(feature.terms) for feature in features]
-    for feature, end, width in zip(features, accumulate(widths), widths, strict=True):
-        if isinstance(feature, Numeric):
-            feature.encode(numbers[feature.name], X[:, end - width : end])
+    for feature, end in zip(features, accumulate(f.width for f in features), strict=True):
+        out = X[:, end - feature.width : end]
+        if isinstance(feature, Product):
+            out[:] = _multiplied(feature, numbers, labels, len(X))
+        elif isinstance(feature, Categorical):
+            feature.encode(labels[feature.name], out)
         else:
-            feature.encode(labels[feature.name], X[:, end - width : end])
+            feature.encode(numbers[feature.name], out)
+
+
+@quietly
+def _multiplied(
+    feature: Product, numbers: dict[str, Floats], labels: dict[str, Labels], rows: int
+) -> Floats:
+    found = np.ones((1, rows))
+    for factor in feature.factors:
+        encode([factor], numbers, labels, own := np.zeros((rows, factor.width), order="F"))
+        found = (found[:, None] * own.T).reshape(len(found) * factor.width, rows)
+    return found.T

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import add
 from typing import NamedTuple
@@ -11,7 +12,8 @@ import numpy as np
 
 from ...errors import InputError
 from ...support.options import option
-from ...support.text import listed
+from ...support.text import listed, quoted
+from ...support.threads import Item
 from ..read.table import shown, tidy
 from .features import Candidate, Categorical
 from .spellings import MISSING, case_is_careless, case_may_matter, level_key, zeros_may_matter
@@ -50,7 +52,8 @@ def learn_levels(
             f"{option('categorical')}."
         ]
 
-    weights, merged, verbatim = dict[str, float](), [], declared is not None or choice == "keep"
+    weights, rows, merged = dict[str, float](), dict[str, int](), []
+    verbatim = declared is not None or choice == "keep"
     careless = any(case_is_careless(group) for group in alike.values() if len(group) > 1)
     for group in alike.values():
         apart = len(group) > 1 and _are_distinct(column, group, choice, careless)
@@ -59,6 +62,7 @@ def learn_levels(
             if any(count.used for count in level.values()):
                 commonest = min(level, key=lambda text: (-level[text].used, text))
                 weights[commonest] = sum(count.weight for count in level.values())
+                rows[commonest] = sum(count.used for count in level.values())
                 merged += [" and ".join(map(shown, sorted(level)))] * (len(level) > 1)
     notices = []
     if merged and choice is None:
@@ -82,7 +86,22 @@ def learn_levels(
     order = place.__getitem__ if weights.keys() <= place.keys() else _level_order
     levels, total = sorted(weights, key=order), sum(weights.values())
     shares = [weights[level] / total for level in levels]
-    return Categorical(name, levels, shares, reference, verbatim), notices
+    counts = [rows[level] for level in levels]
+    return Categorical(name, levels, shares, reference, verbatim, counts), notices
+
+
+def led_by(feature: Categorical, reference: str) -> Categorical:
+    if (first := feature.position(reference)) < 0:
+        raise InputError(
+            f"{feature.name!r} has no level {reference!r} in the rows used. Choose the reference "
+            f"from {quoted(feature.levels)}."
+        )
+
+    def moved(values: Sequence[Item]) -> list[Item]:
+        return [values[first], *values[:first], *values[first + 1 :]]
+
+    levels, shares, counts = moved(feature.levels), moved(feature.shares), moved(feature.counts)
+    return replace(feature, levels=levels, shares=shares, counts=counts)
 
 
 def _is_an_id(alike: Mapping[str, Mapping[str, Count]]) -> bool:

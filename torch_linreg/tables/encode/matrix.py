@@ -18,21 +18,22 @@ TermBatch: TypeAlias = tuple[Floats, Floats, Floats]
 BATCH = 2**22  # numbers encoded at a time
 
 
-def encoded(design: Design, whole: ValueBatch) -> Iterator[TermBatch]:
-    """A bounded number of rows at a time."""
-    size = max(BATCH // len(design.terms), 256)
+def encoded(design: Design, whole: ValueBatch) -> Iterator[tuple[Floats, ValueBatch]]:
+    """X with the values that it was made from, a bounded number of rows at a time."""
+    size = max(BATCH // (len(design.terms) or 1), 256)
     blank = np.empty if all(isinstance(f, Numeric) for f in design.features) else np.zeros
     for start in range(0, len(whole.y), size):
-        numbers, labels, y, weights, _ = whole.at(slice(start, start + size))
-        X = blank((len(y), len(design.terms)), order="F")
-        encode(design.features, numbers, labels, X)
-        yield X, y, weights
+        part = whole.at(slice(start, start + size))
+        X = blank((len(part.y), len(design.terms)), order="F")
+        encode(design.features, part.numbers, part.labels, X)
+        yield X, part
 
 
 def encoded_batches(design: Design, held_out: bool = False) -> Iterator[TermBatch]:
     """This rank's rows."""
     for split in design.splits:
-        yield from encoded(design, split.held_out if held_out else split.training)
+        for X, part in encoded(design, split.held_out if held_out else split.training):
+            yield X, part.y, part.weights
 
 
 def encoded_whole(design: Design) -> TermBatch:

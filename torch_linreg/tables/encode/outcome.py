@@ -51,7 +51,7 @@ def learn_classes(
 
 def class_numbers(classes: Categorical, labels: Labels) -> Floats:
     """NaN where the target is missing."""
-    gaps = np.array([_is_a_gap(spelling) for spelling in labels.spellings], dtype=bool)
+    gaps = np.array([is_a_gap(spelling) for spelling in labels.spellings], dtype=bool)
     return np.where(gaps[labels.indices], np.nan, classes.positions(labels))
 
 
@@ -61,9 +61,9 @@ def _spellings(table: Table, columns: Columns, name: str) -> Counter[str]:
         if len(counts) <= MAX_LEVELS:
             spellings, indices = read_labels(batch.cells[name])
             found = zip(spellings, np.bincount(indices).tolist(), strict=False)
-            counts.update({text: rows for text, rows in found if not _is_a_gap(text)})
+            counts.update({text: rows for text, rows in found if not is_a_gap(text)})
     return table.ranks.merge(counts)
 
 
-def _is_a_gap(spelling: str) -> bool:
+def is_a_gap(spelling: str) -> bool:
     return level_key(spelling) == MISSING or spelling.strip() in GAPS

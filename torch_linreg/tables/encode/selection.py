@@ -1,6 +1,7 @@
-"""Which columns of a table go into the fit."""
+"""Which columns of a table go into the fit, and as what."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...costs import Cost
@@ -11,81 +12,156 @@ from ...support.options import option
 from ...support.text import quoted
 from ..cells.columns import Columns
 from ..cells.values import Style
+from ..formula.terms import Formula, Variable
 from ..options import Recipe
 from ..read.table import Table, shown
 from .features import Candidate, Categorical
 from .outcome import learn_classes
 
 
+class Roles(NamedTuple):
+    """The columns that options name."""
+
+    codes: list[str]
+    weights: str | None
+    folds: str | None
+    clusters: list[str]
+    holdout_by: str | None
+
+    @staticmethod
+    def of(table: Table, recipe: Recipe) -> "Roles":
+        def found(name: object) -> str | None:
+            return table.find(name) if isinstance(name, str) else None
+
+        if len(clusters := find_all(table, recipe.cluster)) > 2:
+            raise InputError(f"{option('cluster')} takes one column or two. Leave the rest out.")
+        return Roles(
+            codes=find_all(table, recipe.categorical),
+            weights=found(recipe.weights),
+            folds=found(recipe.folds),
+            clusters=clusters,
+            holdout_by=found(recipe.holdout_by),
+        )
+
+
 class Selection(NamedTuple):
     source: str
-    target: str
-    weights: str | None
-    candidates: list[Candidate]
-    styles: dict[str, Style]  # of all the numbers and dates: target, weights and candidates
+    formula: Formula  # less what was left out, and with every text column as levels
+    roles: Roles
+    candidates: list[Candidate]  # a column that is used both as levels and as a number is two
+    styles: dict[str, Style]  # of all the numbers and dates that are read
     notices: list[str]
     classes: Categorical | None  # of a target that is text
     cost: Cost
-    folds: str | None  # the column that names them
+    holds_out_groups: bool  # and not the latest rows
 
 
-def select(table: Table, columns: Columns, target: str, recipe: Recipe, cost: Cost) -> Selection:
-    """Check the recipe against the table."""
-    target = table.find(target)
-    weights = None if recipe.weights is None else table.find(recipe.weights)
-    named, codes = find_all(table, recipe.features), find_all(table, recipe.categorical)
-    folds = table.find(recipe.folds) if isinstance(recipe.folds, str) else None
-    classes, notices = None, list[str]()
-    styles: dict[str, Style] = {}
-    coded = target in codes and is_classifier(cost)
-    if coded or columns.profiles[target].kind == "text":
-        classes, notices = learn_classes(table, columns, target, recipe, cost)
-    else:
-        styles[target] = _must_be_numbers(table, columns, target, "target", is_classifier(cost))
-    if weights:
-        styles[weights] = _must_be_numbers(table, columns, weights, "weight column", codes=False)
-    if target in (*named, weights) or (target in codes and not coded):
+def select(
+    table: Table, columns: Columns, formula: Formula, roles: Roles, recipe: Recipe, cost: Cost
+) -> Selection:
+    """Check the formula and the recipe against what the columns hold."""
+
+    def is_text(name: str) -> bool:
+        return name in roles.codes or columns.kind(name) == "text"
+
+    target, by = formula.target, roles.holdout_by
+    classes, notices, styles = None, list[str](), dict[str, Style]()
+    coded = (target.as_levels or target.name in roles.codes) and is_classifier(cost)
+    if coded or (target.is_a_column and columns.profiles[target.name].kind == "text"):
+        classes, notices = learn_classes(table, columns, target.name, recipe, cost)
+    for name in () if classes else target.columns:
+        styles[name] = _must_be_numbers(columns, name, "the target", is_classifier(cost))
+    if roles.weights:
+        styles[roles.weights] = _must_be_numbers(columns, roles.weights, "the weight column")
+    _refuse_the_target(formula, roles, coded)
+    by_groups = by is not None and is_text(by)
+    if by and not by_groups:
+        styles[by] = _must_be_numbers(columns, by, "the column", codes=True, dates=True)
+
+    named = {name for variable in formula.named for name in variable.columns}
+    formula, left_out = _kept(columns, formula, roles, recipe, by_groups)
+    codes = {*roles.codes, *(variable.name for variable in formula.named if variable.as_levels)}
+    typed = {
+        v: Variable.of(v.name, as_levels=True) if v.is_a_column and is_text(v.name) else v
+        for v in formula.variables
+    }
+    interactions = [tuple(dict.fromkeys(map(typed.__getitem__, t))) for t in formula.interactions]
+    formula = replace(formula, interactions=interactions)
+
+    candidates = []
+    for name, text in dict.fromkeys((n, v.as_levels) for v in formula.variables for n in v.columns):
+        if not text:
+            styles[name] = _must_be_numbers(columns, name, "in arithmetic,", True, dates=True)
+        is_code = text and name in codes
+        found = columns.profiles[name], None if text else styles[name]
+        candidates.append(Candidate(table.source, name, *found, name in named or is_code, is_code))
+    _require_own_names(formula, styles)
+    notices += [notice for style in styles.values() for notice in style.notices] + left_out
+    durations = (name for name in styles if columns.profiles[name].counts["duration"])
+    notices += [f"{name!r} holds durations, and counts in days." for name in durations]
+    return Selection(
+        table.source, formula, roles, candidates, styles, notices, classes, cost, by_groups
+    )
+
+
+def _kept(
+    columns: Columns, formula: Formula, roles: Roles, recipe: Recipe, by_groups: bool
+) -> tuple[Formula, list[str]]:
+    """Less the columns that are dropped or empty; and unless named, those with another job."""
+    table, dropped = columns.table, find_all(columns.table, recipe.drop)
+    names = [n for v in formula.variables for n in v.columns if n not in dropped]
+    unnamed = {v.name for v in formula.variables if v not in formula.named}.intersection(names)
+    jobs = {roles.folds: "the folds", roles.holdout_by if by_groups else None: "the groups"}
+    jobs |= dict.fromkeys(roles.clusters, "the clusters")
+    busy = [name for name in jobs if name in unnamed]
+    notices = [f"Left out {name!r}: it names {jobs[name]}." for name in busy]
+    if "" in unnamed:
+        notices.append("Left out the first column: it has no name, so it is an index.")
+    if index := [n for n in table.index if n and n in unnamed and n not in roles.codes]:
+        keeps = "Naming it in the formula" if recipe.formula else option("features")
+        notices.append(f"Left out the index, {quoted(index)}. {keeps} keeps it.")
+    aside = {Variable.of(name) for name in unnamed & {*busy, *index, "", roles.weights}}
+    asked = (
+        n for n in dict.fromkeys(names) if Variable.of(n) not in aside and n not in roles.codes
+    )
+    if empty := [name for name in asked if columns.kind(name) == "empty"]:
+        notices.append(f"Left out {quoted(empty)}: no values.")
+    gone = {*dropped, *empty}
+    aside |= {variable for variable in formula.variables if gone.intersection(variable.columns)}
+    kept = [term for term in formula.interactions if aside.isdisjoint(term)]
+    return replace(formula, interactions=kept), notices
+
+
+def _refuse_the_target(formula: Formula, roles: Roles, coded: bool) -> None:
+    """A target made of several columns, such as a difference, may share one with a feature."""
+    target, *others = formula.target.columns
+    used = [name for v in formula.variables for name in v.columns] + [roles.weights]
+    if not others and (target in used or (target in roles.codes and not coded)):
         raise InputError(
             f"{target!r} is the target, so it cannot also be a feature, categorical or the "
             "weights. Take it out of that option."
         )
-    notices += [notice for style in styles.values() for notice in style.notices]
-
-    unused = {*find_all(table, recipe.drop), *(() if named else (target, weights, folds))}
-    names = [name for name in named or table.columns if name not in unused]
-    if folds and folds not in names:
-        notices.append(f"Left out {folds!r}: it names the folds.")
-    if "" in names:
-        notices.append("Left out the first column: it has no name, so it is an index.")
-    if index := [n for n in names if n and n in table.index and n not in named + codes]:
-        notices.append(f"Left out the index, {quoted(index)}. {option('features')} keeps it.")
-    names = [name for name in names if name and name not in index]
-    if empty := [name for name in names if columns.kind(name) == "empty" and name not in codes]:
-        notices.append(f"Left out {quoted(empty)}: no values.")
-
-    candidates = []
-    for name in (name for name in names if name not in empty):
-        text = name in codes or columns.kind(name) == "text"
-        if style := None if text else columns.style(name, columns.kind(name)):
-            styles[name] = style
-            notices += style.notices
-        asked = name in named + codes, name in codes
-        candidates.append(Candidate(table.source, name, columns.profiles[name], style, *asked))
-    durations = (name for name in styles if columns.profiles[name].counts["duration"])
-    notices += [f"{name!r} holds durations, and counts in days." for name in durations]
-    return Selection(
-        table.source, target, weights, candidates, styles, notices, classes, cost, folds
-    )
 
 
-def _must_be_numbers(table: Table, columns: Columns, name: str, role: str, codes: bool) -> Style:
+def _require_own_names(formula: Formula, styles: dict[str, Style]) -> None:
+    for variable in formula.variables:
+        if not variable.is_a_column and variable.name in styles:
+            raise InputError(
+                f"{variable.name!r} is both a column and a part of the formula. Rename the column."
+            )
+
+
+def _must_be_numbers(
+    columns: Columns, name: str, role: str, codes: bool = False, dates: bool = False
+) -> Style:
     found, holds = columns.profiles[name], "no values"
-    if found.kind == "number":  # by its cells, so that a categorical of numbers will do
-        return columns.style(name, "number", codes=codes)
+    # By its cells, so that a categorical of numbers will do.
+    if found.kind == "number" or (dates and found.kind == "date"):
+        return columns.style(name, found.kind, codes=codes)
     if example := min(found.first.values(), default=None):
         holds = f"{'text' if found.kind == 'text' else 'dates'}, such as {shown(example.text)}"
     raise InputError(
-        f"{table.source}: the {role} {name!r} must be numbers, but it holds {holds}. Choose a "
+        f"{columns.table.source}: {role} {name!r} must be numbers, but it holds {holds}. Choose a "
         "column of numbers, or code this one as numbers."
     )
 

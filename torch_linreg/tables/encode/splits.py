@@ -1,8 +1,9 @@
 """Which rows of a table go into the fit, and which are held out."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,21 +16,26 @@ from ...support.tensors import Floats
 from ...support.threads import in_parallel
 from ..cells.columns import Columns
 from ..cells.values import Labels, read_labels, read_values
+from ..formula.expressions import evaluate
 from ..options import Recipe
 from ..read.table import FILE_ROWS, CellBatch, Table
+from .groups import NO_GROUP, group_keys
+from .holding import at_random, first_held_out
+from .ordering import Ordered
 from .outcome import class_numbers
 from .selection import Selection
 from .spellings import level_key
 
-HOLDOUT_ROWS = 2**16  # shuffled together, so that the split does not depend on the batches
-
 
 class ValueBatch(NamedTuple):
-    numbers: dict[str, Floats]
+    numbers: dict[str, Floats]  # of each variable
     labels: dict[str, Labels]
     y: Floats
     weights: Floats
+    places: NDArray[np.int64]  # each row's index, as the table numbers them
     folds: Folds | None  # for cross-validation
+    clusters: NDArray[np.int64] | None  # (n, 1 or 2)
+    order: Floats | None  # by which the last rows are held out
 
     def where(self, kept: NDArray[np.bool_]) -> "ValueBatch":
         return self if kept.all() else self.at(np.flatnonzero(kept))
@@ -37,8 +43,8 @@ class ValueBatch(NamedTuple):
     def at(self, rows: slice | NDArray[np.intp]) -> "ValueBatch":
         numbers = {name: values[rows] for name, values in self.numbers.items()}
         labels = {name: Labels(text, at[rows]) for name, (text, at) in self.labels.items()}
-        folds = None if self.folds is None else self.folds[rows]
-        return ValueBatch(numbers, labels, self.y[rows], self.weights[rows], folds)
+        rest = (None if values is None else values[rows] for values in self[2:])
+        return ValueBatch._make([numbers, labels, *rest])
 
 
 class Split(NamedTuple):
@@ -58,7 +64,13 @@ class Splits:
     ) -> None:
         self.table, self.selection, self.recipe = table, selection, recipe
         self.cells, self.file_rows = columns.batches, columns.file_rows
-        self.held = None if self.cells.overflowed else list(in_parallel(self._split, self.cells))
+        self.profiles, self.first_held_out = columns.profiles, math.inf
+        self.held: list[Split] | None = None
+        if selection.roles.holdout_by:  # until its place is known, every row is for training
+            order = self.ordered(lambda batch: cast(Floats, batch.order))
+            self.first_held_out = first_held_out(order, recipe.holdout)
+        if not self.cells.overflowed:
+            self.held = list(self)
 
     def __iter__(self) -> Iterator[Split]:
         return in_parallel(self._split, self.cells) if self.held is None else iter(self.held)
@@ -73,56 +85,92 @@ class Splits:
         """The sum of what each rank has found in its splits."""
         return self.table.ranks.merge(merged(own, add), add)
 
-    def _split(self, batch: CellBatch) -> Split:
-        _, target, weight_column, candidates, styles, _, classes, cost, _ = self.selection
-        numbers, size = read_values(batch.cells, styles), len(batch.cells)
-        if classes:
-            numbers[target] = class_numbers(classes, read_labels(batch.cells[target]))
-        weights = numbers[weight_column] if weight_column else np.ones(size)
-        for row in np.flatnonzero(weights < 0)[:1]:
-            message = f"the weight {weights[row]:g} is negative. Use zero or more."
-            raise self.table.error(batch.start + int(row), weight_column or "", message)
+    def ordered(self, of: Callable[[ValueBatch], Floats]) -> Ordered:
+        """A value of each training row."""
+        return Ordered(lambda: (of(split.training) for split in self), self.table.ranks)
 
-        if isinstance(cost, Likelihood):
-            y, (low, high) = numbers[target], cost.domain
-            for row in np.flatnonzero(((y < low) | (y > high)) & (weights != 0))[:1]:
-                raise self.table.error(batch.start + int(row), target, outside_domain(cost, y[row]))
-
-        needed = (target, weight_column) if self.recipe.missing == "fill" else numbers
-        usable, missing = weights != 0, Counter[str]()
-        for name in filter(None, needed):
-            if np.isnan(numbers[name].min()):
-                gaps = np.isnan(numbers[name])
-                usable &= ~gaps
-                missing[name] = int((gaps & (weights != 0)).sum())
-        labels = {c.name: read_labels(batch.cells[c.name]) for c in candidates if not c.style}
-        values = ValueBatch(numbers, labels, numbers[target], weights, self._folds(batch))
-        held = self._held_out(batch.start, size)
-        weighted = {name: Labels(text, at[weights != 0]) for name, (text, at) in labels.items()}
-        training, held_out = values.where(usable & ~held), values.where(usable & held)
-        dropped, weightless = int((~usable).sum()), int((weights == 0).sum())
-        return Split(training, held_out, dropped, +missing, weightless, weighted)
-
-    def _in_the_table(self, start: int) -> int:
-        """A batch's first row, counted through all the files."""
+    def in_the_table(self, start: int) -> int:
+        """A row's index, counted through all the files."""
         earlier = sum(n for file, n in self.file_rows.items() if file < start // FILE_ROWS)
         return earlier + start % FILE_ROWS
+
+    def _split(self, batch: CellBatch) -> Split:
+        selection, size = self.selection, len(batch.cells)
+        formula, roles = selection.formula, selection.roles
+        target, fault = formula.target, self.table.errors_from(batch.start)
+        columns = read_values(batch.cells, selection.styles)
+        if selection.classes:
+            columns[target.name] = class_numbers(
+                selection.classes, read_labels(batch.cells[target.name])
+            )
+        weights = columns[roles.weights] if roles.weights else np.ones(size)
+        for row in np.flatnonzero(weights < 0)[:1]:
+            message = f"the weight {weights[row]:g} is negative. Use zero or more."
+            raise fault(int(row), roles.weights or "", message)
+
+        keys, weighted = self._keys(batch), weights != 0
+        usable, missing = weighted.copy(), Counter[str]()
+        for name, gaps in self._gaps(columns, keys).items():
+            usable &= ~gaps
+            missing[name] = int((gaps & weighted).sum())
+        y = evaluate(target.name, target.expression, columns, usable, fault)
+        if isinstance(cost := selection.cost, Likelihood):
+            low, high = cost.domain
+            for row in np.flatnonzero(((y < low) | (y > high)) & weighted)[:1]:
+                raise fault(int(row), target.name, outside_domain(cost, y[row]))
+
+        labels, numbers, order = {}, {}, None
+        for own in formula.variables:
+            if own.as_levels:
+                labels[own.name] = read_labels(batch.cells[own.name])
+            else:
+                numbers[own.name] = evaluate(own.name, own.expression, columns, usable, fault)
+        if by := roles.holdout_by:
+            order = keys[by].astype(float) if selection.holds_out_groups else columns[by]
+        clusters = np.column_stack([keys[n] for n in roles.clusters]) if roles.clusters else None
+        places, folds = batch.start + np.arange(size), self._folds(batch)
+        values = ValueBatch(numbers, labels, y, weights, places, folds, clusters, order)
+
+        held = self._at_random(batch) if order is None else order >= self.first_held_out
+        return Split(
+            training=values.where(usable & ~held),
+            held_out=values.where(usable & held),
+            dropped=int((~usable).sum()),
+            missing=+missing,
+            weightless=int((~weighted).sum()),
+            labels={name: Labels(text, at[weighted]) for name, (text, at) in labels.items()},
+        )
+
+    def _keys(self, batch: CellBatch) -> dict[str, NDArray[np.int64]]:
+        roles = self.selection.roles
+        names = [*roles.clusters, *[roles.holdout_by or ""] * self.selection.holds_out_groups]
+        return {
+            name: group_keys(batch.cells[name], self.profiles[name].kind == "text", self.recipe)
+            for name in dict.fromkeys(names)
+        }
+
+    def _gaps(
+        self, columns: dict[str, Floats], keys: dict[str, NDArray[np.int64]]
+    ) -> dict[str, NDArray[np.bool_]]:
+        """In the columns that no row can do without."""
+        formula, roles = self.selection.formula, self.selection.roles
+        always = {*formula.target.columns, roles.weights, roles.holdout_by}
+        needed = [name for name in columns if name in always or self.recipe.missing != "fill"]
+        gaps = {name: np.isnan(columns[name]) for name in needed if np.isnan(columns[name].min())}
+        return {name: found == NO_GROUP for name, found in keys.items()} | gaps
 
     def _folds(self, batch: CellBatch) -> Folds | None:
         if not self.recipe.cross_validates:
             return None
-        if name := self.selection.folds:
+        if name := self.selection.roles.folds:
             spellings, indices = read_labels(batch.cells[name])
             return numbered(map(level_key, spellings))[indices]
-        start = self._in_the_table(batch.start)
+        start = self.in_the_table(batch.start)
         return dealt(start, len(batch.cells), self.recipe.folds, self.recipe.seed)
 
-    def _held_out(self, start: int, size: int) -> NDArray[np.bool_]:
-        if not self.recipe.holdout:
+    def _at_random(self, batch: CellBatch) -> NDArray[np.bool_]:
+        size, recipe = len(batch.cells), self.recipe
+        if not recipe.holdout:
             return np.zeros(size, dtype=bool)
-        runs, start = [], self._in_the_table(start)
-        for first in range(start - start % HOLDOUT_ROWS, start + size, HOLDOUT_ROWS):
-            rows = min(HOLDOUT_ROWS, self.file_rows.total() - first)
-            order = np.random.default_rng([self.recipe.seed, first]).permutation(rows)
-            runs.append(order < round(self.recipe.holdout * rows))
-        return np.concatenate(runs)[start % HOLDOUT_ROWS :][:size]
+        start = self.in_the_table(batch.start)
+        return at_random(start, size, self.file_rows.total(), recipe.holdout, recipe.seed)

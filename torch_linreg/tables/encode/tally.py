@@ -9,6 +9,7 @@ import numpy as np
 
 from ...support.tensors import Floats
 from ...support.text import listed
+from ..formula.expressions import Expression, undone
 from ..options import Recipe
 from .levels import MAX_SPELLINGS, Count
 from .splits import Split
@@ -23,7 +24,7 @@ class Tally:
     dropped: int = 0
     weightless: int = 0
     weight: float = 0.0
-    target_sum: float = 0.0  # Σ v y
+    target_sum: float = 0.0  # Σ v y, in the units of the predictions
     missing: Counter[str] = field(default_factory=Counter)  # among the dropped rows
     filled: Counter[str] = field(default_factory=Counter)  # among the training rows
     sums: dict[str, Floats] = field(default_factory=dict)  # Σ v and Σ v x
@@ -31,20 +32,20 @@ class Tally:
     spellings: dict[str, dict[str, Count]] = field(default_factory=dict)
 
     @staticmethod
-    def of(splits: Iterable[Split], recipe: Recipe) -> "Tally":
+    def of(splits: Iterable[Split], recipe: Recipe, target: Expression) -> "Tally":
         tally = Tally()
         for split in splits:
-            tally._add(split, recipe)
+            tally._add(split, recipe, target)
         return tally
 
-    def _add(self, split: Split, recipe: Recipe) -> None:
+    def _add(self, split: Split, recipe: Recipe, target: Expression) -> None:
         training = split.training
         self.used += len(training.y)
         self.held_out += len(split.held_out.y)
         self.dropped += split.dropped
         self.weightless += split.weightless
         self.weight += float(training.weights.sum())
-        self.target_sum += float((training.weights * training.y).sum())
+        self.target_sum += float((training.weights * undone(target, training.y)).sum())
         self.missing += split.missing
         if recipe.missing == "fill" or recipe.degree > 1:
             for name, column in training.numbers.items():

@@ -94,6 +94,10 @@ class Table:
     def error(self, index: int, column: str, message: str) -> InputError:
         return InputError(f"{self.place(index)}, column {column!r}: {message}")
 
+    def errors_from(self, start: int) -> Callable[[int, str, str], InputError]:
+        """`error` for the rows of a batch."""
+        return lambda row, column, message: self.error(start + row, column, message)
+
 
 def tidy(text: str) -> str:
     """Text without the differences nobody sees: spacing, padding and how accents are stored."""

@@ -1,0 +1,122 @@
+"""Arithmetic on columns, as plain data that only the functions listed here can act on."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import InputError
+from ...support.native import quietly
+from ...support.tensors import Floats
+
+# A column, a constant, or a function's name and then its arguments: ("log", ("+", "x", 1.0)).
+Expression: TypeAlias = str | float | Sequence[Any]
+Fault: TypeAlias = Callable[[int, str, str], InputError]  # from a row, a column and a message
+
+FUNCTIONS: dict[str, np.ufunc] = {
+    "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
+    "log1p": np.log1p,
+    "exp": np.exp,
+    "sqrt": np.sqrt,
+    "abs": np.abs,
+    "sin": np.sin,
+    "cos": np.cos,
+}
+OPERATORS: dict[str, np.ufunc] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "**": np.power,
+    "%": np.mod,
+    "<": np.less,
+    "<=": np.less_equal,
+    ">": np.greater,
+    ">=": np.greater_equal,
+    "==": np.equal,
+    "!=": np.not_equal,
+}
+INVERSES: dict[str, Callable[[Floats], Floats]] = {
+    "log": np.exp,
+    "log2": np.exp2,
+    "log10": lambda values: 10**values,
+    "log1p": np.expm1,
+    "sqrt": lambda values: values.clip(0) ** 2,
+}
+
+
+def columns_of(expression: Expression) -> list[str]:
+    """Or an error, for anything but an expression."""
+    match expression:
+        case str():
+            return [expression]
+        case float():
+            return []
+        case (str(name), inner) if name in FUNCTIONS:
+            return columns_of(inner)
+        case (str(name), left, right) if name in OPERATORS:
+            return list(dict.fromkeys(columns_of(left) + columns_of(right)))
+    raise InputError(f"The model's formula has {expression!r}, which is not allowed. Fit it again.")
+
+
+@quietly
+def evaluate(
+    name: str,
+    expression: Expression,
+    columns: Mapping[str, Floats],
+    wanted: NDArray[np.bool_],
+    fault: Fault,
+) -> Floats:
+    """NaN where a column is missing. Any other row that is wanted must have a value."""
+
+    def value(part: Expression) -> Floats:
+        if isinstance(part, str):
+            return columns[part]
+        if isinstance(part, float):
+            return np.full(len(wanted), part)
+        function, given = part[0], list(map(value, part[1:]))
+        found, missing = (FUNCTIONS | OPERATORS)[function](*given), np.isnan(given).any(axis=0)
+        for row in np.flatnonzero(~np.isfinite(found) & ~missing & wanted)[:1]:
+            cause = _why_no_value(function, [f"{values[row]:g}" for values in given])
+            column = (columns_of(part) or columns_of(expression))[0]
+            raise fault(int(row), column, f"{name} has no value, as {cause}.")
+        return np.where(missing, np.nan, found)
+
+    return value(expression)
+
+
+def _why_no_value(function: str, given: list[str]) -> str:
+    if function in ("log", "log2", "log10"):
+        advice = "or use log1p, which takes 0" if given == ["0"] else "or add a constant inside it"
+        return f"{given[0]} is not positive. Correct or empty the cell, {advice}"
+    asked = f" {function} ".join(given) if function in OPERATORS else f"{function}({given[0]})"
+    return f"{asked} is not a finite number. Correct or empty the cell, or change the formula"
+
+
+@quietly
+def undone(expression: Expression, values: Floats, inside: bool = False) -> Floats:
+    """Values of a logarithm or root, as values of what is in it, less any constants there.
+
+    Every step is increasing, and so takes medians to medians and bounds to bounds.
+    """
+    match expression:
+        case (name, inner) if name in INVERSES:
+            values = INVERSES[name](values)
+        case ("+", inner, float(constant)) | ("+", float(constant), inner) if inside:
+            values = values - constant
+        case ("-", inner, float(constant)) if inside:
+            values = values + constant
+        case ("*", inner, float(factor)) | ("*", float(factor), inner) if inside and factor > 0:
+            values = values / factor
+        case ("/", inner, float(factor)) if inside and factor > 0:
+            values = values * factor
+        case _:
+            return values
+    return undone(inner, values, inside=True)
+
+
+def is_undone(expression: Expression) -> bool:
+    return not isinstance(expression, str | float) and expression[0] in INVERSES
