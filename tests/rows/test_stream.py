@@ -347,7 +347,8 @@ def test_a_large_table_of_numbers_is_read_once(numbers, tmp_path, little_memory,
     monkeypatch.setattr(formats, "_parquet_batches", counted)
     result = tl.fit_table(tmp_path / "numbers.parquet", "y")
     assert "Rows dropped: 12,000" in str(result)
-    assert sum(counts[1:]) == 600_000  # the first is for examples of the cells
+    examples, *whole, checked = counts  # the first batch gives examples, and residuals to check
+    assert (sum(whole), checked) == (600_000, examples)
     kept = numbers.dropna()
     assert digits(result.fit.coef, exact_fit(kept.drop(columns="y"), kept.y)[0]) > 10
 

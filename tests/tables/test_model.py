@@ -88,8 +88,12 @@ def test_format_1_loads_and_predicts():
 
 
 def test_the_file_does_not_grow_with_the_rows(rng, tmp_path):
-    tl.fit_table({"x": rng.normal(size=9000), "y": rng.normal(size=9000)}, "y").save(tmp_path / "m")
-    assert (tmp_path / "m").stat().st_size < 1500
+    def size(rows):
+        x, y = rng.normal(size=(2, rows))
+        tl.fit_table({"x": x, "y": y}, "y").save(tmp_path / "m")
+        return (tmp_path / "m").stat().st_size
+
+    assert size(90_000) < size(90) + 100 < 3000
 
 
 def test_damage_anywhere_is_an_error_or_harmless(model, write):

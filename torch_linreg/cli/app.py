@@ -18,6 +18,7 @@ MODEL, READING = "The model", "Reading the file (each is worked out if not given
 TABLE_HELP = "Delimited text (also gzipped), Parquet, Excel, or a folder of them; - for stdin."
 CASE_HELP = "A table, or module:function returning (fn, inputs) and perhaps a formula."
 TablePath = Annotated[str, argument(TABLE_HELP, "DATA")]
+ModelPath = Annotated[str, argument("A file from fit --out.", "MODEL")]
 reads_a_table = with_flags("reading", ReadOptions, READING)
 
 
@@ -47,7 +48,7 @@ def fit(
 @app.command()
 @reads_a_table
 def predict(
-    model: Annotated[str, argument("A file from fit --out.", "MODEL")],
+    model: ModelPath,
     data: TablePath,
     reading: ReadOptions,
     interval: Annotated[float | None, flag("Add bounds at this level: 0.95.", "X")] = None,
@@ -57,6 +58,15 @@ def predict(
     from .predict import run_predict
 
     run_predict(model, data, reading, interval, out)
+
+
+@app.command()
+@with_flags("outputs", Outputs, "Output", only=["format"])
+def show(model: ModelPath, outputs: Outputs) -> None:
+    """Print what a saved model is, with its statistics."""
+    from .show import run_show
+
+    run_show(model, outputs.format)
 
 
 @app.command()

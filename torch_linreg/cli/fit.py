@@ -1,27 +1,27 @@
 """The fit command."""
 
-import math
+import re
 from dataclasses import asdict, replace
-from typing import Any
-
-import numpy as np
 
 from ..costs import squares
 from ..errors import ConvergenceError, InputError
 from ..fitting.notes import advice_when_stalled
 from ..fitting.request import MAX_STEPS, as_cost
 from ..fitting.summary import Summary
-from ..stats.variances import Robust
+from ..stats.joint import JointTest
 from ..support.files import replacing, require_distinct_outputs
-from ..support.tensors import Floats
+from ..support.text import p_value
 from ..tables.encode.design import Design, build_design
+from ..tables.exports import csv_table
 from ..tables.fitting import fit_design
 from ..tables.literal import run_literally
 from ..tables.options import ReadOptions, Recipe
 from ..tables.result import TableFit
-from .console import progress_bar, say, show, show_json
+from .console import progress_bar, say, show_json
+from .json_report import as_json
 from .launch import launched_device, launched_ranks
 from .options import LoopOptions, Outputs
+from .show import show_summary
 
 DEFAULT_EPOCHS = 1000
 
@@ -34,19 +34,20 @@ def run_fit(
     loop: LoopOptions,
     output: Outputs,
 ) -> None:
-    robust, out, report = output.robust, output.out, output.report
+    out, report = output.out, output.report
     ranks, device = launched_ranks(), launched_device(loop.device)
     plain = as_cost(recipe.cost) == squares
     if loop.lr is not None and (recipe.l1 or recipe.l2 or recipe.weights or not plain):
         raise InputError(
             "--lr runs the plain cost, without --cost, --l1, --l2 or --weights. Leave one out."
         )
-    if robust == "HC3" and not plain:
-        raise InputError("--robust HC3 is for the squared cost. Give HC0 or HC1.")
-    if ranks.size > 1 and (report or data == "-"):
-        raise InputError("--report and standard input are for one process. Run without torchrun.")
+    if ranks.size > 1 and (report or recipe.diagnostics or data == "-"):
+        raise InputError(
+            "--report, --diagnostics and standard input are for one process. Run without torchrun."
+        )
     if ranks.index == 0:
-        require_distinct_outputs([out, report, loop.checkpoint], [data])
+        files = [out, report, output.covariance, recipe.diagnostics, loop.checkpoint]
+        require_distinct_outputs(files, [data])
     design = build_design(data, target, recipe, reading, ranks)
     max_steps = loop.epochs if loop.epochs and loop.lr is None else MAX_STEPS
     with progress_bar("Pass {}", "rows") as progress:
@@ -54,16 +55,18 @@ def run_fit(
     if loop.lr is not None:
         result = _train(design, result, loop)
 
+    tests = {names: result.test(_terms_in(names, result)) for names in output.test}
+    summary = _summary(result, tests)
     for caveat in result.caveats:
         say(caveat)
     if output.json:
-        show_json(_as_json(result, robust))
+        show_json(as_json(result, recipe, tests))
     else:
-        show(_summary(result, robust))
+        show_summary(summary, output.format)
     if report is not None:
         from ..pages.report import report_page
 
-        page = report_page(design, result, _summary(result, robust), robust)
+        page = report_page(design, result, summary)
         with replacing(report) as stream:
             stream.write(page.encode())
         say(f"Wrote the report to {report}.")
@@ -76,6 +79,8 @@ def run_fit(
             advice = f"Give --epochs more than its {MAX_STEPS:,} steps"
         unsaved = ", so no model was saved" if out else ""
         raise ConvergenceError(f"The fit did not converge{unsaved}. {advice}.")
+    if output.covariance is not None and ranks.index == 0:
+        _write_covariance(result, output.covariance)
     if out is not None and ranks.index == 0:
         result.save(out)
         say(f"Saved the model to {out}.")
@@ -91,57 +96,24 @@ def _train(design: Design, exact: TableFit, loop: LoopOptions) -> TableFit:
         raise
 
 
-def _summary(result: TableFit, robust: Robust) -> Summary:
-    summary = result.summary(robust=robust, caveats=False)
-    return replace(summary, status=f"{summary.status[:-1]} ({result.rows_dropped:,} dropped).")
+def _terms_in(names: str, result: TableFit) -> list[str]:
+    """Split at the commas outside brackets, unless it is one name."""
+    if names in result.fit.names or names in result.fit.groups:
+        return [names]
+    return [name.strip() for name in re.split(r",(?![^(]*\))", names)]
 
 
-def _as_json(result: TableFit, robust: Robust) -> dict[str, Any]:
-    fit, table = result.fit, result.fit.inference(robust=robust)
-    known = 1.0 if result.at_fit else math.nan
+def _summary(result: TableFit, tests: dict[str, JointTest]) -> Summary:
+    summary = result.summary(caveats=False)
+    status = f"{summary.status[:-1]} ({result.rows_dropped:,} dropped)."
+    lines = [f"Test of {names}: {test}, p {p_value(test.p)}." for names, test in tests.items()]
+    return replace(summary, status=status, notes=summary.notes + lines * result.at_fit)
 
-    def by_class(values: Any) -> Any:
-        return dict(zip(fit.targets, values, strict=True)) if fit.targets else values
 
-    def by_term(values: Floats) -> Any:
-        each = [dict(zip(fit.names, row, strict=True)) for row in np.atleast_2d(values).tolist()]
-        return by_class(each if fit.targets else each[0])
-
-    report: dict[str, Any] = {
-        "target": result.model.target,
-        "rows_used": result.rows_used,
-        "rows_dropped": result.rows_dropped,
-        "missing": result.missing,
-        "converged": result.converged,
-        "steps": len(result.history),
-        "device": str(fit.device),
-        "intercept": by_class(result.model.intercept),
-        "coefficients": result.model.coefficients,
-    }
-    for key in ("stderr", "t", "p", "lower", "upper"):
-        values, first = getattr(table, key) * known, int(fit.has_intercept)
-        report[f"intercept_{key}"] = by_class(values[..., 0].tolist()) if first else None
-        report[key] = by_term(values[..., first:])
-    path = fit.path and {
-        k: np.asarray(v).tolist() for k, v in vars(fit.path).items() if k != "coef"
-    }
-    return report | {
-        "cost": str(fit.cost),
-        "classes": result.model.classes,
-        "l1": fit.l1,
-        "l2": fit.l2,
-        "path": path,
-        "measures": {name: value * known for name, value in fit.measures.items()},
-        "robust": robust,
-        "r2": result.r2,
-        "adjusted_r2": np.max(fit.adjusted_r2) * known,
-        "residual_sd": np.max(fit.residual_sd) * known,
-        "f": np.max(table.f) * known,
-        "f_p": np.max(table.f_p) * known,
-        "degrees_of_freedom": fit.degrees_of_freedom,
-        "condition_number": fit.condition_number,
-        "vif": dict(zip(fit.names, fit.vif.tolist(), strict=True)),
-        "dependent": fit.dependent,
-        "holdout": result.holdout and asdict(result.holdout),
-        "notices": result.caveats,
-    }
+def _write_covariance(result: TableFit, path: str) -> None:
+    terms, classes = result.inference().terms, result.fit.targets
+    matrix = result.fit.covariance()
+    names = [f"{of}: {term}" for of in classes for term in terms] if classes else terms
+    names = names[-len(matrix) :]  # a reference class has none
+    with replacing(path) as stream:
+        stream.write(csv_table(["term", *names], [names, *matrix], terminal=False))

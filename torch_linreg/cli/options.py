@@ -38,12 +38,16 @@ class LoopOptions:
 
 @dataclass(frozen=True)
 class Outputs:
-    robust: Annotated[
-        Literal["HC0", "HC1", "HC3"] | None, "Errors that allow unequal variances."
-    ] = None
+    test: Annotated[Names, "Test that these terms or columns are all zero.", "TERMS"] = ()
+    format: Annotated[Literal["text", "csv", "markdown", "latex"], "Of the table."] = "text"
+    covariance: Annotated[str | None, "Write the covariance matrix here, as CSV.", "FILE"] = None
     out: Annotated[str | None, "Save the model here.", "FILE"] = None
     report: Annotated[str | None, "Write an HTML report here.", "FILE"] = None
     json: Annotated[bool, "Print one JSON object and nothing else."] = False
+
+    def __post_init__(self) -> None:
+        if self.json and self.format != "text":
+            raise InputError("--json and --format each take the whole output. Leave one out.")
 
 
 def flag(text: str, metavar: str | None = None, *names: str, **more: Any) -> Any:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from ..costs import RowCost, squares
+from ..stats.intervals import CoefficientTable
 from ..stats.squares import OfSquares
-from ..stats.variances import CLASSICAL, Variances
+from ..stats.variances import CLASSICAL, ErrorKind, Variances
 from ..support.options import option
 from ..support.text import listed
 
@@ -30,6 +31,33 @@ def notes_on(variances: Variances, dependent: list[str], targets: list[str] | No
     if isinstance(variances, OfSquares):
         return notes + _on_squares(variances, targets)
     return notes if variances.obstacle else notes + _on_other_costs(variances)
+
+
+def notes_on_errors(variances: Variances, kind: ErrorKind, table: CoefficientTable) -> list[str]:
+    """What errors other than the classical ones are, and what they leave undone."""
+    if kind == CLASSICAL or variances.obstacle or variances.exact.all():
+        return []
+    notes = [f"The errors are {kind.about}."] * bool(kind.about)
+    is_squares = isinstance(variances, OfSquares)
+    has_slopes = variances.rank > variances.units.intercept
+    lost_f = is_squares and has_slopes and np.isnan(table.f).any()
+    if lost_f or (np.isnan(table.stderr) > np.isnan(variances.errors(CLASSICAL))).any():
+        notes.append(
+            "Some statistics have no meaning, since there are too few clusters for them. Nor can "
+            "the errors of a level that lies within one cluster be trusted."
+            if kind.degrees_of_freedom
+            else "Some coefficients rest on rows that the model fits exactly, such as a level seen "
+            "once, so some robust statistics have no meaning."
+        )
+    return notes + [on_intervals()] * is_squares
+
+
+def on_intervals() -> str:
+    return (
+        "Prediction intervals assume equal variance in every row, whatever the standard errors "
+        f"allow. For bounds that follow the spread, fit each with a cost such as "
+        f"{option('cost', 'quantile:0.95')}."
+    )
 
 
 def advice_when_stalled(cost: RowCost | None) -> str:
@@ -58,7 +86,8 @@ def _on_other_costs(variances: Variances) -> list[str]:
             "No standard errors, tests or intervals: at its minimum the cost is flat, has a kink "
             "or bends too sharply to measure, or most rows are fitted exactly."
         ]
-    if (dispersion := variances.measures.get("dispersion", np.zeros(1)).max()) > OVERDISPERSED:
+    dispersion = variances.measures.get("dispersion", np.zeros(1)).max()
+    if dispersion > OVERDISPERSED and variances.chosen == CLASSICAL:
         return [
             f"The counts vary {dispersion:.3g} times as much as Poisson counts do. Only "
             f"robust standard errors allow for that, such as those of {option('robust', 'HC0')}."

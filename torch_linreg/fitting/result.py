@@ -1,7 +1,7 @@
 """What `fit` returns."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,15 +16,15 @@ from ..model import LinearModel
 from ..rows.schema import LONG_INTEGERS
 from ..solver.targets import Target
 from ..solver.tuning.path import Path
-from ..stats.intervals import CoefficientTable
+from ..stats.intervals import BY_TERM, CoefficientTable
 from ..stats.joint import JointTest
-from ..stats.variances import CLASSICAL, Robust, Variances
+from ..stats.variances import Robust, Variances
 from ..support.dataframes import column_names, require_aligned, select_columns
 from ..support.devices import Device, autograd_on, choose_device
 from ..support.tensors import Array, Floats, as_tensor, require_finite, to_floats, to_numpy
 from ..support.text import unknown_column
 from .classes import classes_of, likeliest
-from .notes import notes_on
+from .notes import notes_on, notes_on_errors
 from .penalties import Penalties
 from .summary import Summary, grids_of, status_line
 
@@ -158,6 +158,25 @@ class Fit:
         return self._by_penalty(self.variances.bic)
 
     @property
+    def leverage(self) -> Any:
+        """Of each row used, in their order."""
+        return self._by_penalty(self._each_row[1])
+
+    @property
+    def cooks_distance(self) -> Any:
+        return self._by_penalty(self._each_row[2])
+
+    @property
+    def durbin_watson(self) -> Any:
+        residuals = self._each_row[0]
+        return self._by_penalty(np.square(np.diff(residuals)).sum(1) / np.square(residuals).sum(1))
+
+    @property
+    @plain_memory_errors()
+    def _each_row(self) -> Floats:
+        return self.variances.each_row()
+
+    @property
     def condition_number(self) -> float:
         return self.variances.condition_number
 
@@ -166,7 +185,7 @@ class Fit:
         """How many times each coefficient's variance is inflated by the other columns."""
         return self.variances.vif.copy()
 
-    @cached_property
+    @property
     def notes(self) -> list[str]:
         """What to know before reading the numbers, including why any of them is NaN."""
         return notes_on(self.variances, self.dependent, self.targets)
@@ -195,9 +214,7 @@ class Fit:
     @plain_memory_errors()
     def inference(self, level: float = 0.95, robust: Robust = None) -> CoefficientTable:
         """Standard errors, t and p values, confidence intervals and the F test."""
-        table = self._table(level, robust)
-        arrays = {field.name: getattr(table, field.name) for field in fields(table)[1:]}
-        return replace(table, **{name: self._shaped(array) for name, array in arrays.items()})
+        return self._shaped_table(self._table(level, robust))
 
     @plain_memory_errors()
     def covariance(self, robust: Robust = None) -> Any:
@@ -208,7 +225,8 @@ class Fit:
     def test(self, terms: str | Sequence[str], robust: Robust = None) -> Any:
         """A JointTest that these coefficients are all zero, or a list with one for each target."""
         places = {term: [at] for at, term in enumerate(self._terms)}
-        places |= {name: [places[t][0] for t in own] for name, own in self.groups.items()}
+        for name, own in self.groups.items():
+            places[name] = places[f"C({name})"] = [places[term][0] for term in own]
         names = [terms] if isinstance(terms, str) else list(map(str, terms))
         for name in (name for name in names or [""] if name not in places):
             raise unknown_column(name, list(places), "The fit")
@@ -266,21 +284,18 @@ class Fit:
 
     @plain_memory_errors()
     def summary(self, level: float = 0.95, robust: Robust = None) -> Summary:
-        table, notes = self._table(level, robust), list(self.notes)
-        kind = self.variances.kind(robust)
-        if (
-            kind != CLASSICAL
-            and (np.isnan(table.f) > np.isnan(self.inference(robust="classical").f)).any()
-        ):
-            notes.append(
-                "Some coefficients rest on rows that the model fits exactly, such as a level seen "
-                "once, so some robust statistics have no meaning."
-            )
+        table, kind = self._table(level, robust), self.variances.kind(robust)
+        notes = self.notes + notes_on_errors(self.variances, kind, table)
         grids = list(
             grids_of(table, self.variances, self.targets or [""], level, kind, self._penalties)
         )
         outcome = "Converged" if self.converged else f"Not converged ({self.evidence.status})"
-        return Summary(grids, status_line(outcome, self.steps, self.device, self.rows_used), notes)
+        status = status_line(outcome, self.steps, self.device, self.rows_used)
+        return Summary(grids, status, notes, self._shaped_table(table))
+
+    def _shaped_table(self, table: CoefficientTable) -> CoefficientTable:
+        arrays = {name: self._shaped(getattr(table, name)) for name in (*BY_TERM, "f", "f_p")}
+        return replace(table, **arrays, targets=self.targets)
 
     def _table(self, level: float, robust: Robust) -> CoefficientTable:
         return self.variances.table(self._terms, self._estimate, self.variances.kind(robust), level)

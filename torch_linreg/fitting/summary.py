@@ -11,6 +11,7 @@ from ..costs import Huber, RowCost
 from ..stats.any_cost import OfAnyCost
 from ..stats.intervals import CoefficientTable
 from ..stats.variances import CLASSICAL, ErrorKind, Variances
+from ..support.markup import as_latex, as_markdown
 from ..support.native import quietly
 from ..support.tensors import Floats
 from ..support.text import NO_NUMBER, Grid, number, p_value, printable
@@ -22,6 +23,13 @@ class Summary:
     grids: list[Grid]  # one per target
     status: str
     notes: list[str]
+    table: CoefficientTable  # the numbers behind the grids
+
+    def to_markdown(self) -> str:
+        return as_markdown(self.grids, [self.status, *self.notes])
+
+    def to_latex(self) -> str:
+        return as_latex(self.grids, [self.status, *self.notes])
 
     def __repr__(self) -> str:
         lines = "\n".join(map(printable, [self.status, *self.notes]))

@@ -13,11 +13,10 @@ from ..fitting.summary import Summary
 from ..plots import plot_cost, style
 from ..plots.path import plot_path
 from ..stats.squares import OfSquares
-from ..stats.variances import Robust
 from ..support.tensors import Floats
+from ..tables.checking.holdout import places_of
 from ..tables.encode.design import Design
 from ..tables.encode.matrix import encoded_batches
-from ..tables.holdout import places_of
 from ..tables.result import TableFit
 from .page import page
 
@@ -45,11 +44,11 @@ DATA.forEach(({ data, layout }, i) =>
 """
 
 
-def report_page(design: Design, result: TableFit, summary: Summary, robust: Robust) -> str:
+def report_page(design: Design, result: TableFit, summary: Summary) -> str:
     target, fit = result.model.target, result.fit
     actual, predicted, residuals, spread = _sample(design, result)
     ends, level = [actual.min(), actual.max()], ([predicted.min(), predicted.max()], [0, 0])
-    cards = {"Effects": _effects(result, spread, robust)}
+    cards = {"Effects": _effects(result, spread)}
     if result.model.classes:
         cards["Probabilities against outcomes"] = _calibration(actual, predicted)
     else:
@@ -81,8 +80,8 @@ def report_page(design: Design, result: TableFit, summary: Summary, robust: Robu
 {_list(result.caveats + summary.notes or ["None: every row and column was used as it is."])}
 <h2>Coefficients</h2>
 <p>Each is the change in {changed} for one unit of its term, with the others held fixed. A term
-such as kind=b is compared with that column's first level. A variance inflation factor (VIF) above
-10 means that the term largely repeats others.</p>
+such as kind=b is compared with that column's reference level. A variance inflation factor (VIF)
+above 10 means that the term largely repeats others.</p>
 <div class="card scroll" tabindex="0">{"".join(grid.html() for grid in summary.grids)}</div>
 <h2>How well it fits</h2>
 <div class="grid">{figures}</div>
@@ -136,8 +135,8 @@ def _quantiles(residuals: Floats) -> go.Figure:
     return _scatter(normal, found, ends, ends, "normal quantile", "standardised residual")
 
 
-def _effects(result: TableFit, spread: Floats, robust: Robust) -> go.Figure:
-    table, first = result.fit.inference(robust=robust), int(result.fit.has_intercept)
+def _effects(result: TableFit, spread: Floats) -> go.Figure:
+    table, first = result.fit.inference(), int(result.fit.has_intercept)
     effects = (result.model.line.coef * spread).ravel()
     margins = ((table.upper - table.estimate)[..., first:] * spread).ravel()
     terms = [

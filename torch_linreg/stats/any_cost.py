@@ -4,12 +4,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..costs import Likelihood, Poisson, Quantile, RowCost, Softmax
+from ..costs import Likelihood, OfResiduals, Poisson, Quantile, RowCost, Softmax
 from ..errors import InputError, plain_memory_errors
 from ..rows.source import Rows
-from ..solver.derivatives import totals_of
+from ..solver.derivatives import derivatives, totals_of
 from ..solver.newton.reading import Reader
 from ..solver.solution import Solution
 from ..solver.targets import Target
@@ -18,10 +19,12 @@ from ..support.merging import added_by_key
 from ..support.native import Native, quietly
 from ..support.tensors import Batch, Floats, to_numpy
 from .columns import CHANGED, ColumnSums
-from .covariance import Covariance
+from .covariance import NORMAL, Covariance
 from .factored import Factored
 from .measures import best_constant, compared
-from .variances import CLASSICAL, ErrorKind, Variances
+from .residuals import Residuals, in_standard_units
+from .sandwiches import Scores
+from .variances import CLASSICAL, HC0, ErrorKind, Variances
 
 
 class OfAnyCost(Variances):
@@ -81,6 +84,53 @@ class OfAnyCost(Variances):
                 classes = classes[1:] - classes[0]
             found.append(Factored(reported, inner, classes))
         return found
+
+    @autograd_on()
+    @quietly
+    def pulls(self) -> Scores:
+        reader, theta = self._fits()[0]
+        covariance = Covariance(reader, theta)
+
+        @autograd_on()
+        def of(batch: Batch) -> Floats:
+            Z = in_standard_units(self.units, batch)
+            slope = to_numpy(covariance.slopes(batch, torch.from_numpy(Z @ theta.T)))
+            return np.asarray(slope[:, :, None] * Z[:, None]).reshape(len(Z), -1)
+
+        known = np.isfinite(self.factored(HC0)[0].inner).all()
+        bread = covariance.robust_bread * (1 if known else np.nan) / reader.rows.total_weight
+        return Scores(of, np.kron(np.eye(len(theta)), reader.P) @ bread)
+
+    @autograd_on()
+    def residuals(self, at: int) -> Residuals | None:
+        (reader, theta), cost, rows = self._fits()[at], self.costs[at], self.sums.rows
+        if len(theta) > 1:
+            return None
+
+        @autograd_on()
+        def misses(batch: Batch, h: Floats) -> tuple[Floats, Floats | float]:
+            y, predicted = reader.target.of(batch), torch.from_numpy(h[:, None])
+            if isinstance(cost, OfResiduals):
+                return to_numpy(y - predicted)[:, 0], 1.0
+            totals = totals_of(reader.target.cost)
+            _, slope, curvature = derivatives(totals, predicted, y, second=cost is not None)
+            return -to_numpy(slope)[:, 0], 1.0 if curvature is None else to_numpy(curvature).ravel()
+
+        if not isinstance(cost, Likelihood):
+            hat = None if self.penalised else to_numpy(self.sums.root) / rows.total_weight**0.5
+            scale = self._typical_miss(at) * (rows.total_weight / rows.count) ** 0.5
+            return Residuals(self.units, theta[0], misses, scale, hat, has_distance=False)
+        hat, unit = None, rows.weight_unit**0.5
+        if not self.obstacle and np.isfinite(inner := self.factored(CLASSICAL)[at].inner).all():
+            hat = reader.P @ np.linalg.cholesky(inner) * unit
+        return Residuals(self.units, theta[0], misses, 1 / unit, hat, has_distance=True)
+
+    def _typical_miss(self, at: int) -> float:
+        """The standard deviation of normal residuals that have this error."""
+        cost, (error, _) = self.costs[at], next(iter(self.scores[at].values()))
+        if isinstance(cost, Quantile):
+            return error / NORMAL.pdf(NORMAL.inv_cdf(cost.q))
+        return error / (2 * NORMAL.pdf(0)) if cost else 1.0
 
     @property
     def observations(self) -> float:

@@ -28,6 +28,8 @@ class Covariance:
     def __init__(self, reader: Reader, theta: Floats) -> None:
         self.reader, self.theta, self.cost = reader, theta, reader.target.cost
         self.rows, self.totals = reader.rows, totals_of(reader.target.cost)
+        if isinstance(self.cost, Quantile):
+            self._balance = self._pulls_on_line(self.cost.q)
 
     @cached_property
     def at_minimum(self) -> Reading:
@@ -40,25 +42,49 @@ class Covariance:
             case Huber():
                 return self._hubers()
             case Quantile(q):  # as if the residuals had one density at zero, whatever the row
-                return self._unit_bread @ self._meat(q) @ self._unit_bread / self._density(q) ** 2
+                return self._unit_bread @ self._meat @ self._unit_bread / self._density(q) ** 2
         return self.sandwich()
 
     def sandwich(self) -> Floats:
         """H⁻¹ (Σ g gᵀ) H⁻¹ for the rows' gradients g, which assumes nothing of their spread."""
-
-        def squared_slopes(batch: Batch, h: Tensor) -> Tensor:
-            slope = batch.weigh(derivatives(self.totals, h, self.reader.target.of(batch))[1])
-            return slope[:, :, None] * slope[:, None]
-
         if isinstance(self.cost, Quantile):
-            return self._powells(self.cost.q)
+            return self.robust_bread @ self._meat @ self.robust_bread
         found = self.at_minimum
         rounding = 1e-12 * found.curvature * np.abs(self.theta).max()
         if np.linalg.norm(self.reader.whiten(found.gradient)) > 1e-7 * found.slope + rounding:
             return self._bread * math.nan  # the minimum is at a kink
-        meat = self._products(squared_slopes) / self.rows.total_weight
-        covariance = self._bread @ meat @ self._bread
+        covariance = self._bread @ self._meat @ self._bread
         return covariance * (math.nan if self._bends_otherwise(covariance) else 1)
+
+    def slopes(self, batch: Batch, h: Tensor) -> Tensor:
+        """Of each row's weighted cost, (n, k)."""
+        y = self.reader.target.of(batch)
+        if not isinstance(self.cost, Quantile):
+            return batch.weigh(derivatives(self.totals, h, y)[1])
+        Z, on_line = in_torch(self.reader.standardised(batch)), self._on_line(y - h)
+        above = torch.where(on_line, Z @ beside(self._balance, Z), y - h) > 0
+        return batch.weigh((~above).double() - self.cost.q)
+
+    @cached_property
+    def robust_bread(self) -> Floats:
+        """For a quantile it is Powell's: each residual's density at zero is its curvature."""
+        if not isinstance(self.cost, Quantile):
+            return self._bread
+        if math.isnan(width := self._bandwidth(self.cost.q)):
+            return self._unit_bread * math.nan
+
+        def densities(batch: Batch, h: Tensor) -> Tensor:
+            return batch.weigh(_kernel(self.reader.target.of(batch) - h, width))[..., None]
+
+        return _inverse(self._products(densities))
+
+    @cached_property
+    def _meat(self) -> Floats:
+        def squared_slopes(batch: Batch, h: Tensor) -> Tensor:
+            slope = self.slopes(batch, h)
+            return slope[:, :, None] * slope[:, None]
+
+        return self._products(squared_slopes) / self.rows.total_weight
 
     def _bends_otherwise(self, covariance: Floats) -> bool:
         """Whether the slope turns by other than the Hessian says, over a standard error each way.
@@ -99,35 +125,20 @@ class Covariance:
             self._unit_bread * (correction * self.at_minimum.slope / inside) ** 2 / (count - rank)
         )
 
-    def _powells(self, q: float) -> Floats:
-        """The density of each row's residual at zero stands in for its curvature."""
-        if math.isnan(width := self._bandwidth(q)):
-            return self._unit_bread * math.nan
+    def _on_line(self, residuals: Tensor) -> Tensor:
+        return residuals.abs() <= ON_THE_LINE * self.reader.target.spread
 
-        def densities(batch: Batch, h: Tensor) -> Tensor:
-            return batch.weigh(_kernel(self.reader.target.of(batch) - h, width))[..., None]
-
-        bread = _inverse(self._products(densities))
-        return bread @ self._meat(q) @ bread
-
-    def _meat(self, q: float) -> Floats:
-        reader, limit = self.reader, ON_THE_LINE * self.reader.target.spread
+    def _pulls_on_line(self, q: float) -> Floats:
+        """A row on the line counts on the side to which it pulls, as it holds the others still."""
+        reader = self.reader
 
         def pulls(batch: Batch, Z: Native, h: Tensor) -> tuple[Native, Native]:
             r, U = reader.target.of(batch) - h, in_torch(Z) @ reader.coordinates.P
-            on_line, V = r.abs() <= limit, batch.weigh(U)
+            on_line, V = self._on_line(r), batch.weigh(U)
             return (V * on_line).T @ U, V.T @ ((q - (r < 0).double()) * ~on_line)
 
-        # A row on the line counts on the side to which it pulls, as it holds the others in balance.
         together, others = map(on_host, reader.total(self.theta, pulls))
-        balance = -reader.P @ np.linalg.pinv(together, hermitian=True) @ others
-
-        def squared_slopes(batch: Batch, h: Tensor) -> Tensor:
-            r, Z = reader.target.of(batch) - h, in_torch(reader.standardised(batch))
-            above = torch.where(r.abs() <= limit, Z @ beside(balance, Z), r) > 0
-            return batch.weigh(q - (~above).double()).square()[..., None]
-
-        return self._products(squared_slopes) / self.rows.total_weight
+        return np.asarray(-reader.P @ np.linalg.pinv(together, hermitian=True) @ others)
 
     def _density(self, q: float) -> float:
         width = self._bandwidth(q)

@@ -1,11 +1,14 @@
 """Tests and intervals: for the coefficients, and for new rows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ..support.options import require_share
 from ..support.tensors import Floats
+
+BY_TERM = "estimate", "stderr", "t", "p", "lower", "upper"
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,22 @@ class CoefficientTable:
     upper: Floats
     f: Floats  # the test that every coefficient but the intercept is zero
     f_p: Floats
+    targets: list[str] | None = None  # or classes, along that axis
+
+    def columns(self) -> dict[str, Any]:
+        """With an entry for each term, of one target after another."""
+        names = {"term": self.terms * len(self.targets or [""])}
+        if self.targets:
+            names = {"target": [name for name in self.targets for _ in self.terms]} | names
+        return names | {name: getattr(self, name).ravel() for name in BY_TERM}
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row for each term."""
+        import pandas as pd
+
+        return pd.DataFrame(self.columns()).set_index(
+            ["target", "term"] if self.targets else "term"
+        )
 
     @staticmethod
     def of(

@@ -2,17 +2,20 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ..rows.source import Rows
 from ..solver.solution import Solution
 from ..support.native import quietly
-from ..support.tensors import Batch, Floats, to_numpy
+from ..support.tensors import Batch, Floats, to_floats, to_numpy
 from .factored import Factored
 from .intervals import CoefficientTable, Uncertainty
+from .residuals import Residuals, in_standard_units
+from .sandwiches import Scores
 from .sums import RowSums
 from .variances import CLASSICAL, HC0, HC1, HC3, ErrorKind, Variances
 
@@ -53,7 +56,6 @@ class OfSquares(Variances):
 
     @property
     def exact(self) -> NDArray[np.bool_]:
-        """For each target, whether the residuals are nothing but rounding."""
         residual, total = self.sums.squares
         # Large columns that cancel in the target leave their own rounding behind.
         units, theta = self.units, self.sums.solution.theta.high
@@ -131,6 +133,28 @@ class OfSquares(Variances):
             inners, lone = map(to_numpy, self.sums.sandwich(by_leverage=kind == HC3))
         pairs = zip(inners, self.exact, strict=True)
         return [Factored(reported, inner * (not exact), lone=lone) for inner, exact in pairs]
+
+    def pulls(self) -> Scores:
+        def of(batch: Batch) -> Floats:
+            Z = in_standard_units(self.units, batch)
+            miss, _ = self._misses(0, batch, Z @ self.sums.solution.theta.high[0])
+            return np.asarray(Z * to_numpy(batch.weigh(torch.from_numpy(miss[:, None]))))
+
+        return Scores(of, to_numpy(self.sums.root) / self.sums.rows.total_weight)
+
+    def residuals(self, at: int) -> Residuals:
+        weight, theta = self.sums.rows.total_weight, self.sums.solution.theta.high[at]
+        squares = math.nan if self.exact[at] else self.sums.squares[0][at] * weight
+        scale = math.sqrt(squares / (self.count if self.obstacle else self.degrees_of_freedom))
+        hat = None if self.penalised else to_numpy(self.sums.root) / weight**0.5
+        return Residuals(self.units, theta, partial(self._misses, at), scale, hat, True)
+
+    def each_row(self) -> Floats:
+        self.sums.require_unchanged()
+        return super().each_row()
+
+    def _misses(self, at: int, batch: Batch, h: Floats) -> tuple[Floats, float]:
+        return (to_floats(batch.y[:, at]) - self.units.y_shift[at]) / self.y_scale[at] - h, 1.0
 
     @property
     @quietly

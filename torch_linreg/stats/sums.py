@@ -100,6 +100,9 @@ class RowSums(ColumnSums):
         lone, *meat = self._means(sums)
         return torch.stack(meat), lone
 
+    def require_unchanged(self) -> None:
+        self._means(lambda *_: ())
+
     def _whiten(self, batch: Batch) -> Tensor:
         if self.small or self.solution.coordinates.condition > 1e6:
             Z = self.units.unrounded_apart(batch)[0]

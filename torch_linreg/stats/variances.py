@@ -20,10 +20,13 @@ from .dependencies import Dependencies, find_dependencies
 from .factored import Factored
 from .intervals import CoefficientTable, Uncertainty
 from .joint import JointTest, testable
+from .residuals import Residuals
+from .sandwiches import Scores
 
 Robust: TypeAlias = Literal["classical", "HC0", "HC1", "HC3"] | None  # None for the fit's own
 
 QUICK_ROBUST = 1e10  # rows × columns² × targets: a second or two
+CANCELLED = 1e-16  # of the usual variance: what is left where scores add up to zero
 MANY = 1e12  # degrees of freedom, at which t is normal
 
 
@@ -76,6 +79,19 @@ class Variances(ABC):
     def _factor(self, kind: ErrorKind) -> list[Factored]:
         """The covariance of each target."""
 
+    @abstractmethod
+    def pulls(self) -> Scores:
+        """Of the first target, for errors that need to know more of the rows than a fit does."""
+
+    @abstractmethod
+    def residuals(self, at: int) -> Residuals | None:
+        """Of one target, unless it has several outputs."""
+
+    @property
+    def exact(self) -> NDArray[np.bool_]:
+        """For each target of squares, whether the residuals are nothing but rounding."""
+        return np.zeros(len(self.units.y_scale), dtype=bool)
+
     @property
     @abstractmethod
     def r2(self) -> Floats: ...
@@ -124,6 +140,21 @@ class Variances(ABC):
         if kind not in self._factored:
             self._factored[kind] = self._factor(kind)
         return self._factored[kind]
+
+    def choose(self, kind: ErrorKind, inner: Floats) -> None:
+        """Make these the fit's own errors, from the covariance of its whitened coefficients."""
+        (usual,) = self.factored(CLASSICAL)
+        floor = CANCELLED * np.nan_to_num(np.atleast_2d(usual.inner).diagonal().mean())
+        self.chosen, self._factored[kind] = kind, [replace(usual, inner=inner, floor=floor)]
+
+    def each_row(self) -> Floats:
+        """The residual, leverage and Cook's distance of every row, (3, targets, n)."""
+        rows, found = self.sums.rows, []
+        if rows.shared:
+            raise InputError("Ranks exchange no figures of single rows. Fit in one process.")
+        for residuals in map(self.residuals, range(len(self.sums.solution.cost))):
+            found.append(residuals.of_all(rows) if residuals else np.full((3, rows.count), np.nan))
+        return np.stack(found, axis=1)
 
     def errors(self, kind: ErrorKind) -> Floats:
         """The standard errors, (k, p)."""

@@ -10,15 +10,21 @@ from ..errors import InputError, NoMinimumError, plain_memory_errors
 from ..fitting.fit import fit_rows
 from ..fitting.request import MAX_STEPS, Request
 from ..fitting.result import Fit
+from ..stats.squares import OfSquares
+from ..stats.variances import CLASSICAL
 from ..support.devices import Device, autograd_on
 from ..support.double_double import EPSILON
+from ..support.files import require_writable
 from ..support.native import quietly
 from ..support.options import option
 from ..support.ranks import Ranks
 from ..support.tensors import Floats, Progress
+from .checking.diagnostics import Diagnostics, diagnose, write_diagnostics
+from .checking.holdout import holdout_error, on_a_random_holdout
+from .checking.standard_errors import choose_errors
+from .describing import groups_of
 from .encode.design import Design, build_design
 from .encode.features import Numeric
-from .holdout import holdout_error
 from .model import TableModel
 from .options import ReadOptions, Recipe
 from .read.formats import Data
@@ -62,6 +68,8 @@ def fit_design(
     progress: Progress | None,
 ) -> TableFit:
     recipe = design.recipe
+    if recipe.diagnostics:
+        require_writable(recipe.diagnostics, [design.path] if design.path else [])
     limits = max_steps, allow_unconverged
     request = Request(
         bool(recipe.intercept), design.cost, recipe.l1, recipe.l2, *limits, standardised=True
@@ -72,8 +80,36 @@ def fit_design(
         result = _fit_terms(Terms(design, slice(None), exact), request, device, progress)
 
     variances, tally = result.variances, design.tally
-    model = TableModel(
+    result.groups = groups_of(design.features)
+    if isinstance(variances, OfSquares):
+        variances.log_weights = tally.log_weights  # which spares a reading
+    choose_errors(design, result)
+    diagnostics, found = diagnose(design, result)
+    if recipe.diagnostics:
+        write_diagnostics(design, result, recipe.diagnostics)
+    model = _model_of(design, result, diagnostics)
+    notices = [*design.notices, *_on_classes(design, model), *found]
+    notices += on_a_random_holdout(design, bool(diagnostics and diagnostics.dependent))
+    return TableFit(
+        model=model,
+        history=result.history,
+        converged=result.converged,
+        fit=result,
+        rows_used=tally.used,
+        rows_dropped=tally.dropped,
+        missing=dict(tally.missing),
+        holdout=holdout_error(design, model, result),
+        diagnostics=diagnostics,
+        notices=notices,
+        path=design.path,
+    ).summarised()
+
+
+def _model_of(design: Design, result: Fit, diagnostics: Diagnostics | None) -> TableModel:
+    variances = result.variances
+    return TableModel(
         target=design.target.name,
+        formula=design.recipe.formula,
         outcome=design.target.expression,
         inputs=design.inputs,
         derived=design.derived,
@@ -86,18 +122,8 @@ def fit_design(
         uncertainty=variances.uncertainty,
         obstacle=variances.why_no_intervals,
         weights=design.weights,
-    )
-    return TableFit(
-        model=model,
-        history=result.history,
-        converged=result.converged,
-        fit=result,
-        rows_used=tally.used,
-        rows_dropped=tally.dropped,
-        missing=dict(tally.missing),
-        holdout=holdout_error(design, model, result),
-        notices=[*design.notices, *_on_classes(design, model)],
-        path=design.path,
+        has_intercept=result.has_intercept,
+        uneven=variances.chosen != CLASSICAL or bool(diagnostics and diagnostics.unequal_variance),
     )
 
 

@@ -10,9 +10,9 @@ from ..model import LinearModel
 from ..stats.squares import OfSquares
 from ..support.tensors import to_numpy
 from ..training.train import train
+from .checking.holdout import holdout_error
 from .encode.design import Design
 from .encode.matrix import encoded_batches, encoded_whole
-from .holdout import holdout_error
 from .result import TableFit
 
 TOLERANCE = 1e-6
@@ -39,4 +39,4 @@ def run_literally(design: Design, exact: TableFit, **settings: Any) -> TableFit:
     if not converged:
         trained = replace(trained, uncertainty=None, obstacle="the fit has not converged")
     ended = replace(exact, model=trained, history=history, converged=converged, literal=True)
-    return replace(ended, holdout=holdout_error(design, trained, minimum))
+    return replace(ended, holdout=holdout_error(design, trained, minimum)).summarised()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,17 +11,20 @@ from numpy.typing import NDArray
 from ..costs import RowCost
 from ..errors import InputError, plain_memory_errors
 from ..fitting.classes import likeliest
+from ..fitting.notes import on_intervals
 from ..fitting.result import Line, expected
+from ..fitting.summary import Summary
 from ..stats.dependencies import Dependencies
-from ..stats.intervals import Uncertainty, require_level
+from ..stats.intervals import CoefficientTable, Uncertainty, require_level
 from ..support.files import PathLike
 from ..support.options import option
 from ..support.tensors import Floats
-from ..support.text import listed
+from ..support.text import Grid, listed
 from .cells.columns import Columns
 from .cells.values import Labels, read_values
 from .encode.features import Categorical, Feature, Input, Spline, encode, factors_of
 from .encode.respelling import respelling
+from .exports import Exportable
 from .formula.expressions import Expression, columns_of, evaluate, undone
 from .options import ReadOptions
 from .read.folders import open_table
@@ -41,9 +44,10 @@ class Predictions(NamedTuple):
     probabilities: dict[str, Floats] | None  # of each class
 
 
-@dataclass(frozen=True)
-class TableModel:
+@dataclass(frozen=True, repr=False)
+class TableModel(Exportable):
     target: str
+    formula: str | None  # as it was typed, and only to be shown
     outcome: Expression  # what the target is, of the table's columns
     inputs: list[Input]
     derived: dict[str, Expression]  # the variables that are not simply columns
@@ -52,16 +56,22 @@ class TableModel:
     classes: list[str] | None  # of a classifier
     intercept: Any  # a float; under softmax, a list with one for each class
     line: Line
-    dependencies: Dependencies = field(repr=False)
-    uncertainty: Uncertainty | None = field(repr=False)
+    dependencies: Dependencies
+    uncertainty: Uncertainty | None
     obstacle: str | None  # why there is no uncertainty
     weights: str | None  # the name of the weight column
+    has_intercept: bool
+    uneven: bool  # whether the rows' variances are thought to differ, as intervals do not allow
+    findings: Summary | None = None
+
+    @property
+    def terms(self) -> list[str]:
+        return [term for feature in self.features for term in feature.terms]
 
     @property
     def coefficients(self) -> dict[str, Any]:
         """Each term's. Under softmax, those of each class."""
-        terms = [term for feature in self.features for term in feature.terms]
-        each = [dict(zip(terms, row, strict=True)) for row in self.line.coef.tolist()]
+        each = [dict(zip(self.terms, row, strict=True)) for row in self.line.coef.tolist()]
         return dict(zip(self.classes or (), each, strict=True)) if len(each) > 1 else each[0]
 
     @plain_memory_errors()
@@ -88,6 +98,21 @@ class TableModel:
     def expected(self, h: Floats) -> Floats:
         """In the target's own units."""
         return undone(self.outcome, expected(h, self.cost))
+
+    def summary(self) -> Summary:
+        """What was fitted. A file of format 1 has only the coefficients."""
+        if self.findings:
+            return self.findings
+        table = self.bare_table()
+        rows = [[term, f"{w:.7g}"] for term, w in zip(table.terms, table.estimate, strict=True)]
+        status = "The file holds no statistics. Fit it again to have them."
+        return Summary([Grid(["", "coefficient"], rows, self.target)], status, [], table)
+
+    def bare_table(self) -> CoefficientTable:
+        """With no statistics."""
+        terms = ["(intercept)"] * self.has_intercept + self.terms
+        estimate = np.append(self.intercept, self.line.coef)[1 - self.has_intercept :]
+        return CoefficientTable.of(terms, estimate, estimate * np.nan, np.nan, 0.95)
 
     def save(self, path: PathLike) -> None:
         write_model(path, vars(self))
@@ -214,4 +239,4 @@ class Predictor:
             notices.append(f"Rows with no positive weight, and so no interval: {self.unbounded:,}.")
         if self.interval and (weights := self.model.weights) and not self.weights:
             notices.append(f"Without {weights!r}, intervals are for rows of mean weight.")
-        return notices
+        return notices + [on_intervals()] * bool(self.interval and self.model.uneven)

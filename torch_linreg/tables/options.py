@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..support.options import bad_option, option, require_choice, require_count
 
 Names: TypeAlias = Sequence[str] | str
-Flexible: TypeAlias = Any  # text on the command line, and in Python also a number or a function
+Flexible: TypeAlias = Any  # text on the command line, and in Python also a number, function or path
 
 MAX_DEGREE = 20
 USUAL_HOLDOUT = 0.2
@@ -37,7 +37,7 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Which columns and rows become which terms, and what is minimised."""
+    """Which columns and rows become which terms, what is minimised, and how it is checked."""
 
     formula: Annotated[str | None, "In place of --target: log(y) ~ a + C(b) * c.", "TEXT"] = None
     features: Annotated[Names, "Use only these: a,b,c.", "COLS"] = ()
@@ -62,9 +62,18 @@ class Recipe:
     holdout_by: Annotated[
         str | None, "Hold out the latest rows of a date or number, or whole groups of text.", "COL"
     ] = None
+    robust: Annotated[
+        Literal["HC0", "HC1", "HC3"] | None, "Errors that allow unequal variances."
+    ] = None
     cluster: Annotated[
         Names, "Errors for rows that come in groups: one column or two.", "COLS"
     ] = ()
+    hac: Annotated[
+        int | None, "Errors for a series, whose rows are alike this far apart.", "LAGS"
+    ] = None
+    diagnostics: Annotated[
+        Flexible, "Write each row's residual, leverage and Cook's distance here.", "FILE"
+    ] = None
     seed: Annotated[int, "For shuffling, the holdout and the folds.", "N"] = 0
 
     def __post_init__(self) -> None:
@@ -92,6 +101,13 @@ class Recipe:
         if self.holdout_by is not None:
             object.__setattr__(self, "holdout_by", str(self.holdout_by))
             object.__setattr__(self, "holdout", self.holdout or USUAL_HOLDOUT)
+        require_choice(self.robust, "robust", "HC0", "HC1", "HC3")
+        require_count(self.hac or 0, "hac", least=0)
+        if bool(self.robust) + bool(self.cluster) + (self.hac is not None) > 1:
+            raise InputError(
+                f"Give one of {option('robust')}, {option('cluster')} and {option('hac')}. The "
+                "last two allow unequal variances as well."
+            )
         if self.formula is not None and (self.features or self.degree > 1):
             raise InputError(
                 f"A formula chooses the terms itself. Leave out {option('features')} and "

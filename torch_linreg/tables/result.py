@@ -1,23 +1,29 @@
 """What fitting a table gives, whether by `fit` or by a literal run of the loop."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from ..fitting.result import Fit
 from ..fitting.summary import Summary, status_line
 from ..history import History
+from ..stats.intervals import CoefficientTable
+from ..stats.joint import JointTest
 from ..stats.squares import OfSquares
 from ..stats.variances import Robust
 from ..support.files import PathLike, require_writable
 from ..support.text import Grid, number
-from .holdout import Holdout
+from .checking.diagnostics import Diagnostics
+from .checking.holdout import Holdout
+from .describing import column_tests, columns_grid, criteria, notes_on_model, subject
+from .exports import Exportable
 from .model import Predictions, TableModel
 from .read.formats import Data
 
 
 @dataclass(frozen=True, repr=False)
-class TableFit:
+class TableFit(Exportable):
     model: TableModel  # where the run ended
     history: History
     converged: bool
@@ -26,6 +32,7 @@ class TableFit:
     rows_dropped: int
     missing: dict[str, int]  # how many of the dropped rows lack each column
     holdout: Holdout | None
+    diagnostics: Diagnostics | None
     notices: list[str]
     path: PathLike | None  # where the table was read from
     literal: bool = False  # whether the run was `train`'s, with `fit` as the minimum to reach
@@ -45,8 +52,19 @@ class TableFit:
     @property
     def caveats(self) -> list[str]:
         """The notices on the table, and then those on the numbers."""
+        return self.notices + self._on_the_numbers
+
+    @property
+    def _on_the_numbers(self) -> list[str]:
         short = [f"No standard errors, tests or intervals: {self.model.obstacle}."]
-        return self.notices + (self.fit.notes if self.at_fit else short)
+        return self.fit.notes if self.at_fit else short
+
+    def inference(self, level: float = 0.95, robust: Robust = None) -> CoefficientTable:
+        return self.fit.inference(level, robust)
+
+    def test(self, terms: str | Sequence[str], robust: Robust = None) -> JointTest:
+        """That these terms are all zero. A column or an interaction stands for all of its own."""
+        return cast(JointTest, self.fit.test(terms, robust))
 
     def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
         return self.model.predict(data, interval, **reading)
@@ -56,22 +74,44 @@ class TableFit:
         self.model.save(path)
 
     def summary(self, *, robust: Robust = None, caveats: bool = True) -> Summary:
+        found, known = self._findings(robust) if robust else self.model.summary(), self.caveats
+        notes = [note for note in found.notes if note not in known]
+        return replace(found, notes=notes + known * caveats)
+
+    def summarised(self) -> "TableFit":
+        """With a model that can say what was fitted."""
+        return replace(self, model=replace(self.model, findings=self._findings(None)))
+
+    def _findings(self, robust: Robust) -> Summary:
+        """They are saved, and so leave out the notices, which may quote cells and paths."""
+        found = self._of_the_fit(robust) if self.at_fit else self._short_of_it()
+        notes = [
+            *[str(self.holdout)] * bool(self.holdout),
+            *found.notes,
+            *notes_on_model(self.model),
+        ]
+        found = replace(found, notes=notes)
+        if not self.literal:
+            return found
+        outcome = "Converged" if self.converged else "Not converged"
+        status = status_line(outcome, len(self.history), self.fit.device, self.rows_used)
+        return replace(found, status=status)
+
+    def _of_the_fit(self, robust: Robust) -> Summary:
         found = self.fit.summary(robust=robust)
-        grids, status = found.grids, found.status
-        if self.literal:
-            outcome = "Converged" if self.converged else "Not converged"
-            status = status_line(outcome, len(self.history), self.fit.device, self.rows_used)
-        if not self.at_fit:
-            (grid,) = grids
-            reached = [self.model.intercept, *self.model.coefficients.values()][-len(grid.rows) :]
-            rows = [[row[0], f"{w:.7g}", row[1]] for row, w in zip(grid.rows, reached, strict=True)]
-            footer = f"R² {number(self.r2, '.6f')}, and {number(self.fit.r2, '.6f')} at the minimum"
-            grids = [Grid(["", "coefficient", "at the minimum"], rows, footer=footer)]
-        notes = [str(self.holdout)] * bool(self.holdout) + self.caveats * caveats
-        return Summary(grids, status, notes + [n for n in found.notes if n not in self.fit.notes])
+        *others, last = found.grids
+        checks = self.diagnostics.describe(self.rows_used) if self.diagnostics else ""
+        lines = [subject(self.model), last.footer, criteria(self.fit), checks]
+        last = replace(last, footer="\n".join(filter(None, lines)))
+        by_column = columns_grid(self.model, column_tests(self.fit, robust))
+        return replace(found, grids=[*others, last, *by_column])
 
-    def __repr__(self) -> str:
-        return str(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
+    def _short_of_it(self) -> Summary:
+        table, best = self.model.bare_table(), self.fit.inference().estimate
+        each = zip(table.terms, table.estimate, best, strict=True)
+        rows = [[term, f"{reached:.7g}", number(least, ".7g")] for term, reached, least in each]
+        footer = f"R² {number(self.r2, '.6f')}, and {number(self.fit.r2, '.6f')} at the minimum"
+        grid = Grid(
+            ["", "coefficient", "at the minimum"], rows, footer=f"{subject(self.model)}\n{footer}"
+        )
+        return Summary([grid], "", self._on_the_numbers, table)

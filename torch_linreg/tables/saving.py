@@ -9,15 +9,18 @@ import torch
 
 from ..costs import named
 from ..fitting.result import Line
+from ..fitting.summary import Summary
 from ..stats.dependencies import Dependencies
-from ..stats.intervals import Uncertainty
+from ..stats.intervals import BY_TERM, CoefficientTable, Uncertainty
 from ..support.archives import read_archive, write_archive
 from ..support.files import PathLike
+from ..support.text import Grid
 from .encode.features import Categorical, Input, Numeric, Product, Spline
 from .formula.expressions import columns_of
 
 FORMAT_VERSION = 2
 DEPENDENCIES = ("columns", "forth", "back", "slack", "drift")
+STATISTICS = (*BY_TERM, "f", "f_p")
 
 
 def write_model(path: PathLike, fields: dict[str, Any]) -> None:
@@ -30,6 +33,9 @@ def write_model(path: PathLike, fields: dict[str, Any]) -> None:
     if fields["uncertainty"]:
         description["uncertainty"] = scalars = asdict(fields["uncertainty"])
         arrays |= {name: scalars.pop(name) for name in ("root", "row_sd")}
+    if fields["findings"]:
+        description["findings"] = findings = asdict(fields["findings"])
+        arrays |= {name: np.asarray(findings["table"].pop(name)) for name in STATISTICS}
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     write_archive(path, "model", FORMAT_VERSION, description, tensors)
 
@@ -48,6 +54,10 @@ def read_model(path: PathLike) -> dict[str, Any]:
     fields["inputs"] = [Input(**column) for column in fields["inputs"]]
     for expression in fields["outcome"], *fields["derived"].values():
         columns_of(expression)  # which refuses all but the known functions
+    if findings := fields["findings"]:
+        table = CoefficientTable(**findings["table"], **{n: arrays.pop(n) for n in STATISTICS})
+        grids = [Grid(**grid) for grid in findings["grids"]]
+        fields["findings"] = Summary(grids, findings["status"], findings["notes"], table)
     fields["uncertainty"] = fields["uncertainty"] and Uncertainty(**arrays, **fields["uncertainty"])
     return fields
 
@@ -68,7 +78,8 @@ def _interval_from_1(level: str) -> str:
 def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None:
     """Format 1 kept dependencies only beside its uncertainty, over (1, x), as a finite slack."""
     description |= {"cost": "squares", "classes": None, "inputs": [], "derived": {}}
-    description["outcome"] = description["target"]
+    description |= {"outcome": description["target"], "formula": None, "findings": None}
+    description |= {"has_intercept": bool(description["intercept"]), "uneven": False}
     for feature in description["features"]:
         if "levels" in feature:
             feature["levels"] = list(map(_interval_from_1, feature["levels"]))

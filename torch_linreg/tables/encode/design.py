@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...costs import Cost
+from ...costs import Cost, squares
 from ...errors import InputError
 from ...fitting.request import as_cost
 from ...support.files import PathLike
@@ -91,6 +91,8 @@ def build_design(
             "names it before the ~."
         )
     cost = as_cost(recipe.cost)
+    if recipe.robust == "HC3" and cost != squares:
+        raise InputError(f"{option('robust', 'HC3')} is for the squared cost. Give HC0 or HC1.")
     path = data if isinstance(data, str | os.PathLike) else None
     data = rereadable(data)
     keep_text = bool(recipe.categorical or recipe.formula or recipe.cluster)

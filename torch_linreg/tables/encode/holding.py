@@ -25,4 +25,4 @@ def first_held_out(order: Ordered, share: float) -> float:
         return math.inf
     kept = max(order.count - round(share * order.count), 1)
     last_kept, last = order.at(np.array([kept, order.count]) - 1.0)
-    return min(math.nextafter(last_kept, math.inf), float(last))
+    return min(order.least_above(last_kept), float(last))

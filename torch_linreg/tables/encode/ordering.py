@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from ...rows.order import MAX_HELD, OfValues, least_reaching
-from ...support.merging import Value, merged
+from ...support.merging import Add, Value, added, merged
 from ...support.ranks import Ranks
 from ...support.tensors import Floats
 
@@ -23,6 +23,11 @@ class Ordered:
         below, above = least_reaching(self._total, wanted, few).reshape(2, -1)
         return np.asarray(below + places % 1 * (above - below))
 
-    def _total(self, of: OfValues[Value]) -> Value:
+    def least_above(self, value: float) -> float:
+        return self._total(lambda values, _: float(values[values > value].min(initial=np.inf)), min)
+
+    def _total(self, of: OfValues[Value], add: Add[Value] = added) -> Value:
         known = (values[~np.isnan(values)] for values in self.read())
-        return self.ranks.merge(merged(of(values, np.ones(len(values))) for values in known))
+        return self.ranks.merge(
+            merged((of(values, np.ones(len(values))) for values in known), add), add
+        )

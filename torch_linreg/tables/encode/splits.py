@@ -85,6 +85,19 @@ class Splits:
         """The sum of what each rank has found in its splits."""
         return self.table.ranks.merge(merged(own, add), add)
 
+    @property
+    def is_read_again(self) -> bool:
+        """Whether each pass reads the files themselves."""
+        return self.cells.overflowed and self.cells.again is not None
+
+    def leading(self, rows: int) -> Iterator[ValueBatch]:
+        """This rank's training rows among the table's first so many."""
+        for start, cells in self.cells:
+            if (left := rows - self.in_the_table(start)) > 0:
+                yield self._split(CellBatch(start, cells.slice(0, left))).training
+            if left <= len(cells):
+                return
+
     def ordered(self, of: Callable[[ValueBatch], Floats]) -> Ordered:
         """A value of each training row."""
         return Ordered(lambda: (of(split.training) for split in self), self.table.ranks)

@@ -25,6 +25,7 @@ class Tally:
     weightless: int = 0
     weight: float = 0.0
     target_sum: float = 0.0  # Σ v y, in the units of the predictions
+    log_weights: float = 0.0
     missing: Counter[str] = field(default_factory=Counter)  # among the dropped rows
     filled: Counter[str] = field(default_factory=Counter)  # among the training rows
     sums: dict[str, Floats] = field(default_factory=dict)  # Σ v and Σ v x
@@ -46,6 +47,7 @@ class Tally:
         self.weightless += split.weightless
         self.weight += float(training.weights.sum())
         self.target_sum += float((training.weights * undone(target, training.y)).sum())
+        self.log_weights += float(np.log(training.weights).sum()) if recipe.weights else 0.0
         self.missing += split.missing
         if recipe.missing == "fill" or recipe.degree > 1:
             for name, column in training.numbers.items():
@@ -78,7 +80,15 @@ class Tally:
 
     def merge(self, other: "Tally") -> "Tally":
         """Add another rank's tally to this one."""
-        for name in ("used", "held_out", "dropped", "weightless", "weight", "target_sum"):
+        for name in (
+            "used",
+            "held_out",
+            "dropped",
+            "weightless",
+            "weight",
+            "target_sum",
+            "log_weights",
+        ):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.missing, self.filled = self.missing + other.missing, self.filled + other.filled
         for name, sums in other.sums.items():

@@ -1,6 +1,7 @@
 """How well a model does on the rows that were kept out of its fit."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
@@ -8,17 +9,20 @@ from itertools import starmap
 import numpy as np
 import torch
 
-from ..costs import Softmax
-from ..fitting.result import Fit
-from ..solver.targets import as_given
-from ..stats.any_cost import OfAnyCost
-from ..stats.measures import compared
-from ..support.merging import added_by_key
-from ..support.tensors import Floats
-from .encode.design import Design
-from .encode.matrix import encoded_batches
-from .formula.expressions import undone
-from .model import TableModel
+from ...costs import Softmax, squares
+from ...fitting.result import Fit
+from ...solver.targets import as_given
+from ...stats.any_cost import OfAnyCost
+from ...stats.measures import compared
+from ...support.merging import added_by_key
+from ...support.options import option
+from ...support.tensors import Floats
+from ..encode.design import Design
+from ..encode.matrix import encoded_batches
+from ..formula.expressions import is_undone, undone
+from ..model import TableModel
+
+LEVEL = 0.95  # of the intervals whose coverage is counted
 
 
 @dataclass(frozen=True)
@@ -29,19 +33,23 @@ class Holdout:
     unpredicted: int  # further held-out rows, which break a dependency or have an unseen class
     measures: dict[str, float]  # those that suit a cost other than squares
     baselines: dict[str, float]  # the same, of the best constant for the training rows
+    coverage: float  # the share of rows inside their 95% interval, or NaN if there are none
+    chosen: str  # how, in words
 
     def __str__(self) -> str:
-        scores = (
+        rmse = (
             f"the root mean squared error is {self.rmse:.6g}, against {self.baseline_rmse:.6g} for "
             "predicting the mean"
         )
-        if self.measures:
-            scores = "; ".join(map(self._compared, self.measures))
+        scores = [rmse] * math.isfinite(self.rmse) + list(map(self._compared, self.measures))
+        if math.isfinite(self.coverage):
+            scores.append(f"the {LEVEL:.0%} intervals cover {self.coverage:.1%} of them")
+        scored = f"On {self.rows:,} held-out rows ({self.chosen}) {'; '.join(scores)}."
         rest = (
             "Held-out rows that break a dependency or have an unseen class, and so are not scored"
         )
         unscored = [f"{rest}: {self.unpredicted:,}."] * bool(self.unpredicted)
-        return " ".join([f"On {self.rows:,} held-out rows {scores}."] * bool(self.rows) + unscored)
+        return " ".join([scored] * bool(self.rows) + unscored)
 
     def _compared(self, name: str) -> str:
         own, baseline = self.measures[name], self.baselines[name]
@@ -64,6 +72,12 @@ def holdout_error(design: Design, model: TableModel, fit: Fit) -> Holdout | None
         actual, mean = undone(model.outcome, y), tally.target_sum / tally.weight
         errors = np.c_[model.expected(h)[:, 0] - actual, mean - actual]
         found = {"rows": np.array([len(y), weights.sum()]), "squares": weights @ errors**2}
+        if model.uncertainty:
+            own = weights if model.weights else None
+            margin = model.uncertainty.half_width(centred[scored], LEVEL, own)
+            found["covered"] = np.sum(np.abs(y[:, None] - h) <= margin)
+        if model.cost == squares and is_undone(model.outcome):
+            found["as fitted"] = weights @ np.square(y[:, None] - h)
         if constant is None or not len(y):
             return found
         target = y.astype(np.int64) if isinstance(cost, Softmax) else y[:, None]
@@ -72,13 +86,49 @@ def holdout_error(design: Design, model: TableModel, fit: Fit) -> Holdout | None
 
     totals = design.splits.total(starmap(sums, encoded_batches(design, True)), added_by_key)
     rows, weight = totals.pop("rows")
+    covered = totals.pop("covered", math.nan) / (rows or math.nan)
     means = {name: (pair / (weight or np.nan)).tolist() for name, pair in totals.items()}
     predicts_y = model.cost is not None and not isinstance(cost, Softmax)
     rmse, baseline = np.sqrt(means.pop("squares")) * (1 if predicts_y else np.nan)
-    own, baselines = ({name: pair[at] for name, pair in means.items()} for at in (0, 1))
+    if as_fitted := means.pop("as fitted", None):
+        means[f"root mean squared error of {model.target}"] = as_fitted[0] ** 0.5, math.nan
     return Holdout(
-        int(rows), float(rmse), float(baseline), tally.held_out - int(rows), own, baselines
+        rows=int(rows),
+        rmse=float(rmse),
+        baseline_rmse=float(baseline),
+        unpredicted=tally.held_out - int(rows),
+        measures={name: own for name, (own, _) in means.items()},
+        baselines={name: base for name, (_, base) in means.items()},
+        coverage=float(covered),
+        chosen=_how_chosen(design),
     )
+
+
+def _how_chosen(design: Design) -> str:
+    selection, first = design.splits.selection, design.splits.first_held_out
+    if (by := selection.roles.holdout_by) is None:
+        return "at random"
+    if selection.holds_out_groups:
+        return f"whole groups of {by!r}"
+    if selection.styles[by].kind == "date":
+        moment = np.datetime64(round(first * 86_400), "s")
+        return f"{by!r} from {str(moment).removesuffix('T00:00:00')} on"
+    return f"{by!r} from {first:.15g} on"
+
+
+def on_a_random_holdout(design: Design, dependent: bool) -> Iterator[str]:
+    """Its rows have neighbours in the fit, as new rows will not."""
+    roles, profiles = design.splits.selection.roles, design.splits.profiles
+    if not design.recipe.holdout or roles.holdout_by:
+        return
+    dates = [name for name, found in profiles.items() if name and found.kind == "date"]
+    if dates or roles.clusters or dependent or design.recipe.hac:
+        cause = "dates" if dates else "dependent rows"
+        by = option("holdout_by", next(iter(dates + roles.clusters), None))
+        yield (
+            f"The table has {cause}, so a random holdout may flatter the model: each of its rows "
+            f"has neighbours in the fit. Give {by} to test on the latest rows or on whole groups."
+        )
 
 
 def places_of(design: Design, model: TableModel, y: Floats) -> Floats:

@@ -1,0 +1,65 @@
+"""What each row has to do with one target's fit: its residual, leverage and Cook's distance."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..rows.source import Rows
+from ..rows.units import Scaling, Units
+from ..support.merging import moved
+from ..support.native import quietly, readable
+from ..support.tensors import Batch, Floats, to_numpy
+
+ALONE = 1e-9  # from a leverage of 1, within which a row is fitted whatever its target
+
+
+class Figures(NamedTuple):
+    Z: Floats  # (n, p), in standard units
+    h: Floats
+    residual: Floats  # Pearson's, of about unit size
+    leverage: Floats
+    distance: Floats
+
+    @property
+    def standardised(self) -> Floats:
+        """With the part that the fit has taken put back. NaN for a row of leverage 1."""
+        room = 1 - np.nan_to_num(self.leverage)
+        return np.asarray(self.residual / np.sqrt(np.where(room > ALONE, room, np.nan)))
+
+
+@dataclass(frozen=True)
+class Residuals:
+    units: Units
+    theta: Floats  # (p,)
+    misses: Callable[[Batch, Floats], tuple[Floats, Floats | float]]  # y − E y, and its variance
+    scale: float  # of a miss of weight and variance 1
+    hat: Floats | None  # (p, rank): a row's leverage is ‖z·hat‖² times its weight and variance
+    has_distance: bool  # which is for costs whose rows pull in proportion to their misses
+
+    @quietly
+    def of(self, batch: Batch) -> Figures:
+        batch = moved(batch, "cpu")
+        Z = in_standard_units(self.units, batch)
+        h, weights = Z @ self.theta, 1.0 if batch.weights is None else to_numpy(batch.weights)[:, 0]
+        miss, variance = self.misses(batch, h)
+        residual = np.where(miss == 0, 0, miss * np.sqrt(weights / variance)) / self.scale
+        found = Figures(Z, h, residual, h * np.nan, h * np.nan)
+        if self.hat is None:
+            return found
+        U = Z @ self.hat
+        leverage = np.minimum(weights * variance * np.einsum("ij,ij->i", U, U), 1)
+        found = found._replace(leverage=leverage)
+        distance = found.standardised**2 * leverage / (1 - leverage) / U.shape[1]
+        return found._replace(distance=distance) if self.has_distance else found
+
+    def of_all(self, rows: Rows) -> Floats:
+        """(3, n): the residuals, leverages and distances."""
+        return np.hstack(rows.total(lambda batch: [np.array(self.of(batch)[2:])]))
+
+
+def in_standard_units(units: Units, batch: Batch) -> Floats:
+    X, none = readable(batch.X), np.empty(0)
+    features = Scaling(units.intercept, units.shift, units.scale, none, none)
+    return np.asarray(features.shifted(X, X[:, :0]))

@@ -1,0 +1,38 @@
+"""A table's training rows in their order, as the statistics take them."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from ...fitting.result import Fit
+from ...support.merging import Add, Value, merged_in_pairs
+from ...support.tensors import Batch
+from ..encode.design import Design
+from ..encode.matrix import encoded
+from ..encode.splits import ValueBatch
+from ..read.table import FILE_ROWS
+
+
+def walk(design: Design, fit: Fit, rows: int | None = None) -> Iterator[tuple[Batch, ValueBatch]]:
+    """This rank's, with the values they came from. With `rows`, those among the first so many."""
+    splits, unit = design.splits, fit.variances.sums.rows.weight_unit
+    for values in (split.training for split in splits) if rows is None else splits.leading(rows):
+        for X, part in encoded(design, values):
+            y, weights = (torch.tensor(v[:, None]) for v in (part.y, part.weights / unit))
+            yield Batch(torch.from_numpy(X), y, weights), part
+
+
+def total(
+    design: Design,
+    fit: Fit,
+    of: Callable[[Batch, ValueBatch], Value],
+    add: Add[Value],
+    rows: int | None = None,
+) -> Value:
+    """Over all ranks."""
+    own = merged_in_pairs((of(*each) for each in walk(design, fit, rows)), add)
+    return design.splits.total([own], add)
+
+
+def file_of(values: ValueBatch) -> int:
+    return int(values.places[0] // FILE_ROWS)
