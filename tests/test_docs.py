@@ -1,9 +1,11 @@
 """The Python in each page runs, top to bottom, and every link between pages resolves."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+from statsmodels.datasets import grunfeld
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -23,3 +25,24 @@ def test_code_runs(page, tmp_path, monkeypatch):
 def test_links(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+ANALYSES = re.findall(
+    r"```sh\n(.*?)```\s+```text\n(.*?)```",
+    (ROOT / "docs" / "analysis.md").read_text("utf-8"),
+    re.DOTALL,
+)
+
+
+@pytest.mark.parametrize(("script", "shown"), ANALYSES, ids=["prices", "forecast", "panel"])
+def test_an_analysis_prints_what_is_shown(script, shown, command, reference, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands = [shlex.split(line)[1:] for line in script.replace("\\\n", "").splitlines()]
+    if (data := commands[0][1]) == "grunfeld.csv":
+        grunfeld.load_pandas().data.to_csv(data, index=False)
+    else:
+        Path(data).write_bytes(reference(f"real/{data}").read_bytes())
+    outcomes = [command(*arguments) for arguments in commands]
+    assert [outcome.code for outcome in outcomes] == [0, 0]
+    printed = "".join(outcome.out for outcome in outcomes)
+    assert [line for line in shown.splitlines() if line not in printed] == []
