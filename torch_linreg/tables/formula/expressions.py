@@ -71,21 +71,18 @@ def evaluate(
     fault: Fault,
 ) -> Floats:
     """NaN where a column is missing. Any other row that is wanted must have a value."""
-
-    def value(part: Expression) -> Floats:
-        if isinstance(part, str):
-            return columns[part]
-        if isinstance(part, float):
-            return np.full(len(wanted), part)
-        function, given = part[0], list(map(value, part[1:]))
-        found, missing = (FUNCTIONS | OPERATORS)[function](*given), np.isnan(given).any(axis=0)
-        for row in np.flatnonzero(~np.isfinite(found) & ~missing & wanted)[:1]:
-            cause = _why_no_value(function, [f"{values[row]:g}" for values in given])
-            column = (columns_of(part) or columns_of(expression))[0]
-            raise fault(int(row), column, f"{name} has no value, as {cause}.")
-        return np.where(missing, np.nan, found)
-
-    return value(expression)
+    if isinstance(expression, str):
+        return columns[expression]
+    if isinstance(expression, float):
+        return np.full(len(wanted), expression)
+    function, arguments = expression[0], expression[1:]
+    given = [evaluate(name, argument, columns, wanted, fault) for argument in arguments]
+    found, missing = (FUNCTIONS | OPERATORS)[function](*given), np.isnan(given).any(axis=0)
+    for row in np.flatnonzero(~np.isfinite(found) & ~missing & wanted)[:1]:
+        cause = _why_no_value(function, [f"{values[row]:g}" for values in given])
+        column = next(iter(columns_of(expression)), name)
+        raise fault(int(row), column, f"{name} has no value, as {cause}.")
+    return np.where(missing, np.nan, found)
 
 
 def _why_no_value(function: str, given: list[str]) -> str:
