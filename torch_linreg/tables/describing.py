@@ -9,7 +9,7 @@ from ..stats.joint import JointTest
 from ..stats.variances import Robust
 from ..support.text import Grid, listed, p_value
 from .encode.features import Categorical, Feature, factors_of
-from .formula.expressions import columns_of, is_undone
+from .formula.expressions import inside, written
 from .model import TableModel
 
 MAX_RARE = 30  # levels that a note names
@@ -76,10 +76,9 @@ def seen_once(model: TableModel) -> list[str]:
 def notes_on_model(model: TableModel) -> Iterator[str]:
     if rare := seen_once(model):
         yield f"Levels seen only once, whose effects rest on that row: {listed(rare, MAX_RARE)}."
-    if is_undone(model.outcome):
-        own = " and ".join(map(repr, columns_of(model.outcome)))
+    if (own := inside(model.outcome)) != model.outcome:
         kind = "quantile" if isinstance(model.cost, Quantile) else "median, not a mean"
         yield (
             f"The coefficients and statistics are of {model.target}. Predictions are turned back "
-            f"to the units of {own}, where each is a {kind}."
+            f"to {written(own)}, where each is a {kind}."
         )

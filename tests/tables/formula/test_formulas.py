@@ -109,6 +109,8 @@ def test_names_that_python_could_not_have(table):
         ("np.log1p(y)", np.expm1),
         ("np.log10(2 * y + 1)", lambda h: (10**h - 1) / 2),
         ("np.sqrt(y / 4)", lambda h: 4 * h**2),
+        ("np.log(y / 10**3 + 1 / 2)", lambda h: 1000 * (np.exp(h) - 0.5)),
+        ("np.log(y + -0.01)", lambda h: np.exp(h) + 0.01),
         ("I(y - x)", lambda h: h),
     ],
 )
@@ -226,3 +228,11 @@ def test_the_bike_forecast(reference, cost, rmse):
     past, future = table[:13_915], table[13_915:]
     found = tl.fit_table(past, formula=BIKE, cost=cost).predict(future).prediction
     assert np.sqrt(np.mean((found - future.cnt) ** 2)) == pytest.approx(rmse, abs=5e-4)
+
+
+@pytest.mark.parametrize(
+    ("target", "predicted"),
+    [("log(y + 1)", "y"), ("log(1 / y)", "(1 / y)"), ("log(y/z)", "(y / z)")],
+)
+def test_the_summary_says_what_is_predicted(table, target, predicted):
+    assert f"turned back to {predicted}, " in str(tl.fit_table(table, formula=f"{target} ~ x"))

@@ -19,7 +19,7 @@ from ...support.options import option
 from ...support.tensors import Floats
 from ..encode.design import Design
 from ..encode.matrix import encoded_batches
-from ..formula.expressions import is_undone, undone
+from ..formula.expressions import inside, undone
 from ..model import TableModel
 
 LEVEL = 0.95  # of the intervals whose coverage is counted
@@ -76,7 +76,7 @@ def holdout_error(design: Design, model: TableModel, fit: Fit) -> Holdout | None
             own = weights if model.weights else None
             margin = model.uncertainty.half_width(centred[scored], LEVEL, own)
             found["covered"] = np.sum(np.abs(y[:, None] - h) <= margin)
-        if model.cost == squares and is_undone(model.outcome):
+        if model.cost == squares and inside(model.outcome) != model.outcome:
             found["as fitted"] = weights @ np.square(y[:, None] - h)
         if constant is None or not len(y):
             return found

@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import InputError
 from ...support.text import listed
 from ..read.table import Table
-from .expressions import FUNCTIONS, Expression, columns_of
+from .expressions import FUNCTIONS, Expression, applied, columns_of
 from .terms import Basis, Variable
 
 MAX_SPLINE = 100  # terms
@@ -63,16 +63,16 @@ class Calls:
             case ast.Constant(int() | float() as value) if value < 1e308:
                 return float(value)
             case ast.UnaryOp(ast.USub(), inner):
-                return "*", -1.0, self._expression(inner)
+                return applied("*", -1.0, self._expression(inner))
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
                 if symbol := SIGNS.get(type(sign).__name__):
-                    return symbol, self._expression(left), self._expression(right)
+                    return applied(symbol, self._expression(left), self._expression(right))
             case ast.Call(_, [ast.Constant(str(word))], []) if called == "Q":
                 return self.table.find(self.unmasked(word))
             case ast.Call(_, [inner], []) if called == "I":
                 return self._expression(inner)
             case ast.Call(_, [inner], []) if called in FUNCTIONS:
-                return called, self._expression(inner)
+                return applied(called, self._expression(inner))
         raise self._refusal(
             node,
             f"is not allowed there. Use numbers, columns, {' '.join(SIGNS.values())} and "
@@ -111,12 +111,9 @@ class Calls:
         return given["x"], Basis(degree, tuple(knots))
 
     def _number(self, node: ast.expr) -> float:
-        match self._expression(node):
-            case float(value):
-                return value
-            case ("*", -1.0, float(value)):
-                return -value
-        raise self._refusal(node, "must be a plain number")
+        if not isinstance(value := self._expression(node), float):
+            raise self._refusal(node, "must be a plain number")
+        return value
 
     def _count(self, node: ast.expr, least: int, most: int) -> int:
         if (value := self._number(node)) not in range(least, most + 1):

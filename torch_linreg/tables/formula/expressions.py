@@ -1,6 +1,7 @@
 """Arithmetic on columns, as plain data that only the functions listed here can act on."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from ...support.tensors import Floats
 
 # A column, a constant, or a function's name and then its arguments: ("log", ("+", "x", 1.0)).
 Expression: TypeAlias = str | float | Sequence[Any]
+Inverse: TypeAlias = Callable[[Floats], Floats]
 Fault: TypeAlias = Callable[[int, str, str], InputError]  # from a row, a column and a message
 
 FUNCTIONS: dict[str, np.ufunc] = {
@@ -39,7 +41,7 @@ OPERATORS: dict[str, np.ufunc] = {
     "==": np.equal,
     "!=": np.not_equal,
 }
-INVERSES: dict[str, Callable[[Floats], Floats]] = {
+INVERSES: dict[str, Inverse] = {
     "log": np.exp,
     "log2": np.exp2,
     "log10": lambda values: 10**values,
@@ -87,33 +89,62 @@ def evaluate(
 
 def _why_no_value(function: str, given: list[str]) -> str:
     if function in ("log", "log2", "log10"):
-        advice = "or use log1p, which takes 0" if given == ["0"] else "or add a constant inside it"
+        advice = "or fit log1p, which takes 0" if given == ["0"] else "or fit with a constant added"
         return f"{given[0]} is not positive. Correct or empty the cell, {advice}"
     asked = f" {function} ".join(given) if function in OPERATORS else f"{function}({given[0]})"
     return f"{asked} is not a finite number. Correct or empty the cell, or change the formula"
 
 
 @quietly
-def undone(expression: Expression, values: Floats, inside: bool = False) -> Floats:
-    """Values of a logarithm or root, as values of what is in it, less any constants there.
+def undone(expression: Expression, values: Floats) -> Floats:
+    """Values of the expression, as values of what `inside` gives."""
+    for _, inverse in _layers(expression):
+        values = inverse(values)
+    return values
 
-    Every step is increasing, and so takes medians to medians and bounds to bounds.
-    """
+
+def inside(expression: Expression) -> Expression:
+    """What is in a logarithm or root, less any constants there. Anything else is itself."""
+    return [expression, *(inner for inner, _ in _layers(expression))][-1]
+
+
+def _layers(expression: Expression) -> Iterator[tuple[Expression, Inverse]]:
+    """Every inverse is increasing, and so takes medians to medians and bounds to bounds."""
+    is_wrapped = not isinstance(expression, str | float) and expression[0] in INVERSES
+    while is_wrapped and (layer := _outermost(expression)):
+        yield layer
+        expression = layer[0]
+
+
+def _outermost(expression: Expression) -> tuple[Expression, Inverse] | None:
     match expression:
         case (name, inner) if name in INVERSES:
-            values = INVERSES[name](values)
-        case ("+", inner, float(constant)) | ("+", float(constant), inner) if inside:
-            values = values - constant
-        case ("-", inner, float(constant)) if inside:
-            values = values + constant
-        case ("*", inner, float(factor)) | ("*", float(factor), inner) if inside and factor > 0:
-            values = values / factor
-        case ("/", inner, float(factor)) if inside and factor > 0:
-            values = values * factor
-        case _:
-            return values
-    return undone(inner, values, inside=True)
+            return inner, INVERSES[name]
+        case ("+", inner, float(constant)) | ("+", float(constant), inner):
+            return inner, lambda values: values - constant
+        case ("-", inner, float(constant)):
+            return inner, lambda values: values + constant
+        case ("*", inner, float(factor)) | ("*", float(factor), inner) if factor > 0:
+            return inner, lambda values: values / factor
+        case ("/", inner, float(factor)) if factor > 0:
+            return inner, lambda values: values * factor
+    return None
 
 
-def is_undone(expression: Expression) -> bool:
-    return not isinstance(expression, str | float) and expression[0] in INVERSES
+@quietly
+def applied(function: str, *arguments: Expression) -> Expression:
+    """Worked out at once if all are constants, and the answer is a number."""
+    if all(isinstance(argument, float) for argument in arguments):
+        value = float((FUNCTIONS | OPERATORS)[function](*arguments))
+        if math.isfinite(value):
+            return value
+    return function, *arguments
+
+
+def written(expression: Expression) -> str:
+    if isinstance(expression, str | float):
+        return expression if isinstance(expression, str) else f"{expression:g}"
+    function, parts = expression[0], list(map(written, expression[1:]))
+    return (
+        f"({f' {function} '.join(parts)})" if function in OPERATORS else f"{function}({parts[0]})"
+    )
