@@ -48,6 +48,9 @@ def table(rng):
                 "bs(x, df=4)",
                 "bs(x, df=7) * b",
                 "bs(np.log(x), knots=[1, 1.5], degree=2) + bs(z, 3, degree=1)",
+                "I(x > 4):z",
+                "0 + I(x > 4)",
+                "z + I(x > 4):z + a * I(z <= 2)",
                 "Q('floor area')",
                 "1",
             ]
@@ -56,7 +59,7 @@ def table(rng):
         (". + C(n)", "x + z + Q('floor area') + a + b + C(n)"),
         ("(. - z - n - `floor area`)^2", "(x + a + b)**2"),
         ("log(`Floor Area`) + I(X^2 + 1)", "np.log(Q('floor area')) + I(x**2 + 1)"),
-        ("a + x %in% a", "a / x"),
+        ("x %in% a", "a:x"),
         ("I(x > 4) + factor(n) + a + C(a)", "I(1.0 * (x > 4)) + C(n) + a"),
         ("bs(x, knots = c(3, 5))", "bs(x, knots=[3, 5])"),
     ],
@@ -162,7 +165,9 @@ def test_so_it_does_at_prediction_but_not_in_an_absent_row(table):
         ("y ~ bs(x, knots=[20])", "knots to lie between"),
         ("y ~ 0", "no usable column"),
         ("y ~ (x + z + a + b + n)**30", "multiplies out"),
-        ("y ~ x**999999999", "multiplies out"),
+        ("y ~ (x + z)**999999999", "multiplies out"),
+        ("y ~ x + x^2", r"Write I\(x\^2\)"),
+        ("C(n) ~ x", "is the target"),
         ("y ~ " + " * ".join(f"I(x + {k})" for k in range(40)), "multiplies out"),
         ("y ~ C(x) * C(z)", "the limit is 10,000"),
         ("y ~ I(9**9**9**9 * x)", "not a finite number"),
@@ -236,3 +241,30 @@ def test_the_bike_forecast(reference, cost, rmse):
 )
 def test_the_summary_says_what_is_predicted(table, target, predicted):
     assert f"turned back to {predicted}, " in str(tl.fit_table(table, formula=f"{target} ~ x"))
+
+
+def test_one_term_marks_a_columns_gaps(table):
+    table.loc[:9, "x"] = np.nan
+    result = tl.fit_table(table, formula="y ~ x + I(x^2) + I(x * z)", missing="fill")
+    assert result.fit.names == ["x", "x=(missing)", "I(x ** 2)", "I(x * z)"]
+
+
+def test_a_break_at_a_date(table):
+    table["day"] = (np.datetime64("2024-01-01") + np.arange(400)).astype(str)
+    found = tl.fit_table(table, formula="y ~ I(day >= '2024-02-01')")
+    assert found.fit.coef[0] == pytest.approx(table.y[31:].mean() - table.y[:31].mean())
+
+
+def test_a_reference_class(table):
+    plain = tl.fit_table(table, formula="b ~ x", cost="logistic")
+    other = tl.fit_table(table, formula="relevel(b, ref='t') ~ x", cost="logistic")
+    assert_allclose(other.predict(table).prediction, 1 - plain.predict(table).prediction)
+    found = tl.fit_table(table, formula="C(n, ref=3) ~ x", cost="softmax")
+    assert (found.model.classes[0], found.model.coefficients["3"]) == ("3", {"x": 0})
+
+
+def test_a_rate_by_weights_is_an_offset(table, rng):
+    table["claims"] = rng.poisson(table.z * table.y)
+    found = tl.fit_table(table, formula="I(claims / z) ~ x", cost="poisson", weights="z")
+    peer = smf.poisson("claims ~ x", table, offset=np.log(table.z)).fit(disp=0)
+    assert_allclose(found.to_frame()[["estimate", "stderr"]].T, [peer.params, peer.bse])

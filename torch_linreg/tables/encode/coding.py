@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import combinations
 
 from ..formula.terms import Formula, Variable
-from .features import Categorical, Factor, Feature, Product
+from .features import Categorical, Factor, Feature, Numeric, Product
 
 Part = dict[Variable, bool]  # for each of its text columns, whether that has a reference level
 
@@ -20,7 +20,7 @@ def coded(formula: Formula, factors: dict[Variable, Factor], intercept: bool) ->
     features: list[Feature] = []
     for interaction in formula.interactions:
         present = [variable for variable in interaction if variable in factors]
-        text = [variable for variable in present if variable.as_levels]
+        text = [variable for variable in present if variable.has_levels]
         numbers, parts = frozenset(present) - set(text), list[Part]()
         for subset in _subsets(text) if present else ():
             if numbers.union(subset) not in spanned:
@@ -48,4 +48,7 @@ def _add(parts: list[Part], new: Part) -> None:
 
 
 def _with(factor: Factor, reference: bool | None) -> Factor:
-    return replace(factor, reference=bool(reference)) if isinstance(factor, Categorical) else factor
+    """`reference` is None for a plain number."""
+    if isinstance(factor, Categorical):
+        return replace(factor, reference=bool(reference))
+    return replace(factor, complement=reference is False) if isinstance(factor, Numeric) else factor

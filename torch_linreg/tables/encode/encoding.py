@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -35,9 +36,9 @@ def learn_features(
     for column in (column for column in selection.candidates if not column.style):
         counts, reference = tally.spellings[column.name], recipe.intercept or bool(found)
         levels, said = learn_levels(column, counts, recipe.spellings, reference)
-        if levels and column.name in formula.references:
-            levels = led_by(levels, formula.references[column.name])
-        found |= {Variable.of(column.name, as_levels=True): levels} if levels else {}
+        if levels:
+            first = formula.references.get(column.name)
+            found[Variable.of(column.name, as_levels=True)] = led_by(levels, first)
         notices += said
     has_constant = recipe.intercept or bool(found)  # a full set of levels is one too
     numeric = dict[Variable, Numeric]()
@@ -46,6 +47,10 @@ def learn_features(
             notices.append(f"Left out {variable.name!r}: it has no values in the rows used.")
             continue
         own = _numeric(variable.name, tally, recipe, has_constant)
+        if own.indicator and any(
+            _same_gaps(variable, other, tally) for other in (*found, *numeric)
+        ):
+            own = replace(own, indicator=False)
         if variable.basis:
             found[variable] = _spline(own, variable.basis, counting.splits)
         else:
@@ -69,6 +74,12 @@ def learn_inputs(columns: Iterable[Candidate]) -> tuple[list[Input], list[str]]:
             style = "point"  # stored numbers, which any program writes that way
         inputs.append(Input(name, kind, style, found.unit))
     return inputs, notices
+
+
+def _same_gaps(one: Variable, other: Variable, tally: Tally) -> bool:
+    """As x and log(x) have, which therefore need only one term to mark them."""
+    nested = set(one.columns) <= set(other.columns) or set(other.columns) <= set(one.columns)
+    return nested and not other.as_levels and tally.filled[one.name] == tally.filled[other.name]
 
 
 def _has_to_learn(selection: Selection, recipe: Recipe) -> bool:

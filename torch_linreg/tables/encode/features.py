@@ -45,19 +45,21 @@ class Numeric:
     name: str  # of a column, or of arithmetic on some
     degree: int
     fill: list[float] | None  # for each power, the mean that stands in for a missing value
-    indicator: bool  # whether a last term marks the missing values
+    indicator: bool  # whether a further term marks the missing values
     centre: float = 0.0  # subtracted before the second and higher powers are taken
+    complement: bool = False  # whether a comparison has a last term for the rows that fail it
 
     @property
     def terms(self) -> list[str]:
         shift = f"{-self.centre:+}".removesuffix(".0")
         base = f"({self.name}{shift})" if self.centre else self.name
         powers = [f"{base}^{power}" for power in range(2, self.degree + 1)]
-        return [self.name, *powers] + [f"{self.name}={MISSING}"] * self.indicator
+        marks = [f"{self.name}={MISSING}"] * self.indicator + [f"not {self.name}"] * self.complement
+        return [self.name, *powers, *marks]
 
     @property
     def width(self) -> int:
-        return self.degree + self.indicator
+        return self.degree + self.indicator + self.complement
 
     def encode(self, values: Floats, out: Floats) -> None:
         out[:, 0] = values
@@ -67,7 +69,9 @@ class Numeric:
         if self.fill is not None:
             missing = np.isnan(values)
             out[missing, : self.degree] = self.fill
-            out[:, self.degree :] = missing[:, None]
+            out[:, self.degree : self.degree + self.indicator] = missing[:, None]
+        if self.complement:
+            out[:, -1] = 1 - out[:, 0]
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,9 @@ def learn_levels(
     return Categorical(name, levels, shares, reference, verbatim, counts), notices
 
 
-def led_by(feature: Categorical, reference: str) -> Categorical:
+def led_by(feature: Categorical, reference: str | None) -> Categorical:
+    if reference is None:
+        return feature
     if (first := feature.position(reference)) < 0:
         raise InputError(
             f"{feature.name!r} has no level {reference!r} in the rows used. Choose the reference "

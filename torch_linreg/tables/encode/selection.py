@@ -16,6 +16,7 @@ from ..formula.terms import Formula, Variable
 from ..options import Recipe
 from ..read.table import Table, shown
 from .features import Candidate, Categorical
+from .levels import led_by
 from .outcome import learn_classes
 
 
@@ -66,14 +67,15 @@ def select(
 
     target, by = formula.target, roles.holdout_by
     classes, notices, styles = None, list[str](), dict[str, Style]()
-    coded = (target.as_levels or target.name in roles.codes) and is_classifier(cost)
+    coded = target.as_levels or target.name in roles.codes
+    _refuse_the_target(formula, roles, misused=coded and not is_classifier(cost))
     if coded or (target.is_a_column and columns.profiles[target.name].kind == "text"):
         classes, notices = learn_classes(table, columns, target.name, recipe, cost)
+        classes = led_by(classes, formula.references.get(target.name))
     for name in () if classes else target.columns:
         styles[name] = _must_be_numbers(columns, name, "the target", is_classifier(cost))
     if roles.weights:
         styles[roles.weights] = _must_be_numbers(columns, roles.weights, "the weight column")
-    _refuse_the_target(formula, roles, coded)
     by_groups = by is not None and is_text(by)
     if by and not by_groups:
         styles[by] = _must_be_numbers(columns, by, "the column", codes=True, dates=True)
@@ -132,11 +134,11 @@ def _kept(
     return replace(formula, interactions=kept), notices
 
 
-def _refuse_the_target(formula: Formula, roles: Roles, coded: bool) -> None:
+def _refuse_the_target(formula: Formula, roles: Roles, misused: bool) -> None:
     """A target made of several columns, such as a difference, may share one with a feature."""
     target, *others = formula.target.columns
     used = [name for v in formula.variables for name in v.columns] + [roles.weights]
-    if not others and (target in used or (target in roles.codes and not coded)):
+    if misused or (target in used and not others):
         raise InputError(
             f"{target!r} is the target, so it cannot also be a feature, categorical or the "
             "weights. Take it out of that option."

@@ -3,6 +3,7 @@
 import ast
 import math
 import re
+from datetime import date
 from typing import Any
 
 from ...errors import InputError
@@ -62,6 +63,8 @@ class Calls:
                 return math.pi if is_pi else self.table.find(word)
             case ast.Constant(int() | float() as value) if value < 1e308:
                 return float(value)
+            case ast.Constant(str(word)) if re.fullmatch(r"\d{4}-\d\d-\d\d", self.unmasked(word)):
+                return float((date.fromisoformat(self.unmasked(word)) - date(1970, 1, 1)).days)
             case ast.UnaryOp(ast.USub(), inner):
                 return applied("*", -1.0, self._expression(inner))
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):

@@ -27,6 +27,14 @@ FUNCTIONS: dict[str, np.ufunc] = {
     "sin": np.sin,
     "cos": np.cos,
 }
+COMPARISONS: dict[str, np.ufunc] = {
+    "<": np.less,
+    "<=": np.less_equal,
+    ">": np.greater,
+    ">=": np.greater_equal,
+    "==": np.equal,
+    "!=": np.not_equal,
+}
 OPERATORS: dict[str, np.ufunc] = {
     "+": np.add,
     "-": np.subtract,
@@ -34,12 +42,7 @@ OPERATORS: dict[str, np.ufunc] = {
     "/": np.divide,
     "**": np.power,
     "%": np.mod,
-    "<": np.less,
-    "<=": np.less_equal,
-    ">": np.greater,
-    ">=": np.greater_equal,
-    "==": np.equal,
-    "!=": np.not_equal,
+    **COMPARISONS,
 }
 INVERSES: dict[str, Inverse] = {
     "log": np.exp,

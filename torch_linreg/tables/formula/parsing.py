@@ -45,7 +45,7 @@ def _parsed(calls: Calls) -> Formula:
     def spelled(token: Any) -> str:
         if _is_a_variable(token):
             return placeholder(calls.variable(token.token))
-        return "%in%" if token.token == "in" else str(token.token)
+        return ":" if token.token == "in" else str(token.token)
 
     plain, named = " ".join(map(spelled, tokenize(right))), set(placeholders)
     rest = [Variable.of(name) for name in calls.table.columns if name not in target.columns]
@@ -85,6 +85,8 @@ def _most_products(node: Any, dot: int) -> int:
         elif symbol in (None, "."):
             total += dot if symbol else 1
         elif symbol == "**":
+            if not hasattr(node.args[0], "operator"):
+                raise InputError("In a formula, x^2 is x crossed with itself. Write I(x^2).")
             power = min(int(str(node.args[1])), MAX_PRODUCTS)
             total += min(max(_most_products(node.args[0], dot), 2), MAX_PRODUCTS) ** power
         else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from .expressions import Expression, columns_of
+from .expressions import COMPARISONS, Expression, columns_of
 
 
 class Basis(NamedTuple):
@@ -28,6 +28,12 @@ class Variable:
     @property
     def columns(self) -> list[str]:
         return columns_of(self.expression)
+
+    @property
+    def has_levels(self) -> bool:
+        """A comparison has two, of which false is the reference."""
+        is_a_comparison = isinstance(self.expression, tuple) and self.expression[0] in COMPARISONS
+        return self.as_levels or (is_a_comparison and not self.basis)
 
     @property
     def is_a_column(self) -> bool:
