@@ -120,7 +120,12 @@ class TableModel(Exportable):
 
 def load(path: PathLike) -> TableModel:
     """Load a model that `save` or the command wrote, on any device."""
-    return TableModel(**read_model(path))
+    try:
+        return TableModel(**read_model(path))
+    except (LookupError, TypeError) as error:
+        raise InputError(
+            f"{path} does not describe a model as any release does ({error!r}). Fit it again."
+        ) from None
 
 
 class Predictor:

@@ -268,3 +268,12 @@ def test_a_rate_by_weights_is_an_offset(table, rng):
     found = tl.fit_table(table, formula="I(claims / z) ~ x", cost="poisson", weights="z")
     peer = smf.poisson("claims ~ x", table, offset=np.log(table.z)).fit(disp=0)
     assert_allclose(found.to_frame()[["estimate", "stderr"]].T, [peer.params, peer.bse])
+
+
+def test_a_file_that_lacks_a_part_is_refused(table, tmp_path):
+    tl.fit_table(table, "y").save(path := tmp_path / "m")
+    version, description, tensors = read_archive(path, "model", 2)
+    del description["inputs"]
+    write_archive(path, "model", version, description, tensors)
+    with pytest.raises(tl.InputError, match="Fit it again"):
+        tl.load(path)
