@@ -103,6 +103,12 @@ class Recipe:
             object.__setattr__(self, "holdout", self.holdout or USUAL_HOLDOUT)
         require_choice(self.robust, "robust", "HC0", "HC1", "HC3")
         require_count(self.hac or 0, "hac", least=0)
+        if isinstance(self.hac, bool):
+            raise bad_option("hac", self.hac, "Give a number of lags, or leave it out")
+        if self.cluster is None or isinstance(self.cluster, int):
+            object.__setattr__(self, "cluster", () if self.cluster is None else str(self.cluster))
+        if not isinstance(self.cluster, Sequence):
+            raise bad_option("cluster", "not a name", "Give the name of a column, or a list of two")
         if bool(self.robust) + bool(self.cluster) + (self.hac is not None) > 1:
             raise InputError(
                 f"Give one of {option('robust')}, {option('cluster')} and {option('hac')}. The "

@@ -106,7 +106,7 @@ def test_what_makes_a_cluster(panel):
         assert result.fit.names == ["x"]
         return result.test("x").degrees_of_freedom + 1, result.rows_dropped
 
-    assert clusters(["Leeds", "LEEDS ", "York", "NA", ""]) == (3, 120)
+    assert clusters(["Leeds", "LEEDS ", "York", "NA", ""]) == (2, 240)
     assert clusters(["aB", "Ab", "k9", "K9"]) == (4, 0)
     assert clusters(["aB", "Ab", "k9", "K9"], spellings="merge") == (2, 0)
     assert clusters(["1", "1.0", "2", "A7", "NA"]) == (3, 120)
@@ -121,6 +121,9 @@ def test_what_makes_a_cluster(panel):
         ({"cluster": "frim"}, "Did you mean 'firm'"),
         ({"cluster": "firm", "hac": 2}, "Give one of"),
         ({"hac": 600}, "fewer lags"),
+        ({"cluster": pd.Series([1, 2])}, "the name of a column"),
+        ({"cluster": 3}, "no column '3'"),
+        ({"hac": False}, "number of lags"),
         ({"hac": -1}, "whole number"),
         ({"robust": "HC2"}, "HC0 or HC1 or HC3"),
         ({"robust": "HC3", "cost": "huber"}, "for the squared cost"),

@@ -118,7 +118,7 @@ def _how_chosen(design: Design) -> str:
 
 def on_a_random_holdout(design: Design, dependent: bool) -> Iterator[str]:
     """Its rows have neighbours in the fit, as new rows will not."""
-    roles, profiles = design.splits.selection.roles, design.splits.profiles
+    roles, profiles = design.splits.selection.roles, design.splits.columns.profiles
     if not design.recipe.holdout or roles.holdout_by:
         return
     dates = [name for name, found in profiles.items() if name and found.kind == "date"]

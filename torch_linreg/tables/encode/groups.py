@@ -14,11 +14,11 @@ from .spellings import case_may_matter, level_key
 NO_GROUP = -1
 
 
-def group_keys(column: pa.ChunkedArray, is_text: bool, recipe: Recipe) -> NDArray[np.int64]:
+def group_keys(column: pa.ChunkedArray, recipe: Recipe) -> NDArray[np.int64]:
     """A number for each row's group that is as good as random, and the same on every rank."""
     spellings, indices = read_labels(column)
     keys = numbered(f"{recipe.seed} {_key(text, recipe.spellings)}" for text in spellings)
-    gaps = [not tidy(text) if is_text else is_a_gap(text) for text in spellings]
+    gaps = list(map(is_a_gap, spellings))
     return np.asarray(np.where(gaps, NO_GROUP, keys)[indices])
 
 

@@ -64,7 +64,7 @@ class Splits:
     ) -> None:
         self.table, self.selection, self.recipe = table, selection, recipe
         self.cells, self.file_rows = columns.batches, columns.file_rows
-        self.profiles, self.first_held_out = columns.profiles, math.inf
+        self.columns, self.first_held_out = columns, math.inf
         self.held: list[Split] | None = None
         if selection.roles.holdout_by:  # until its place is known, every row is for training
             order = self.ordered(lambda batch: cast(Floats, batch.order))
@@ -157,10 +157,7 @@ class Splits:
     def _keys(self, batch: CellBatch) -> dict[str, NDArray[np.int64]]:
         roles = self.selection.roles
         names = [*roles.clusters, *[roles.holdout_by or ""] * self.selection.holds_out_groups]
-        return {
-            name: group_keys(batch.cells[name], self.profiles[name].kind == "text", self.recipe)
-            for name in dict.fromkeys(names)
-        }
+        return {name: group_keys(batch.cells[name], self.recipe) for name in dict.fromkeys(names)}
 
     def _gaps(
         self, columns: dict[str, Floats], keys: dict[str, NDArray[np.int64]]
