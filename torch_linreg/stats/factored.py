@@ -33,11 +33,15 @@ class Factored:
 
     def wald(self, contrasts: Floats, estimates: Floats) -> float:
         """The statistic for q independent combinations (q, p) of the estimates (m, p) being 0."""
-        axes, triangle = np.linalg.qr((contrasts @ self.reported).T)
+        rows, values = contrasts @ self.reported, contrasts @ estimates.T
+        if not np.ndim(self.inner):  # the same in all directions, so no axes are needed
+            effects = np.linalg.solve(np.transpose(np.linalg.qr(rows.T, mode="r")), values)
+            return float(np.square(effects).sum() / self.inner) if self.inner > 0 else math.nan
+        axes, triangle = np.linalg.qr(rows.T)
         covariance = self._between(axes.T)
         if not np.isfinite(covariance).all() or self._rest_on_one_row(axes.T).any():
             return math.nan
-        effects = np.linalg.solve(triangle.T, contrasts @ estimates.T).T.ravel()
+        effects = np.linalg.solve(triangle.T, values).T.ravel()
         sizes, directions = np.linalg.eigh(covariance)
         if sizes[0] <= max(FLAT * sizes[-1], self.floor):
             return math.nan
