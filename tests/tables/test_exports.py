@@ -83,7 +83,8 @@ def test_show_prints_what_the_fit_did(table, command, tmp_path, form, options):
     table.to_csv(data := tmp_path / "private.csv", index=False)
     fitted = command("fit", data, *options, "--out", tmp_path / "m", "--format", form)
     shown = command("show", tmp_path / "m", "--format", form)
-    assert shown.out.startswith(fitted.out.replace(" (0 dropped)", ""))
+    shorter, longer = sorted([shown.out, fitted.out], key=len)  # by some notices
+    assert longer.startswith(shorter)
     assert "estimate" in shown.out or "coefficient" in shown.out
     assert b"private" not in (tmp_path / "m").read_bytes()
 
@@ -127,3 +128,27 @@ def test_joint_tests_and_the_covariance_from_the_command(table, command, tmp_pat
     assert_allclose([found["aic"], found["bic"]], [peer.aic, peer.bic])
     assert_allclose(pd.read_csv(tmp_path / "v.csv", index_col=0), peer.cov_params())
     assert "Test of side=s, bs(x, df=3): F(4, 84) = " in command("fit", data, *options).out
+
+
+def test_warnings_go_with_the_table(table, command, tmp_path):
+    table["y"] = np.cumsum(table.y - table.y.mean())
+    table.to_csv(data := tmp_path / "data.csv", index=False)
+    fit = ["fit", data, "--target", "y", "--test", "x", "--holdout-by", "x", "--format"]
+    assert "cannot be trusted" in command(*fit, "latex", "--out", tmp_path / "m").out
+    assert "cannot be trusted" in command("show", tmp_path / "m").out
+    for words in "cannot be trusted", "Test of x", "held-out rows":
+        assert words in command(*fit, "csv").err
+
+
+def test_terms_are_tested_as_they_were_typed(table):
+    result = tl.fit_table(table, formula="y ~ C(side, ref='s') * x + I(x**2)")
+    assert result.test("I(x^2)") == result.test("I(x ** 2)")
+    assert result.test("x:C(side, ref='s')") == result.test(["side=e:x", "side=n:x"])
+
+
+@pytest.mark.parametrize(
+    "options", [["--l2", 1, "--covariance"], ["--lr", 0.01, "--diagnostics"]], ids=str
+)
+def test_a_file_that_would_mean_nothing_is_refused(command, houses_csv, tmp_path, options):
+    assert command("fit", houses_csv, "--target", "price", *options, tmp_path / "out").code == 1
+    assert not (tmp_path / "out").exists()

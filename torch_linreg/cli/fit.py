@@ -11,6 +11,8 @@ from ..fitting.summary import Summary
 from ..stats.joint import JointTest
 from ..support.files import replacing, require_distinct_outputs
 from ..support.text import p_value
+from ..tables.checking.diagnostics import write_diagnostics
+from ..tables.describing import groups_of
 from ..tables.encode.design import Design, build_design
 from ..tables.exports import csv_table
 from ..tables.fitting import fit_design
@@ -36,37 +38,34 @@ def run_fit(
 ) -> None:
     out, report = output.out, output.report
     ranks, device = launched_ranks(), launched_device(loop.device)
-    plain = as_cost(recipe.cost) == squares
-    if loop.lr is not None and (recipe.l1 or recipe.l2 or recipe.weights or not plain):
-        raise InputError(
-            "--lr runs the plain cost, without --cost, --l1, --l2 or --weights. Leave one out."
-        )
-    if ranks.size > 1 and (report or recipe.diagnostics or data == "-"):
+    _require_compatible(recipe, loop, output)
+    if ranks.size > 1 and (report or output.diagnostics or data == "-"):
         raise InputError(
             "--report, --diagnostics and standard input are for one process. Run without torchrun."
         )
     if ranks.index == 0:
-        files = [out, report, output.covariance, recipe.diagnostics, loop.checkpoint]
+        files = [out, report, output.covariance, output.diagnostics, loop.checkpoint]
         require_distinct_outputs(files, [data])
     design = build_design(data, target, recipe, reading, ranks)
     max_steps = loop.epochs if loop.epochs and loop.lr is None else MAX_STEPS
     with progress_bar("Pass {}", "rows") as progress:
-        result = fit_design(design, device, max_steps, allow_unconverged=True, progress=progress)
+        result = fit_design(
+            design,
+            device,
+            max_steps,
+            allow_unconverged=True,
+            progress=progress,
+            check_every_row=bool(output.diagnostics),
+        )
     if loop.lr is not None:
         result = _train(design, result, loop)
 
     tests = {names: result.test(_terms_in(names, result)) for names in output.test}
-    summary = _summary(result, tests)
-    for caveat in result.caveats:
-        say(caveat)
-    if output.json:
-        show_json(as_json(result, recipe, tests))
-    else:
-        show_summary(summary, output.format)
+    _print(result, recipe, tests, output)
     if report is not None:
         from ..pages.report import report_page
 
-        page = report_page(design, result, summary)
+        page = report_page(design, result, _summary(result, tests, caveats=False))
         with replacing(report) as stream:
             stream.write(page.encode())
         say(f"Wrote the report to {report}.")
@@ -79,11 +78,25 @@ def run_fit(
             advice = f"Give --epochs more than its {MAX_STEPS:,} steps"
         unsaved = ", so no model was saved" if out else ""
         raise ConvergenceError(f"The fit did not converge{unsaved}. {advice}.")
+    if output.diagnostics is not None:
+        write_diagnostics(design, result.fit, output.diagnostics)
     if output.covariance is not None and ranks.index == 0:
         _write_covariance(result, output.covariance)
     if out is not None and ranks.index == 0:
         result.save(out)
         say(f"Saved the model to {out}.")
+
+
+def _require_compatible(recipe: Recipe, loop: LoopOptions, output: Outputs) -> None:
+    penalised, plain = recipe.l1 or recipe.l2, as_cost(recipe.cost) == squares
+    if loop.lr is not None and (penalised or recipe.weights or not plain):
+        raise InputError(
+            "--lr runs the plain cost, without --cost, --l1, --l2 or --weights. Leave one out."
+        )
+    if loop.lr is not None and (output.covariance or output.diagnostics):
+        raise InputError("--covariance and --diagnostics are of the exact fit. Leave out --lr.")
+    if penalised and output.covariance:
+        raise InputError("A penalised fit has no covariance matrix. Leave out one or the other.")
 
 
 def _train(design: Design, exact: TableFit, loop: LoopOptions) -> TableFit:
@@ -98,16 +111,26 @@ def _train(design: Design, exact: TableFit, loop: LoopOptions) -> TableFit:
 
 def _terms_in(names: str, result: TableFit) -> list[str]:
     """Split at the commas outside brackets, unless it is one name."""
-    if names in result.fit.names or names in result.fit.groups:
+    if names in result.fit.names or names in groups_of(result.model.features):
         return [names]
     return [name.strip() for name in re.split(r",(?![^(]*\))", names)]
 
 
-def _summary(result: TableFit, tests: dict[str, JointTest]) -> Summary:
-    summary = result.summary(caveats=False)
-    status = f"{summary.status[:-1]} ({result.rows_dropped:,} dropped)."
+def _print(result: TableFit, recipe: Recipe, tests: dict[str, JointTest], output: Outputs) -> None:
+    """What stdout has no place for goes to stderr. A document carries its own caveats."""
+    for caveat in result.caveats:
+        say(caveat)
+    if output.json:
+        show_json(as_json(result, recipe, tests))
+    else:
+        is_a_document = output.format in ("markdown", "latex")
+        show_summary(_summary(result, tests, caveats=is_a_document), output.format)
+
+
+def _summary(result: TableFit, tests: dict[str, JointTest], caveats: bool) -> Summary:
+    summary = result.summary(caveats=caveats)
     lines = [f"Test of {names}: {test}, p {p_value(test.p)}." for names, test in tests.items()]
-    return replace(summary, status=status, notes=summary.notes + lines * result.at_fit)
+    return replace(summary, notes=summary.notes + lines * result.at_fit)
 
 
 def _write_covariance(result: TableFit, path: str) -> None:

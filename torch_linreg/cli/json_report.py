@@ -43,7 +43,7 @@ def as_json(result: TableFit, recipe: Recipe, tests: dict[str, JointTest]) -> di
     path = fit.path and {
         k: np.asarray(v).tolist() for k, v in vars(fit.path).items() if k != "coef"
     }
-    tests = column_tests(fit, None) | tests
+    tests = column_tests(result.model, fit, None) | tests
     levels = {
         name: {
             "reference": column.levels[0] if column.reference else None,

@@ -40,6 +40,9 @@ class LoopOptions:
 class Outputs:
     test: Annotated[Names, "Test that these terms or columns are all zero.", "TERMS"] = ()
     format: Annotated[Literal["text", "csv", "markdown", "latex"], "Of the table."] = "text"
+    diagnostics: Annotated[
+        str | None, "Write each row's residual, leverage and Cook's distance here.", "FILE"
+    ] = None
     covariance: Annotated[str | None, "Write the covariance matrix here, as CSV.", "FILE"] = None
     out: Annotated[str | None, "Save the model here.", "FILE"] = None
     report: Annotated[str | None, "Write an HTML report here.", "FILE"] = None

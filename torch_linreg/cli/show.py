@@ -5,7 +5,7 @@ import sys
 from ..fitting.summary import Summary
 from ..tables.exports import as_csv
 from ..tables.model import load
-from .console import show, write_out
+from .console import say, show, write_out
 
 
 def run_show(model: str, form: str) -> None:
@@ -17,6 +17,8 @@ def show_summary(summary: Summary, form: str) -> None:
     if form == "text":
         show(summary)
     elif form == "csv":
+        for note in summary.notes:
+            say(note)
         write_out(as_csv(summary, sys.stdout.isatty()).encode())
     else:
         write_out((summary.to_latex() if form == "latex" else summary.to_markdown()).encode())

@@ -35,7 +35,7 @@ def notes_on(variances: Variances, dependent: list[str], targets: list[str] | No
 
 def notes_on_errors(variances: Variances, kind: ErrorKind, table: CoefficientTable) -> list[str]:
     """What errors other than the classical ones are, and what they leave undone."""
-    if kind == CLASSICAL or variances.obstacle or variances.exact.all():
+    if kind == CLASSICAL or not variances.can_test:
         return []
     notes = [f"The errors are {kind.about}."] * bool(kind.about)
     is_squares = isinstance(variances, OfSquares)
@@ -45,7 +45,7 @@ def notes_on_errors(variances: Variances, kind: ErrorKind, table: CoefficientTab
         notes.append(
             "Some statistics have no meaning, since there are too few clusters for them. Nor can "
             "the errors of a level that lies within one cluster be trusted."
-            if kind.degrees_of_freedom
+            if kind.name == "clustered"
             else "Some coefficients rest on rows that the model fits exactly, such as a level seen "
             "once, so some robust statistics have no meaning."
         )

@@ -85,7 +85,6 @@ class Fit:
         self._apart = bool(self.targets) and len(penalties.l1) == len(weight)  # a penalty for each
         self.l1, self.l2 = self._by_penalty(penalties.l1), self._by_penalty(penalties.l2)
         self.names = rows.schema.names or [f"x{j}" for j in range(weight.shape[1])]
-        self.groups: dict[str, list[str]] = {}  # of terms that `test` knows by one name
         self.coef, self.intercept = self._shaped(weight), self._shaped(bias)
         self.history, self.evidence, self.device = solution.history, solution.evidence, rows.device
         self.converged, self.steps = self.evidence.status == "converged", len(self.history)
@@ -160,21 +159,22 @@ class Fit:
     @property
     def leverage(self) -> Any:
         """Of each row used, in their order."""
-        return self._by_penalty(self._each_row[1])
+        return self._by_penalty(self._influence[:, 0])
 
     @property
     def cooks_distance(self) -> Any:
-        return self._by_penalty(self._each_row[2])
+        return self._by_penalty(self._influence[:, 1])
 
     @property
     def durbin_watson(self) -> Any:
-        residuals = self._each_row[0]
-        return self._by_penalty(np.square(np.diff(residuals)).sum(1) / np.square(residuals).sum(1))
+        rows, each = self.variances.sums.rows, self.variances.of_each_target()
+        return self._by_penalty(np.array([r.durbin_watson(rows) if r else np.nan for r in each]))
 
     @property
     @plain_memory_errors()
-    def _each_row(self) -> Floats:
-        return self.variances.each_row()
+    def _influence(self) -> Floats:
+        rows, each = self.variances.sums.rows, self.variances.of_each_target()
+        return np.array([r.of_all(rows) if r else np.full((2, rows.count), np.nan) for r in each])
 
     @property
     def condition_number(self) -> float:
@@ -224,13 +224,11 @@ class Fit:
     @plain_memory_errors()
     def test(self, terms: str | Sequence[str], robust: Robust = None) -> Any:
         """A JointTest that these coefficients are all zero, or a list with one for each target."""
-        places = {term: [at] for at, term in enumerate(self._terms)}
-        for name, own in self.groups.items():
-            places[name] = places[f"C({name})"] = [places[term][0] for term in own]
+        places = {term: at for at, term in enumerate(self._terms)}
         names = [terms] if isinstance(terms, str) else list(map(str, terms))
-        for name in (name for name in names or [""] if name not in places):
-            raise unknown_column(name, list(places), "The fit")
-        chosen = np.unique(np.concatenate([places[name] for name in names]))
+        if unknown := [name for name in names if name not in places]:
+            raise unknown_column(unknown[0], self._terms, "The fit")
+        chosen = np.array(sorted({places[name] for name in names}), dtype=np.intp)
         kind = self.variances.kind(robust)
         found: list[JointTest] = self.variances.joint_tests(chosen, self._estimate, kind)
         return found if self._apart else found[0]

@@ -12,15 +12,17 @@ from numpy.typing import NDArray
 
 from ..support.native import quietly
 from ..support.tensors import Floats
-from .residuals import Figures
-from .windows import Windows
+from .neighbours import Neighbours
+from .residuals import ALONE, Figures
 
-BEYOND_CHANCE = 1e-4  # a p value
+SERIAL, BEYOND_CHANCE = 1e-3, 1e-4  # p values
 ALIKE, OPPOSED = 0.25, -0.6  # correlations of neighbours. Demeaned pairs are opposed by a half.
 UNEVEN = 0.15  # of the mean size of a residual: its change for one standard deviation of a term
 CAPPED, TYPICAL = 2.5, 0.8  # sizes of a standardised residual
 OUTLYING = 0.002  # the chance that any row is as far out
-FAR, REMOTE = 0.5, 0.85  # a Cook's distance, and a leverage
+FAR, VERY_FAR = 0.5, 2.0  # Cook's distances
+REMOTE = 0.85  # a leverage
+MIN_ROWS = 20  # with fewer, a very far row is too often chance
 
 
 class Row(NamedTuple):
@@ -36,25 +38,23 @@ CRITERIA = Row._fields[1:]
 class Survey(NamedTuple):
     """Of some rows in their order."""
 
-    rows: int
-    squares: float  # Σ r²
-    neighbours: Windows
+    neighbours: Neighbours
     moments: Floats  # Σ x, Σ x² and Σ x a, where a is |r|, and x is each of z, h, √leverage and a
     extremes: dict[str, Row]  # by each criterion
 
     @staticmethod
     @quietly
-    def of(found: Figures, places: NDArray[np.int64], file: int) -> "Survey":
+    def of(found: Figures, places: NDArray[np.int64], file: int, rare: bool) -> "Survey":
+        """If some terms are for `rare` rows, a leverage of 1 is no news."""
         sizes = np.abs(found.standardised)
         a = np.nan_to_num(np.minimum(sizes, CAPPED), nan=TYPICAL)
         others = np.column_stack([found.h, np.sqrt(found.leverage), a])
         moments = [[x.sum(0), np.einsum("ij,ij->j", x, x), a @ x] for x in (found.Z, others)]
         each = np.nan_to_num([sizes, found.leverage, found.distance])
+        each[1, rare & (each[1] > 1 - ALONE)] = 0
         rows = [Row(int(places[at]), *each[:, at].tolist()) for at in each.argmax(axis=1)]
         return Survey(
-            rows=len(a),
-            squares=float(found.residual @ found.residual),
-            neighbours=Windows.of(found.residual[:, None], 1, file),
+            neighbours=Neighbours.of(found.residual, file),
             moments=np.hstack(moments),
             extremes=dict(zip(CRITERIA, rows, strict=True)),
         )
@@ -62,24 +62,20 @@ class Survey(NamedTuple):
     def merge(self, later: "Survey") -> "Survey":
         pairs = {name: (self.extremes[name], later.extremes[name]) for name in CRITERIA}
         return Survey(
-            rows=self.rows + later.rows,
-            squares=self.squares + later.squares,
             neighbours=self.neighbours.merge(later.neighbours),
             moments=self.moments + later.moments,
             extremes={name: max(pair, key=attrgetter(name)) for name, pair in pairs.items()},
         )
 
     @property
-    def durbin_watson(self) -> float:
-        total, (first, last) = self.neighbours.joined()  # Σ r² + Σ rᵢ rᵢ₊₁
-        differences = 4 * self.squares - (2 * total + first**2 + last**2).item()
-        return float(differences / (self.squares or math.nan))
+    def rows(self) -> int:
+        return self.neighbours.rows
 
     @property
     def is_dependent(self) -> bool:
-        correlation = 1 - self.durbin_watson / 2
+        correlation = 1 - self.neighbours.durbin_watson(centred=True) / 2
         is_large = correlation > ALIKE or correlation < OPPOSED
-        return is_large and _chance(correlation * self.rows**0.5) < BEYOND_CHANCE
+        return is_large and _chance(correlation * self.rows**0.5) < SERIAL
 
     @property
     @quietly
@@ -92,24 +88,27 @@ class Survey(NamedTuple):
         chance = _chance(change / spreads[-1] * self.rows**0.5) * (len(means) - 1)
         return bool(change > UNEVEN * means[-1] and chance < BEYOND_CHANCE)
 
-    def outlier(self, freedom: int, is_squares: bool) -> Row | None:
-        """One that moves the coefficients far, or has most of the squared error."""
+    def decisive_row(self, rank: int, freedom: int, is_squares: bool) -> Row | None:
+        """An outlier; or if rows are plenty, one that moves the fit far or that it must pass."""
+        farthest, largest = self.extremes["distance"], self.extremes["size"]
+        for row in farthest, largest:
+            if is_squares and self._is_an_outlier(row, freedom):
+                return row
+        if self.rows < 5 * rank:
+            return None
+        dispersion = max(self.neighbours.squares / self.rows, 1)  # of counts, if they vary more
+        if farthest.distance > VERY_FAR * dispersion and self.rows >= MIN_ROWS:
+            return farthest
+        return self.extremes["leverage"] if self.extremes["leverage"].leverage > REMOTE else None
+
+    def _is_an_outlier(self, row: Row, freedom: int) -> bool:
+        """That moves the coefficients far, or has most of the squared error."""
         from scipy.special import betainc
 
-        farthest, largest = self.extremes["distance"], self.extremes["size"]
-        if not is_squares:  # counts may vary more than their cost expects
-            return farthest if farthest.distance > 2 * max(self.squares / self.rows, 1) else None
-        for row in farthest, largest:
-            share = min(row.size**2 / freedom, 1)
-            chance = betainc((freedom - 1) / 2, 0.5, 1 - share) * self.rows
-            if (row.distance > FAR or share > 0.5) and chance < OUTLYING:
-                return row
-        return None
-
-    def remote_row(self, rank: int) -> Row | None:
-        """One so far from the others that the fit must pass through it."""
-        row = self.extremes["leverage"]
-        return row if row.leverage > REMOTE and self.rows >= 5 * rank else None
+        share = min(row.size**2 / freedom, 1)
+        if freedom < 2 or (row.distance <= FAR and share <= 0.5):
+            return False
+        return bool(betainc((freedom - 1) / 2, 0.5, 1 - share) * self.rows < OUTLYING)
 
 
 def _chance(z: float) -> float:

@@ -11,6 +11,7 @@ from ..rows.units import Scaling, Units
 from ..support.merging import moved
 from ..support.native import quietly, readable
 from ..support.tensors import Batch, Floats, to_numpy
+from .neighbours import Neighbours
 
 ALONE = 1e-9  # from a leverage of 1, within which a row is fitted whatever its target
 
@@ -37,6 +38,7 @@ class Residuals:
     scale: float  # of a miss of weight and variance 1
     hat: Floats | None  # (p, rank): a row's leverage is ‖z·hat‖² times its weight and variance
     has_distance: bool  # which is for costs whose rows pull in proportion to their misses
+    off_centre: bool = False  # whether the cost leaves more rows on one side on purpose
 
     @quietly
     def of(self, batch: Batch) -> Figures:
@@ -55,8 +57,12 @@ class Residuals:
         return found._replace(distance=distance) if self.has_distance else found
 
     def of_all(self, rows: Rows) -> Floats:
-        """(3, n): the residuals, leverages and distances."""
-        return np.hstack(rows.total(lambda batch: [np.array(self.of(batch)[2:])]))
+        """(2, n): the leverages and the distances."""
+        return np.hstack(rows.total(lambda batch: [np.array(self.of(batch)[-2:])]))
+
+    def durbin_watson(self, rows: Rows) -> float:
+        found = rows.total(lambda batch: Neighbours.of(self.of(batch).residual), Neighbours.merge)
+        return found.durbin_watson(centred=self.off_centre)
 
 
 def in_standard_units(units: Units, batch: Batch) -> Floats:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..rows.source import Rows
 from ..solver.solution import Solution
+from ..support.double_double import EPSILON
 from ..support.native import quietly
 from ..support.tensors import Batch, Floats, to_floats, to_numpy
 from .factored import Factored
@@ -20,7 +21,6 @@ from .sums import RowSums
 from .variances import CLASSICAL, HC0, HC1, HC3, ErrorKind, Variances
 
 EXACT_FIT = 1e-13  # a residual this small beside the target's spread is rounding
-SPACING = 2.0**-52
 
 
 class OfSquares(Variances):
@@ -59,9 +59,9 @@ class OfSquares(Variances):
         residual, total = self.sums.squares
         # Large columns that cancel in the target leave their own rounding behind.
         units, theta = self.units, self.sums.solution.theta.high
-        spacing = units.lead(np.minimum(units.precision, SPACING), 0.0)
+        spacing = units.lead(np.minimum(units.precision, EPSILON), 0.0)
         of_columns = np.abs(theta) @ (spacing * (1 + np.abs(units.origin)))
-        rounding = SPACING * np.abs(units.y_shift) / self.y_scale + of_columns
+        rounding = EPSILON * np.abs(units.y_shift) / self.y_scale + of_columns
         return np.asarray(
             np.sqrt(residual) <= EXACT_FIT * np.sqrt(np.maximum(total, 0)) + rounding / 2
         )
@@ -134,7 +134,7 @@ class OfSquares(Variances):
         pairs = zip(inners, self.exact, strict=True)
         return [Factored(reported, inner * (not exact), lone=lone) for inner, exact in pairs]
 
-    def pulls(self) -> Scores:
+    def row_scores(self) -> Scores:
         def of(batch: Batch) -> Floats:
             Z = in_standard_units(self.units, batch)
             miss, _ = self._misses(0, batch, Z @ self.sums.solution.theta.high[0])
@@ -149,9 +149,9 @@ class OfSquares(Variances):
         hat = None if self.penalised else to_numpy(self.sums.root) / weight**0.5
         return Residuals(self.units, theta, partial(self._misses, at), scale, hat, True)
 
-    def each_row(self) -> Floats:
+    def of_each_target(self) -> list[Residuals | None]:
         self.sums.require_unchanged()
-        return super().each_row()
+        return super().of_each_target()
 
     def _misses(self, at: int, batch: Batch, h: Floats) -> tuple[Floats, float]:
         return (to_floats(batch.y[:, at]) - self.units.y_shift[at]) / self.y_scale[at] - h, 1.0

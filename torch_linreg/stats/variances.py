@@ -35,6 +35,7 @@ class ErrorKind:
     name: str
     about: str = ""  # for a summary, if the name does not say it all
     degrees_of_freedom: int | None = None  # if not those of the residuals
+    allows_dependence: bool = False
 
 
 CLASSICAL, HC0, HC1, HC3 = map(ErrorKind, ["classical", "HC0", "HC1", "HC3"])
@@ -80,7 +81,7 @@ class Variances(ABC):
         """The covariance of each target."""
 
     @abstractmethod
-    def pulls(self) -> Scores:
+    def row_scores(self) -> Scores:
         """Of the first target, for errors that need to know more of the rows than a fit does."""
 
     @abstractmethod
@@ -141,20 +142,21 @@ class Variances(ABC):
             self._factored[kind] = self._factor(kind)
         return self._factored[kind]
 
+    @property
+    def can_test(self) -> bool:
+        return not self.obstacle and not self.exact.all()
+
     def choose(self, kind: ErrorKind, inner: Floats) -> None:
         """Make these the fit's own errors, from the covariance of its whitened coefficients."""
         (usual,) = self.factored(CLASSICAL)
         floor = CANCELLED * np.nan_to_num(np.atleast_2d(usual.inner).diagonal().mean())
         self.chosen, self._factored[kind] = kind, [replace(usual, inner=inner, floor=floor)]
 
-    def each_row(self) -> Floats:
-        """The residual, leverage and Cook's distance of every row, (3, targets, n)."""
-        rows, found = self.sums.rows, []
-        if rows.shared:
+    def of_each_target(self) -> list[Residuals | None]:
+        """For a later reading of the fit's own rows."""
+        if self.sums.rows.shared:
             raise InputError("Ranks exchange no figures of single rows. Fit in one process.")
-        for residuals in map(self.residuals, range(len(self.sums.solution.cost))):
-            found.append(residuals.of_all(rows) if residuals else np.full((3, rows.count), np.nan))
-        return np.stack(found, axis=1)
+        return list(map(self.residuals, range(len(self.sums.solution.cost))))
 
     def errors(self, kind: ErrorKind) -> Floats:
         """The standard errors, (k, p)."""

@@ -16,6 +16,9 @@ IN_LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"} | {
     "[": "{[}",  # after the end of a row, this and a star would be its arguments
     "*": "{*}",
     "–": "--",
+    "−": "$-$",
+    "≤": r"$\le$",
+    "≥": r"$\ge$",
     "²": "$^2$",
     "χ": r"$\chi$",
     "δ": r"$\delta$",
@@ -51,6 +54,6 @@ def as_latex(grids: Sequence[Grid], lines: Sequence[str]) -> str:
         opening = rf"\begin{{tabular}}{{l{'r' * (len(grid.header) - 1)}}}"
         body = [r"\hline", row(grid.header), r"\hline", *map(row, grid.rows), r"\hline"]
         blocks += [rf"\textbf{{{text(grid.title)}}}"] * bool(grid.title)
-        blocks += ["\n".join([opening, *body, r"\end{tabular}"])]
+        blocks += ["\n".join([r"\medskip", opening, *body, r"\end{tabular}", r"\medskip"])]
         blocks += map(text, grid.footer.splitlines())
     return "\n\n".join([*blocks, *map(text, lines)]) + "\n"

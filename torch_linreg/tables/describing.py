@@ -1,6 +1,7 @@
 """What a summary says of a table, beyond what it says of any fit."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from ..costs import Quantile
@@ -23,17 +24,29 @@ def groups_of(features: list[Feature]) -> dict[str, list[str]]:
     return {name: terms for name, terms in groups.items() if terms != [name]}
 
 
+def terms_named(model: TableModel, name: str) -> list[str]:
+    """A term's own, or all those of a variable or interaction. As in a formula, or as printed."""
+    known = {term: [term] for term in model.terms} | groups_of(model.features)
+    alike = [own for own in known if _plainly(own) == _plainly(name)]
+    return known.get(alike[0] if len(alike) == 1 else name, [name])
+
+
+def _plainly(name: str) -> list[str]:
+    text = re.sub(r"[\s`]|\bnp\.", "", name).replace("^", "**")
+    return sorted(re.sub(r"^(C|factor)\(([^,]+).*\)$", r"\2", part) for part in text.split(":"))
+
+
 def text_columns(model: TableModel) -> dict[str, Categorical]:
     """Each as it is coded with a reference level, if it anywhere is."""
     factors = [f for f in factors_of(model.features) if isinstance(f, Categorical)]
     return {factor.name: factor for factor in sorted(factors, key=lambda f: f.reference)}
 
 
-def column_tests(fit: Fit, robust: Robust) -> dict[str, JointTest]:
+def column_tests(model: TableModel, fit: Fit, robust: Robust) -> dict[str, JointTest]:
     """Of the variables and interactions that have several terms, or levels."""
-    if fit.variances.obstacle or fit.variances.exact.any():
+    if not fit.variances.can_test:
         return {}
-    return {name: fit.test(name, robust) for name in fit.groups}
+    return {name: fit.test(own, robust) for name, own in groups_of(model.features).items()}
 
 
 def columns_grid(model: TableModel, tests: dict[str, JointTest]) -> Iterator[Grid]:

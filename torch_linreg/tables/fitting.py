@@ -1,5 +1,6 @@
 """`fit_table`: from a path or a DataFrame to a model, by the target's name."""
 
+import os
 from dataclasses import fields
 from typing import Any
 
@@ -14,15 +15,15 @@ from ..stats.squares import OfSquares
 from ..stats.variances import CLASSICAL
 from ..support.devices import Device, autograd_on
 from ..support.double_double import EPSILON
-from ..support.files import require_writable
+from ..support.files import PathLike, require_writable
 from ..support.native import quietly
-from ..support.options import option
+from ..support.options import bad_option, option
 from ..support.ranks import Ranks
 from ..support.tensors import Floats, Progress
-from .checking.diagnostics import Diagnostics, diagnose, write_diagnostics
-from .checking.holdout import holdout_error, on_a_random_holdout
+from .checking.diagnostics import Diagnostics, diagnose, on_residuals, write_diagnostics
+from .checking.holdout import holdout_error
+from .checking.notices import on_the_holdout, on_the_order
 from .checking.standard_errors import choose_errors
-from .describing import groups_of
 from .encode.design import Design, build_design
 from .encode.features import Numeric
 from .model import TableModel
@@ -41,12 +42,14 @@ def fit_table(
     max_steps: int = MAX_STEPS,
     allow_unconverged: bool = False,
     progress: Progress | None = None,
+    diagnostics: PathLike | None = None,
     **options: Any,
 ) -> TableFit:
     """Fit `target` to the other columns of a file or DataFrame; or else fit a `formula`.
 
     `options` are the fields of Recipe and ReadOptions, named like the command's options. `l1`
     and `l2` penalise standardised columns, so that the result does not depend on their units.
+    `diagnostics` is a file for each row's residual, leverage and Cook's distance.
 
     >>> result = fit_table({"x": [1, 2, 3, 4], "kind": list("abab"), "y": [2, 5, 6, 9]}, "y")
     >>> {term: round(value, 9) for term, value in result.model.coefficients.items()}
@@ -57,7 +60,14 @@ def fit_table(
         raise TypeError(f"fit_table() got an unexpected keyword argument {min(unknown)!r}")
     name = None if target is None else str(target)
     design = build_design(data, name, Recipe(**options), ReadOptions(**reading))
-    return fit_design(design, device, max_steps, allow_unconverged, progress)
+    if diagnostics is not None:
+        if not isinstance(diagnostics, str | os.PathLike):
+            raise bad_option("diagnostics", repr(diagnostics), "Give the path of a file to write")
+        require_writable(diagnostics, [design.path] if design.path else [])
+    result = fit_design(design, device, max_steps, allow_unconverged, progress, bool(diagnostics))
+    if diagnostics is not None:
+        write_diagnostics(design, result.fit, diagnostics)
+    return result
 
 
 def fit_design(
@@ -66,10 +76,9 @@ def fit_design(
     max_steps: int,
     allow_unconverged: bool,
     progress: Progress | None,
+    check_every_row: bool,
 ) -> TableFit:
     recipe = design.recipe
-    if recipe.diagnostics:
-        require_writable(recipe.diagnostics, [design.path] if design.path else [])
     limits = max_steps, allow_unconverged
     request = Request(
         bool(recipe.intercept), design.cost, recipe.l1, recipe.l2, *limits, standardised=True
@@ -80,16 +89,14 @@ def fit_design(
         result = _fit_terms(Terms(design, slice(None), exact), request, device, progress)
 
     variances, tally = result.variances, design.tally
-    result.groups = groups_of(design.features)
     if isinstance(variances, OfSquares):
         variances.log_weights = tally.log_weights  # which spares a reading
     choose_errors(design, result)
-    diagnostics, found = diagnose(design, result)
-    if recipe.diagnostics:
-        write_diagnostics(design, result, recipe.diagnostics)
+    diagnostics, on_one_row = diagnose(design, result, check_every_row)
     model = _model_of(design, result, diagnostics)
-    notices = [*design.notices, *_on_classes(design, model), *found]
-    notices += on_a_random_holdout(design, bool(diagnostics and diagnostics.dependent))
+    notices = [*design.notices, *_on_classes(design, model), *on_residuals(result, diagnostics)]
+    notices += [*on_one_row, *on_the_order(design)]
+    notices += on_the_holdout(design, bool(diagnostics and diagnostics.dependent))
     return TableFit(
         model=model,
         history=result.history,

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..support.options import bad_option, option, require_choice, require_count
 
 Names: TypeAlias = Sequence[str] | str
-Flexible: TypeAlias = Any  # text on the command line, and in Python also a number, function or path
+Flexible: TypeAlias = Any  # text on the command line, and in Python also a number or a function
 
 MAX_DEGREE = 20
 USUAL_HOLDOUT = 0.2
@@ -70,9 +70,6 @@ class Recipe:
     ] = ()
     hac: Annotated[
         int | None, "Errors for a series, whose rows are alike this far apart.", "LAGS"
-    ] = None
-    diagnostics: Annotated[
-        Flexible, "Write each row's residual, leverage and Cook's distance here.", "FILE"
     ] = None
     seed: Annotated[int, "For shuffling, the holdout and the folds.", "N"] = 0
 

@@ -14,9 +14,9 @@ from ..stats.squares import OfSquares
 from ..stats.variances import Robust
 from ..support.files import PathLike, require_writable
 from ..support.text import Grid, number
-from .checking.diagnostics import Diagnostics
+from .checking.diagnostics import Diagnostics, on_residuals
 from .checking.holdout import Holdout
-from .describing import column_tests, columns_grid, criteria, notes_on_model, subject
+from .describing import column_tests, columns_grid, criteria, notes_on_model, subject, terms_named
 from .exports import Exportable
 from .model import Predictions, TableModel
 from .read.formats import Data
@@ -64,7 +64,9 @@ class TableFit(Exportable):
 
     def test(self, terms: str | Sequence[str], robust: Robust = None) -> JointTest:
         """That these terms are all zero. A column or an interaction stands for all of its own."""
-        return cast(JointTest, self.fit.test(terms, robust))
+        names = [terms] if isinstance(terms, str) else terms
+        chosen = [term for name in names for term in terms_named(self.model, str(name))]
+        return cast(JointTest, self.fit.test(chosen, robust))
 
     def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
         return self.model.predict(data, interval, **reading)
@@ -74,28 +76,29 @@ class TableFit(Exportable):
         self.model.save(path)
 
     def summary(self, *, robust: Robust = None, caveats: bool = True) -> Summary:
-        found, known = self._findings(robust) if robust else self.model.summary(), self.caveats
-        notes = [note for note in found.notes if note not in known]
-        return replace(found, notes=notes + known * caveats)
+        found = self._findings(robust) if robust else self.model.summary()
+        if caveats:
+            return replace(found, notes=list(dict.fromkeys(found.notes + self.caveats)))
+        return replace(found, notes=[note for note in found.notes if note not in self.caveats])
 
     def summarised(self) -> "TableFit":
         """With a model that can say what was fitted."""
         return replace(self, model=replace(self.model, findings=self._findings(None)))
 
     def _findings(self, robust: Robust) -> Summary:
-        """They are saved, and so leave out the notices, which may quote cells and paths."""
+        """They are saved, and so leave out those notices that may quote cells and paths."""
         found = self._of_the_fit(robust) if self.at_fit else self._short_of_it()
         notes = [
             *[str(self.holdout)] * bool(self.holdout),
             *found.notes,
             *notes_on_model(self.model),
         ]
-        found = replace(found, notes=notes)
-        if not self.literal:
-            return found
-        outcome = "Converged" if self.converged else "Not converged"
-        status = status_line(outcome, len(self.history), self.fit.device, self.rows_used)
-        return replace(found, status=status)
+        status = found.status
+        if self.literal:
+            outcome = "Converged" if self.converged else "Not converged"
+            status = status_line(outcome, len(self.history), self.fit.device, self.rows_used)
+        status = f"{status.removesuffix('.')} ({self.rows_dropped:,} dropped)."
+        return replace(found, status=status, notes=notes)
 
     def _of_the_fit(self, robust: Robust) -> Summary:
         found = self.fit.summary(robust=robust)
@@ -103,8 +106,9 @@ class TableFit(Exportable):
         checks = self.diagnostics.describe(self.rows_used) if self.diagnostics else ""
         lines = [subject(self.model), last.footer, criteria(self.fit), checks]
         last = replace(last, footer="\n".join(filter(None, lines)))
-        by_column = columns_grid(self.model, column_tests(self.fit, robust))
-        return replace(found, grids=[*others, last, *by_column])
+        by_column = columns_grid(self.model, column_tests(self.model, self.fit, robust))
+        notes = found.notes + on_residuals(self.fit, self.diagnostics)
+        return replace(found, grids=[*others, last, *by_column], notes=notes)
 
     def _short_of_it(self) -> Summary:
         table, best = self.model.bare_table(), self.fit.inference().estimate

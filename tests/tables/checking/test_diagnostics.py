@@ -49,9 +49,10 @@ def test_likelihoods(panel, device, cost, target, family):
 
 
 def test_what_other_costs_have(panel):
-    median = tl.fit_table(panel, formula="y ~ x", cost="quantile:0.5")
+    median = tl.fit_table(panel, formula="y ~ x", cost="quantile:0.9")
     residuals = panel.y - median.predict(panel).prediction
-    assert median.diagnostics.durbin_watson == pytest.approx(sm.stats.durbin_watson(residuals))
+    expected = sm.stats.durbin_watson(residuals - residuals.mean())
+    assert_allclose([median.diagnostics.durbin_watson, median.fit.durbin_watson], expected)
     assert median.fit.leverage.sum() == pytest.approx(2)
     assert np.isnan(median.fit.cooks_distance).all()
     assert tl.fit_table(panel, formula="band ~ x", cost="softmax").diagnostics is None
@@ -73,8 +74,8 @@ def test_the_bike_model(reference):
     assert not over_a_day.notices
 
 
-@pytest.mark.parametrize("rows", [8, 30, 100, 1000])
-@pytest.mark.parametrize("cost", ["squares", "huber", "poisson"])
+@pytest.mark.parametrize("rows", [3, 8, 30, 100, 1000])
+@pytest.mark.parametrize("cost", ["squares", "huber", "poisson", "quantile:0.95"])
 def test_clean_data_gets_no_notice(rng, rows, cost):
     for _ in range(25 if cost == "squares" else 4):
         X = rng.normal(size=(rows, 1 if rows < 30 else 3))
@@ -107,11 +108,11 @@ def test_unequal_variance(rng, shape, cost):
     assert "unequal" not in notices_on(X, y, cost=cost, robust="HC1")
 
 
-@pytest.mark.parametrize(("rows", "place", "size"), [(40, 4, -15), (20_000, 0, 5000), (11, 1, 40)])
+@pytest.mark.parametrize(("rows", "place", "size"), [(40, 3, -15), (20_000, 0, 5000), (11, 1, 40)])
 def test_an_outlier_that_decides_the_fit(rng, rows, place, size):
     x, y = rng.normal(size=(2, rows))
     x[6], y[6] = place, size
-    assert "The table, row 7 is an outlier" in notices_on(x, y)
+    assert "The table, row 7 has a" in notices_on(x, y)
     assert "cost='huber'" in notices_on(x, y)
     assert "One row" not in notices_on(x, y, cost="huber")
 
@@ -119,7 +120,7 @@ def test_an_outlier_that_decides_the_fit(rng, rows, place, size):
 def test_a_row_far_from_the_others(rng, write):
     x = np.r_[np.full(10, 8), 19]
     path = write(pd.DataFrame({"x": x, "y": x + rng.normal(size=11)}).to_csv(index=False))
-    assert "row 12 (data row 11) lies far" in tl.fit_table(path, "y").notices[0]
+    assert "row 12 (data row 11) has a leverage of 1." in tl.fit_table(path, "y").notices[0]
 
 
 def test_a_slow_table_is_checked_on_its_first_rows_unless_asked(panel, monkeypatch, tmp_path):
@@ -135,3 +136,34 @@ def test_a_slow_table_is_checked_on_its_first_rows_unless_asked(panel, monkeypat
 def test_the_input_is_not_overwritten(houses_csv):
     with pytest.raises(tl.InputError, match="would be overwritten"):
         tl.fit_table(houses_csv, "price", diagnostics=houses_csv)
+
+
+def test_residuals_that_are_only_off_centre_are_not_dependent(rng):
+    x, noise = rng.normal(size=(2, 500))
+    assert not notices_on(x, x + 3 + noise, intercept=False)
+
+
+@pytest.mark.parametrize("cost", ["squares", "huber", "quantile:0.5"])
+def test_no_cost_is_offered_against_a_wild_feature(rng, cost):
+    x, noise = rng.normal(size=(2, 100))
+    table = {
+        "x": np.r_[999, x[1:]],
+        "kind": ["usual"] * 97 + ["rare"] * 2 + ["once"],
+        "y": x + noise,
+    }
+    (notice,) = (n for n in tl.fit_table(table, "y", cost=cost).notices if "One row" in n)
+    assert "row 1 has a leverage of 1" in notice
+    assert "huber" not in notice
+
+
+def test_the_district_among_the_states(classic):
+    formula = "murder ~ hs_grad + poverty + single + urban"
+    (notice,) = tl.fit_table(classic("statecrime"), formula=formula).notices
+    assert "row 9 has" in notice
+
+
+def test_lags_among_shuffled_dates(panel):
+    panel["day"] = np.datetime64("2024-01-01") + np.arange(600) % 20
+    assert not tl.fit_table(panel, formula="y ~ x", hac=3).notices
+    shuffled = tl.fit_table(panel.sample(frac=1, random_state=0), formula="y ~ x", hac=3)
+    assert "not in the order of 'day'" in shuffled.notices[0]

@@ -88,3 +88,18 @@ def test_when_a_random_holdout_may_flatter(rng):
     assert "holdout_by='day'" in notices(x + noise, columns={"day": days})
     assert not notices(x + noise, columns={"day": days}, holdout_by="day")
     assert "holdout_by=" in notices(x + noise.cumsum(), l2=0.1)
+
+
+def test_levels_that_only_held_out_rows_have(panel):
+    found = tl.fit_table(panel, formula="y ~ x + C(year)", holdout_by="year").holdout
+    assert (found.rows, found.unseen) == (120, 120)
+    assert "120 have a level that the fit never saw" in str(found)
+
+
+def test_periods_written_as_text(panel):
+    def notices(by):
+        table = panel.assign(quarter=[f"{year}Q1" for year in panel.year])
+        return " ".join(tl.fit_table(table, formula="y ~ x", holdout_by=by).notices)
+
+    assert "held out at random" in notices("quarter")
+    assert "held out at random" not in notices("firm")

@@ -1,28 +1,29 @@
-"""Check a fitted table's residuals, and say what they call for."""
+"""Check a fitted table's residuals, or write them out."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
 import pyarrow as pa
 
-from ...costs import Likelihood, OfResiduals, squares
+from ...costs import OfResiduals, squares
 from ...errors import InputError
 from ...fitting.result import Fit
 from ...stats.checks import Row, Survey
-from ...stats.variances import CLASSICAL, QUICK_ROBUST
+from ...stats.variances import QUICK_ROBUST
 from ...support.files import PathLike, replacing
 from ...support.options import option
 from ...support.tensors import Batch
 from ...support.text import number
 from ..encode.design import Design
-from ..encode.features import Categorical, Numeric, Spline, factors_of
+from ..encode.features import Categorical, factors_of
 from ..encode.splits import ValueBatch
 from ..writing import csv_lines
+from .notices import on_dependence, on_one_row, on_unequal_variance
 from .walking import file_of, total, walk
 
 LEADING = 2**20  # numbers that are checked, where checking all would take longer than the fit
 MIN_LEADING = 500  # rows
+FEW = 5  # rows
 HEADER = b"row,standardised_residual,leverage,cooks_distance\n"
 
 
@@ -46,77 +47,46 @@ class Diagnostics:
         return text + f"   in the first {self.rows:,} rows" * (self.rows < rows_used)
 
 
-def diagnose(design: Design, fit: Fit) -> tuple[Diagnostics | None, list[str]]:
-    """With the notices on what was found."""
-    variances, width = fit.variances, len(design.terms) + 1
+def diagnose(design: Design, fit: Fit, every_row: bool) -> tuple[Diagnostics | None, list[str]]:
+    """With the notice on any row that decides the fit."""
+    variances, width, rare = fit.variances, len(design.terms) + 1, _marks_single_rows(design)
     if not fit.converged or variances.exact.any() or not (residuals := variances.residuals(0)):
         return None, []
 
     def of(batch: Batch, values: ValueBatch) -> Survey:
-        return Survey.of(residuals.of(batch), values.places, file_of(values))
+        return Survey.of(residuals.of(batch), values.places, file_of(values), rare)
 
     slow = design.splits.is_read_again or fit.rows_used * width**2 > QUICK_ROBUST
-    rows = max(LEADING // width, MIN_LEADING) if slow and not design.recipe.diagnostics else None
+    rows = max(LEADING // width, MIN_LEADING) if slow and not every_row else None
     if not (survey := total(design, fit, of, Survey.merge, rows)):
         return None, []
-    row, is_known = survey.extremes["distance"], survey.extremes["distance"].distance > 0
+    farthest = survey.extremes["distance"]
+    is_known = farthest.distance > 0
     found = Diagnostics(
         rows=survey.rows,
-        durbin_watson=survey.durbin_watson,
-        row=design.splits.in_the_table(row.place) + 1 if is_known else None,
-        cooks_distance=row.distance if is_known else None,
-        leverage=row.leverage if is_known else None,
+        durbin_watson=survey.neighbours.durbin_watson(centred=residuals.off_centre),
+        row=design.splits.in_the_table(farthest.place) + 1 if is_known else None,
+        cooks_distance=farthest.distance if is_known else None,
+        leverage=farthest.leverage if is_known else None,
         dependent=survey.is_dependent,
         unequal_variance=isinstance(fit.cost, OfResiduals) and survey.is_uneven,
     )
-    if variances.obstacle:
+    if not variances.can_test:
         return found, []
-    return found, [*_on_errors(design, fit, found), *_on_one_row(design, fit, survey)]
+    row = survey.decisive_row(fit.rank, fit.degrees_of_freedom, fit.cost == squares)
+    return found, [on_one_row(fit, row, _place(design, row))] if row else []
 
 
-def _on_errors(design: Design, fit: Fit, found: Diagnostics) -> Iterator[str]:
-    if found.dependent and not design.recipe.cluster and design.recipe.hac is None:
-        lags = max(int(4 * (fit.rows_used / 100) ** (2 / 9)), 1)
-        yield (
-            "The residuals of neighbouring rows are dependent (Durbin–Watson "
-            f"{found.durbin_watson:.3f}, where independent rows give 2), so the standard errors "
-            f"cannot be trusted. For rows in time order give {option('hac', lags)}, or as many "
-            f"lags as a cycle has; for rows in groups give {option('cluster')}. If the rows are "
-            "only sorted by a feature, look for a missing curve."
-        )
-    if found.unequal_variance and fit.variances.chosen == CLASSICAL:
-        robust = option("robust", fit.variances.kinds[-1].name)
-        yield (
-            "The residuals have unequal variance, so the standard errors cannot be trusted. Give "
-            f"{robust}; or if their spread grows with the target, fit its logarithm."
-        )
+def on_residuals(fit: Fit, found: Diagnostics | None) -> list[str]:
+    """These notices quote nothing from the table, and so can be saved with the model."""
+    notices = list(on_dependence(fit, found.durbin_watson)) if found and found.dependent else []
+    return notices + (list(on_unequal_variance(fit)) if found and found.unequal_variance else [])
 
 
-def _on_one_row(design: Design, fit: Fit, survey: Survey) -> Iterator[str]:
-    is_squares = fit.cost == squares
-    if not (is_squares or isinstance(fit.cost, Likelihood)):
-        return
-    if row := survey.outlier(fit.degrees_of_freedom, is_squares):
-        remedy = f", or give {option('cost', 'huber')}, which limits a row's pull" * is_squares
-        yield (
-            f"One row decides the fit: {_place(design, row)} is an outlier with a Cook's distance "
-            f"of {row.distance:.3g}. Check it{remedy}."
-        )
-    elif (row := survey.remote_row(fit.rank)) and not _marks_rare_rows(design):
-        yield (
-            f"One row decides part of the fit: {_place(design, row)} lies far from the others, "
-            f"with a leverage of {row.leverage:.3g}. Check it, or take the logarithm of a skewed "
-            f"column in {option('formula')}."
-        )
-
-
-def _marks_rare_rows(design: Design) -> bool:
-    """Whether some term may be there for a row or two, whose leverage is then no news."""
-    return any(
-        (isinstance(factor, Categorical) and min(factor.counts) <= 2)
-        or (isinstance(factor, Numeric | Spline) and 0 < design.tally.filled[factor.name] <= 2)
-        for factor in factors_of(design.features)
-    )
+def _marks_single_rows(design: Design) -> bool:
+    """Whether a term may be there for one row: a level, a gap, or a cell of an interaction."""
+    sizes = [min(f.counts) for f in factors_of(design.features) if isinstance(f, Categorical)]
+    return min([*sizes, *(+design.tally.filled).values()], default=FEW + 1) <= FEW
 
 
 def _place(design: Design, row: Row) -> str:

@@ -1,10 +1,8 @@
 """How well a model does on the rows that were kept out of its fit."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
 
 import numpy as np
 import torch
@@ -15,13 +13,15 @@ from ...solver.targets import as_given
 from ...stats.any_cost import OfAnyCost
 from ...stats.measures import compared
 from ...support.merging import added_by_key
-from ...support.options import option
 from ...support.tensors import Floats
 from ..encode.design import Design
-from ..encode.matrix import encoded_batches
+from ..encode.features import Categorical, factors_of
+from ..encode.matrix import encoded
+from ..encode.splits import ValueBatch
 from ..formula.expressions import inside, undone
 from ..model import TableModel
 
+RMSE = "root mean squared error"
 LEVEL = 0.95  # of the intervals whose coverage is counted
 
 
@@ -31,6 +31,7 @@ class Holdout:
     rmse: float  # NaN for classes, and for a user's cost, whose h may not be in y's units
     baseline_rmse: float  # of predicting the training rows' mean
     unpredicted: int  # further held-out rows, which break a dependency or have an unseen class
+    unseen: int  # of the scored rows, those with a level that the fit never saw
     measures: dict[str, float]  # those that suit a cost other than squares
     baselines: dict[str, float]  # the same, of the best constant for the training rows
     coverage: float  # the share of rows inside their 95% interval, or NaN if there are none
@@ -49,7 +50,11 @@ class Holdout:
             "Held-out rows that break a dependency or have an unseen class, and so are not scored"
         )
         unscored = [f"{rest}: {self.unpredicted:,}."] * bool(self.unpredicted)
-        return " ".join([scored] * bool(self.rows) + unscored)
+        blended = (
+            "have a level that the fit never saw, and get the mean of the known levels' effects"
+        )
+        unseen = [f"Of those, {self.unseen:,} {blended}."] * bool(self.unseen)
+        return " ".join([scored] * bool(self.rows) + unseen + unscored)
 
     def _compared(self, name: str) -> str:
         own, baseline = self.measures[name], self.baselines[name]
@@ -61,47 +66,56 @@ class Holdout:
 def holdout_error(design: Design, model: TableModel, fit: Fit) -> Holdout | None:
     if not (tally := design.tally).held_out:
         return None
-    cost = model.cost or partial(as_given, design.cost, True)
-    constant = fit.variances.constants[0] if isinstance(fit.variances, OfAnyCost) else None
-
-    def sums(X: Floats, y: Floats, weights: Floats) -> dict[str, Floats]:
-        centred = model.line.centred(X)
-        y = places_of(design, model, y) if isinstance(cost, Softmax) else y
-        scored = ~model.dependencies.withheld(centred) & ~np.isnan(y)
-        h, y, weights = model.line.at(centred[scored]), y[scored], weights[scored]
-        actual, mean = undone(model.outcome, y), tally.target_sum / tally.weight
-        errors = np.c_[model.expected(h)[:, 0] - actual, mean - actual]
-        found = {"rows": np.array([len(y), weights.sum()]), "squares": weights @ errors**2}
-        if model.uncertainty:
-            own = weights if model.weights else None
-            margin = model.uncertainty.half_width(centred[scored], LEVEL, own)
-            found["covered"] = np.sum(np.abs(y[:, None] - h) <= margin)
-        if model.cost == squares and inside(model.outcome) != model.outcome:
-            found["as fitted"] = weights @ np.square(y[:, None] - h)
-        if constant is None or not len(y):
-            return found
-        target = y.astype(np.int64) if isinstance(cost, Softmax) else y[:, None]
-        tensors = map(torch.from_numpy, (h, target, weights[:, None]))
-        return found | compared(cost, constant, *tensors)
-
-    totals = design.splits.total(starmap(sums, encoded_batches(design, True)), added_by_key)
-    rows, weight = totals.pop("rows")
-    covered = totals.pop("covered", math.nan) / (rows or math.nan)
-    means = {name: (pair / (weight or np.nan)).tolist() for name, pair in totals.items()}
-    predicts_y = model.cost is not None and not isinstance(cost, Softmax)
-    rmse, baseline = np.sqrt(means.pop("squares")) * (1 if predicts_y else np.nan)
-    if as_fitted := means.pop("as fitted", None):
-        means[f"root mean squared error of {model.target}"] = as_fitted[0] ** 0.5, math.nan
+    parts = (each for split in design.splits for each in encoded(design, split.held_out))
+    counts, totals = design.splits.total(
+        (_sums(design, model, fit, *part) for part in parts),
+        lambda a, b: (a[0] + b[0], added_by_key(a[1], b[1])),
+    )
+    rows, weight, covered, unseen = counts.tolist()
+    means = {name: pair / (weight or np.nan) for name, pair in totals.items()}
+    means |= {name: np.sqrt(pair) for name, pair in means.items() if name.startswith(RMSE)}
+    predicts_y = model.cost is not None and not isinstance(model.cost, Softmax)
+    rmse, baseline = means.pop(RMSE) * (1 if predicts_y else np.nan)
     return Holdout(
         rows=int(rows),
         rmse=float(rmse),
         baseline_rmse=float(baseline),
         unpredicted=tally.held_out - int(rows),
-        measures={name: own for name, (own, _) in means.items()},
-        baselines={name: base for name, (_, base) in means.items()},
-        coverage=float(covered),
+        unseen=int(unseen),
+        measures={name: float(own) for name, (own, _) in means.items()},
+        baselines={name: float(base) for name, (_, base) in means.items()},
+        coverage=covered / (rows or math.nan),
         chosen=_how_chosen(design),
     )
+
+
+def _sums(
+    design: Design, model: TableModel, fit: Fit, X: Floats, part: ValueBatch
+) -> tuple[Floats, dict[str, Floats]]:
+    """Counts of the rows scored; and for each measure, the totals of the model and the constant."""
+    cost, centred = model.cost or partial(as_given, design.cost, True), model.line.centred(X)
+    y = places_of(design, model, part.y) if isinstance(cost, Softmax) else part.y
+    scored = ~model.dependencies.withheld(centred) & ~np.isnan(y)
+    centred, y, part = centred[scored], y[scored, None], part.where(scored)
+    h, weights = model.line.at(centred), part.weights
+
+    covered = math.nan
+    if model.uncertainty:
+        margin = model.uncertainty.half_width(centred, LEVEL, weights if model.weights else None)
+        covered = float(np.sum(np.abs(y - h) <= margin))
+    text = (factor for factor in factors_of(model.features) if isinstance(factor, Categorical))
+    unseen = np.any([factor.positions(part.labels[factor.name]) < 0 for factor in text], axis=0)
+    counts = np.array([len(y), weights.sum(), covered, unseen.sum()])
+
+    actual, mean = undone(model.outcome, y), design.tally.target_sum / design.tally.weight
+    totals = {RMSE: weights @ np.c_[model.expected(h)[:, :1] - actual, mean - actual] ** 2}
+    if cost == squares and inside(model.outcome) != model.outcome:
+        totals[f"{RMSE} of {model.target}"] = np.append(weights @ (y - h) ** 2, np.nan)
+    if isinstance(fit.variances, OfAnyCost) and len(y):
+        target = y[:, 0].astype(np.int64) if isinstance(cost, Softmax) else y
+        tensors = map(torch.from_numpy, (h, target, weights[:, None].copy()))
+        totals |= compared(cost, fit.variances.constants[0], *tensors)
+    return counts, totals
 
 
 def _how_chosen(design: Design) -> str:
@@ -114,21 +128,6 @@ def _how_chosen(design: Design) -> str:
         moment = np.datetime64(round(first * 86_400), "s")
         return f"{by!r} from {str(moment).removesuffix('T00:00:00')} on"
     return f"{by!r} from {first:.15g} on"
-
-
-def on_a_random_holdout(design: Design, dependent: bool) -> Iterator[str]:
-    """Its rows have neighbours in the fit, as new rows will not."""
-    roles, profiles = design.splits.selection.roles, design.splits.columns.profiles
-    if not design.recipe.holdout or roles.holdout_by:
-        return
-    dates = [name for name, found in profiles.items() if name and found.kind == "date"]
-    if dates or roles.clusters or dependent or design.recipe.hac:
-        cause = "dates" if dates else "dependent rows"
-        by = option("holdout_by", next(iter(dates + roles.clusters), None))
-        yield (
-            f"The table has {cause}, so a random holdout may flatter the model: each of its rows "
-            f"has neighbours in the fit. Give {by} to test on the latest rows or on whole groups."
-        )
 
 
 def places_of(design: Design, model: TableModel, y: Floats) -> Floats:

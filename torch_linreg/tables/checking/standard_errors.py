@@ -14,7 +14,7 @@ from .walking import file_of, total
 def choose_errors(design: Design, fit: Fit) -> None:
     variances, recipe = fit.variances, design.recipe
     variances.chosen = variances.kind(recipe.robust)
-    if variances.obstacle or variances.exact.any():
+    if not variances.can_test:
         return
     if recipe.cluster:
         _by_cluster(design, fit)
@@ -24,7 +24,7 @@ def choose_errors(design: Design, fit: Fit) -> None:
 
 def _by_cluster(design: Design, fit: Fit) -> None:
     variances, names = fit.variances, design.splits.selection.roles.clusters
-    scores, rows = variances.pulls(), variances.count
+    scores, rows = variances.row_scores(), variances.count
 
     def of(batch: Batch, values: ValueBatch) -> Clusters:
         assert values.clusters is not None
@@ -32,18 +32,21 @@ def _by_cluster(design: Design, fit: Fit) -> None:
 
     inner, sizes = total(design, fit, of, Clusters.merge).covariance(scores.to_moves)
     each = (f"{name!r} ({size:,} clusters)" for name, size in zip(names, sizes, strict=True))
-    kind = ErrorKind("clustered", f"clustered by {' and '.join(each)}", min(sizes) - 1)
+    freedom = min(sizes) - 1
+    about = f"clustered by {' and '.join(each)}"
+    about += f", and the tests have {freedom:,} degrees of freedom" * (not variances.is_normal)
+    kind = ErrorKind("clustered", about, freedom, allows_dependence=True)
     variances.choose(kind, inner * (rows - 1) / max(rows - variances.coefficients, 1))
 
 
 def _over_lags(design: Design, fit: Fit, lags: int) -> None:
     if lags >= fit.rows_used:
         raise bad_option("hac", lags, f"Use fewer lags than the {fit.rows_used:,} rows")
-    scores = fit.variances.pulls()
+    scores = fit.variances.row_scores()
 
     def of(batch: Batch, values: ValueBatch) -> Windows:
         return Windows.of(scores.of(batch) @ scores.to_moves, lags, file_of(values))
 
     inner, _ = total(design, fit, of, Windows.merge).joined()
-    kind = ErrorKind("HAC", f"Newey and West's, over {lags:,} lags of the rows in their order")
-    fit.variances.choose(kind, inner)
+    about = f"Newey and West's, up to lag {lags:,} of the rows in their order"
+    fit.variances.choose(ErrorKind("HAC", about, allows_dependence=True), inner)

@@ -9,6 +9,7 @@ import numpy as np
 from ...costs import Cost, squares
 from ...errors import InputError
 from ...fitting.request import as_cost
+from ...support.double_double import EPSILON
 from ...support.files import PathLike
 from ...support.options import option
 from ...support.ranks import ALONE, Ranks
@@ -28,7 +29,6 @@ from .selection import Roles, find_all, refuse_too_wide, select
 from .splits import Splits
 from .tally import Tally
 
-SPACING = 2.0**-52
 MAX_DENSE = 384 * 2**20  # bytes of X that are held in memory; more is streamed
 
 
@@ -156,5 +156,5 @@ def _formula_of(table: Table, target: str | None, recipe: Recipe) -> Formula:
 def _precision(feature: Feature, columns: Columns, derived: dict[str, Expression]) -> float:
     """Arithmetic is done in float64 on the values as they are, whatever their column's type."""
     numbers = (f.name for f in factors_of([feature]) if not isinstance(f, Categorical))
-    each = (SPACING if name in derived else columns.profiles[name].precision for name in numbers)
+    each = (EPSILON if name in derived else columns.profiles[name].precision for name in numbers)
     return max(each, default=0.0)
