@@ -20,7 +20,7 @@ from ..formula.expressions import evaluate
 from ..options import Recipe
 from ..read.table import FILE_ROWS, CellBatch, Table
 from .groups import NO_GROUP, group_keys
-from .holding import at_random, first_held_out
+from .held_out_rows import at_random, first_held_out
 from .ordering import Ordered
 from .outcome import class_numbers
 from .selection import Selection
