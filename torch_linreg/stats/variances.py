@@ -1,22 +1,20 @@
-"""What a fit says of its columns under any cost, and what each cost must add to that."""
+"""A fit's standard errors and tests under any cost, and what each cost must supply for them."""
 
 import math
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..rows.source import at_hand
-from ..support.native import beside, quietly
-from ..support.tensors import Floats, to_numpy
+from ..support.native import quietly
+from ..support.tensors import Floats
+from .collinearity import Collinearity
 from .columns import ColumnSums
-from .dependencies import Dependencies, find_dependencies
 from .factored import Factored
 from .intervals import CoefficientTable, Uncertainty
 from .joint import JointTest, testable
@@ -41,7 +39,7 @@ class ErrorKind:
 CLASSICAL, HC0, HC1, HC3 = map(ErrorKind, ["classical", "HC0", "HC1", "HC3"])
 
 
-class Variances(ABC):
+class Variances(Collinearity, ABC):
     """Arrays here are in the user's units, with a first axis of targets, and NaN for no meaning."""
 
     kinds: tuple[ErrorKind, ...] = CLASSICAL, HC0, HC1
@@ -49,15 +47,11 @@ class Variances(ABC):
     has_reference = False  # whether the first output is a class that the others are measured from
 
     def __init__(self, sums: ColumnSums) -> None:
-        solution, rows = sums.solution, sums.rows
-        self.sums, self.units = sums, solution.units
-        self.converged = solution.evidence.status == "converged"
-        self.penalised = bool(solution.penalty)
-        self.dependent = solution.coordinates.dependent
-        self.count, self.rank = rows.count, solution.coordinates.P.shape[1]
+        super().__init__(sums)
+        rows = sums.rows
+        self.converged = sums.solution.evidence.status == "converged"
         self.degrees_of_freedom = self.count - self.rank
         self.mean_weight = rows.total_weight / rows.count * rows.weight_unit
-        self.scale = self.units.lead(self.units.scale, 1.0)
         self.chosen, self._factored = CLASSICAL, dict[ErrorKind, list[Factored]]()
         work = self.count * len(self.scale) ** 2 * len(self.units.y_scale)
         self._robust_is_quick = not rows.shared and at_hand(rows) and work <= QUICK_ROBUST
@@ -230,53 +224,3 @@ class Variances(ABC):
         if self.degrees_of_freedom < 1:
             return "there are no more rows than coefficients, so no degrees of freedom are left"
         return None
-
-    @property
-    def deviations(self) -> Floats:
-        """The standard deviation of each column."""
-        means = self.sums.moments.means[: len(self.scale)]
-        variance = np.maximum(to_numpy(self.sums.gram.diagonal()) - means**2, 0)
-        return np.asarray(np.sqrt(variance) * self.scale)[self.units.intercept :]
-
-    @property
-    def spreads(self) -> Floats:
-        """The same about the centre of the fit, which is 0 without an intercept."""
-        spreads = np.sqrt(to_numpy(self.sums.gram.diagonal())) * self.scale
-        return np.asarray(spreads)[self.units.intercept :]
-
-    @cached_property
-    def condition_number(self) -> float:
-        """Of the weighted matrix as given, with its column of ones."""
-        if self.penalised or self.dependent.any():
-            return math.nan
-        scale = beside(self.scale, self.sums.P)
-        to_given = torch.diag(scale)  # (1, x) = z · to_given
-        if self.units.intercept:
-            to_given[0, 1:] = beside(self.units.shift, scale)
-        size, root = to_given.abs().max(), self.sums.reported_root / scale[:, None]
-        to_given, root_size = to_given / size, root.abs().max()  # squares must not overflow
-        largest = torch.linalg.eigvalsh(to_given.T @ self.sums.gram @ to_given)[-1]
-        inverse_smallest = torch.linalg.eigvalsh((root / root_size) @ (root / root_size).T)[-1]
-        return float((largest * inverse_smallest).sqrt() * size * root_size)
-
-    @cached_property
-    def vif(self) -> Floats:
-        first = int(self.units.intercept)
-        if self.penalised:
-            return np.full(len(self.scale) - first, np.nan)
-        variance = self.sums.gram.diagonal() - first * self.sums.gram[0].square()
-        inflation = to_numpy(variance * self.sums.root.square().sum(dim=1))
-        return np.where(self.dependent, np.nan, inflation)[first:]
-
-    @cached_property
-    def dependencies(self) -> Dependencies:
-        return find_dependencies(self.sums.solution, self.count)
-
-    @cached_property
-    def undetermined(self) -> NDArray[np.bool_]:
-        """The dependent columns, and the intercept too if their dependency involves a constant."""
-        terms = self.dependent.copy()
-        if self.units.intercept:
-            unprinted = replace(self.dependencies, slack=4 * self.dependencies.drift)
-            terms[0] = unprinted.broken(-self.units.shift[None])[0]
-        return terms
