@@ -47,8 +47,17 @@ class Scaling:
         high /= scale
         return high
 
+    def standardised(self, batch: Batch) -> Native:
+        """z alone, (n, p), in a native array."""
+        X = readable(batch.X)
+        return self._of_features.shifted(X, X[:, :0])
+
+    @cached_property
+    def _of_features(self) -> "Scaling":
+        return Scaling(self.intercept, self.shift, self.scale, np.empty(0), np.empty(0))
+
     def unrounded(self, batch: Batch) -> Wide:
-        """The same without any rounding, in native arrays."""
+        """(z, t) without any rounding, in native arrays."""
         X, y = readable(batch.X), readable(batch.y)
         (high, low), (shift, scale) = widened(X, y, self.intercept), self._beside(X)
         shifted = two_sum(high, -shift) if low is None else Wide(high, low).plus(widen(-shift))

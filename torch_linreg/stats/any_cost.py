@@ -22,7 +22,7 @@ from .columns import CHANGED, ColumnSums
 from .covariance import NORMAL, Covariance
 from .factored import Factored
 from .measures import best_constant, compared
-from .residuals import Residuals, in_standard_units
+from .residuals import Residuals
 from .sandwiches import Scores
 from .variances import CLASSICAL, HC0, ErrorKind, Variances
 
@@ -93,7 +93,7 @@ class OfAnyCost(Variances):
 
         @autograd_on()
         def of(batch: Batch) -> Floats:
-            Z = in_standard_units(self.units, batch)
+            Z = np.asarray(self.units.standardised(batch))
             slope = to_numpy(covariance.slopes(batch, torch.from_numpy(Z @ theta.T)))
             return np.asarray(slope[:, :, None] * Z[:, None]).reshape(len(Z), -1)
 

@@ -61,7 +61,7 @@ class Covariance:
         y = self.reader.target.of(batch)
         if not isinstance(self.cost, Quantile):
             return batch.weigh(derivatives(self.totals, h, y)[1])
-        Z, on_line = in_torch(self.reader.standardised(batch)), self._on_line(y - h)
+        Z, on_line = in_torch(self.reader.units.standardised(batch)), self._on_line(y - h)
         above = torch.where(on_line, Z @ beside(self._balance, Z), y - h) > 0
         return batch.weigh((~above).double() - self.cost.q)
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..rows.source import Rows
-from ..rows.units import Scaling, Units
+from ..rows.units import Units
 from ..support.merging import moved
-from ..support.native import quietly, readable
+from ..support.native import quietly
 from ..support.tensors import Batch, Floats, to_numpy
 from .neighbours import Neighbours
 
@@ -43,7 +43,7 @@ class Residuals:
     @quietly
     def of(self, batch: Batch) -> Figures:
         batch = moved(batch, "cpu")
-        Z = in_standard_units(self.units, batch)
+        Z = np.asarray(self.units.standardised(batch))
         h, weights = Z @ self.theta, 1.0 if batch.weights is None else to_numpy(batch.weights)[:, 0]
         miss, variance = self.misses(batch, h)
         residual = np.where(miss == 0, 0, miss * np.sqrt(weights / variance)) / self.scale
@@ -63,9 +63,3 @@ class Residuals:
     def durbin_watson(self, rows: Rows) -> float:
         found = rows.total(lambda batch: Neighbours.of(self.of(batch).residual), Neighbours.merge)
         return found.durbin_watson(centred=self.off_centre)
-
-
-def in_standard_units(units: Units, batch: Batch) -> Floats:
-    X, none = readable(batch.X), np.empty(0)
-    features = Scaling(units.intercept, units.shift, units.scale, none, none)
-    return np.asarray(features.shifted(X, X[:, :0]))

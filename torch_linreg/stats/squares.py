@@ -15,7 +15,7 @@ from ..support.native import quietly
 from ..support.tensors import Batch, Floats, to_floats, to_numpy
 from .factored import Factored
 from .intervals import CoefficientTable, Uncertainty
-from .residuals import Residuals, in_standard_units
+from .residuals import Residuals
 from .sandwiches import Scores
 from .sums import RowSums
 from .variances import CLASSICAL, HC0, HC1, HC3, ErrorKind, Variances
@@ -136,7 +136,7 @@ class OfSquares(Variances):
 
     def row_scores(self) -> Scores:
         def of(batch: Batch) -> Floats:
-            Z = in_standard_units(self.units, batch)
+            Z = np.asarray(self.units.standardised(batch))
             miss, _ = self._misses(0, batch, Z @ self.sums.solution.theta.high[0])
             return np.asarray(Z * to_numpy(batch.weigh(torch.from_numpy(miss[:, None]))))
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ...errors import InputError
 from ...rows.source import Rows
-from ...rows.units import Scaling, Units
+from ...rows.units import Units
 from ...support.merging import Add, Value, added
-from ...support.native import Native, beside, in_torch, library, native, on_host, readable
+from ...support.native import Native, beside, in_torch, library, native, on_host
 from ...support.tensors import Batch, Floats, flattened, to_numpy
 from ..coordinates import Coordinates
 from ..derivatives import Totals, derivatives
@@ -39,7 +39,6 @@ class Reading(NamedTuple):
 class Reader:
     def __init__(self, rows: Rows, units: Units, coordinates: Coordinates, target: Target) -> None:
         self.rows, self.units, self.coordinates, self.target = rows, units, coordinates, target
-        self.features = Scaling(units.intercept, units.shift, units.scale, np.empty(0), np.empty(0))
         self.rotates = coordinates.method != "diagonal"
         self._suits_kernels = suits_kernels(rows) and target.outputs == 1
         self._rotates_rows = self.rotates and coordinates.condition > GRAM_LIMIT
@@ -62,7 +61,7 @@ class Reader:
 
     def read(self, totals: Totals, theta: Floats, curved: bool) -> Reading:
         def sums(batch: Batch) -> tuple[Native, ...]:
-            Z = None if compiled else self.standardised(batch)
+            Z = None if compiled else self.units.standardised(batch)
             h = self._predict(batch, theta) if Z is None else Z @ beside(theta.T, Z)
             y, weights = self.target.of(batch), batch.weights
             value, slope, curvature = derivatives(totals, in_torch(h), y, weights, curved)
@@ -93,18 +92,14 @@ class Reader:
         """Of each batch, with its z and its h."""
 
         def with_predictions(batch: Batch) -> Value:
-            Z = self.standardised(batch)
+            Z = self.units.standardised(batch)
             return of(batch, Z, in_torch(Z @ beside(theta.T, Z)))
 
         return self.rows.total(with_predictions, add, threaded=True)
 
     def residuals(self, theta: Floats, batch: Batch) -> Tensor:
-        Z = self.standardised(batch)
+        Z = self.units.standardised(batch)
         return self.target.of(batch) - in_torch(Z @ beside(theta.T, Z))
-
-    def standardised(self, batch: Batch) -> Native:
-        X = readable(batch.X)
-        return self.features.shifted(X, X[:, :0])
 
     def products(self, Z: Native, c: Native) -> Native:
         """(k, k, ·, ·), Σ c z zᵀ for the rows' symmetric c (n, k, k). `whitened` finishes it."""
