@@ -119,8 +119,10 @@ class OfAnyCost(Variances):
         if not isinstance(cost, Likelihood):
             hat = None if self.penalised else to_numpy(self.sums.root) / rows.total_weight**0.5
             scale = self._typical_miss(at) * (rows.total_weight / rows.count) ** 0.5
-            kind = {"has_distance": False, "off_centre": isinstance(cost, Quantile)}
-            return Residuals(self.units, theta[0], misses, scale, hat, **kind)
+            off_centre = isinstance(cost, Quantile)
+            return Residuals(
+                self.units, theta[0], misses, scale, hat, has_distance=False, off_centre=off_centre
+            )
         hat, unit = None, rows.weight_unit**0.5
         if not self.obstacle and np.isfinite(inner := self.factored(CLASSICAL)[at].inner).all():
             hat = reader.P @ np.linalg.cholesky(inner) * unit

@@ -147,7 +147,9 @@ class OfSquares(Variances):
         squares = math.nan if self.exact[at] else self.sums.squares[0][at] * weight
         scale = math.sqrt(squares / (self.count if self.obstacle else self.degrees_of_freedom))
         hat = None if self.penalised else to_numpy(self.sums.root) / weight**0.5
-        return Residuals(self.units, theta, partial(self._misses, at), scale, hat, True)
+        return Residuals(
+            self.units, theta, partial(self._misses, at), scale, hat, has_distance=True
+        )
 
     def of_each_target(self) -> list[Residuals | None]:
         self.sums.require_unchanged()

@@ -19,6 +19,7 @@ from ..support.double_double import matmul, widen
 from ..support.native import beside, in_torch, native, quietly
 from ..support.tensors import Batch, Floats, to_numpy
 from .columns import CHANGED, ColumnSums
+from .residuals import ALONE
 
 GRAM_LIMIT = 1e4  # condition number up to which the Gram matrix gives standard errors to 9 digits
 
@@ -90,7 +91,7 @@ class RowSums(ColumnSums):
             r, alone = batch.weigh(r, power=0.5) / self.rows.total_weight**0.5, U[:0]
             if by_leverage:
                 room = 1 - U.square().sum(dim=1, keepdim=True) / self.rows.total_weight
-                r, alone = torch.where(room < 1e-9, 0.0, r / room), U[room[:, 0] < 1e-9]
+                r, alone = torch.where(room < ALONE, 0.0, r / room), U[room[:, 0] < ALONE]
             yield alone.T @ alone
             for column in r.T:
                 scores = U * column[:, None]

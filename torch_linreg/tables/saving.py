@@ -65,9 +65,8 @@ def read_model(path: PathLike) -> dict[str, Any]:
 def _feature(fields: dict[str, Any]) -> Any:
     if "factors" in fields:
         return Product(list(map(_feature, fields["factors"])))
-    return (Categorical if "levels" in fields else Spline if "knots" in fields else Numeric)(
-        **fields
-    )
+    kind = Categorical if "levels" in fields else Spline if "knots" in fields else Numeric
+    return kind(**fields)
 
 
 def _interval_from_1(level: str) -> str:

@@ -29,10 +29,10 @@ def encoded(design: Design, whole: ValueBatch) -> Iterator[tuple[Floats, ValueBa
         yield X, part
 
 
-def encoded_batches(design: Design, held_out: bool = False) -> Iterator[TermBatch]:
-    """This rank's rows."""
+def encoded_batches(design: Design) -> Iterator[TermBatch]:
+    """This rank's training rows."""
     for split in design.splits:
-        for X, part in encoded(design, split.held_out if held_out else split.training):
+        for X, part in encoded(design, split.training):
             yield X, part.y, part.weights
 
 
