@@ -76,10 +76,10 @@ class TableFit(Exportable):
         self.model.save(path)
 
     def summary(self, *, robust: Robust = None, caveats: bool = True) -> Summary:
-        found = self._findings(robust) if robust else self.model.summary()
+        found, known = self._findings(robust) if robust else self.model.summary(), self.caveats
         if caveats:
-            return replace(found, notes=list(dict.fromkeys(found.notes + self.caveats)))
-        return replace(found, notes=[note for note in found.notes if note not in self.caveats])
+            return replace(found, notes=list(dict.fromkeys(found.notes + known)))
+        return replace(found, notes=[note for note in found.notes if note not in known])
 
     def summarised(self) -> "TableFit":
         """With a model that can say what was fitted."""
