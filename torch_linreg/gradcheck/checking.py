@@ -17,7 +17,7 @@ from .claims import Claim, by_autograd, by_formula
 from .diagnosis import Element, Verdict, judge
 from .probes import Prober
 from .report import Finding, Report
-from .sandbox import Function, Subject, sandbox, widened
+from .subject import Function, Subject, sandbox, widened
 
 ONE_BY_ONE = 64  # an input with more elements than this is checked in blocks
 

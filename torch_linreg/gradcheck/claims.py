@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..support.tensors import as_tensor
 from .diagnosis import Verdict
 from .layouts import Layout, scattered
-from .sandbox import Function, Subject, Watch
+from .subject import Function, Subject, Watch
 
 NESTS = (list, tuple, Mapping)
 MAX_PARTS = 16  # further outputs share a backward pass with one of these

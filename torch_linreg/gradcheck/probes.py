@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .sandbox import Subject
 from .slopes import EPSILON, Response, Slope, measure
+from .subject import Subject
 
 BLOCKS = 48
 
