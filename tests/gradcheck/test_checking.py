@@ -90,7 +90,7 @@ def test_a_backward_of_the_wrong_shape():
         (torch.log, -1.0, "NaN"),
         (lambda x: F.dropout(x, 0.01), 1.0, "random"),
         (lambda x: x + np.random.rand(), 1.0, "random"),
-        (lambda x: x.float().sin(), 1.0, "float32"),
+        (lambda x: x.argmax(), 1.0, "no floating-point numbers"),
         (lambda x: 1e30 + x, 1.0, "rounding"),
     ],
 )
@@ -268,7 +268,9 @@ def test_a_backward_that_overwrites_grad_output(shape):
     x = [normal(*shape).requires_grad_()]
     wrong = tl.check_gradients(with_backward(torch.clone, lambda g, x: g.neg_()), x)
     assert [finding.kind for finding in wrong.findings] == ["sign"]
-    tl.assert_gradients(with_backward(lambda x: 3 * x, lambda g, x: g.mul_(3)), x)
+    assert "alters grad_output" in wrong.findings[0].cause
+    right = tl.check_gradients(with_backward(lambda x: 3 * x, lambda g, x: g.mul_(3)), x)
+    assert [finding.kind for finding in right.findings] == ["overwrite"]
 
 
 def test_tensors_within_lists_and_dicts():

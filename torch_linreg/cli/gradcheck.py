@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from ..costs import analytic_gradients, cost
 from ..errors import InputError, LinregError
 from ..gradcheck.checking import check, check_gradients, check_module
+from ..gradcheck.examining import Case
+from ..gradcheck.probes import numerical_gradients
 from ..gradcheck.report import Report
 from ..model import LinearModel
 from ..support.text import Grid, number
@@ -62,11 +64,10 @@ def _check_linear_model(design: Design) -> tuple[Report, dict[str, dict[str, flo
     def formula(*_: Tensor) -> Any:
         return analytic_gradients(model, X, y)
 
-    report = check(loss, list(model.parameters()), formula, ["w", "b"], one_by_one=X.shape[1])
-    if len(report.gradients) < 2:
-        return report, {}
-    w, b = report.gradients["w"], report.gradients["b"]
-    columns = [torch.cat([b[source], w[source][0]]).tolist() for source in SOURCES]
+    point = list(model.parameters())
+    report = check(Case(loss, point, ["w", "b"], [], formula))
+    found = formula(), torch.autograd.grad(loss(*point), point), numerical_gradients(loss, point)
+    columns = [torch.cat([b, w[0]]).tolist() for w, b in found]
     rows = zip(["(intercept)", *design.terms], *columns, strict=True)
     return report, {term: dict(zip(SOURCES, values, strict=True)) for term, *values in rows}
 

@@ -1,72 +1,140 @@
 """`check_gradients` and its companions."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr
+from torch.utils._pytree import tree_map_only
 
 from ..costs import Cost
 from ..errors import InputError
 from ..support.devices import autograd_on
 from ..support.tensors import Array, as_tensor
-from .claims import Claim, by_autograd, by_formula
-from .diagnosis import Element, Verdict, judge
-from .probes import Prober
-from .report import Finding, Report
-from .subject import Function, Subject, sandbox, widened
-
-ONE_BY_ONE = 64  # an input with more elements than this is checked in blocks
+from .examining import Case, examine
+from .modules import modules_of
+from .report import Report, report_on
+from .subject import Function
 
 
 def check_gradients(
-    fn: Function, inputs: Tensor | Sequence[Any], analytic: Function | None = None
+    fn: Function,
+    inputs: Tensor | Sequence[Any],
+    analytic: Function | None = None,
+    *,
+    order: int = 1,
+    forward: bool = False,
+    reference: Function | None = None,
 ) -> Report:
     """Check the gradient of `fn(*inputs)` by each tensor with `requires_grad`, however nested.
 
     Autograd's gradients, and those from `analytic(*inputs)` if given, are each compared with
-    numerical differences. If `fn` returns several numbers, `analytic` is for their sum.
+    numerical differences. If `fn` returns several numbers, `analytic` is for their sum. `order=2`
+    adds second derivatives, and `forward=True` forward mode. With a `reference`, `fn` runs in the
+    inputs' own types, and its outputs and gradients are compared with the reference's in float64.
 
     >>> w = torch.tensor([1.0, 2.0], requires_grad=True)
     >>> print(check_gradients(lambda w: (w**2).sum() / 2, [w], lambda w: [2 * w]).findings[0])
     input 0, formula: It is 2 times the true gradient: was the ½ dropped?
     """
     inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
-    fn = partial(_call, fn, {}) if isinstance(fn, nn.Module) else fn
-    return check(fn, inputs, analytic, [f"input {index}" for index in range(len(inputs))])
+    names = [f"input {position}" for position in range(len(inputs))]
+    modules = modules_of([fn, analytic, reference, *inputs])
+    return check(Case(fn, inputs, names, modules, analytic, reference, order, forward))
 
 
 def assert_gradients(
-    fn: Function, inputs: Tensor | Sequence[Any], analytic: Function | None = None
+    fn: Function,
+    inputs: Tensor | Sequence[Any],
+    analytic: Function | None = None,
+    *,
+    order: int = 1,
+    forward: bool = False,
+    reference: Function | None = None,
 ) -> None:
     """For tests: raise the report as an AssertionError unless it is ok."""
     __tracebackhide__ = True
-    report = check_gradients(fn, inputs, analytic)
+    report = check_gradients(
+        fn, inputs, analytic, order=order, forward=forward, reference=reference
+    )
     if not report.ok:
         raise AssertionError(str(report))
 
 
 @autograd_on()
-def check_module(module: nn.Module, cost: Cost, batch: tuple[Array, Array]) -> Report:
-    """Check the gradient of `cost(module(X), y)` by each trainable parameter; batch is (X, y)."""
+def check_module(
+    module: nn.Module,
+    cost: Cost,
+    batch: Sequence[Any],
+    *,
+    order: int = 1,
+    forward: bool = False,
+    **keywords: Any,
+) -> Report:
+    """Check the gradient of `cost(module(X, **keywords), y)` by each trainable parameter.
+
+    The batch is (X, y). X may be a tuple of the module's arguments, or a dict of its keywords.
+    """
+    modules, parameters = modules_of([module, cost]), _parameters(module)
+    device = next(iter(parameters.values())).device
+    X, y = _split(batch)
+    args, kwargs = ((), {**X}) if isinstance(X, Mapping) else (X, {})
+    data = tree_map_only(np.ndarray, lambda x: as_tensor(x, "X"), (args, kwargs | keywords, y))
+    data = tree_map_only(Tensor, lambda x: x.detach().to(device), data)
+    scored, paths = _Scored(module, cost), [f"module.{name}" for name in parameters]
+
+    def loss(*arguments: Any) -> Any:
+        values = dict(zip(paths, arguments[:-1], strict=True))
+        return torch.func.functional_call(scored, values, arguments[-1])
+
+    arguments, names = [*parameters.values(), data], [*parameters, "batch"]
+    return check(Case(loss, arguments, names, modules, order=order, forward=forward))
+
+
+def check(case: Case) -> Report:
+    if case.order not in (1, 2):
+        raise InputError(f"order is {case.order!r}. Use 1, or 2 to check second derivatives too.")
+    against = "numerical differences" if case.reference is None else "the reference"
+    return report_on(examine(case), against)
+
+
+def _parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    for name, layer in module.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule) and any(True for _ in layer.parameters()):
+            raise InputError(
+                f"{name or 'The module'} is scripted or traced, so its parameters cannot be moved. "
+                "Check the module that it was made from."
+            )
     parameters = dict(module.named_parameters())
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise InputError(
             "The module has no trainable parameters. Use check_gradients on its input."
         )
-    device = next(iter(parameters.values())).device
-    X, y = (as_tensor(a, name).detach().to(device) for a, name in zip(batch, "Xy", strict=True))
-    scored = _Scored(module, cost)
+    return parameters
 
-    def loss(*arguments: Tensor) -> Any:
-        *values, features, target = arguments
-        names = (f"module.{name}" for name in parameters)
-        return _call(scored, dict(zip(names, values, strict=True)), features, target)
 
-    return check(loss, [*parameters.values(), X, y], None, list(parameters))
+def _split(batch: Sequence[Any]) -> tuple[Any, Any]:
+    """The module's arguments, as a tuple or a mapping, and the cost's target."""
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        raise InputError("The batch must be (X, y), where X may be a tuple or dict of inputs.")
+    *inputs, y = batch
+    y = y if y is None or _holds_tensors(y) else _as_data(y, "y")
+    if len(inputs) > 1:
+        return tuple(inputs), y
+    if _holds_tensors(X := inputs[0]):
+        return X if isinstance(X, Mapping) else tuple(X), y
+    return (_as_data(X, "X"),), y
+
+
+def _holds_tensors(data: Any) -> bool:
+    kinds = Tensor | np.ndarray if isinstance(data, tuple) else Tensor
+    several = isinstance(data, tuple | list) and any(isinstance(x, kinds) for x in data)
+    return several or isinstance(data, Mapping)
+
+
+def _as_data(data: Array, name: str) -> Tensor:
+    return data if isinstance(data, Tensor) else as_tensor(data, name)
 
 
 class _Scored(nn.Module):
@@ -76,72 +144,5 @@ class _Scored(nn.Module):
         super().__init__()
         self.module, self.cost = module, cost
 
-    def forward(self, X: Tensor, y: Tensor) -> Tensor:
-        return self.cost(self.module(X), y)
-
-
-def _call(module: nn.Module, parameters: dict[str, Tensor], *arguments: Any) -> Any:
-    """Call the module with these parameters, and with float64 copies of its buffers."""
-    buffers = {name: widened(buffer).clone() for name, buffer in module.named_buffers()}
-    return torch.func.functional_call(module, buffers | parameters, arguments)
-
-
-def check(
-    fn: Function,
-    inputs: list[Any],
-    analytic: Function | None,
-    names: list[str],
-    one_by_one: int = ONE_BY_ONE,
-) -> Report:
-    subject, report = Subject(fn, inputs), Report()
-    sources = ["autograd", "formula"] if analytic else ["autograd"]
-    labels = {i: names[subject.position(i)] + keystr(subject.paths[i][1:]) for i in subject.checked}
-    report.outcomes = {label: dict.fromkeys(sources, "inconclusive") for label in labels.values()}
-    with sandbox(subject) as obstacle:
-        if obstacle:
-            report.inconclusive.append(obstacle)
-            return report
-        generator, output = torch.Generator().manual_seed(0), subject.value()
-        # Weights other than 1, the first negative, show up a backward that mishandles them.
-        weights = torch.rand(2, len(output), generator=generator, device="cpu").to(output.device)
-        weights = (0.6 + 0.3 * weights[0]) * (weights[1] - 0.5).sign()
-        weights *= -weights[0].sign()
-        claims: dict[str, Iterable[Iterable[Claim]]] = {
-            "autograd": [by_autograd(subject, index, weights) for index in subject.checked]
-        }
-        if analytic:
-            claims["formula"] = list(by_formula(subject, analytic, weights))
-        tensors = [output, *(x for x in subject.originals if isinstance(x, Tensor))]
-        row_counts = {count for tensor in tensors for count in (*tensor.shape, tensor.numel())}
-
-        for source, found in claims.items():
-            for index, attempts in zip(subject.checked, found, strict=True):
-                for claim in attempts:
-                    verdict = claim.gradient
-                    if isinstance(verdict, Tensor):
-                        prober = Prober(subject, index, claim.weights, generator)
-                        verdict = judge(prober, verdict.cpu(), one_by_one, row_counts)
-                    _record(report, subject.position(index), labels[index], source, claim, verdict)
-                    if verdict.kind or verdict.doubt:
-                        break
-    return report
-
-
-def _record(
-    report: Report, index: int, name: str, source: str, claim: Claim, verdict: Verdict
-) -> None:
-    if verdict.kind and claim.suspicion:
-        verdict = replace(verdict, kind="mismatch", cause=claim.suspicion, factor=None, elements=[])
-    weight = float(claim.weights) if len(claim.weights) == 1 else 1.0  # report without it
-    if verdict.kind:
-        elements = [Element(e.index, e.claimed / weight, e.true / weight) for e in verdict.elements]
-        details = verdict.cause, verdict.factor, elements
-        report.findings.append(Finding(verdict.kind, index, name, source, *details))
-    doubt = f"in {name}, the function {verdict.doubt}"
-    if verdict.doubt and doubt not in report.inconclusive:
-        report.inconclusive.append(doubt)
-    report.outcomes[name][source] = verdict.kind or ("inconclusive" if verdict.doubt else "ok")
-    one_output = len(claim.weights) == 1
-    if one_output and isinstance(claim.gradient, Tensor) and verdict.numerical is not None:
-        values = {source: claim.gradient.cpu() / weight, "numerical": verdict.numerical / weight}
-        report.gradients.setdefault(name, {}).update(values)
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], y: Any) -> Tensor:
+        return self.cost(self.module(*args, **kwargs), y)

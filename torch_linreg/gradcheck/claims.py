@@ -1,128 +1,218 @@
-"""The gradients that autograd and a formula claim."""
+"""Put the gradients that autograd and a formula claim before a judge, and look for the cause."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import KeyPath, key_get
 
 from ..errors import InputError
-from ..support.tensors import as_tensor
+from ..support.tensors import Floats, as_tensor
 from .diagnosis import Verdict
-from .layouts import Layout, scattered
-from .subject import Function, Subject, Watch
+from .layouts import scattered
+from .passes import Pass, backward, require_arguments_used
+from .subject import RANDOM, SUMMED, Function, Inputs, Subject, Values
+from .variables import Variable, epsilon, flat
 
 NESTS = (list, tuple, Mapping)
 MAX_PARTS = 16  # further outputs share a backward pass with one of these
 IGNORES_GRAD_OUTPUT = "It does not follow grad_output: does backward multiply by it?"
 IGNORES_STRIDES = "It changes when {} is not contiguous: does backward ignore strides?"
 NEEDS_EVERY_OUTPUT = "It is wrong when some outputs are unused: how does backward treat their None?"
+TRANSPOSED = Verdict(
+    "transposed", "It is the transpose of the true gradient: are two factors in the wrong order?"
+)
+CONJUGATE = Verdict(
+    "conjugate",
+    "It lacks a complex conjugate, or has one too many: torch's gradient is grad_output times "
+    "the conjugate of the derivative.",
+)
 
 
-class Claim(NamedTuple):
-    """The gradient of Σ weights·output, or else why there is none to judge."""
+class Judge(Protocol):
+    """Knows the true derivatives by one input: from numerical differences, or from a reference."""
 
-    weights: Tensor
-    gradient: Tensor | Verdict
-    suspicion: str | None = None  # the likely cause, should it prove wrong
+    def gradient(self, claimed: Floats, row: int) -> Verdict:
+        """On the gradient of the outputs' sum under this row of the subject's weights."""
+
+    def jvp(self) -> Verdict: ...
 
 
-def by_autograd(subject: Subject, index: int, weights: Tensor) -> Iterator[Claim]:
-    """The gradient, and then any other that autograd gives when asked for it in another way."""
-    gradient = partial(_gradient, subject, index)
-    try:
-        found = gradient(weights)
-    except NotImplementedError as error:
-        yield Claim(weights, Verdict("missing", f"It is not implemented: {error}", 0.0))
-        return
-    except RuntimeError as error:
-        if "returned an invalid gradient" not in str(error):
-            raise
-        yield Claim(weights, Verdict("shape", f"Its shape is not the input's: {error}"))
-        return
-    strided = any(isinstance(x, Tensor) and not x.is_contiguous() for x in subject.originals)
-    if found.any() and torch.equal(found, gradient(2 * weights)):
-        yield Claim(weights, found, IGNORES_GRAD_OUTPUT)
-    elif strided and _differ(found, gradient(weights, layout="contiguous")):
-        yield Claim(weights, found, IGNORES_STRIDES.format("an input"))
-    else:
-        yield Claim(weights, found)
+class Autograd:
+    """The backward passes that a check may need. Each serves every input, and runs at most once."""
 
-    # A backward that refuses such a grad_output says so to its users, and misleads nobody.
-    other = found
-    with suppress(RuntimeError, AssertionError):
-        other = gradient(weights, arrange=scattered) if len(weights) > 1 else found
-    if _differ(found, other):
-        yield Claim(weights, other, IGNORES_STRIDES.format("grad_output"))
-    if (parts := min(subject.output_count, MAX_PARTS)) > 1:
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.weights = subject, subject.weights[RANDOM]
+        self.ask = partial(backward, subject)
+        self.plain = self.ask(self.weights)
+
+    def verdict(self, index: int, judge: Judge) -> Verdict:
+        verdict = self._on_the_gradient(index, judge)
+        if (cause := self.plain.overwrites.get(index)) is None:
+            return verdict
+        if verdict.kind:
+            return replace(verdict, cause=f"{verdict.cause} {cause}")
+        return Verdict("overwrite", cause)
+
+    def _on_the_gradient(self, index: int, judge: Judge) -> Verdict:
+        found = self.plain.gradients[index]
+        if isinstance(found, Verdict):
+            return found
+        if not found.any():
+            require_arguments_used(self.subject, index)
+        weigh = partial(_weigh, judge, found, RANDOM)
+        verdict = weigh(found)
+        if verdict.kind:
+            return self._explained(index, found, verdict, weigh)
+        for other, suspicion in () if verdict.doubt else self._asked_otherwise(index):
+            if isinstance(other, Verdict):
+                return other
+            if _differ(found, other) and weigh(other).kind:
+                return Verdict("mismatch", suspicion)
+        return verdict
+
+    def _explained(
+        self, index: int, found: Tensor, verdict: Verdict, weigh: Callable[[Tensor], Verdict]
+    ) -> Verdict:
+        def differs_in(other: Pass) -> bool:
+            return isinstance(x := other.gradients[index], Verdict) or _differ(found, x)
+
+        if verdict.kind == "nonfinite":
+            return verdict
+        if found.any() and not differs_in(self.doubled):
+            return Verdict("mismatch", IGNORES_GRAD_OUTPUT)
+        if self.contiguous and differs_in(self.contiguous):
+            return Verdict("mismatch", IGNORES_STRIDES.format("an input"))
+        turned = self.conjugated and self.conjugated.gradients[index]
+        conjugates = [turned.conj(), turned] if isinstance(turned, Tensor) else []
+        return _rearranged(found, conjugates, weigh, verdict)
+
+    def _asked_otherwise(self, index: int) -> Iterator[tuple[Tensor | Verdict, str]]:
+        if self.scattered and isinstance(other := self.scattered.gradients[index], Tensor):
+            yield other, IGNORES_STRIDES.format("grad_output")
         try:
-            alone = [gradient(weights, used=slice(part, None, parts)) for part in range(parts)]
+            alone = [part.gradients[index] for part in self.each_output_alone]
         except (RuntimeError, TypeError, AttributeError) as error:
-            yield Claim(weights, Verdict("mismatch", f"It fails when an output is unused: {error}"))
-            return
-        if _differ(found, other := torch.stack(alone).sum(dim=0)):
-            yield Claim(weights, other, NEEDS_EVERY_OUTPUT)
+            alone = [Verdict("mismatch", f"It fails when an output is unused: {error}")]
+        yield from ((part, NEEDS_EVERY_OUTPUT) for part in alone if isinstance(part, Verdict))
+        if parts := [part for part in alone if isinstance(part, Tensor)]:
+            yield sum(parts[1:], parts[0]), NEEDS_EVERY_OUTPUT
+
+    @cached_property
+    def doubled(self) -> Pass:
+        return self.ask(2 * self.weights)
+
+    @cached_property
+    def contiguous(self) -> Pass | None:
+        dense = (x for x in self.subject.inputs.tensors.values() if x.layout == torch.strided)
+        strided = not all(x.is_contiguous() for x in dense)
+        return self.ask(self.weights, layout="contiguous") if strided else None
+
+    @cached_property
+    def conjugated(self) -> Pass | None:
+        if not any(part.is_complex() for part in self.subject.outputs):
+            return None
+        return self.ask(self.weights, arrange=torch.conj_physical)
+
+    @cached_property
+    def scattered(self) -> Pass | None:
+        # A backward that refuses such a grad_output says so to its users, and misleads nobody.
+        with suppress(RuntimeError, AssertionError, ValueError):
+            return self.ask(self.weights, arrange=scattered) if len(self.weights) > 1 else None
+        return None
+
+    @cached_property
+    def each_output_alone(self) -> list[Pass]:
+        parts = min(len(self.subject.outputs), MAX_PARTS)
+        return [
+            self.ask(self.weights, used=slice(k, None, parts)) for k in range(parts) if parts > 1
+        ]
 
 
-def _gradient(
-    subject: Subject,
-    index: int,
-    weights: Tensor,
-    layout: Layout = "given",
-    arrange: Callable[[Tensor], Tensor] = torch.clone,  # a backward may overwrite its grad_output
-    used: slice = slice(None),
-) -> Tensor:
-    leaves, arguments = subject.arguments(layout=layout)
-    found = None
-    with Watch():
-        outputs = subject.outputs(arguments)
-        pairs = list(zip(outputs, weights.split([part.numel() for part in outputs]), strict=True))
-        if pairs := [(part, share) for part, share in pairs[used] if part.requires_grad]:
-            found, bypass = torch.autograd.grad(
-                [part for part, _ in pairs],
-                [leaves[index], subject.originals[index]],
-                [arrange(share.view(part.shape).to(part)) for part, share in pairs],
-                allow_unused=True,
-            )
-            if found is None and bypass is not None and used == slice(None):
-                raise InputError(
-                    f"The function ignores input {subject.position(index)} and reaches the same "
-                    "tensor another way. Use its arguments; for a module's parameters, use "
-                    "check_module."
-                )
-    return torch.zeros_like(subject.point[index]) if found is None else found.to_dense().detach()
+def on_the_jvp(judge: Judge, variable: Variable) -> Verdict:
+    if variable.sparse is not None:
+        return Verdict(doubt="takes a sparse tensor, which torch's forward mode does not.")
+    try:
+        return judge.jvp()
+    except NotImplementedError as error:
+        return Verdict("missing", f"It is not implemented: {error}", 0.0)
+    except (RuntimeError, TypeError, AttributeError) as error:
+        return Verdict("mismatch", f"It fails: {error}")
+
+
+def _weigh(judge: Judge, like: Tensor, row: int, gradient: Tensor) -> Verdict:
+    if gradient.shape != like.shape:
+        return Verdict(
+            "shape",
+            f"It has shape {tuple(gradient.shape)}, not {tuple(like.shape)}: is a sum over a "
+            "broadcast axis missing, or a reshape?",
+        )
+    if gradient.is_complex() != like.is_complex():
+        gradient = gradient + 0j if like.is_complex() else gradient.real
+    return judge.gradient(flat(gradient), row)
+
+
+def _rearranged(
+    found: Tensor, conjugates: list[Tensor], weigh: Callable[[Tensor], Verdict], verdict: Verdict
+) -> Verdict:
+    """The mistake that would explain a wrong gradient, or else the verdict as it stands."""
+    others = [(other, CONJUGATE) for other in [*conjugates, *[found.conj()] * found.is_complex()]]
+    if found.ndim > 1 and verdict.kind in ("shape", "partial", "mismatch"):
+        others.append((found.mT, TRANSPOSED))
+    return next((mistake for other, mistake in others if not weigh(other).kind), verdict)
 
 
 def _differ(one: Tensor, other: Tensor) -> bool:
-    return not torch.allclose(one, other, rtol=1e-9, atol=1e-14 * float(one.nan_to_num().norm()))
+    a, b, noise = flat(one), flat(other), max(1e-14, 4 * epsilon(one.dtype))
+    return not np.all(np.abs(a - b) <= 1e-9 * np.abs(b) + noise * np.abs(a).max(initial=0.0))
 
 
-def by_formula(subject: Subject, analytic: Function, weights: Tensor) -> Iterator[list[Claim]]:
-    arguments = subject.arguments(layout="given")[1]
-    with Watch():
-        returned = analytic(*arguments)
-    for index, given in zip(subject.checked, _one_for_each(subject, returned), strict=True):
-        x = subject.point[index]
-        gradient = torch.zeros_like(x) if given is None else as_tensor(given, "analytic's gradient")
-        yield [Claim(torch.ones_like(weights), gradient.detach().double())]
+class Formula:
+    """The gradients of the outputs' sum that `analytic` returns."""
+
+    def __init__(self, subject: Subject, analytic: Function) -> None:
+        arguments = subject.inputs.with_tensors(subject.tensors({}, "given"))
+        returned = _one_for_each(subject.inputs, subject.sandbox.run(lambda: analytic(*arguments)))
+        self.subject = subject
+        self.gradients: Values = {}
+        for index, given in zip(subject.inputs.checked, returned, strict=True):
+            variable = subject.variables[index]
+            if given is None:
+                given = torch.zeros_like(variable.values)
+            elif not isinstance(given, Tensor):
+                given = _from_numpy(given)
+            self.gradients[index] = variable.stored(given.detach())
+
+    def verdict(self, index: int, judge: Judge) -> Verdict:
+        weigh = partial(_weigh, judge, self.subject.variables[index].values, SUMMED)
+        verdict = weigh(found := self.gradients[index])
+        return _rearranged(found, [], weigh, verdict) if verdict.kind else verdict
 
 
-def _one_for_each(subject: Subject, returned: Any) -> list[Any]:
+def _from_numpy(gradient: Any) -> Tensor:
+    if isinstance(gradient, np.ndarray | complex) and np.iscomplexobj(gradient):
+        return torch.from_numpy(np.array(gradient))
+    return as_tensor(gradient, "analytic's gradient")
+
+
+def _one_for_each(inputs: Inputs, returned: Any) -> list[Any]:
     """Gradients in order, or nested in lists and dicts as their inputs are."""
     gradients = list(returned) if isinstance(returned, list | tuple) else [returned]
-    positions = list(dict.fromkeys(map(subject.position, subject.checked)))
-    if len(positions) < len(gradients) == len(subject.checked):
+    positions = list(dict.fromkeys(map(inputs.position, inputs.checked)))
+    if len(positions) < len(gradients) == len(inputs.checked):
         return gradients
     nested = dict(zip(positions, gradients, strict=False))
-    bare = [i for i in subject.checked if not isinstance(nested.get(subject.position(i)), NESTS)]
-    if len(gradients) == len(positions) and len(bare) == len(set(map(subject.position, bare))):
+    bare = [i for i in inputs.checked if not isinstance(nested.get(inputs.position(i)), NESTS)]
+    if len(gradients) == len(positions) and len(bare) == len(set(map(inputs.position, bare))):
         with suppress(LookupError, TypeError, AttributeError):
-            return [_within(nested[subject.position(i)], subject.paths[i]) for i in subject.checked]
+            return [_within(nested[inputs.position(i)], inputs.paths[i]) for i in inputs.checked]
     raise InputError(
-        f"analytic returned {len(gradients)} gradients for {len(subject.checked)} inputs with "
+        f"analytic returned {len(gradients)} gradients for {len(inputs.checked)} inputs with "
         "requires_grad. Return one for each, in order, or nested as the inputs are."
     )
 

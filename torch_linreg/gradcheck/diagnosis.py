@@ -1,16 +1,29 @@
-"""Judge one claimed gradient, and name the mistake if there is one."""
+"""Name the mistake, given claimed numbers beside the true ones."""
 
 import math
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from .probes import Probe, Prober
+from ..support.tensors import Floats
+from .subject import Subject
+from .variables import dot, length
 
 MAX_LISTED = 5
-SAMPLED = 40  # elements of a large input, to tell whether most are wrong or few
+MISSING = (
+    "It is absent or zero, yet the output depends on this input: is there a detach, .item() or "
+    "NumPy call on the way?"
+)
+SIGN = "It is minus the true gradient: is a difference the wrong way round?"
+NONFINITE = (
+    "It is NaN or infinite where the function is smooth: does the unused branch of a torch.where, "
+    "or a product like 0 × ∞, reach the gradient?"
+)
+PARTIAL = "Only some elements are wrong: is an index off by one, or a special case left out?"
+MISMATCH = (
+    "It follows no simple pattern: look for a missing or extra term, or a broadcast such as "
+    "(m, 1) − (m,)."
+)
 
 
 @dataclass(frozen=True)
@@ -29,104 +42,48 @@ class Verdict:
     factor: float | None = None
     elements: list[Element] = field(default_factory=list)
     doubt: str | None = None
-    numerical: Tensor | None = None  # NaN where an element was not probed alone
+    finite: bool = True  # whether the claim was
 
 
-def judge(prober: Prober, gradient: Tensor, one_by_one: int, row_counts: set[int]) -> Verdict:
-    shape = prober.input.shape
-    if gradient.shape != shape:
-        if gradient.ndim > 1 and gradient.mT.shape == shape:
-            turned = judge(prober, gradient.mT, one_by_one, row_counts)
-            if turned.kind is None:
-                return Verdict("transposed", TRANSPOSED)
-        return Verdict(
-            "shape",
-            f"It has shape {tuple(gradient.shape)}, not {tuple(shape)}: is a sum over a broadcast "
-            "axis missing, or a reshape?",
-        )
-
-    broken = (~gradient.isfinite()).flatten().nonzero()
-    if len(broken):
-        finite = gradient.nan_to_num(0.0, 0.0, 0.0)
-        probes = [prober.probe(at, finite) for at in broken[:MAX_LISTED]]
-        if smooth := [probe for probe in probes if probe.slope.doubt is None]:
-            return Verdict("nonfinite", NONFINITE, elements=_listed(smooth, gradient))
-        return Verdict(doubt=probes[0].slope.doubt)
-
-    probes = prober.cover(gradient, one_by_one)
-    numerical = torch.full_like(gradient, math.nan, memory_format=torch.contiguous_format)
-    for probe in probes:
-        if len(probe.elements) == 1 and probe.slope.doubt is None:
-            numerical.view(-1)[probe.elements] = probe.slope.value / probe.direction
-    wrong = [probe for probe in probes if probe.refutes(gradient)]
-    if not wrong:
-        doubts = (probe.slope.doubt for probe in probes if probe.slope.doubt)
-        return Verdict(doubt=next(doubts, None), numerical=numerical)
-    kind, cause, factor = _pattern(probes, gradient, row_counts)
-    if kind:
-        return Verdict(kind, cause, factor, numerical=numerical)
-
-    share = len(wrong) / len(probes)
-    if len(probes) < gradient.numel() and share >= 1 / 4:  # a block is wrong if any element is
-        order = torch.randperm(gradient.numel(), generator=prober.generator, device="cpu")
-        refuted = [prober.probe(at, gradient).refutes(gradient) for at in order[:SAMPLED, None]]
-        share = float(np.mean(refuted))
-    limit = MAX_LISTED if len(probes) == gradient.numel() else 3
-    elements = _listed([prober.culprit(probe, gradient) for probe in wrong[:limit]], gradient)
-    kind, cause = ("partial", PARTIAL) if share < 1 / 4 else ("mismatch", MISMATCH)
-    return Verdict(kind, cause, elements=elements, numerical=numerical)
+def one_factor(
+    claimed: Floats, true: Floats, tolerance: Floats, subject: Subject, elements: int
+) -> Verdict | None:
+    """The mistake, if a single factor explains every claim."""
+    if not claimed.any():
+        return Verdict("missing", MISSING, 0.0)
+    known = np.isfinite(tolerance) & (tolerance > 0)
+    claimed, true = claimed[known] / tolerance[known], true[known] / tolerance[known]
+    if not true.any():
+        return None
+    if np.all(np.abs(claimed + true) <= 1):
+        return Verdict("sign", SIGN, -1.0)
+    factor = dot(claimed, true) / dot(true, true)
+    if not factor or not length(true) > 5:
+        return None
+    gaps = claimed / factor - true
+    if np.abs(gaps).max() > 2 or length(factor * gaps) > length(claimed - true) / 2:
+        return None
+    accuracy = max(1e-6, 0.25 / np.abs(true).max())
+    digits = min(6, max(3, 1 - math.floor(math.log10(accuracy))))
+    guess = _guess(abs(factor), accuracy, subject, elements)
+    return Verdict("scale", f"It is {factor:.{digits}g} times the true gradient: {guess}", factor)
 
 
-TRANSPOSED = "It is the transpose of the true gradient: are two factors in the wrong order?"
-NONFINITE = (
-    "It is NaN or infinite where the function is smooth: does the unused branch of a torch.where, "
-    "or a product like 0 × ∞, reach the gradient?"
-)
-PARTIAL = "Only some elements are wrong: is an index off by one, or a special case left out?"
-MISMATCH = (
-    "It follows no simple pattern: look for a missing or extra term, or a broadcast such as "
-    "(m, 1) − (m,)."
-)
+def by_share(wrong: float, elements: list[Element]) -> Verdict:
+    """For a claim that no factor explains, by the share of its elements that are wrong."""
+    kind, cause = ("partial", PARTIAL) if wrong < 1 / 4 else ("mismatch", MISMATCH)
+    return Verdict(kind, cause, elements=sorted(elements, key=lambda element: element.index))
 
 
-def _pattern(
-    probes: list[Probe], gradient: Tensor, row_counts: set[int]
-) -> tuple[str | None, str, float | None]:
-    """A mistake that explains every probe."""
-    if not gradient.any():
-        cause = "It is absent or zero, yet the output depends on this input: is there a detach, "
-        return "missing", cause + ".item() or NumPy call on the way?", 0.0
-    if not any(probe.refutes(-gradient) for probe in probes):
-        return "sign", "It is minus the true gradient: is a difference the wrong way round?", -1.0
-    clearest = max(probes, key=lambda p: abs(p.slope.value) / (p.slope.tolerance or math.inf))
-    if abs(clearest.slope.value) > 100 * clearest.slope.tolerance and clearest.claim(gradient):
-        factor = clearest.claim(gradient) / clearest.slope.value
-        gaps = ((p.claim(gradient) / factor - p.slope.value, p.slope.tolerance) for p in probes)
-        if all(abs(gap) <= 3 * tolerance for gap, tolerance in gaps):
-            guess = _guess(abs(factor), row_counts, gradient.numel())
-            return "scale", f"It is {factor:.6g} times the true gradient: {guess}", factor
-    square = gradient.ndim > 1 and gradient.mT.shape == gradient.shape
-    if square and not any(probe.refutes(gradient.mT) for probe in probes):
-        return "transposed", TRANSPOSED, None
-    return None, "", None
-
-
-def _guess(factor: float, row_counts: set[int], elements: int) -> str:
+def _guess(factor: float, accuracy: float, subject: Subject, elements: int) -> str:
     guesses = {2.0: "was the ½ dropped?", 0.5: "is there an extra ½, or a missing 2?"}
-    for m in sorted(count for count in row_counts if count > 2):
+    tensors = [*subject.outputs, *subject.inputs.tensors.values()]
+    for m in sorted({m for x in tensors for m in (*x.shape, x.numel()) if m > 2}):
         guesses.setdefault(m, f"is it a sum where a mean over {m} is meant?")
         guesses.setdefault(1 / m, f"is it a mean over {m} where a sum is meant?")
         guesses.setdefault(m / (m - 1), f"does it divide by {m} − 1 where {m} is meant?")
         guesses.setdefault((m - 1) / m, f"does it divide by {m} where {m} − 1 is meant?")
-    otherwise = "is a constant factor wrong" + (", or a term?" if elements == 1 else "?")
-    return next((text for f, text in guesses.items() if abs(factor / f - 1) < 1e-6), otherwise)
-
-
-def _listed(probes: list[Probe], gradient: Tensor) -> list[Element]:
-    elements = []
-    for probe in probes:
-        if len(probe.elements) == 1:
-            index = tuple(map(int, np.unravel_index(int(probe.elements), gradient.shape)))
-            true = probe.slope.value / float(probe.direction)
-            elements.append(Element(index, float(gradient[index]), true))
-    return sorted(elements, key=lambda element: element.index)
+    nearest = min(guesses, key=lambda guess: abs(factor / guess - 1))
+    if abs(factor / nearest - 1) < min(accuracy, abs(nearest - 1) / 4):
+        return guesses[nearest]
+    return "is a constant factor wrong" + (", or a term?" if elements == 1 else "?")

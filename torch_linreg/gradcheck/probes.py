@@ -1,78 +1,125 @@
-"""Put a claimed gradient to the test: element by element, or in blocks if there are many."""
+"""Measure slopes along lines through some elements of one input."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple, TypeAlias
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from .slopes import EPSILON, Response, Slope, measure
-from .subject import Subject
+from ..support.devices import autograd_on
+from ..support.tensors import Floats
+from .noise import Noise, noise_of
+from .slopes import SAFETY, Response, Slope, measure, measure_coarsely
+from .subject import SUMMED, Function, Inputs, Subject, opened
+from .variables import DOUBLE, EPSILON, EPSILON32, length, shaped
 
-BLOCKS = 48
+Elements: TypeAlias = NDArray[np.intp]  # positions among an input's flat numbers
+
+
+class Claim(NamedTuple):
+    """What is claimed for the slope of one weighted sum of the outputs."""
+
+    row: int  # of the subject's weights
+    terms: Callable[[Elements, Floats], Floats]  # to be added, along a direction through elements
+    rounding: Floats  # how far it may be off in each element, though it is right
 
 
 @dataclass(frozen=True)
 class Probe:
-    """The numerical slope along one direction through some elements of an input."""
-
-    elements: Tensor  # flat indices
-    direction: Tensor
+    elements: Elements
+    direction: Floats
+    terms: Floats
     slope: Slope
 
-    def claim(self, gradient: Tensor) -> float:
-        return float(gradient.flatten()[self.elements] @ self.direction)
+    @property
+    def claim(self) -> float:
+        return float(self.terms.sum())
 
-    def refutes(self, gradient: Tensor) -> bool:
-        return not self.slope.allows(self.claim(gradient))
+    @property
+    def refutes(self) -> bool:
+        return not self.slope.allows(self.claim)
 
 
 class Prober:
-    """Probes Σ weights·fn(inputs) by one input. Its own arithmetic is on the CPU."""
+    """Remembers each response, so that a second claim costs few further calls."""
 
-    def __init__(
-        self, subject: Subject, index: int, weights: Tensor, generator: torch.Generator
-    ) -> None:
-        self.subject, self.index, self.weights, self.generator = subject, index, weights, generator
-        self.input: Tensor = subject.point[index]
-        self.sizes = self.input.flatten().abs().cpu().nan_to_num(posinf=0.0)
-        self.centre = subject.value()
+    def __init__(self, subject: Subject, index: int, noise: Noise) -> None:
+        self.subject, self.index, self.noise = subject, index, noise
+        self.sizes = np.abs(subject.point(index))
+        self.sizes[~np.isfinite(self.sizes)] = 0.0
+        # Random signs and lengths, so that errors cannot cancel.
+        lengths = np.random.default_rng(index).uniform(-0.5, 0.5, len(self.sizes))
+        self.lengths = lengths + np.copysign(0.5, lengths)
+        self.responses: dict[tuple[bytes, int], dict[float, list[Response]]] = {}
 
-    def cover(self, gradient: Tensor, one_by_one: int) -> list[Probe]:
-        """Probes that take in every element. A block holds elements of like size."""
-        if len(self.sizes) <= one_by_one:
-            return [self.probe(at, gradient) for at in torch.arange(len(self.sizes))[:, None]]
-        return [self.probe(block, gradient) for block in self.sizes.argsort().tensor_split(BLOCKS)]
+    def claim(self, gradient: Floats, row: int) -> Claim:
+        if coarse := self.noise.coarse:
+            rounding = coarse.in_gradients[self.index]
+        else:  # a faint element may be what is left when large terms cancel
+            large, weighty = (np.abs(x).max(initial=0.0) for x in (gradient, gradient * self.sizes))
+            rounding = 100 * EPSILON * np.fmin(large, weighty / self.sizes)
+        return Claim(row, lambda elements, direction: gradient[elements] * direction, rounding)
 
-    def probe(self, elements: Tensor, gradient: Tensor) -> Probe:
-        size = math.ldexp(1.0, math.frexp(float(self.sizes[elements].max()))[1])
-        # Random signs and lengths, so that errors cannot cancel; ten bits, so that steps are exact.
-        lengths = torch.randint(512, 1024, (len(elements),), generator=self.generator, device="cpu")
-        signs = torch.randint(2, (len(elements),), generator=self.generator, device="cpu") * 2 - 1
-        direction = (signs * lengths).double() * (size / 1024)
-        move = torch.zeros_like(self.sizes).index_put_((elements,), direction)
-        move = move.view(self.input.shape).to(self.input.device)
-        claim = float(gradient.flatten()[elements] @ direction)
-        return Probe(elements, direction, measure(lambda h: self._respond(h * move), size, claim))
+    def probe(self, claim: Claim, elements: Elements, bits: int = 10) -> Probe:
+        """Each element moves by its own size. Lengths of few bits make even tiny steps exact."""
+        sizes = self.sizes[elements]
+        sizes = np.ldexp(1.0, np.frexp(np.maximum(sizes, sizes.max() / 1024))[1])
+        direction = np.round(self.lengths[elements] * 2**bits) / 2**bits * sizes
+        known = self.responses.setdefault((elements.tobytes(), bits), {})
+        move = cache(lambda: shaped(self.spread(elements, direction), self.values))
 
-    def culprit(self, probe: Probe, gradient: Tensor) -> Probe:
-        """Halve a refuting block down to one element, or as far as the halves still refute."""
-        while len(probe.elements) > 1:
-            halves = (self.probe(half, gradient) for half in probe.elements.tensor_split(2))
-            half = next((half for half in halves if half.refutes(gradient)), None)
-            if half is None:
-                break
-            probe = half
-        return probe
+        def respond(step: float) -> Response:
+            if step not in known:
+                known[step] = self._respond(move(), step)
+            return known[step][claim.row]
 
-    def _respond(self, move: Tensor) -> Response:
-        try:
-            ahead, behind = (self.subject.value({self.index: step}) for step in (move, -move))
-        except (RuntimeError, ValueError, ArithmeticError, IndexError, AssertionError):
-            return Response(math.nan, math.nan, math.nan)  # the step left the function's domain
-        if not ahead.shape == behind.shape == self.centre.shape:
-            return Response(math.nan, math.nan, math.nan)
-        # Outputs are subtracted before they are summed, so that the sum adds no rounding.
-        rounding = EPSILON * (self.weights * torch.maximum(ahead.abs(), behind.abs())).norm()
-        changes = torch.stack([ahead, behind]).sub_(self.centre) @ self.weights
-        return Response(float(changes[0]), float(changes[1]), float(rounding))
+        terms, size = claim.terms(elements, direction), float(sizes.max())
+        slope = (
+            measure_coarsely(respond, size) if self.noise.coarse else measure(respond, size, terms)
+        )
+        margin = slope.margin + SAFETY * length(claim.rounding[elements] * direction)
+        return Probe(elements, direction, terms, replace(slope, margin=margin))
+
+    def measured(self, elements: Elements, row: int) -> Probe:
+        """With nothing claimed."""
+        return self.probe(self.claim(np.zeros_like(self.sizes), row), elements)
+
+    @property
+    def values(self) -> Tensor:
+        return self.subject.variables[self.index].values
+
+    def spread(self, elements: Elements, direction: Floats) -> Floats:
+        """The direction over the whole input."""
+        whole = np.zeros_like(self.sizes)
+        whole[elements] = direction
+        return whole
+
+    def _respond(self, move: Tensor, step: float) -> list[Response]:
+        subject, steps = self.subject, (step, -step)
+        changes = np.array(
+            [subject.change({self.index: self.values.add(move, alpha=h)}) for h in steps]
+        )
+        epsilon = EPSILON32 if self.noise.coarse else EPSILON
+        rounding = epsilon * (subject.sizes + np.abs(changes).max(axis=0)) + 2 * self.noise.level
+        sums = np.einsum("wn,sn->ws", subject.weights, changes).tolist()
+        roundings = (length(weights * rounding) for weights in subject.weights)
+        return [
+            Response(up, down, total) for (up, down), total in zip(sums, roundings, strict=True)
+        ]
+
+
+@autograd_on()
+@np.errstate(all="ignore")
+def numerical_gradients(fn: Function, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Of a float64 function's sum, element by element, to be shown. NaN where it is in doubt."""
+    found = []
+    with opened(fn, Inputs(tensors), [], DOUBLE) as subject:
+        for index, x in enumerate(tensors):
+            prober = Prober(subject, index, noise_of(subject))
+            probes = (prober.measured(at, SUMMED) for at in np.arange(x.numel())[:, None])
+            slopes = [np.nan if p.slope.doubt else p.slope.value / p.direction[0] for p in probes]
+            found.append(shaped(np.array(slopes), x))
+    return found

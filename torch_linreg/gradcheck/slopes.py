@@ -1,6 +1,6 @@
 """A function's slope along one line, by central differences at a step that the function chooses.
 
-Steps are in units of the input's own size. Where a first guess does not settle it, a ladder of
+Steps are in units of the input's own size. Where two guesses do not settle it, a ladder of
 steps runs from above that size down to its last digits. The finest rung that agrees with its
 neighbours is the slope: a coarser one may have stepped over a kink.
 """
@@ -13,12 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ..support.tensors import Floats
+from .variables import EPSILON, EPSILON32, length
 
-EPSILON = 2.0**-52
 RELATIVE = 1e-6  # a claim this close to the slope is right
 NO_SLOPE = 1e-12  # a claim this small passes where the function shows no slope at all
 SAFETY = 4.0  # times the estimated error
 GRID = 2.0**-42  # steps are multiples of this, so that adding one to the input does not round
+FIRST_STEP = 3e-4
 RATIO = 3.7  # between rungs; not a power of two, which would line up with rounding
 
 
@@ -33,8 +34,12 @@ class Response(NamedTuple):
 @dataclass(frozen=True)
 class Slope:
     value: float
-    tolerance: float  # a claim further than this from the value is wrong
+    margin: float  # the true slope is within this of the value
     doubt: str | None = None  # why a claim within the tolerance is not thereby right
+
+    @property
+    def tolerance(self) -> float:
+        return self.margin + RELATIVE * abs(self.value)
 
     def allows(self, claim: float) -> bool:
         return abs(claim - self.value) <= self.tolerance
@@ -60,11 +65,12 @@ class Ladder:
         self.value = slope[2:] + np.diff(slope)[1:] * shrink[1:] ** 2 / (1 - shrink[1:] ** 2)
         self.rounding = rounding[2:] / h[2:]
         self.unsteady = np.maximum(unsteady[:-1] * shrink[1:], unsteady[1:])
-        self.error = np.nan_to_num(self.unsteady + self.rounding, nan=np.inf, posinf=np.inf)
+        self.error = np.fmin(self.unsteady + self.rounding, np.inf)
         # What a claim gains from the rounding of the point itself.
         self.conditioning = 64 * EPSILON * np.abs(bend / h)[2:]
-        self.flat = ((forward == 0) & (backward == 0))[2:]
-        one_sided = np.fmax(np.abs(forward), np.abs(backward)) / h
+        change = np.fmax(np.abs(forward), np.abs(backward))
+        self.change, self.flat = change[2:], ((forward == 0) & (backward == 0))[2:]
+        one_sided = change / h
         self.steepness = next(iter(one_sided[np.isfinite(one_sided)]), 0.0)
         self.steepest = one_sided[np.isfinite(one_sided) & (h > 1e-2)].max(initial=0.0)
 
@@ -73,25 +79,36 @@ class Ladder:
         leaps, rounding = (self.unsteady * self.h)[-3:], (self.rounding * self.h)[-1]
         return bool(leaps[-1] > max(1e-9, 1e6 * rounding, leaps[0] / 2, 1e-9 * self.steepness))
 
-    def precise(self) -> Slope | None:
-        for rung in np.flatnonzero(self.error < RELATIVE * np.abs(self.value))[-1:]:
+    def has_stairs(self) -> bool:
+        """Whether the function's least change is too great for rounding, even float32's."""
+        moving = np.flatnonzero(~self.flat & np.isfinite(self.error))[-1:]
+        return bool((self.change > 1e-9 + 1e10 * self.rounding * self.h)[moving].any())
+
+    def precise(self, scale: float = 0.0) -> Slope | None:
+        """The finest rung that is known to six digits: of its own, or of this scale."""
+        for rung in np.flatnonzero(self.error < RELATIVE * np.fmax(np.abs(self.value), scale))[-1:]:
             return self.slope(rung, self.error[rung])
         return None
 
-    def best(self) -> Slope:
-        """For a slope that is zero, or too small to know to six digits."""
-        # At the finest steps that move the function at all, the unsteadiness is its own noise.
+    def noise(self) -> float:
+        """At the finest steps that move the function at all, the unsteadiness is its own noise."""
         moving = np.flatnonzero(~self.flat & np.isfinite(self.error))
         leaps = (self.unsteady * self.h)[moving[-3:]]
         fading = len(leaps) == 3 and (leaps[:-1] > 10 * leaps[1:]).all()  # curvature, not noise
-        noise = leaps[-1] if fading else leaps.max(initial=0.0)
+        return float(leaps[-1] if fading else leaps.max(initial=0.0))
+
+    def steadiest(self, error: Floats) -> int:
+        """The rung of least error. A coarse one counts only if every finer one bears it out."""
+        apart = np.abs(self.value[:, None] - self.value) > SAFETY * (error[:, None] + error)
+        return int(np.where(np.triu(apart).any(axis=1), np.inf, error).argmin())
+
+    def best(self) -> Slope:
+        """For a slope that is zero, or too small to know to six digits."""
+        noise = self.noise()
         error: Floats = self.error + noise / self.h
         if not np.isfinite(error).any():
             return Slope(0.0, math.inf, EDGE)
-        # A coarse rung counts only if every finer one bears it out.
-        apart = np.abs(self.value[:, None] - self.value) > SAFETY * (error[:, None] + error)
-        rung = int(np.where(np.triu(apart).any(axis=1), np.inf, error).argmin())
-        negligible = 1e-12 * self.steepness
+        rung, negligible = self.steadiest(error), 1e-12 * self.steepness
         # A kink keeps its size down to the finest steps that can show it. Curvature fades.
         finest = self.kink[self.kink > 10 * (self.rounding + noise / self.h)][-2:]
         lasts = len(finest) == 2 and finest.max() < min(2 * finest.min(), 3 * error[rung])
@@ -101,17 +118,15 @@ class Ladder:
         return self.slope(rung, error[rung] + negligible, None if known else NOISE)
 
     def slope(self, rung: int, error: float, doubt: str | None = None) -> Slope:
-        tolerance = SAFETY * error + RELATIVE * abs(self.value[rung]) + self.conditioning[rung]
-        return Slope(float(self.value[rung]), float(tolerance), doubt)
+        margin = SAFETY * error + self.conditioning[rung]
+        return Slope(float(self.value[rung]), float(margin), doubt)
 
 
-@np.errstate(all="ignore")
-def measure(respond: Callable[[float], Response], size: float, claim: float) -> Slope:
-    """The slope at step 0, for an input of this size, in the fewest calls that test the claim."""
-    quick = Ladder(respond, 3e-4, 3, RATIO).precise()
-    if quick and quick.allows(claim):
+def measure(respond: Callable[[float], Response], size: float, terms: Floats) -> Slope:
+    """The slope at step 0, for an input of this size, in the fewest calls that test Σ terms."""
+    claim, unit = float(terms.sum()), _unit(size)
+    if quick := _guess(respond, claim, length(terms), unit):
         return quick
-    unit = min(max(1.0, 1 / size), 1e30)  # the step that is the input's size, or 1 if that is more
     slope = _judge(_ladder(respond, 0.4 * unit), claim)
     if slope.doubt != NOISE:
         return slope
@@ -123,8 +138,58 @@ def measure(respond: Callable[[float], Response], size: float, claim: float) -> 
     if sharper and slope.allows(further.value):
         return further
     saturated = slope.tolerance < RELATIVE * ladder.steepest  # level here, beside slopes elsewhere
-    level = abs(claim) * unit < NO_SLOPE
-    return Slope(slope.value, slope.tolerance) if saturated or level else slope
+    if abs(claim) * unit < NO_SLOPE:
+        return Slope(slope.value, max(slope.margin, 0.0 if slope.value else abs(claim)))
+    return Slope(slope.value, slope.margin) if saturated else slope
+
+
+def _unit(size: float) -> float:
+    """The step that moves the input by its size, or by 1 if that is more."""
+    return min(max(1.0, 1 / size), 1e30)
+
+
+def _guess(
+    respond: Callable[[float], Response], claim: float, scale: float, unit: float
+) -> Slope | None:
+    """By three steps that suit most functions, then by the finest three that rounding allows."""
+    first = Ladder(respond, FIRST_STEP, 3, RATIO)
+    if (slope := first.precise(scale)) and slope.allows(claim):
+        return slope
+    if not scale and first.flat[0] and (far := respond(0.4 * unit))[:2] == (0, 0):
+        return Slope(0.0, SAFETY * far.rounding / (0.4 * unit))
+    slope = first.precise()
+    rounding = (
+        respond(0.0).rounding if np.isnan(first.rounding[0]) else first.rounding[0] * first.h[0]
+    )
+    expected = abs(slope.value) if slope else scale
+    top = max(30 * rounding / (RELATIVE * expected) if expected else math.inf, 2 * GRID) * RATIO**2
+    if not top < 0.4 * unit:
+        return None
+    top = FIRST_STEP * RATIO ** round(math.log(top / FIRST_STEP, RATIO))  # to meet known steps
+    aimed = Ladder(respond, top, 3, RATIO)
+    if (found := aimed.precise(scale)) is None:
+        return None
+    borne_out = abs(found.value - first.value[0]) <= found.tolerance + SAFETY * first.error[0]
+    if top > FIRST_STEP and not borne_out:
+        return None
+    return found if found.allows(claim) or (borne_out and aimed.precise()) else None
+
+
+def measure_coarsely(respond: Callable[[float], Response], size: float) -> Slope:
+    """The same in float32, where few steps are of any use and errors must be taken generously."""
+    top = 0.4 * min(_unit(size), 1e3)
+    ladder = Ladder(respond, top, math.ceil(math.log(top * 2**15, 2.3)), 2.3)
+    # Rounding within a function can exceed that of its value, but not by just any amount.
+    noise = min(ladder.noise(), 64 * EPSILON32) if not ladder.flat.all() else EPSILON32
+    rounding = ladder.rounding + noise / ladder.h
+    # What unsettles a finer step, beyond its rounding, is a kink or pole that coarser ones blur.
+    unexplained = np.fmax.accumulate((ladder.unsteady - SAFETY * rounding)[::-1])[::-1]
+    unsteady = np.maximum(ladder.unsteady, np.append(ladder.unsteady[1:], 0.0))
+    error = np.fmin(np.maximum(unsteady, unexplained) + rounding, np.inf)
+    if not np.isfinite(error).any():
+        return Slope(0.0, math.inf, EDGE)
+    rung = ladder.steadiest(error)
+    return ladder.slope(rung, error[rung] + 1e-5 * abs(ladder.value[rung]))
 
 
 def _ladder(respond: Callable[[float], Response], top: float) -> Ladder:
@@ -139,7 +204,7 @@ def _judge(ladder: Ladder, claim: float) -> Slope:
     slope = ladder.precise() or ladder.best()
     long_flat = ladder.flat[ladder.h < 1e-3].all()  # longer than any cancellation explains
     seen = (slope.doubt is None and not long_flat) or slope.tolerance < abs(slope.value) / 2
-    if seen or not ladder.flat[-3:].all():
+    if (seen and (claim or not ladder.has_stairs())) or not ladder.flat[-3:].all():
         return slope
     # The function stands still nearby, and no longer step shows a slope that rounding has hidden.
     rung = int(np.flatnonzero(~ladder.flat).max(initial=-1)) + 1

@@ -1,191 +1,162 @@
-"""Run the user's function in float64, on copies, and leave no trace."""
+"""A function and the point to check it at, seen as a map from real numbers to real numbers."""
 
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from types import ModuleType
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import keystr
 
 from ..errors import InputError
-from ..support.devices import autograd_on
-from ..support.tensors import as_tensor
-from .layouts import Layout, laid_out_like
+from ..support.tensors import Floats, as_tensor
+from .layouts import Layout
+from .modules import held_by
+from .sandbox import Sandbox
+from .variables import Variable, count, epsilon, flat, is_inexact, shaped
 
 Function: TypeAlias = Callable[..., Any]
+Values: TypeAlias = dict[int, Tensor]  # by index
+RANDOM, SUMMED = 0, 1  # the rows of a subject's weights
 
 
-def _is_narrow(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.dtype != torch.float64
+class Inputs:
+    """A function's arguments. An index counts their leaves, so that a nested tensor has one too."""
 
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.double() if _is_narrow(tensor) else tensor
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _needs_grad(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
-def _hides_a_tensor(leaf: Any, depth: int = 4) -> bool:
-    """A module's parameters are for check_module. Any other object's would be skipped unseen."""
-    if isinstance(leaf, torch.nn.ParameterList | torch.nn.ParameterDict):
-        return any(map(_needs_grad, leaf.parameters()))
-    if isinstance(leaf, Tensor | ModuleType) or callable(leaf) or not depth:
-        return False
-    held = list(getattr(leaf, "__dict__", {}).values())
-    held += [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())]
-    if isinstance(leaf, Mapping | list | tuple | set):  # of a kind that torch does not open
-        held += leaf.values() if isinstance(leaf, Mapping) else leaf
-    return any(_needs_grad(x) or _hides_a_tensor(x, depth - 1) for x in pytree.tree_leaves(held))
-
-
-class Watch(TorchDispatchMode):
-    """Widens the float32 tensors that a function closes over, and notes what else it does."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.widened = False
-        self.narrowed: list[Tensor] = []  # float64 values that it cast down
-        self.overwritten: list[tuple[Tensor, Tensor]] = []  # with their earlier values
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch would take seconds to import its compiler
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, given = kwargs or {}, _tensors((args, kwargs))
-        wide, in_place = [t for t in given if t.dtype == torch.float64], func._schema.is_mutable
-        if in_place or "batch_norm" in func.__name__:  # which updates its statistics unannounced
-            targets = given[:1] if in_place else given
-            self.overwritten += [(target, target.clone()) for target in targets]
-        if wide and any(map(_is_narrow, given)) and not in_place:
-            self.widened = True
-            args, kwargs = pytree.tree_map_only(Tensor, widened, (args, kwargs))
-        result = func(*args, **kwargs)
-        if any(map(_is_narrow, _tensors(result))) and "_like" not in func.__name__:
-            self.narrowed += [t.clone() for t in wide if not func.__name__.startswith("new_")]
-        return result
-
-
-class Subject:
-    """A function and the point to check it at. Every call gets fresh copies of the inputs.
-
-    An index counts the inputs' leaves, so that a tensor within a list or dict has one too.
-    """
-
-    def __init__(self, fn: Function, inputs: Sequence[Any]) -> None:
-        found, self.structure = pytree.tree_flatten_with_path(list(inputs))
-        self.fn, self.paths, self.originals = fn, [path for path, _ in found], [x for _, x in found]
-        self.checked = [i for i, x in enumerate(self.originals) if _needs_grad(x)]
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        found, self.structure = pytree.tree_flatten_with_path(list(arguments))
+        self.paths, self.leaves = [path for path, _ in found], [leaf for _, leaf in found]
+        self.tensors = {i: x for i, x in enumerate(self.leaves) if isinstance(x, Tensor)}
+        self.checked = [i for i, x in self.tensors.items() if x.requires_grad]
+        self.is_flat = all(path[1:] == () for path in self.paths) and len(found) == len(arguments)
         for path, leaf in found:
             if _hides_a_tensor(leaf):
                 raise InputError(
-                    f"inputs{keystr(path)} is a {type(leaf).__name__} that holds a tensor with "
-                    "requires_grad, out of the check's reach. Pass it in a list, tuple or dict."
+                    f"inputs{pytree.keystr(path)} is a {type(leaf).__name__} that holds a tensor "
+                    "with requires_grad, out of the check's reach. Pass it in a list, tuple or "
+                    "dict."
+                )
+            if isinstance(leaf, Tensor) and (leaf.is_nested or leaf.is_meta or leaf.is_mkldnn):
+                raise InputError(
+                    f"inputs{pytree.keystr(path)} is a nested, meta or MKL-DNN tensor. Pass "
+                    "ordinary tensors, and convert them inside the function."
                 )
         if not self.checked:
             raise InputError(
                 "No input has requires_grad. Call .requires_grad_() on those to check."
             )
-        self.point = pytree.tree_map_only(
-            Tensor, lambda x: widened(as_tensor(x, "input").detach()), self.originals
-        )
-        self.needs_widening, self.output_count = True, 0  # until a first call shows
 
     def position(self, index: int) -> int:
         """Which of the function's arguments holds this leaf."""
         return int(cast(pytree.SequenceKey[Any], self.paths[index][0]).idx)
 
-    def arguments(
-        self, moves: dict[int, Tensor] | None = None, layout: Layout = "spaced"
-    ) -> tuple[dict[int, Tensor], list[Any]]:
-        """The tensors to differentiate by, and arguments that a function is free to overwrite."""
-        arguments, leaves = list(self.point), {}
-        for index, x in enumerate(self.point):
-            if index in self.checked:
-                x = x + moves[index] if moves and index in moves else x.clone()
-                leaves[index] = x.requires_grad_()
-            if isinstance(x, Tensor):
-                arguments[index] = laid_out_like(x, self.originals[index], layout)
-            if index in leaves and not arguments[index].requires_grad:  # it repeats its numbers
-                leaves[index] = arguments[index].requires_grad_()
-        return leaves, pytree.tree_unflatten(arguments, self.structure)
+    def with_tensors(self, tensors: Values) -> list[Any]:
+        leaves = [tensors.get(index, leaf) for index, leaf in enumerate(self.leaves)]
+        return leaves if self.is_flat else list(pytree.tree_unflatten(leaves, self.structure))
 
-    def outputs(self, arguments: Sequence[Any]) -> list[Tensor]:
-        """Every floating-point tensor that the function returns."""
-        leaves = [leaf for leaf in pytree.tree_leaves(self.fn(*arguments)) if leaf is not None]
-        parts = [as_tensor(leaf, "The function's output") for leaf in leaves]
-        parts = [part for part in parts if part.is_floating_point() and part.numel()]
-        if not parts:
-            raise InputError("The function returned no floating-point numbers. Return a tensor.")
-        self.output_count = len(parts)
-        return parts
 
-    def output(self, arguments: Sequence[Any]) -> Tensor:
-        """Their numbers in one flat tensor."""
-        parts = self.outputs(arguments)
-        return torch.cat([part.flatten().to(parts[0].device, torch.float64) for part in parts])
+def _hides_a_tensor(leaf: Any, depth: int = 4) -> bool:
+    """A module's parameters are for check_module. Any other object's would be skipped unseen."""
+    if isinstance(leaf, nn.ParameterList | nn.ParameterDict):
+        return any(parameter.requires_grad for parameter in leaf.parameters())
+    if callable(leaf) or not depth:
+        return False
+    return any(
+        x.requires_grad if isinstance(x, Tensor) else _hides_a_tensor(x, depth - 1)
+        for x in pytree.tree_leaves(held_by(leaf))
+    )
 
-    def value(self, moves: dict[int, Tensor] | None = None) -> Tensor:
-        arguments = self.arguments(moves)[1]
-        with Watch() if self.needs_widening else nullcontext():
-            return self.output(arguments).detach()
+
+def outputs_of(returned: Any) -> list[Tensor]:
+    """Every real or complex tensor that a function returned, made dense."""
+    leaves = [returned] if isinstance(returned, Tensor) else pytree.tree_leaves(returned)
+    parts = [
+        leaf if isinstance(leaf, Tensor) else as_tensor(leaf, "The function's output")
+        for leaf in leaves
+        if leaf is not None
+    ]
+    return [part.to_dense() for part in parts if is_inexact(part.dtype)]
+
+
+def joined(parts: Sequence[Tensor]) -> Floats:
+    return np.concatenate([np.empty(0), *map(flat, parts)])
+
+
+class Subject:
+    """Every call gets copies of the inputs, which the function is free to overwrite."""
+
+    def __init__(self, fn: Function, inputs: Inputs, sandbox: Sandbox) -> None:
+        self.fn, self.inputs, self.sandbox = fn, inputs, sandbox
+        self.variables = {i: Variable(x, sandbox.width) for i, x in inputs.tensors.items()}
+        arguments = inputs.with_tensors(self.tensors({}))
+        outputs = sandbox.watch(lambda: outputs_of(fn(*arguments)))
+        self.centre = joined(outputs)
+        # Left out of every sum: what is masked to infinity, or declared to have no gradient.
+        some_have_one = any(part.requires_grad for part in outputs)
+        marked = [some_have_one and sandbox.notes.is_marked(part) for part in outputs]
+        self.marked = np.repeat(np.array(marked, dtype=bool), list(map(count, outputs)))
+        self.ignored = self.marked | ~np.isfinite(self.centre)
+        sandbox.notes.recorded.clear()
+        self.outputs = [part.detach() for part in outputs]
+        types = (epsilon(x.values.dtype) for x in self.variables.values())
+        self.epsilon = max(sandbox.notes.epsilon, *types)  # of the coarsest type seen
+
+    def point(self, index: int) -> Floats:
+        return flat(self.variables[index].values)
+
+    def tensors(self, moved: Values, layout: Layout = "spaced") -> Values:
+        """The tensors among the arguments, with these values in place of the point's."""
+        return {i: x.argument(moved.get(i, x.values), layout) for i, x in self.variables.items()}
+
+    def call(self, tensors: Values) -> list[Tensor]:
+        return outputs_of(self.fn(*self.inputs.with_tensors(tensors)))
+
+    def value(self, moved: Values) -> Floats:
+        """The outputs' numbers, or NaN where the move left the function's domain."""
+        tensors = self.tensors(moved)
+        try:
+            value = joined(self.sandbox.probe(lambda: self.call(tensors)))
+        except (torch.AcceleratorError, torch.OutOfMemoryError):
+            raise
+        except (RuntimeError, ValueError, ArithmeticError, IndexError, AssertionError):
+            value = np.empty(0)
+        return value if len(value) == len(self.centre) else np.full_like(self.centre, np.nan)
+
+    def change(self, moved: Values) -> Floats:
+        """From the centre. Outputs are subtracted before they are summed, to add no rounding."""
+        value = self.value(moved)
+        if not self.ignored.any():
+            return value - self.centre
+        unmasked = np.isinf(self.centre) & (value != self.centre)
+        return np.where(self.ignored, np.where(unmasked, np.nan, 0.0), value - self.centre)
+
+    def per_output(self, numbers: Floats) -> list[Floats]:
+        return np.split(numbers, np.cumsum(list(map(count, self.outputs))))[:-1]
+
+    def like_outputs(self, numbers: Floats) -> list[Tensor]:
+        return list(map(shaped, self.per_output(numbers), self.outputs))
+
+    @cached_property
+    def sizes(self) -> Floats:
+        return np.where(self.ignored, 0.0, np.abs(self.centre))
+
+    @cached_property
+    def weights(self) -> Floats:
+        """Two weighted sums of the outputs stand for them all: a random one, and the plain one."""
+        rng, n = np.random.default_rng(0), len(self.centre)
+        # Weights other than 1, the first negative, show up a backward that mishandles them.
+        random = rng.uniform(0.6, 0.9, n) * np.where(rng.random(n) < 0.5, -1, 1)
+        random[:1] = -np.abs(random[:1])
+        # A huge output, such as a mask of −1e9, must not drown the rest in its rounding.
+        ceiling = 1e3 * max(1.0, self.sizes[~self.ignored].min(initial=1e300))
+        random /= np.maximum(1.0, self.sizes / ceiling)
+        summed = joined([torch.ones_like(part) for part in self.outputs])
+        return np.where(self.ignored, 0.0, [joined(self.like_outputs(random)), summed])
 
 
 @contextmanager
-def sandbox(subject: Subject) -> Iterator[str | None]:
-    """Float64 by default, then everything put back. Yields why numbers cannot decide, if so."""
-    default, numpy_state, first = torch.get_default_dtype(), np.random.get_state(), Watch()
-    python_state = random.getstate()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with autograd_on(), torch.random.fork_rng(gpus):
-        torch.set_default_dtype(torch.float64)
-        try:
-            yield _obstacle(subject, first)
-        finally:
-            torch.set_default_dtype(default)
-            np.random.set_state(numpy_state)
-            random.setstate(python_state)
-            for tensor, before in reversed(first.overwritten):
-                if tensor.shape == before.shape and not torch.equal(tensor, before):
-                    tensor.data.copy_(before)
-
-
-def _obstacle(subject: Subject, first: Watch) -> str | None:
-    arguments = subject.arguments()[1]
-    with first:
-        output = subject.output(arguments).detach()
-    subject.needs_widening = first.widened
-    if not output.isfinite().all():
-        return "the function's value is NaN or infinite here. Check at another point."
-
-    state = torch.get_rng_state()
-    repeats = all(torch.equal(output, subject.value()) for _ in range(3))
-    if not repeats or not torch.equal(state, torch.get_rng_state()):
-        return (
-            "the function is random, or changes from call to call, as dropout does. Use eval(), or "
-            "set the seed inside the function."
-        )
-
-    if first.narrowed:  # which is harmless if the same values are cast wherever the inputs are
-        nudges = {i: 1e-9 * (subject.point[i].abs() + 1e-9) for i in subject.checked}
-        arguments = subject.arguments(nudges)[1]
-        with Watch() as nudged:
-            subject.output(arguments)
-        if not all(map(torch.equal, first.narrowed, nudged.narrowed)):
-            return (
-                "the function casts to float32 or less inside, which is too coarse for numerical "
-                "differences. Keep the type of its inputs."
-            )
-    return None
+def opened(fn: Function, inputs: Inputs, modules: list[nn.Module], width: int) -> Iterator[Subject]:
+    with Sandbox(modules, inputs.tensors.values(), width) as sandbox:
+        yield Subject(fn, inputs, sandbox)

@@ -1,0 +1,150 @@
+"""The course of a check: judge each claim, and trace what is wrong to its source."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from torch import nn
+from torch.utils._pytree import keystr
+
+from ..support.devices import autograd_on
+from .claims import Autograd, Formula, Judge, on_the_jvp
+from .diagnosis import Verdict
+from .locating import Call, calls_made
+from .noise import IS_RANDOM, InconclusiveError, noise_of, require_repeatable
+from .numerical import NumericalJudge
+from .probes import Prober
+from .reference import Reference, ReferenceJudge
+from .report import AUTOGRAD, FORMULA, FORWARD, JVP, SECOND_ORDER, Ruling
+from .second_order import as_second_order, differentiated, undifferentiable
+from .subject import RANDOM, SUMMED, Function, Inputs, Subject
+from .widths import in_widest_type
+
+
+@dataclass(frozen=True)
+class Case:
+    fn: Function
+    arguments: list[Any]
+    names: list[str]  # of the arguments
+    modules: list[nn.Module]  # that the functions use
+    analytic: Function | None = None
+    reference: Function | None = None
+    order: int = 1
+    forward: bool = False
+    locate: bool = True
+
+
+@autograd_on()
+@np.errstate(all="ignore")
+def examine(case: Case) -> list[Ruling]:
+    inputs, as_given = Inputs(case.arguments), case.reference is not None
+    return in_widest_type(partial(_rulings, case), case.fn, inputs, case.modules, as_given)
+
+
+def _rulings(case: Case, subject: Subject) -> list[Ruling]:
+    drawn = subject.sandbox.other_random_state()
+    try:
+        rulings = list(_first_order(case, subject))
+        # Such draws often have no effect. If one may have had, a mistake proves nothing.
+        if any(r.verdict.kind for r in rulings) and drawn != subject.sandbox.other_random_state():
+            raise InconclusiveError(IS_RANDOM)
+    except InconclusiveError as cause:
+        unsure = Verdict(doubt=str(cause))
+        return [_ruling(case, subject, i, AUTOGRAD, unsure) for i in subject.inputs.checked]
+    if case.order == 2 and not any(r.verdict.kind for r in rulings if r.source == AUTOGRAD):
+        rulings += _second_order(case, subject)
+    return _located(case, subject, rulings) if case.locate else rulings
+
+
+def _ruling(case: Case, subject: Subject, index: int, source: str, verdict: Verdict) -> Ruling:
+    position, within = subject.inputs.position(index), keystr(subject.inputs.paths[index][1:])
+    return Ruling(index, position, case.names[position] + within, source, verdict)
+
+
+def _first_order(case: Case, subject: Subject) -> Iterator[Ruling]:
+    autograd = Autograd(subject)
+    judge_of: Callable[[int], Judge]
+    if case.reference is None:
+        noise = noise_of(subject)
+
+        def judge_of(index: int) -> Judge:
+            return NumericalJudge(Prober(subject, index, noise))
+    else:
+        require_repeatable(subject)
+        rows = [RANDOM, SUMMED] if case.analytic else [RANDOM]
+        reference = Reference(subject, case.reference, rows, case.forward)
+        judge_of = partial(ReferenceJudge, reference)
+        for k in range(len(subject.outputs)):
+            yield Ruling(None, None, f"output {k}", FORWARD, reference.on_output(k))
+
+    formula = case.analytic and Formula(subject, case.analytic)
+    for index in subject.inputs.checked:
+        judge, ruling = judge_of(index), partial(_ruling, case, subject, index)
+        yield ruling(AUTOGRAD, verdict := autograd.verdict(index, judge))
+        if formula:
+            yield ruling(FORMULA, formula.verdict(index, judge))
+        if case.forward:
+            variable = subject.variables[index]
+            yield ruling(JVP, verdict if verdict.doubt else on_the_jvp(judge, variable))
+
+
+def _second_order(case: Case, subject: Subject) -> list[Ruling]:
+    """The gradient is a function too, of the inputs and of grad_output, and is checked as one."""
+    grad_outputs = [x.requires_grad_() for x in subject.like_outputs(subject.weights[RANDOM])]
+    gradient = Case(
+        differentiated(case.fn, subject),
+        [*case.arguments, grad_outputs[0] if len(grad_outputs) == 1 else grad_outputs],
+        [*case.names, "grad_output"],
+        case.modules,
+        reference=case.reference and differentiated(case.reference, subject),
+        locate=False,
+    )
+    try:
+        rulings = [r for r in examine(gradient) if r.source == AUTOGRAD]
+    except RuntimeError as error:
+        verdict = undifferentiable(error)
+        return [_ruling(case, subject, i, SECOND_ORDER, verdict) for i in subject.inputs.checked]
+    return [replace(r, source=SECOND_ORDER, verdict=as_second_order(r.verdict)) for r in rulings]
+
+
+def _located(case: Case, subject: Subject, rulings: list[Ruling]) -> list[Ruling]:
+    """Blame the first call on the way back to an input that is at fault when checked alone."""
+    calls = cache(partial(calls_made, subject))
+
+    @cache
+    def alone(call: Call) -> list[Ruling]:
+        names = [""] * len(call.tensors)
+        options = {"order": case.order, "forward": case.forward, "locate": False}
+        with suppress(Exception):  # out of its place, a call may not work at all
+            return examine(Case(call.fn, call.tensors, names, case.modules, **options))  # type: ignore[arg-type]
+        return []
+
+    def located(ruling: Ruling) -> Ruling:
+        verdict = ruling.verdict
+        if ruling.source in (FORMULA, FORWARD) or (verdict.finite and not verdict.kind):
+            return ruling
+        variable = None if ruling.index is None else subject.variables.get(ruling.index)
+        for call in calls():
+            fed = call.fed_by(variable.values) if variable else range(len(call.tensors) + 1)
+            for local in alone(call) if fed else ():
+                at_fault = local.verdict.kind if verdict.finite else not local.verdict.finite
+                if at_fault and local.source == ruling.source and local.position in fed:
+                    return replace(
+                        ruling, where=call.name, verdict=_sharpened(verdict, local.verdict)
+                    )
+        return ruling
+
+    return list(map(located, rulings))
+
+
+def _sharpened(verdict: Verdict, local: Verdict) -> Verdict:
+    """What the rest of a model blurs may have a plain cause at its source."""
+    if local.kind == "conjugate":
+        return local
+    if verdict.kind not in ("partial", "mismatch") or local.cause == verdict.cause:
+        return verdict
+    cause = local.cause.removeprefix("It ")
+    return replace(verdict, cause=f"At its source, it {cause}" if cause != local.cause else cause)

@@ -1,0 +1,82 @@
+"""Autograd's graph: what a result depends on, and what a custom backward does on the way."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from .sandbox import has_changed
+from .watching import tensors_in
+
+Node = Any  # a grad_fn, or a leaf tensor
+
+
+def node_of(tensor: Tensor) -> Node:
+    return tensor.grad_fn or tensor
+
+
+def upstream(nodes: Iterable[Node]) -> set[Node]:
+    """These, and all that a backward pass from them reaches."""
+    seen, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            edges = () if isinstance(node, Tensor) else node.next_functions
+            pending += [_leaf_or_itself(earlier) for earlier, _ in edges]
+    return seen
+
+
+def _leaf_or_itself(node: Node) -> Node:
+    return node.variable if type(node).__name__ == "AccumulateGrad" else node
+
+
+def custom_nodes(nodes: Iterable[Node]) -> list[Node]:
+    """Those of a hand-written autograd.Function, in the order of the forward pass."""
+    custom: Iterable[Node] = (node for node in nodes if isinstance(node, BackwardCFunction))
+    written = (node for node in custom if node.name() != "CompiledFunctionBackward")
+    return sorted(written, key=lambda node: node._sequence_nr())
+
+
+def function_name(function: type) -> str:
+    return function.__name__.removeprefix("GeneratedBackwardFor_")
+
+
+class Overwrites:
+    """Watches one custom backward for changes to tensors that are not its own.
+
+    Values are compared, because a kernel that writes through a pointer leaves no other sign.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self.node, self.saved = node, tensors_in(vars(node).values())
+        with suppress(RuntimeError):  # the backward pass will raise it again, if it matters
+            self.saved += tensors_in(node.saved_tensors)
+        self.saved_before: list[tuple[Tensor, Tensor]] = []
+        self.given_before: list[tuple[Tensor, Tensor]] = []
+        self.altered: list[str] = []
+        self.running = False
+        self.hooks = [node.register_prehook(self._enter), node.register_hook(self._leave)]
+
+    def _enter(self, grad_outputs: Any) -> None:
+        self.running = True
+        self.saved_before = [(x, x.detach().clone()) for x in self.saved]
+        self.given_before = [(x, x.detach().clone()) for x in tensors_in(grad_outputs)]
+
+    def _leave(self, *_: Any) -> None:
+        self.running = False
+        kinds = {"grad_output": self.given_before, "a saved tensor": self.saved_before}
+        self.altered = [what for what, kept in kinds.items() if any(has_changed(*x) for x in kept)]
+
+    def note(self, error: Exception) -> None:
+        """torch refuses a write to a grad_output that is expanded, as a sum's is."""
+        if self.running and "single memory location" in str(error):
+            self.altered = ["grad_output"]
+
+    def cause(self) -> str:
+        return (
+            f"The backward of {function_name(self.node._forward_cls)} alters "
+            f"{' and '.join(self.altered)} in place, which other code may still read: clone "
+            "it first."
+        )

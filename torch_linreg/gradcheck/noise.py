@@ -1,0 +1,121 @@
+"""Whether a function's values can be trusted, and to how many digits."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..support.tensors import Floats
+from .passes import backward
+from .subject import RANDOM, Subject, Values
+from .variables import AS_GIVEN, DOUBLE, EPSILON, EPSILON32, epsilon, flat, length, shaped
+
+NO_OUTPUT = "returns no floating-point numbers, so it has no gradient. Return a tensor."
+NOT_FINITE = "is NaN or infinite here. Check at another point."
+IS_RANDOM = (
+    "is random, or changes from call to call, as dropout does. Set each dropout "
+    "probability to 0, or set the seed inside the function."
+)
+TOO_COARSE = (
+    "computes in 16 bits or fewer, which is too coarse for numerical differences. "
+    "Give a plain implementation as reference=."
+)
+
+
+class InconclusiveError(Exception):
+    """Numbers cannot decide anything about this function, for the reason given."""
+
+
+class Coarseness(NamedTuple):
+    """Of a function that has float32's digits, and not float64's."""
+
+    in_gradients: dict[int, Floats]  # how far autograd's stray by their own rounding
+    steepness: float  # how much the outputs change when all the inputs change by their size
+
+
+class Noise(NamedTuple):
+    level: Floats  # how far each output strays, beside the rounding of its own value
+    coarse: Coarseness | None = None
+
+
+def require_repeatable(subject: Subject) -> Floats:
+    """How much the outputs vary between calls, as they may where sums are taken in any order."""
+    if not subject.outputs:
+        raise InconclusiveError(NO_OUTPUT)
+    state = subject.sandbox.torch_random_state()
+    spread: Floats = np.maximum(np.abs(subject.change({})), np.abs(subject.change({})))
+    if state != subject.sandbox.torch_random_state():
+        raise InconclusiveError(IS_RANDOM)
+    if spread.any():
+        own = max(epsilon(part.dtype) for part in subject.outputs)
+        inputs = max(np.abs(subject.point(i)).max(initial=0.0) for i in subject.inputs.checked)
+        allowed = max(256 * EPSILON32, 4 * own) * subject.sizes.max()
+        if not spread.max() <= allowed + 256 * min(own, EPSILON32) * np.nan_to_num(
+            inputs, posinf=0
+        ):
+            raise InconclusiveError(IS_RANDOM)
+    return spread
+
+
+def noise_of(subject: Subject) -> Noise:
+    """float32 may be at work where no cast is seen: in NumPy, or in a compiled kernel."""
+    centre = subject.centre[~subject.marked]
+    if np.isnan(centre).any() or (len(centre) and np.isinf(centre).all()):
+        raise InconclusiveError(NOT_FINITE)
+    spread, notes = require_repeatable(subject), subject.sandbox.notes
+    path = _Path(subject)
+    near = path.changes(2.0**-20, 3)
+    values = (subject.centre + near)[:, ~subject.ignored]
+    in_16_bits = _fit_in(values, torch.bfloat16) or _fit_in(values, torch.float16)
+    hidden = in_16_bits and values.any() and notes.custom and subject.epsilon > EPSILON32
+    if hidden or subject.sandbox.width == AS_GIVEN:
+        raise InconclusiveError(TOO_COARSE)
+    if subject.sandbox.width != DOUBLE or (_fit_in(values, torch.float32) and not in_16_bits):
+        return Noise(spread + path.roughness(2.0**-16), path.coarseness())
+
+    # Rounding is as rough over long steps as over short ones. Curves and kinks are rougher.
+    floor = 1e3 * EPSILON * max(1.0, length(subject.sizes))
+    if length(near[2] - 3 * near[1] + 3 * near[0]) > floor:
+        short, long = path.roughness(2.0**-20), path.roughness(2.0**-16)
+        travel = length(path.changes(2.0**-10, 1)[0])
+        if floor < length(long) < min(4 * length(short), travel / 300):
+            return Noise(spread + long, path.coarseness())
+    return Noise(spread)
+
+
+class _Path:
+    """A line from the point towards zero, which few functions' domains end on."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.moves = subject, {}
+        rng = np.random.default_rng(1)
+        for index in subject.inputs.checked:
+            x = np.nan_to_num(subject.point(index), posinf=0.0, neginf=0.0)
+            move = (-x if x.any() else x + 1) * rng.uniform(0.5, 1, len(x))
+            self.moves[index] = shaped(move, subject.variables[index].values)
+
+    def moved(self, distance: float) -> Values:
+        variables = self.subject.variables
+        return {i: variables[i].values.add(move, alpha=distance) for i, move in self.moves.items()}
+
+    def changes(self, spacing: float, steps: int) -> Floats:
+        return np.array([self.subject.change(self.moved(k * spacing)) for k in range(1, steps + 1)])
+
+    def coarseness(self) -> Coarseness:
+        weights, strays = self.subject.weights[RANDOM], {}
+        passes = [backward(self.subject, weights, self.moved(k * 2.0**-20)) for k in range(4)]
+        for index in self.moves:
+            found = [flat(g) for p in passes if isinstance(g := p.gradients[index], torch.Tensor)]
+            strays[index] = np.nan_to_num(np.ptp(found or [self.subject.point(index) * 0], axis=0))
+        far = np.nan_to_num(weights * self.changes(0.5, 1)[0], posinf=0.0, neginf=0.0)
+        return Coarseness(strays, 2 * length(far))
+
+    def roughness(self, spacing: float) -> Floats:
+        """Each output's noise, by third differences. Their median passes over a kink."""
+        third = np.abs(np.diff(self.changes(spacing, 12), 3, axis=0))
+        return np.asarray(np.nan_to_num(np.median(third, axis=0), posinf=0.0) / 3)
+
+
+def _fit_in(values: Floats, dtype: torch.dtype) -> bool:
+    some = torch.from_numpy(values[:, :: 1 + values.shape[1] // 1000])
+    return torch.equal(some, some.to(dtype).double())

@@ -1,0 +1,145 @@
+"""Judge a claim by numerical differences: all at once, and in parts if that fails."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ..support.tensors import Floats
+from .diagnosis import MAX_LISTED, NONFINITE, Element, Verdict, by_share, one_factor
+from .passes import jvp
+from .probes import Claim, Elements, Probe, Prober
+from .subject import RANDOM
+from .variables import dot, length
+
+ONE_BY_ONE = 64  # an input with more elements than this is taken in blocks
+BLOCKS = 48
+SAMPLED = 40  # elements of a large input, to tell whether most are wrong or few
+ENOUGH = 12  # probes, if nearly all refute the claim
+ROUGH = (
+    "computes in float32, and is too rough there for numerical differences. Give a plain "
+    "implementation as reference=."
+)
+
+
+class NumericalJudge:
+    def __init__(self, prober: Prober) -> None:
+        self.prober, self.subject = prober, prober.subject
+        self.everything = np.arange(len(prober.sizes))
+
+    def gradient(self, claimed: Floats, row: int) -> Verdict:
+        return self._judge(self.prober.claim(claimed, row), claimed)
+
+    def jvp(self) -> Verdict:
+        def terms(elements: Elements, direction: Floats) -> Floats:
+            tangent = jvp(self.subject, self.prober.index, self.prober.spread(elements, direction))
+            return np.atleast_1d(dot(self.subject.weights[RANDOM], tangent))
+
+        whole = np.broadcast_to(terms(self.everything, self.prober.lengths), self.everything.shape)
+        return self._judge(self.prober.claim(whole, RANDOM)._replace(terms=terms), whole)
+
+    def _judge(self, claim: Claim, claimed: Floats) -> Verdict:
+        probe, row = partial(self.prober.probe, claim), claim.row
+        if not np.isfinite(claimed).all():
+            return self._not_finite(claimed, row)
+        if not len(claimed):
+            return Verdict()
+        whole = probe(self.everything, bits=30)
+        if not self.prober.noise.coarse and _confirms(whole, partial(probe, bits=30)):
+            return Verdict()
+
+        probes = _until_enough(map(probe, self._parts()))
+        if not any(part.refutes for part in probes):
+            return Verdict(doubt=self._doubt(probes))
+        found = [whole, *probes] if whole.slope.doubt is None else probes
+        claims, true, tolerance = _table(found)
+        named = one_factor(claims, true, tolerance, self.subject, len(claimed))
+        return named or self._by_elements(probes, probe, row)
+
+    def _parts(self) -> list[Elements]:
+        """They take in every element, in any order. A block holds elements of like size."""
+        n = len(self.everything)
+        parts = np.array_split(self.prober.sizes.argsort(), n if n <= ONE_BY_ONE else BLOCKS)
+        return [parts[k] for k in np.random.default_rng(0).permutation(len(parts))]
+
+    def _doubt(self, probes: list[Probe]) -> str | None:
+        doubt = next((part.slope.doubt for part in probes if part.slope.doubt), None)
+        if doubt or not (coarse := self.prober.noise.coarse):
+            return doubt
+        claim, slope, tolerance = np.abs(_table(probes)).mean(axis=1)
+        known = tolerance <= max(slope / 10, 1e-3 * coarse.steepness)
+        return None if known or not (claim or slope) else ROUGH
+
+    def _by_elements(
+        self, probes: list[Probe], probe: Callable[[Elements], Probe], row: int
+    ) -> Verdict:
+        n, sample = len(self.everything), probes
+        if n > ONE_BY_ONE and _share(probes) >= 1 / 4:  # a block is wrong if any element is
+            chosen = np.random.default_rng(0).choice(n, SAMPLED, replace=False)
+            sample = _until_enough(map(probe, chosen[:, None]))
+        wrong = [part for part in sample if part.refutes] or [p for p in probes if p.refutes]
+        wrong.sort(key=lambda part: (len(part.elements), part.elements[0]))
+        limit = MAX_LISTED if len(wrong[0].elements) == 1 else 3
+        culprits = [_culprit(part, probe) for part in wrong[:limit]]
+        return by_share(_share(sample), self._listed(culprits, row))
+
+    def _not_finite(self, claimed: Floats, row: int) -> Verdict:
+        broken = np.flatnonzero(~np.isfinite(claimed))[:MAX_LISTED, None]
+        probes = [self.prober.measured(at, row) for at in broken]
+        smooth = [
+            replace(p, terms=claimed[p.elements] * p.direction) for p in probes if not p.slope.doubt
+        ]
+        if np.isposinf(self.subject.centre).any():
+            return Verdict(doubt="overflows here. Check at another point.", finite=False)
+        if not smooth:
+            return Verdict(doubt=probes[0].slope.doubt, finite=False)
+        return Verdict("nonfinite", NONFINITE, elements=self._listed(smooth, row), finite=False)
+
+    def _listed(self, probes: list[Probe], row: int) -> list[Element]:
+        weights, index = self.subject.weights[row], self.subject.variables[self.prober.index].index
+        weight = weights[0] if len(weights) == 1 else 1.0  # a scalar's are given without it
+        units = [(p, float(weight * p.direction[0])) for p in probes if len(p.elements) == 1]
+        return [
+            Element(index(p.elements[0]), p.claim / unit, p.slope.value / unit) for p, unit in units
+        ]
+
+
+def _confirms(found: Probe, probe: Callable[[Elements], Probe]) -> bool:
+    """Whether one line bears out the claim, and then others through the terms too faint for it."""
+    while True:
+        slope, sizes = found.slope, np.abs(found.terms)
+        scale = length(sizes)
+        if slope.doubt or abs(found.claim - slope.value) > slope.margin + 1e-9 * scale:
+            return False
+        faint = sizes < min(1e5 * slope.margin, 1e-2 * scale / np.sqrt(len(sizes)))
+        if not faint.any() or scale < slope.margin:
+            return True
+        found = probe(found.elements[faint])
+
+
+def _until_enough(probes: Iterable[Probe]) -> list[Probe]:
+    taken = []
+    for probe in probes:
+        taken.append(probe)
+        if len(taken) == ENOUGH and _share(taken) > 3 / 4:
+            break
+    return taken
+
+
+def _table(probes: list[Probe]) -> Floats:
+    return np.array([(p.claim, p.slope.value, p.slope.tolerance) for p in probes]).T
+
+
+def _share(probes: list[Probe]) -> float:
+    return sum(probe.refutes for probe in probes) / len(probes)
+
+
+def _culprit(found: Probe, probe: Callable[[Elements], Probe]) -> Probe:
+    """Halve a refuting block down to one element, or as far as the halves still refute."""
+    while len(found.elements) > 1:
+        halves = map(probe, np.array_split(found.elements, 2))
+        if (half := next((half for half in halves if half.refutes), None)) is None:
+            break
+        found = half
+    return found

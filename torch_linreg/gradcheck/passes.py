@@ -1,0 +1,136 @@
+"""Ask autograd for derivatives: by a backward pass, or in forward mode."""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..errors import InputError
+from ..support.tensors import Floats
+from .diagnosis import Verdict
+from .graphs import Overwrites, custom_nodes, node_of, upstream
+from .layouts import Layout
+from .sandbox import put_back
+from .subject import Subject, Values, joined
+from .variables import shaped
+
+
+class Pass(NamedTuple):
+    gradients: dict[int, Tensor | Verdict]  # by each checked input, or else why there is none
+    overwrites: dict[int, str]  # what a backward altered on the way to an input
+
+
+def backward(
+    subject: Subject,
+    weights: Floats,
+    moved: Values | None = None,
+    layout: Layout = "given",
+    arrange: Callable[[Tensor], Tensor] = torch.clone,
+    used: slice = slice(None),
+) -> Pass:
+    """The gradient of Σ weights·outputs, over the outputs that are `used`."""
+
+    def by(indices: list[int]) -> Pass:
+        leaves, tensors = _leaves(subject, moved or {}, layout)
+        grad_outputs = list(map(arrange, subject.like_outputs(weights)))
+
+        def task() -> Pass:
+            pairs = list(zip(subject.call(tensors), grad_outputs, strict=True))[used]
+            return _differentiate(subject, pairs, {index: leaves[index] for index in indices})
+
+        try:
+            return subject.sandbox.run(task)
+        except RuntimeError as error:
+            if (verdict := _verdict_on(error)) is None:
+                raise
+        if len(indices) == 1:
+            return Pass({indices[0]: verdict}, {})
+        alone = [by([index]) for index in indices]  # to learn which of them it is about
+        return Pass(
+            {i: gradient for each in alone for i, gradient in each.gradients.items()},
+            {i: cause for each in alone for i, cause in each.overwrites.items()},
+        )
+
+    return by(subject.inputs.checked)
+
+
+def _leaves(subject: Subject, moved: Values, layout: Layout) -> tuple[Values, Values]:
+    """The tensors to differentiate by, and those to pass."""
+    tensors = subject.tensors(moved, layout)
+    leaves = {i: moved.get(i, subject.variables[i].values) for i in subject.inputs.checked}
+    for index in leaves:
+        if tensors[index].is_leaf:  # it is sparse, or repeats its numbers in memory
+            leaves[index] = tensors[index].requires_grad_()
+    return leaves, tensors
+
+
+def _differentiate(subject: Subject, pairs: list[tuple[Tensor, Tensor]], leaves: Values) -> Pass:
+    pairs = [(output, weights) for output, weights in pairs if output.requires_grad]
+    variables = subject.variables
+    gradients: dict[int, Tensor | Verdict] = {
+        i: torch.zeros_like(variables[i].values) for i in leaves
+    }
+    if not pairs:
+        return Pass(gradients, {})
+    outputs, grad_outputs = zip(*pairs, strict=True)
+    watches = [Overwrites(node) for node in custom_nodes(upstream(map(node_of, outputs)))]
+    try:
+        found = torch.autograd.grad(outputs, list(leaves.values()), grad_outputs, allow_unused=True)
+        gradients |= {
+            index: variables[index].stored(gradient.detach()).clone()
+            for index, gradient in zip(leaves, found, strict=True)
+            if gradient is not None
+        }
+    except RuntimeError as error:
+        for watch in watches:
+            watch.note(error)
+        if not any(watch.altered for watch in watches):
+            raise
+        gradients = dict.fromkeys(leaves, Verdict(doubt="has a backward pass that fails."))
+    finally:
+        for watch in watches:
+            put_back(watch.saved_before)
+            for hook in watch.hooks:
+                hook.remove()
+    overwrites: dict[int, str] = {}
+    for watch in (watch for watch in watches if watch.altered):
+        reached = upstream([watch.node])
+        overwrites |= {i: watch.cause() for i, x in leaves.items() if node_of(x) in reached}
+    return Pass(gradients, overwrites)
+
+
+def _verdict_on(error: RuntimeError) -> Verdict | None:
+    if isinstance(error, NotImplementedError) and "Double" not in str(error):
+        return Verdict("missing", f"It is not implemented: {error}", 0.0)
+    if "returned an invalid gradient" in str(error):
+        return Verdict("shape", f"Its shape is not the input's: {error}")
+    return None
+
+
+def require_arguments_used(subject: Subject, index: int) -> None:
+    """For an input whose gradient is zero: the function may be using the original instead."""
+    leaves, tensors = _leaves(subject, {}, "given")
+    outputs = subject.sandbox.run(lambda: subject.call(tensors))
+    reached = upstream(node_of(output) for output in outputs if output.requires_grad)
+    if node_of(subject.inputs.tensors[index]) in reached and node_of(leaves[index]) not in reached:
+        raise InputError(
+            f"The function ignores input {subject.inputs.position(index)} and reaches the same "
+            "tensor another way. Use its arguments; for a module's parameters, use check_module."
+        )
+
+
+def jvp(subject: Subject, index: int, direction: Floats, moved: Values | None = None) -> Floats:
+    """The outputs' derivatives along a direction through one input, in forward mode."""
+    variable, moved = subject.variables[index], moved or {}
+    with forward_ad.dual_level():
+        values = moved.get(index, variable.values)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # torch's own
+            dual = forward_ad.make_dual(values, shaped(direction, values))
+        tensors = subject.tensors(moved | {index: dual})
+        pairs = map(forward_ad.unpack_dual, subject.sandbox.run(lambda: subject.call(tensors)))
+        tangents = [torch.zeros_like(y) if dy is None else dy.clone() for y, dy in pairs]
+    return np.where(subject.ignored, 0.0, joined(tangents))
