@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
-MAX_ELEMENTS = 1000  # of the inputs; gradcheck calls the operator twice for each
+MAX_ELEMENTS = 1000  # of the inputs, and of the outputs: gradcheck makes a pass for each
 
 
 class Sample(NamedTuple):
@@ -24,10 +24,16 @@ def samples(dtype: torch.dtype, each: int, operators: slice = slice(None)) -> It
         if op.supports_autograd and dtype in op.supported_backward_dtypes("cpu"):
             torch.manual_seed(0)
             made = (_sample(op, x) for x in op.sample_inputs("cpu", dtype, requires_grad=True))
-            small = (
-                x for x in made if x.inputs and sum(map(torch.numel, x.inputs)) <= MAX_ELEMENTS
-            )
-            yield from list(islice(small, each))
+            yield from list(islice(filter(_is_small, made), each))
+
+
+def _is_small(sample: Sample) -> bool:
+    def size(tree: Any) -> int:
+        return sum(x.numel() for x in pytree.tree_leaves(tree) if isinstance(x, Tensor))
+
+    if not sample.inputs or size(sample.inputs) > MAX_ELEMENTS:
+        return False
+    return size(sample.fn(*sample.inputs)) <= MAX_ELEMENTS
 
 
 def _sample(op: Any, given: Any) -> Sample:
@@ -79,7 +85,7 @@ def planted(sample: Sample, mistake: Callable[[Tensor], Tensor]) -> Sample | Non
     if not outputs or not first.numel() or first.layout != torch.strided:
         return None
     torch.manual_seed(0)
-    total = sum((y.to_dense() * torch.randn(y.shape)).sum().real for y in outputs)
+    total = sum((y.to_dense() * torch.randn(y.shape, dtype=y.dtype)).sum().real for y in outputs)
     (true,) = torch.autograd.grad(total, first, materialize_grads=True)
     if torch.allclose(mistake(true), true, rtol=1e-4, atol=1e-9):
         return None

@@ -46,3 +46,9 @@ def test_an_analysis_prints_what_is_shown(script, shown, command, reference, tmp
     assert [outcome.code for outcome in outcomes] == [0, 0]
     printed = "".join(outcome.out for outcome in outcomes)
     assert [line for line in shown.splitlines() if line not in printed] == []
+
+
+def test_the_kernel_authors_test_passes():
+    exec(code_of(ROOT / "docs" / "gradient-checking.md"), names := {})
+    for dtype in names["test_rms_norm"].pytestmark[0].args[1]:
+        names["test_rms_norm"](dtype)

@@ -219,6 +219,7 @@ def test_command_on_a_case_of_ones_own(command, write, monkeypatch, tmp_path):
         "def right(): return torch.sin, [torch.ones(2, requires_grad=True)]\n"
         "def wrong(): return *right(), lambda x: [2 * x.cos()]\n"
         "def kinked(): return torch.abs, [torch.zeros(1, requires_grad=True)]\n"
+        "def kernel(): return *right(), {'reference': lambda x: -x.sin()}\n"
         "def broken(): return 1 / 0\n",
         "own_cases.py",
     )
@@ -227,6 +228,11 @@ def test_command_on_a_case_of_ones_own(command, write, monkeypatch, tmp_path):
     assert command("gradcheck", "own_cases:kinked").code == 1
     outcome = command("gradcheck", "own_cases:wrong", "--json")
     assert (outcome.code, outcome.json["findings"][0]["kind"]) == (1, "scale")
+    findings = command("gradcheck", "own_cases:kernel", "--json").json["findings"]
+    assert [(f["source"], f["kind"]) for f in findings] == [
+        ("forward", "sign"),
+        ("autograd", "sign"),
+    ]
     assert "ZeroDivisionError" in command("gradcheck", "own_cases:broken").err
     assert "absent" in command("gradcheck", "own_cases:absent").err
 

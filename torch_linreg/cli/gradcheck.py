@@ -77,10 +77,12 @@ def _check_own_case(name: str) -> Report:
     try:
         with redirect_stdout(sys.stderr):
             case = pkgutil.resolve_name(name)()
-            if not (isinstance(case, tuple | list) and len(case) in (2, 3) and callable(case[0])):
+            case = list(case) if isinstance(case, tuple | list) else []
+            options = case.pop() if case[2:] and isinstance(case[-1], dict) else {}
+            if not (len(case) in (2, 3) and callable(case[0])):
                 raise InputError(f"{name} must return {CONTRACT}.")
             of_module = len(case) == 3 and isinstance(case[0], nn.Module) and callable(case[1])
-            return check_module(*case) if of_module else check_gradients(*case)
+            return (check_module if of_module else check_gradients)(*case, **options)
     except LinregError:
         raise
     except Exception as error:

@@ -15,9 +15,9 @@ from ..errors import InputError
 from ..support.tensors import Floats, as_tensor
 from .diagnosis import Verdict
 from .layouts import scattered
-from .passes import Pass, backward, require_arguments_used
+from .passes import Gradients, backward, require_arguments_used
 from .subject import RANDOM, SUMMED, Function, Inputs, Subject, Values
-from .variables import Variable, epsilon, flat
+from .variables import InputTensor, epsilon, flat
 
 NESTS = (list, tuple, Mapping)
 MAX_PARTS = 16  # further outputs share a backward pass with one of these
@@ -79,7 +79,7 @@ class Autograd:
     def _explained(
         self, index: int, found: Tensor, verdict: Verdict, weigh: Callable[[Tensor], Verdict]
     ) -> Verdict:
-        def differs_in(other: Pass) -> bool:
+        def differs_in(other: Gradients) -> bool:
             return isinstance(x := other.gradients[index], Verdict) or _differ(found, x)
 
         if verdict.kind == "nonfinite":
@@ -104,37 +104,37 @@ class Autograd:
             yield sum(parts[1:], parts[0]), NEEDS_EVERY_OUTPUT
 
     @cached_property
-    def doubled(self) -> Pass:
+    def doubled(self) -> Gradients:
         return self.ask(2 * self.weights)
 
     @cached_property
-    def contiguous(self) -> Pass | None:
+    def contiguous(self) -> Gradients | None:
         dense = (x for x in self.subject.inputs.tensors.values() if x.layout == torch.strided)
         strided = not all(x.is_contiguous() for x in dense)
         return self.ask(self.weights, layout="contiguous") if strided else None
 
     @cached_property
-    def conjugated(self) -> Pass | None:
+    def conjugated(self) -> Gradients | None:
         if not any(part.is_complex() for part in self.subject.outputs):
             return None
         return self.ask(self.weights, arrange=torch.conj_physical)
 
     @cached_property
-    def scattered(self) -> Pass | None:
+    def scattered(self) -> Gradients | None:
         # A backward that refuses such a grad_output says so to its users, and misleads nobody.
         with suppress(RuntimeError, AssertionError, ValueError):
             return self.ask(self.weights, arrange=scattered) if len(self.weights) > 1 else None
         return None
 
     @cached_property
-    def each_output_alone(self) -> list[Pass]:
+    def each_output_alone(self) -> list[Gradients]:
         parts = min(len(self.subject.outputs), MAX_PARTS)
         return [
             self.ask(self.weights, used=slice(k, None, parts)) for k in range(parts) if parts > 1
         ]
 
 
-def on_the_jvp(judge: Judge, variable: Variable) -> Verdict:
+def on_the_jvp(judge: Judge, variable: InputTensor) -> Verdict:
     if variable.sparse is not None:
         return Verdict(doubt="takes a sparse tensor, which torch's forward mode does not.")
     try:
@@ -172,7 +172,7 @@ def _differ(one: Tensor, other: Tensor) -> bool:
     return not np.all(np.abs(a - b) <= 1e-9 * np.abs(b) + noise * np.abs(a).max(initial=0.0))
 
 
-class Formula:
+class Analytic:
     """The gradients of the outputs' sum that `analytic` returns."""
 
     def __init__(self, subject: Subject, analytic: Function) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import keystr
 
 from ..support.devices import autograd_on
-from .claims import Autograd, Formula, Judge, on_the_jvp
+from .claims import Analytic, Autograd, Judge, on_the_jvp
 from .diagnosis import Verdict
 from .locating import Call, calls_made
 from .noise import IS_RANDOM, InconclusiveError, noise_of, require_repeatable
@@ -80,7 +80,7 @@ def _first_order(case: Case, subject: Subject) -> Iterator[Ruling]:
         for k in range(len(subject.outputs)):
             yield Ruling(None, None, f"output {k}", FORWARD, reference.on_output(k))
 
-    formula = case.analytic and Formula(subject, case.analytic)
+    formula = case.analytic and Analytic(subject, case.analytic)
     for index in subject.inputs.checked:
         judge, ruling = judge_of(index), partial(_ruling, case, subject, index)
         yield ruling(AUTOGRAD, verdict := autograd.verdict(index, judge))

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from .graphs import Node, custom_nodes, function_name, node_of, upstream
 from .modules import layers_of
 from .subject import Function, Subject
-from .variables import Variable
+from .variables import InputTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,5 +117,5 @@ class _Recorder:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    variable = Variable(tensor.detach(), width=0)
+    variable = InputTensor(tensor.detach(), width=0)
     return variable.argument(variable.values, "given")

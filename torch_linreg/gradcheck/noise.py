@@ -112,7 +112,7 @@ class _Path:
 
     def roughness(self, spacing: float) -> Floats:
         """Each output's noise, by third differences. Their median passes over a kink."""
-        third = np.abs(np.diff(self.changes(spacing, 12), 3, axis=0))
+        third = np.abs(np.diff(self.changes(spacing, 9), 3, axis=0))
         return np.asarray(np.nan_to_num(np.median(third, axis=0), posinf=0.0) / 3)
 
 

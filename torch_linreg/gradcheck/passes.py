@@ -19,7 +19,7 @@ from .subject import Subject, Values, joined
 from .variables import shaped
 
 
-class Pass(NamedTuple):
+class Gradients(NamedTuple):
     gradients: dict[int, Tensor | Verdict]  # by each checked input, or else why there is none
     overwrites: dict[int, str]  # what a backward altered on the way to an input
 
@@ -31,26 +31,26 @@ def backward(
     layout: Layout = "given",
     arrange: Callable[[Tensor], Tensor] = torch.clone,
     used: slice = slice(None),
-) -> Pass:
+) -> Gradients:
     """The gradient of Σ weights·outputs, over the outputs that are `used`."""
 
-    def by(indices: list[int]) -> Pass:
+    def by(indices: list[int]) -> Gradients:
         leaves, tensors = _leaves(subject, moved or {}, layout)
         grad_outputs = list(map(arrange, subject.like_outputs(weights)))
 
-        def task() -> Pass:
+        def task() -> Gradients:
             pairs = list(zip(subject.call(tensors), grad_outputs, strict=True))[used]
             return _differentiate(subject, pairs, {index: leaves[index] for index in indices})
 
         try:
-            return subject.sandbox.run(task)
+            return subject.sandbox.differentiate(task)
         except RuntimeError as error:
             if (verdict := _verdict_on(error)) is None:
                 raise
         if len(indices) == 1:
-            return Pass({indices[0]: verdict}, {})
+            return Gradients({indices[0]: verdict}, {})
         alone = [by([index]) for index in indices]  # to learn which of them it is about
-        return Pass(
+        return Gradients(
             {i: gradient for each in alone for i, gradient in each.gradients.items()},
             {i: cause for each in alone for i, cause in each.overwrites.items()},
         )
@@ -68,18 +68,20 @@ def _leaves(subject: Subject, moved: Values, layout: Layout) -> tuple[Values, Va
     return leaves, tensors
 
 
-def _differentiate(subject: Subject, pairs: list[tuple[Tensor, Tensor]], leaves: Values) -> Pass:
+def _differentiate(
+    subject: Subject, pairs: list[tuple[Tensor, Tensor]], leaves: Values
+) -> Gradients:
     pairs = [(output, weights) for output, weights in pairs if output.requires_grad]
     variables = subject.variables
     gradients: dict[int, Tensor | Verdict] = {
         i: torch.zeros_like(variables[i].values) for i in leaves
     }
     if not pairs:
-        return Pass(gradients, {})
-    outputs, grad_outputs = zip(*pairs, strict=True)
+        return Gradients(gradients, {})
+    outputs = [_seeded(*pair) for pair in pairs]
     watches = [Overwrites(node) for node in custom_nodes(upstream(map(node_of, outputs)))]
     try:
-        found = torch.autograd.grad(outputs, list(leaves.values()), grad_outputs, allow_unused=True)
+        found = torch.autograd.grad(outputs, list(leaves.values()), allow_unused=True)
         gradients |= {
             index: variables[index].stored(gradient.detach()).clone()
             for index, gradient in zip(leaves, found, strict=True)
@@ -93,14 +95,24 @@ def _differentiate(subject: Subject, pairs: list[tuple[Tensor, Tensor]], leaves:
         gradients = dict.fromkeys(leaves, Verdict(doubt="has a backward pass that fails."))
     finally:
         for watch in watches:
-            put_back(watch.saved_before)
+            put_back(watch.saved_before if watch.altered or watch.running else [])
             for hook in watch.hooks:
                 hook.remove()
     overwrites: dict[int, str] = {}
     for watch in (watch for watch in watches if watch.altered):
         reached = upstream([watch.node])
         overwrites |= {i: watch.cause() for i, x in leaves.items() if node_of(x) in reached}
-    return Pass(gradients, overwrites)
+    return Gradients(gradients, overwrites)
+
+
+def _seeded(output: Tensor, grad_output: Tensor) -> Tensor:
+    """A scalar whose backward hands the output this very tensor.
+
+    Given to `grad` directly, it would have torch import SymPy, which takes as long as 200 checks.
+    """
+    copy = output.clone()
+    copy.register_hook(lambda _: grad_output)
+    return copy.sum().real
 
 
 def _verdict_on(error: RuntimeError) -> Verdict | None:

@@ -1,6 +1,5 @@
 """Run the user's code in a chosen width, each time from the same state, and leave no trace."""
 
-import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from .modules import Attributes, layers_of, prepare
 from .steering import Hold, Rehearse, Widen
 from .variables import AS_GIVEN
-from .watching import Interceptor, Watch
+from .watching import Intercepting, Interceptor, Watch
 
 Result = TypeVar("Result")
 
@@ -23,12 +22,16 @@ class Sandbox:
     """A context. `watch` the function once within it, then `run` it any number of times."""
 
     def __init__(self, modules: list[nn.Module], tensors: Iterable[Tensor], width: int) -> None:
-        self.modules, self.width = modules, width
+        self.modules = modules
         cuda = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
         devices = {*(x.device for x in tensors), *(torch.device("cuda", i) for i in cuda)}
         self.gpus = [device for device in devices if device.type != "cpu"]
-        self.notes, self.widen, self.hold = Watch(), Widen(width), Hold()
-        self.probing: list[Interceptor] = [Rehearse()] if self.gpus else []
+        self.notes, self.hold, self.rehearse = Watch(), Hold(), Rehearse()
+        self.widen = Widen(width)
+
+    @property
+    def width(self) -> int:
+        return self.widen.width
 
     def __enter__(self) -> Self:
         layers = layers_of(self.modules)
@@ -51,18 +54,24 @@ class Sandbox:
 
     def watch(self, task: Callable[[], Result]) -> Result:
         """The first call, which shows what later ones need."""
-        steering: list[Hold | Widen] = [self.hold, self.widen] if self.width != AS_GIVEN else []
-        result = self._under([self.notes, *steering], task)
-        self.probing += [mode for mode in steering if mode.needed]
+        result = self._through([self.widen, self.hold, self.notes], task)
+        self.hold.recording = False
         return result
 
     def probe(self, task: Callable[[], Result]) -> Result:
         """The same call again, perhaps at another point."""
-        return self._under(self.probing, task)
+        needed: list[Interceptor] = [self.rehearse] if self.gpus else []
+        needed += [x for x in (self.widen, self.hold) if x.needed and self.width != AS_GIVEN]
+        self.hold.position = 0
+        return self._through(needed, task)
 
     def run(self, task: Callable[[], Result]) -> Result:
-        """Code that has not been watched, such as a backward pass or a formula."""
-        return self._under([self.widen] if self.width != AS_GIVEN else [], task)
+        """Code that has not been watched, such as a formula."""
+        return self._through([self.widen] if self.width != AS_GIVEN else [], task)
+
+    def differentiate(self, task: Callable[[], Result]) -> Result:
+        """The watched call and its backward pass. torch's own formulas keep the type given."""
+        return self.run(task) if self.notes.custom or self.widen.needed else self._through([], task)
 
     def torch_random_state(self) -> list[bytes]:
         states = [getattr(torch, gpu.type).get_rng_state(gpu) for gpu in self.gpus]
@@ -71,18 +80,19 @@ class Sandbox:
     def other_random_state(self) -> list[object]:
         """NumPy's, Python's, and that of each generator that the function gave to torch."""
         own = [generator.get_state().tolist() for generator in self.notes.generators]
-        return [pickle.dumps(np.random.get_state()), random.getstate(), *own]
+        _, words, *position = np.random.get_state()
+        return [np.asarray(words).tobytes(), position, random.getstate(), *own]
 
-    def _under(self, modes: Iterable[Interceptor], task: Callable[[], Result]) -> Result:
+    def _through(self, interceptors: list[Interceptor], task: Callable[[], Result]) -> Result:
         self.attributes.restore()
         put_back(self.notes.overwritten)
-        if not modes and (self.width == AS_GIVEN or "torch._dynamo" not in sys.modules):
+        if not interceptors and (self.width == AS_GIVEN or "torch._dynamo" not in sys.modules):
             return task()
         with ExitStack() as stack:
             if "torch._dynamo" in sys.modules:  # or torch.compile would adapt itself to the check
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            for mode in modes:
-                stack.enter_context(mode)
+            if interceptors:
+                stack.enter_context(Intercepting(interceptors))
             return task()
 
 
@@ -93,5 +103,7 @@ def put_back(overwritten: list[tuple[Tensor, Tensor]]) -> None:
 
 
 def has_changed(tensor: Tensor, before: Tensor) -> bool:
-    now, before = tensor.detach().to_dense(), before.to_dense()
-    return now.shape != before.shape or bool(((now != before) & (before == before)).any())
+    now, before = tensor.to_dense(), before.to_dense()
+    if now.shape != before.shape:
+        return True
+    return not torch.equal(now, before) and bool(((now != before) & (before == before)).any())

@@ -54,7 +54,7 @@ class Ladder:
     """Estimates from each three neighbouring steps, coarsest first."""
 
     def __init__(self, respond: Callable[[float], Response], top: float, rungs: int, ratio: float):
-        h = np.round(top / ratio ** np.arange(rungs) / GRID) * GRID
+        h = np.array([_on_grid(top / ratio**rung) for rung in range(rungs)])
         forward, backward, rounding = np.array([respond(float(step)) for step in h]).T
         slope, bend = (forward - backward) / (2 * h), (forward + backward) / h
         shrink = h[1:] / h[:-1]
@@ -143,6 +143,10 @@ def measure(respond: Callable[[float], Response], size: float, terms: Floats) ->
     return Slope(slope.value, slope.margin) if saturated else slope
 
 
+def _on_grid(step: float) -> float:
+    return round(step / GRID) * GRID
+
+
 def _unit(size: float) -> float:
     """The step that moves the input by its size, or by 1 if that is more."""
     return min(max(1.0, 1 / size), 1e30)
@@ -155,8 +159,13 @@ def _guess(
     first = Ladder(respond, FIRST_STEP, 3, RATIO)
     if (slope := first.precise(scale)) and slope.allows(claim):
         return slope
-    if not scale and first.flat[0] and (far := respond(0.4 * unit))[:2] == (0, 0):
-        return Slope(0.0, SAFETY * far.rounding / (0.4 * unit))
+    if (slope := first.slope(0, first.error[0])).allows(claim) and scale < 1e3 * slope.margin:
+        far = respond(_on_grid(0.4 * unit))  # the claim is of little or no slope: beside what?
+        change = max(abs(far.forward), abs(far.backward))
+        if max(change, scale * unit) < NO_SLOPE and change <= 100 * far.rounding:
+            return slope
+        if first.error[0] < 1e-9 * change / (0.4 * unit) < math.inf:
+            return slope
     slope = first.precise()
     rounding = (
         respond(0.0).rounding if np.isnan(first.rounding[0]) else first.rounding[0] * first.h[0]

@@ -1,6 +1,5 @@
 """Changes to torch's operations that make a function fit for numerical differences."""
 
-import sys
 from contextlib import suppress
 from typing import Any
 
@@ -9,30 +8,24 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .variables import epsilon, wider
-from .watching import Interceptor, tensors_in
+from .watching import CAST, Proceed, tensors_in
 
 aten = torch.ops.aten
 ROUNDING = ("round", "floor", "ceil", "trunc", "floor_divide")
 CHECKS_ITS_VALUES = ("binary_cross_entropy", "multinomial", "bernoulli", "poisson", "_assert_async")
 
 
-class Widen(Interceptor):
+class Widen:
     """Widens what a function closes over, creates or casts. torch's default type is untouched."""
 
     def __init__(self, width: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.width, self.needed = width, False
 
-    def intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __call__(self, proceed: Proceed, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         shares_memory = func.is_view or func._schema.is_mutable
         if shares_memory and func is not aten.lift_fresh.default:
-            return func(*args, **kwargs)
-        caller = sys._getframe(1).f_back
-        if func is aten._to_copy.default and (
-            not caller or "run_backward" in caller.f_code.co_name
-        ):
-            return func(*args, **kwargs)  # autograd insists that a gradient has its tensor's type
-        result = func(*map(self.widen, args), **{k: self.widen(v) for k, v in kwargs.items()})
+            return proceed(*args, **kwargs)
+        result = proceed(*map(self.widen, args), **{k: self.widen(v) for k, v in kwargs.items()})
         return self.widen(result)
 
     def widen(self, value: Any) -> Any:
@@ -45,39 +38,30 @@ class Widen(Interceptor):
         return value.to(wide) if isinstance(value, Tensor) else wide
 
 
-class Hold(Interceptor):
+class Hold:
     """Holds still, as a first call left it, what torch's gradients take as constant by design.
 
     That is a rounded number, unless it is at a jump, and an embedding's padding.
     """
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.first: list[tuple[Any, Tensor, Tensor]] = []  # operation, result, share let through
-        self.recording, self.position = True, 0
+        self.recording, self.position = True, 0  # how many of those this call has passed
 
     @property
     def needed(self) -> bool:
         return bool(self.first)
 
-    def __enter__(self) -> Any:
-        self.position = 0
-        return super().__enter__()  # type: ignore[no-untyped-call]
-
-    def __exit__(self, *error: Any) -> None:
-        self.recording = False
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
-
-    def intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __call__(self, proceed: Proceed, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         pads = func is aten.embedding.default and len(args) > 2 and args[2:4] != (-1, False)
         if not pads and not _rounds(func, args, kwargs):
-            return func(*args, **kwargs)
+            return proceed(*args, **kwargs)
         if self.recording:
             share = _embedding_share(*args[1:4]) if pads else _at_a_jump(func, args, kwargs)
-            result = func(*args, **kwargs)
+            result = proceed(*args, **kwargs)
             self.first.append((func, result.clone(), share))
             return result
-        result = func(*args, **kwargs)
+        result = proceed(*args, **kwargs)
         self.position += 1
         for operation, first, share in self.first[self.position - 1 : self.position]:
             if operation is func and first.shape == result.shape:
@@ -91,7 +75,7 @@ def _name(func: Any) -> str:
 
 
 def _rounds(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    to_whole = func is aten._to_copy.default and kwargs.get("dtype") in (torch.int32, torch.int64)
+    to_whole = func is CAST and kwargs.get("dtype") in (torch.int32, torch.int64)
     rounds = to_whole or _name(func) in ROUNDING or kwargs.get("rounding_mode")
     return bool(rounds) and args[0].is_floating_point() and args[0].layout == torch.strided
 
@@ -114,17 +98,16 @@ class OutsideDomainError(ArithmeticError):
     """The host refused an operation that would have tripped an assertion on a GPU."""
 
 
-class Rehearse(Interceptor):
+class Rehearse:
     """Tries on the host first whatever a GPU guards by an assertion, which would end the process.
 
     That is each operation that takes indices, and the few that check their values.
     """
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.safe: set[int] = set()
 
-    def intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __call__(self, proceed: Proceed, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = [x for x in tensors_in([*args, *kwargs.values()]) if x.layout == torch.strided]
         indices = [x for x in given if x.dtype in (torch.int32, torch.int64)]
         if _name(func) in CHECKS_ITS_VALUES:
@@ -134,7 +117,7 @@ class Rehearse(Interceptor):
             if (key := hash((func, *(x.shape for x in given), *contents))) not in self.safe:
                 _try_on_the_host(func, args, kwargs)
                 self.safe.add(key)
-        return func(*args, **kwargs)
+        return proceed(*args, **kwargs)
 
 
 def _try_on_the_host(func: Any, args: Any, kwargs: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from ..support.tensors import Floats, as_tensor
 from .layouts import Layout
 from .modules import held_by
 from .sandbox import Sandbox
-from .variables import Variable, count, epsilon, flat, is_inexact, shaped
+from .variables import InputTensor, count, epsilon, flat, is_inexact, shaped
 
 Function: TypeAlias = Callable[..., Any]
 Values: TypeAlias = dict[int, Tensor]  # by index
@@ -81,7 +81,7 @@ def outputs_of(returned: Any) -> list[Tensor]:
 
 
 def joined(parts: Sequence[Tensor]) -> Floats:
-    return np.concatenate([np.empty(0), *map(flat, parts)])
+    return np.concatenate([flat(part) for part in parts] or [np.empty(0)])
 
 
 class Subject:
@@ -89,7 +89,7 @@ class Subject:
 
     def __init__(self, fn: Function, inputs: Inputs, sandbox: Sandbox) -> None:
         self.fn, self.inputs, self.sandbox = fn, inputs, sandbox
-        self.variables = {i: Variable(x, sandbox.width) for i, x in inputs.tensors.items()}
+        self.variables = {i: InputTensor(x, sandbox.width) for i, x in inputs.tensors.items()}
         arguments = inputs.with_tensors(self.tensors({}))
         outputs = sandbox.watch(lambda: outputs_of(fn(*arguments)))
         self.centre = joined(outputs)
@@ -98,6 +98,7 @@ class Subject:
         marked = [some_have_one and sandbox.notes.is_marked(part) for part in outputs]
         self.marked = np.repeat(np.array(marked, dtype=bool), list(map(count, outputs)))
         self.ignored = self.marked | ~np.isfinite(self.centre)
+        self.ignores_some = bool(self.ignored.any())
         sandbox.notes.recorded.clear()
         self.outputs = [part.detach() for part in outputs]
         types = (epsilon(x.values.dtype) for x in self.variables.values())
@@ -127,7 +128,7 @@ class Subject:
     def change(self, moved: Values) -> Floats:
         """From the centre. Outputs are subtracted before they are summed, to add no rounding."""
         value = self.value(moved)
-        if not self.ignored.any():
+        if not self.ignores_some:
             return value - self.centre
         unmasked = np.isinf(self.centre) & (value != self.centre)
         return np.where(self.ignored, np.where(unmasked, np.nan, 0.0), value - self.centre)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..support.tensors import Floats, real_numbers, to_floats
+from ..support.tensors import Floats, real_numbers
 from .layouts import Layout, laid_out_like
 
 # A width is the least number of bytes that a real number is given.
@@ -34,7 +34,9 @@ def wider(dtype: torch.dtype, width: int) -> torch.dtype:
 
 def flat(tensor: Tensor) -> Floats:
     """On the host, in float64, with a complex number as its two parts. Never write to it."""
-    return to_floats(real_numbers(tensor.detach()).resolve_neg()).ravel()
+    if tensor.dtype != torch.float64 or tensor.layout != torch.strided or not tensor.is_cpu:
+        tensor = real_numbers(tensor.detach()).cpu().double()
+    return tensor.numpy(force=True).ravel()
 
 
 def count(tensor: Tensor) -> int:
@@ -57,7 +59,7 @@ def length(numbers: Floats) -> float:
     return math.sqrt(squares) if 1e-280 < squares < math.inf else math.hypot(*numbers[numbers != 0])
 
 
-class Variable:
+class InputTensor:
     """An input tensor. Its `values` are dense: of a sparse tensor, those that it stores."""
 
     def __init__(self, original: Tensor, width: int) -> None:

@@ -1,41 +1,53 @@
 """See what a function does, one of torch's operations at a time."""
 
-from collections.abc import Iterable
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch._ops import HigherOrderOperator
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .variables import epsilon
 
+CAST = torch.ops.aten._to_copy.default
 # torch stops resolving these under a dispatch mode, and then pinv of a complex matrix is wrong.
 LAZY_TENSORS = (
     DispatchKeySet(DispatchKey.Conjugate).add(DispatchKey.Negative).add(DispatchKey.ZeroTensor)
 )
 
 
-class Interceptor(TorchDispatchMode):
-    """Is handed each operation of its own thread, and of the backward passes that this starts."""
+Proceed: TypeAlias = Callable[..., Any]
+Interceptor: TypeAlias = Callable[..., Any]  # of (proceed, operation, *its arguments)
+
+
+class Intercepting(TorchDispatchMode):
+    """Passes each operation of this thread, and of its backward passes, through interceptors."""
 
     supports_higher_order_operators = True
+
+    def __init__(self, interceptors: Sequence[Interceptor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.interceptors = interceptors
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch would take seconds to import its compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(func, HigherOrderOperator):  # such as torch.cond
-            return func(*args, **kwargs or {})
+        proceed, caller = func, sys._getframe().f_back
+        by_the_engine = not caller or "run_backward" in caller.f_code.co_name
+        # autograd casts a gradient to its tensor's type, and insists on the result.
+        if isinstance(func, OpOverload) and not (by_the_engine and func is CAST):
+            for interceptor in self.interceptors:
+                proceed = partial(interceptor, proceed, func)
         included = torch._C._dispatch_tls_local_include_set()
         excluded = torch._C._dispatch_tls_local_exclude_set() - LAZY_TENSORS
         with torch._C._ForceDispatchKeyGuard(included, excluded):
-            return self.intercept(func, args, kwargs or {})
-
-    def intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
+            return proceed(*args, **kwargs or {})
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -44,11 +56,10 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return [x for part in parts for x in part if isinstance(x, Tensor)]
 
 
-class Watch(Interceptor):
+class Watch:
     """Takes notes, and changes nothing."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self.epsilon = 0.0  # of the coarsest type in use
         self.custom = False  # whether an autograd.Function or an operator from outside torch ran
         self.overwritten: list[tuple[Tensor, Tensor]] = []  # older tensors, and their values before
@@ -56,13 +67,13 @@ class Watch(Interceptor):
         self.generators: set[torch.Generator] = set()
         self.new_storage: set[int] = set()
 
-    def intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __call__(self, proceed: Proceed, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = tensors_in([*args, *kwargs.values()])
         # batch_norm updates its statistics unannounced.
         written = given[1:] if "batch_norm" in func.__name__ else _written(func, args, kwargs)
         self.overwritten += [(x, x.clone()) for x in written if _storage(x) not in self.new_storage]
         self.generators.update(filter(None, [kwargs.get("generator")]))
-        result = func(*args, **kwargs)
+        result = proceed(*args, **kwargs)
         made = tensors_in([result])
         if not func.is_view and not func._schema.is_mutable:
             self.new_storage.update(map(_storage, made))

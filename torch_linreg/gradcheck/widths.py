@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..support.tensors import Floats
 from .passes import backward
+from .sandbox import Sandbox
 from .subject import RANDOM, Function, Inputs, Subject, joined, opened
 from .variables import AS_GIVEN, DOUBLE, EPSILON32, SINGLE, length
 
@@ -38,11 +39,12 @@ def in_widest_type(
             return task(subject)
     # This call comes first so that whatever the function caches has the type that it should.
     given = AsGiven(0.0)
-    with suppress(Exception), running(AS_GIVEN) as subject:  # its types may not go together
-        given = AsGiven(subject.epsilon)
-        if subject.sandbox.notes.custom and given.epsilon >= EPSILON32:
-            weights = subject.weights[RANDOM]
-            given = AsGiven(given.epsilon, weights, _readings(subject, weights))
+    with Sandbox(modules, inputs.tensors.values(), AS_GIVEN) as sandbox:
+        with suppress(Exception):  # its types may not go together
+            given = _as_given(subject := Subject(fn, inputs, sandbox))
+        if 0 < given.epsilon < EPSILON32:
+            sandbox.widen.width = DOUBLE  # which it is already
+            return task(subject)
     narrower = [SINGLE] * (given.epsilon >= EPSILON32) + [AS_GIVEN] * (given.epsilon > EPSILON32)
     *first, last = [DOUBLE, *narrower]
     for width in first:
@@ -56,6 +58,14 @@ def in_widest_type(
             continue  # it may insist on a narrower type
     with running(last) as subject:
         return task(subject)
+
+
+def _as_given(subject: Subject) -> AsGiven:
+    if subject.sandbox.notes.custom and subject.epsilon >= EPSILON32:
+        with suppress(Exception):  # if it matters, the check itself will raise it
+            weights = subject.weights[RANDOM]
+            return AsGiven(subject.epsilon, weights, _readings(subject, weights))
+    return AsGiven(subject.epsilon)
 
 
 def _readings(subject: Subject, weights: Floats) -> tuple[Floats, ...]:
