@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from gradient_cases import RIGHT, WRONG, normal, with_backward
+from gradient_cases import RIGHT, WRONG, changed_at, normal, with_backward
 from torch import nn
 from torch.nn import functional as F
 
@@ -359,3 +359,22 @@ def test_an_output_whose_gradient_is_wrong_only_when_the_other_is_unused(mistake
     report = tl.check_gradients(SineAndCosine.apply, [normal(3).requires_grad_()])
     assert report.status == ("wrong" if mistake else "ok")
     assert all("unused" in finding.cause for finding in report.findings)
+
+
+@pytest.mark.parametrize("offset", [0, 1e6])
+@pytest.mark.parametrize("wrong", range(4))
+def test_one_line_through_every_element_hides_none_of_them(wrong, offset):
+    x = torch.tensor([50.0, 0.3, -1.0, 4.0], requires_grad=True)
+    shares = torch.tensor([1.0, 1.0, 1e-2, 1.0])
+    off = with_backward(torch.clone, lambda g, x: changed_at(g, wrong, 1.0005))
+    report = tl.check_gradients(lambda x: offset + shares * off(x).sin(), [x])
+    assert report.status == "wrong"
+
+
+def test_a_right_gradient_takes_a_few_calls_however_many_elements():
+    for n in 10, 10_000:
+        calls = []
+        tl.assert_gradients(
+            lambda x, calls=calls: calls.append(1) or x.exp(), normal(n).requires_grad_()
+        )
+        assert len(calls) < 60

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gradient_cases import with_backward
+from second_device import pretend
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -269,3 +270,11 @@ def test_an_rnn_in_eval_mode_runs_as_cudnn_can_differentiate_it(device):
     modes.clear()
     assert tl.check_module(layer.eval(), first_squared, batch).ok
     assert (modes, layer.training, layer.dropout) == ({(True, 0.0)}, False, 0.5)
+
+
+def test_a_gpu_without_float64():
+    with pretend("mps"):
+        x = torch.randn(5).to("mps").requires_grad_()
+        for options in {}, {"reference": torch.square}:
+            tl.assert_gradients(lambda x: x * x, [x], **options)
+            assert tl.check_gradients(lambda x: x * x.detach(), [x], **options).status == "wrong"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch.utils._pytree import keystr
 from ..support.devices import autograd_on
 from .claims import Analytic, Autograd, Judge, on_the_jvp
 from .diagnosis import Verdict
-from .locating import Call, calls_made
+from .locating import Call, located
 from .noise import IS_RANDOM, InconclusiveError, noise_of, require_repeatable
 from .numerical import NumericalJudge
 from .probes import Prober
@@ -56,7 +56,7 @@ def _rulings(case: Case, subject: Subject) -> list[Ruling]:
         return [_ruling(case, subject, i, AUTOGRAD, unsure) for i in subject.inputs.checked]
     if case.order == 2 and not any(r.verdict.kind for r in rulings if r.source == AUTOGRAD):
         rulings += _second_order(case, subject)
-    return _located(case, subject, rulings) if case.locate else rulings
+    return located(rulings, subject, partial(_alone, case)) if case.locate else rulings
 
 
 def _ruling(case: Case, subject: Subject, index: int, source: str, verdict: Verdict) -> Ruling:
@@ -110,41 +110,9 @@ def _second_order(case: Case, subject: Subject) -> list[Ruling]:
     return [replace(r, source=SECOND_ORDER, verdict=as_second_order(r.verdict)) for r in rulings]
 
 
-def _located(case: Case, subject: Subject, rulings: list[Ruling]) -> list[Ruling]:
-    """Blame the first call on the way back to an input that is at fault when checked alone."""
-    calls = cache(partial(calls_made, subject))
-
-    @cache
-    def alone(call: Call) -> list[Ruling]:
-        names = [""] * len(call.tensors)
-        options = {"order": case.order, "forward": case.forward, "locate": False}
-        with suppress(Exception):  # out of its place, a call may not work at all
-            return examine(Case(call.fn, call.tensors, names, case.modules, **options))  # type: ignore[arg-type]
-        return []
-
-    def located(ruling: Ruling) -> Ruling:
-        verdict = ruling.verdict
-        if ruling.source in (FORMULA, FORWARD) or (verdict.finite and not verdict.kind):
-            return ruling
-        variable = None if ruling.index is None else subject.variables.get(ruling.index)
-        for call in calls():
-            fed = call.fed_by(variable.values) if variable else range(len(call.tensors) + 1)
-            for local in alone(call) if fed else ():
-                at_fault = local.verdict.kind if verdict.finite else not local.verdict.finite
-                if at_fault and local.source == ruling.source and local.position in fed:
-                    return replace(
-                        ruling, where=call.name, verdict=_sharpened(verdict, local.verdict)
-                    )
-        return ruling
-
-    return list(map(located, rulings))
-
-
-def _sharpened(verdict: Verdict, local: Verdict) -> Verdict:
-    """What the rest of a model blurs may have a plain cause at its source."""
-    if local.kind == "conjugate":
-        return local
-    if verdict.kind not in ("partial", "mismatch") or local.cause == verdict.cause:
-        return verdict
-    cause = local.cause.removeprefix("It ")
-    return replace(verdict, cause=f"At its source, it {cause}" if cause != local.cause else cause)
+def _alone(case: Case, call: Call) -> list[Ruling]:
+    names = [""] * len(call.tensors)
+    alone = replace(case, fn=call.fn, arguments=call.tensors, names=names)
+    with suppress(Exception):  # out of its place, a call may not work at all
+        return examine(replace(alone, analytic=None, reference=None, locate=False))
+    return []

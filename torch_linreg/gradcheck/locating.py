@@ -1,10 +1,11 @@
 """Find the module or Function at fault, by checking alone each call that the function makes."""
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial, wraps
+from dataclasses import dataclass, replace
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.utils import _pytree as pytree
 
+from .diagnosis import Verdict
 from .graphs import Node, custom_nodes, function_name, node_of, upstream
 from .modules import layers_of
+from .report import FORMULA, Ruling
 from .subject import Function, Subject
-from .variables import InputTensor
+from .variables import AS_GIVEN, InputTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +36,45 @@ class Call:
         return {k for k, node in enumerate(self.nodes) if wanted in upstream([node])}
 
 
-def calls_made(subject: Subject) -> list[Call]:
+def located(
+    rulings: list[Ruling], subject: Subject, check: Callable[[Call], list[Ruling]]
+) -> list[Ruling]:
+    """Blame the first call on the way back to an input that is at fault when checked alone."""
+    calls, alone = cache(partial(_calls_made, subject)), cache(check)
+
+    def traced(ruling: Ruling) -> Ruling:
+        verdict = ruling.verdict
+        if (
+            ruling.index is None
+            or ruling.source == FORMULA
+            or (verdict.finite and not verdict.kind)
+        ):
+            return ruling
+        variable = subject.variables.get(ruling.index)  # grad_output has none, and feeds every call
+        for call in calls():
+            fed = call.fed_by(variable.values) if variable else range(len(call.tensors) + 1)
+            for local in alone(call) if fed else ():
+                at_fault = local.verdict.kind if verdict.finite else not local.verdict.finite
+                if at_fault and local.source == ruling.source and local.position in fed:
+                    sharper = _sharpened(verdict, local.verdict)
+                    return replace(ruling, where=call.name, verdict=sharper)
+        return ruling
+
+    return list(map(traced, rulings))
+
+
+def _sharpened(verdict: Verdict, local: Verdict) -> Verdict:
+    """What the rest of a model blurs may have a plain cause at its source."""
+    if local.kind == "conjugate":
+        return local
+    if verdict.kind not in ("partial", "mismatch") or local.cause == verdict.cause:
+        return verdict
+    return replace(verdict, cause=re.sub("^It ", "At its source, it ", local.cause))
+
+
+def _calls_made(subject: Subject) -> list[Call]:
     """In the order that a backward pass meets them, and each before the module that made it."""
-    run = partial(subject.sandbox.run)
+    run = subject.sandbox.run
     outputs = run(partial(subject.call, subject.tensors({})))
     nodes = custom_nodes(upstream(node_of(y) for y in outputs if y.requires_grad))
     recorder, tensors = _Recorder(), subject.tensors({})
@@ -117,5 +156,5 @@ class _Recorder:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    variable = InputTensor(tensor.detach(), width=0)
+    variable = InputTensor(tensor.detach(), AS_GIVEN)
     return variable.argument(variable.values, "given")

@@ -46,15 +46,17 @@ def require_repeatable(subject: Subject) -> Floats:
     spread: Floats = np.maximum(np.abs(subject.change({})), np.abs(subject.change({})))
     if state != subject.sandbox.torch_random_state():
         raise InconclusiveError(IS_RANDOM)
-    if spread.any():
-        own = max(epsilon(part.dtype) for part in subject.outputs)
-        inputs = max(np.abs(subject.point(i)).max(initial=0.0) for i in subject.inputs.checked)
-        allowed = max(256 * EPSILON32, 4 * own) * subject.sizes.max()
-        if not spread.max() <= allowed + 256 * min(own, EPSILON32) * np.nan_to_num(
-            inputs, posinf=0
-        ):
-            raise InconclusiveError(IS_RANDOM)
+    if spread.any() and not spread.max() <= _most_by_rounding(subject):
+        raise InconclusiveError(IS_RANDOM)
     return spread
+
+
+def _most_by_rounding(subject: Subject) -> float:
+    """Of the outputs, or of the inputs where the outputs are all that is left of them."""
+    own = max(epsilon(part.dtype) for part in subject.outputs)
+    point = np.abs(np.concatenate([subject.point(index) for index in subject.inputs.checked]))
+    by_inputs = 256 * min(own, EPSILON32) * point[np.isfinite(point)].max(initial=0.0)
+    return float(max(256 * EPSILON32, 4 * own) * subject.sizes.max() + by_inputs)
 
 
 def noise_of(subject: Subject) -> Noise:
@@ -103,7 +105,8 @@ class _Path:
 
     def coarseness(self) -> Coarseness:
         weights, strays = self.subject.weights[RANDOM], {}
-        passes = [backward(self.subject, weights, self.moved(k * 2.0**-20)) for k in range(4)]
+        points = filter(self.subject.is_defined_at, (self.moved(k * 2.0**-20) for k in range(4)))
+        passes = [backward(self.subject, weights, point) for point in points]
         for index in self.moves:
             found = [flat(g) for p in passes if isinstance(g := p.gradients[index], torch.Tensor)]
             strays[index] = np.nan_to_num(np.ptp(found or [self.subject.point(index) * 0], axis=0))

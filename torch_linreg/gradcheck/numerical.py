@@ -1,5 +1,6 @@
 """Judge a claim by numerical differences: all at once, and in parts if that fails."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -107,15 +108,15 @@ class NumericalJudge:
 
 def _confirms(found: Probe, probe: Callable[[Elements], Probe]) -> bool:
     """Whether one line bears out the claim, and then others through the terms too faint for it."""
-    while True:
-        slope, sizes = found.slope, np.abs(found.terms)
-        scale = length(sizes)
-        if slope.doubt or abs(found.claim - slope.value) > slope.margin + 1e-9 * scale:
-            return False
-        faint = sizes < min(1e5 * slope.margin, 1e-2 * scale / np.sqrt(len(sizes)))
-        if not faint.any() or scale < slope.margin:
-            return True
-        found = probe(found.elements[faint])
+    slope, sizes, scale = found.slope, np.abs(found.terms), length(found.terms)
+    if slope.doubt or abs(found.claim - slope.value) > slope.margin + 1e-9 * scale:
+        return False
+    faint = sizes < 1e4 * slope.margin / max(1.0, math.sqrt(len(sizes) / ONE_BY_ONE))
+    groups = [faint] if faint.any() else []
+    if faint.all():  # a weak element may be spoiling the line for the strong ones
+        weak = sizes < sizes.max() / 30
+        groups = [weak, ~weak] if weak.any() and scale > 10 * slope.margin else []
+    return all(_confirms(probe(found.elements[group]), probe) for group in groups)
 
 
 def _until_enough(probes: Iterable[Probe]) -> list[Probe]:

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.tensors import Floats
+from ..support.tensors import Floats, within_reach_of_float64
 from .diagnosis import MAX_LISTED, Element, Verdict, by_share, one_factor
 from .passes import backward, jvp
-from .subject import RANDOM, Function, Subject, Values, opened
+from .subject import RANDOM, Function, Inputs, Subject, Values, opened
 from .variables import AS_GIVEN, DOUBLE, EPSILON32, dot, epsilon, flat, length, place, shaped
 
 LARGEST, MEAN = 6.0, 2.0  # how many times the expected error a kernel may have
@@ -99,14 +99,18 @@ class Reference:
         self.tensors = [*checked.values(), *kernel.outputs]
         self.epsilon = max(EPSILON32, *(epsilon(x.dtype) for x in self.tensors))
         self.kernel_outputs = kernel.per_output(kernel.value({}))  # unwatched, and so compiled
-        running = partial(opened, plain, kernel.inputs, kernel.sandbox.modules)
-        with running(DOUBLE) as exact:
+        inputs, modules = kernel.inputs, kernel.sandbox.modules
+        reachable = {i: within_reach_of_float64(x) for i, x in inputs.tensors.items()}
+        with opened(plain, Inputs(inputs.with_tensors(reachable)), modules, DOUBLE) as exact:
             _require_same_outputs(kernel, exact)
             true = self._read(exact, jitter=0.0)
             jittered = [self._read(exact, self.epsilon) for _ in range(DRAWS)]
         own = true
         # Not every operation exists in every type.
-        with suppress(RuntimeError, TypeError, ValueError), running(AS_GIVEN) as narrow:
+        with (
+            suppress(RuntimeError, TypeError, ValueError),
+            opened(plain, inputs, modules, AS_GIVEN) as narrow,
+        ):
             own = self._read(narrow, jitter=0.0)
 
         self.yardsticks = {
@@ -150,6 +154,8 @@ class Reference:
             i: shaped(shaken(subject.point(i)), subject.variables[i].values).requires_grad_()
             for i in subject.inputs.checked
         }
+        if jitter and not subject.is_defined_at(moved):
+            moved = {}
         outputs = subject.per_output(subject.value(moved))
         readings: Readings = {("output", k): part for k, part in enumerate(outputs)}
         for row in self.rows:

@@ -133,6 +133,9 @@ class Subject:
         unmasked = np.isinf(self.centre) & (value != self.centre)
         return np.where(self.ignored, np.where(unmasked, np.nan, 0.0), value - self.centre)
 
+    def is_defined_at(self, moved: Values) -> bool:
+        return not np.isnan(self.change(moved)).any()
+
     def per_output(self, numbers: Floats) -> list[Floats]:
         return np.split(numbers, np.cumsum(list(map(count, self.outputs))))[:-1]
 
