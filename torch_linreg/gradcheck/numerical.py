@@ -46,8 +46,9 @@ class NumericalJudge:
             return self._not_finite(claimed, row)
         if not len(claimed):
             return Verdict()
-        whole = probe(self.everything, bits=30)
-        if not self.prober.noise.coarse and _confirms(whole, partial(probe, bits=30)):
+        jointly = partial(probe, bits=30)  # so many that no two errors cancel, even by chance
+        whole = jointly(self.everything)
+        if not self.prober.noise.coarse and _confirms(whole, partial(jointly, leeway=20)):
             return Verdict()
 
         probes = _until_enough(map(probe, self._parts()))
@@ -115,7 +116,7 @@ def _confirms(found: Probe, probe: Callable[[Elements], Probe]) -> bool:
     groups = [faint] if faint.any() else []
     if faint.all():  # a weak element may be spoiling the line for the strong ones
         weak = sizes < sizes.max() / 30
-        groups = [weak, ~weak] if weak.any() and scale > 10 * slope.margin else []
+        groups = [weak, ~weak] if weak.any() and scale > 1e3 * slope.margin else []
     return all(_confirms(probe(found.elements[group]), probe) for group in groups)
 
 

@@ -63,7 +63,7 @@ class Prober:
             rounding = 100 * EPSILON * np.fmin(large, weighty / self.sizes)
         return Claim(row, lambda elements, direction: gradient[elements] * direction, rounding)
 
-    def probe(self, claim: Claim, elements: Elements, bits: int = 10) -> Probe:
+    def probe(self, claim: Claim, elements: Elements, bits: int = 10, leeway: float = 1) -> Probe:
         """Each element moves by its own size. Lengths of few bits make even tiny steps exact."""
         sizes = self.sizes[elements]
         sizes = np.ldexp(1.0, np.frexp(np.maximum(sizes, sizes.max() / 1024))[1])
@@ -77,9 +77,10 @@ class Prober:
             return known[step][claim.row]
 
         terms, size = claim.terms(elements, direction), float(sizes.max())
-        slope = (
-            measure_coarsely(respond, size) if self.noise.coarse else measure(respond, size, terms)
-        )
+        if self.noise.coarse:
+            slope = measure_coarsely(respond, size)
+        else:
+            slope = measure(respond, size, float(terms.sum()), leeway * length(terms))
         margin = slope.margin + SAFETY * length(claim.rounding[elements] * direction)
         return Probe(elements, direction, terms, replace(slope, margin=margin))
 

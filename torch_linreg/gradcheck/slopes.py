@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..support.tensors import Floats
-from .variables import EPSILON, EPSILON32, length
+from .variables import EPSILON, EPSILON32
 
 RELATIVE = 1e-6  # a claim this close to the slope is right
 NO_SLOPE = 1e-12  # a claim this small passes where the function shows no slope at all
@@ -122,10 +122,13 @@ class Ladder:
         return Slope(float(self.value[rung]), float(margin), doubt)
 
 
-def measure(respond: Callable[[float], Response], size: float, terms: Floats) -> Slope:
-    """The slope at step 0, for an input of this size, in the fewest calls that test Σ terms."""
-    claim, unit = float(terms.sum()), _unit(size)
-    if quick := _guess(respond, claim, length(terms), unit):
+def measure(respond: Callable[[float], Response], size: float, claim: float, scale: float) -> Slope:
+    """The slope at step 0, for an input of this size, in the fewest calls that test the claim.
+
+    It is enough to confirm the claim to six digits of `scale`.
+    """
+    unit = _unit(size)
+    if quick := _guess(respond, claim, scale, unit):
         return quick
     slope = _judge(_ladder(respond, 0.4 * unit), claim)
     if slope.doubt != NOISE:
