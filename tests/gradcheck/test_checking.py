@@ -230,7 +230,7 @@ def test_command_on_a_case_of_ones_own(command, write, monkeypatch, tmp_path):
     assert (outcome.code, outcome.json["findings"][0]["kind"]) == (1, "scale")
     findings = command("gradcheck", "own_cases:kernel", "--json").json["findings"]
     assert [(f["source"], f["kind"]) for f in findings] == [
-        ("forward", "sign"),
+        ("forward pass", "sign"),
         ("autograd", "sign"),
     ]
     assert "ZeroDivisionError" in command("gradcheck", "own_cases:broken").err
@@ -378,3 +378,9 @@ def test_a_right_gradient_takes_a_few_calls_however_many_elements():
             lambda x, calls=calls: calls.append(1) or x.exp(), normal(n).requires_grad_()
         )
         assert len(calls) < 60
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_backward_that_is_right_for_one_sign_of_grad_output(sign):
+    fn = with_backward(torch.clone, lambda g, x: sign * g.abs())
+    assert tl.check_gradients(fn, [normal(1).requires_grad_()]).status == "wrong"

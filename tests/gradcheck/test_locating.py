@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from gradient_cases import with_backward
 from torch import nn
 
 import torch_linreg as tl
@@ -121,7 +122,53 @@ def test_a_custom_operator_is_named():
 
 
 def test_the_search_leaves_no_hook_behind():
-    model, forward = network(Layer(Halving.apply)), Halving.forward
+    model = network(Layer(Halving.apply))
     assert checked(model).findings
-    assert Halving.forward is forward
+    assert "apply" not in vars(torch.autograd.Function.__base__)
     assert not any(layer._forward_pre_hooks or layer._forward_hooks for layer in model.modules())
+
+
+class Logging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.size = Layer(lambda x: x.detach().abs().mean())
+
+    def forward(self, x):
+        self.last = self.size(x)
+        return x
+
+
+def test_a_detach_that_has_no_effect_is_not_blamed():
+    shifted = Layer(lambda x: x - x.max().detach())
+    report = checked(network(Layer(Halving.apply), Logging(), shifted, nn.Softmax(-1)))
+    assert report.findings[0].where == "the Function Halving in the module 1.1 (Layer)"
+
+
+def test_a_function_made_during_the_call_is_named():
+    report = checked(network(Layer(lambda x: with_backward(torch.sin, torch.mul)(x))))
+    assert report.findings[0].where == "the Function Custom in the module 1.1 (Layer)"
+
+
+def test_a_kernel_that_takes_only_16_bits_is_named_when_all_else_passes():
+    def strict(x):
+        assert x.dtype == torch.bfloat16
+        return x.sin()
+
+    first, x = nn.Linear(8, 8).bfloat16(), torch.randn(4, 8).bfloat16().requires_grad_()
+    fused = nn.Sequential(first, Layer(with_backward(strict, lambda g, x: g)), nn.Tanh())
+    report = tl.check_gradients(fused, [x], reference=lambda x: first(x).sin().tanh())
+    assert report.findings[0].where == "the Function Custom in the module 1 (Layer)"
+
+
+def test_a_gradient_that_is_nan_only_in_the_models_own_type(device):
+    softplus = Layer(lambda x: torch.where(x > 20, x, x.exp().log1p()))
+    model = network(Layer(lambda x: x + torch.tensor([0, 0, 100.0], device=x.device)), softplus)
+    report = checked(model.to(device))
+    assert {(f.kind, f.where) for f in report.findings} == {("nonfinite", "the module 1.2 (Layer)")}
+    assert report.outcomes["3.bias"] == {"autograd": "ok"}
+    batch = torch.randn(5, 2).double(), torch.randn(5).double()
+    assert tl.check_module(model.double(), tl.cost, batch).ok
+
+
+def test_an_output_too_large_for_its_type_is_no_fault_of_the_gradient():
+    tl.assert_gradients(torch.exp, [torch.tensor([100.0], requires_grad=True)])

@@ -1,6 +1,7 @@
 """Code that casts to float32, insists on it, or is judged in its own type by a reference."""
 
 import ctypes
+import functools
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from gradient_cases import with_backward
 from kernel_cases import KERNELS, rms_norm
 from torch import nn
+from torch.nn import functional as F
 
 import torch_linreg as tl
 
@@ -157,7 +159,9 @@ def test_a_term_of_under_two_per_cent_is_seen_in_bfloat16(device):
 def test_a_reference_judges_the_forward_pass(forward, kind):
     fn = with_backward(forward, lambda g, x: g * x.cos())
     report = tl.check_gradients(fn, point(64, dtype=torch.float16), reference=torch.sin)
-    assert [(f.name, f.source, f.kind) for f in report.findings] == [("output 0", "forward", kind)]
+    assert [(f.name, f.source, f.kind) for f in report.findings] == [
+        ("output 0", "forward pass", kind)
+    ]
 
 
 def test_the_tolerance_follows_the_type():
@@ -198,3 +202,71 @@ def test_a_module_as_reference_and_a_formula_beside_it():
 def test_a_reference_with_other_outputs_is_refused():
     with pytest.raises(tl.InputError, match=r"shapes \[\(3,\)\], and the reference \[\(\)\]"):
         tl.check_gradients(torch.sin, point(3), reference=torch.sum)
+
+
+def last_maximum(g, x):
+    """Ties go to the last, where torch's `amax` shares them."""
+    last = x.shape[1] - 1 - x.flip(1).argmax(1, keepdim=True)
+    return torch.zeros_like(x).scatter(1, last, g[:, None])
+
+
+KINKED = {
+    "relu6": (F.relu6, lambda g, x: g * ((x > 0) & (x < 6))),
+    "other slopes at the kinks": (F.relu6, lambda g, x: g * ((x >= 0) & (x <= 6))),
+    "clamp": (lambda x: x.clamp(0, 6), lambda g, x: g * ((x > 0) & (x < 6))),
+    "row maximum": (lambda x: x.amax(1), last_maximum),
+}
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(("plain", "backward"), KINKED.values(), ids=KINKED)
+def test_kinks_and_ties_neither_raise_an_alarm_nor_hide_a_mistake(plain, backward, dtype):
+    x = 3 * point(64, 256, dtype=dtype)[0].detach()
+    x[0, :3], x[1, :2] = torch.tensor([6, 0, 6]), 20
+    tl.assert_gradients(with_backward(plain, backward), [x.requires_grad_()], reference=plain)
+    rows_lost = with_backward(plain, lambda g, x: backward(g, x) * (torch.arange(64) < 60)[:, None])
+    (finding,) = tl.check_gradients(rows_lost, [x], reference=plain).findings
+    assert finding.kind == "partial"
+    assert all(e.index[0] >= 60 and e.claimed == 0 != e.true for e in finding.elements)
+    assert kinds(
+        tl.check_gradients(
+            with_backward(plain, lambda g, x: backward(g, x).abs()), [x], reference=plain
+        )
+    ) != {"sign"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_relu_that_rounding_decides_after_a_product(seed):
+    def backward(g, x, w):
+        g = g.float() * (x.float() @ w.float() > 0)
+        return (g @ w.float().T).bfloat16()
+
+    x, w = KERNELS["linear"].inputs(128, 64, torch.bfloat16, seed)
+    fused = with_backward(lambda x, w: (x.float() @ w.float()).relu().bfloat16(), backward)
+    tl.assert_gradients(fused, [x, w.detach()], reference=lambda x, w: (x @ w).relu())
+
+
+def test_a_kernel_that_loses_digits_is_told_so():
+    report = tl.check_gradients(lambda x: x.half().sin().float(), point(64), reference=torch.sin)
+    assert ["narrower type" in finding.cause for finding in report.findings] == [True, True]
+
+
+def test_a_small_gradient_that_is_missing_beside_a_large_one():
+    fused = with_backward(lambda x, s: x + 1e-3 * s, lambda g, x, s: g)
+    inputs = 2 * point(8, dtype=torch.bfloat16)
+    report = tl.check_gradients(fused, inputs, reference=lambda x, s: x + 1e-3 * s)
+    assert [(finding.input, finding.kind) for finding in report.findings] == [(1, "missing")]
+
+
+def test_a_reference_that_is_random_or_has_no_gradient_judges_nothing():
+    wrong = with_backward(torch.sin, lambda g, x: g)
+    report = tl.check_gradients(wrong, point(9), reference=lambda x: F.dropout(x.sin()))
+    assert (report.status, "reference that is random" in str(report)) == ("inconclusive", True)
+    with pytest.raises(tl.InputError, match="reference has no gradient"):
+        tl.check_gradients(torch.sin, point(9), reference=torch.no_grad()(torch.sin))
+
+
+def test_what_a_reference_caches_has_the_users_type():
+    table = functools.cache(lambda: torch.eye(3))
+    tl.assert_gradients(torch.clone, point(3), reference=lambda x: table() @ x)
+    assert table().dtype == torch.float32

@@ -3,6 +3,9 @@
 import copy
 import functools
 import threading
+from collections import deque
+from dataclasses import make_dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -278,3 +281,38 @@ def test_a_gpu_without_float64():
         for options in {}, {"reference": torch.square}:
             tl.assert_gradients(lambda x: x * x, [x], **options)
             assert tl.check_gradients(lambda x: x * x.detach(), [x], **options).status == "wrong"
+
+
+class TakesOne(nn.Linear):
+    def forward(self, parts):
+        return sum(super(TakesOne, self).forward(parts[k]).sum() for k in (0, 1))
+
+
+def test_what_a_module_takes_as_one_argument_is_not_spread(device):
+    a, b = torch.randn(3, 2), torch.randn(2, 2)
+    for X in [a, b], (a, b), {0: a, 1: b}:
+        assert tl.check_module(TakesOne(2, 1).to(device), first_squared, (X, None)).ok
+    packed = nn.utils.rnn.pack_sequence([a, b])
+    assert tl.check_module(nn.GRU(2, 2), lambda y, _: y[0].data.sin().sum(), (packed, None)).ok
+
+
+def test_state_in_nested_containers_helpers_and_generators():
+    layer, generator = nn.Linear(3, 3), torch.Generator()
+    layer.history, helper = {"sizes": [deque(maxlen=50)]}, SimpleNamespace()
+    state, x = generator.get_state(), torch.randn(3, requires_grad=True)
+
+    def fn(x):
+        layer.history["sizes"][0].append(len(x))
+        helper.last = layer(x).detach()
+        return layer(x) + 0 * torch.rand(3, generator=generator)
+
+    tl.assert_gradients(fn, [x])
+    assert (layer.history, helper.last.dtype) == ({"sizes": [deque()]}, torch.float32)
+    assert torch.equal(generator.get_state(), state)
+
+
+def test_outputs_in_a_dataclass_are_checked_and_other_objects_refused():
+    Output, x = make_dataclass("Output", ["y", "extra"]), torch.randn(3, requires_grad=True)
+    assert tl.check_gradients(lambda x: Output(slightly_off(x), None), [x]).status == "wrong"
+    with pytest.raises(tl.InputError, match="returned a Normal"):
+        tl.check_gradients(lambda x: (x, torch.distributions.Normal(x, 1)), [x])

@@ -1,12 +1,15 @@
 """`check_gradients` and its companions."""
 
+import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ..costs import Cost
 from ..errors import InputError
@@ -78,10 +81,11 @@ def check_module(
     """
     modules, parameters = modules_of([module, cost]), _parameters(module)
     device = next(iter(parameters.values())).device
-    X, y = _split(batch)
-    args, kwargs = ((), {**X}) if isinstance(X, Mapping) else (X, {})
-    data = tree_map_only(np.ndarray, lambda x: as_tensor(x, "X"), (args, kwargs | keywords, y))
-    data = tree_map_only(Tensor, lambda x: x.detach().to(device), data)
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        raise InputError("The batch must be (X, y), where X may be a tuple or dict of inputs.")
+    *inputs, y = batch
+    args, kwargs = _arguments(module, _data(inputs[0], "X")) if len(inputs) == 1 else (inputs, {})
+    data = _placed((tuple(args), kwargs | keywords, _data(y, "y")), device)
     scored, paths = _Scored(module, cost), [f"module.{name}" for name in parameters]
 
     def loss(*arguments: Any) -> Any:
@@ -114,27 +118,31 @@ def _parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     return parameters
 
 
-def _split(batch: Sequence[Any]) -> tuple[Any, Any]:
-    """The module's arguments, as a tuple or a mapping, and the cost's target."""
-    if not isinstance(batch, tuple | list) or len(batch) < 2:
-        raise InputError("The batch must be (X, y), where X may be a tuple or dict of inputs.")
-    *inputs, y = batch
-    y = y if y is None or _holds_tensors(y) else _as_data(y, "y")
-    if len(inputs) > 1:
-        return tuple(inputs), y
-    if _holds_tensors(X := inputs[0]):
-        return X if isinstance(X, Mapping) else tuple(X), y
-    return (_as_data(X, "X"),), y
+def _data(given: Array, name: str) -> Any:
+    """An array as a tensor. Several arrays stay as they are; a list of NumPy's is one's rows."""
+    arrays = Tensor | np.ndarray if isinstance(given, tuple) else Tensor
+    several = isinstance(given, Mapping) or any(isinstance(x, arrays) for x in tree_leaves(given))
+    return given if several or given is None else as_tensor(given, name)
 
 
-def _holds_tensors(data: Any) -> bool:
-    kinds = Tensor | np.ndarray if isinstance(data, tuple) else Tensor
-    several = isinstance(data, tuple | list) and any(isinstance(x, kinds) for x in data)
-    return several or isinstance(data, Mapping)
+def _arguments(module: nn.Module, X: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+    """X spread out, if the module takes it so, and else as its one argument."""
+    if type(X) in (tuple, list) or isinstance(X, Mapping):
+        args, kwargs = ((), {**X}) if isinstance(X, Mapping) else (X, {})
+        with suppress(TypeError):
+            inspect.signature(module.forward).bind_partial(*args, **kwargs)
+            return args, kwargs
+    return (X,), {}
 
 
-def _as_data(data: Array, name: str) -> Tensor:
-    return data if isinstance(data, Tensor) else as_tensor(data, name)
+def _placed(data: Any, device: torch.device) -> Any:
+    def placed(leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):  # its batch sizes stay on the host
+            return PackedSequence(placed(leaf.data), leaf.batch_sizes, *map(placed, leaf[2:]))
+        leaf = as_tensor(leaf, "X") if isinstance(leaf, np.ndarray) else leaf
+        return leaf.detach().to(device) if isinstance(leaf, Tensor) else leaf
+
+    return tree_map(placed, data, is_leaf=lambda x: isinstance(x, PackedSequence))
 
 
 class _Scored(nn.Module):

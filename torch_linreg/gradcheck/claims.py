@@ -22,6 +22,7 @@ from .variables import InputTensor, epsilon, flat
 NESTS = (list, tuple, Mapping)
 MAX_PARTS = 16  # further outputs share a backward pass with one of these
 IGNORES_GRAD_OUTPUT = "It does not follow grad_output: does backward multiply by it?"
+NOT_LINEAR = "It is wrong when grad_output is −2 times as large: is there an abs or a clamp?"
 IGNORES_STRIDES = "It changes when {} is not contiguous: does backward ignore strides?"
 NEEDS_EVERY_OUTPUT = "It is wrong when some outputs are unused: how does backward treat their None?"
 TRANSPOSED = Verdict(
@@ -84,7 +85,7 @@ class Autograd:
 
         if verdict.kind == "nonfinite":
             return verdict
-        if found.any() and not differs_in(self.doubled):
+        if found.any() and not differs_in(self.negated):
             return Verdict("mismatch", IGNORES_GRAD_OUTPUT)
         if self.contiguous and differs_in(self.contiguous):
             return Verdict("mismatch", IGNORES_STRIDES.format("an input"))
@@ -93,6 +94,10 @@ class Autograd:
         return _rearranged(found, conjugates, weigh, verdict)
 
     def _asked_otherwise(self, index: int) -> Iterator[tuple[Tensor | Verdict, str]]:
+        if self.subject.sandbox.notes.custom and isinstance(
+            g := self.negated.gradients[index], Tensor
+        ):
+            yield g / -2, NOT_LINEAR
         if self.scattered and isinstance(other := self.scattered.gradients[index], Tensor):
             yield other, IGNORES_STRIDES.format("grad_output")
         try:
@@ -104,8 +109,8 @@ class Autograd:
             yield sum(parts[1:], parts[0]), NEEDS_EVERY_OUTPUT
 
     @cached_property
-    def doubled(self) -> Gradients:
-        return self.ask(2 * self.weights)
+    def negated(self) -> Gradients:
+        return self.ask(-2 * self.weights)
 
     @cached_property
     def contiguous(self) -> Gradients | None:
@@ -181,12 +186,8 @@ class Analytic:
         self.subject = subject
         self.gradients: Values = {}
         for index, given in zip(subject.inputs.checked, returned, strict=True):
-            variable = subject.variables[index]
-            if given is None:
-                given = torch.zeros_like(variable.values)
-            elif not isinstance(given, Tensor):
-                given = _from_numpy(given)
-            self.gradients[index] = variable.stored(given.detach())
+            tensor = None if given is None else _as_gradient(given).detach()
+            self.gradients[index] = subject.variables[index].stored(tensor)
 
     def verdict(self, index: int, judge: Judge) -> Verdict:
         weigh = partial(_weigh, judge, self.subject.variables[index].values, SUMMED)
@@ -194,7 +195,9 @@ class Analytic:
         return _rearranged(found, [], weigh, verdict) if verdict.kind else verdict
 
 
-def _from_numpy(gradient: Any) -> Tensor:
+def _as_gradient(gradient: Any) -> Tensor:
+    if isinstance(gradient, Tensor):
+        return gradient
     if isinstance(gradient, np.ndarray | complex) and np.iscomplexobj(gradient):
         return torch.from_numpy(np.array(gradient))
     return as_tensor(gradient, "analytic's gradient")

@@ -10,11 +10,11 @@ from .subject import Subject
 from .variables import dot, length
 
 MAX_LISTED = 5
+GRADIENT = "the true gradient"
 MISSING = (
     "It is absent or zero, yet the output depends on this input: is there a detach, .item() or "
     "NumPy call on the way?"
 )
-SIGN = "It is minus the true gradient: is a difference the wrong way round?"
 NONFINITE = (
     "It is NaN or infinite where the function is smooth: does the unused branch of a torch.where, "
     "or a product like 0 × ∞, reach the gradient?"
@@ -46,27 +46,25 @@ class Verdict:
 
 
 def one_factor(
-    claimed: Floats, true: Floats, tolerance: Floats, subject: Subject, elements: int
+    claimed: Floats, true: Floats, tolerance: Floats, subject: Subject, truth: str = GRADIENT
 ) -> Verdict | None:
-    """The mistake, if a single factor explains every claim."""
+    """The mistake, if a single factor explains every claim, and far better than none does."""
     if not claimed.any():
         return Verdict("missing", MISSING, 0.0)
     known = np.isfinite(tolerance) & (tolerance > 0)
     claimed, true = claimed[known] / tolerance[known], true[known] / tolerance[known]
-    if not true.any():
-        return None
-    if np.all(np.abs(claimed + true) <= 1):
-        return Verdict("sign", SIGN, -1.0)
-    factor = dot(claimed, true) / dot(true, true)
-    if not factor or not length(true) > 5:
+    error = length(claimed - true)
+    if np.all(np.abs(claimed + true) <= 1) and length(claimed + true) < error / 4:
+        return Verdict("sign", f"It is minus {truth}: is a difference the wrong way round?", -1.0)
+    if not length(true) > 5 or not (factor := dot(claimed, true) / dot(true, true)):
         return None
     gaps = claimed / factor - true
-    if np.abs(gaps).max() > 2 or length(factor * gaps) > length(claimed - true) / 2:
+    if np.abs(gaps).max() > 2 or length(factor * gaps) > error / 2:
         return None
     accuracy = max(1e-6, 0.25 / np.abs(true).max())
     digits = min(6, max(3, 1 - math.floor(math.log10(accuracy))))
-    guess = _guess(abs(factor), accuracy, subject, elements)
-    return Verdict("scale", f"It is {factor:.{digits}g} times the true gradient: {guess}", factor)
+    guess = _guess(abs(factor), accuracy, subject, len(claimed))
+    return Verdict("scale", f"It is {factor:.{digits}g} times {truth}: {guess}", factor)
 
 
 def by_share(wrong: float, elements: list[Element]) -> Verdict:

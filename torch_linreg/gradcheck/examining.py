@@ -7,21 +7,30 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._pytree import keystr
 
 from ..support.devices import autograd_on
 from .claims import Analytic, Autograd, Judge, on_the_jvp
-from .diagnosis import Verdict
-from .locating import Call, located
+from .diagnosis import Element, Verdict
+from .locating import located
 from .noise import IS_RANDOM, InconclusiveError, noise_of, require_repeatable
 from .numerical import NumericalJudge
 from .probes import Prober
 from .reference import Reference, ReferenceJudge
-from .report import AUTOGRAD, FORMULA, FORWARD, JVP, SECOND_ORDER, Ruling
+from .report import AUTOGRAD, FORMULA, FORWARD_PASS, JVP, SECOND_ORDER, Ruling
+from .sandbox import Sandbox
 from .second_order import as_second_order, differentiated, undifferentiable
-from .subject import RANDOM, SUMMED, Function, Inputs, Subject
-from .widths import in_widest_type
+from .subject import RANDOM, SUMMED, Function, Inputs, Subject, opened
+from .variables import AS_GIVEN, DOUBLE, EPSILON32
+from .widths import FirstLook, in_widest_type
+
+OVERFLOW = Verdict(
+    "nonfinite",
+    "It is NaN or infinite in the type given, though right in float64: does a step overflow or "
+    "underflow, perhaps in the unused branch of a torch.where?",
+    finite=False,
+)
 
 
 @dataclass(frozen=True)
@@ -40,8 +49,42 @@ class Case:
 @autograd_on()
 @np.errstate(all="ignore")
 def examine(case: Case) -> list[Ruling]:
-    inputs, as_given = Inputs(case.arguments), case.reference is not None
-    return in_widest_type(partial(_rulings, case), case.fn, inputs, case.modules, as_given)
+    inputs, look = Inputs(case.arguments), None
+    opening = partial(opened, case.fn, inputs, case.modules)
+    if case.reference is not None:
+        with opening(AS_GIVEN) as subject:
+            subject.sandbox.may_compile = True
+            return _rulings(case, subject)
+    # The user's own types come first and last, so that whatever the function caches has them.
+    with Sandbox(case.modules, inputs.tensors.values(), AS_GIVEN) as sandbox:
+        if given := _if_it_runs(case.fn, inputs, sandbox):
+            if given.epsilon < EPSILON32:
+                sandbox.take_as_double()
+                return _rulings(case, given)
+            look = FirstLook.at(given)
+    if look is None:
+        with opening(DOUBLE) as subject:
+            return _rulings(case, subject)
+    rulings = in_widest_type(partial(_rulings, case), opening, look)
+    with opening(AS_GIVEN) as subject:
+        return _with_overflows(case, subject, rulings, look)
+
+
+def _if_it_runs(fn: Function, inputs: Inputs, sandbox: Sandbox) -> Subject | None:
+    with suppress(Exception):  # its types may not go together until they are all float64
+        return Subject(fn, inputs, sandbox)
+    return None
+
+
+def _with_overflows(
+    case: Case, subject: Subject, rulings: list[Ruling], look: FirstLook
+) -> list[Ruling]:
+    """A gradient that is right in float64 is of no use if it is NaN in the type that is run."""
+    overflowed = look.overflowed()
+    passed = [r for r in rulings if r.source == AUTOGRAD and r.verdict == Verdict()]
+    broken = [replace(r, verdict=OVERFLOW) for r in passed if r.index in overflowed]
+    traced = {(r.index, r.source): r for r in _located(case, subject, broken)}
+    return [traced.get((r.index, r.source), r) for r in rulings]
 
 
 def _rulings(case: Case, subject: Subject) -> list[Ruling]:
@@ -56,11 +99,15 @@ def _rulings(case: Case, subject: Subject) -> list[Ruling]:
         return [_ruling(case, subject, i, AUTOGRAD, unsure) for i in subject.inputs.checked]
     if case.order == 2 and not any(r.verdict.kind for r in rulings if r.source == AUTOGRAD):
         rulings += _second_order(case, subject)
-    return located(rulings, subject, partial(_alone, case)) if case.locate else rulings
+    return _located(case, subject, rulings)
 
 
 def _ruling(case: Case, subject: Subject, index: int, source: str, verdict: Verdict) -> Ruling:
     position, within = subject.inputs.position(index), keystr(subject.inputs.paths[index][1:])
+    if verdict.elements and source != FORMULA and len(subject.centre) == 1:
+        weight = float(subject.weights[RANDOM, 0]) or 1.0  # a scalar's are given without it
+        elements = [Element(e.index, e.claimed / weight, e.true / weight) for e in verdict.elements]
+        verdict = replace(verdict, elements=elements)
     return Ruling(index, position, case.names[position] + within, source, verdict)
 
 
@@ -78,7 +125,7 @@ def _first_order(case: Case, subject: Subject) -> Iterator[Ruling]:
         reference = Reference(subject, case.reference, rows, case.forward)
         judge_of = partial(ReferenceJudge, reference)
         for k in range(len(subject.outputs)):
-            yield Ruling(None, None, f"output {k}", FORWARD, reference.on_output(k))
+            yield Ruling(None, None, f"output {k}", FORWARD_PASS, reference.on_output(k))
 
     formula = case.analytic and Analytic(subject, case.analytic)
     for index in subject.inputs.checked:
@@ -110,9 +157,12 @@ def _second_order(case: Case, subject: Subject) -> list[Ruling]:
     return [replace(r, source=SECOND_ORDER, verdict=as_second_order(r.verdict)) for r in rulings]
 
 
-def _alone(case: Case, call: Call) -> list[Ruling]:
-    names = [""] * len(call.tensors)
-    alone = replace(case, fn=call.fn, arguments=call.tensors, names=names)
-    with suppress(Exception):  # out of its place, a call may not work at all
-        return examine(replace(alone, analytic=None, reference=None, locate=False))
-    return []
+def _located(case: Case, subject: Subject, rulings: list[Ruling]) -> list[Ruling]:
+    def alone(fn: Function, tensors: list[Tensor], source: str) -> list[Ruling]:
+        order, names = 2 if source == SECOND_ORDER else 1, [""] * len(tensors)
+        part = Case(fn, tensors, names, case.modules, order=order, forward=source == JVP)
+        with suppress(Exception):  # out of its place, a call may not work at all
+            return examine(replace(part, locate=False))
+        return []
+
+    return located(rulings, subject, alone) if case.locate else rulings

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from .sandbox import has_changed
+from .sandbox import has_changed, put_back
 from .watching import tensors_in
 
 Node = Any  # a grad_fn, or a leaf tensor
@@ -73,6 +74,15 @@ class Overwrites:
         """torch refuses a write to a grad_output that is expanded, as a sum's is."""
         if self.running and "single memory location" in str(error):
             self.altered = ["grad_output"]
+
+    def undo(self) -> None:
+        put_back(self.saved_before if self.altered or self.running else [])
+        for hook in self.hooks:
+            hook.remove()
+
+    @cached_property
+    def reached(self) -> set[Node]:
+        return upstream([self.node])
 
     def cause(self) -> str:
         return (

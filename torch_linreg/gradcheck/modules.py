@@ -1,6 +1,7 @@
 """Find the modules that a function uses, widen them for a check, and put them back."""
 
 import gc
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from functools import partial
@@ -16,6 +17,7 @@ from ..errors import InputError
 from .variables import wider
 
 MAX_ITEMS = 1000  # of a container, that are looked into
+MAX_NESTING = 4  # of a module's containers, that are put back
 
 
 def held_by(value: Any) -> list[Any]:
@@ -78,20 +80,26 @@ class Attributes:
     """What some layers hold now: their attributes, and the contents of their dicts and lists."""
 
     def __init__(self, layers: list[nn.Module]) -> None:
-        held = (x for layer in layers for x in (vars(layer), *vars(layer).values()))
-        self.containers: list[tuple[Any, Any]] = [
-            (x, copy(x)) for x in held if isinstance(x, dict | list)
-        ]
+        self.containers: list[tuple[Any, Any]] = []
+        held: list[Any] = [vars(layer) for layer in layers]
+        for _ in range(MAX_NESTING):
+            found = [x for x in held if isinstance(x, dict | list | deque)]
+            self.containers += [(x, copy(x)) for x in found]
+            held = [x for container in found for x in islice(_contents(container), MAX_ITEMS)]
 
     def restore(self) -> None:
         for now, before in self.containers:
-            if not now and not before:
-                continue
-            if isinstance(now, list):
-                now[:] = before
-            elif len(now) != len(before) or not all(map(is_, now.values(), before.values())):
+            if (now or before) and not _holds_the_same(now, before):
                 now.clear()
-                now.update(before)
+                (now.update if isinstance(now, dict) else now.extend)(before)
+
+
+def _contents(container: Iterable[Any]) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _holds_the_same(one: Any, other: Any) -> bool:
+    return len(one) == len(other) and all(map(is_, _contents(one), _contents(other)))
 
 
 def prepare(layers: list[nn.Module], width: int) -> None:

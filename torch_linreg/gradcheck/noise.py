@@ -68,11 +68,12 @@ def noise_of(subject: Subject) -> Noise:
     path = _Path(subject)
     near = path.changes(2.0**-20, 3)
     values = (subject.centre + near)[:, ~subject.ignored]
-    in_16_bits = _fit_in(values, torch.bfloat16) or _fit_in(values, torch.float16)
+    in_32_bits = _fit_in(values, torch.float32)
+    in_16_bits = in_32_bits and (_fit_in(values, torch.bfloat16) or _fit_in(values, torch.float16))
     hidden = in_16_bits and values.any() and notes.custom and subject.epsilon > EPSILON32
     if hidden or subject.sandbox.width == AS_GIVEN:
         raise InconclusiveError(TOO_COARSE)
-    if subject.sandbox.width != DOUBLE or (_fit_in(values, torch.float32) and not in_16_bits):
+    if subject.sandbox.width != DOUBLE or (in_32_bits and not in_16_bits):
         return Noise(spread + path.roughness(2.0**-16), path.coarseness())
 
     # Rounding is as rough over long steps as over short ones. Curves and kinks are rougher.

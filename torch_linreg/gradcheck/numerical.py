@@ -16,11 +16,12 @@ from .variables import dot, length
 
 ONE_BY_ONE = 64  # an input with more elements than this is taken in blocks
 BLOCKS = 48
+COARSE_BLOCKS = 16  # in float32, where a larger block stands out better from the rounding
 SAMPLED = 40  # elements of a large input, to tell whether most are wrong or few
 ENOUGH = 12  # probes, if nearly all refute the claim
 ROUGH = (
-    "computes in float32, and is too rough there for numerical differences. Give a plain "
-    "implementation as reference=."
+    "computes in float32, and is too rough there for numerical differences. Check a smaller "
+    "part of it, or give check_gradients a plain implementation as reference=."
 )
 
 
@@ -41,9 +42,9 @@ class NumericalJudge:
         return self._judge(self.prober.claim(whole, RANDOM)._replace(terms=terms), whole)
 
     def _judge(self, claim: Claim, claimed: Floats) -> Verdict:
-        probe, row = partial(self.prober.probe, claim), claim.row
+        probe = partial(self.prober.probe, claim)
         if not np.isfinite(claimed).all():
-            return self._not_finite(claimed, row)
+            return self._not_finite(claimed, claim.row)
         if not len(claimed):
             return Verdict()
         jointly = partial(probe, bits=30)  # so many that no two errors cancel, even by chance
@@ -54,15 +55,17 @@ class NumericalJudge:
         probes = _until_enough(map(probe, self._parts()))
         if not any(part.refutes for part in probes):
             return Verdict(doubt=self._doubt(probes))
-        found = [whole, *probes] if whole.slope.doubt is None else probes
-        claims, true, tolerance = _table(found)
-        named = one_factor(claims, true, tolerance, self.subject, len(claimed))
-        return named or self._by_elements(probes, probe, row)
+        adds_to_them = whole.slope.doubt is None and len(claimed) > 1
+        claims, true, tolerance = _table([whole, *probes] if adds_to_them else probes)
+        named = one_factor(claims, true, tolerance, self.subject)
+        return named or self._by_elements(probes, probe)
 
     def _parts(self) -> list[Elements]:
         """They take in every element, in any order. A block holds elements of like size."""
         n = len(self.everything)
-        parts = np.array_split(self.prober.sizes.argsort(), n if n <= ONE_BY_ONE else BLOCKS)
+        count = n if n <= ONE_BY_ONE else BLOCKS
+        count = min(count, COARSE_BLOCKS) if self.prober.noise.coarse else count
+        parts = np.array_split(self.prober.sizes.argsort(), count)
         return [parts[k] for k in np.random.default_rng(0).permutation(len(parts))]
 
     def _doubt(self, probes: list[Probe]) -> str | None:
@@ -73,18 +76,17 @@ class NumericalJudge:
         known = tolerance <= max(slope / 10, 1e-3 * coarse.steepness)
         return None if known or not (claim or slope) else ROUGH
 
-    def _by_elements(
-        self, probes: list[Probe], probe: Callable[[Elements], Probe], row: int
-    ) -> Verdict:
+    def _by_elements(self, probes: list[Probe], probe: Callable[[Elements], Probe]) -> Verdict:
         n, sample = len(self.everything), probes
-        if n > ONE_BY_ONE and _share(probes) >= 1 / 4:  # a block is wrong if any element is
-            chosen = np.random.default_rng(0).choice(n, SAMPLED, replace=False)
+        in_blocks = any(len(part.elements) > 1 for part in probes)
+        if in_blocks and _share(probes) >= 1 / 4:  # a block is wrong if any element is
+            chosen = np.random.default_rng(0).choice(n, min(n, SAMPLED), replace=False)
             sample = _until_enough(map(probe, chosen[:, None]))
         wrong = [part for part in sample if part.refutes] or [p for p in probes if p.refutes]
         wrong.sort(key=lambda part: (len(part.elements), part.elements[0]))
         limit = MAX_LISTED if len(wrong[0].elements) == 1 else 3
         culprits = [_culprit(part, probe) for part in wrong[:limit]]
-        return by_share(_share(sample), self._listed(culprits, row))
+        return by_share(_share(sample), self._listed(culprits))
 
     def _not_finite(self, claimed: Floats, row: int) -> Verdict:
         broken = np.flatnonzero(~np.isfinite(claimed))[:MAX_LISTED, None]
@@ -96,12 +98,11 @@ class NumericalJudge:
             return Verdict(doubt="overflows here. Check at another point.", finite=False)
         if not smooth:
             return Verdict(doubt=probes[0].slope.doubt, finite=False)
-        return Verdict("nonfinite", NONFINITE, elements=self._listed(smooth, row), finite=False)
+        return Verdict("nonfinite", NONFINITE, elements=self._listed(smooth), finite=False)
 
-    def _listed(self, probes: list[Probe], row: int) -> list[Element]:
-        weights, index = self.subject.weights[row], self.subject.variables[self.prober.index].index
-        weight = weights[0] if len(weights) == 1 else 1.0  # a scalar's are given without it
-        units = [(p, float(weight * p.direction[0])) for p in probes if len(p.elements) == 1]
+    def _listed(self, probes: list[Probe]) -> list[Element]:
+        index = self.subject.variables[self.prober.index].index
+        units = [(p, float(p.direction[0])) for p in probes if len(p.elements) == 1]
         return [
             Element(index(p.elements[0]), p.claim / unit, p.slope.value / unit) for p, unit in units
         ]

@@ -14,7 +14,6 @@ from ..support.tensors import Floats
 from .diagnosis import Verdict
 from .graphs import Overwrites, custom_nodes, node_of, upstream
 from .layouts import Layout
-from .sandbox import put_back
 from .subject import Subject, Values, joined
 from .variables import shaped
 
@@ -38,15 +37,24 @@ def backward(
         leaves, tensors = _leaves(subject, moved or {}, layout)
         grad_outputs = list(map(arrange, subject.like_outputs(weights)))
 
-        def task() -> Gradients:
-            pairs = list(zip(subject.call(tensors), grad_outputs, strict=True))[used]
-            return _differentiate(subject, pairs, {index: leaves[index] for index in indices})
+        def task() -> tuple[list[Tensor | Verdict | None], list[Overwrites]]:
+            pairs = list(zip(subject.call(tensors), grad_outputs, strict=True))
+            return differentiate(pairs[used], [leaves[index] for index in indices])
 
         try:
-            return subject.sandbox.differentiate(task)
+            found, watches = subject.sandbox.differentiate(task)
         except RuntimeError as error:
             if (verdict := _verdict_on(error)) is None:
                 raise
+        else:
+            gradients = zip(indices, found, strict=True)
+            return Gradients(
+                {
+                    i: g if isinstance(g, Verdict) else subject.variables[i].stored(g)
+                    for i, g in gradients
+                },
+                {i: w.cause() for w in watches for i in indices if leaves[i] in w.reached},
+            )
         if len(indices) == 1:
             return Gradients({indices[0]: verdict}, {})
         alone = [by([index]) for index in indices]  # to learn which of them it is about
@@ -68,41 +76,26 @@ def _leaves(subject: Subject, moved: Values, layout: Layout) -> tuple[Values, Va
     return leaves, tensors
 
 
-def _differentiate(
-    subject: Subject, pairs: list[tuple[Tensor, Tensor]], leaves: Values
-) -> Gradients:
-    pairs = [(output, weights) for output, weights in pairs if output.requires_grad]
-    variables = subject.variables
-    gradients: dict[int, Tensor | Verdict] = {
-        i: torch.zeros_like(variables[i].values) for i in leaves
-    }
-    if not pairs:
-        return Gradients(gradients, {})
-    outputs = [_seeded(*pair) for pair in pairs]
+def differentiate(
+    pairs: list[tuple[Tensor, Tensor]], leaves: list[Tensor]
+) -> tuple[list[Tensor | Verdict | None], list[Overwrites]]:
+    """The gradients from (output, grad_output) pairs, and each backward that altered a tensor."""
+    outputs = [_seeded(output, weights) for output, weights in pairs if output.requires_grad]
     watches = [Overwrites(node) for node in custom_nodes(upstream(map(node_of, outputs)))]
+    gradients: list[Tensor | Verdict | None] = [None] * len(leaves)
     try:
-        found = torch.autograd.grad(outputs, list(leaves.values()), allow_unused=True)
-        gradients |= {
-            index: variables[index].stored(gradient.detach()).clone()
-            for index, gradient in zip(leaves, found, strict=True)
-            if gradient is not None
-        }
+        found = torch.autograd.grad(outputs, leaves, allow_unused=True) if outputs else ()
+        gradients[: len(found)] = [g if g is None else g.detach().clone() for g in found]
     except RuntimeError as error:
         for watch in watches:
             watch.note(error)
         if not any(watch.altered for watch in watches):
             raise
-        gradients = dict.fromkeys(leaves, Verdict(doubt="has a backward pass that fails."))
+        gradients = [Verdict(doubt="has a backward pass that fails.")] * len(leaves)
     finally:
         for watch in watches:
-            put_back(watch.saved_before if watch.altered or watch.running else [])
-            for hook in watch.hooks:
-                hook.remove()
-    overwrites: dict[int, str] = {}
-    for watch in (watch for watch in watches if watch.altered):
-        reached = upstream([watch.node])
-        overwrites |= {i: watch.cause() for i, x in leaves.items() if node_of(x) in reached}
-    return Gradients(gradients, overwrites)
+            watch.undo()
+    return gradients, [watch for watch in watches if watch.altered]
 
 
 def _seeded(output: Tensor, grad_output: Tensor) -> Tensor:
@@ -131,7 +124,8 @@ def require_arguments_used(subject: Subject, index: int) -> None:
     if node_of(subject.inputs.tensors[index]) in reached and node_of(leaves[index]) not in reached:
         raise InputError(
             f"The function ignores input {subject.inputs.position(index)} and reaches the same "
-            "tensor another way. Use its arguments; for a module's parameters, use check_module."
+            "tensor another way. Use its arguments. A module's parameters are for check_module, "
+            "and must be read from the module, not from a list made earlier."
         )
 
 

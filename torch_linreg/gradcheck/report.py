@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from ..support.text import Grid, printable
 from .diagnosis import Element, Verdict
 
-SOURCES = FORWARD, AUTOGRAD, FORMULA, JVP, SECOND_ORDER = (
-    "forward",
+SOURCES = FORWARD_PASS, AUTOGRAD, FORMULA, JVP, SECOND_ORDER = (
+    "forward pass",
     "autograd",
     "formula",
     "jvp",

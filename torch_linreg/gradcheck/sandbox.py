@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .modules import Attributes, layers_of, prepare
 from .steering import Hold, Rehearse, Widen
-from .variables import AS_GIVEN
+from .variables import AS_GIVEN, DOUBLE
 from .watching import Intercepting, Interceptor, Watch
 
 Result = TypeVar("Result")
@@ -27,11 +27,15 @@ class Sandbox:
         devices = {*(x.device for x in tensors), *(torch.device("cuda", i) for i in cuda)}
         self.gpus = [device for device in devices if device.type != "cpu"]
         self.notes, self.hold, self.rehearse = Watch(), Hold(), Rehearse()
-        self.widen = Widen(width)
+        self.widen, self.may_compile = Widen(width), False
 
     @property
     def width(self) -> int:
         return self.widen.width
+
+    def take_as_double(self) -> None:
+        """For code that has been seen to use nothing narrower: from now on, nothing may."""
+        self.widen.width = DOUBLE
 
     def __enter__(self) -> Self:
         layers = layers_of(self.modules)
@@ -50,6 +54,8 @@ class Sandbox:
         return self
 
     def __exit__(self, *error: Any) -> None:
+        for generator, state in self.notes.generators.items():
+            generator.set_state(state)
         self.undo.close()
 
     def watch(self, task: Callable[[], Result]) -> Result:
@@ -86,10 +92,12 @@ class Sandbox:
     def _through(self, interceptors: list[Interceptor], task: Callable[[], Result]) -> Result:
         self.attributes.restore()
         put_back(self.notes.overwritten)
-        if not interceptors and (self.width == AS_GIVEN or "torch._dynamo" not in sys.modules):
+        # torch.compile would otherwise adapt itself to the check, or trace the interceptors.
+        eager = "torch._dynamo" in sys.modules and (interceptors or not self.may_compile)
+        if not interceptors and not eager:
             return task()
         with ExitStack() as stack:
-            if "torch._dynamo" in sys.modules:  # or torch.compile would adapt itself to the check
+            if eager:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if interceptors:
                 stack.enter_context(Intercepting(interceptors))

@@ -130,8 +130,8 @@ def measure(respond: Callable[[float], Response], size: float, claim: float, sca
     unit = _unit(size)
     if quick := _guess(respond, claim, scale, unit):
         return quick
-    slope = _judge(_ladder(respond, 0.4 * unit), claim)
-    if slope.doubt != NOISE:
+    slope = _judge(ladder := _ladder(respond, 0.4 * unit), claim)
+    if slope.doubt != NOISE or abs(slope.value) > max(10 * slope.margin, 1e3 * ladder.steepness):
         return slope
 
     # The function barely moved, so step much further.

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from functools import cached_property
+from numbers import Number
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from ..errors import InputError
-from ..support.tensors import Floats, as_tensor
+from ..support.tensors import Floats
 from .layouts import Layout
 from .modules import held_by
 from .sandbox import Sandbox
@@ -71,13 +73,23 @@ def _hides_a_tensor(leaf: Any, depth: int = 4) -> bool:
 
 def outputs_of(returned: Any) -> list[Tensor]:
     """Every real or complex tensor that a function returned, made dense."""
-    leaves = [returned] if isinstance(returned, Tensor) else pytree.tree_leaves(returned)
-    parts = [
-        leaf if isinstance(leaf, Tensor) else as_tensor(leaf, "The function's output")
-        for leaf in leaves
-        if leaf is not None
-    ]
-    return [part.to_dense() for part in parts if is_inexact(part.dtype)]
+    if isinstance(returned, Tensor):
+        return [returned.to_dense()] if is_inexact(returned.dtype) else []
+    return [part for leaf in pytree.tree_leaves(returned) for part in outputs_of(_opened_up(leaf))]
+
+
+def _opened_up(leaf: Any) -> Any:
+    if leaf is None or isinstance(leaf, Tensor):
+        return [] if leaf is None else leaf
+    if is_dataclass(leaf):
+        return [getattr(leaf, field.name) for field in fields(leaf)]
+    numbers = np.array(leaf) if isinstance(leaf, Number | np.ndarray | np.generic) else None
+    if numbers is None or numbers.dtype.kind not in "biufc":
+        raise InputError(
+            f"The function returned a {type(leaf).__name__}. Return only the tensors to check: "
+            "alone, or in tuples, lists, dicts and dataclasses."
+        )
+    return torch.from_numpy(numbers)
 
 
 def joined(parts: Sequence[Tensor]) -> Floats:
@@ -94,8 +106,8 @@ class Subject:
         outputs = sandbox.watch(lambda: outputs_of(fn(*arguments)))
         self.centre = joined(outputs)
         # Left out of every sum: what is masked to infinity, or declared to have no gradient.
-        some_have_one = any(part.requires_grad for part in outputs)
-        marked = [some_have_one and sandbox.notes.is_marked(part) for part in outputs]
+        self.has_a_graph = any(part.requires_grad for part in outputs)
+        marked = [self.has_a_graph and sandbox.notes.is_marked(part) for part in outputs]
         self.marked = np.repeat(np.array(marked, dtype=bool), list(map(count, outputs)))
         self.ignored = self.marked | ~np.isfinite(self.centre)
         self.ignores_some = bool(self.ignored.any())

@@ -81,8 +81,10 @@ class InputTensor:
         sparse = sparse.to_sparse(layout=model.layout, blocksize=blocksize)
         return sparse.requires_grad_(values.requires_grad)
 
-    def stored(self, gradient: Tensor) -> Tensor:
+    def stored(self, gradient: Tensor | None) -> Tensor:
         """A gradient by the original, as a dense one by `values`."""
+        if gradient is None:
+            return torch.zeros_like(self.values)
         if self.sparse is None or gradient.shape != self.sparse.shape:
             return gradient.to_dense()
         gradient = gradient if gradient.layout == torch.strided else _as_coordinates(gradient)

@@ -64,7 +64,7 @@ class Watch:
         self.custom = False  # whether an autograd.Function or an operator from outside torch ran
         self.overwritten: list[tuple[Tensor, Tensor]] = []  # older tensors, and their values before
         self.recorded: dict[int, Tensor] = {}  # results that autograd saw being made, by their id
-        self.generators: set[torch.Generator] = set()
+        self.generators: dict[torch.Generator, Tensor] = {}  # and their states before
         self.new_storage: set[int] = set()
 
     def __call__(self, proceed: Proceed, func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +72,8 @@ class Watch:
         # batch_norm updates its statistics unannounced.
         written = given[1:] if "batch_norm" in func.__name__ else _written(func, args, kwargs)
         self.overwritten += [(x, x.clone()) for x in written if _storage(x) not in self.new_storage]
-        self.generators.update(filter(None, [kwargs.get("generator")]))
+        if generator := kwargs.get("generator"):
+            self.generators.setdefault(generator, generator.get_state())
         result = proceed(*args, **kwargs)
         made = tensors_in([result])
         if not func.is_view and not func._schema.is_mutable:

@@ -1,85 +1,73 @@
 """Run a function in the widest type in which it is still the same function."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from typing import NamedTuple, TypeVar
+from contextlib import AbstractContextManager, suppress
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import InputError
 from ..support.tensors import Floats
 from .passes import backward
-from .sandbox import Sandbox
-from .subject import RANDOM, Function, Inputs, Subject, joined, opened
-from .variables import AS_GIVEN, DOUBLE, EPSILON32, SINGLE, length
+from .subject import RANDOM, Subject
+from .variables import AS_GIVEN, DOUBLE, EPSILON32, SINGLE, flat, length
 
 Result = TypeVar("Result")
+Opener: TypeAlias = Callable[[int], AbstractContextManager[Subject]]  # given a width
 
 
-class AsGiven(NamedTuple):
-    """What a call in the user's own types showed."""
+class FirstLook(NamedTuple):
+    """What a function gave in the user's own types, where some are narrower than float64."""
 
-    epsilon: float  # of the coarsest of them
-    weights: Floats | None = None  # with `readings`, only if code from outside torch ran in them
-    readings: tuple[Floats, ...] = ()
+    epsilon: float  # of the coarsest
+    custom: bool  # whether code from outside torch ran
+    weights: Floats
+    outputs: Floats
+    gradients: dict[int, Floats]
+
+    @classmethod
+    def at(cls, subject: Subject) -> "FirstLook":
+        weights, gradients = subject.weights[RANDOM], {}
+        with suppress(Exception):  # if it matters, the check itself will raise it
+            gradients = _gradients(subject, weights)
+        custom = subject.sandbox.notes.custom
+        return cls(subject.epsilon, custom, weights, subject.centre, gradients)
+
+    def overflowed(self) -> list[int]:
+        """The inputs whose gradient is not finite, unless an output is itself too large."""
+        broken = [i for i, gradient in self.gradients.items() if not np.isfinite(gradient).all()]
+        return [] if np.isposinf(self.outputs).any() else broken
+
+    def agrees_with(self, wide: Subject) -> bool:
+        """A kernel may misread a wider type without complaint, or take another path for it."""
+        if not self.custom:
+            return True
+        gradients = _gradients(wide, self.weights)
+        pairs = [(gradients[index], narrow) for index, narrow in self.gradients.items()]
+        for found, narrow in [(wide.centre, self.outputs), *pairs]:
+            finite = np.isfinite(narrow)
+            allowed = min(0.25, 1e4 * self.epsilon) * length(narrow[finite]) + 64 * self.epsilon
+            if not length((found - narrow)[finite]) <= allowed:
+                return False
+        return True
 
 
-def in_widest_type(
-    task: Callable[[Subject], Result],
-    fn: Function,
-    inputs: Inputs,
-    modules: list[nn.Module],
-    as_given: bool,
-) -> Result:
-    running = partial(opened, fn, inputs, modules)
-    if as_given:
-        with running(AS_GIVEN) as subject:
-            return task(subject)
-    # This call comes first so that whatever the function caches has the type that it should.
-    given = AsGiven(0.0)
-    with Sandbox(modules, inputs.tensors.values(), AS_GIVEN) as sandbox:
-        with suppress(Exception):  # its types may not go together
-            given = _as_given(subject := Subject(fn, inputs, sandbox))
-        if 0 < given.epsilon < EPSILON32:
-            sandbox.widen.width = DOUBLE  # which it is already
-            return task(subject)
-    narrower = [SINGLE] * (given.epsilon >= EPSILON32) + [AS_GIVEN] * (given.epsilon > EPSILON32)
-    *first, last = [DOUBLE, *narrower]
-    for width in first:
+def in_widest_type(task: Callable[[Subject], Result], opened: Opener, look: FirstLook) -> Result:
+    widths = [DOUBLE, SINGLE] if look.epsilon == EPSILON32 else [DOUBLE, SINGLE, AS_GIVEN]
+    for width in widths[:-1]:
         try:
-            with running(width) as subject:
-                if _is_the_same(subject, given):
+            with opened(width) as subject:
+                if look.agrees_with(subject):
                     return task(subject)
         except InputError:
             raise
         except Exception:
-            continue  # it may insist on a narrower type
-    with running(last) as subject:
+            continue  # it may insist on a narrower type; if not, the last width raises this too
+    with opened(widths[-1]) as subject:
         return task(subject)
 
 
-def _as_given(subject: Subject) -> AsGiven:
-    if subject.sandbox.notes.custom and subject.epsilon >= EPSILON32:
-        with suppress(Exception):  # if it matters, the check itself will raise it
-            weights = subject.weights[RANDOM]
-            return AsGiven(subject.epsilon, weights, _readings(subject, weights))
-    return AsGiven(subject.epsilon)
-
-
-def _readings(subject: Subject, weights: Floats) -> tuple[Floats, ...]:
-    gradients = backward(subject, weights).gradients.values()
-    return subject.centre, joined([x for x in gradients if isinstance(x, Tensor)])
-
-
-def _is_the_same(subject: Subject, given: AsGiven) -> bool:
-    """A kernel may misread a wider type without complaint, or take another path for it."""
-    if given.weights is None:
-        return True
-    for wide, narrow in zip(_readings(subject, given.weights), given.readings, strict=True):
-        finite = np.isfinite(narrow)
-        gap, size = (length(x[finite]) for x in (wide - narrow, narrow))
-        if not gap <= min(0.25, 1e4 * given.epsilon) * size + 64 * given.epsilon:
-            return False
-    return True
+def _gradients(subject: Subject, weights: Floats) -> dict[int, Floats]:
+    found = backward(subject, weights).gradients.items()
+    return {index: flat(gradient) for index, gradient in found if isinstance(gradient, Tensor)}

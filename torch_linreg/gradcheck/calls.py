@@ -1,0 +1,147 @@
+"""Record each call of a module or Function that a function makes, to be made again alone."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _pytree as pytree
+
+from .graphs import Node, function_name, node_of, upstream
+from .modules import layers_of
+from .passes import differentiate
+from .subject import RANDOM, Function, Subject
+from .variables import AS_GIVEN, InputTensor, is_inexact
+
+
+@dataclass(eq=False)
+class Call:
+    """It can be made again as `fn(*tensors)`."""
+
+    name: str
+    fn: Function
+    tensors: list[Tensor]  # copies of those that had requires_grad
+    nodes: list[Node]  # where each of them stood in the graph
+    function: type | None = None  # or else it is a module's
+    grad_outputs: dict[int, Tensor] = field(default_factory=dict)  # a module's, by leaf
+
+    def fed_by(self, leaf: Tensor) -> frozenset[int]:
+        """Which of its tensors depend on this one."""
+        return frozenset(k for k, node in enumerate(self.nodes) if leaf in upstream([node]))
+
+    def as_used(self, *tensors: Tensor) -> Any:
+        """A module may detach what does not matter, so it answers only for its effect."""
+        returned = self.fn(*tensors)
+        if self.function:
+            return returned
+        outputs = pytree.tree_leaves(returned)
+        pairs = ((outputs[k], g.to(outputs[k].device)) for k, g in self.grad_outputs.items())
+        return sum((g.conj() * y.where(g != 0, 0)).sum().real for y, g in pairs)
+
+
+def calls_made(subject: Subject) -> list[Call]:
+    """In the order that a backward pass meets them, and each before the module that made it."""
+    recorder, tensors = _Recorder(), subject.tensors({})
+    grad_outputs = subject.like_outputs(subject.weights[RANDOM])
+
+    def forward_and_back() -> None:
+        with ExitStack() as undo:
+            undo.enter_context(recorder.spying_on_functions())
+            layers = set(layers_of(subject.sandbox.modules))
+            for root in subject.sandbox.modules:
+                for path, layer in root.named_modules():
+                    if layer in layers:
+                        layers.remove(layer)
+                        undo.enter_context(recorder.hooked_to(layer, path))
+            outputs = subject.call(tensors)
+        differentiate(list(zip(outputs, grad_outputs, strict=True)), [recorder.tap])
+
+    with suppress(RuntimeError):  # the backward pass reached what is at fault, and failed there
+        subject.sandbox.run(forward_and_back)
+    return [call for call in reversed(recorder.calls) if call.function or _has_an_effect(call)]
+
+
+def _has_an_effect(call: Call) -> bool:
+    gradients = call.grad_outputs.values()
+    return any(g.any() for g in gradients) and all(g.isfinite().all() for g in gradients)
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.running: list[Call] = []  # modules
+        self.thread = threading.get_ident()
+        # Added to each module's outputs, so that a gradient reaches even those that are detached.
+        self.tap = torch.zeros((), device="cpu", requires_grad=True)
+
+    @contextmanager
+    def hooked_to(self, layer: nn.Module, path: str) -> Iterator[None]:
+        name = f"{path} ({type(layer).__name__})" if path else type(layer).__name__
+
+        def enter(_: nn.Module, args: Any, kwargs: Any) -> None:
+            again, parameters = partial(torch.func.functional_call, layer), layer.named_parameters()
+            call = self._note(f"the module {name}", again, dict(parameters), args, kwargs)
+            self.running.append(call)
+
+        def leave(_: nn.Module, __: Any, returned: Any) -> Any:
+            call, (outputs, structure) = self.running.pop(), pytree.tree_flatten(returned)
+            for k, y in enumerate(outputs if call.tensors and torch.is_grad_enabled() else ()):
+                if isinstance(y, Tensor) and is_inexact(y.dtype) and y.layout == torch.strided:
+                    outputs[k] = y + self.tap
+                    outputs[k].register_hook(partial(_keep, call.grad_outputs, k))
+            return pytree.tree_unflatten(outputs, structure)
+
+        with (
+            layer.register_forward_pre_hook(enter, with_kwargs=True, prepend=True),
+            layer.register_forward_hook(leave, always_call=True),
+        ):
+            yield
+
+    @contextmanager
+    def spying_on_functions(self) -> Iterator[None]:
+        """Every Function's `apply` ends in that of this base class."""
+        base: Any = _SingleLevelFunction
+
+        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == self.thread:
+                module = "".join(f" in {call.name}" for call in self.running[-1:])
+                name = f"the Function {function_name(function)}{module}"
+                self._note(name, function.apply, *args).function = function
+            inherited: Any = super(base, function)
+            return inherited.apply(*args, **kwargs)
+
+        base.apply = classmethod(apply)
+        try:
+            yield
+        finally:
+            with suppress(AttributeError):  # a check in another thread may have been first
+                del base.apply
+
+    def _note(self, name: str, target: Callable[..., Any], *arguments: Any) -> Call:
+        leaves, structure = pytree.tree_flatten(arguments)
+        checked = [k for k, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
+        copies = pytree.tree_map_only(Tensor, _copy, leaves)
+
+        def again(*tensors: Tensor) -> Any:
+            given = dict(zip(checked, tensors, strict=True))
+            values = [given.get(k, x) for k, x in enumerate(copies)]
+            return target(*pytree.tree_unflatten(values, structure))
+
+        nodes = [node_of(leaves[k]) for k in checked]
+        self.calls.append(call := Call(name, again, [copies[k] for k in checked], nodes))
+        return call
+
+
+def _keep(grad_outputs: dict[int, Tensor], leaf: int, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        grad_outputs[leaf] = gradient.to_dense().clone()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    variable = InputTensor(tensor.detach(), AS_GIVEN)
+    return variable.argument(variable.values, "given")
