@@ -75,5 +75,5 @@ def with_mistakes() -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    as_they_are(int(sys.argv[1]) if sys.argv[1:] else 5)
+    as_they_are(int(sys.argv[1]) if sys.argv[1:] else 3)
     with_mistakes()

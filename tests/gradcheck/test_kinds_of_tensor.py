@@ -178,7 +178,9 @@ def test_fine_stairs_have_no_slope(stairs):
         tl.assert_gradients(stairs, [x.requires_grad_()])
 
 
-@pytest.mark.parametrize("options", [{}, {"scale_grad_by_freq": True}, {"sparse": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"scale_grad_by_freq": True}, {"sparse": True}, {"max_norm": 0.8}]
+)
 @pytest.mark.parametrize("padding", [0, -2])
 def test_an_embeddings_padding_is_constant(padding, options, device):
     layer = nn.Embedding(5, 3, padding, **options).to(device)

@@ -57,7 +57,7 @@ def _only_suspect(unjudged: list[Call]) -> str | None:
 
 def _sharpened(verdict: Verdict, local: Verdict) -> Verdict:
     """What the rest of a model blurs may have a plain cause at its source."""
-    if local.kind == "conjugate":
+    if local.kind in ("conjugate", "undifferentiable"):
         return local
     if verdict.kind not in ("partial", "mismatch") or local.cause == verdict.cause:
         return verdict

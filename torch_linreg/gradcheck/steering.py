@@ -1,7 +1,9 @@
 """Changes to torch's operations that make a function fit for numerical differences."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,6 +11,8 @@ from torch.utils._pytree import tree_map_only
 
 from .variables import epsilon, wider
 from .watching import CAST, Proceed, tensors_in
+
+Correction: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # of an operation's input and result
 
 aten = torch.ops.aten
 ROUNDING = ("round", "floor", "ceil", "trunc", "floor_divide")
@@ -41,32 +45,48 @@ class Widen:
 class Hold:
     """Holds still, as a first call left it, what torch's gradients take as constant by design.
 
-    That is a rounded number, unless it is at a jump, and an embedding's padding.
+    That is a rounded number, unless it is at a jump, an embedding's padding, and the change that
+    `max_norm` makes to an embedding.
     """
 
     def __init__(self) -> None:
-        self.first: list[tuple[Any, Tensor, Tensor]] = []  # operation, result, share let through
+        # For each such operation of the first call: its result's shape, and how to correct it.
+        self.corrections: list[tuple[Any, torch.Size, Correction]] = []
         self.recording, self.position = True, 0  # how many of those this call has passed
 
     @property
     def needed(self) -> bool:
-        return bool(self.first)
+        return bool(self.corrections)
 
     def __call__(self, proceed: Proceed, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         pads = func is aten.embedding.default and len(args) > 2 and args[2:4] != (-1, False)
-        if not pads and not _rounds(func, args, kwargs):
+        renorms = func is aten.embedding_renorm_.default
+        if not (pads or renorms or _rounds(func, args, kwargs)):
             return proceed(*args, **kwargs)
-        if self.recording:
-            share = _embedding_share(*args[1:4]) if pads else _at_a_jump(func, args, kwargs)
-            result = proceed(*args, **kwargs)
-            self.first.append((func, result.clone(), share))
-            return result
+        given = args[0].clone() if func._schema.is_mutable else args[0]
         result = proceed(*args, **kwargs)
-        self.position += 1
-        for operation, first, share in self.first[self.position - 1 : self.position]:
-            if operation is func and first.shape == result.shape:
-                result.copy_(torch.where(result == first, first, first + share * (result - first)))
+        if not self.recording:
+            self.position += 1
+            for operation, shape, correct in self.corrections[self.position - 1 : self.position]:
+                if operation is func and shape == result.shape:
+                    result.copy_(correct(given, result))
+        elif renorms:
+            self.corrections.append((func, result.shape, partial(_shifted, result - given)))
+        else:
+            share = (
+                _embedding_share(*args[1:4]) if pads else _at_a_jump(func, given, args[1:], kwargs)
+            )
+            self.corrections.append((func, result.shape, partial(_damped, result.clone(), share)))
         return result
+
+
+def _shifted(shift: Tensor, given: Tensor, _: Tensor) -> Tensor:
+    return given + shift
+
+
+def _damped(first: Tensor, share: Tensor, _: Tensor, result: Tensor) -> Tensor:
+    """With only this share of its change since the first call."""
+    return torch.where(result == first, first, first + share * (result - first))
 
 
 def _name(func: Any) -> str:
@@ -80,8 +100,7 @@ def _rounds(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return bool(rounds) and args[0].is_floating_point() and args[0].layout == torch.strided
 
 
-def _at_a_jump(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-    x, *rest = args
+def _at_a_jump(func: Any, x: Tensor, rest: Any, kwargs: dict[str, Any]) -> Tensor:
     reach = 4 * epsilon(x.dtype) * x.abs() + torch.finfo(x.dtype).tiny ** 0.5
     below, above = (func(x + side * reach, *rest, **kwargs).clone() for side in (-1, 1))
     return torch.ne(below, above)
