@@ -94,10 +94,9 @@ class Autograd:
         return _rearranged(found, conjugates, weigh, verdict)
 
     def _asked_otherwise(self, index: int) -> Iterator[tuple[Tensor | Verdict, str]]:
-        if self.subject.sandbox.notes.custom and isinstance(
-            g := self.negated.gradients[index], Tensor
-        ):
-            yield g / -2, NOT_LINEAR
+        is_custom = self.subject.sandbox.notes.custom
+        if is_custom and isinstance(other := self.negated.gradients[index], Tensor):
+            yield other / -2, NOT_LINEAR
         if self.scattered and isinstance(other := self.scattered.gradients[index], Tensor):
             yield other, IGNORES_STRIDES.format("grad_output")
         try:

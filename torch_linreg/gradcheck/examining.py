@@ -121,13 +121,13 @@ def _first_order(case: Case, subject: Subject) -> Iterator[Ruling]:
             return NumericalJudge(Prober(subject, index, noise))
     else:
         require_repeatable(subject)
-        rows = [RANDOM, SUMMED] if case.analytic else [RANDOM]
+        rows = [RANDOM] if case.analytic is None else [RANDOM, SUMMED]
         reference = Reference(subject, case.reference, rows, case.forward)
         judge_of = partial(ReferenceJudge, reference)
         for k in range(len(subject.outputs)):
             yield Ruling(None, None, f"output {k}", FORWARD_PASS, reference.on_output(k))
 
-    formula = case.analytic and Analytic(subject, case.analytic)
+    formula = None if case.analytic is None else Analytic(subject, case.analytic)
     for index in subject.inputs.checked:
         judge, ruling = judge_of(index), partial(_ruling, case, subject, index)
         yield ruling(AUTOGRAD, verdict := autograd.verdict(index, judge))
@@ -146,7 +146,7 @@ def _second_order(case: Case, subject: Subject) -> list[Ruling]:
         [*case.arguments, grad_outputs[0] if len(grad_outputs) == 1 else grad_outputs],
         [*case.names, "grad_output"],
         case.modules,
-        reference=case.reference and differentiated(case.reference, subject),
+        reference=None if case.reference is None else differentiated(case.reference, subject),
         locate=False,
     )
     try:

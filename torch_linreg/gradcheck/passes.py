@@ -32,6 +32,7 @@ def backward(
     used: slice = slice(None),
 ) -> Gradients:
     """The gradient of Σ weights·outputs, over the outputs that are `used`."""
+    variables = subject.variables
 
     def by(indices: list[int]) -> Gradients:
         leaves, tensors = _leaves(subject, moved or {}, layout)
@@ -47,14 +48,12 @@ def backward(
             if (verdict := _verdict_on(error)) is None:
                 raise
         else:
-            gradients = zip(indices, found, strict=True)
-            return Gradients(
-                {
-                    i: g if isinstance(g, Verdict) else subject.variables[i].stored(g)
-                    for i, g in gradients
-                },
-                {i: w.cause() for w in watches for i in indices if leaves[i] in w.reached},
-            )
+            gradients = {
+                i: gradient if isinstance(gradient, Verdict) else variables[i].stored(gradient)
+                for i, gradient in zip(indices, found, strict=True)
+            }
+            causes = {i: w.cause() for w in watches for i in indices if leaves[i] in w.reached}
+            return Gradients(gradients, causes)
         if len(indices) == 1:
             return Gradients({indices[0]: verdict}, {})
         alone = [by([index]) for index in indices]  # to learn which of them it is about
