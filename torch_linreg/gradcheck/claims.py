@@ -13,7 +13,7 @@ from torch.utils._pytree import KeyPath, key_get
 
 from ..errors import InputError
 from ..support.tensors import Floats, as_tensor
-from .diagnosis import Verdict
+from .diagnosis import Verdict, not_implemented
 from .layouts import scattered
 from .passes import Gradients, backward, require_arguments_used
 from .subject import RANDOM, SUMMED, Function, Inputs, Subject, Values
@@ -144,7 +144,7 @@ def on_the_jvp(judge: Judge, variable: InputTensor) -> Verdict:
     try:
         return judge.jvp()
     except NotImplementedError as error:
-        return Verdict("missing", f"It is not implemented: {error}", 0.0)
+        return not_implemented(error)
     except (RuntimeError, TypeError, AttributeError) as error:
         return Verdict("mismatch", f"It fails: {error}")
 

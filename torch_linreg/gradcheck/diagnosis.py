@@ -45,6 +45,10 @@ class Verdict:
     finite: bool = True  # whether the claim was
 
 
+def not_implemented(error: NotImplementedError) -> Verdict:
+    return Verdict("missing", f"It is not implemented: {error}", 0.0)
+
+
 def one_factor(
     claimed: Floats, true: Floats, tolerance: Floats, subject: Subject, truth: str = GRADIENT
 ) -> Verdict | None:

@@ -34,10 +34,9 @@ def _leaf_or_itself(node: Node) -> Node:
 
 
 def custom_nodes(nodes: Iterable[Node]) -> list[Node]:
-    """Those of a hand-written autograd.Function, in the order of the forward pass."""
+    """Those of a hand-written autograd.Function."""
     custom: Iterable[Node] = (node for node in nodes if isinstance(node, BackwardCFunction))
-    written = (node for node in custom if node.name() != "CompiledFunctionBackward")
-    return sorted(written, key=lambda node: node._sequence_nr())
+    return [node for node in custom if node.name() != "CompiledFunctionBackward"]
 
 
 def function_name(function: type) -> str:

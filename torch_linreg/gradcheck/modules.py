@@ -20,7 +20,7 @@ MAX_ITEMS = 1000  # of a container, that are looked into
 MAX_NESTING = 4  # of a module's containers, that are put back
 
 
-def held_by(value: Any) -> list[Any]:
+def held_by(value: Any, most: int | None = None) -> list[Any]:
     """What a function closes over, or an object contains."""
     if isinstance(value, Tensor | ModuleType | type | str):
         return []
@@ -35,7 +35,7 @@ def held_by(value: Any) -> list[Any]:
     held = list(getattr(value, "__dict__", {}).values())
     held += [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
     if isinstance(value, Mapping | list | tuple | set):
-        held += islice(value.values() if isinstance(value, Mapping) else value, MAX_ITEMS)
+        held += islice(_contents(value), most)
     return held
 
 
@@ -54,7 +54,8 @@ def modules_of(values: Iterable[Any], depth: int = 5) -> list[nn.Module]:
         fresh = {id(value): value for value in values if id(value) not in seen}
         seen |= fresh
         found += [value for value in fresh.values() if isinstance(value, nn.Module)]
-        values = [x for value in fresh.values() if _is_the_users(value) for x in held_by(value)]
+        holders = filter(_is_the_users, fresh.values())
+        values = [x for holder in holders for x in held_by(holder, MAX_ITEMS)]
     for root in found:
         if any(map(nn.parameter.is_lazy, [*root.parameters(), *root.buffers()])):
             raise InputError(
@@ -95,7 +96,7 @@ class Attributes:
 
 
 def _contents(container: Iterable[Any]) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container
+    return container.values() if isinstance(container, Mapping) else container
 
 
 def _holds_the_same(one: Any, other: Any) -> bool:

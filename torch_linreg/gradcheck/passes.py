@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from ..errors import InputError
 from ..support.tensors import Floats
-from .diagnosis import Verdict
+from .diagnosis import Verdict, not_implemented
 from .graphs import Overwrites, custom_nodes, node_of, upstream
 from .layouts import Layout
 from .subject import Subject, Values, joined
@@ -109,7 +109,7 @@ def _seeded(output: Tensor, grad_output: Tensor) -> Tensor:
 
 def _verdict_on(error: RuntimeError) -> Verdict | None:
     if isinstance(error, NotImplementedError) and "Double" not in str(error):
-        return Verdict("missing", f"It is not implemented: {error}", 0.0)
+        return not_implemented(error)
     if "returned an invalid gradient" in str(error):
         return Verdict("shape", f"Its shape is not the input's: {error}")
     return None

@@ -118,8 +118,9 @@ def numerical_gradients(fn: Function, tensors: Sequence[Tensor]) -> list[Tensor]
     """Of a float64 function's sum, element by element, to be shown. NaN where it is in doubt."""
     found = []
     with opened(fn, Inputs(tensors), [], DOUBLE) as subject:
+        noise = noise_of(subject)
         for index, x in enumerate(tensors):
-            prober = Prober(subject, index, noise_of(subject))
+            prober = Prober(subject, index, noise)
             probes = (prober.measured(at, SUMMED) for at in np.arange(x.numel())[:, None])
             slopes = [np.nan if p.slope.doubt else p.slope.value / p.direction[0] for p in probes]
             found.append(shaped(np.array(slopes), x))

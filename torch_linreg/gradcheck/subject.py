@@ -105,10 +105,10 @@ class Subject:
         arguments = inputs.with_tensors(self.tensors({}))
         outputs = sandbox.watch(lambda: outputs_of(fn(*arguments)))
         self.centre = joined(outputs)
-        # Left out of every sum: what is masked to infinity, or declared to have no gradient.
         self.has_a_graph = any(part.requires_grad for part in outputs)
         marked = [self.has_a_graph and sandbox.notes.is_marked(part) for part in outputs]
         self.marked = np.repeat(np.array(marked, dtype=bool), list(map(count, outputs)))
+        # Left out of every sum: what is masked to infinity, or declared to have no gradient.
         self.ignored = self.marked | ~np.isfinite(self.centre)
         self.ignores_some = bool(self.ignored.any())
         sandbox.notes.recorded.clear()
