@@ -316,3 +316,17 @@ def test_outputs_in_a_dataclass_are_checked_and_other_objects_refused():
     assert tl.check_gradients(lambda x: Output(slightly_off(x), None), [x]).status == "wrong"
     with pytest.raises(tl.InputError, match="returned a Normal"):
         tl.check_gradients(lambda x: (x, torch.distributions.Normal(x, 1)), [x])
+
+
+def test_a_penalty_on_parameters_set_aside_earlier_is_checked(device):
+    layer, batch = nn.Linear(2, 2).to(device), (torch.randn(3, 2), None)
+    kept = list(layer.parameters())
+
+    def with_penalty(penalty):
+        return tl.check_module(layer, lambda y, _: y.sin().sum() + penalty(), batch)
+
+    assert with_penalty(lambda: torch.cat([p.flatten() for p in kept]).square().sum()).ok
+    report = with_penalty(lambda: (kept[1] * kept[1].detach()).sum())
+    assert [finding.name for finding in report.findings] == ["bias"]
+    with pytest.raises(tl.InputError, match="Read the parameter from its module"):
+        with_penalty(lambda: slightly_off(kept[0]).sum())

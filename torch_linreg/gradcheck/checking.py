@@ -15,6 +15,7 @@ from ..costs import Cost
 from ..errors import InputError
 from ..support.devices import autograd_on
 from ..support.tensors import Array, as_tensor
+from .aliases import Aliases
 from .examining import Case, examine
 from .modules import modules_of
 from .report import Report, report_on
@@ -90,7 +91,8 @@ def check_module(
 
     def loss(*arguments: Any) -> Any:
         values = dict(zip(paths, arguments[:-1], strict=True))
-        return torch.func.functional_call(scored, values, arguments[-1])
+        with Aliases(dict(zip(map(id, parameters.values()), values.values(), strict=True))):
+            return torch.func.functional_call(scored, values, arguments[-1])
 
     arguments, names = [*parameters.values(), data], [*parameters, "batch"]
     return check(Case(loss, arguments, names, modules, order=order, forward=forward))

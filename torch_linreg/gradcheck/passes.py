@@ -123,8 +123,7 @@ def require_arguments_used(subject: Subject, index: int) -> None:
     if node_of(subject.inputs.tensors[index]) in reached and node_of(leaves[index]) not in reached:
         raise InputError(
             f"The function ignores input {subject.inputs.position(index)} and reaches the same "
-            "tensor another way. Use its arguments. A module's parameters are for check_module, "
-            "and must be read from the module, not from a list made earlier."
+            "tensor another way. Use its arguments; for a module's parameters, use check_module."
         )
 
 
