@@ -15,7 +15,7 @@ app = typer.Typer(
 )
 
 MODEL, READING = "The model", "Reading the file (each is worked out if not given)"
-TABLE_HELP = "Delimited text (also gzipped), Parquet, Excel, or a folder of them; - for stdin."
+TABLE_HELP = "Text (also compressed), Parquet, Feather, Excel, or a folder of them; - for stdin."
 CASE_HELP = "A table, or module:function returning (fn, inputs) and perhaps a formula."
 TablePath = Annotated[str, argument(TABLE_HELP, "DATA")]
 ModelPath = Annotated[str, argument("A file from fit --out.", "MODEL")]

@@ -9,26 +9,17 @@ import zipfile
 
 import numpy as np
 import openpyxl
-import pandas as pd
 import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from reading import read
 
 import torch_linreg as tl
-from torch_linreg.tables.encode.design import build_design
-from torch_linreg.tables.encode.matrix import encoded_whole
-from torch_linreg.tables.options import ReadOptions, Recipe
 from torch_linreg.tables.read import delimited
 
 EPOCH = dt.date(1970, 1, 1)
-
-
-def read(data, **options):
-    design = build_design(data, "y", Recipe(), ReadOptions(**options))
-    X, y, _ = encoded_whole(design)
-    return [term.casefold() for term in design.terms], np.column_stack([X, y])
 
 
 def first_column(write, cells, **options):
@@ -172,20 +163,6 @@ def test_rows_are_numbered_as_in_the_file_across_blocks(write, monkeypatch):
 def test_layouts(write, text):
     terms, values = read(write(text))
     assert (terms, values.tolist()) == (["x"], [[1, 2], [3, 5]])
-
-
-@pytest.fixture
-def frame():
-    return pd.DataFrame(
-        {
-            "x": [1.5, None, 1.234, 7.0],
-            "k": pd.Categorical(["b", "a", None, "a"]),
-            "on": pd.to_datetime(["2024-01-31", "2024-02-01", "1999-12-31", "2030-06-01"]),
-            "flag": [True, False, False, True],
-            "y": [1, 2, 3, 4],
-        },
-        index=[9, 7, 5, 1],
-    )
 
 
 @pytest.mark.parametrize("form", ["parquet", "xlsx", "pandas", "polars", "stdin"])

@@ -15,7 +15,8 @@ from .formats import Data, read_table
 from .layout import EmptyTable, empty_table
 from .table import FILE_ROWS, CellBatch, Outline, Table, fold
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".xlsx")
+PACKED = (".gz", ".bz2", ".zst", ".lz4", ".br")
+SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".feather", ".arrow", ".xlsx", *PACKED)
 
 
 def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: bool) -> Table:

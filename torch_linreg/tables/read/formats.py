@@ -21,6 +21,7 @@ from .delimited import open_delimited
 from .footers import ranges
 from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas
 from .layout import Body, empty_table, name_columns
+from .signatures import COMPRESSIONS, FORMATS, LENGTH, foreign, kind_of
 from .table import CellBatch, Opener, Outline, Table, tidy
 from .workbook import read_sheet
 
@@ -28,7 +29,6 @@ Data: TypeAlias = Any  # a path, "-" for standard input, a DataFrame, or a dict 
 ReadColumns: TypeAlias = Callable[[list[str]], Iterable[pa.Table]]
 
 SHORT_FILE = 2**28  # bytes that may be parsed all at once
-GZIP, PARQUET, WORKBOOKS = b"\x1f\x8b", b"PAR1", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 class Piped(NamedTuple):
@@ -61,18 +61,18 @@ def read_table(
         table = _typed("The table", cells.schema, partial(_frame_batches, cells), options)
         return replace(table, from_pandas=table.from_pandas or is_from_pandas(data))
     with _reading(source):
-        return _from_file(source, open_bytes, options, keep_gaps, keep_text)
+        return _from_file(source, _unpacked(source, open_bytes), options, keep_gaps, keep_text)
 
 
 def _from_file(
     source: str, open_bytes: Opener, options: ReadOptions, keep_gaps: bool, keep_text: bool
 ) -> Table:
     with open_bytes() as stream:
-        magic = stream.read(4)
+        start = stream.read(LENGTH)
         short = stream.seekable() and stream.seek(0, os.SEEK_END) <= SHORT_FILE
-    if magic.startswith(GZIP):
-        return _from_file(source, _unzipped(open_bytes), options, keep_gaps, keep_text)
-    if magic in WORKBOOKS:
+    if what := foreign(start):
+        raise InputError(f"{source} is {what}.")
+    if (kind := kind_of(start)) == "workbook":
         with open_bytes() as stream:
             sheet = read_sheet(source, stream, options)
         names, batches = name_columns(sheet.source, sheet.header, _in_batches(sheet.cells))
@@ -82,8 +82,10 @@ def _from_file(
         raise InputError(
             f"{source} is not a workbook, so it has no sheets. Leave out {option('sheet')}."
         )
-    if magic == PARQUET:
+    if kind == "parquet":
         return _from_parquet(source, open_bytes, options)
+    if kind in FORMATS:
+        return _from_arrow(source, open_bytes, kind, options)
 
     file = open_delimited(source, open_bytes, options)
     numbers = None if keep_text or not short else file.plain_numbers()
@@ -124,17 +126,44 @@ def _from_parquet(source: str, open_bytes: Opener, options: ReadOptions) -> Tabl
     return replace(table, batches=again(), again=again, outlines=[outline].copy)
 
 
+def _from_arrow(source: str, open_bytes: Opener, kind: str, options: ReadOptions) -> Table:
+    open_reader = pa.ipc.open_file if kind == "feather" else pa.ipc.open_stream
+    with open_bytes() as stream:
+        schema = open_reader(stream).schema
+
+    def read(names: list[str]) -> Iterator[pa.Table]:
+        with open_bytes() as stream:
+            parts = open_reader(stream)
+            if kind == "feather":
+                parts = map(parts.get_batch, range(parts.num_record_batches))
+            for part in parts:
+                part.validate(full=True)  # Arrow takes the offsets in such a file on trust
+                yield from _frame_batches(as_pandas_meant(pa.table(part)), names)
+
+    return _typed(source, schema, read, options)
+
+
 def _stamp(path: str) -> tuple[int, int] | None:
     file = Path(path).expanduser()
     return (file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() else None
 
 
-def _unzipped(open_bytes: Opener) -> Opener:
+def _unpacked(source: str, open_bytes: Opener) -> Opener:
     """Text is streamed. The other formats are read out of order, and so are held in memory."""
-    with pa.CompressedInputStream(open_bytes(), "gzip") as stream:
-        if (magic := stream.read(4)) in (PARQUET, *WORKBOOKS):
-            return partial(io.BytesIO, magic + stream.read())
-    return lambda: pa.CompressedInputStream(open_bytes(), "gzip")
+    with open_bytes() as stream:
+        codec = kind_of(stream.read(LENGTH))
+    if source.lower().endswith(".br"):  # Brotli has no signature
+        codec = "brotli"
+    elif codec not in COMPRESSIONS:
+        return open_bytes
+
+    def unpacked() -> IO[bytes]:
+        return cast(IO[bytes], pa.CompressedInputStream(open_bytes(), codec))
+
+    with unpacked() as stream:
+        if kind_of(start := stream.read(LENGTH)) in FORMATS:
+            return partial(io.BytesIO, start + stream.read())
+    return _unpacked("", unpacked)  # a download may have been packed twice
 
 
 @contextmanager

@@ -1,0 +1,64 @@
+"""Compressions, Arrow's own files and folders, and the files of other programs."""
+
+import gzip
+import io
+import lzma
+
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_array_equal
+from reading import read
+
+import torch_linreg as tl
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet", "feather"])
+@pytest.mark.parametrize("codec", ["gzip", "bz2", "zstd", "lz4", "brotli"])
+def test_every_compression_that_arrow_has(frame, tmp_path, form, codec):
+    getattr(frame, f"to_{form}")(stream := io.BytesIO())
+    path = tmp_path / ("data.br" if codec == "brotli" else "data")
+    with pa.CompressedOutputStream(path, codec) as packed:
+        packed.write(stream.getvalue())
+    assert_array_equal(read(path)[1], read(frame)[1])
+
+
+def test_a_file_that_was_packed_twice(write):
+    assert read(write(gzip.compress(gzip.compress(b"x,y\n1,2\n"))))[1].tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("writer", ["to_feather", "write_ipc", "write_ipc_stream"])
+def test_feather_keeps_its_types(frame, tmp_path, writer):
+    getattr(frame if writer == "to_feather" else pl.from_pandas(frame), writer)(tmp_path / "a")
+    terms, values = read(tmp_path / "a")
+    assert terms == ["x", "k=b", "k=(missing)", "on", "flag=true"]
+    assert_array_equal(values, read(frame)[1])
+
+
+def test_a_damaged_feather_file(frame, write):
+    frame.to_feather(stream := io.BytesIO())
+    with pytest.raises(tl.InputError, match="damaged"):
+        read(write(stream.getvalue()[:-40]))
+
+
+@pytest.mark.parametrize("version", [114, 117, 118, 119])
+def test_a_stata_file_is_named(tmp_path, version):
+    pd.DataFrame({"x": [1, 2], "y": [3, 4]}).to_stata(tmp_path / "a", version=version)
+    with pytest.raises(tl.InputError, match=r"is a Stata file\. Save it as CSV"):
+        read(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        (b"$FL2@(#) SPSS DATA FILE", "an SPSS file"),
+        (bytes(12) + bytes.fromhex("c2ea8160b31411cfbd92080009c7318c181f1011"), "a SAS file"),
+        (b"HEADER RECORD*******LIBRARY HEADER RECORD!!!!!!!", "a SAS file"),
+        (gzip.compress(b"X\n\0\0\0\3\0\4\2\1", mtime=0), "an R data file"),
+        (lzma.compress(b"x,y\n1,2\n"), "compressed with xz"),
+    ],
+)
+def test_other_programs_files_are_named(write, content, name):
+    with pytest.raises(tl.InputError, match=f"is {name}"):
+        read(write(content))
