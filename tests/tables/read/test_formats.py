@@ -4,14 +4,17 @@ import gzip
 import io
 import lzma
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
+from pyarrow import dataset
 from reading import read
 
 import torch_linreg as tl
+from torch_linreg.tables.read import store
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet", "feather"])
@@ -62,3 +65,35 @@ def test_a_stata_file_is_named(tmp_path, version):
 def test_other_programs_files_are_named(write, content, name):
     with pytest.raises(tl.InputError, match=f"is {name}"):
         read(write(content))
+
+
+@pytest.fixture
+def panel(rng):
+    cells = {"x": rng.normal(size=60), "year": np.repeat([2022, 2023, 2024], 20)}
+    panel = pd.DataFrame(cells | {"site": np.tile(["New York", "a/b=c", None], 20)})
+    return panel.assign(y=2 * panel.x + 3 * panel.year + 5 * (panel.site == "New York"))
+
+
+@pytest.mark.parametrize("form", ["parquet", "feather", "csv", "polars"])
+@pytest.mark.parametrize("memory", [0, store.MEMORY])
+def test_the_keys_of_partitions_are_columns(panel, tmp_path, monkeypatch, form, memory):
+    monkeypatch.setattr(store, "MEMORY", memory)
+    keys = ["year", "site"]
+    if form == "polars":  # which stores them in the files as well
+        pl.from_pandas(panel).write_parquet(tmp_path, partition_by=keys)
+    else:
+        layout = {"partitioning": keys, "partitioning_flavor": "hive"}
+        dataset.write_dataset(pa.table(panel), tmp_path, format=form, **layout)
+    (tmp_path / "_SUCCESS").touch()
+    result = tl.fit_table(tmp_path, "y")
+    expected = {"x": 2, "year": 3, "site=New York": 5, "site=(missing)": 0}
+    assert result.model.coefficients == pytest.approx(expected, abs=1e-8)
+    assert sorted(result.predict(tmp_path).prediction) == pytest.approx(sorted(panel.y))
+
+
+def test_a_folder_with_tables_of_its_own_has_no_partitions(panel, tmp_path):
+    panel.to_parquet(tmp_path, partition_cols="year")
+    panel[:10].drop(columns="year").to_csv(tmp_path / "a.csv", index=False)
+    result = tl.fit_table(tmp_path, "y")
+    assert result.rows_used == 10
+    assert "year=2022, year=2023, year=2024" in result.notices[0]

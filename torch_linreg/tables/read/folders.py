@@ -13,20 +13,21 @@ from ...support.text import listed
 from ..options import ReadOptions
 from .formats import Data, read_table
 from .layout import EmptyTable, empty_table
+from .partitions import files_in, with_keys
 from .table import FILE_ROWS, CellBatch, Outline, Table, fold
-
-PACKED = (".gz", ".bz2", ".zst", ".lz4", ".br")
-SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".feather", ".arrow", ".xlsx", *PACKED)
 
 
 def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: bool) -> Table:
     """`read_table`, and also for a folder or several ranks. Rank r reads every file r of n."""
-    is_path = isinstance(data, str | os.PathLike)
-    is_folder = is_path and Path(data).expanduser().is_dir()
-    if not is_folder and ranks.size == 1:
+    path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+    if path and path.is_dir():
+        files, notices = files_in(path)
+        within = [file.relative_to(path) for file in files]
+    elif ranks.size > 1:
+        files, notices, within = [data], [], [Path(path.name if path else "")]
+    else:
         return read_table(data, options, **keep)
-    files, notices = _files(Path(data).expanduser()) if is_folder else ([data], [])
-    ranks.require_same(files=[Path(file).name for file in files] if is_path else None)
+    ranks.require_same(files=list(map(str, within)))
     if len(files) < ranks.size:
         notices += [f"Only {len(files)} of {ranks.size} ranks have a file. Split the data further."]
     own, opened = range(ranks.index, len(files), ranks.size), dict[int, Table]()
@@ -34,7 +35,9 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
     def tables() -> Iterator[tuple[int, Table]]:
         for number in own:
             with suppress(EmptyTable):
-                opened[number] = opened.get(number) or read_table(files[number], options, **keep)
+                if number not in opened:
+                    table = read_table(files[number], options, **keep)
+                    opened[number] = with_keys(table, within[number])
                 yield number, opened[number]
 
     own_heads = [(number, t.columns, t.index, t.from_pandas) for number, t in islice(tables(), 1)]
@@ -88,7 +91,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         named = defaultdict[str, list[str]](list)
         for number, table in opened.items():
             for notice in table.notices():
-                named[notice].append(Path(files[number]).name)
+                named[notice].append(str(within[number]))
         return notices + [f"{listed(names, 3)}: {notice}" for notice, names in named.items()]
 
     all_parquet = all(str(file).lower().endswith((".parquet", ".pq")) for file in files)
@@ -107,12 +110,3 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         index=index,
         ranks=ranks,
     )
-
-
-def _files(folder: Path) -> tuple[list[Data], list[str]]:
-    entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_", "~")))
-    files = [path for path in entries if path.is_file() and path.suffix.lower() in SUFFIXES]
-    if not files:
-        raise InputError(f"{folder} holds no file ending in {listed(SUFFIXES)}. Check the path.")
-    others = sorted(path.name for path in set(entries) - set(files))
-    return files, [f"Not read, as they are not tables: {listed(others, 5)}."] * bool(others)
