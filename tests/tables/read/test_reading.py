@@ -17,7 +17,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reading import read
 
 import torch_linreg as tl
-from torch_linreg.tables.read import delimited
 
 EPOCH = dt.date(1970, 1, 1)
 
@@ -123,21 +122,21 @@ def test_options_settle_what_is_ambiguous(write):
     [("2.5", 2.5), ('"1,234.5"', 1234.5), ("7 €", 7)],
     ids=["decimal", "grouped", "€"],
 )
-def test_a_column_is_typed_from_all_its_rows(write, monkeypatch, last, value):
-    monkeypatch.setattr(delimited, "BLOCK", 2**16)
+def test_a_column_is_typed_from_all_its_rows(write, blocks_of, last, value):
+    blocks_of(2**16)
     text = "x,y\n" + "".join(f"{i},1\n" for i in range(60_000)) + f"{last},1\n"
     assert_array_equal(read(write(text.encode("cp1252")))[1][:, 0], [*range(60_000), value])
 
 
-def test_late_evidence_changes_how_early_blocks_read(write, monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK", 2**12)
+def test_late_evidence_changes_how_early_blocks_read(write, blocks_of):
+    blocks_of(2**12)
     terms, values = read(write("x;k;y\n" + "1.250;01;1\n" * 2000 + "0,5;b;2\n" * 3000 + "1;1;3\n"))
     assert terms == ["x", "k=b"]
     assert values[[0, 2000, -1]].tolist() == [[1250, 0, 1], [0.5, 1, 2], [1, 0, 3]]
 
 
-def test_rows_are_numbered_as_in_the_file_across_blocks(write, monkeypatch):
-    monkeypatch.setattr(delimited, "BLOCK", 2**12)
+def test_rows_are_numbered_as_in_the_file_across_blocks(write, blocks_of):
+    blocks_of(2**12)
     text = "Title\n\nx,k,y\n" + '1,"two\nlines",2\n\n,,\n' * 1000 + "oops,a,3\n1,a,2\n"
     with pytest.raises(tl.InputError, match="row 4004, column 'x'"):
         read(write(text))
@@ -206,8 +205,8 @@ def test_an_encoding_that_is_not_unicode_is_named(command, write, tmp_path, in_a
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("level", ["Łódź", "€5\u200b off", "Ã", "東京"])
 @pytest.mark.parametrize("block", [2**12, 2**12 + 1, 2**12 + 2])
-def test_unicode_is_known_wherever_a_block_ends(write, monkeypatch, encoding, level, block):
-    monkeypatch.setattr(delimited, "BLOCK", block)
+def test_unicode_is_known_wherever_a_block_ends(write, blocks_of, encoding, level, block):
+    blocks_of(block)
     text = "k,y\n" + "a,0\n" * 1022 + f"bb{level},1\n" * 2
     result = tl.fit_table(write(text.encode(encoding)), "y", skip_footer=0)
     assert (result.fit.names, result.notices) == (["k=bb" + level.replace("\u200b", "")], [])

@@ -11,7 +11,7 @@ from ...errors import InputError
 from ...support.options import option
 from ...support.threads import in_parallel
 from ..options import ReadOptions
-from ..read.layout import empty_table
+from ..read.body import empty_table
 from ..read.store import Store
 from ..read.table import FILE_ROWS, CellBatch, Table, shown
 from .lookalikes import doubt_about_dates, may_be_lists

@@ -4,7 +4,7 @@ from itertools import groupby
 
 import numpy as np
 
-from ..read.layout import FOOT_ROWS, like_totals
+from ..read.body import FOOT_ROWS, like_totals
 from ..read.table import FILE_ROWS, Table
 from .columns import Columns
 from .values import Style, read_values

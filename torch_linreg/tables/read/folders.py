@@ -11,8 +11,8 @@ from ...errors import InputError
 from ...support.ranks import ALONE, Ranks
 from ...support.text import listed
 from ..options import ReadOptions
+from .body import EmptyTable, empty_table
 from .formats import Data, read_table
-from .layout import EmptyTable, empty_table
 from .partitions import files_in, with_keys
 from .table import FILE_ROWS, CellBatch, Outline, Table, fold
 

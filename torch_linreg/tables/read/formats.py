@@ -17,10 +17,10 @@ from pyarrow import parquet
 from ...errors import InputError, plain_memory_errors
 from ...support.options import option
 from ..options import ReadOptions
+from .body import Body, empty_table, name_columns
 from .delimited import open_delimited
 from .footers import ranges
 from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas
-from .layout import Body, empty_table, name_columns
 from .signatures import COMPRESSIONS, FORMATS, LENGTH, foreign, kind_of
 from .table import CellBatch, Opener, Outline, Table, tidy
 from .workbook import read_sheet

@@ -1,25 +1,11 @@
-"""Find the table on a sheet or in a file: below the titles, above the totals, less empty rows."""
+"""Find the header on a sheet or in a file."""
 
-import re
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, pairwise
+from collections.abc import Sequence
+from itertools import pairwise
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
-
-from ...errors import InputError
-from ...support.options import option
-from .table import fold, looks_numeric, tidy
+from .table import looks_numeric
 
 HEAD_ROWS = 100  # how far down the header may be
-FOOT_ROWS = 10  # how far up a row of totals may be
-TOTAL = re.compile(
-    r"(grand |sub-? ?)?totals?( général| general| \(.*\)| \d{4})?|sum|summe|gesamt\w*|totale|totaal"
-)
 
 
 def find_header(head: Sequence[Sequence[str]]) -> int:
@@ -34,116 +20,3 @@ def find_header(head: Sequence[Sequence[str]]) -> int:
         if beside_an_index or not (title or above_names):
             return i
     return filled[-1][0] if filled else 0
-
-
-class EmptyTable(InputError):
-    """No rows of data. One file of a folder may well have none."""
-
-
-def empty_table(source: str) -> EmptyTable:
-    return EmptyTable(f"{source} is empty: it needs a header and at least one row of data.")
-
-
-def name_columns(
-    source: str, header: Sequence[str], batches: Iterable[pa.Table]
-) -> tuple[list[str], Iterator[pa.Table]]:
-    """The tidied names, and the batches under them. Columns with no name and no values are cut."""
-    batches = (batch for batch in batches if batch.num_rows)
-    first = next(batches, None)
-    if first is None:
-        raise empty_table(source)
-    names = [tidy(name) for name in header]
-    if names[0] == "Unnamed: 0":  # an index that has been through pandas twice
-        names[0] = ""
-    kept = [position for position, name in enumerate(names) if name]
-    before_the_names = range(min(kept, default=len(names)))
-    kept = [at for at in before_the_names if _filled(first.select([at])).any()][:1] + kept
-    for key, count in Counter(names[position] for position in kept).items():
-        if count > 1:
-            one, other, *_ = (position for position in kept if names[position] == key)
-            raise InputError(
-                f"{source}, header: columns {one + 1} and {other + 1} have the duplicate name "
-                f"{names[one]!r}. Rename one, or add a header row if this one is data."
-            )
-
-    def named(batch: pa.Table) -> pa.Table:
-        for position in sorted(set(range(len(names))) - set(kept)):
-            if _filled(batch.select([position])).any():
-                raise InputError(
-                    f"{source}, header: column {position + 1} has values but no name. Name it or "
-                    f"delete it. If the header is further down, give {option('skip_rows')}."
-                )
-        return batch.select(kept).rename_columns([names[position] for position in kept])
-
-    return [names[position] for position in kept], map(named, chain([first], batches))
-
-
-@dataclass
-class Body:
-    """The rows of data. Empty rows are left out; with `keep_gaps`, only those at the foot."""
-
-    batches: Iterable[pa.Table]
-    raw_place: Callable[[int], str]
-    footer: int | None
-    keep_gaps: bool
-
-    def __post_init__(self) -> None:
-        self.passed, self.gaps = 0, [np.empty(0, dtype=np.intp)]
-
-    def __iter__(self) -> Iterator[pa.Table]:
-        waiting: deque[tuple[pa.Table, NDArray[np.bool_]]] = deque()  # may yet prove to be the foot
-        for batch in self.batches:
-            # In a single column, "" is how programs write a row whose value is missing.
-            filled = _filled(batch) if batch.num_columns > 1 else np.asarray(batch[0].is_valid())
-            waiting.append((batch, filled))
-            while sum(f.sum() for _, f in list(waiting)[1:]) > max(self.footer or 0, FOOT_ROWS):
-                yield self._without_gaps(*waiting.popleft())
-        foot = pa.concat_tables(batch for batch, _ in waiting)
-        filled = np.concatenate([filled for _, filled in waiting])
-        rows = np.flatnonzero(filled)
-        if self.footer is None:
-            self._refuse_totals(foot, rows)
-        for last in rows[: max(len(rows) - (self.footer or 0), 0)][-1:]:
-            yield self._without_gaps(foot.slice(0, last + 1), filled[: last + 1])
-
-    def place(self, index: int) -> str:
-        gaps = np.concatenate(self.gaps)
-        above = np.searchsorted(gaps - np.arange(len(gaps)), index, side="right")
-        return self.raw_place(index + int(above))
-
-    def _without_gaps(self, batch: pa.Table, filled: NDArray[np.bool_]) -> pa.Table:
-        start, self.passed = self.passed, self.passed + len(batch)
-        if self.keep_gaps or filled.all():
-            return batch
-        self.gaps.append(start + np.flatnonzero(~filled))
-        return batch.filter(filled)
-
-    def _refuse_totals(self, foot: pa.Table, rows: NDArray[np.intp]) -> None:
-        """A row of totals would be fitted as one huge outlier. A level of that name would recur."""
-        for from_foot in range(min(FOOT_ROWS, len(rows) - 1), 0, -1):
-            index = int(rows[-from_foot])
-            for name, column in zip(foot.column_names, foot.columns, strict=True):
-                label = column[index].as_py()
-                is_total = isinstance(label, str) and TOTAL.fullmatch(fold(label).strip(":* "))
-                if is_total and pc.sum(pc.equal(column, label)).as_py() == 1:
-                    place = f"{self.raw_place(self.passed + index)}, column {name!r}"
-                    raise InputError(f"{place}: {label!r} {like_totals(from_foot)}")
-
-
-def like_totals(from_foot: int) -> str:
-    skip, keep = option("skip_footer", from_foot), option("skip_footer", 0)
-    return f"looks like a row of totals. Leave it out with {skip}, or keep it with {keep}."
-
-
-def _filled(batch: pa.Table) -> NDArray[np.bool_]:
-    """For each row, whether any cell holds more than spaces."""
-    filled = np.zeros(batch.num_rows, dtype=bool)
-    if any(column.type != pa.string() and not column.null_count for column in batch.columns):
-        return ~filled
-    for column in batch.columns:
-        if column.type == pa.string():
-            column = pc.if_else(pc.equal(pc.utf8_trim_whitespace(column), ""), None, column)
-        filled |= np.asarray(column.is_valid())
-        if filled.all():
-            break
-    return filled

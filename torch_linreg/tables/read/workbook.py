@@ -12,7 +12,8 @@ from ...errors import InputError
 from ...support.options import option
 from ...support.text import listed
 from ..options import ReadOptions
-from .layout import HEAD_ROWS, empty_table, find_header
+from .body import empty_table
+from .layout import HEAD_ROWS, find_header
 from .table import fold
 
 Range: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # two corners, as (row, column)
