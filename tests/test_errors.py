@@ -43,7 +43,7 @@ def test_from_python(monkeypatch, call, fail, message):
     ("owner", "name", "fail"),
     [
         (Units, "unrounded", on_the_host),
-        (Delimited, "plain_numbers", lambda _: pa.allocate_buffer(2**60)),
+        (Delimited, "batches", lambda _: pa.allocate_buffer(2**60)),
     ],
 )
 def test_from_the_command(command, houses_csv, monkeypatch, owner, name, fail):

@@ -13,7 +13,6 @@ from ..errors import InputError
 from ..support.files import replacing, require_writable
 from ..tables.model import Predictions, Predictor, load
 from ..tables.options import ReadOptions
-from ..tables.read.folders import open_table
 from ..tables.read.table import Table
 from ..tables.writing import csv_lines
 from .console import say, write_out
@@ -26,8 +25,7 @@ def run_predict(
         require_writable(out, [model, data])
         if Path(out).suffix.lower() in (".xlsx", ".xls", ".parquet", ".gz", ".tsv", ".safetensors"):
             raise InputError(f"Predictions are written as CSV. Give --out a .csv name, not {out}.")
-    fitted, table = load(model), open_table(data, reading, keep_gaps=True, keep_text=True)
-    predictor = Predictor(fitted, table, reading, interval)
+    predictor = Predictor(load(model), data, reading, interval)
     if out is None:
         for lines in _csv(predictor, sys.stdout.isatty()):
             write_out(lines)

@@ -29,7 +29,7 @@ from .formula.expressions import Expression, columns_of, evaluate, undone
 from .options import ReadOptions
 from .read.folders import open_table
 from .read.formats import Data
-from .read.table import CellBatch, Table, shown
+from .read.table import CellBatch, shown
 from .saving import read_model, write_model
 
 
@@ -77,9 +77,7 @@ class TableModel(Exportable):
     @plain_memory_errors()
     def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
         """Predict each row of a path or DataFrame. `reading` takes the fields of ReadOptions."""
-        options = ReadOptions(**reading)
-        table = open_table(data, options, keep_gaps=True, keep_text=True)
-        run = Predictor(self, table, options, interval)
+        run = Predictor(self, data, ReadOptions(**reading), interval)
         return self.predictions(np.concatenate([values for _, values in run]), run.notices)
 
     def predictions(self, values: Floats, notices: list[str]) -> Predictions:
@@ -132,7 +130,7 @@ class Predictor:
     """Yields each batch with its predictions: (n, 1), (n, 3) with bounds, or one for each class."""
 
     def __init__(
-        self, model: TableModel, table: Table, options: ReadOptions, interval: float | None
+        self, model: TableModel, data: Data, options: ReadOptions, interval: float | None
     ) -> None:
         if interval is not None:
             require_level(interval)
@@ -140,10 +138,12 @@ class Predictor:
                 raise InputError(
                     f"This model has no intervals: {model.obstacle}. Drop {option('interval')}."
                 )
-        self.model, self.table, self.interval = model, table, interval
-        self.weights = model.weights if interval and table.has(model.weights or "") else None
         factors = factors_of(model.features)
         self.text = list({f.name: f for f in factors if isinstance(f, Categorical)}.values())
+        needed = [column.name for column in model.inputs] + [f.name for f in self.text]
+        table = open_table(data, options, [*needed, *columns_of(model.outcome)], keep_gaps=True)
+        self.model, self.table, self.interval = model, table, interval
+        self.weights = model.weights if interval and table.has(model.weights or "") else None
         self.splines = {f.name: f.knots for f in factors if isinstance(f, Spline)}
         wanted = {column.name: (column.kind, column.style) for column in model.inputs}
         if self.weights:

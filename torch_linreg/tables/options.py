@@ -25,12 +25,18 @@ class ReadOptions:
     delimiter: Annotated[str | None, "One character, or tab or space.", "CHAR"] = None
     decimal: Annotated[Literal["point", "comma"] | None, "The decimal mark."] = None
     dates: Annotated[Literal["day-first", "month-first"] | None, "For 01/02/2024."] = None
+    header: Annotated[bool | None, "Whether the first row is names. If not, they are 1, 2, …"] = (
+        None
+    )
     skip_rows: Annotated[int | None, "Lines above the header.", "N"] = None
     skip_footer: Annotated[int | None, "Rows below the data, such as totals.", "N"] = None
 
     def __post_init__(self) -> None:
         require_choice(self.decimal, "decimal", "point", "comma")
         require_choice(self.dates, "dates", "day-first", "month-first")
+        if self.header is not None and not isinstance(self.header, bool):
+            advice = f"Use True or False; {option('skip_rows')} says on which line it is"
+            raise bad_option("header", repr(self.header), advice)
         require_count(self.skip_rows or 0, "skip_rows", least=0)
         require_count(self.skip_footer or 0, "skip_footer", least=0)
 

@@ -246,7 +246,7 @@ def test_sheets(tmp_path):
         ("x,y\n1,2\n1e999,4\n", "row 3, column 'x': .* is not a finite number"),
         ("x, x ,y\n1,2,3\n", "columns 1 and 2 have the duplicate name 'x'"),
         ("x,,y\n1,2,3\n", "column 2 has values but no name"),
-        ("1,2\n3,4\n", "add a header row"),
+        ("1,2\n3,4\n", "columns are '1', '2'.*give --header"),
         ("x,y\n01/02/2024,1\n03/04/2024,2\n", "row 2, column 'x'.*ambiguous.*--dates"),
         ("x,y\n13/02/2024,1\n02/13/2024,2\n", "row 3, column 'x'.*different styles"),
         ("x,y\n2023-02-28,1\n2023-02-29,2\n2023-03-01,3\n", "row 3.*'2023-02-29' is not a date"),

@@ -95,14 +95,14 @@ def build_design(
         raise InputError(f"{option('robust', 'HC3')} is for the squared cost. Give HC0 or HC1.")
     path = data if isinstance(data, str | os.PathLike) else None
     data = rereadable(data)
-    keep_text = bool(recipe.categorical or recipe.formula or recipe.cluster)
-    table = open_table(data, options, ranks, keep_text=keep_text)
+    wanted = _wanted(target, recipe)
+    table = open_table(data, options, wanted, ranks)
     formula, roles = _formula_of(table, target, recipe), Roles.of(table, recipe)
     recipe = replace(recipe, intercept=recipe.intercept and formula.intercept)
     as_levels = [v.name for v in (formula.target, *formula.variables) if v.as_levels]
     columns = Columns(table, options, [*roles.codes, *roles.clusters, *as_levels])
     if lost := columns.text_kept_as_numbers:
-        table = open_table(data, options, ranks, keep_text=True)
+        table = open_table(data, options, wanted, ranks)
         columns = Columns(table, options, [*columns.verbatim, *lost])
 
     selection = select(table, columns, formula, roles, recipe, cost)
@@ -133,6 +133,16 @@ def build_design(
         path=path,
         group=ranks.group,
     )
+
+
+def _wanted(target: str | None, recipe: Recipe) -> list[str]:
+    """What may be names of columns, the target first. There is no table yet to check them by."""
+    if target is None:
+        from ..formula.calls import names_in
+
+        return names_in(str(recipe.formula))
+    entries = [recipe.features] if isinstance(recipe.features, str) else map(str, recipe.features)
+    return [target, *(name for entry in entries for name in entry.split(",") if name.strip())]
 
 
 def _formula_of(table: Table, target: str | None, recipe: Recipe) -> Formula:

@@ -25,6 +25,12 @@ PIECES = re.compile(
 )
 
 
+def names_in(formula: str) -> list[str]:
+    """The words and strings that no bracket follows, in order."""
+    pieces = (found for found in PIECES.finditer(formula) if formula[found.end() :][:1] != "(")
+    return [found[found.lastgroup] for found in pieces if found.lastgroup]
+
+
 class Calls:
     """Each name and string becomes a placeholder, so that none can mean anything to a parser."""
 

@@ -42,18 +42,18 @@ def name_columns(
         names[0] = ""
     kept = [position for position, name in enumerate(names) if name]
     before_the_names = range(min(kept, default=len(names)))
-    kept = [at for at in before_the_names if _filled(first.select([at])).any()][:1] + kept
+    kept = [at for at in before_the_names if filled_rows(first.select([at])).any()][:1] + kept
     for key, count in Counter(names[position] for position in kept).items():
         if count > 1:
             one, other, *_ = (position for position in kept if names[position] == key)
             raise InputError(
                 f"{source}, header: columns {one + 1} and {other + 1} have the duplicate name "
-                f"{names[one]!r}. Rename one, or add a header row if this one is data."
+                f"{names[one]!r}. Rename one, or give {option('header', False)} if the row is data."
             )
 
     def named(batch: pa.Table) -> pa.Table:
         for position in sorted(set(range(len(names))) - set(kept)):
-            if _filled(batch.select([position])).any():
+            if filled_rows(batch.select([position])).any():
                 raise InputError(
                     f"{source}, header: column {position + 1} has values but no name. Name it or "
                     f"delete it. If the header is further down, give {option('skip_rows')}."
@@ -69,7 +69,7 @@ class Body:
 
     batches: Iterable[pa.Table]
     raw_place: Callable[[int], str]
-    footer: int | None
+    below: Callable[[], int] | None  # the rows left out under it; None if totals are not looked for
     keep_gaps: bool
 
     def __post_init__(self) -> None:
@@ -79,16 +79,18 @@ class Body:
         waiting: deque[tuple[pa.Table, NDArray[np.bool_]]] = deque()  # may yet prove to be the foot
         for batch in self.batches:
             # In a single column, "" is how programs write a row whose value is missing.
-            filled = _filled(batch) if batch.num_columns > 1 else np.asarray(batch[0].is_valid())
+            filled = (
+                filled_rows(batch) if batch.num_columns > 1 else np.asarray(batch[0].is_valid())
+            )
             waiting.append((batch, filled))
-            while sum(f.sum() for _, f in list(waiting)[1:]) > max(self.footer or 0, FOOT_ROWS):
+            while sum(f.sum() for _, f in list(waiting)[1:]) > FOOT_ROWS:
                 yield self._without_gaps(*waiting.popleft())
         foot = pa.concat_tables(batch for batch, _ in waiting)
         filled = np.concatenate([filled for _, filled in waiting])
         rows = np.flatnonzero(filled)
-        if self.footer is None:
-            self._refuse_totals(foot, rows)
-        for last in rows[: max(len(rows) - (self.footer or 0), 0)][-1:]:
+        if self.below:
+            self._refuse_totals(foot, rows, self.below())
+        for last in rows[-1:]:
             yield self._without_gaps(foot.slice(0, last + 1), filled[: last + 1])
 
     def place(self, index: int) -> str:
@@ -103,7 +105,7 @@ class Body:
         self.gaps.append(start + np.flatnonzero(~filled))
         return batch.filter(filled)
 
-    def _refuse_totals(self, foot: pa.Table, rows: NDArray[np.intp]) -> None:
+    def _refuse_totals(self, foot: pa.Table, rows: NDArray[np.intp], below: int) -> None:
         """A row of totals would be fitted as one huge outlier. A level of that name would recur."""
         for from_foot in range(min(FOOT_ROWS, len(rows) - 1), 0, -1):
             index = int(rows[-from_foot])
@@ -112,7 +114,7 @@ class Body:
                 is_total = isinstance(label, str) and TOTAL.fullmatch(fold(label).strip(":* "))
                 if is_total and pc.sum(pc.equal(column, label)).as_py() == 1:
                     place = f"{self.raw_place(self.passed + index)}, column {name!r}"
-                    raise InputError(f"{place}: {label!r} {like_totals(from_foot)}")
+                    raise InputError(f"{place}: {label!r} {like_totals(from_foot + below)}")
 
 
 def like_totals(from_foot: int) -> str:
@@ -120,7 +122,7 @@ def like_totals(from_foot: int) -> str:
     return f"looks like a row of totals. Leave it out with {skip}, or keep it with {keep}."
 
 
-def _filled(batch: pa.Table) -> NDArray[np.bool_]:
+def filled_rows(batch: pa.Table) -> NDArray[np.bool_]:
     """For each row, whether any cell holds more than spaces."""
     filled = np.zeros(batch.num_rows, dtype=bool)
     if any(column.type != pa.string() and not column.null_count for column in batch.columns):

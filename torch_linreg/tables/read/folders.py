@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -17,7 +17,13 @@ from .partitions import files_in, with_keys
 from .table import FILE_ROWS, CellBatch, Outline, Table, fold
 
 
-def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: bool) -> Table:
+def open_table(
+    data: Data,
+    options: ReadOptions,
+    wanted: Sequence[str],
+    ranks: Ranks = ALONE,
+    keep_gaps: bool = False,
+) -> Table:
     """`read_table`, and also for a folder or several ranks. Rank r reads every file r of n."""
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if path and path.is_dir():
@@ -26,7 +32,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
     elif ranks.size > 1:
         files, notices, within = [data], [], [Path(path.name if path else "")]
     else:
-        return read_table(data, options, **keep)
+        return read_table(data, options, wanted, keep_gaps)
     ranks.require_same(files=list(map(str, within)))
     if len(files) < ranks.size:
         notices += [f"Only {len(files)} of {ranks.size} ranks have a file. Split the data further."]
@@ -36,7 +42,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         for number in own:
             with suppress(EmptyTable):
                 if number not in opened:
-                    table = read_table(files[number], options, **keep)
+                    table = read_table(files[number], options, wanted, keep_gaps)
                     opened[number] = with_keys(table, within[number])
                 yield number, opened[number]
 
@@ -103,6 +109,7 @@ def open_table(data: Data, options: ReadOptions, ranks: Ranks = ALONE, **keep: b
         place,
         all_notices,
         lambda at: opened[at // FILE_ROWS].delimiter(0),
+        lambda at: opened[at // FILE_ROWS].below(0),
         typed=all_parquet,
         from_pandas=from_pandas and all_parquet,
         again=again if rereadable else None,

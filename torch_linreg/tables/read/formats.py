@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,17 +18,15 @@ from ...errors import InputError, plain_memory_errors
 from ...support.options import option
 from ..options import ReadOptions
 from .body import Body, empty_table, name_columns
-from .delimited import open_delimited
+from .delimited import Delimited, open_delimited
 from .footers import ranges
 from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas
 from .signatures import COMPRESSIONS, FORMATS, LENGTH, foreign, kind_of
 from .table import CellBatch, Opener, Outline, Table, tidy
-from .workbook import read_sheet
+from .workbook import Sheet, read_sheet
 
 Data: TypeAlias = Any  # a path, "-" for standard input, a DataFrame, or a dict of columns
 ReadColumns: TypeAlias = Callable[[list[str]], Iterable[pa.Table]]
-
-SHORT_FILE = 2**28  # bytes that may be parsed all at once
 
 
 class Piped(NamedTuple):
@@ -48,9 +46,12 @@ def rereadable(data: Data) -> Data:
 
 
 def read_table(
-    data: Data, options: ReadOptions, *, keep_gaps: bool = False, keep_text: bool = False
+    data: Data, options: ReadOptions, wanted: Sequence[str], keep_gaps: bool = False
 ) -> Table:
-    """`keep_gaps` keeps empty rows within the table; `keep_text`, the way numbers are written."""
+    """`wanted` names columns that it should have, the surest first, which helps to find it.
+
+    `keep_gaps` keeps the empty rows within it.
+    """
     data = rereadable(data)
     if isinstance(data, Piped):
         source, open_bytes = data.source, cast(Opener, partial(io.BytesIO, data.content))
@@ -61,23 +62,20 @@ def read_table(
         table = _typed("The table", cells.schema, partial(_frame_batches, cells), options)
         return replace(table, from_pandas=table.from_pandas or is_from_pandas(data))
     with _reading(source):
-        return _from_file(source, _unpacked(source, open_bytes), options, keep_gaps, keep_text)
+        return _from_file(source, _unpacked(source, open_bytes), options, wanted, keep_gaps)
 
 
 def _from_file(
-    source: str, open_bytes: Opener, options: ReadOptions, keep_gaps: bool, keep_text: bool
+    source: str, open_bytes: Opener, options: ReadOptions, wanted: Sequence[str], keep_gaps: bool
 ) -> Table:
     with open_bytes() as stream:
         start = stream.read(LENGTH)
-        short = stream.seekable() and stream.seek(0, os.SEEK_END) <= SHORT_FILE
     if what := foreign(start):
         raise InputError(f"{source} is {what}.")
     if (kind := kind_of(start)) == "workbook":
         with open_bytes() as stream:
-            sheet = read_sheet(source, stream, options)
-        names, batches = name_columns(sheet.source, sheet.header, _in_batches(sheet.cells))
-        body = Body(batches, sheet.place, options.skip_footer, keep_gaps)
-        return Table(sheet.source, names, _numbered(source, body), body.place, sheet.notices.copy)
+            sheet = read_sheet(source, stream, wanted, options)
+        return _untyped(sheet.source, sheet, _in_batches(sheet.cells), options, keep_gaps)
     if options.sheet is not None:
         raise InputError(
             f"{source} is not a workbook, so it has no sheets. Leave out {option('sheet')}."
@@ -86,21 +84,23 @@ def _from_file(
         return _from_parquet(source, open_bytes, options)
     if kind in FORMATS:
         return _from_arrow(source, open_bytes, kind, options)
+    file = open_delimited(source, open_bytes, wanted, options)
+    table = _untyped(source, file, file.batches(), options, keep_gaps)
+    return replace(table, delimiter=lambda _: file.text.delimiter)
 
-    file = open_delimited(source, open_bytes, options)
-    numbers = None if keep_text or not short else file.plain_numbers()
-    names, batches = name_columns(
-        source, file.header, file.batches() if numbers is None else _in_batches(numbers)
-    )
-    footer = options.skip_footer and options.skip_footer - len(file.ragged_footer)
-    body = Body(batches, file.place, footer, keep_gaps)
-    notice = (
-        f"The text is not Unicode, so it was read as {file.text.encoding} (Western European). If "
-        f"letters come out wrong, give {option('encoding')}, such as cp1250 for Central European."
-    )
-    notices = [] if options.encoding or file.text.encoding.startswith("utf") else [notice]
-    batches, delimiter = _numbered(source, body), file.text.delimiter
-    return Table(source, names, batches, body.place, notices.copy, lambda _: delimiter)
+
+def _untyped(
+    source: str,
+    file: Delimited | Sheet,
+    cells: Iterable[pa.Table],
+    options: ReadOptions,
+    keep_gaps: bool,
+) -> Table:
+    names, batches = name_columns(source, file.layout.names, cells)
+    below = (lambda: file.end.below) if options.skip_footer is None else None
+    body = Body(batches, file.place, below, keep_gaps)
+    numbered = _numbered(source, body)
+    return Table(source, names, numbered, body.place, file.notices, below=lambda _: file.end.below)
 
 
 def _from_parquet(source: str, open_bytes: Opener, options: ReadOptions) -> Table:
@@ -191,6 +191,8 @@ def _numbered(source: str, batches: Iterable[pa.Table]) -> Iterator[CellBatch]:
 def _typed(source: str, schema: pa.Schema, read: ReadColumns, options: ReadOptions) -> Table:
     if options.skip_rows or options.skip_footer:
         raise InputError(f"{source}: only text and workbooks have rows to skip. Remove them first.")
+    if options.header is False:
+        raise InputError(f"{source} has its own names. Leave out {option('header', False)}.")
     header = [name for name in schema.names if not name.startswith("__index_level_")]
     names, batches = name_columns(source, header, read(header))
     return Table(

@@ -13,15 +13,3 @@ def plain_numbers(text: pa.Array) -> pa.Array | None:
         return pc.cast(text, pa.float64())
     except pa.ArrowInvalid:
         return None
-
-
-def plain_type(text: pa.Array) -> pa.DataType | None:
-    """int64 for whole numbers; float64 if some number shows that the point is a decimal point."""
-    text = text.filter(pc.not_equal(text, ""))
-    if not len(text) or plain_numbers(text) is None:
-        return None
-    dotted = text.filter(pc.match_substring(text, "."))
-    if not len(dotted):
-        return pa.int64()
-    unclear = pc.all(pc.match_substring_regex(dotted, LIKE_THOUSANDS)).as_py()
-    return None if unclear else pa.float64()

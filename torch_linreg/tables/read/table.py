@@ -41,6 +41,7 @@ class Table:
     place: Callable[[int], str]  # from a row's index to where a person would find it
     notices: Callable[[], list[str]] = list  # so far: a folder's files are opened as they are read
     delimiter: Callable[[int], str] = lambda _: ""  # of the file that has the row of this index
+    below: Callable[[int], int] = lambda _: 0  # the rows left out under the table in that file
     typed: bool = False  # a frame or Parquet, and so with no row of totals
     from_pandas: bool = False  # where a null may once have been the text NA or None
     again: Callable[[], Iterator[CellBatch]] | None = None  # where reading anew beats a copy
@@ -81,9 +82,12 @@ class Table:
                 "Match the letter case of one."
             )
         advice = self.notices()
-        if any(map(looks_numeric, self.columns)):
+        is_advised = self.typed or any(
+            option("header", v) in n for n in advice for v in (True, False)
+        )
+        if not is_advised and (name.isdecimal() or any(map(looks_numeric, self.columns))):
             advice.append(
-                "If that is a row of data, add a header row above it; if it is a title, give "
+                f"If that is a row of data, give {option('header', False)}; if it is a title, "
                 f"{option('skip_rows')}."
             )
         elif len(self.columns) == 1:

@@ -3,40 +3,41 @@
 import codecs
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import IO, Any, TypeAlias
 
 import chardet
 
 from ...errors import InputError
 from ...support.options import option
+from .shapes import Record
+from .spaces import Spaces
 from .table import MAX_FIELD, Opener
 
 BLOCK = 2**22  # bytes parsed at a time, and so the longest row; wide tables get more
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # among all there are, names get misread
 ENCODING_BLOCKS = 64  # how many are searched for a byte that tells the encoding
+UNIT_SEPARATOR = "\x1f"
+TOO_LONG = (
+    f"a field is over the limit of {MAX_FIELD:,} characters. Look for an unclosed quote, or "
+    "shorten the field."
+)
 
-
-class Record(NamedTuple):
-    line: int  # where it starts, counting from 1
-    cells: list[str]
-    lines: list[str]
-
-    @property
-    def blank(self) -> bool:
-        return not "".join(self.cells).strip()
+Separator: TypeAlias = str | Spaces
 
 
 @dataclass(frozen=True)
 class Text:
-    """Arrow reads the cells. Python's slower reader finds the header, and locates any fault."""
-
     source: str
     open: Opener
     encoding: str
-    delimiter: str
+    separator: Separator
+
+    @property
+    def delimiter(self) -> str:
+        return self.separator if isinstance(self.separator, str) else " "
 
     def lines(self) -> Iterator[str]:
         with io.TextIOWrapper(self.open(), self.encoding, newline="") as stream:
@@ -50,27 +51,49 @@ class Text:
                 ) from None
 
     def records(self, skip_lines: int) -> Iterator[Record]:
+        return self.split(islice(self.lines(), skip_lines, None), skip_lines + 1)
+
+    def split(self, lines: Iterable[str], line: int) -> Iterator[Record]:
+        """Lines of this text as records, numbered from `line`."""
         taken: list[str] = []
 
         def remembered() -> Iterator[str]:
-            for text in islice(self.lines(), skip_lines, None):
+            for text in lines:
                 taken.append(text)
                 yield text
 
-        line = skip_lines + 1
+        rows: Iterable[list[str]]
+        if isinstance(self.separator, Spaces):
+            rows = map(self.separator.split, remembered())
+        else:
+            rows = csv.reader(remembered(), delimiter=self.separator)
         try:
-            for cells in csv.reader(remembered(), delimiter=self.delimiter):
+            for cells in rows:
                 yield Record(line, cells, taken.copy())
                 line += len(taken)
                 taken.clear()
         except csv.Error:  # raised for a field over the module's limit, which is above ours
             raise InputError(f"{self.source}, row {line}: {TOO_LONG}") from None
 
+    def rewritten(self, skip_lines: int) -> IO[bytes]:
+        """The records in UTF-8, with UNIT_SEPARATOR between their cells and no quotes."""
+        lines = (UNIT_SEPARATOR.join(record.cells) + "\n" for record in self.records(skip_lines))
+        return io.BufferedReader(_Joined(map(str.encode, lines)))
 
-TOO_LONG = (
-    f"a field is over the limit of {MAX_FIELD:,} characters. Look for an unclosed quote, or "
-    "shorten the field."
-)
+
+class _Joined(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self.pieces, self.ready = pieces, bytearray()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while len(self.ready) < len(buffer) and (piece := next(self.pieces, b"")):
+            self.ready += piece
+        size = min(len(buffer), len(self.ready))
+        buffer[:size], self.ready = self.ready[:size], self.ready[size:]
+        return size
 
 
 def find_encoding(source: str, open_bytes: Opener, given: str | None) -> str:

@@ -1,0 +1,149 @@
+"""Find where a table ends: at the notes below it, or at a second table."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from ...errors import InputError
+from ...support.options import option
+from .layout import Layout, are_years, lines_from
+from .shapes import NUMBER, WORD, Record, Shape, kind
+
+
+@dataclass
+class End:
+    line: float = math.inf  # the first that is no part of the table
+    comments: list[Record] = field(default_factory=list)  # within it
+    below: int = 0  # the rows left out from `line` on, as the option skip_footer counts them
+    notice: str = ""
+
+    @property
+    def notices(self) -> list[str]:
+        within = [
+            f"Skipped comments: {lines_from(c, len(self.comments))}." for c in self.comments[:1]
+        ]
+        return within + [self.notice] * bool(self.notice)
+
+
+def find_end(
+    source: str,
+    records: Iterable[Record],
+    layout: Layout,
+    footer: int,
+    check: Callable[[Record], None] = lambda _: None,
+) -> End:
+    """From the lines under the header. `check` sees each row of the table in turn."""
+    end, unwanted = End(below=footer), deque[Record]()
+    lines = _less_the_last(footer, records, unwanted)
+    doubtful = list[Record]()  # the lines since the last that was surely a row
+
+    def accept(rows: list[Record]) -> None:
+        for row in (row for row in rows if not row.blank):
+            if _is_a_comment(row, layout.shape):
+                end.comments.append(row)
+            elif layout.header and row.cells == layout.header.cells and WORD in row.kinds:
+                raise InputError(
+                    f"{source}, row {row.line}: the header comes again. Delete this line if the "
+                    "table goes on, or put an empty line above it if the rest is another table."
+                )
+            else:
+                check(row)
+
+    for record in lines:
+        if not _is_a_row(record, layout, after_a_break=bool(doubtful)):
+            doubtful.append(record)
+        elif doubtful and (top := _another_table([*doubtful, record], layout)):
+            end.line = next(line for line in doubtful if not line.blank).line
+            end.below += 1 + _count(doubtful) + _count(lines)
+            skip = option("skip_rows", top.line - 1)
+            end.notice = f"Left out a second table, from row {end.line}. {skip} reads it."
+            return end
+        else:
+            accept([*doubtful, record])
+            doubtful.clear()
+    rows = _rows_among(doubtful, layout.shape)
+    accept(doubtful[:rows])
+    if notes := [line for line in doubtful[rows:] if not line.blank]:
+        end.below += len(notes)
+        end.notice = f"Skipped {lines_from(notes[0], len(notes))}, below the table."
+    end.line = min((line.line for line in [*notes, *unwanted]), default=math.inf)
+    return end
+
+
+def _count(lines: Iterable[Record]) -> int:
+    return sum(not line.blank for line in lines)
+
+
+def _less_the_last(count: int, records: Iterable[Record], last: deque[Record]) -> Iterator[Record]:
+    """All but so many that are not blank, which are left in `last`."""
+    held = 0
+    for record in records:
+        last.append(record)
+        held += not record.blank
+        while last and (held > count or last[0].blank):
+            held -= not last[0].blank
+            yield last.popleft()
+
+
+def _is_a_comment(line: Record, shape: Shape) -> bool:
+    return line.has_a_hash and shape.misfits(line)
+
+
+def _is_a_row(line: Record, layout: Layout, after_a_break: bool) -> bool:
+    """Surely so, even if it is a broken one."""
+    shape = layout.shape
+    if line.blank or _is_a_comment(line, shape) or (after_a_break and _is_the_header(line, layout)):
+        return False
+    if not shape.valued:
+        return len(line.cells) == shape.width or not after_a_break
+    return shape.has_values(line) or (any(shape.recurs(line)) and shape.words(line) < 2)
+
+
+def _is_the_header(line: Record, layout: Layout) -> bool:
+    """Again; or if it is of years, with another first word or with other years."""
+    if (header := layout.header) is None or line.cells == header.cells:
+        return header is not None
+    years = [cell.strip() for cell in line.cells if kind(cell) == NUMBER]
+    is_alike = line.cells[0] == header.cells[0] or line.cells[1:] == header.cells[1:]
+    return (
+        is_alike
+        and header.kinds[0] == line.kinds[0] == WORD
+        and len(years) > 1
+        and are_years(years)
+    )
+
+
+def _another_table(lines: list[Record], layout: Layout) -> Record | None:
+    """Its first line, if these are a break, a header and a row. A title can stand for a header."""
+    shape, (*between, row) = layout.shape, lines
+    gap = titled = False
+    for line in between:
+        if line.blank:
+            gap = True
+        elif (gap or titled) and _is_the_header(line, layout):
+            return line
+        elif _is_a_comment(line, shape):
+            gap = True
+        elif len(line.filled) == 1 < shape.filled:
+            titled |= gap or shape.misfits(line)
+        elif shape.misfits(line) and len(line.filled) > 1:
+            is_like_ours = len(line.cells) != shape.width or any(map(layout.has, line.filled))
+            if titled or (gap and (is_like_ours or shape.could_be_names(line))):
+                return line
+    is_stray = any(not line.blank and shape.misfits(line) for line in between)
+    differs = len(row.cells) != shape.width or (layout.header is None and gap and is_stray)
+    return row if titled and differs else None
+
+
+def _rows_among(last: list[Record], shape: Shape) -> int:
+    """How many of the lines under the last value are rows, and not notes. A full one is a row."""
+
+    def is_full(line: Record) -> bool:
+        is_whole = len(line.cells) == shape.width and len(line.filled) >= shape.filled
+        return is_whole and not _is_a_comment(line, shape)
+
+    rows = next((at for at, line in enumerate(last) if not is_full(line)), len(last))
+    if any(shape.misfits(line) for line in last[rows:] if not line.blank):
+        return rows
+    return next((at for at, line in enumerate(last) if line.blank and shape.width > 1), len(last))

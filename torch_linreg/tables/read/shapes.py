@@ -1,0 +1,154 @@
+"""The shape and types of lines, by which a table's rows are told from the notes round them."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, repeat
+
+from .marks import FLAGS, MARKS, SYMBOLS
+
+BLANK, MARK, NUMBER, FIGURES, WORD = "blank", "mark", "number", "figures", "word"
+VALUES = NUMBER, FIGURES
+SIGNS = r"[-+−(]?[$€£¥₹]? ?[-−]?"
+DIGITS = r"(?:\d+(?:[.,' ]\d{3})*(?:\.\d*|,\d+)?|\.\d+)(?:[eE][-+]?\d+)?|[iI]nf"
+PATTERNS = {
+    BLANK: "",
+    MARK: f"{MARKS}|{SYMBOLS}",
+    NUMBER: rf"{SIGNS}(?:{DIGITS}) ?[%€$]?\)?(?: {FLAGS})?",
+    FIGURES: rf"{SIGNS}\d.*",  # a date, a time, a quantity with its unit
+}
+KINDS = re.compile("|".join(f"(?P<{kind}>{found})" for kind, found in PATTERNS.items()), re.DOTALL)
+UNIT = re.compile(r"1/[^\d/]+|10\^.*")  # words, though they start with a digit
+AGREEING = {  # with each kind of column
+    NUMBER: (NUMBER, MARK),
+    FIGURES: (FIGURES, NUMBER, MARK),
+    BLANK: (NUMBER,),
+    WORD: (),
+}
+TYPED = 100  # the columns whose kind is looked at
+
+
+def kind(cell: str) -> str:
+    text = cell.strip().strip('"')
+    found = KINDS.fullmatch(text)
+    return WORD if not found or UNIT.fullmatch(text) else str(found.lastgroup)
+
+
+@dataclass(frozen=True)
+class Record:
+    line: int  # where it starts, counting from 1
+    cells: Sequence[str]
+    lines: Sequence[str] = ()  # as written, in a text file
+
+    @cached_property
+    def kinds(self) -> list[str]:
+        return list(map(kind, self.cells[:TYPED]))
+
+    @cached_property
+    def filled(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+    @property
+    def blank(self) -> bool:
+        return not "".join(self.cells).strip()
+
+    @property
+    def values(self) -> int:
+        return sum(map(self.kinds.count, VALUES))
+
+    @property
+    def has_a_hash(self) -> bool:
+        """As a comment has, and #N/A has not."""
+        return "".join(self.cells[:1]).lstrip().startswith("#") and kind(self.cells[0]) == WORD
+
+    @property
+    def last_line(self) -> int:
+        return self.line + max(len(self.lines) - 1, 0)
+
+    def follows(self, other: "Record") -> bool:
+        return self.line == other.last_line + 1
+
+
+class Shape:
+    """What a run of lines agree on: their number of cells, and the kind in each column."""
+
+    def __init__(self, run: Sequence[Record]) -> None:
+        self.run = run
+        valued = [record for record in run if record.values and not record.has_a_hash]
+        widths = Counter(len(record.cells) for record in valued or run)
+        self.width = max(widths, key=widths.__getitem__, default=0)
+        self.rows = [record for record in run if len(record.cells) == self.width]
+        self.seen = list(map(Counter, zip(*(row.kinds for row in self.rows), strict=True)))
+        self.kinds = list(map(_commonest, self.seen))
+        self.valued = [at for at, found in enumerate(self.kinds) if found in VALUES]
+
+    @cached_property
+    def filled(self) -> int:
+        """How many columns hold anything."""
+        columns = zip(*(row.cells for row in self.rows), strict=True)
+        return sum(any(map(str.strip, column)) for column in columns)
+
+    def has_values(self, record: Record) -> bool:
+        """Whether some cell is the number or date that its column calls for, or a mark for one."""
+        pairs = zip(chain(self.kinds, repeat(BLANK)), record.cells[: self.width], strict=False)
+        return any(kind(cell) in AGREEING[own] for own, cell in pairs)
+
+    def words(self, record: Record) -> int:
+        """How many words stand where values belong."""
+        return sum(record.kinds[at : at + 1] == [WORD] for at in self.valued)
+
+    def misfits(self, record: Record) -> bool:
+        return len(record.cells) != self.width or bool(self.words(record))
+
+    def rules_out(self, record: Record) -> bool:
+        """Whether it could not be one of these rows: a column of values has none of its kind."""
+        if self.misfits(record) and not (
+            self.has_values(record) and len(record.cells) == self.width
+        ):
+            return True
+        return any(
+            record.kinds[at] in (WORD, FIGURES) and record.kinds[at] not in self.seen[at]
+            for at in self.valued
+        )
+
+    def recurs(self, record: Record) -> list[bool]:
+        """For each of its words, whether another row has it in that column, as levels do."""
+        words = [at for at, found in enumerate(record.kinds[: self.width]) if found == WORD]
+        return [
+            bool(self._lines.get((at, record.cells[at]), set()) - {record.line}) for at in words
+        ]
+
+    @cached_property
+    def _lines(self) -> defaultdict[tuple[int, str], set[int]]:
+        """On which each column has each cell."""
+        lines = defaultdict[tuple[int, str], set[int]](set)
+        for row in self.rows:
+            for place in enumerate(row.cells[:TYPED]):
+                lines[place].add(row.line)
+        return lines
+
+    def could_be_names(self, record: Record) -> bool:
+        """One word among the values, beside others where words belong, is as likely a slip."""
+        words = self.words(record)
+        return words > 1 or words == len(record.filled)
+
+
+def _commonest(seen: Counter[str]) -> str:
+    """A column that has shown nothing yet may hold anything, and counts as blank."""
+    if not (values := seen[NUMBER] + seen[FIGURES]) and not seen[WORD]:
+        return BLANK
+    return WORD if seen[WORD] > values else max(VALUES, key=seen.__getitem__)
+
+
+def run_from(records: Sequence[Record]) -> list[Record]:
+    """The first of these lines, up to a gap after which they stop agreeing."""
+    run = list[Record]()
+    for record in records:
+        after_a_gap = run and not record.follows(run[-1])
+        differs = after_a_gap and (not record.values or len(record.cells) != len(run[-1].cells))
+        if differs and any(earlier.values for earlier in run):
+            break
+        run.append(record)
+    return run
