@@ -15,7 +15,8 @@ from ..read.body import empty_table
 from ..read.store import Store
 from ..read.table import FILE_ROWS, CellBatch, Table, shown
 from .lookalikes import doubt_about_dates, may_be_lists
-from .profile import DATE_KINDS, NUMBER_KINDS, Cell, Kind, Profile, profile
+from .profile import DATE_KINDS, NUMBER_KINDS, Cell, Kind, Profile
+from .profiling import profile
 from .values import Style, is_numeric
 
 Profiles: TypeAlias = dict[str, Profile]

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ...support.tensors import Floats
-from ..read.plain_numbers import plain_numbers
 from .dates import read_dates, temporal_days
 from .numbers import read_numbers, undecorated, without_marks
+from .plain import plain_numbers
 
 
 class Style(NamedTuple):

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...support.text import listed
+from ..cells.plain import plain_numbers
 from ..cells.values import Labels, as_text, is_numeric, read_labels, simplest
-from ..read.plain_numbers import plain_numbers
 from ..read.store import Store
 from ..read.table import Table, shown
 from .features import Categorical

@@ -1,0 +1,130 @@
+"""Look at a batch of one column's cells, for its profile."""
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from .dates import read_dates, two_digit_years
+from .lookalikes import LOOKALIKE
+from .numbers import read_numbers, signs, undecorated, without_marks
+from .plain import LIKE_THOUSANDS, plain_numbers
+from .profile import MAX_EXAMPLES, Cell, Profile
+from .values import as_text, is_numeric, is_temporal, simplest
+
+MAX_DECLARED = 100_000  # levels whose order is kept
+
+
+def _declared_levels(column: pa.ChunkedArray) -> list[str] | None:
+    if not pa.types.is_dictionary(column.type):
+        return None
+    if pa.types.is_unsigned_integer(column.type.index_type) and not column.type.ordered:
+        return []  # Polars' Categorical, whose dictionary is in order of arrival
+    levels = column.unify_dictionaries().chunk(0).dictionary[:MAX_DECLARED]
+    return list(as_text(simplest(pa.chunked_array([levels]))).to_pylist())
+
+
+def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | None]:
+    """The column's profile; and its text as numbers, if they can stand in for it from now on."""
+    cells, result = simplest(column), Profile(declared=_declared_levels(column))
+    if is_temporal(cells):
+        kind = "duration" if pa.types.is_duration(cells.type) else "date"
+        result.add(kind, _mask(cells.is_valid()), cells, start)
+    elif is_numeric(cells):
+        _add_plain(result, cells, cells, start)
+        if pa.types.is_floating(cells.type):
+            result.precision = float(np.finfo(f"f{cells.type.byte_width}").eps)
+    elif (values := plain_numbers(cells) or plain_numbers(without_marks(cells))) is not None:
+        _add_plain(result, values, cells, start)
+        _note_points(result, cells, start)
+        # Other rows could still show that NA is a level here, or that 1.234 means 1234.
+        marks = result.counts["number"] < len(cells) - cells.null_count
+        if not marks and ("point" in result.first or "point?" not in result.first):
+            return result, values
+    else:
+        _add_written(result, cells, start)
+    return result, None
+
+
+def _add_plain(result: Profile, numbers: pa.Array, cells: pa.Array, start: int) -> None:
+    values = numbers.to_numpy(zero_copy_only=False)
+    finite = np.isfinite(values)
+    result.add("number", finite, cells, start)
+    if not finite.all():
+        result.add("infinite", np.isinf(values), cells, start)
+    if (unsigned := finite & (values != 0)).any():
+        row = int(unsigned.argmax())
+        result.signs[""] = Cell(start + row, str(cells[row].as_py()))
+    some = values if finite.all() else values[finite]
+    result.largest = max(float(some.max(initial=0)), -float(some.min(initial=0)))
+    result.numbers = set(np.unique(some[:256])[:MAX_EXAMPLES].tolist())
+
+
+def _note_points(result: Profile, cells: pa.Array, start: int) -> None:
+    """Note one cell that shows the point to be decimal; failing that, one that leaves it open."""
+    if b"." not in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes():
+        return
+    for part in (cells[:64], cells):
+        dotted = np.flatnonzero(_mask(pc.match_substring(part, ".")))
+        text = without_marks(part.take(dotted))
+        like_thousands = pc.match_substring_regex(text, LIKE_THOUSANDS)
+        for kind, where in (("point", pc.invert(like_thousands)), ("point?", like_thousands)):
+            for row in dotted[_mask(where)][:1]:
+                result.first[kind] = Cell(start + int(row), part[row].as_py())
+        if "point" in result.first:
+            return
+    # No way of writing decimals gives both 950 and 1.200.
+    if len(dotted) < result.counts["number"] and pc.any(pc.ends_with(text, "0")).as_py():
+        result.first["grouped"] = result.first["point?"]
+
+
+def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
+    """The slow way, taken once for each distinct text."""
+    encoded = without_marks(cells).dictionary_encode(null_encoding="encode")
+    text, indices = encoded.dictionary, np.asarray(encoded.indices)
+    bare, sign = undecorated(text), signs(text).fill_null("")
+    point, comma = (np.asarray(read_numbers(bare, decimal)) for decimal in ("point", "comma"))
+    by_point, by_comma = ~np.isnan(point), ~np.isnan(comma)
+    number = by_point | by_comma
+    day_first, month_first = np.full((2, len(text)), np.nan)
+    day_first[~number] = read_dates(text.filter(~number), "day-first")
+    month_first[~number] = read_dates(text.filter(~number), "month-first")
+    by_day, by_month = ~np.isnan(day_first), ~np.isnan(month_first)
+    has_comma = _mask(pc.match_substring(bare, ","))
+    in_dollars = _mask(pc.match_substring_regex(text, r"^[-+(]?[$£]"))  # $1,234 has no decimals
+
+    tests = {
+        "missing": _mask(text.is_null()),
+        "infinite": np.isinf(point)
+        | _mask(pc.match_substring_regex(text, "(?i)^[-+]?inf(inity)?$")),
+        "number": point == comma,
+        "point": by_point & (~by_comma | (has_comma & in_dollars)),
+        "comma": by_comma & ~by_point,
+        "comma?": number & has_comma,
+        "point?": number,
+        "date": day_first == month_first,
+        "date?": by_day & by_month,
+        "day-first": by_day,
+        "month-first": by_month,
+        "word": ~number,
+    }
+    kinds = np.argmax(list(tests.values()), axis=0)  # the first test that each text passes
+    for index, kind in enumerate(tests):
+        if kind != "missing":
+            result.add(kind, (kinds == index)[indices], cells, start)
+    for symbol in sign.filter(number & (point != 0)).unique().to_pylist():
+        row = int((number & (point != 0) & _mask(pc.equal(sign, symbol)))[indices].argmax())
+        result.signs[symbol] = Cell(start + row, cells[row].as_py())
+    result.largest = float(np.abs(np.fmax(point, comma)[number]).max(initial=0))
+    result.short_years = two_digit_years(text, np.fmax(day_first, month_first))
+    odd = _mask(pc.match_substring_regex(text, LOOKALIKE))
+    times = np.bincount(indices, minlength=len(text))[odd].tolist()
+    result.lookalikes = Counter(dict(zip(text.filter(odd).to_pylist(), times, strict=True)))
+    result.words = set(text.filter(kinds == len(tests) - 1)[:MAX_EXAMPLES].to_pylist())
+    result.numbers = set(np.where(by_point, point, comma)[number][:MAX_EXAMPLES].tolist())
+
+
+def _mask(flags: pa.Array) -> NDArray[np.bool_]:
+    return np.asarray(flags.fill_null(False))
