@@ -102,3 +102,12 @@ def by_a_sample(monkeypatch):
 def port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return ["--master-port", server.getsockname()[1]]
+
+
+@pytest.fixture
+def blocks_of(monkeypatch):
+    def use(size):
+        for module in "text", "delimited":
+            monkeypatch.setattr(f"torch_linreg.tables.read.{module}.BLOCK", size)
+
+    return use

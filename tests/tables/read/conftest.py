@@ -14,12 +14,3 @@ def frame():
         },
         index=[9, 7, 5, 1],
     )
-
-
-@pytest.fixture
-def blocks_of(monkeypatch):
-    def use(size):
-        for module in "text", "delimited":
-            monkeypatch.setattr(f"torch_linreg.tables.read.{module}.BLOCK", size)
-
-    return use

@@ -237,7 +237,6 @@ def test_sheets(tmp_path):
         ("x,y\n1,2\n3,4,5\n6,7\n", "row 3, column 3: too many fields"),
         ("x,z,y\n1,2,3\n3,4\n6,7,8\n", "row 3, column 'y': too few fields"),
         ("x,y\n1100,2\n12o0,4\n1300,5\n", "row 3, column 'x': '12o0' is not a number"),
-        ("x,y\n1,2\n2,4\n3,#DIV/0!\n", "row 4, column 'y': '#DIV/0!' is not a number"),
         (
             "x,y\n" + "".join(f"{i},1\nn/k,2\nn/k,3\n" for i in range(12)),
             "row 3, column 'x': 'n/k'",

@@ -74,7 +74,9 @@ class Columns:
             found[name], numbers = profile(column, batch.start)
             as_written = name in self.verbatim or found[name].declared is not None
             kept[name] = column if numbers is None or as_written else numbers
-            found[name].kept_as_numbers = is_numeric(kept[name]) and not as_written
+            found[name].kept_as_numbers = not as_written and (
+                numbers is not None or is_numeric(column)
+            )
         return CellBatch(batch.start, pa.table(kept)), found
 
     def kind(self, name: str) -> Kind:

@@ -3,9 +3,8 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-MISSING_MARKS = pa.array(
-    ["", "na", "n/a", "n.a.", "#n/a", "<na>", "?", "nan", "nat", "null", "none", "-", "–", "—", "."]
-)
+from ..read.marks import MARKS
+
 CURRENCY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|SEK|NOK|DKK|PLN|kr\.?|zł)"
 SPACE = r"[\s\p{Zs}]"
 
@@ -22,7 +21,7 @@ GRAMMAR = {"point": _grammar(r"\.", ","), "comma": _grammar(",", r"\.")}
 def without_marks(text: pa.Array) -> pa.Array:
     """Trimmed text, null where it is one of the marks for a missing number."""
     text = pc.utf8_trim_whitespace(text)
-    return pc.if_else(pc.is_in(pc.ascii_lower(text), MISSING_MARKS), None, text)
+    return pc.if_else(pc.match_substring_regex(text, f"^{MARKS}?$"), None, text)
 
 
 def signs(text: pa.Array) -> pa.Array:

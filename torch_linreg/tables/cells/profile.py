@@ -58,7 +58,9 @@ class Profile:
         placeholder = len(self.words) <= 2 and len(self.numbers) >= 10
         if self.counts["word"] > numbers + dates and not placeholder:
             return "text"
-        return "date" if dates > numbers else "number" if numbers else "empty"
+        if not numbers + dates:
+            return "text" if self.counts["symbol"] else "empty"
+        return "date" if dates > numbers else "number"
 
     @property
     def unit(self) -> str:

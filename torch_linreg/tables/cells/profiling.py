@@ -1,5 +1,6 @@
 """Look at a batch of one column's cells, for its profile."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -7,13 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from .dates import read_dates, two_digit_years
+from ..read.buffers import parts
+from ..read.marks import SYMBOLS
+from .dates import NAME, read_dates, two_digit_years
 from .lookalikes import LOOKALIKE
-from .numbers import read_numbers, signs, undecorated, without_marks
-from .plain import LIKE_THOUSANDS, plain_numbers
+from .numbers import CURRENCY, read_numbers, signs, undecorated, without_marks
+from .plain import LIKE_THOUSANDS, plain_dates, plain_numbers
 from .profile import MAX_EXAMPLES, Cell, Profile
 from .values import as_text, is_numeric, is_temporal, simplest
 
+MAY_BE_A_VALUE = rf"^\W*(?:{CURRENCY}\W*)?\d|(?i)^(?:{NAME})\W\d|inf"
 MAX_DECLARED = 100_000  # levels whose order is kept
 
 
@@ -27,7 +31,7 @@ def _declared_levels(column: pa.ChunkedArray) -> list[str] | None:
 
 
 def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | None]:
-    """The column's profile; and its text as numbers, if they can stand in for it from now on."""
+    """The column's profile; and its text as numbers or dates, if they can stand in for it from now on."""
     cells, result = simplest(column), Profile(declared=_declared_levels(column))
     if is_temporal(cells):
         kind = "duration" if pa.types.is_duration(cells.type) else "date"
@@ -36,13 +40,14 @@ def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | No
         _add_plain(result, cells, cells, start)
         if pa.types.is_floating(cells.type):
             result.precision = float(np.finfo(f"f{cells.type.byte_width}").eps)
-    elif (values := plain_numbers(cells) or plain_numbers(without_marks(cells))) is not None:
+    elif (values := plain_numbers(cells)) and values.null_count < len(values):
         _add_plain(result, values, cells, start)
-        _note_points(result, cells, start)
-        # Other rows could still show that NA is a level here, or that 1.234 means 1234.
-        marks = result.counts["number"] < len(cells) - cells.null_count
-        if not marks and ("point" in result.first or "point?" not in result.first):
+        _note_points(result, cells, values, start)
+        if "point" in result.first or "point?" not in result.first:  # else 1.234 may mean 1234
             return result, values
+    elif (values := plain_dates(cells)) and values.null_count < len(values):
+        result.add("date", _mask(values.is_valid()), cells, start)
+        return result, values
     else:
         _add_written(result, cells, start)
     return result, None
@@ -62,13 +67,19 @@ def _add_plain(result: Profile, numbers: pa.Array, cells: pa.Array, start: int) 
     result.numbers = set(np.unique(some[:256])[:MAX_EXAMPLES].tolist())
 
 
-def _note_points(result: Profile, cells: pa.Array, start: int) -> None:
+def _note_points(result: Profile, cells: pa.Array, numbers: pa.Array, start: int) -> None:
     """Note one cell that shows the point to be decimal; failing that, one that leaves it open."""
-    if b"." not in (cells.buffers()[2] or pa.py_buffer(b"")).to_pybytes():
+    first = result.first.get("number")
+    if first and "." in first.text and not re.fullmatch(LIKE_THOUSANDS, first.text.strip()):
+        result.first["point"] = first
+        return
+    if not (parts(cells)[1] == ord(".")).any():
         return
     for part in (cells[:64], cells):
-        dotted = np.flatnonzero(_mask(pc.match_substring(part, ".")))
-        text = without_marks(part.take(dotted))
+        dotted = np.flatnonzero(
+            _mask(pc.match_substring(part, ".")) & _mask(numbers[: len(part)].is_valid())
+        )
+        text = pc.utf8_trim_whitespace(part.take(dotted))
         like_thousands = pc.match_substring_regex(text, LIKE_THOUSANDS)
         for kind, where in (("point", pc.invert(like_thousands)), ("point?", like_thousands)):
             for row in dotted[_mask(where)][:1]:
@@ -82,8 +93,15 @@ def _note_points(result: Profile, cells: pa.Array, start: int) -> None:
 
 def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
     """The slow way, taken once for each distinct text."""
-    encoded = without_marks(cells).dictionary_encode(null_encoding="encode")
-    text, indices = encoded.dictionary, np.asarray(encoded.indices)
+    encoded = cells.dictionary_encode(null_encoding="encode")
+    text, indices = without_marks(encoded.dictionary), np.asarray(encoded.indices)
+    symbols = _mask(pc.match_substring_regex(text, f"^(?:{SYMBOLS})$"))
+    result.add("symbol", symbols[indices], cells, start)
+    text = pc.if_else(symbols, None, text)
+    if not pc.any(pc.match_substring_regex(text, MAY_BE_A_VALUE)).as_py():
+        result.add("word", _mask(text.is_valid())[indices], cells, start)
+        result.words = set(text.drop_null()[:MAX_EXAMPLES].to_pylist())
+        return
     bare, sign = undecorated(text), signs(text).fill_null("")
     point, comma = (np.asarray(read_numbers(bare, decimal)) for decimal in ("point", "comma"))
     by_point, by_comma = ~np.isnan(point), ~np.isnan(comma)

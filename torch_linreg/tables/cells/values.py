@@ -43,15 +43,14 @@ def _read(cells: pa.Array, kind: str, style: str | None) -> Floats:
         return temporal_days(cells)
     if is_numeric(cells):
         return np.asarray(cells.to_numpy(zero_copy_only=False), dtype=np.float64)
-    if kind == "number" and style != "comma":
-        plain = plain_numbers(cells) or plain_numbers(without_marks(cells))
-        if plain is not None:
-            return np.asarray(plain)
-    encoded = without_marks(cells).dictionary_encode(null_encoding="encode")
+    if kind == "number" and style != "comma" and (plain := plain_numbers(cells)) is not None:
+        return np.asarray(plain)
+    encoded = cells.dictionary_encode(null_encoding="encode")
+    text = pc.utf8_trim_whitespace(encoded.dictionary)
     if kind == "date":
-        values = read_dates(encoded.dictionary, style or "day-first")
+        values = read_dates(text, style or "day-first")
     else:
-        values = np.asarray(read_numbers(undecorated(encoded.dictionary), style or "point"))
+        values = np.asarray(read_numbers(undecorated(without_marks(text)), style or "point"))
     return np.asarray(values[np.asarray(encoded.indices)])
 
 

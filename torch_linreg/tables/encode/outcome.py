@@ -1,5 +1,6 @@
 """A target of text: classes for a classifier, or under any other cost, true and false."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -12,6 +13,7 @@ from ...support.tensors import Floats
 from ..cells.columns import Columns
 from ..cells.values import Labels, read_labels
 from ..options import Recipe
+from ..read.marks import ERRORS
 from ..read.table import Table, shown
 from .features import Candidate, Categorical
 from .levels import MAX_LEVELS, Count, learn_levels
@@ -66,4 +68,8 @@ def _spellings(table: Table, columns: Columns, name: str) -> Counter[str]:
 
 
 def is_a_gap(spelling: str) -> bool:
-    return level_key(spelling) == MISSING or spelling.strip() in GAPS
+    return (
+        level_key(spelling) == MISSING
+        or spelling.strip() in GAPS
+        or bool(re.fullmatch(ERRORS, spelling.strip(), re.I))
+    )
