@@ -1,4 +1,4 @@
-"""Time reading and typing 100 MB of CSV, beside pandas.read_csv; and then encoding it as well.
+"""Time reading and typing 200 MB of CSV, beside pandas.read_csv; and then encoding it as well.
 
 python scripts/bench_reading.py [KIND ...]
 """
@@ -17,7 +17,7 @@ from torch_linreg.tables.encode.design import build_design
 from torch_linreg.tables.encode.matrix import encoded_whole
 from torch_linreg.tables.options import ReadOptions, Recipe
 
-ROWS, COLUMNS, BYTES, REPEATS = 100_000, 20, 100e6, 5
+ROWS, COLUMNS, BYTES, REPEATS = 100_000, 20, 200e6, 5
 
 
 def tables() -> Iterator[tuple[str, str]]:

@@ -1,9 +1,10 @@
 """What is written for a missing number."""
 
+import numpy as np
 import pytest
+from reading import read
 
 import torch_linreg as tl
-from reading import read
 
 MARKS = [
     "***",
@@ -29,7 +30,7 @@ def test_a_mark_is_missing(write, mark, at, form):
     rows = [f"{form.format(x)},{x}\n" for x in (2, 3, 4)]
     rows.insert(at, f"{mark},9\n")
     values = read(write("x,y\n" + "".join(rows)))[1]
-    assert (values + [form.startswith("1970"), 0]).tolist() == [[2, 2], [3, 3], [4, 4]]
+    assert np.add(values, [form.startswith("1970"), 0]).tolist() == [[2, 2], [3, 3], [4, 4]]
 
 
 def test_stars_with_no_numbers_are_levels(write):

@@ -1,7 +1,9 @@
 """Look at a batch of one column's cells, for its profile."""
 
+import math
 import re
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,20 +33,20 @@ def _declared_levels(column: pa.ChunkedArray) -> list[str] | None:
 
 
 def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | None]:
-    """The column's profile; and its text as numbers or dates, if they can stand in for it from now on."""
+    """The column's profile; and its text as numbers or dates, if they can stand in for it."""
     cells, result = simplest(column), Profile(declared=_declared_levels(column))
     if is_temporal(cells):
         kind = "duration" if pa.types.is_duration(cells.type) else "date"
         result.add(kind, _mask(cells.is_valid()), cells, start)
     elif is_numeric(cells):
-        _add_plain(result, cells, cells, start)
+        _add_plain(result, cells.to_numpy(zero_copy_only=False), cells, start)
         if pa.types.is_floating(cells.type):
             result.precision = float(np.finfo(f"f{cells.type.byte_width}").eps)
     elif (values := plain_numbers(cells)) and values.null_count < len(values):
-        _add_plain(result, values, cells, start)
+        _add_plain(result, floats := values.to_numpy(zero_copy_only=False), cells, start)
         _note_points(result, cells, values, start)
         if "point" in result.first or "point?" not in result.first:  # else 1.234 may mean 1234
-            return result, values
+            return result, pa.array(floats)
     elif (values := plain_dates(cells)) and values.null_count < len(values):
         result.add("date", _mask(values.is_valid()), cells, start)
         return result, values
@@ -53,18 +55,28 @@ def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | No
     return result, None
 
 
-def _add_plain(result: Profile, numbers: pa.Array, cells: pa.Array, start: int) -> None:
-    values = numbers.to_numpy(zero_copy_only=False)
-    finite = np.isfinite(values)
-    result.add("number", finite, cells, start)
-    if not finite.all():
-        result.add("infinite", np.isinf(values), cells, start)
-    if (unsigned := finite & (values != 0)).any():
-        row = int(unsigned.argmax())
-        result.signs[""] = Cell(start + row, str(cells[row].as_py()))
-    some = values if finite.all() else values[finite]
-    result.largest = max(float(some.max(initial=0)), -float(some.min(initial=0)))
-    result.numbers = set(np.unique(some[:256])[:MAX_EXAMPLES].tolist())
+def _add_plain(result: Profile, values: NDArray[Any], cells: pa.Array, start: int) -> None:
+    least, most = values.min(), values.max()
+    if np.isfinite(least) and np.isfinite(most):
+        result.counts["number"], result.first["number"] = len(values), _cell(cells, 0, start)
+    else:
+        result.add("number", np.isfinite(values), cells, start)
+        least, most = np.fmin.reduce(values), np.fmax.reduce(values)
+        if np.isinf(least) or np.isinf(most):
+            result.add("infinite", np.isinf(values), cells, start)
+    if "number" not in result.first:
+        return
+    result.largest = max(float(most), -float(least))
+    row = result.first["number"].row - start
+    some = {*filter(math.isfinite, values[row : row + 256].tolist())}
+    result.numbers = set(sorted(some)[:MAX_EXAMPLES])
+    if result.largest:
+        row = row if values[row] else int((np.abs(values) > 0).argmax())
+        result.signs[""] = _cell(cells, row, start)
+
+
+def _cell(cells: pa.Array, row: int, start: int) -> Cell:
+    return Cell(start + row, str(cells[row].as_py()))
 
 
 def _note_points(result: Profile, cells: pa.Array, numbers: pa.Array, start: int) -> None:

@@ -73,39 +73,45 @@ class Body:
     keep_gaps: bool
 
     def __post_init__(self) -> None:
-        self.passed, self.gaps = 0, [np.empty(0, dtype=np.intp)]
+        self.gaps = [np.empty(0, dtype=np.intp)]
 
     def __iter__(self) -> Iterator[pa.Table]:
-        waiting: deque[tuple[pa.Table, NDArray[np.bool_]]] = deque()  # may yet prove to be the foot
+        empty = list[pa.Table]()  # rows that may yet prove to be at the foot
+        foot = deque[tuple[int, pa.Table, NDArray[np.intp]]]()  # the last batches, for the totals
+        start = 0
         for batch in self.batches:
             # In a single column, "" is how programs write a row whose value is missing.
             filled = (
                 filled_rows(batch) if batch.num_columns > 1 else np.asarray(batch[0].is_valid())
             )
-            waiting.append((batch, filled))
-            while sum(f.sum() for _, f in list(waiting)[1:]) > FOOT_ROWS:
-                yield self._without_gaps(*waiting.popleft())
-        foot = pa.concat_tables(batch for batch, _ in waiting)
-        filled = np.concatenate([filled for _, filled in waiting])
-        rows = np.flatnonzero(filled)
+            rows = np.flatnonzero(filled)
+            if not self.keep_gaps:
+                self.gaps.append(start + np.flatnonzero(~filled))
+                yield batch if filled.all() else batch.filter(filled)
+            elif len(rows):
+                yield from [*empty, batch[: rows[-1] + 1]]
+                empty = [batch[rows[-1] + 1 :]]
+            else:
+                empty.append(batch)
+            foot.append((start, batch, rows))
+            while sum(len(rows) for *_, rows in list(foot)[1:]) > FOOT_ROWS:
+                foot.popleft()
+            start += len(batch)
         if self.below:
-            self._refuse_totals(foot, rows, self.below())
-        for last in rows[-1:]:
-            yield self._without_gaps(foot.slice(0, last + 1), filled[: last + 1])
+            first = foot[0][0]
+            rows = np.concatenate([at - first + rows for at, _, rows in foot])
+            self._refuse_totals(
+                pa.concat_tables(batch for _, batch, _ in foot), first, rows, self.below()
+            )
 
     def place(self, index: int) -> str:
         gaps = np.concatenate(self.gaps)
         above = np.searchsorted(gaps - np.arange(len(gaps)), index, side="right")
         return self.raw_place(index + int(above))
 
-    def _without_gaps(self, batch: pa.Table, filled: NDArray[np.bool_]) -> pa.Table:
-        start, self.passed = self.passed, self.passed + len(batch)
-        if self.keep_gaps or filled.all():
-            return batch
-        self.gaps.append(start + np.flatnonzero(~filled))
-        return batch.filter(filled)
-
-    def _refuse_totals(self, foot: pa.Table, rows: NDArray[np.intp], below: int) -> None:
+    def _refuse_totals(
+        self, foot: pa.Table, start: int, rows: NDArray[np.intp], below: int
+    ) -> None:
         """A row of totals would be fitted as one huge outlier. A level of that name would recur."""
         for from_foot in range(min(FOOT_ROWS, len(rows) - 1), 0, -1):
             index = int(rows[-from_foot])
@@ -113,7 +119,7 @@ class Body:
                 label = column[index].as_py()
                 is_total = isinstance(label, str) and TOTAL.fullmatch(fold(label).strip(":* "))
                 if is_total and pc.sum(pc.equal(column, label)).as_py() == 1:
-                    place = f"{self.raw_place(self.passed + index)}, column {name!r}"
+                    place = f"{self.raw_place(start + index)}, column {name!r}"
                     raise InputError(f"{place}: {label!r} {like_totals(from_foot + below)}")
 
 

@@ -12,17 +12,18 @@ def parts(text: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
     return ends, np.frombuffer(data or b" ", np.uint8)
 
 
-def ends_in_a_digit(text: pa.Array) -> NDArray[np.bool_]:
+def ending_in_no_digit(text: pa.Array) -> NDArray[np.intp]:
+    """The indices of those cells, among them the empty ones."""
     offsets, data = parts(text)
     last = data.take(offsets[1:] - 1, mode="clip")
-    return np.asarray((last - np.uint8(ord("0")) < 10) & (offsets[1:] > offsets[:-1]))
+    return np.flatnonzero((last - np.uint8(ord("0")) > 9) | (offsets[1:] == offsets[:-1]))
 
 
-def starts_as_a_number(text: pa.Array) -> NDArray[np.bool_]:
-    """With a digit, a sign, a point, or what lies between those in ASCII."""
+def starting_as_no_number(text: pa.Array) -> NDArray[np.intp]:
+    """With no digit, sign or point, nor what lies between those in ASCII."""
     offsets, data = parts(text)
     first = data.take(offsets[:-1], mode="clip")
-    return np.asarray(first - np.uint8(ord("+")) <= ord("9") - ord("+"))
+    return np.flatnonzero(first - np.uint8(ord("+")) > ord("9") - ord("+"))
 
 
 def is_printable_ascii(text: pa.Array) -> bool:

@@ -21,7 +21,7 @@ from ...errors import InputError
 from ...support.options import option
 from ..options import ReadOptions
 from .body import empty_table, filled_rows
-from .buffers import ends_in_a_digit, is_printable_ascii, parts, starts_as_a_number
+from .buffers import ending_in_no_digit, is_printable_ascii, parts, starting_as_no_number
 from .ends import End, find_end
 from .faults import check_fields, check_width
 from .layout import Layout
@@ -127,7 +127,7 @@ class Delimited:
                 column_names=names,
                 skip_rows=0 if is_spaced else self.layout.above,
                 encoding="utf-8" if is_spaced else self.text.encoding,
-                block_size=BLOCK * min(1 + len(names) // 128, 32),
+                block_size=BLOCK * min(1 + len(names) // 256, 16),
                 use_threads=False,
             ),
             arrow_csv.ParseOptions(
@@ -170,7 +170,7 @@ class Delimited:
         rows = np.arange(len(batch))
         for at in self.layout.shape.valued:
             cells = batch[at] if len(rows) == len(batch) else batch[at].take(rows)
-            odd = np.flatnonzero(~(starts_as_a_number(cells) & ends_in_a_digit(cells)))
+            odd = np.union1d(starting_as_no_number(cells), ending_in_no_digit(cells))
             if not len(odd):
                 return False
             rest = pc.utf8_trim_whitespace(cells.take(odd)).fill_null("")
@@ -191,7 +191,7 @@ def _may_hide_a_fault(column: pa.Array) -> bool:
             return True
         if (data == ord("\n")).any() or (data == ord("\r")).any():
             return True
-    every = offsets[::64]  # a run of cells is no shorter than any of them
+    every = offsets[::256]  # a run of cells is no shorter than any of them
     if max(np.diff(every).max(initial=0), offsets[-1] - every[-1]) <= MAX_FIELD:
         return False
     return bool(np.diff(offsets).max() > MAX_FIELD)

@@ -7,7 +7,7 @@ not be one of them. The rest is notes.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from itertools import pairwise, takewhile, zip_longest
 from statistics import median
 
 from ...support.options import option
@@ -201,8 +201,9 @@ def _rise(cells: list[str]) -> bool:
 
 def _asked_words(line: Record, asked: set[str]) -> int:
     """How many of the names it has. Numbers do not count, as any row may hold one."""
-    cells = {fold(cell) for cell in _uncommented(line, asked)}
-    return sum(kind(name) != NUMBER for name in asked & cells)
+    cells = zip_longest(_uncommented(line, asked), line.kinds)
+    words = {fold(cell) for cell, known in cells if (known or kind(cell)) != NUMBER}
+    return len(asked & words)
 
 
 def _asked_names(line: Record, asked: set[str]) -> bool:
@@ -232,7 +233,10 @@ def _uncommented(header: Record, asked: set[str]) -> list[str]:
     """NumPy writes a header as a comment, but a column may well be called "# of rooms"."""
     first, *rest = header.cells
     bare = first.lstrip("# ")
-    return [bare if bare and fold(bare) in asked and fold(first) not in asked else first, *rest]
+    return [
+        bare if header.has_a_hash and fold(bare) in asked and fold(first) not in asked else first,
+        *rest,
+    ]
 
 
 def _with_unnamed_column(header: Record, names: list[str], shape: Shape) -> list[str]:

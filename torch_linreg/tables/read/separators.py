@@ -39,7 +39,8 @@ def separated(
 
     given = _checked(options.delimiter or (declared[1] if declared else ""))
     for delimiter in given or _delimiters(text, skip):
-        consider(delimiter)
+        if (layout := consider(delimiter)) and _is_beyond_doubt(layout, delimiter, wanted):
+            return replace(text, separator=delimiter), layout
     if given in ("", " ") and layouts and (spaced := consider(Spaces())):
         rows = [row.lines[0] for row in spaced.shape.run if row.values and not row.has_a_hash]
         if rows and (columns := aligned(spaced.header.lines[0] if spaced.header else "", rows)):
@@ -81,6 +82,11 @@ def _enough(records: Iterable[Record]) -> Iterator[Record]:
         yield record
         if (size := size + sum(map(len, record.lines))) > ENOUGH and count > FEW_ROWS:
             return
+
+
+def _is_beyond_doubt(layout: Layout, delimiter: str, wanted: Sequence[str]) -> bool:
+    named, *evidence, _, _ = _merit(layout, delimiter == " ", wanted)
+    return named == len(wanted) and all(evidence)
 
 
 def _merit(layout: Layout | None, by_spaces: bool, wanted: Sequence[str]) -> tuple[float, ...]:

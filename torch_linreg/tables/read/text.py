@@ -16,9 +16,9 @@ from .shapes import Record
 from .spaces import Spaces
 from .table import MAX_FIELD, Opener
 
-BLOCK = 2**22  # bytes parsed at a time, and so the longest row; wide tables get more
+BLOCK = 6 * 2**20  # bytes parsed at a time, and so the longest row; wide tables get more
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # among all there are, names get misread
-ENCODING_BLOCKS = 64  # how many are searched for a byte that tells the encoding
+SEARCHED = 2**28  # bytes in which one that tells the encoding is looked for
 UNIT_SEPARATOR = "\x1f"
 TOO_LONG = (
     f"a field is over the limit of {MAX_FIELD:,} characters. Look for an unclosed quote, or "
@@ -104,9 +104,10 @@ def find_encoding(source: str, open_bytes: Opener, given: str | None) -> str:
         except LookupError:
             raise InputError(f"Unknown {option('encoding', given)}. Try utf-8 or cp1252.") from None
     with open_bytes() as stream:
-        blocks = islice(iter(lambda: stream.read(BLOCK), b""), ENCODING_BLOCKS)
+        size = BLOCK // 32  # which stays in the processor's cache
+        blocks = islice(iter(lambda: stream.read(size), b""), SEARCHED // size)
         sample = next((block for block in blocks if not block.isascii()), b"")
-        sample += stream.read(3)  # so that its first character past ASCII is whole
+        sample += stream.read(BLOCK if sample else 0)
     found = chardet.detect(
         sample, max_bytes=2 * BLOCK, include_encodings=ENCODINGS, no_match_encoding=None
     )
