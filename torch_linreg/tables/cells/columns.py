@@ -15,8 +15,9 @@ from ..read.body import empty_table
 from ..read.store import Store
 from ..read.table import FILE_ROWS, CellBatch, Table, shown
 from .lookalikes import doubt_about_dates, may_be_lists
-from .profile import DATE_KINDS, NUMBER_KINDS, Cell, Kind, Profile
+from .profile import Cell, Kind, Profile
 from .profiling import profile
+from .strays import doubt_about_the_unit, mixed_units, on_suffixes, stray
 from .values import Style, is_numeric
 
 Profiles: TypeAlias = dict[str, Profile]
@@ -97,13 +98,14 @@ class Columns:
         """
         found = self.profiles[name]
         self._refuse_strays(name, kind, codes)
+        notices = on_suffixes(name, found, codes)
         own = {style: found.first[style] for style in STYLES[kind] if style in found.first}
         if given := self.given[kind]:
             for other in own.keys() - {given}:
                 what = f"does not fit {option(OPTIONS[kind], given)}. Correct one"
                 raise self._fault(name, own[other], what)
-            return Style(kind, given)
-        notices, like = [], "the fitted table" if usual else "other columns"
+            return Style(kind, given, notices)
+        like = "the fitted table" if usual else "other columns"
         for delimiter, profiles in self.by_delimiter.items():
             if usual != "comma":
                 self._refuse_lists(name, delimiter)
@@ -145,13 +147,8 @@ class Columns:
         return str(votes.pop()), True
 
     def require_unit(self, name: str, fitted: str) -> None:
-        found = self.profiles[name]
-        units = {fitted, found.unit} - {""}
-        if len(units) == 2 and ("%" in units or "fraction" not in units):
-            cell = min(found.signs.values(), default=min(found.first.values()))
-            had = "fractions" if fitted == "fraction" else fitted
-            what = f"may be in another unit than the fitted table, which had {had}"
-            raise self._fault(name, cell, f"{what}. Write it the same way")
+        if doubt := doubt_about_the_unit(self.profiles[name], fitted):
+            raise self._fault(name, *doubt)
 
     def _fault(self, name: str, cell: Cell, what: str) -> InputError:
         return self.table.error(cell.row, name, f"{shown(cell.text)} {what}.")
@@ -168,21 +165,10 @@ class Columns:
 
     def _refuse_strays(self, name: str, kind: str, codes: bool) -> None:
         found = self.profiles[name]
-        other_kinds = ("word", *(DATE_KINDS if kind == "number" else NUMBER_KINDS))
-        if stray := found.earliest(("infinite", *other_kinds)):
-            count = found.count(("infinite", *other_kinds))
-            more = f" ({count:,} such cells)" if count > 1 else ""
-            what = "finite number" if stray == found.first.get("infinite") else kind
-            advice = "Correct or empty the cell"
-            advice += f", or give {option('categorical')} if the column holds codes" * codes
-            raise self._fault(name, stray, f"is not a {what}{more}. {advice}")
-        if doubt := doubt_about_dates(found.lookalikes, found.counts["date"], found.short_years):
-            raise InputError(f"{self.table.source}, column {name!r}: {doubt}")
-        # A bare number may share a currency's unit, but 0.5 beside 50% could be either.
-        units = sorted(cell for sign, cell in found.signs.items() if sign or "%" in found.signs)
-        if len(units) > 1:
-            what = f"and the earlier {shown(units[0].text)} are in different units"
-            raise self._fault(name, units[1], f"{what}. Write the whole column in one")
+        if doubt := stray(found, kind, codes) or mixed_units(found, codes):
+            raise self._fault(name, *doubt)
+        if about := doubt_about_dates(found.lookalikes, found.counts["date"], found.short_years):
+            raise InputError(f"{self.table.source}, column {name!r}: {about}")
 
 
 def _lists(found: Profile, delimiter: str) -> bool:

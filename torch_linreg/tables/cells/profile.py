@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from .suffixes import VARIED, are_flags, are_units, unit_of
+
 # "number" and "date" read the same either way. Those with "?" have two different readings.
 NUMBER_KINDS = ("number", "point", "comma", "point?", "comma?", "infinite")
 DATE_KINDS = ("date", "day-first", "month-first", "date?")
@@ -26,6 +28,7 @@ class Profile:
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, Cell] = field(default_factory=dict)  # of each kind
     signs: dict[str, Cell] = field(default_factory=dict)  # the first with each currency, % or ""
+    suffixes: dict[str, Cell] = field(default_factory=dict)  # likewise: see suffixes.py
     words: set[str] = field(default_factory=set)  # a few distinct ones
     numbers: set[float] = field(default_factory=set)  # likewise
     short_years: set[int] = field(default_factory=set)  # as read, of dates with two digits for one
@@ -40,6 +43,7 @@ class Profile:
             self.counts + later.counts,
             _earliest(self.first, later.first),
             _earliest(self.signs, later.signs),
+            _earliest(self.suffixes, later.suffixes),
             set(sorted(self.words | later.words)[:MAX_EXAMPLES]),
             set(sorted(self.numbers | later.numbers)[:MAX_EXAMPLES]),
             self.short_years | later.short_years,
@@ -54,18 +58,41 @@ class Profile:
     def kind(self) -> Kind:
         """What the cells hold, whatever the column's type declares."""
         numbers, dates = self.count((*NUMBER_KINDS, "duration")), self.count(DATE_KINDS)
+        words = self.counts["word"]
+        if self.units and not are_units(self.suffixes, len(self.numbers), bool(words)):
+            numbers, words = numbers - self.counts["suffixed"], words + self.counts["suffixed"]
+            if words > numbers + dates:
+                return "text"
         # One word such as "unknown" in most rows does not make varied numbers into levels.
-        placeholder = len(self.words) <= 2 and len(self.numbers) >= 10
-        if self.counts["word"] > numbers + dates and not placeholder:
+        placeholder = len(self.words) <= 2 and len(self.numbers) >= VARIED
+        if words > numbers + dates and not placeholder:
             return "text"
         if not numbers + dates:
             return "text" if self.counts["symbol"] else "empty"
         return "date" if dates > numbers else "number"
 
     @property
+    def units(self) -> dict[str, Cell]:
+        """The first number with each, in order."""
+        units = dict[str, Cell]()
+        for suffix in (
+            ()
+            if are_flags(self.suffixes)
+            else sorted(filter(None, self.suffixes), key=self.suffixes.__getitem__)
+        ):
+            units.setdefault(unit_of(suffix), self.suffixes[suffix])
+        return units
+
+    @property
     def unit(self) -> str:
-        """The numbers' currency or % sign; or else "fraction" if none is beyond 1."""
-        return max(self.signs, default="") or ("fraction" if 0 < self.largest <= 1 else "")
+        """The numbers' currency or % sign and unit; or else "fraction" if none is beyond 1."""
+        written = max(self.signs, default="") + next(iter(self.units), "")
+        return written or ("fraction" if 0 < self.largest <= 1 else "")
+
+    @property
+    def examples(self) -> set[str]:
+        """Of a column of text."""
+        return self.words | {cell.text for cell in self.units.values()}
 
     def count(self, kinds: tuple[str, ...]) -> int:
         return sum(self.counts[kind] for kind in kinds)

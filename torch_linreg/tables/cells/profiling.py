@@ -17,6 +17,7 @@ from .lookalikes import LOOKALIKE
 from .numbers import CURRENCY, read_numbers, signs, undecorated, without_marks
 from .plain import LIKE_THOUSANDS, plain_dates, plain_numbers
 from .profile import MAX_EXAMPLES, Cell, Profile
+from .suffixes import split_suffixes
 from .values import as_text, is_numeric, is_temporal, simplest
 
 MAY_BE_A_VALUE = rf"^\W*(?:{CURRENCY}\W*)?\d|(?i)^(?:{NAME})\W\d|inf"
@@ -72,7 +73,7 @@ def _add_plain(result: Profile, values: NDArray[Any], cells: pa.Array, start: in
     result.numbers = set(sorted(some)[:MAX_EXAMPLES])
     if result.largest:
         row = row if values[row] else int((np.abs(values) > 0).argmax())
-        result.signs[""] = _cell(cells, row, start)
+        result.signs[""] = result.suffixes[""] = _cell(cells, row, start)
 
 
 def _cell(cells: pa.Array, row: int, start: int) -> Cell:
@@ -114,7 +115,8 @@ def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
         result.add("word", _mask(text.is_valid())[indices], cells, start)
         result.words = set(text.drop_null()[:MAX_EXAMPLES].to_pylist())
         return
-    bare, sign = undecorated(text), signs(text).fill_null("")
+    rest, suffix = split_suffixes(text)
+    bare, sign = undecorated(rest), signs(rest).fill_null("")
     point, comma = (np.asarray(read_numbers(bare, decimal)) for decimal in ("point", "comma"))
     by_point, by_comma = ~np.isnan(point), ~np.isnan(comma)
     number = by_point | by_comma
@@ -144,16 +146,26 @@ def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
     for index, kind in enumerate(tests):
         if kind != "missing":
             result.add(kind, (kinds == index)[indices], cells, start)
-    for symbol in sign.filter(number & (point != 0)).unique().to_pylist():
-        row = int((number & (point != 0) & _mask(pc.equal(sign, symbol)))[indices].argmax())
-        result.signs[symbol] = Cell(start + row, cells[row].as_py())
+
+    def firsts(labels: pa.Array, among: NDArray[np.bool_]) -> dict[str, Cell]:
+        """The first cell with each of a few labels."""
+        few = labels.filter(among).unique()[:MAX_EXAMPLES].to_pylist()
+        rows = ((among & _mask(pc.equal(labels, label)))[indices].argmax() for label in few)
+        return {label: _cell(cells, int(row), start) for label, row in zip(few, rows, strict=True)}
+
+    suffixed = number & _mask(pc.not_equal(suffix, ""))
+    result.add("suffixed", suffixed[indices], cells, start)
+    result.signs = firsts(sign, number & (point != 0))
+    result.suffixes = firsts(suffix, suffixed | (number & (point != 0)))
     result.largest = float(np.abs(np.fmax(point, comma)[number]).max(initial=0))
     result.short_years = two_digit_years(text, np.fmax(day_first, month_first))
     odd = _mask(pc.match_substring_regex(text, LOOKALIKE))
     times = np.bincount(indices, minlength=len(text))[odd].tolist()
     result.lookalikes = Counter(dict(zip(text.filter(odd).to_pylist(), times, strict=True)))
     result.words = set(text.filter(kinds == len(tests) - 1)[:MAX_EXAMPLES].to_pylist())
-    result.numbers = set(np.where(by_point, point, comma)[number][:MAX_EXAMPLES].tolist())
+    result.numbers = set(
+        np.unique(np.where(by_point, point, comma)[number])[:MAX_EXAMPLES].tolist()
+    )
 
 
 def _mask(flags: pa.Array) -> NDArray[np.bool_]:

@@ -13,6 +13,7 @@ from ...support.tensors import Floats
 from .dates import read_dates, temporal_days
 from .numbers import read_numbers, undecorated, without_marks
 from .plain import plain_numbers
+from .suffixes import split_suffixes
 
 
 class Style(NamedTuple):
@@ -50,7 +51,8 @@ def _read(cells: pa.Array, kind: str, style: str | None) -> Floats:
     if kind == "date":
         values = read_dates(text, style or "day-first")
     else:
-        values = np.asarray(read_numbers(undecorated(without_marks(text)), style or "point"))
+        bare = undecorated(split_suffixes(without_marks(text))[0])
+        values = np.asarray(read_numbers(bare, style or "point"))
     return np.asarray(values[np.asarray(encoded.indices)])
 
 

@@ -74,7 +74,7 @@ def on_the_holdout(design: Design, dependent: bool) -> Iterator[str]:
             f"{option('holdout_by', column)} to test on the latest rows or on whole groups"
             f"{as_codes}."
         )
-    words = sorted(columns.profiles[by].words) if by and selection.holds_out_groups else []
+    words = sorted(columns.profiles[by].examples) if by and selection.holds_out_groups else []
     if words and all(re.search(r"(?<!\d)(19|20)\d\d(?!\d)", word) for word in words):
         yield (
             f"{by!r} holds text, like {shown(words[0])}, so its values were held out at random. "

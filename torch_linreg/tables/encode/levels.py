@@ -48,7 +48,7 @@ def learn_levels(
         example = min(alike[min(alike.keys() - {MISSING})])
         return None, [
             f"Left out {name!r}: its text is nearly unique per row, like {shown(example)}. If it "
-            "holds numbers, remove any units; if it holds levels, give it to "
+            "holds numbers, write them in one unit; if it holds levels, give it to "
             f"{option('categorical')}."
         ]
 
@@ -80,7 +80,7 @@ def learn_levels(
     if len(numeric) > max(len(weights) / 2, 4) and not column.is_code and declared is None:
         notices.append(
             f"{name!r} is fitted as {len(weights):,} levels, like {shown(min(numeric))}. "
-            "If it holds numbers or dates, remove the other text or write the dates as 2024-01-31."
+            "If it holds numbers, write them in one unit, with no words; or dates as 2024-01-31."
         )
     place = {level: at for at, level in enumerate([*(declared or ()), MISSING])}
     order = place.__getitem__ if weights.keys() <= place.keys() else _level_order
