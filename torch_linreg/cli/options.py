@@ -1,5 +1,6 @@
 """Flags: made from the fields of a dataclass, and spelled in the library's messages."""
 
+import shlex
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
 from functools import wraps
@@ -63,7 +64,10 @@ def argument(text: str, metavar: str) -> Any:
 
 def as_flag(name: str, value: object) -> str:
     spelled = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
-    return spelled if value is None or isinstance(value, bool) else f"{spelled} {value}"
+    if value is None or isinstance(value, bool):
+        return spelled
+    values = value if isinstance(value, list) else [value]
+    return " ".join(f"{spelled} {shlex.quote(str(each))}" for each in values)
 
 
 def with_flags(

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,6 +18,11 @@ SPELLING = ContextVar("spelling", default=keyword)  # the command sets its own, 
 
 def option(name: str, value: object = None) -> str:
     return SPELLING.get()(name, value)
+
+
+def repeated(name: str, values: Sequence[str]) -> str:
+    """An option that takes several values."""
+    return option(name, values[0] if len(values) == 1 else list(values))
 
 
 def bad_option(name: str, value: object, advice: str) -> InputError:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ from ..support.options import option
 from ..support.tensors import Floats
 from ..support.text import Grid, listed
 from .cells.columns import Columns
+from .cells.declared import applies_to, blanked
+from .cells.sentinels import refuse_codes
 from .cells.values import Labels, read_values
 from .encode.features import Categorical, Feature, Input, Spline, encode, factors_of
 from .encode.respelling import respelling
@@ -49,6 +51,7 @@ class TableModel(Exportable):
     target: str
     formula: str | None  # as it was typed, and only to be shown
     outcome: Expression  # what the target is, of the table's columns
+    na: list[str]  # the values that were declared missing
     inputs: list[Input]
     derived: dict[str, Expression]  # the variables that are not simply columns
     features: list[Feature]
@@ -151,17 +154,19 @@ class Predictor:
         names = list(dict.fromkeys([*wanted, *(feature.name for feature in self.text)]))
         found = table.find_each(names, [n for n in columns_of(model.outcome) if n not in names])
         self.names = dict(zip(names, found, strict=True))
-        columns = Columns(table, options, verbatim=table.columns)
+        remembered = [entry for entry in model.na if applies_to(table, entry)]
+        columns = Columns(table, replace(options, na=[*options.na, *remembered]), verbatim=None)
         self.styles = {
             name: columns.style(self.names[name], kind, codes=False, usual=usual)
             for name, (kind, usual) in wanted.items()
         }
         for column in model.inputs:
             columns.require_unit(self.names[column.name], column.unit)
+        refuse_codes(columns, {self.names[c.name]: c.bounds for c in model.inputs if c.bounds})
         self.respellings = {
             f.name: respelling(f, self.names[f.name], table, columns.batches) for f in self.text
         }
-        self.batches = columns.batches
+        self.batches, self.na = columns.batches, columns.na
         self.reading = [*columns.notices, *(n for s in self.styles.values() for n in s.notices)]
         self.reading += [n for found in self.respellings.values() for n in found.notices]
         self.unseen: dict[str, dict[str, None]] = {}
@@ -178,7 +183,8 @@ class Predictor:
 
     def _predict(self, batch: CellBatch) -> Floats:
         model = self.model
-        cells = batch.cells.select(list(self.names.values())).rename_columns(list(self.names))
+        cells = blanked(batch.cells.select(list(self.names.values())), self.na)
+        cells = cells.rename_columns(list(self.names))
         numbers = self._with_derived(read_values(cells, self.styles), batch)
         labels = {name: found.labels(cells[name]) for name, found in self.respellings.items()}
         X = np.zeros((len(cells), len(model.line.centre)), order="F")

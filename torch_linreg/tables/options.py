@@ -1,15 +1,17 @@
 """The keywords of `fit_table`. The command makes a flag of each, with this help and placeholder."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Real
 from typing import Annotated, Any, Literal, TypeAlias, cast
 
 from ..errors import InputError
 from ..support.options import bad_option, option, require_choice, require_count
 
 Names: TypeAlias = Sequence[str] | str
+Values: TypeAlias = Names  # in Python, numbers too
 Flexible: TypeAlias = Any  # text on the command line, and in Python also a number or a function
 
 MAX_DEGREE = 20
@@ -28,6 +30,12 @@ class ReadOptions:
     header: Annotated[bool | None, "Whether the first row is names. If not, they are 1, 2, …"] = (
         None
     )
+    na: Annotated[
+        Values, "A value that marks a gap; COL=VALUE for one column. May be repeated.", "VALUE"
+    ] = ()
+    not_na: Annotated[
+        Values, "A value that is real, though it looks like a code for a gap.", "VALUE"
+    ] = ()
     skip_rows: Annotated[int | None, "Lines above the header.", "N"] = None
     skip_footer: Annotated[int | None, "Rows below the data, such as totals.", "N"] = None
 
@@ -37,6 +45,8 @@ class ReadOptions:
         if self.header is not None and not isinstance(self.header, bool):
             advice = f"Use True or False; {option('skip_rows')} says on which line it is"
             raise bad_option("header", repr(self.header), advice)
+        for name in "na", "not_na":
+            object.__setattr__(self, name, _as_texts(name, getattr(self, name)))
         require_count(self.skip_rows or 0, "skip_rows", least=0)
         require_count(self.skip_footer or 0, "skip_footer", least=0)
 
@@ -126,6 +136,13 @@ class Recipe:
     @property
     def cross_validates(self) -> bool:
         return "cv" in (self.l1, self.l2)
+
+
+def _as_texts(name: str, given: Any) -> tuple[str, ...]:
+    values = () if given is None else [given] if isinstance(given, str | Real) else given
+    if isinstance(values, Mapping) or not isinstance(values, Iterable):
+        raise bad_option(name, repr(given), "Give a value or a list, with 'age=-99' for one column")
+    return tuple(map(str, values))
 
 
 def _penalty(name: str, given: Any) -> float | str:

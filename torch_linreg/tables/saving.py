@@ -78,13 +78,13 @@ def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None
     """Format 1 kept dependencies only beside its uncertainty, over (1, x), as a finite slack."""
     description |= {"cost": "squares", "classes": None, "inputs": [], "derived": {}}
     description |= {"outcome": description["target"], "formula": None, "findings": None}
-    description |= {"has_intercept": bool(description["intercept"]), "uneven": False}
+    description |= {"has_intercept": bool(description["intercept"]), "uneven": False, "na": []}
     for feature in description["features"]:
         if "levels" in feature:
             feature["levels"] = list(map(_interval_from_1, feature["levels"]))
         else:
             written = {key: feature.pop(key) for key in ("kind", "style", "unit")}
-            description["inputs"].append({"name": feature["name"], **written})
+            description["inputs"].append({"name": feature["name"], "bounds": [], **written})
     none, scalars = np.empty((0, 0)), description["uncertainty"]
     root, back = arrays.get("root", none), arrays.get("back", none)
     slack = arrays.get("slack", np.empty(0))

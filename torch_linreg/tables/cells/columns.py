@@ -14,6 +14,8 @@ from ..options import ReadOptions
 from ..read.body import empty_table
 from ..read.store import Store
 from ..read.table import FILE_ROWS, CellBatch, Table, shown
+from .codes import is_like_a_code
+from .declared import blanked, by_column, numbers_among
 from .lookalikes import doubt_about_dates, may_be_lists
 from .profile import Cell, Kind, Profile
 from .profiling import profile
@@ -31,13 +33,17 @@ DOUBTS = {"number": "a decimal or a thousands separator", "date": "day or month 
 class Columns:
     """What the one pass over a table found in each column, and the batches it read.
 
-    Text that is plainly numbers is kept as numbers, unless its column is named in `verbatim`.
+    Text that is plainly numbers is kept as numbers, unless its column is named in `verbatim`. If
+    that is None, every cell is kept as it was, even one that is declared missing.
     """
 
-    def __init__(self, table: Table, options: ReadOptions, verbatim: Collection[str]) -> None:
-        self.table, self.verbatim = table, set(verbatim)
+    def __init__(
+        self, table: Table, options: ReadOptions, verbatim: Collection[str] | None
+    ) -> None:
+        self.table, self.verbatim = table, verbatim
+        self.na, self.not_na = by_column(options.na, table), by_column(options.not_na, table)
         self.given = {"number": options.decimal, "date": options.dates}
-        self.batches, self.file_rows = Store(table.again), Counter[int]()
+        self.batches, self.file_rows = Store(self._again if table.again else None), Counter[int]()
         # Files with different delimiters have different origins, and prove nothing of each other.
         own: dict[str, Profiles] = {}
         for start, rows, found in self._scan():
@@ -54,6 +60,8 @@ class Columns:
     def _scan(self) -> Iterator[tuple[int, int, Profiles]]:
         """Where each part starts, its rows and its profiles. Large files of numbers go unread."""
         outlines = self.table.outlines()
+        if self.na or any(_may_have_codes(ranges.cells) for ranges, _ in outlines):
+            outlines = []
         if not self.batches.forgo(
             sum(rows * ranges.cells.nbytes // 2 for ranges, rows in outlines)
         ):
@@ -70,15 +78,22 @@ class Columns:
             yield ranges.start, rows, found
 
     def _profile(self, batch: CellBatch) -> tuple[CellBatch, dict[str, Profile]]:
-        found, kept = {}, {}
-        for name, column in zip(batch.cells.column_names, batch.cells.columns, strict=True):
+        found, kept, cells = {}, {}, blanked(batch.cells, self.na)
+        for name, column in zip(cells.column_names, cells.columns, strict=True):
             found[name], numbers = profile(column, batch.start)
-            as_written = name in self.verbatim or found[name].declared is not None
+            as_written = (
+                self.verbatim is None or name in self.verbatim or found[name].declared is not None
+            )
             kept[name] = column if numbers is None or as_written else numbers
             found[name].kept_as_numbers = not as_written and (
                 numbers is not None or is_numeric(column)
             )
-        return CellBatch(batch.start, pa.table(kept)), found
+        return batch if self.verbatim is None else CellBatch(batch.start, pa.table(kept)), found
+
+    def _again(self) -> Iterator[CellBatch]:
+        assert self.table.again
+        for start, cells in self.table.again():
+            yield CellBatch(start, cells if self.verbatim is None else blanked(cells, self.na))
 
     def kind(self, name: str) -> Kind:
         found = self.profiles[name]
@@ -99,12 +114,13 @@ class Columns:
         found = self.profiles[name]
         self._refuse_strays(name, kind, codes)
         notices = on_suffixes(name, found, codes)
+        gaps = numbers_among(self.na.get(name, ())) if kind == "number" else []
         own = {style: found.first[style] for style in STYLES[kind] if style in found.first}
         if given := self.given[kind]:
             for other in own.keys() - {given}:
                 what = f"does not fit {option(OPTIONS[kind], given)}. Correct one"
                 raise self._fault(name, own[other], what)
-            return Style(kind, given, notices)
+            return Style(kind, given, notices, gaps)
         like = "the fitted table" if usual else "other columns"
         for delimiter, profiles in self.by_delimiter.items():
             if usual != "comma":
@@ -120,7 +136,7 @@ class Columns:
             what = f"and the earlier {shown(earlier.text)} are written in different styles, "
             what += f"{' and '.join(STYLES[kind])}. Write the column one way"
             raise self._fault(name, later, what)
-        return Style(kind, next(iter(own), None), notices)
+        return Style(kind, next(iter(own), None), notices, gaps)
 
     def _refuse_lists(self, name: str, delimiter: str) -> None:
         found = self.by_delimiter[delimiter][name]
@@ -169,6 +185,10 @@ class Columns:
             raise self._fault(name, *doubt)
         if about := doubt_about_dates(found.lookalikes, found.counts["date"], found.short_years):
             raise InputError(f"{self.table.source}, column {name!r}: {about}")
+
+
+def _may_have_codes(ranges: pa.Table) -> bool:
+    return any(is_like_a_code(end) for column in ranges.columns for end in column.to_numpy())
 
 
 def _lists(found: Profile, delimiter: str) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from .codes import Extremes
 from .suffixes import VARIED, are_flags, are_units, unit_of
 
 # "number" and "date" read the same either way. Those with "?" have two different readings.
@@ -35,6 +36,7 @@ class Profile:
     lookalikes: Counter[str] = field(default_factory=Counter)  # see lookalikes.py
     precision: float = 2.0**-52
     largest: float = 0.0
+    extremes: Extremes = field(default_factory=Extremes)
     declared: list[str] | None = None  # the levels of a categorical type, if in a known order
     kept_as_numbers: bool = False  # some batch of it, whose spelling is therefore lost
 
@@ -50,6 +52,7 @@ class Profile:
             self.lookalikes + later.lookalikes,
             max(self.precision, later.precision),
             max(self.largest, later.largest),
+            self.extremes.merge(later.extremes),
             _declared(self.declared, later.declared),
             self.kept_as_numbers or later.kept_as_numbers,
         )

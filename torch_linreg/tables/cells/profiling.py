@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..read.buffers import parts
 from ..read.marks import SYMBOLS
+from .codes import Extremes
 from .dates import NAME, read_dates, two_digit_years
 from .lookalikes import LOOKALIKE
 from .numbers import CURRENCY, read_numbers, signs, undecorated, without_marks
@@ -68,6 +69,7 @@ def _add_plain(result: Profile, values: NDArray[Any], cells: pa.Array, start: in
     if "number" not in result.first:
         return
     result.largest = max(float(most), -float(least))
+    result.extremes = Extremes.of(values, least, most)
     row = result.first["number"].row - start
     some = {*filter(math.isfinite, values[row : row + 256].tolist())}
     result.numbers = set(sorted(some)[:MAX_EXAMPLES])
@@ -157,15 +159,16 @@ def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
     result.add("suffixed", suffixed[indices], cells, start)
     result.signs = firsts(sign, number & (point != 0))
     result.suffixes = firsts(suffix, suffixed | (number & (point != 0)))
-    result.largest = float(np.abs(np.fmax(point, comma)[number]).max(initial=0))
+    if number.any():
+        values = np.where(by_point, point, comma)
+        result.largest = float(np.abs(np.fmax(point, comma)[number]).max())
+        result.extremes = Extremes.of(values[indices], np.nanmin(values), np.nanmax(values))
+        result.numbers = set(np.unique(values[number])[:MAX_EXAMPLES].tolist())
     result.short_years = two_digit_years(text, np.fmax(day_first, month_first))
     odd = _mask(pc.match_substring_regex(text, LOOKALIKE))
     times = np.bincount(indices, minlength=len(text))[odd].tolist()
     result.lookalikes = Counter(dict(zip(text.filter(odd).to_pylist(), times, strict=True)))
     result.words = set(text.filter(kinds == len(tests) - 1)[:MAX_EXAMPLES].to_pylist())
-    result.numbers = set(
-        np.unique(np.where(by_point, point, comma)[number])[:MAX_EXAMPLES].tolist()
-    )
 
 
 def _mask(flags: pa.Array) -> NDArray[np.bool_]:

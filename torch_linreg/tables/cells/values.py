@@ -20,6 +20,7 @@ class Style(NamedTuple):
     kind: str  # "number" or "date"
     name: str | None  # such as "comma" or "day-first"; None if all read the column alike
     notices: Sequence[str] = ()
+    gaps: Sequence[float] = ()  # the numbers declared to be missing
 
 
 class Labels(NamedTuple):
@@ -36,7 +37,12 @@ def read_labels(column: pa.ChunkedArray, null: str = "") -> Labels:
 
 def read_values(cells: pa.Table, styles: Mapping[str, Style]) -> dict[str, Floats]:
     """Each of these columns as float64 with NaN where it is missing."""
-    return {name: _read(simplest(cells[name]), *style[:2]) for name, style in styles.items()}
+    found = {}
+    for name, style in styles.items():
+        found[name] = _read(simplest(cells[name]), style.kind, style.name)
+        if style.gaps:
+            found[name] = np.where(np.isin(found[name], style.gaps), np.nan, found[name])
+    return found
 
 
 def _read(cells: pa.Array, kind: str, style: str | None) -> Floats:

@@ -1,6 +1,7 @@
 """All that is learned from a table before it is fitted: read, typed, selected and encoded."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from ...support.options import option
 from ...support.ranks import ALONE, Ranks
 from ...support.tensors import Floats
 from ..cells.columns import Columns
+from ..cells.sentinels import refuse_codes
 from ..cells.totals import refuse_sums
 from ..formula.expressions import Expression
 from ..formula.terms import Formula, Variable
@@ -35,6 +37,7 @@ MAX_DENSE = 384 * 2**20  # bytes of X that are held in memory; more is streamed
 @dataclass(frozen=True)
 class Design:
     recipe: Recipe
+    na: Sequence[str]  # as declared
     inputs: list[Input]
     derived: dict[str, Expression]  # the variables that are not simply columns
     features: list[Feature]
@@ -100,12 +103,14 @@ def build_design(
     formula, roles = _formula_of(table, target, recipe), Roles.of(table, recipe)
     recipe = replace(recipe, intercept=recipe.intercept and formula.intercept)
     as_levels = [v.name for v in (formula.target, *formula.variables) if v.as_levels]
-    columns = Columns(table, options, [*roles.codes, *roles.clusters, *as_levels])
+    verbatim = [*roles.codes, *roles.clusters, *as_levels]
+    columns = Columns(table, options, verbatim)
     if lost := columns.text_kept_as_numbers:
         table = open_table(data, options, wanted, ranks)
-        columns = Columns(table, options, [*columns.verbatim, *lost])
+        columns = Columns(table, options, [*verbatim, *lost])
 
     selection = select(table, columns, formula, roles, recipe, cost)
+    refuse_codes(columns, dict.fromkeys(selection.styles, ()))
     if not table.typed and options.skip_footer is None and not selection.classes:
         refuse_sums(table, columns, formula.target.columns[0], selection.styles)
     counting = Counting(Splits(table, columns, selection, recipe))
@@ -120,6 +125,7 @@ def build_design(
     is_a_mean = bool(recipe.formula and recipe.intercept and not formula.interactions)  # y ~ 1
     return Design(
         recipe=recipe,
+        na=options.na,
         inputs=inputs,
         derived=derived,
         features=features,

@@ -64,7 +64,7 @@ def learn_inputs(columns: Iterable[Candidate]) -> tuple[list[Input], list[str]]:
     """How each column of numbers or dates is written, and their notices."""
     inputs, notices = [], []
     for column in columns:
-        name, found, (kind, style, _) = column.name, column.profile, cast(Style, column.style)
+        name, found, (kind, style, _, gaps) = column.name, column.profile, cast(Style, column.style)
         if kind == "date":
             text = min(found.first.values()).text
             days = read_dates(pa.array([text.strip()]), style or "day-first")[0]
@@ -72,7 +72,7 @@ def learn_inputs(columns: Iterable[Candidate]) -> tuple[list[Input], list[str]]:
             notices.append(f"{name!r} holds dates{reading}, and counts as days since 1970-01-01.")
         elif style is None and not all(value.is_integer() for value in map(float, found.numbers)):
             style = "point"  # stored numbers, which any program writes that way
-        inputs.append(Input(name, kind, style, found.unit))
+        inputs.append(Input(name, kind, style, found.unit, found.extremes.without(gaps).bounds))
     return inputs, notices
 
 

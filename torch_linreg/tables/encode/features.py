@@ -38,6 +38,7 @@ class Input:
     kind: str  # "number" or "date"
     style: str | None  # how the fitted table wrote it, if that showed
     unit: str  # and in what unit: see Profile.unit
+    bounds: list[float]  # round ones, that hold its numbers; none if they are not known
 
 
 @dataclass(frozen=True)
