@@ -3,8 +3,10 @@
 import gzip
 import io
 import lzma
+import zipfile
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -97,3 +99,36 @@ def test_a_folder_with_tables_of_its_own_has_no_partitions(panel, tmp_path):
     result = tl.fit_table(tmp_path, "y")
     assert result.rows_used == 10
     assert "year=2022, year=2023, year=2024" in result.notices[0]
+
+
+def with_a_stray(path, place, value=" "):
+    book = openpyxl.Workbook()
+    list(map(book.active.append, [["x", "y"], [1, 3], [2, 5]]))
+    book.active[place] = value
+    book.active["XFD1048576"].number_format = "0.0"  # a format alone is no cell
+    book.create_sheet("Unused")["XFD1048576"] = 1
+    book.save(path)
+    return path
+
+
+@pytest.mark.parametrize("place", ["Z1048576", "XFD1048575", "XFD300"])
+def test_a_sheet_that_a_stray_cell_stretches_is_refused_unread(tmp_path, place):
+    with pytest.raises(tl.InputError, match=f"sheet 'Sheet', reaches to {place} .*4,194,304"):
+        read(with_a_stray(tmp_path / "a.xlsx", place))
+
+
+@pytest.mark.parametrize(("place", "value"), [("A1048576", " "), ("XFD2", " "), ("Z99999", "end")])
+def test_a_stray_cell_within_the_limit_is_no_matter(tmp_path, place, value):
+    assert read(with_a_stray(tmp_path / "a.xlsx", place, value))[1].tolist() == [[1, 3], [2, 5]]
+
+
+def test_a_stretched_opendocument_sheet(tmp_path):
+    cell = '<table:table-cell office:value-type="string"><text:p>a</text:p></table:table-cell>'
+    empty_rows = '<table:table-row table:number-rows-repeated="1048574"/>'
+    empty_cells = '<table:table-cell table:number-columns-repeated="25"/>'
+    row = "<table:table-row>{}</table:table-row>".format
+    rows = row(cell) + empty_rows + row(empty_cells + cell)
+    with zipfile.ZipFile(tmp_path / "a.ods", "w") as archive:
+        archive.writestr("content.xml", f'<table:table table:name="s">{rows}</table:table>')
+    with pytest.raises(tl.InputError, match="reaches to Z1048576"):
+        read(tmp_path / "a.ods")

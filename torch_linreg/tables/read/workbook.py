@@ -1,11 +1,14 @@
-"""Read one sheet of an Excel workbook."""
+"""Choose the sheet of a workbook that holds the table, and read it."""
 
 import datetime
-import re
+import math
 import zipfile
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple, TypeAlias
+from itertools import islice
+from typing import IO, Any, NamedTuple
+from xml.etree.ElementTree import ParseError
 
 import pyarrow as pa
 import python_calamine as calamine
@@ -18,9 +21,8 @@ from .body import empty_table
 from .ends import End, find_end
 from .layout import HEAD_ROWS, Layout, find_layout
 from .shapes import Record
+from .sheets import Book, Rows, filled_rows_of
 from .table import fold
-
-Range: TypeAlias = tuple[tuple[int, int], tuple[int, int]]  # two corners, as (row, column)
 
 
 @dataclass(frozen=True)
@@ -48,32 +50,31 @@ def read_sheet(
     source: str, stream: IO[bytes], wanted: Sequence[str], options: ReadOptions
 ) -> Sheet:
     try:
-        book = calamine.CalamineWorkbook.from_filelike(stream)
-        names = [name for name in book.sheet_names if fold(options.sheet or name) == fold(name)]
+        book = Book(source, stream)
+        names = [name for name in book.names if fold(options.sheet or name) == fold(name)]
         if not names:
             raise InputError(
                 f"{source} has no sheet {options.sheet!r}. Give {option('sheet')} one of: "
-                f"{listed(book.sheet_names)}."
+                f"{listed(book.names)}."
             )
         sheet, layout = _choose(source, _tables(book, names, wanted, options), wanted)
-        rows = _rows(sheet)
-    except calamine.CalamineError as error:
+    except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, ParseError, KeyError) as error:
         raise InputError(
             f"{source} is not a workbook that can be read ({error}). Save it again as .xlsx or "
             "CSV, or unpack it if it is a zip archive."
         ) from None
-    try:
-        _fill_merged(rows, layout.above, sheet.merged_cell_ranges)
-    except calamine.MergedCellsNotSupported:
-        _refuse_merges(source, stream)
+    rows = {number: row for number, row in filled_rows_of(sheet) if number > layout.above}
+    book.fill_merged(sheet, rows)
 
     source = f"{source}, sheet {sheet.name!r}"
-    end = find_end(source, _records(sheet, rows, layout.above), layout, options.skip_footer or 0)
-    comments = {record.line for record in end.comments}
-    below = range(layout.above + 1, int(min(end.line, len(rows) + 1)))
-    if not (kept := [number for number in below if number not in comments]):
+    footer = options.skip_footer or 0
+    doubtful = islice(rows.items(), max(_sure_rows(rows, layout) - footer - 1, 0), None)
+    end = find_end(source, _records(doubtful), layout, footer)
+    last = max((number for number in rows if number < end.line), default=0)
+    comments, empty = {record.line for record in end.comments}, [""] * len(layout.names)
+    if not (kept := [n for n in range(layout.above + 1, last + 1) if n not in comments]):
         raise empty_table(source)
-    columns = zip(*(rows[number - 1][_left(sheet) :] for number in kept), strict=True)
+    columns = zip(*(rows.get(number, empty) for number in kept), strict=True)
     cells = pa.table(list(map(_column, columns)), names=layout.names)
     others = [name for name in names if name != sheet.name]
     choice = f"Read sheet {sheet.name!r}. {option('sheet')} chooses another: {listed(others)}."
@@ -81,18 +82,16 @@ def read_sheet(
 
 
 def _tables(
-    book: calamine.CalamineWorkbook, names: list[str], wanted: Sequence[str], options: ReadOptions
+    book: Book, names: list[str], wanted: Sequence[str], options: ReadOptions
 ) -> Iterator[Opened]:
     """The sheets that hold one. Hidden sheets count only if no other does."""
-    visible, found = calamine.SheetVisibleEnum.Visible, False
-    hidden = {sheet.name for sheet in book.sheets_metadata if sheet.visible != visible}
+    hidden, found, skip = book.hidden, False, options.skip_rows or 0
     for name in sorted(names, key=hidden.__contains__):
         if found and name in hidden:
             return
-        sheet, skip = _sheet(book, name), options.skip_rows or 0
-        top = max(skip, (sheet.start or (0, 0))[0])
-        head = list(_records(sheet, _rows(sheet, top + HEAD_ROWS), top))
-        if (layout := find_layout(head, wanted, options)) and layout.shape.run:
+        sheet = book.open(name)
+        head = islice(((n, row) for n, row in filled_rows_of(sheet) if n > skip), HEAD_ROWS)
+        if (layout := find_layout(list(_records(head)), wanted, options)) and layout.shape.run:
             found = True
             yield Opened(sheet, layout)
 
@@ -109,47 +108,25 @@ def _choose(source: str, tables: Iterator[Opened], wanted: Sequence[str]) -> Ope
             f"{source} has {wanted[0]!r} on several sheets. Give {option('sheet')} one of: "
             f"{listed([table.sheet.name for table in having])}."
         )
-    return [*having, first][0]
+    return having[0] if having else first
 
 
-def _rows(sheet: calamine.CalamineSheet, count: int | None = None) -> list[list[Any]]:
-    return sheet.to_python(skip_empty_area=False, nrows=count)
+def _sure_rows(rows: Rows, layout: Layout) -> int:
+    """How many run on from the header with a stored number, and so need no closer look."""
+    for count, (number, row) in enumerate(rows.items()):
+        has_no_number = all(isinstance(row[at], str) for at in layout.shape.valued)
+        if has_no_number or number != layout.above + 1 + count or row[0] == layout.names[0]:
+            return count
+    return len(rows)
 
 
-def _left(sheet: calamine.CalamineSheet) -> int:
-    """The empty columns before its first cell."""
-    return (sheet.start or (0, 0))[1]
-
-
-def _records(sheet: calamine.CalamineSheet, rows: list[list[Any]], skip: int) -> Iterator[Record]:
-    left = _left(sheet)
-    for number, row in enumerate(rows[skip:], skip + 1):
-        yield Record(number, list(map(_text, row[left:])))
-
-
-def _sheet(book: calamine.CalamineWorkbook, name: str) -> calamine.CalamineSheet:
-    try:
-        return book.get_sheet_by_name(name, load_merged_cells=True)
-    except calamine.MergedCellsNotSupported:  # the library lists them only in Excel's formats
-        return book.get_sheet_by_name(name, load_merged_cells=False)
-
-
-def _fill_merged(rows: list[list[Any]], first: int, ranges: list[Range]) -> None:
-    """Cells merged downward hold the top one's value, in the rows that have any of their own."""
-    own = [any(cell != "" for cell in row) for row in rows] if ranges else []
-    for (top, left), (bottom, _) in ranges:
-        for below in range(top + 1, min(bottom + 1, len(rows))):
-            if top >= first and own[below] and left < len(rows[top]):
-                rows[below][left] = rows[top][left]
-
-
-def _refuse_merges(source: str, stream: IO[bytes]) -> None:
-    with zipfile.ZipFile(stream) as archive:
-        if re.search(rb'number-rows-spanned="(?!1")', archive.read("content.xml")):
-            raise InputError(
-                f"{source} has cells merged downward, which cannot be read from an OpenDocument "
-                "file. Save it as .xlsx."
-            )
+def _records(rows: Iterable[tuple[int, list[Any]]]) -> Iterator[Record]:
+    """With one blank record for each run of empty rows."""
+    last = math.inf
+    for number, row in rows:
+        if number > last + 1:
+            yield Record(number - 1, [])
+        yield Record(last := number, list(map(_text, row)))
 
 
 def _column(values: tuple[Any, ...]) -> pa.Array:
@@ -163,5 +140,6 @@ def _text(value: Any) -> str:
         return value.isoformat()
     if isinstance(value, float):
         # A stored number is never ambiguous, so it must not come to look like 1.234 for 1234.
-        return re.sub(r"(\.\d{3})$", r"\g<1>0", repr(value).removesuffix(".0"))
+        text = repr(value).removesuffix(".0")
+        return text + "0" * (text[-4:-3] == "." and text[-3:].isdigit())
     return str(value)
