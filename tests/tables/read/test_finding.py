@@ -52,7 +52,7 @@ def saved(request, write, tmp_path):
         ("Variable,y\nRows,3\n\nx,y\n" + BODY, "2 rows from row 1 .*above"),
         ("Latitude,52\nLongitude,4\nHeight,7\nDepth,9\nx,y\n" + BODY, "4 rows .*above"),
         ("lat,lon,height\n52,4,7\n\nx,y\n" + BODY, "2 rows .*above"),
-        ("x,y\nm,kg\n" + BODY, r"row 2 \('m, kg'\), under the header"),
+        ("x,y\nm,kg\n" + BODY, r"row 2 \('m kg'\), under the header"),
         ("x,y\n,kg\n" + BODY, "row 2 .*under the header"),
         ("x,y\nHow long?,How heavy?\n1/s,10^3 kg\n" + BODY, "2 rows from row 2 .*under"),
         ("x,y\n---,---\n" + BODY, "row 2 .*under the header"),

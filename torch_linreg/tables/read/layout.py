@@ -70,7 +70,7 @@ def find_layout(head: Sequence[Record], wanted: Sequence[str], given: ReadOption
 
 
 def lines_from(first: Record, count: int) -> str:
-    text = shown(", ".join(first.filled))
+    text = shown(" ".join(first.filled))
     return (
         f"row {first.line} ({text})"
         if count == 1
