@@ -142,6 +142,7 @@ def test_a_long_preamble_of_prose(write):
         ("M,2001\nF,1200\nM,3100\n", "2", 3),
         ("Alice,1,2\nBob,3,5\nCy,4,9\n", "3", 3),
         ("A/5 21,1,2\n34,3,5\nPC 17,4,9\n35,5,1\n36,6,0\n", "3", 5),
+        ("M,1 Jan,2,1\nF,2 Jan,3,5\nM,3 Jan,4,6\n", "4", 3),
         ("?,3\n" + BODY, "2", 3),
         ("Results\n\n" + BODY, "2", 3),
         ("# Station, record\n" + BODY, "2", 3),
@@ -242,6 +243,25 @@ def test_aligned_cells_may_be_blank_or_hold_spaces(write, index):
     terms, values = read(write(frame.to_string(index=index, na_rep="")))
     assert terms == read(frame)[0]
     assert_array_equal(values, read(frame)[1])
+
+
+@pytest.mark.parametrize(
+    "row", ["{},5;north;{}", "1981 Q1\t{}\t{}", "a b|{}|{}", "{},5 {},5", "a;b,{},{}", "a\t{} {}"]
+)
+def test_the_separator_with_no_header_to_tell_it(write, row):
+    path = write("".join(row.format(x, 10 + x) + "\n" for x in (3, 1, 4)))
+    assert np.floor(read(path, "2" if row == "{},5 {},5" else "3")[1]).tolist()[0] == [3, 13]
+
+
+def test_years_over_rows_with_names(write):
+    path = write('"2000" "2015"\n"a" 1 3\n"b" 2 5\n"c" 4 9\n')
+    assert read(path, "2015")[1].tolist() == ROWS
+
+
+def test_aligned_columns_are_measured_far_down(write):
+    states = ["New York"] * 150 + ["Ohio"] * 150 + ["District Of Columbia"] * 2
+    frame = pd.DataFrame({"k": "Hepatitis A", "state": states, "the y": range(302)})
+    assert read(write(frame.to_string()), "the y")[0] == ["state=new york", "state=ohio"]
 
 
 def test_a_single_space_may_still_be_the_delimiter(write):

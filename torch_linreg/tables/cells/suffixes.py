@@ -48,16 +48,14 @@ def unit_of(suffix: str) -> str:
 def are_units(suffixes: Collection[str], numbers: int, has_words: bool) -> bool:
     """Whether a column with so many distinct numbers is of quantities, and not of levels."""
     written = [suffix for suffix in suffixes if suffix]
-    units, is_known = (
-        set(map(unit_of, written)),
-        any(re.fullmatch(MEASURE, s.strip()) for s in written),
-    )
-    if numbers >= VARIED:
-        return len(units) == 1 or (
-            is_known and len(units) <= FEW_UNITS and all(len(s) > 1 for s in written)
-        )
-    is_plain = is_known or all(suffix.startswith(" ") for suffix in written)
-    return len(units) == 1 and numbers > 1 and is_plain and not has_words
+    units = set(map(unit_of, written))
+    is_known = any(re.fullmatch(MEASURE, suffix.strip()) for suffix in written)
+    if len(units) > 1:  # which is an error
+        are_words = all(len(suffix) > 1 for suffix in written)  # and not the letters of seats
+        return numbers >= VARIED and is_known and are_words and len(units) <= FEW_UNITS
+    is_apart = any(suffix.startswith(" ") for suffix in written)
+    fewest = VARIED if has_words else 2 if is_apart else 3 if is_known else VARIED
+    return numbers >= fewest
 
 
 def multiplies(suffix: str) -> bool:

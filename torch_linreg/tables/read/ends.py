@@ -125,7 +125,7 @@ def _another_table(lines: list[Record], layout: Layout) -> Record | None:
             return line
         elif _is_a_comment(line, shape):
             gap = True
-        elif len(line.filled) == 1 < shape.filled:
+        elif len(line.filled) == 1 < len(shape.used):
             titled |= gap or shape.misfits(line)
         elif shape.misfits(line) and len(line.filled) > 1:
             is_like_ours = len(line.cells) != shape.width or any(map(layout.has, line.filled))
@@ -140,7 +140,7 @@ def _rows_among(last: list[Record], shape: Shape) -> int:
     """How many of the lines under the last value are rows, and not notes. A full one is a row."""
 
     def is_full(line: Record) -> bool:
-        is_whole = len(line.cells) == shape.width and len(line.filled) >= shape.filled
+        is_whole = len(line.cells) == shape.width and len(line.filled) >= len(shape.used)
         return is_whole and not _is_a_comment(line, shape)
 
     rows = next((at for at, line in enumerate(last) if not is_full(line)), len(last))

@@ -31,8 +31,8 @@ class Layout:
     @property
     def fits(self) -> bool:
         """Whether there is a name for each column of the rows, but for an index."""
-        named = sum(map(bool, map(str.strip, self.names))) + (not self.names[0].strip())
-        return len(self.names) == self.shape.width and named >= self.shape.filled
+        unnamed = {at for at, name in enumerate(self.names) if at and not name.strip()}
+        return len(self.names) == self.shape.width and unnamed.isdisjoint(self.shape.used)
 
     def has(self, name: str) -> bool:
         return fold(name) in map(fold, self.names)
@@ -124,6 +124,9 @@ def _by_shape(lines: list[Record], asked: set[str]) -> tuple[int, bool]:
     shape, below = Shape(run_from(lines[start:])), Shape(run_from(lines[start + 1 :]))
     if _is_header(full, below, asked) and _asked_names(full, asked):
         return start, True
+    for at in range(comments, start)[-1:]:  # years above rows with names are one cell short
+        if _asked_names(lines[at], asked) and _could_head(lines[at], full, shape):
+            return at, True
     while start > comments and _is_a_row(lines[start - 1], lines[start], shape):
         start -= 1
     top = start
@@ -138,7 +141,7 @@ def _is_a_row(line: Record, following: Record, shape: Shape) -> bool:
     """Of a line above a row. One that is broken is a row still, so that its fault is named."""
     if len(line.cells) != shape.width:
         return shape.has_values(line) and following.follows(line)
-    is_a_title = len(line.filled) == 1 < shape.filled and not any(shape.recurs(line))
+    is_a_title = len(line.filled) == 1 < len(shape.used) and not any(shape.recurs(line))
     return not shape.rules_out(line) and (shape.has_values(line) or not is_a_title)
 
 
@@ -150,7 +153,7 @@ def _could_head(line: Record, following: Record, shape: Shape) -> bool:
 def _spans(line: Record, shape: Shape) -> bool:
     """Whether it has a cell for each column but an index, as a header has and a title has not."""
     beside_an_index = not _with_unnamed_column(line, list(line.cells), shape)[0].strip()
-    return len(line.filled) + beside_an_index >= shape.filled
+    return len(line.filled) + beside_an_index >= len(shape.used)
 
 
 def _is_header(line: Record, below: Shape, asked: set[str]) -> bool:

@@ -4,19 +4,34 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
+from typing import NamedTuple
 
 from ...errors import InputError
 from ...support.options import bad_option
 from ..options import ReadOptions
 from .layout import HEAD_ROWS, Layout, find_layout
-from .shapes import NUMBER, Record
+from .shapes import FIGURES, NUMBER, Record, kind
 from .spaces import Spaces, aligned
 from .text import Separator, Text
 
 DELIMITERS = "\t;|,"  # the rarer first, as they are less often there by chance
 NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 MAX_COMMENTS = 10_000  # lines above the table
+LINED_UP = 5000  # rows from which columns that are lined up are measured
 ENOUGH, FEW_ROWS = 2**18, 10  # past so many characters, so many rows will do
+
+
+class Merit(NamedTuple):
+    """Of the table that a separator makes, with the weightiest evidence first."""
+
+    names: int = -1  # how many of the wanted ones its header has
+    names_fit: bool = False
+    has_columns: bool = False
+    fits: bool = False
+    is_even: bool = False
+    trust: int = 0  # in the separator: text is full of spaces, and numbers have commas
+    numbers: int = 0
+    rows: int = 0
 
 
 def separated(
@@ -27,30 +42,25 @@ def separated(
     first = "".join(islice(text.lines(), skip, skip + 1))
     declared = re.fullmatch(r'"?sep=(.)"?[,;]*\s*', first, re.IGNORECASE)
     skip += bool(declared)
-    layouts, faults = dict[Text, Layout | None](), list[InputError]()
-
-    def consider(separator: Separator) -> Layout | None:
+    given = _checked(options.delimiter or (declared[1] if declared else ""))
+    tried, faults = list[tuple[Merit, Text, Layout | None]](), list[InputError]()
+    for separator in _separators(text, skip, given, wanted, options):
         each = replace(text, separator=separator)
         try:
-            layouts[each] = find_layout(_head(each, skip), wanted, options)
+            layout = find_layout(_head(each, skip), wanted, options)
         except InputError as fault:  # under the wrong separator, a quote may seem never to close
             faults.append(fault)
-        return layouts.get(each)
-
-    given = _checked(options.delimiter or (declared[1] if declared else ""))
-    for delimiter in given or _delimiters(text, skip):
-        if (layout := consider(delimiter)) and _is_beyond_doubt(layout, delimiter, wanted):
-            return replace(text, separator=delimiter), layout
-    if given in ("", " ") and layouts and (spaced := consider(Spaces())):
-        rows = [row.lines[0] for row in spaced.shape.run if row.values and not row.has_a_hash]
-        if rows and (columns := aligned(spaced.header.lines[0] if spaced.header else "", rows)):
-            consider(columns)
-    if not layouts:
+            continue
+        merit = _merit(layout, each.delimiter == " ", wanted) if layout else Merit()
+        tried.append((merit, each, layout))
+        if merit.names == len(wanted) and all(merit[:-2]) and each.delimiter != " ":
+            break
+    if not tried or (faults and not any(merit.has_columns and merit.fits for merit, *_ in tried)):
         raise faults[0]
-    best = max(layouts, key=lambda each: _merit(layouts[each], each.delimiter == " ", wanted))
-    if (layout := layouts[best]) and isinstance(best.separator, Spaces):
+    _, text, layout = max(tried, key=lambda trial: trial[0])
+    if layout and isinstance(text.separator, Spaces):
         layout = replace(layout, names=[re.sub("^# +", "", name) for name in layout.names])
-    return best, layout
+    return text, layout
 
 
 def _checked(given: str) -> str:
@@ -60,12 +70,28 @@ def _checked(given: str) -> str:
     return delimiter
 
 
-def _delimiters(text: Text, skip: int) -> Iterable[str]:
-    """A single column has commas; or semicolons, if its own commas are decimal ones."""
-    sample = "".join(
-        line for record in _head(replace(text, separator=Spaces()), skip) for line in record.lines
-    )
-    return dict.fromkeys([*filter(sample.__contains__, DELIMITERS), ",", ";"])
+def _separators(
+    text: Text, skip: int, given: str, wanted: Sequence[str], options: ReadOptions
+) -> Iterator[Separator]:
+    """Those worth trying. Of two that do as well, the first is taken."""
+    yield from given
+    if given.strip(" "):
+        return
+    spaced = replace(text, separator=Spaces())
+    head = _head(spaced, skip)
+    if not given:
+        sample = "".join(record.lines[0] for record in head)
+        # A single column has commas; or semicolons, if its own commas are decimal ones.
+        yield from dict.fromkeys([*filter(sample.__contains__, DELIMITERS), ",", ";"])
+    yield Spaces()
+    if (layout := find_layout(head, wanted, options)) is None:
+        return
+    body = takewhile(lambda row: not row.blank, islice(spaced.records(layout.above), LINED_UP))
+    rows = [row.lines[0] for row in body if re.search(r"\d", row.lines[0]) and not row.has_a_hash]
+    above = [line for line in head if line.line == layout.above and not line.has_a_hash]
+    headers = [layout.header.lines[0]] if layout.header else ["", *(a.lines[0] for a in above)]
+    yield from filter(None, (aligned(header, rows) for header in headers if rows))
+    yield " "  # which allows empty cells, and line breaks within quotes
 
 
 def _head(text: Text, skip: int) -> list[Record]:
@@ -84,24 +110,22 @@ def _enough(records: Iterable[Record]) -> Iterator[Record]:
             return
 
 
-def _is_beyond_doubt(layout: Layout, delimiter: str, wanted: Sequence[str]) -> bool:
-    named, *evidence, _, _ = _merit(layout, delimiter == " ", wanted)
-    return named == len(wanted) and all(evidence)
-
-
-def _merit(layout: Layout | None, by_spaces: bool, wanted: Sequence[str]) -> tuple[float, ...]:
-    """The weightiest evidence first. Text is full of spaces, so they need more of it."""
-    if layout is None:
-        return ()
+def _merit(layout: Layout, by_spaces: bool, wanted: Sequence[str]) -> Merit:
     shape = layout.shape
-    named = sum(map(layout.has, wanted)) if layout.header else 0
-    return (
-        named,
-        named and layout.fits,
-        shape.width > 1 and (bool(shape.valued) or not by_spaces),
-        layout.fits,
-        all(len(line.cells) == shape.width for line in shape.run if line.values),
-        named and not by_spaces,
-        sum(seen[NUMBER] for seen in shape.seen) / max(len(shape.seen), 1),
-        len(shape.rows),
+    names = sum(map(layout.has, wanted)) if layout.header else 0
+    numbers = sum(seen[NUMBER] for seen in shape.seen)
+    is_split = numbers and not any(_is_several_numbers(c) for r in shape.rows[:1] for c in r.cells)
+    return Merit(
+        names=names,
+        names_fit=bool(names) and layout.fits,
+        has_columns=shape.width > 1 and (bool(shape.valued) or not by_spaces),
+        fits=layout.fits,
+        is_even=all(len(line.cells) == shape.width for line in shape.run if line.values),
+        trust=1 if by_spaces else 2 * bool(names or is_split),
+        numbers=numbers,
+        rows=len(shape.rows),
     )
+
+
+def _is_several_numbers(cell: str) -> bool:
+    return kind(cell) == FIGURES and all(kind(word) == NUMBER for word in cell.split())

@@ -85,10 +85,10 @@ class Shape:
         self.valued = [at for at, found in enumerate(self.kinds) if found in VALUES]
 
     @cached_property
-    def filled(self) -> int:
-        """How many columns hold anything."""
+    def used(self) -> list[int]:
+        """The columns that hold anything."""
         columns = zip(*(row.cells for row in self.rows), strict=True)
-        return sum(any(map(str.strip, column)) for column in columns)
+        return [at for at, column in enumerate(columns) if any(map(str.strip, column))]
 
     def has_values(self, record: Record) -> bool:
         """Whether some cell is the number or date that its column calls for, or a mark for one."""

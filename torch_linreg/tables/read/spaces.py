@@ -1,10 +1,9 @@
 """Split lines whose cells are set apart by spaces, or lined up in columns."""
 
 import re
-from bisect import bisect
+from bisect import bisect, bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 FIELD = re.compile(r'"((?:[^"\\]|\\.|"")*)"(?!\S)|(?:^ *#+ *)?\S+', re.ASCII)
 IS_PLAIN = re.compile(r"[\t\n\r !$-~]*")  # with no quote or hash, nor any space past ASCII
@@ -12,20 +11,28 @@ IS_PLAIN = re.compile(r"[\t\n\r !$-~]*")  # with no quote or hash, nor any space
 
 @dataclass(frozen=True)
 class Spaces:
-    """Any run of spaces and tabs parts two cells; or with `edges`, a cell is all between two."""
+    """Any run of spaces and tabs parts two cells; or with `columns`, a cell is all within one."""
 
-    edges: tuple[float, ...] = ()
+    columns: tuple[range, ...] = ()
 
     def split(self, line: str) -> list[str]:
-        if not self.edges and IS_PLAIN.fullmatch(line):
+        """A line that does not keep to the columns is split at every space."""
+        if not self.columns and IS_PLAIN.fullmatch(line):
             return line.split()
         fields = list(FIELD.finditer(line))
-        if not self.edges or not fields:
-            return list(map(_unquoted, fields))
-        cells = [list[str]() for _ in range(len(self.edges) + 1)]
-        for found in fields:
-            cells[bisect(self.edges, sum(found.span()) / 2)].append(_unquoted(found))
-        return list(map(" ".join, cells))
+        cells = [list[re.Match[str]]() for _ in self.columns]
+        for field in fields:
+            first = bisect(self.columns, field.start(), key=lambda column: column.stop)
+            if bisect_left(self.columns, field.end(), key=lambda column: column.start) != first + 1:
+                return list(map(_unquoted, fields))
+            cells[first].append(field)
+        return [_cell(line, words) for words in cells if fields]
+
+
+def _cell(line: str, words: list[re.Match[str]]) -> str:
+    if len(words) > 1:
+        return line[words[0].start() : words[-1].end()]
+    return "".join(map(_unquoted, words))
 
 
 def _unquoted(field: re.Match[str]) -> str:
@@ -38,28 +45,26 @@ def aligned(header: str, rows: Sequence[str]) -> Spaces | None:
     if not any("  " in line for line in lines) or any("\t" in line for line in lines):
         return None
     named, used = _places([header]), _places(rows)
-    taken = sorted(named | used)
-    gaps = [(left, right) for left, right in pairwise(taken) if right > left + 1]
-    spans = [range(a, b + 1) for (_, a), (b, _) in pairwise([(0, taken[0]), *gaps, (taken[-1], 0)])]
-    at = int(
-        all(row[: spans[0].stop].strip() for row in rows) and named.isdisjoint(spans[0])
-    )  # an index
+    taken = named | used
+    starts, stops = (sorted(at for at in taken if at + step not in taken) for step in (-1, 1))
+    spans = [range(start, last + 1) for start, last in zip(starts, stops, strict=True)]
+
+    def one_space_follows(at: int) -> bool:
+        return 0 <= at < len(spans) - 1 and spans[at].stop + 1 == spans[at + 1].start
+
+    has_an_index = named.isdisjoint(spans[0]) and all(row[: spans[0].stop].strip() for row in rows)
+    at = int(has_an_index)
     while at < len(spans):
         # What lacks a name or cells is a word of a longer name or cell, one space away.
-        is_whole = not (used.isdisjoint(spans[at]) or (header and named.isdisjoint(spans[at])))
-        joins = [
-            n
-            for n in (at, at - 1)
-            if 0 <= n < len(spans) - 1 and spans[n].stop + 1 == spans[n + 1].start
-        ]
-        if is_whole or not joins:
-            at += 1
-        else:
+        is_a_word = used.isdisjoint(spans[at]) or (header and named.isdisjoint(spans[at]))
+        if is_a_word and (joins := list(filter(one_space_follows, (at, at - 1)))):
             at = joins[0]
             spans[at : at + 2] = [range(spans[at].start, spans[at + 1].stop)]
-    edges = tuple((left.stop + right.start) / 2 for left, right in pairwise(spans))
-    return Spaces(edges) if edges else None
+        else:
+            at += 1
+    return Spaces(tuple(spans)) if len(spans) > 1 else None
 
 
 def _places(lines: Sequence[str]) -> set[int]:
-    return {at for line in lines for field in FIELD.finditer(line) for at in range(*field.span())}
+    spans = {field.span() for line in lines for field in FIELD.finditer(line)}
+    return {at for span in spans for at in range(*span)}
