@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from ...errors import InputError
 from ...support.options import option
-from .layout import Layout, are_years, lines_from
+from .headers import are_years
+from .layout import Layout, lines_from
 from .shapes import NUMBER, WORD, Record, Shape, kind
 
 
