@@ -58,7 +58,7 @@ def saved(request, write, tmp_path):
         ("x,y\n---,---\n" + BODY, "row 2 .*under the header"),
         ("x,y\n" + BODY + "Source: us\n", "row 5 .*below"),
         ("x,y\n" + BODY + "\nNotes,see over\n1) Provisional\n", "2 rows from row 6 .*below"),
-        ("x,y\n1,3\n# moved, in 2020\n2,5\n#3,7\n4,9\n", "comments: 2 rows from row 3"),
+        ("x,y\n1,3\n# moved, in 2020\n2,5\n#3,7\n4,9\n", "2 rows from row 3 .*as comments"),
         ("x,y\n" + BODY + "\nx,y\n6,0\n", "second table, from row 6. skip_rows=5"),
         ("x,y\n" + BODY + "Annual:\nx,y\n6,0\n", "second table, from row 5. skip_rows=5"),
         ("x,y\n" + BODY + "\na,b,c\n" + "6,0,1\n" * 9, "second table, from row 6"),
@@ -124,6 +124,13 @@ def test_the_end_is_found_in_any_block(write, blocks_of):
     assert read(write(f"x,y\n{rows}\nAnnual\nx,y\n{rows}"))[1][:, 0].tolist() == [*range(3000)]
     with pytest.raises(tl.InputError, match="row 3003, column 'x'"):
         read(write(f"x,y\n{rows}oops,1\nThe end\n"))
+
+
+@pytest.mark.parametrize("rows", range(1018, 1026))
+def test_notes_may_straddle_two_blocks(write, blocks_of, rows):
+    blocks_of(2**12)
+    body = "a,1\nb,2\n" * (rows // 2) + "a,3\n" * (rows % 2)
+    assert len(read(write(f"k,y\n{body}n,\nm,\n,end\no,\n"))[1]) == rows
 
 
 def test_a_long_preamble_of_prose(write):

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -63,6 +64,12 @@ def name_columns(
     return [names[position] for position in kept], map(named, chain([first], batches))
 
 
+class Part(NamedTuple):
+    start: int
+    cells: pa.Table
+    filled: NDArray[np.intp]  # its rows that are not empty
+
+
 @dataclass
 class Body:
     """The rows of data. Empty rows are left out; with `keep_gaps`, only those at the foot."""
@@ -77,13 +84,10 @@ class Body:
 
     def __iter__(self) -> Iterator[pa.Table]:
         empty = list[pa.Table]()  # rows that may yet prove to be at the foot
-        foot = deque[tuple[int, pa.Table, NDArray[np.intp]]]()  # the last batches, for the totals
+        foot = deque[Part]()  # the last batches, for the totals
         start = 0
         for batch in self.batches:
-            # In a single column, "" is how programs write a row whose value is missing.
-            filled = (
-                filled_rows(batch) if batch.num_columns > 1 else np.asarray(batch[0].is_valid())
-            )
+            filled = filled_rows(batch) if batch.num_columns > 1 else _written_rows(batch)
             rows = np.flatnonzero(filled)
             if not self.keep_gaps:
                 self.gaps.append(start + np.flatnonzero(~filled))
@@ -93,26 +97,22 @@ class Body:
                 empty = [batch[rows[-1] + 1 :]]
             else:
                 empty.append(batch)
-            foot.append((start, batch, rows))
-            while sum(len(rows) for *_, rows in list(foot)[1:]) > FOOT_ROWS:
+            foot.append(Part(start, batch, rows))
+            while sum(len(part.filled) for part in list(foot)[1:]) > FOOT_ROWS:
                 foot.popleft()
             start += len(batch)
         if self.below:
-            first = foot[0][0]
-            rows = np.concatenate([at - first + rows for at, _, rows in foot])
-            self._refuse_totals(
-                pa.concat_tables(batch for _, batch, _ in foot), first, rows, self.below()
-            )
+            self._refuse_totals(foot, self.below())
 
     def place(self, index: int) -> str:
         gaps = np.concatenate(self.gaps)
         above = np.searchsorted(gaps - np.arange(len(gaps)), index, side="right")
         return self.raw_place(index + int(above))
 
-    def _refuse_totals(
-        self, foot: pa.Table, start: int, rows: NDArray[np.intp], below: int
-    ) -> None:
+    def _refuse_totals(self, parts: Sequence[Part], below: int) -> None:
         """A row of totals would be fitted as one huge outlier. A level of that name would recur."""
+        start, foot = parts[0].start, pa.concat_tables(part.cells for part in parts)
+        rows = np.concatenate([part.start - start + part.filled for part in parts])
         for from_foot in range(min(FOOT_ROWS, len(rows) - 1), 0, -1):
             index = int(rows[-from_foot])
             for name, column in zip(foot.column_names, foot.columns, strict=True):
@@ -126,6 +126,11 @@ class Body:
 def like_totals(from_foot: int) -> str:
     skip, keep = option("skip_footer", from_foot), option("skip_footer", 0)
     return f"looks like a row of totals. Leave it out with {skip}, or keep it with {keep}."
+
+
+def _written_rows(batch: pa.Table) -> NDArray[np.bool_]:
+    """In a single column, "" is how programs write a row whose value is missing."""
+    return np.asarray(batch[0].is_valid())
 
 
 def filled_rows(batch: pa.Table) -> NDArray[np.bool_]:

@@ -4,34 +4,45 @@ Arrow reads the cells. Python's slower reader finds the header; and if Arrow mee
 rows, it goes through the file to find where the table ends or what is broken.
 """
 
+import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pyarrow import csv as arrow_csv
 
 from ...errors import InputError
 from ...support.options import option
 from ..options import ReadOptions
-from .body import empty_table, filled_rows
-from .buffers import ending_in_no_digit, is_printable_ascii, parts, starting_as_no_number
+from .body import empty_table
 from .ends import End, find_end
 from .faults import check_fields, check_width
 from .layout import Layout
+from .screening import may_hold_more_than_rows
 from .separators import separated
-from .shapes import PATTERNS, WORD, Record
+from .shapes import Record
 from .spaces import Spaces
-from .table import MAX_FIELD, Opener
+from .table import Opener
 from .text import BLOCK, UNIT_SEPARATOR, Text, find_encoding
 
-NO_WORD = r'^\s*"?(?:{})"?\s*$'.format("|".join(PATTERNS.values()))
+
+class Kept(NamedTuple):
+    """Which of the rows that Arrow gives are the table's."""
+
+    rows: float  # the first so many
+    comments: NDArray[np.int64]  # but for these
+
+    def of(self, batch: pa.RecordBatch, start: int) -> pa.RecordBatch:
+        indices = np.arange(start, start + len(batch))
+        is_kept = (indices < self.rows) & ~np.isin(indices, self.comments)
+        return batch if is_kept.all() else batch.filter(is_kept)
 
 
 @dataclass
@@ -57,16 +68,14 @@ class Delimited:
         """The cells as text, under names that are their positions."""
         kept, start = None, 0
         for batch in self._parsed():
-            if kept is None and self._may_hold_more_than_rows(batch):
+            is_unsure = self.options.skip_footer or self._met_a_ragged_row
+            if not kept and (is_unsure or may_hold_more_than_rows(batch, self.layout)):
                 kept = self._survey()
-            if kept is None:
-                yield pa.table(batch)
-            else:
-                yield pa.table(batch[: len(kept) - start].filter(kept[start : start + len(batch)]))
+            yield pa.table(kept.of(batch, start) if kept else batch)
             start += len(batch)
-            if kept is not None and start >= len(kept):
+            if kept and start >= kept.rows:
                 return
-        if kept is None and self._met_a_ragged_row:
+        if not kept and self._met_a_ragged_row:
             self._survey()
 
     def place(self, index: int) -> str:
@@ -82,8 +91,8 @@ class Delimited:
         """Whether Arrow gives a row for it."""
         return max(len(record.cells), 1) == len(self.layout.names)
 
-    def _survey(self) -> Any:
-        """Which of Arrow's rows are the table's. Raises an error for the first that is broken."""
+    def _survey(self) -> Kept:
+        """Raises an error for the first row that is broken."""
         lines = array("q")
 
         def noted() -> Iterator[Record]:
@@ -96,8 +105,9 @@ class Delimited:
         check = partial(check_width, self.text, self.layout)
         footer = self.options.skip_footer or 0
         self.end = end = find_end(self.text.source, noted(), self.layout, footer, check)
-        within = np.frombuffer(lines, np.int64)[: bisect_left(lines, end.line)]
-        return ~np.isin(within, [record.line for record in end.comments])
+        rows = bisect_left(lines, end.line) if math.isfinite(end.line) else math.inf
+        comments = (bisect_left(lines, line.line) for line in end.comments if self._is_whole(line))
+        return Kept(rows, np.fromiter(comments, np.int64))
 
     def _parsed(self) -> Iterator[pa.RecordBatch]:
         try:
@@ -145,56 +155,6 @@ class Delimited:
                 check_utf8=False,  # which is quicker done below, for the few cells that need it
             ),
         )
-
-    def _may_hold_more_than_rows(self, batch: pa.RecordBatch) -> bool:
-        if self.options.skip_footer or self._met_a_ragged_row:
-            return True
-        if any(map(_may_hide_a_fault, batch.columns)):
-            return True
-        return self._may_hold_the_header(batch) or self._may_hold_notes(batch)
-
-    def _may_hold_the_header(self, batch: pa.RecordBatch) -> bool:
-        """One of words alone is met as a note is."""
-        header, shape = self.layout.header, self.layout.shape
-        if header is None or (shape.valued and not shape.has_values(header)):
-            return False
-        same = [
-            pc.equal(*pair)
-            for pair in zip(batch.columns[::-1], header.cells[::-1][:2], strict=False)
-        ]
-        first = header.kinds[0] == WORD and pc.any(pc.equal(batch[0], header.cells[0])).as_py()
-        return bool(first or pc.any(pc.and_(same[0], same[-1])).as_py())
-
-    def _may_hold_notes(self, batch: pa.RecordBatch) -> bool:
-        """Whether a row has a word before any value, or has no value and follows an empty row."""
-        rows = np.arange(len(batch))
-        for at in self.layout.shape.valued:
-            cells = batch[at] if len(rows) == len(batch) else batch[at].take(rows)
-            odd = np.union1d(starting_as_no_number(cells), ending_in_no_digit(cells))
-            if not len(odd):
-                return False
-            rest = pc.utf8_trim_whitespace(cells.take(odd)).fill_null("")
-            if not pc.all(pc.match_substring_regex(rest, NO_WORD)).as_py():
-                return True
-            rows = rows[odd[np.asarray(pc.equal(rest, ""))]]
-        filled = filled_rows(pa.table(batch.take(rows)))
-        return bool((~filled[:-1] & filled[1:] & (np.diff(rows) == 1)).any())
-
-
-def _may_hide_a_fault(column: pa.Array) -> bool:
-    """Arrow lets an unclosed quote run on without a word. Its trace is a line break in a cell."""
-    offsets, data = parts(column)
-    if not is_printable_ascii(column):
-        try:
-            column.validate(full=True)
-        except pa.ArrowInvalid:
-            return True
-        if (data == ord("\n")).any() or (data == ord("\r")).any():
-            return True
-    every = offsets[::256]  # a run of cells is no shorter than any of them
-    if max(np.diff(every).max(initial=0), offsets[-1] - every[-1]) <= MAX_FIELD:
-        return False
-    return bool(np.diff(offsets).max() > MAX_FIELD)
 
 
 def open_delimited(

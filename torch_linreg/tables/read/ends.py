@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ...errors import InputError
 from ...support.options import option
 from .headers import are_years
-from .layout import Layout, lines_from
+from .layout import Layout, on_skipped
 from .shapes import NUMBER, WORD, Record, Shape, kind
 
 
@@ -17,14 +17,11 @@ class End:
     line: float = math.inf  # the first that is no part of the table
     comments: list[Record] = field(default_factory=list)  # within it
     below: int = 0  # the rows left out from `line` on, as the option skip_footer counts them
-    notice: str = ""
+    on_the_rest: list[str] = field(default_factory=list)
 
     @property
     def notices(self) -> list[str]:
-        within = [
-            f"Skipped comments: {lines_from(c, len(self.comments))}." for c in self.comments[:1]
-        ]
-        return within + [self.notice] * bool(self.notice)
+        return on_skipped(self.comments, "as comments") + self.on_the_rest
 
 
 def find_end(
@@ -58,16 +55,16 @@ def find_end(
             end.line = next(line for line in doubtful if not line.blank).line
             end.below += 1 + _count(doubtful) + _count(lines)
             skip = option("skip_rows", top.line - 1)
-            end.notice = f"Left out a second table, from row {end.line}. {skip} reads it."
+            end.on_the_rest = [f"Left out a second table, from row {end.line}. {skip} reads it."]
             return end
         else:
             accept([*doubtful, record])
             doubtful.clear()
     rows = _rows_among(doubtful, layout.shape)
     accept(doubtful[:rows])
-    if notes := [line for line in doubtful[rows:] if not line.blank]:
-        end.below += len(notes)
-        end.notice = f"Skipped {lines_from(notes[0], len(notes))}, below the table."
+    notes = [line for line in doubtful[rows:] if not line.blank]
+    end.below += len(notes)
+    end.on_the_rest = on_skipped(notes, "below the table")
     end.line = min((line.line for line in [*notes, *unwanted]), default=math.inf)
     return end
 
@@ -98,7 +95,7 @@ def _is_a_row(line: Record, layout: Layout, after_a_break: bool) -> bool:
         return False
     if not shape.valued:
         return len(line.cells) == shape.width or not after_a_break
-    return shape.has_values(line) or (any(shape.recurs(line)) and shape.words(line) < 2)
+    return shape.has_values(line) or shape.shares_levels(line)
 
 
 def _is_the_header(line: Record, layout: Layout) -> bool:
@@ -107,12 +104,8 @@ def _is_the_header(line: Record, layout: Layout) -> bool:
         return header is not None
     years = [cell.strip() for cell in line.cells if kind(cell) == NUMBER]
     is_alike = line.cells[0] == header.cells[0] or line.cells[1:] == header.cells[1:]
-    return (
-        is_alike
-        and header.kinds[0] == line.kinds[0] == WORD
-        and len(years) > 1
-        and are_years(years)
-    )
+    is_labelled = header.kinds[0] == line.kinds[0] == WORD
+    return is_alike and is_labelled and len(years) > 1 and are_years(years)
 
 
 def _another_table(lines: list[Record], layout: Layout) -> Record | None:

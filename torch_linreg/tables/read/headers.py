@@ -32,19 +32,23 @@ def _are_names(line: Record, below: Shape, asked: set[str]) -> bool:
     numbers = [line.cells[at].strip() for at in valued]
     labelled = corner or (bool(recurs) and not any(recurs))
     is_asked = bool(asked) and asked <= set(map(fold, line.cells))
-    if counted := [cells for cells in (line.filled, numbers) if are_places(cells, 0)]:
+    if counted := [cells for cells in (line.filled, numbers) if _count_from(0, cells)]:
         return (len(counted[0]) > 2 and not any(recurs)) or corner or is_asked
     if asks_for_a_name(line, asked):
         return labelled or are_years(numbers) or _rise(numbers)
-    if are_places(numbers, 1):
+    if _count_from(1, numbers):
         return is_asked and (corner or (labelled and len(numbers) > 2))
     under = [row.cells[at].strip() for row in below.rows for at in valued]
     are_rare = 2 * len(list(filter(YEAR.fullmatch, under))) < len(under)
     return are_years(numbers) and are_rare and not any(recurs)
 
 
-def are_places(cells: list[str], first: int) -> bool:
-    return cells == [str(first + at) for at in range(len(cells))]
+def places(count: int, first: int = 1) -> list[str]:
+    return [str(first + at) for at in range(count)]
+
+
+def _count_from(first: int, cells: list[str]) -> bool:
+    return cells == places(len(cells), first)
 
 
 def are_years(cells: list[str]) -> bool:
@@ -67,18 +71,15 @@ def asked_words(line: Record, asked: set[str]) -> int:
 
 def asks_for_a_name(line: Record, asked: set[str]) -> bool:
     """Whether it has a name that no column would have without a header."""
-    places = {str(at + 1) for at in range(len(line.cells))}
-    return not (asked - places).isdisjoint(map(fold, line.cells))
+    return not asked.difference(places(len(line.cells))).isdisjoint(map(fold, line.cells))
 
 
 def uncommented(header: Record, asked: set[str]) -> list[str]:
     """NumPy writes a header as a comment, but a column may well be called "# of rooms"."""
     first, *rest = header.cells
     bare = first.lstrip("# ")
-    return [
-        bare if header.has_a_hash and fold(bare) in asked and fold(first) not in asked else first,
-        *rest,
-    ]
+    is_a_comment = header.has_a_hash and fold(bare) in asked and fold(first) not in asked
+    return [bare if is_a_comment else first, *rest]
 
 
 def with_unnamed_column(header: Record, names: list[str], shape: Shape) -> list[str]:
@@ -89,18 +90,16 @@ def with_unnamed_column(header: Record, names: list[str], shape: Shape) -> list[
     if shape.width != len(names) + 1:
         return names
     firsts = [row.cells[0] for row in shape.rows]
-    quoted = all(record.lines[0].startswith('"') for record in [header, *shape.rows])
-    named = quoted and len(set(firsts)) == len(firsts)
+    are_distinct = len(set(firsts)) == len(firsts)
+    named = are_distinct and all(row.lines[0].startswith('"') for row in [header, *shape.rows])
     if any(row.cells[-1] for row in shape.rows):
-        between = header.lines[0] + shape.rows[0].lines[0]
-        counted = are_places(firsts, 0) or are_places(firsts, 1)
-        labelled = len(set(firsts)) == len(firsts) and shape.valued == list(
-            range(1, len(shape.kinds))
-        )
-        is_plain = not re.search("[,;]", between) and len(names) > 1 and (counted or labelled)
-        return [""] * (named or is_plain) + names
+        # With commas, a field too many may be half of a number or of a name.
+        is_spaced = not re.search("[,;]", header.lines[0] + shape.rows[0].lines[0])
+        only_text = are_distinct and shape.valued == [*range(1, len(shape.kinds))]
+        is_plain = only_text or _count_from(0, firsts) or _count_from(1, firsts)
+        return [""] * (named or (is_spaced and is_plain and len(names) > 1)) + names
     # A program that quotes every field is not R, which leaves numbers bare.
     all_quoted = all(row.lines[0].count('"') >= 2 * len(names) for row in shape.rows)
     if not named or (all_quoted and len(names) > 1):
         return [*names, ""]
-    return [""] * are_places(firsts, 1) + names
+    return [""] * _count_from(1, firsts) + names

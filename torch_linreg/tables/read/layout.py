@@ -9,11 +9,7 @@ from dataclasses import dataclass
 
 from ...support.options import option
 from ..options import ReadOptions
-from .headers import (
-    are_places,
-    uncommented,
-    with_unnamed_column,
-)
+from .headers import places, uncommented, with_unnamed_column
 from .shapes import Record, Shape, run_from
 from .starts import find_start, under_the_header
 from .table import fold, shown
@@ -44,36 +40,33 @@ def find_layout(head: Sequence[Record], wanted: Sequence[str], given: ReadOption
     lines, asked = [record for record in head if not record.blank], set(map(fold, wanted))
     if not lines:
         return None
-    start, is_header = find_start(lines, asked, given)
-    header, rest = (lines[start], lines[start + 1 :]) if is_header else (None, lines[start:])
+    start, has_header = find_start(lines, asked, given)
+    header, rest = (lines[start], lines[start + 1 :]) if has_header else (None, lines[start:])
     units = under_the_header(rest) if header else []
-    run = run_from(rest[len(units) :])
-    shape, notices = Shape(run), []
-    if start:
-        notices.append(f"Skipped {lines_from(lines[0], start)}, above the table.")
-    if units:
-        notices.append(f"Skipped {lines_from(units[0], len(units))}, under the header.")
+    shape = Shape(run_from(rest[len(units) :]))
+    notices = on_skipped(lines[:start], "above the table") + on_skipped(units, "under the header")
+    if given.header is None:
+        notices += _on_the_first_row(lines[start], has_header)
     if header is None:
-        notices += [
-            f"Row {run[0].line} is data, so the columns are named by their places, from 1. If it "
-            f"is the header, give {option('header', True)}."
-        ] * (given.header is None)
-        return Layout(
-            None, [str(at + 1) for at in range(shape.width)], shape, run[0].line - 1, notices
-        )
-    if given.header is None and are_places(header.filled, 0):
-        no = option("header", False)
-        notices.append(
-            f"Took row {header.line} for pandas' column numbers. If it is data, give {no}."
-        )
+        return Layout(None, places(shape.width), shape, rest[0].line - 1, notices)
     names = with_unnamed_column(header, uncommented(header, asked), shape)
     return Layout(header, names, shape, [header, *units][-1].last_line, notices)
 
 
-def lines_from(first: Record, count: int) -> str:
-    text = shown(" ".join(first.filled))
-    return (
-        f"row {first.line} ({text})"
-        if count == 1
-        else f"{count:,} rows from row {first.line} ({text})"
-    )
+def on_skipped(lines: Sequence[Record], where: str) -> list[str]:
+    if not lines:
+        return []
+    count = f"{len(lines):,} rows from " * (len(lines) > 1)
+    return [f"Skipped {count}row {lines[0].line} ({shown(' '.join(lines[0].filled))}), {where}."]
+
+
+def _on_the_first_row(first: Record, is_header: bool) -> list[str]:
+    other = option("header", not is_header)
+    if not is_header:
+        return [
+            f"Row {first.line} is data, so the columns are named by their places, from 1. If it is "
+            f"the header, give {other}."
+        ]
+    if first.filled == places(len(first.filled), 0):
+        return [f"Took row {first.line} for pandas' column numbers. If it is data, give {other}."]
+    return []

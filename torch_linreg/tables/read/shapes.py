@@ -95,18 +95,16 @@ class Shape:
         pairs = zip(chain(self.kinds, repeat(BLANK)), record.cells[: self.width], strict=False)
         return any(kind(cell) in AGREEING[own] for own, cell in pairs)
 
-    def words(self, record: Record) -> int:
-        """How many words stand where values belong."""
-        return sum(record.kinds[at : at + 1] == [WORD] for at in self.valued)
+    def words(self, record: Record) -> list[int]:
+        """The columns of values in which it has a word."""
+        return [at for at in self.valued if record.kinds[at : at + 1] == [WORD]]
 
     def misfits(self, record: Record) -> bool:
         return len(record.cells) != self.width or bool(self.words(record))
 
     def rules_out(self, record: Record) -> bool:
         """Whether it could not be one of these rows: a column of values has none of its kind."""
-        if self.misfits(record) and not (
-            self.has_values(record) and len(record.cells) == self.width
-        ):
+        if len(record.cells) != self.width or (self.words(record) and not self.has_values(record)):
             return True
         return any(
             record.kinds[at] in (WORD, FIGURES) and record.kinds[at] not in self.seen[at]
@@ -115,10 +113,17 @@ class Shape:
 
     def recurs(self, record: Record) -> list[bool]:
         """For each of its words, whether another row has it in that column, as levels do."""
-        words = [at for at, found in enumerate(record.kinds[: self.width]) if found == WORD]
-        return [
-            bool(self._lines.get((at, record.cells[at]), set()) - {record.line}) for at in words
-        ]
+        words = (at for at, found in enumerate(record.kinds[: self.width]) if found == WORD)
+        return [self._recurs(record, at) for at in words]
+
+    def shares_levels(self, record: Record) -> bool:
+        """With the other rows. If it has several words for values, only those count."""
+        if len(words := self.words(record)) < 2:
+            return any(self.recurs(record))
+        return any(self._recurs(record, at) for at in words)
+
+    def _recurs(self, record: Record, at: int) -> bool:
+        return bool(self._lines.get((at, record.cells[at]), set()) - {record.line})
 
     @cached_property
     def _lines(self) -> defaultdict[tuple[int, str], set[int]]:
@@ -131,7 +136,7 @@ class Shape:
 
     def could_be_names(self, record: Record) -> bool:
         """One word among the values, beside others where words belong, is as likely a slip."""
-        words = self.words(record)
+        words = len(self.words(record))
         return words > 1 or words == len(record.filled)
 
 

@@ -2,52 +2,42 @@
 
 import re
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import islice, takewhile
 from statistics import median
 
 from ..options import ReadOptions
-from .headers import (
-    asked_words,
-    asks_for_a_name,
-    is_a_header,
-    with_unnamed_column,
-)
+from .headers import asked_words, asks_for_a_name, is_a_header, with_unnamed_column
 from .shapes import VALUES, Record, Shape, run_from
 
+MAX_HEADERS = 10  # lines that are weighed as one
 RULE = re.compile(r"[-=_+|: ]{5,}")
 
 
 def find_start(lines: list[Record], asked: set[str], given: ReadOptions) -> tuple[int, bool]:
     """Which line the table starts with, and whether that is its header."""
     if given.skip_rows is not None:
-        below = Shape(run_from(lines[1:]))
-        found = 0, bool(asked_words(lines[0], asked)) or is_a_header(lines[0], below, asked)
+        start, below = 0, Shape(run_from(lines[1:]))
+        has_header = bool(asked_words(lines[0], asked)) or is_a_header(lines[0], below, asked)
+    elif given.header is not False and (named := _by_name(lines, asked)) is not None:
+        start, has_header = named, True
     else:
-        found = _by_name(lines, asked if given.header is not False else set()) or _by_shape(
-            lines, asked
-        )
-    start, is_header = found
-    if given.header is False and is_header and given.skip_rows is None and lines[start + 1 :]:
-        start += len(lines[start].cells) != Shape(run_from(lines[start + 1 :])).width  # a title
-    return start, is_header if given.header is None else given.header
+        start, has_header = _by_shape(lines, asked)
+    return start, has_header if given.header is None else given.header
 
 
-def _by_name(lines: list[Record], asked: set[str]) -> tuple[int, bool] | None:
+def _by_name(lines: list[Record], asked: set[str]) -> int | None:
     """The header of the first table that has the most of these names, and more than one row."""
     ranked = {}
-    naming = [at for at, line in enumerate(lines) if asked_words(line, asked)]
-    for at in naming[:10]:
+    naming = (at for at, line in enumerate(lines) if asked_words(line, asked))
+    for at in islice(naming, MAX_HEADERS):
         line, units = lines[at], under_the_header(lines[at + 1 :])
         shape = Shape(run_from(lines[at + 1 + len(units) :]))
-        placed = _spans(line, shape) or (shape.valued and not units)
-        if (
-            shape.rows
-            and placed
-            and (shape.misfits(line) or shape.rules_out(line) or not shape.valued)
-        ):
+        is_placed = _spans(line, shape) or (shape.valued and not units)
+        is_no_row = shape.misfits(line) or shape.rules_out(line) or not shape.valued
+        if shape.rows and is_placed and is_no_row:
             rank = len(shape.rows) > 1, asked_words(line, asked), -shape.run[0].line
             ranked[rank] = at  # of two above the same rows, the nearer
-    return (ranked[max(ranked)], True) if ranked else None
+    return ranked[max(ranked)] if ranked else None
 
 
 def _by_shape(lines: list[Record], asked: set[str]) -> tuple[int, bool]:
@@ -107,6 +97,6 @@ def under_the_header(lines: Sequence[Record]) -> list[Record]:
             return shape.misfits(line) and (line.has_a_hash or not (line.values or line.lines[1:]))
         has_values = any(line.kinds[at] in VALUES for at in shape.valued)
         is_names = shape.width > 1 and shape.could_be_names(line)
-        return is_names and not has_values and not any(everything.recurs(line))
+        return is_names and not has_values and not everything.shares_levels(line)
 
     return list(takewhile(is_a_note, lines)) if everything.valued or shape.valued else []
