@@ -234,6 +234,8 @@ def test_sheets(tmp_path):
         ('y,k\n1,a\n2,"b\n3,"c"\n4,d\n', "row 3, column 'k': an unclosed quote"),
         ('k,y\na,1\n"b,2\nc,3\n', "row 3, column 'k': an unclosed quote"),
         ('y,k\n1,"a\n2,b\n3,c"\n4,d\n', "row 2, column 'k': an unclosed quote"),
+        ('y,j,k\n1,a,a\n2,b,"b\n', "row 3, column 'k': an unclosed quote"),
+        ('y,j,k\n1,"a,a\n2,b",b\n3,c,c\n', "row 2, column 'j': an unclosed quote"),
         ("x,y\n1,2\n3,4,5\n6,7\n", "row 3, column 3: too many fields"),
         ("x,z,y\n1,2,3\n3,4\n6,7,8\n", "row 3, column 'y': too few fields"),
         ("x,y\n1100,2\n12o0,4\n1300,5\n", "row 3, column 'x': '12o0' is not a number"),

@@ -69,7 +69,9 @@ class Delimited:
         kept, start = None, 0
         for batch in self._parsed():
             is_unsure = self.options.skip_footer or self._met_a_ragged_row
-            if not kept and (is_unsure or may_hold_more_than_rows(batch, self.layout)):
+            if not kept and (
+                is_unsure or may_hold_more_than_rows(batch, self.layout, self.text.delimiter)
+            ):
                 kept = self._survey()
             yield pa.table(kept.of(batch, start) if kept else batch)
             start += len(batch)

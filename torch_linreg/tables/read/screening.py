@@ -16,22 +16,32 @@ from .table import MAX_FIELD
 NO_WORD = r'^\s*"?(?:{})"?\s*$'.format("|".join(PATTERNS.values()))
 
 
-def may_hold_more_than_rows(batch: pa.RecordBatch, layout: Layout) -> bool:
-    if any(map(_may_hide_a_fault, batch.columns)):
+def may_hold_more_than_rows(batch: pa.RecordBatch, layout: Layout, delimiter: str) -> bool:
+    unusual = (column for column in batch.columns if not is_printable_ascii(column))
+    return (
+        any(_may_be_broken(column, delimiter, batch.num_columns) for column in unusual)
+        or any(map(_may_be_too_long, batch.columns))
+        or _may_hold_the_header(batch, layout)
+        or _may_hold_notes(batch, layout.shape)
+    )
+
+
+def _may_be_broken(column: pa.Array, delimiter: str, width: int) -> bool:
+    """Arrow lets an unclosed quote run on in silence: to the end, or over a row's delimiters."""
+    try:
+        column.validate(full=True)  # that it is UTF-8
+    except pa.ArrowInvalid:
         return True
-    return _may_hold_the_header(batch, layout) or _may_hold_notes(batch, layout.shape)
+    _, data = parts(column)
+    if not ((data == ord("\n")).any() or (data == ord("\r")).any()):
+        return False
+    broken = column.filter(pc.match_substring_regex(column, "[\r\n]"))
+    most = pc.max(pc.count_substring(broken, delimiter)).as_py() or 0
+    return most >= width - 1 or str(column[-1].as_py()).endswith(("\r", "\n"))
 
 
-def _may_hide_a_fault(column: pa.Array) -> bool:
-    """Arrow lets an unclosed quote run on without a word. Its trace is a line break in a cell."""
-    offsets, data = parts(column)
-    if not is_printable_ascii(column):
-        try:
-            column.validate(full=True)
-        except pa.ArrowInvalid:
-            return True
-        if (data == ord("\n")).any() or (data == ord("\r")).any():
-            return True
+def _may_be_too_long(column: pa.Array) -> bool:
+    offsets, _ = parts(column)
     every = offsets[::256]  # a run of cells is no shorter than any of them
     if max(np.diff(every).max(initial=0), offsets[-1] - every[-1]) <= MAX_FIELD:
         return False
