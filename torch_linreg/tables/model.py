@@ -20,9 +20,9 @@ from ..support.files import PathLike
 from ..support.options import option
 from ..support.tensors import Floats
 from ..support.text import Grid, listed
+from .cells.codes import refuse_codes
 from .cells.columns import Columns
 from .cells.declared import applies_to, blanked
-from .cells.sentinels import refuse_codes
 from .cells.values import Labels, read_values
 from .encode.features import Categorical, Feature, Input, Spline, encode, factors_of
 from .encode.respelling import respelling

@@ -1,84 +1,39 @@
-"""Numbers that may be codes for a missing value, such as -999 far below the rest of a column."""
+"""Refuse to fit, or predict from, a number that may be a code for a missing value."""
 
-import math
-import re
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
-NINES = r"(?:0\.)?9[9.]*[6-9]"  # 99, 998, 99.99
-LIKE_A_CODE = re.compile(
-    rf"-?(?:{NINES}|77+|88+|32767|\d{{21,}})|-[1-9]|-[1-9]00+|-32768|65535|-?214748364[78]"
-)
-MAX_CODES = 12  # at each end of a batch
-WIDE = 9  # a gap that is no accident of small whole numbers
+from ...errors import InputError
+from ...support.options import repeated
+from ...support.text import listed
+from .columns import Columns
+from .declared import numbers_among
+from .extremes import Extremes, written
+from .suffixes import VARIED
 
 
-@dataclass(frozen=True)
-class Extremes:
-    """A column's code-like values at either end, and the range of the rest."""
-
-    codes: Counter[float] = field(default_factory=Counter)
-    least: float = math.inf
-    most: float = -math.inf
-
-    @staticmethod
-    def of(values: NDArray[Any], least: Any, most: Any) -> "Extremes":
-        """From a batch and its ends, which as a rule settle it."""
-        codes = Counter[float]()
-        while len(codes) < MAX_CODES and (ends := {*filter(is_like_a_code, (least, most))}):
-            for end in ends:
-                codes[float(written(end))] = int(np.count_nonzero(values == end))
-                values = values[values != end]
-            if not (finite := values[np.isfinite(values)]).size:
-                return Extremes(codes)
-            least, most = finite.min(), finite.max()
-        return Extremes(codes, float(least), float(most))
-
-    def merge(self, other: "Extremes") -> "Extremes":
-        least, most = min(self.least, other.least), max(self.most, other.most)
-        return Extremes(self.codes + other.codes, least, most)
-
-    def without(self, codes: Collection[float]) -> "Extremes":
-        left = Counter({code: rows for code, rows in self.codes.items() if code not in codes})
-        return Extremes(left, self.least, self.most)
-
-    @property
-    def bounds(self) -> list[float]:
-        """Of all the values, rounded outward to one digit so as to give no row away."""
-        ends = min([self.least, *self.codes]), max([self.most, *self.codes])
-        pairs = zip((ROUND_FLOOR, ROUND_CEILING), ends, strict=True)
-        rounded = [float(Context(1, way).create_decimal(repr(end))) for way, end in pairs]
-        return rounded if all(map(math.isfinite, rounded)) else []
-
-    def suspects(self, is_varied: bool) -> list[float]:
-        """The codes that repeat, far outside the rest. Those near it become part of it."""
-        least, most, left = self.least, self.most, set(self.codes)
-        while left:
-            gap, code = min((max(least - code, code - most), code) for code in left)
-            is_far = 0 < (most - least) * (1 if gap >= WIDE else 3) < gap
-            if is_far or (is_varied and _has_the_wrong_sign(code, least)):
-                break
-            least, most = min(least, code), max(most, code)
-            left.remove(code)
-        return sorted(code for code in left if self.codes[code] > 1)
+def refuse_codes(columns: Columns, used: Mapping[str, Sequence[float]]) -> None:
+    """Each column that is `used` comes with bounds within which numbers are real, if any."""
+    found = [(name, code) for name in used for code in _suspects(columns, name, used[name])]
+    if not found:
+        return
+    (name, code), *others = found
+    codes = list(dict.fromkeys(written(code) for _, code in found))
+    more = listed([f"{written(code)} in {name!r}" for name, code in others], 5)
+    rows = columns.profiles[name].extremes.codes[code]
+    raise InputError(
+        f"{columns.table.source}, column {name!r}: {written(code)} is in {rows:,} rows, far "
+        f"outside the other values, so it may be a code for a gap.{f' So may {more}.' * bool(more)}"
+        f" Give {repeated('na', codes)} to read it as missing, or {repeated('not_na', codes)} if "
+        "it is real."
+    )
 
 
-def is_like_a_code(value: Any) -> bool:
-    return bool(LIKE_A_CODE.fullmatch(written(value))) and (value < 0 or value > 50)
-
-
-def _has_the_wrong_sign(code: float, least: float) -> bool:
-    """As -200 has beside counts of any size. -1 must also be well short of them."""
-    is_plain = least - code >= WIDE or bool(re.fullmatch(f"-{NINES}", written(code)))
-    return is_plain and code < 10 * min(least, 0)
-
-
-def written(value: Any) -> str:
-    """In the fewest digits that its type needs."""
-    return np.format_float_positional(value, trim="-")
+def _suspects(columns: Columns, name: str, bounds: Sequence[float]) -> list[float]:
+    found = columns.profiles[name]
+    if "" not in found.signs or "" not in found.suffixes:  # $999 is a price
+        return []
+    rest = found.extremes.without(numbers_among(columns.na.get(name, ())))
+    rest = rest.merge(Extremes(Counter(), *bounds))
+    real = numbers_among(columns.not_na.get(name, ()))
+    return [code for code in rest.suspects(len(found.numbers) >= VARIED) if code not in real]

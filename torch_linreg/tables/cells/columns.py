@@ -14,8 +14,8 @@ from ..options import ReadOptions
 from ..read.body import empty_table
 from ..read.store import Store
 from ..read.table import FILE_ROWS, CellBatch, Table, shown
-from .codes import is_like_a_code
 from .declared import blanked, by_column, numbers_among
+from .extremes import is_like_a_code
 from .lookalikes import doubt_about_dates, may_be_lists
 from .profile import Cell, Kind, Profile
 from .profiling import profile

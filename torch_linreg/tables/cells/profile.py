@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .codes import Extremes
+from .extremes import Extremes
 from .suffixes import VARIED, are_flags, are_units, unit_of
 
 # "number" and "date" read the same either way. Those with "?" have two different readings.

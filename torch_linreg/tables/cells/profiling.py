@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from ..read.buffers import parts
 from ..read.marks import SYMBOLS
-from .codes import Extremes
 from .dates import NAME, read_dates, two_digit_years
+from .extremes import Extremes
 from .lookalikes import LOOKALIKE
 from .numbers import CURRENCY, read_numbers, signs, undecorated, without_marks
 from .plain import LIKE_THOUSANDS, plain_dates, plain_numbers

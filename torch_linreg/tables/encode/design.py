@@ -15,8 +15,8 @@ from ...support.files import PathLike
 from ...support.options import option
 from ...support.ranks import ALONE, Ranks
 from ...support.tensors import Floats
+from ..cells.codes import refuse_codes
 from ..cells.columns import Columns
-from ..cells.sentinels import refuse_codes
 from ..cells.totals import refuse_sums
 from ..formula.expressions import Expression
 from ..formula.terms import Formula, Variable

@@ -19,8 +19,8 @@ from ...support.options import option
 from ..options import ReadOptions
 from .body import Body, empty_table, name_columns
 from .delimited import Delimited, open_delimited
-from .footers import ranges
 from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas
+from .ranges import ranges
 from .signatures import COMPRESSIONS, FORMATS, LENGTH, foreign, kind_of
 from .table import CellBatch, Opener, Outline, Table, tidy
 from .workbook import Sheet, read_sheet
