@@ -118,6 +118,7 @@ def _model_of(design: Design, result: Fit, diagnostics: Diagnostics | None) -> T
         target=design.target.name,
         formula=design.recipe.formula,
         outcome=design.target.expression,
+        by_place=design.splits.table.by_place,
         na=list(design.na),
         inputs=design.inputs,
         derived=design.derived,

@@ -32,6 +32,7 @@ from .options import ReadOptions
 from .read.folders import open_table
 from .read.formats import Data
 from .read.table import CellBatch, shown
+from .read.wanted import Wanted
 from .saving import read_model, write_model
 
 
@@ -51,6 +52,7 @@ class TableModel(Exportable):
     target: str
     formula: str | None  # as it was typed, and only to be shown
     outcome: Expression  # what the target is, of the table's columns
+    by_place: bool  # whether the table had no header
     na: list[str]  # the values that were declared missing
     inputs: list[Input]
     derived: dict[str, Expression]  # the variables that are not simply columns
@@ -144,21 +146,23 @@ class Predictor:
         factors = factors_of(model.features)
         self.text = list({f.name: f for f in factors if isinstance(f, Categorical)}.values())
         needed = [column.name for column in model.inputs] + [f.name for f in self.text]
-        table = open_table(data, options, [*needed, *columns_of(model.outcome)], keep_gaps=True)
+        needed += columns_of(model.outcome)
+        wanted = Wanted(needed, predicting=True, by_place=model.by_place)
+        table = open_table(data, replace(options, na=[*options.na, *model.na]), wanted)
         self.model, self.table, self.interval = model, table, interval
         self.weights = model.weights if interval and table.has(model.weights or "") else None
         self.splines = {f.name: f.knots for f in factors if isinstance(f, Spline)}
-        wanted = {column.name: (column.kind, column.style) for column in model.inputs}
+        typed = {column.name: (column.kind, column.style) for column in model.inputs}
         if self.weights:
-            wanted.setdefault(self.weights, ("number", None))
-        names = list(dict.fromkeys([*wanted, *(feature.name for feature in self.text)]))
+            typed.setdefault(self.weights, ("number", None))
+        names = list(dict.fromkeys([*typed, *(feature.name for feature in self.text)]))
         found = table.find_each(names, [n for n in columns_of(model.outcome) if n not in names])
         self.names = dict(zip(names, found, strict=True))
         remembered = [entry for entry in model.na if applies_to(table, entry)]
         columns = Columns(table, replace(options, na=[*options.na, *remembered]), verbatim=None)
         self.styles = {
             name: columns.style(self.names[name], kind, codes=False, usual=usual)
-            for name, (kind, usual) in wanted.items()
+            for name, (kind, usual) in typed.items()
         }
         for column in model.inputs:
             columns.require_unit(self.names[column.name], column.unit)

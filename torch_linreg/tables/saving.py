@@ -78,7 +78,8 @@ def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None
     """Format 1 kept dependencies only beside its uncertainty, over (1, x), as a finite slack."""
     description |= {"cost": "squares", "classes": None, "inputs": [], "derived": {}}
     description |= {"outcome": description["target"], "formula": None, "findings": None}
-    description |= {"has_intercept": bool(description["intercept"]), "uneven": False, "na": []}
+    description |= {"has_intercept": bool(description["intercept"]), "uneven": False}
+    description |= {"by_place": False, "na": []}
     for feature in description["features"]:
         if "levels" in feature:
             feature["levels"] = list(map(_interval_from_1, feature["levels"]))

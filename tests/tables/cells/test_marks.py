@@ -61,6 +61,7 @@ def test_a_spreadsheet_error_is_no_class(write):
         ("-9", -9),
         ("-9.00", "-9"),
         ("-9,0", -9),
+        ("-9,9", "-9,90"),
         ("-9e0", [8, -9.0]),
         ("0", "X=0"),
         ("a=b", "x=a=b"),
@@ -105,6 +106,8 @@ def with_code(rest, code, times=2):
         (np.linspace(0.1, 2, 30), -0.99),
         (np.linspace(300, 400, 30), -99.99),
         (range(50), 1e20),
+        (range(750), -9900),
+        (range(2, 24), -999.25),
     ],
 )
 @pytest.mark.parametrize("form", ["csv", "comma", "frame", "float32", "streamed"])

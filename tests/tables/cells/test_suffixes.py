@@ -35,7 +35,9 @@ def test_a_unit(cells, expected):
     assert "with a unit" in tl.fit_table(table(cells), "y").notices[0]
 
 
-@pytest.mark.parametrize("cells", [["3 ", "5 p", "7 bep", "9 s"], ["3 e", "5 p", "7 p", "9 b"]])
+@pytest.mark.parametrize(
+    "cells", [["3 ", "5 p", "7 bep", "9 s"], ["3 e", "5 p", "7 p", "9 b"], ["3", "5*", "7", "9#"]]
+)
 def test_flags_are_dropped_with_a_notice(cells):
     assert read(table([*cells, ": c"]))[1][:, 0].tolist() == [3, 5, 7, 9] * 2
     assert "Flags dropped from numbers in 'x'" in tl.fit_table(table(cells), "y").notices[0]
@@ -67,6 +69,12 @@ def test_codes_and_a_few_sizes_stay_levels(cells):
         ([f"{cell} kmpl" for cell in MANY] + ["9 km/kg"], "'9 km/kg' and .* different units"),
         ([f"{cell} MW" for cell in MANY] + ["9 mW"], "'9 mW' and .* different units"),
         (["5k", "6k", "700"], "'700' and the earlier '5k' are in different units"),
+        (["1.5 bn", "2 bn", "500000000"], "different units"),
+        (["1 Lac", "2 Lac", "50000"], "different units"),
+        (["50 p", "75 p", "80 p", "£1.50"], "different units"),
+        ([f"{cell}p" for cell in MANY] + ["£4.50"], "different units"),
+        ([f"{cell} mg" for cell in MANY] + ["4 Mg"], "different units"),
+        ([f"{cell}g" for cell in MANY] + ["4kg"], "different units"),
         (["10", "11", "12o"], "'12o' is not a number"),
         (["10", "11", "1.2 kg"], "'1.2 kg' is not a number"),
     ],
@@ -81,6 +89,7 @@ def test_a_model_remembers_the_unit(tmp_path):
     with_unit, bare = tl.load(tmp_path / "m"), tl.fit_table({"x": [1, 2], "y": [2, 4]}, "y")
     for model, cell in (with_unit, "4 KG"), (with_unit, "4"), (bare, "4 p"):
         assert_allclose(model.predict({"x": [cell]}).prediction, [8])
-    for model, cell in (with_unit, "4 lb"), (bare, "4k"):
+    millions = tl.fit_table({"x": ["1 million", "2 million"], "y": [2, 4]}, "y")
+    for model, cell in (with_unit, "4 lb"), (with_unit, "4 p"), (bare, "4k"), (millions, "4000000"):
         with pytest.raises(tl.InputError, match="another unit than the fitted table"):
             model.predict({"x": [cell]})

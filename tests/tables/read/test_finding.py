@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from unittest.mock import patch
 
 import numpy as np
 import openpyxl
@@ -14,6 +15,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reading import read
 
 import torch_linreg as tl
+from torch_linreg.tables.options import ReadOptions
+from torch_linreg.tables.read.delimited import Delimited
+from torch_linreg.tables.read.formats import read_table
+from torch_linreg.tables.read.wanted import Wanted
 
 ROWS = [[1, 3], [2, 5], [4, 9]]
 BODY = "1,3\n2,5\n4,9\n"
@@ -315,3 +320,94 @@ def test_the_sheet_that_has_the_target_is_chosen(tmp_path):
         assert_allclose(result.predict(path).prediction, [3, 5, 9])
     with pytest.raises(tl.InputError, match=r"'z' on several sheets. Give sheet= one of: A, B"):
         read(path, "z")
+
+
+def test_a_header_is_shifted_only_if_nothing_else_fits(write):
+    frame = pd.DataFrame({"n": [1, 2, 3, 4], "x": [3, 1, 4, 2], "y": [6, 2, 8, 4]})
+    printed = frame.assign(score=["Low risk", "High risk"] * 2).rename(columns={"n": "a"})
+    result = tl.fit_table(write(printed.to_string(index=False)), "y", features="x")
+    assert result.model.coefficients == {"x": pytest.approx(2)}
+    with pytest.raises(tl.InputError, match="one field more than the header"):
+        read(write("id\tx\ty\n1\t3\t6\t0\n2\t1\t2\t1\n"))
+    notices = tl.fit_table(write("x y\n1 1 3\n2 2 5\n"), "y", features="x").notices
+    assert "one name short" in notices[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("order,z,x\n#A1,5,1\n#A2,TBD,2\n#A3,7,3\n", [2, 4, 6]),
+        ("id,z,w,x\na,TBD,TBD,\nb,1,1,2\nc,2,2,3\n", [np.nan, 4, 6]),
+        ("id,z,x\na,1,1\nb,2,2\nc,,\nd,TBD,\n", [2, 4, np.nan, np.nan]),
+        ("x,z\nND,ND\n1,2\n3,4\n", [np.nan, 2, 6]),
+        ("x,z\n1,2\n2,2\n,\nND,ND\n3,4\n", [2, 4, np.nan, np.nan, 6]),
+    ],
+)
+def test_every_row_gets_its_prediction(write, text, expected):
+    model = tl.fit_table({"x": [1, 2, 3], "y": [2, 4, 6]}, "y", na="ND")
+    assert_allclose(model.predict(write(text)).prediction, expected)
+
+
+def test_a_model_remembers_whether_its_names_were_places(write):
+    named = tl.fit_table(write("0,1,2\n2,1,0\n4,2,5\n8,4,1\n"), "0")
+    assert_allclose(named.predict(write("1,2\n10,3\n20,4\n")).prediction, [20, 40])
+    placed = tl.fit_table(write("1,7,2\n2,5,4\n4,1,8\n5,5,10\n"), "3")
+    assert_allclose(placed.predict(write("0,1,2\n3,1,6\n")).prediction, [0, 6], atol=1e-9)
+
+
+def test_a_name_that_hides_a_place_gets_a_notice(write):
+    result = tl.fit_table(write("Subject,1,2\na,1,2\nb,2,4\nc,3,6\n"), "2")
+    assert result.model.coefficients == {"1": pytest.approx(2)}
+    assert "'2' is a name in it and not a column's place" in result.notices[0]
+
+
+def test_a_declared_mark_is_no_header(saved):
+    assert len(read(saved("x,y\n1,2\n2,4\n\nND,ND\n4,12\n5,15\n"), na="nd")[1]) == 4
+    result = tl.fit_table(saved("5,3,ND\n1,1,2\n2,4,4\n3,9,6\n"), "3", na="ND", features="1")
+    assert (result.rows_dropped, result.model.coefficients) == (1, {"1": pytest.approx(2)})
+
+
+def test_a_footer_that_is_given_ends_the_search_for_a_second_table(saved):
+    path = saved("a,b,y\n1,1,3\n2,2,5\n\nK,Pre,\n1,2,9\n")
+    assert tl.fit_table(path, "y", categorical="a,b", skip_footer=0).rows_used == 3
+
+
+@pytest.mark.parametrize("units", ["-,m,K", "s,1,K", "%,1000 t,", "5s,15s,14n", "Made,30-09-2020,"])
+def test_more_rows_of_units(write, units):
+    assert len(read(write(f"a,b,y\n{units}\n1,2,3\n2,5,4\n3,1,9\n"))[1]) == 3
+
+
+def test_a_footnote_with_a_number_is_no_row(write):
+    rows = "a,1,1\nb,2,3\na,4,1\n"
+    assert len(read(write(f"k,x,y\n{rows}\nSource: ONS, 2020\n1. Provisional\n"))[1]) == 3
+    with pytest.raises(tl.InputError, match=r"'Source: ONS' looks like .*a note.*skip_footer=1"):
+        read(write("k,y\na,1\nb,2\n\nSource: ONS, 2020\n"))
+
+
+def test_the_header_among_lines_that_name_the_target(write):
+    above = "Model: y = B0 + B1*x\n\nB0 -0.26 0.23\nB1 1.00 0.01\n\n"
+    assert read(write(above + "Data: x y\n1 3\n2 5\n4 9\n"))[1].tolist() == ROWS
+    assert read(write("x,z,y\nlength,width,y\n1,0,3\n2,1,5\n"))[0] == ["x", "z"]
+
+
+CELLS = st.sampled_from(["1", "2.5", "-3", "", "NA", "a", "b", "#a", "# a", "ND", "5 p", "y"])
+
+
+@settings(max_examples=300)
+@given(
+    first=st.sampled_from(["1,2,3", "a,1,2", "#a,1,2"]),
+    rest=st.lists(st.lists(CELLS, min_size=3, max_size=3).map(",".join), max_size=5),
+)
+def test_the_quick_look_hides_nothing_from_the_slow_one(write, first, rest):
+    path = write("\n".join(["k,x,y", *[first] * 6, *rest, ""]))
+
+    def cells():
+        try:
+            table = read_table(path, ReadOptions(na="ND"), Wanted(["y"]))
+            return [batch.cells.to_pylist() for batch in table.batches]
+        except tl.InputError as error:
+            return str(error)
+
+    with patch.object(Delimited, "_is_unsure_of", return_value=True):
+        slowly = cells()
+    assert cells() == slowly

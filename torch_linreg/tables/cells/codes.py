@@ -9,7 +9,7 @@ from ...support.text import listed
 from .columns import Columns
 from .declared import numbers_among
 from .extremes import Extremes, written
-from .suffixes import VARIED
+from .numbers import VARIED
 
 
 def refuse_codes(columns: Columns, used: Mapping[str, Sequence[float]]) -> None:

@@ -1,5 +1,6 @@
 """The values that the user declares missing, or real: -99 in any column, or age=-99 in one."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TypeAlias
@@ -37,7 +38,7 @@ def numbers_among(values: Iterable[str]) -> list[float]:
     numbers = []
     for value in values:
         with suppress(ValueError):
-            numbers.append(float(value))
+            numbers.append(float(re.sub(r",(?=\d\d?$)", ".", value)))  # -99,9
     return numbers
 
 

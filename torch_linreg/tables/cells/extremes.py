@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 NINES = r"(?:0\.)?9[9.]*[6-9]"  # 99, 998, 99.99
-LIKE_A_CODE = re.compile(
-    rf"-?(?:{NINES}|77+|88+|32767|\d{{21,}})|-[1-9]|-[1-9]00+|-32768|65535|-?214748364[78]"
-)
+OF_EITHER_SIGN = rf"{NINES}|999\d|77+|88+|32767|214748364[78]|\d{{21,}}"
+NEGATIVE = r"[1-9]|[1-9]\d?00+|\d?999[\d.]*|(\d)\1\1+|32768"  # -1, -9900, -999.25, -666
+LIKE_A_CODE = re.compile(rf"-(?:{NEGATIVE})|-?(?:{OF_EITHER_SIGN})|65535")
 MAX_CODES = 12  # at each end of a batch
 WIDE = 9  # a gap that is no accident of small whole numbers
 

@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 from ..read.marks import MARKS
 
 CURRENCY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|SEK|NOK|DKK|PLN|kr\.?|zł)"
+VARIED = 10  # distinct numbers, which are seldom codes or levels
 SPACE = r"[\s\p{Zs}]"
 
 

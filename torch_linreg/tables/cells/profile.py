@@ -9,7 +9,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from .extremes import Extremes
-from .suffixes import VARIED, are_flags, are_units, unit_of
+from .numbers import VARIED
+from .suffixes import are_flags, are_units, unit_of
 
 # "number" and "date" read the same either way. Those with "?" have two different readings.
 NUMBER_KINDS = ("number", "point", "comma", "point?", "comma?", "infinite")
@@ -78,18 +79,15 @@ class Profile:
     def units(self) -> dict[str, Cell]:
         """The first number with each, in order."""
         units = dict[str, Cell]()
-        for suffix in (
-            ()
-            if are_flags(self.suffixes)
-            else sorted(filter(None, self.suffixes), key=self.suffixes.__getitem__)
-        ):
-            units.setdefault(unit_of(suffix), self.suffixes[suffix])
+        if any(self.signs) or not are_flags(self.suffixes):  # beside pounds, 50 p is pence
+            for suffix in sorted(filter(None, self.suffixes), key=self.suffixes.__getitem__):
+                units.setdefault(unit_of(suffix), self.suffixes[suffix])
         return units
 
     @property
     def unit(self) -> str:
-        """The numbers' currency or % sign and unit; or else "fraction" if none is beyond 1."""
-        written = max(self.signs, default="") + next(iter(self.units), "")
+        """The numbers' currency or % sign and " unit"; or else "fraction" if none is beyond 1."""
+        written = " ".join([max(self.signs, default=""), *self.units][:2])
         return written or ("fraction" if 0 < self.largest <= 1 else "")
 
     @property

@@ -11,16 +11,15 @@ import pyarrow.compute as pc
 
 from ..read.marks import FLAGS
 from .dates import NAME
-from .numbers import CURRENCY, SPACE
+from .numbers import CURRENCY, SPACE, VARIED
 
-UNIT = r"(?:(?:sq|cu)\.? ?)?(?:[\pL°][\pL°/·²³]*\.?|[\pL/]*(?:m|ft|s)\^?[23]|\pL+/\d+ ?\pL+)"
+UNIT = r"(?:(?:sq|cu)\.? ?)?(?:[\pL°][\pL°/·²³]*\.?|[\pL/]*(?:m|ft|s)\^?[23]|\pL+/\d+ ?\pL+)|[*#]"
 NO_UNIT = rf"^ ?(?:{CURRENCY}|(?i:st|nd|rd|th|[ap]\.?m\.?|{NAME}))$"
-MULTIPLE = r"(?i)[kmb]|bn|mn|mm|mio|cr|(thousand|million|billion|lakh|crore)s?"
-MEASURE = (  # units that need no space to be told from a code
+MEASURE = (  # units that are known, and so need no space to be told from a code
     r"(?i)[kcmµ]?m([23²³]|/[hs])?|[kmµ]?g|m?l|[km]?w|kwh|[kmgt]b|[kmg]?hz|°[cf]?|ms|min|sec|hr?s?|"
-    r"in|ft|sq ?ft|lbs?|oz|cc|b?hp|nm|rpm|mph|kph|mpg|kmpl|psi|bar|k?pa|k?cal|k|v|yrs?"
+    r"in|ft|sq ?ft|lbs?|oz|cc|b?hp|nm|rpm|mph|kph|mpg|kmpl|psi|bar|k?pa|k?cal|k|v|yrs?|"
+    r"(year|month|week|day|hour|minute|second|mile)s?"
 )
-VARIED = 10  # distinct numbers, which are seldom codes
 FEW_UNITS = 4
 
 
@@ -35,14 +34,15 @@ def split_suffixes(text: pa.Array) -> tuple[pa.Array, pa.Array]:
 
 def are_flags(suffixes: Collection[str]) -> bool:
     """With no bare number beside them, 5 s and 3 d are seconds and days."""
-    could_be = all(re.fullmatch(f"( {FLAGS})?", suffix) for suffix in suffixes)
+    could_be = all(re.fullmatch(f"({FLAGS})?", suffix) for suffix in suffixes)
+    could_be &= not {" bn", " cr"}.intersection(suffixes)  # billions and crores
     return could_be and ("" in suffixes or set("".join(suffixes)) <= set(" bepru"))
 
 
 def unit_of(suffix: str) -> str:
     """The same for a plural, and in any case but where that matters: mW and MW, Mb and MB."""
     unit = re.sub(r"(?<=\w\w)s$", "", suffix.strip(" ."))
-    return unit if re.search("^([mM][A-Z][a-z]*|[kKMGT][bB])$", unit) else unit.casefold()
+    return unit if re.search("^([mM][gW]?|[mM][A-Z][a-z]*|[kKMGT][bB])$", unit) else unit.casefold()
 
 
 def are_units(suffixes: Collection[str], numbers: int, has_words: bool) -> bool:
@@ -51,12 +51,13 @@ def are_units(suffixes: Collection[str], numbers: int, has_words: bool) -> bool:
     units = set(map(unit_of, written))
     is_known = any(re.fullmatch(MEASURE, suffix.strip()) for suffix in written)
     if len(units) > 1:  # which is an error
-        are_words = all(len(suffix) > 1 for suffix in written)  # and not the letters of seats
+        are_words = all(len(s) > 1 or s.islower() for s in written)  # and not the letters of seats
         return numbers >= VARIED and is_known and are_words and len(units) <= FEW_UNITS
     is_apart = any(suffix.startswith(" ") for suffix in written)
     fewest = VARIED if has_words else 2 if is_apart else 3 if is_known else VARIED
     return numbers >= fewest
 
 
-def multiplies(suffix: str) -> bool:
-    return bool(re.fullmatch(MULTIPLE, suffix.strip(" .")))
+def may_be_omitted(unit: str) -> bool:
+    """As cc may, but not k, million, or one that is unknown and could multiply likewise."""
+    return unit.lower() not in ("k", "m", "mm") and bool(re.fullmatch(MEASURE, unit))

@@ -33,6 +33,6 @@ def refuse_sums(table: Table, columns: Columns, target: str, styles: dict[str, S
     if suspects and others:
         suspects &= set().union(*map(sums, others))
     for index in sorted(suspects)[:1]:
-        from_foot = columns.file_rows[index // FILE_ROWS] - index % FILE_ROWS + table.below(index)
+        from_foot = columns.file_rows[index // FILE_ROWS] - index % FILE_ROWS
         cause = "this is the sum of the rows above, so it"
-        raise table.error(index, target, f"{cause} {like_totals(from_foot)}")
+        raise table.error(index, target, f"{cause} {like_totals(from_foot, table.below(index))}")

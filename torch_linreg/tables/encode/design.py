@@ -24,6 +24,7 @@ from ..options import ReadOptions, Recipe
 from ..read.folders import open_table
 from ..read.formats import Data, rereadable
 from ..read.table import Table
+from ..read.wanted import Wanted
 from .counting import Counting
 from .encoding import learn_features, learn_inputs, require_terms
 from .features import Categorical, Feature, Input, factors_of
@@ -98,7 +99,7 @@ def build_design(
         raise InputError(f"{option('robust', 'HC3')} is for the squared cost. Give HC0 or HC1.")
     path = data if isinstance(data, str | os.PathLike) else None
     data = rereadable(data)
-    wanted = _wanted(target, recipe)
+    wanted = Wanted(_names(target, recipe))
     table = open_table(data, options, wanted, ranks)
     formula, roles = _formula_of(table, target, recipe), Roles.of(table, recipe)
     recipe = replace(recipe, intercept=recipe.intercept and formula.intercept)
@@ -141,7 +142,7 @@ def build_design(
     )
 
 
-def _wanted(target: str | None, recipe: Recipe) -> list[str]:
+def _names(target: str | None, recipe: Recipe) -> list[str]:
     """What may be names of columns, the target first. There is no table yet to check them by."""
     if target is None:
         from ..formula.calls import names_in

@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 
 from ...errors import InputError
 from ...support.options import option
+from .shapes import NUMBER, kind
 from .table import fold, tidy
 
 FOOT_ROWS = 10  # how far up a row of totals may be
 TOTAL = re.compile(
     r"(grand |sub-? ?)?totals?( général| general| \(.*\)| \d{4})?|sum|summe|gesamt\w*|totale|totaal"
 )
+NOTE = re.compile(r"(?is)\s*((data )?sources?|notes?|(last )?updated)\s*:.*|©.*|copyright .*")
 
 
 class EmptyTable(InputError):
@@ -49,7 +51,8 @@ def name_columns(
             one, other, *_ = (position for position in kept if names[position] == key)
             raise InputError(
                 f"{source}, header: columns {one + 1} and {other + 1} have the duplicate name "
-                f"{names[one]!r}. Rename one, or give {option('header', False)} if the row is data."
+                f"{names[one]!r}. Rename one. If the row is data, give {option('header', False)}; "
+                f"if it is a note, {option('skip_rows')}."
             )
 
     def named(batch: pa.Table) -> pa.Table:
@@ -115,17 +118,20 @@ class Body:
         rows = np.concatenate([part.start - start + part.filled for part in parts])
         for from_foot in range(min(FOOT_ROWS, len(rows) - 1), 0, -1):
             index = int(rows[-from_foot])
-            for name, column in zip(foot.column_names, foot.columns, strict=True):
-                label = column[index].as_py()
-                is_total = isinstance(label, str) and TOTAL.fullmatch(fold(label).strip(":* "))
-                if is_total and pc.sum(pc.equal(column, label)).as_py() == 1:
+            row = [str(column[index]) for column in foot.columns]
+            for name, column, label in zip(foot.column_names, foot.columns, row, strict=True):
+                is_total = TOTAL.fullmatch(fold(label).strip(":* "))
+                is_a_note = NOTE.fullmatch(label) and NUMBER in map(kind, row)
+                if (is_total or is_a_note) and pc.sum(pc.equal(column, label)).as_py() == 1:
                     place = f"{self.raw_place(start + index)}, column {name!r}"
-                    raise InputError(f"{place}: {label!r} {like_totals(from_foot + below)}")
+                    raise InputError(f"{place}: {label!r} {like_totals(from_foot, below)}")
 
 
-def like_totals(from_foot: int) -> str:
-    skip, keep = option("skip_footer", from_foot), option("skip_footer", 0)
-    return f"looks like a row of totals. Leave it out with {skip}, or keep it with {keep}."
+def like_totals(from_foot: int, below: int) -> str:
+    skip, keep = option("skip_footer", from_foot + below), option("skip_footer", below)
+    return (
+        f"looks like a row of totals, or a note. Leave it out with {skip}, or keep it with {keep}."
+    )
 
 
 def _written_rows(batch: pa.Table) -> NDArray[np.bool_]:

@@ -7,7 +7,7 @@ rows, it goes through the file to find where the table ends or what is broken.
 import math
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -27,10 +27,11 @@ from .faults import check_fields, check_width
 from .layout import Layout
 from .screening import may_hold_more_than_rows
 from .separators import separated
-from .shapes import Record
+from .shapes import Record, declared_marks
 from .spaces import Spaces
 from .table import Opener
 from .text import BLOCK, UNIT_SEPARATOR, Text, find_encoding
+from .wanted import Wanted
 
 
 class Kept(NamedTuple):
@@ -68,10 +69,7 @@ class Delimited:
         """The cells as text, under names that are their positions."""
         kept, start = None, 0
         for batch in self._parsed():
-            is_unsure = self.options.skip_footer or self._met_a_ragged_row
-            if not kept and (
-                is_unsure or may_hold_more_than_rows(batch, self.layout, self.text.delimiter)
-            ):
+            if not kept and self._is_unsure_of(batch):
                 kept = self._survey()
             yield pa.table(kept.of(batch, start) if kept else batch)
             start += len(batch)
@@ -85,6 +83,12 @@ class Delimited:
         rows = (record for record in self._body() if self._is_whole(record))
         lines = (record.line for record in rows if record.line not in comments)
         return f"{self.text.source}, row {next(islice(lines, index, None))}"
+
+    def _is_unsure_of(self, batch: pa.RecordBatch) -> bool:
+        if self.options.skip_footer or self._met_a_ragged_row:
+            return True
+        marks = declared_marks(self.options.na)
+        return may_hold_more_than_rows(batch, self.layout, self.text.delimiter, marks)
 
     def _body(self) -> Iterator[Record]:
         return self.text.records(self.layout.above)
@@ -105,8 +109,7 @@ class Delimited:
                 yield record
 
         check = partial(check_width, self.text, self.layout)
-        footer = self.options.skip_footer or 0
-        self.end = end = find_end(self.text.source, noted(), self.layout, footer, check)
+        self.end = end = find_end(self.text.source, noted(), self.layout, self.options, check)
         rows = bisect_left(lines, end.line) if math.isfinite(end.line) else math.inf
         comments = (bisect_left(lines, line.line) for line in end.comments if self._is_whole(line))
         return Kept(rows, np.fromiter(comments, np.int64))
@@ -160,7 +163,7 @@ class Delimited:
 
 
 def open_delimited(
-    source: str, open_bytes: Opener, wanted: Sequence[str], options: ReadOptions
+    source: str, open_bytes: Opener, wanted: Wanted, options: ReadOptions
 ) -> Delimited:
     """Work out the encoding, the separator and the header."""
     text = Text(source, open_bytes, find_encoding(source, open_bytes, options.encoding), ",")

@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 
 from ...errors import InputError
 from ...support.options import option
+from ..options import ReadOptions
 from .headers import are_years
 from .layout import Layout, on_skipped
-from .shapes import NUMBER, WORD, Record, Shape, kind
+from .shapes import NUMBER, WORD, Record, Shape, declared_marks, kind, with_marks
+
+MAX_NOTES = 100  # lines, past which those that hold numbers are taken for rows
 
 
 @dataclass
@@ -28,17 +31,17 @@ def find_end(
     source: str,
     records: Iterable[Record],
     layout: Layout,
-    footer: int,
+    options: ReadOptions,
     check: Callable[[Record], None] = lambda _: None,
 ) -> End:
-    """From the lines under the header. `check` sees each row of the table in turn."""
-    end, unwanted = End(below=footer), deque[Record]()
-    lines = _less_the_last(footer, records, unwanted)
+    """From the lines under the header, unless skip_footer says. `check` sees each row in turn."""
+    end, unwanted = End(below=options.skip_footer or 0), deque[Record]()
+    lines = _less_the_last(end.below, with_marks(records, declared_marks(options.na)), unwanted)
     doubtful = list[Record]()  # the lines since the last that was surely a row
 
     def accept(rows: list[Record]) -> None:
         for row in (row for row in rows if not row.blank):
-            if _is_a_comment(row, layout.shape):
+            if layout.shape.is_a_comment(row):
                 end.comments.append(row)
             elif layout.header and row.cells == layout.header.cells and WORD in row.kinds:
                 raise InputError(
@@ -49,14 +52,20 @@ def find_end(
                 check(row)
 
     for record in lines:
-        if not _is_a_row(record, layout, after_a_break=bool(doubtful)):
+        if options.skip_footer is not None:
+            accept([record])
+        elif not _is_data(record, layout, after_a_break=bool(doubtful)):
             doubtful.append(record)
         elif doubtful and (top := _another_table([*doubtful, record], layout)):
             end.line = next(line for line in doubtful if not line.blank).line
             end.below += 1 + _count(doubtful) + _count(lines)
-            skip = option("skip_rows", top.line - 1)
-            end.on_the_rest = [f"Left out a second table, from row {end.line}. {skip} reads it."]
+            skip, on = option("skip_rows", top.line - 1), option("skip_footer", 0)
+            end.on_the_rest = [
+                f"Left out a second table, from row {end.line}. {skip} reads it, or {on} reads on."
+            ]
             return end
+        elif len(record.cells) != layout.shape.width and 0 < len(doubtful) < MAX_NOTES:
+            doubtful.append(record)  # a footnote may well hold a number
         else:
             accept([*doubtful, record])
             doubtful.clear()
@@ -84,22 +93,22 @@ def _less_the_last(count: int, records: Iterable[Record], last: deque[Record]) -
             yield last.popleft()
 
 
-def _is_a_comment(line: Record, shape: Shape) -> bool:
-    return line.has_a_hash and shape.misfits(line)
-
-
-def _is_a_row(line: Record, layout: Layout, after_a_break: bool) -> bool:
-    """Surely so, even if it is a broken one."""
+def _is_data(line: Record, layout: Layout, after_a_break: bool) -> bool:
+    """Whether it holds what rows do, even if it is a broken one."""
     shape = layout.shape
-    if line.blank or _is_a_comment(line, shape) or (after_a_break and _is_the_header(line, layout)):
+    if (
+        line.blank
+        or shape.is_a_comment(line)
+        or (after_a_break and _repeats_the_header(line, layout))
+    ):
         return False
     if not shape.valued:
         return len(line.cells) == shape.width or not after_a_break
     return shape.has_values(line) or shape.shares_levels(line)
 
 
-def _is_the_header(line: Record, layout: Layout) -> bool:
-    """Again; or if it is of years, with another first word or with other years."""
+def _repeats_the_header(line: Record, layout: Layout) -> bool:
+    """Wholly; or if it is of years, with another first word or with other years."""
     if (header := layout.header) is None or line.cells == header.cells:
         return header is not None
     years = [cell.strip() for cell in line.cells if kind(cell) == NUMBER]
@@ -115,9 +124,9 @@ def _another_table(lines: list[Record], layout: Layout) -> Record | None:
     for line in between:
         if line.blank:
             gap = True
-        elif (gap or titled) and _is_the_header(line, layout):
+        elif (gap or titled) and _repeats_the_header(line, layout):
             return line
-        elif _is_a_comment(line, shape):
+        elif shape.is_a_comment(line):
             gap = True
         elif len(line.filled) == 1 < len(shape.used):
             titled |= gap or shape.misfits(line)
@@ -135,7 +144,7 @@ def _rows_among(last: list[Record], shape: Shape) -> int:
 
     def is_full(line: Record) -> bool:
         is_whole = len(line.cells) == shape.width and len(line.filled) >= len(shape.used)
-        return is_whole and not _is_a_comment(line, shape)
+        return is_whole and not shape.is_a_comment(line)
 
     rows = next((at for at, line in enumerate(last) if not is_full(line)), len(last))
     if any(shape.misfits(line) for line in last[rows:] if not line.blank):

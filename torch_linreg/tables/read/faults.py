@@ -54,7 +54,9 @@ def _advice(text: Text, layout: Layout, record: Record) -> str:
     if not layout.header and record.line < layout.shape.rows[0].line:
         return f"If it is a note, give {option('skip_rows', layout.shape.rows[0].line - 1)}"
     if found > width:
-        return f"P{quote}, or check {option('delimiter')}"
+        return (
+            f"P{quote}, check {option('delimiter')}, or give {option('skip_footer')} for a footnote"
+        )
     if not record.values:
         return "Complete the row, or start it with # if it is a note"
     return f"Complete the row, or give {option('skip_footer')} if it is a footnote"

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -15,14 +15,14 @@ from .body import EmptyTable, empty_table
 from .formats import Data, read_table
 from .partitions import files_in, with_keys
 from .table import FILE_ROWS, CellBatch, Outline, Table, fold
+from .wanted import Wanted
 
 
 def open_table(
     data: Data,
     options: ReadOptions,
-    wanted: Sequence[str],
+    wanted: Wanted,
     ranks: Ranks = ALONE,
-    keep_gaps: bool = False,
 ) -> Table:
     """`read_table`, and also for a folder or several ranks. Rank r reads every file r of n."""
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
@@ -32,7 +32,7 @@ def open_table(
     elif ranks.size > 1:
         files, notices, within = [data], [], [Path(path.name if path else "")]
     else:
-        return read_table(data, options, wanted, keep_gaps)
+        return read_table(data, options, wanted)
     ranks.require_same(files=list(map(str, within)))
     if len(files) < ranks.size:
         notices += [f"Only {len(files)} of {ranks.size} ranks have a file. Split the data further."]
@@ -42,15 +42,15 @@ def open_table(
         for number in own:
             with suppress(EmptyTable):
                 if number not in opened:
-                    table = read_table(files[number], options, wanted, keep_gaps)
+                    table = read_table(files[number], options, wanted)
                     opened[number] = with_keys(table, within[number])
                 yield number, opened[number]
 
-    own_heads = [(number, t.columns, t.index, t.from_pandas) for number, t in islice(tables(), 1)]
+    own_heads = [(n, t.columns, t.index, t.from_pandas, t.by_place) for n, t in islice(tables(), 1)]
     heads = ranks.merge(own_heads)
     if not heads:
         raise empty_table(str(data))
-    first, columns, index, from_pandas = min(heads)
+    first, columns, index, from_pandas, by_place = min(heads)
 
     def alike() -> Iterator[tuple[int, Table]]:
         for number, table in tables():
@@ -110,6 +110,7 @@ def open_table(
         all_notices,
         lambda at: opened[at // FILE_ROWS].delimiter(0),
         lambda at: opened[at // FILE_ROWS].below(0),
+        by_place=by_place,
         typed=all_parquet,
         from_pandas=from_pandas and all_parquet,
         again=again if rereadable else None,

@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,6 +23,7 @@ from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas
 from .ranges import ranges
 from .signatures import COMPRESSIONS, FORMATS, LENGTH, foreign, kind_of
 from .table import CellBatch, Opener, Outline, Table, tidy
+from .wanted import Wanted
 from .workbook import Sheet, read_sheet
 
 Data: TypeAlias = Any  # a path, "-" for standard input, a DataFrame, or a dict of columns
@@ -45,13 +46,7 @@ def rereadable(data: Data) -> Data:
         return data if path.is_file() or path.is_dir() else Piped(source, path.read_bytes())
 
 
-def read_table(
-    data: Data, options: ReadOptions, wanted: Sequence[str], keep_gaps: bool = False
-) -> Table:
-    """`wanted` names columns that it should have, the surest first, which helps to find it.
-
-    `keep_gaps` keeps the empty rows within it.
-    """
+def read_table(data: Data, options: ReadOptions, wanted: Wanted) -> Table:
     data = rereadable(data)
     if isinstance(data, Piped):
         source, open_bytes = data.source, cast(Opener, partial(io.BytesIO, data.content))
@@ -62,12 +57,10 @@ def read_table(
         table = _typed("The table", cells.schema, partial(_frame_batches, cells), options)
         return replace(table, from_pandas=table.from_pandas or is_from_pandas(data))
     with _reading(source):
-        return _from_file(source, _unpacked(source, open_bytes), options, wanted, keep_gaps)
+        return _from_file(source, _unpacked(source, open_bytes), options, wanted)
 
 
-def _from_file(
-    source: str, open_bytes: Opener, options: ReadOptions, wanted: Sequence[str], keep_gaps: bool
-) -> Table:
+def _from_file(source: str, open_bytes: Opener, options: ReadOptions, wanted: Wanted) -> Table:
     with open_bytes() as stream:
         start = stream.read(LENGTH)
     if what := foreign(start):
@@ -75,7 +68,7 @@ def _from_file(
     if (kind := kind_of(start)) == "workbook":
         with open_bytes() as stream:
             sheet = read_sheet(source, stream, wanted, options)
-        return _untyped(sheet.source, sheet, _in_batches(sheet.cells), options, keep_gaps)
+        return _untyped(sheet.source, sheet, _in_batches(sheet.cells), options, wanted)
     if options.sheet is not None:
         raise InputError(
             f"{source} is not a workbook, so it has no sheets. Leave out {option('sheet')}."
@@ -85,7 +78,7 @@ def _from_file(
     if kind in FORMATS:
         return _from_arrow(source, open_bytes, kind, options)
     file = open_delimited(source, open_bytes, wanted, options)
-    table = _untyped(source, file, file.batches(), options, keep_gaps)
+    table = _untyped(source, file, file.batches(), options, wanted)
     return replace(table, delimiter=lambda _: file.text.delimiter)
 
 
@@ -94,13 +87,21 @@ def _untyped(
     file: Delimited | Sheet,
     cells: Iterable[pa.Table],
     options: ReadOptions,
-    keep_gaps: bool,
+    wanted: Wanted,
 ) -> Table:
     names, batches = name_columns(source, file.layout.names, cells)
     below = (lambda: file.end.below) if options.skip_footer is None else None
-    body = Body(batches, file.place, below, keep_gaps)
+    body = Body(batches, file.place, below, keep_gaps=wanted.predicting)
     numbered = _numbered(source, body)
-    return Table(source, names, numbered, body.place, file.notices, below=lambda _: file.end.below)
+    return Table(
+        source,
+        names,
+        numbered,
+        body.place,
+        file.notices,
+        below=lambda _: file.end.below,
+        by_place=file.layout.header is None,
+    )
 
 
 def _from_parquet(source: str, open_bytes: Opener, options: ReadOptions) -> Table:

@@ -4,15 +4,16 @@ It is a run of lines that agree in shape and type. Its header is the line above 
 not be one of them. The rest is notes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...support.options import option
 from ..options import ReadOptions
-from .headers import places, uncommented, with_unnamed_column
-from .shapes import Record, Shape, run_from
+from .headers import fitted_to, places, uncommented
+from .shapes import Record, Shape, declared_marks, run_from, with_marks
 from .starts import find_start, under_the_header
 from .table import fold, shown
+from .wanted import Wanted
 
 HEAD_ROWS = 200  # how far down the table may start, not counting comments above it
 
@@ -35,21 +36,30 @@ class Layout:
         return fold(name) in map(fold, self.names)
 
 
-def find_layout(head: Sequence[Record], wanted: Sequence[str], given: ReadOptions) -> Layout | None:
-    """None if all are blank. The `wanted` names choose among lines that could be the header."""
-    lines, asked = [record for record in head if not record.blank], set(map(fold, wanted))
-    if not lines:
+def find_layout(head: Iterable[Record], wanted: Wanted, given: ReadOptions) -> Layout | None:
+    """From the first lines that are not blank. None if there are none."""
+    if not (lines := list(with_marks(head, declared_marks(given.na)))):
         return None
-    start, has_header = find_start(lines, asked, given)
-    header, rest = (lines[start], lines[start + 1 :]) if has_header else (None, lines[start:])
-    units = under_the_header(rest) if header else []
-    shape = Shape(run_from(rest[len(units) :]))
-    notices = on_skipped(lines[:start], "above the table") + on_skipped(units, "under the header")
-    if given.header is None:
-        notices += _on_the_first_row(lines[start], has_header)
-    if header is None:
-        return Layout(None, places(shape.width), shape, rest[0].line - 1, notices)
-    names = with_unnamed_column(header, uncommented(header, asked), shape)
+    start, has_header = find_start(lines, wanted, given)
+    notices = on_skipped(lines[:start], "above the table")
+    if not has_header:
+        shape, line = Shape(run_from(lines[start:])), lines[start].line
+        if given.header is None:
+            notices.append(
+                f"Row {line} is data, so the columns are named by their places, from 1. If it is "
+                f"the header, give {option('header', True)}."
+            )
+        return Layout(None, places(shape.width), shape, line - 1, notices)
+
+    header, rest = lines[start], lines[start + 1 :]
+    own = uncommented(header, wanted)
+    watched = [at for at, name in enumerate(own) if wanted.predicting and wanted.among([name])]
+    units = under_the_header(rest, watched)
+    shape = Shape(run_from(rest[len(units) :]), watched)
+    names = fitted_to(shape, header, own)
+    notices += on_skipped(units, "under the header")
+    if given.header is None and not wanted.predicting:
+        notices += _on_the_header(header, names, wanted)
     return Layout(header, names, shape, [header, *units][-1].last_line, notices)
 
 
@@ -60,13 +70,16 @@ def on_skipped(lines: Sequence[Record], where: str) -> list[str]:
     return [f"Skipped {count}row {lines[0].line} ({shown(' '.join(lines[0].filled))}), {where}."]
 
 
-def _on_the_first_row(first: Record, is_header: bool) -> list[str]:
-    other = option("header", not is_header)
-    if not is_header:
-        return [
-            f"Row {first.line} is data, so the columns are named by their places, from 1. If it is "
-            f"the header, give {other}."
-        ]
-    if first.filled == places(len(first.filled), 0):
-        return [f"Took row {first.line} for pandas' column numbers. If it is data, give {other}."]
-    return []
+def _on_the_header(header: Record, names: list[str], wanted: Wanted) -> Iterator[str]:
+    """Where a name may lead to another column than was meant."""
+    other, own = option("header", False), places(len(names))
+    if len(names) > len(header.cells) and not names[0]:
+        yield "The header is one name short, so each row's first field is taken for the row's name."
+    moved = [name for name, place in zip(names, own, strict=True) if name != place and name in own]
+    if hidden := wanted.among(moved):
+        yield (
+            f"Row {header.line} is the header, so {min(hidden)!r} is a name in it and not a "
+            f"column's place. If the row is data, give {other}."
+        )
+    if header.cells[0].startswith("# ") and header.cells[0] not in names:
+        yield f"The comment in row {header.line} is the header. If it is none, give {other}."

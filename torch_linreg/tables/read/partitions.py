@@ -25,13 +25,14 @@ def files_in(folder: Path) -> tuple[list[Path], list[str]]:
             "year=2024. Check the path."
         )
     names = [str(path.relative_to(folder)) for path in others]
-    return files, [f"Not read, as they are not tables: {listed(names, 5)}."] * bool(others)
+    return files, [f"Not read as part of the table: {listed(names, 5)}."] * bool(others)
 
 
 def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
     """A folder's own tables, or if it has none, those of its partitions; and the other entries."""
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_", "~")))
     files = [path for path in entries if path.is_file() and path.suffix.lower() in SUFFIXES]
+    files = [path for path in files if path.stem.lower() not in ("readme", "license", "licence")]
     parts = [] if files else [path for path in entries if path.is_dir() and "=" in path.name[1:]]
     others = sorted(set(entries) - {*files, *parts})
     for more, rest in map(_walk, parts):

@@ -16,13 +16,16 @@ from .table import MAX_FIELD
 NO_WORD = r'^\s*"?(?:{})"?\s*$'.format("|".join(PATTERNS.values()))
 
 
-def may_hold_more_than_rows(batch: pa.RecordBatch, layout: Layout, delimiter: str) -> bool:
+def may_hold_more_than_rows(
+    batch: pa.RecordBatch, layout: Layout, delimiter: str, marks: list[str]
+) -> bool:
+    """`marks` are the words that are declared missing."""
     unusual = (column for column in batch.columns if not is_printable_ascii(column))
     return (
         any(_may_be_broken(column, delimiter, batch.num_columns) for column in unusual)
         or any(map(_may_be_too_long, batch.columns))
         or _may_hold_the_header(batch, layout)
-        or _may_hold_notes(batch, layout.shape)
+        or _may_hold_notes(batch, layout.shape, marks)
     )
 
 
@@ -59,7 +62,7 @@ def _may_hold_the_header(batch: pa.RecordBatch, layout: Layout) -> bool:
     return bool(pc.any(pc.and_(same[0], same[-1])).as_py())
 
 
-def _may_hold_notes(batch: pa.RecordBatch, shape: Shape) -> bool:
+def _may_hold_notes(batch: pa.RecordBatch, shape: Shape, marks: list[str]) -> bool:
     """Whether a row has a word before any value, or has no value and follows an empty row."""
     rows = np.arange(len(batch))
     for at in shape.valued:
@@ -68,7 +71,8 @@ def _may_hold_notes(batch: pa.RecordBatch, shape: Shape) -> bool:
         if not len(odd):
             return False
         rest = pc.utf8_trim_whitespace(cells.take(odd)).fill_null("")
-        if not pc.all(pc.match_substring_regex(rest, NO_WORD)).as_py():
+        words = rest.filter(pc.invert(pc.match_substring_regex(rest, NO_WORD))).unique()
+        if not set(marks).issuperset(word.lower() for word in words.to_pylist()):
             return True
         rows = rows[odd[np.asarray(pc.equal(rest, ""))]]
     filled = filled_rows(pa.table(batch.take(rows)))

@@ -1,7 +1,7 @@
 """Choose what separates a file's cells: whatever makes the best table of its first lines."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice, takewhile
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from .layout import HEAD_ROWS, Layout, find_layout
 from .shapes import FIGURES, NUMBER, Record, kind
 from .spaces import Spaces, aligned
 from .text import Separator, Text
+from .wanted import Wanted
 
 DELIMITERS = "\t;|,"  # the rarer first, as they are less often there by chance
 NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -30,13 +31,12 @@ class Merit(NamedTuple):
     fits: bool = False
     is_even: bool = False
     trust: int = 0  # in the separator: text is full of spaces, and numbers have commas
+    is_exact: bool = False  # with no name added for an index
     numbers: int = 0
     rows: int = 0
 
 
-def separated(
-    text: Text, wanted: Sequence[str], options: ReadOptions
-) -> tuple[Text, Layout | None]:
+def separated(text: Text, wanted: Wanted, options: ReadOptions) -> tuple[Text, Layout | None]:
     """The text with its separator, and where its table starts."""
     skip = options.skip_rows or 0
     first = "".join(islice(text.lines(), skip, skip + 1))
@@ -53,13 +53,12 @@ def separated(
             continue
         merit = _merit(layout, each.delimiter == " ", wanted) if layout else Merit()
         tried.append((merit, each, layout))
-        if merit.names == len(wanted) and all(merit[:-2]) and each.delimiter != " ":
+        is_sure = merit.names_fit and merit.has_columns and merit.is_even and merit.trust == 2
+        if is_sure and merit.names == len(wanted.keys):
             break
     if not tried or (faults and not any(merit.has_columns and merit.fits for merit, *_ in tried)):
         raise faults[0]
     _, text, layout = max(tried, key=lambda trial: trial[0])
-    if layout and isinstance(text.separator, Spaces):
-        layout = replace(layout, names=[re.sub("^# +", "", name) for name in layout.names])
     return text, layout
 
 
@@ -71,11 +70,12 @@ def _checked(given: str) -> str:
 
 
 def _separators(
-    text: Text, skip: int, given: str, wanted: Sequence[str], options: ReadOptions
+    text: Text, skip: int, given: str, wanted: Wanted, options: ReadOptions
 ) -> Iterator[Separator]:
     """Those worth trying. Of two that do as well, the first is taken."""
-    yield from given
-    if given.strip(" "):
+    if given:
+        yield given
+    if given not in ("", " "):
         return
     spaced = replace(text, separator=Spaces())
     head = _head(spaced, skip)
@@ -99,7 +99,8 @@ def _head(text: Text, skip: int) -> list[Record]:
     lines = islice(text.lines(), skip, skip + MAX_COMMENTS)
     comments = takewhile(lambda line: line.startswith("#"), lines)
     head = [next(text.split([line], at)) for at, line in enumerate(comments, skip + 1)]
-    return [*head, *_enough(islice(text.records(skip + len(head)), HEAD_ROWS))]
+    filled = (record for record in text.records(skip + len(head)) if not record.blank)
+    return [*head, *_enough(islice(filled, HEAD_ROWS))]
 
 
 def _enough(records: Iterable[Record]) -> Iterator[Record]:
@@ -110,9 +111,9 @@ def _enough(records: Iterable[Record]) -> Iterator[Record]:
             return
 
 
-def _merit(layout: Layout, by_spaces: bool, wanted: Sequence[str]) -> Merit:
+def _merit(layout: Layout, by_spaces: bool, wanted: Wanted) -> Merit:
     shape = layout.shape
-    names = sum(map(layout.has, wanted)) if layout.header else 0
+    names = len(wanted.among(layout.names)) if layout.header else 0
     numbers = sum(seen[NUMBER] for seen in shape.seen)
     is_split = numbers and not any(_is_several_numbers(c) for r in shape.rows[:1] for c in r.cells)
     return Merit(
@@ -121,6 +122,7 @@ def _merit(layout: Layout, by_spaces: bool, wanted: Sequence[str]) -> Merit:
         has_columns=shape.width > 1 and (bool(shape.valued) or not by_spaces),
         fits=layout.fits,
         is_even=all(len(line.cells) == shape.width for line in shape.run if line.values),
+        is_exact=layout.header is None or len(layout.header.cells) == len(layout.names),
         trust=1 if by_spaces else 2 * bool(names or is_split),
         numbers=numbers,
         rows=len(shape.rows),

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, repeat
 
@@ -11,12 +11,12 @@ from .marks import FLAGS, MARKS, SYMBOLS
 
 BLANK, MARK, NUMBER, FIGURES, WORD = "blank", "mark", "number", "figures", "word"
 VALUES = NUMBER, FIGURES
-SIGNS = r"[-+−(]?[$€£¥₹]? ?[-−]?"
+SIGNS = r"[<>]?[-+−(]?[$€£¥₹]? ?[-−]?"
 DIGITS = r"(?:\d+(?:[.,' ]\d{3})*(?:\.\d*|,\d+)?|\.\d+)(?:[eE][-+]?\d+)?|[iI]nf"
 PATTERNS = {
     BLANK: "",
     MARK: f"{MARKS}|{SYMBOLS}",
-    NUMBER: rf"{SIGNS}(?:{DIGITS}) ?[%€$]?\)?(?: {FLAGS})?",
+    NUMBER: rf"{SIGNS}(?:{DIGITS}) ?[%€$]?\)?(?:{FLAGS})?",
     FIGURES: rf"{SIGNS}\d.*",  # a date, a time, a quantity with its unit
 }
 KINDS = re.compile("|".join(f"(?P<{kind}>{found})" for kind, found in PATTERNS.items()), re.DOTALL)
@@ -72,10 +72,13 @@ class Record:
 
 
 class Shape:
-    """What a run of lines agree on: their number of cells, and the kind in each column."""
+    """What a run of lines agree on: their number of cells, and the kind in each column.
 
-    def __init__(self, run: Sequence[Record]) -> None:
-        self.run = run
+    If some columns are `watched`, words in the others alone do not make a line a note.
+    """
+
+    def __init__(self, run: Sequence[Record], watched: Collection[int] = ()) -> None:
+        self.run, self.watched = run, set(watched)
         valued = [record for record in run if record.values and not record.has_a_hash]
         widths = Counter(len(record.cells) for record in valued or run)
         self.width = max(widths, key=widths.__getitem__, default=0)
@@ -97,13 +100,21 @@ class Shape:
 
     def words(self, record: Record) -> list[int]:
         """The columns of values in which it has a word."""
-        return [at for at in self.valued if record.kinds[at : at + 1] == [WORD]]
+        words = [at for at in self.valued if record.kinds[at : at + 1] == [WORD]]
+        return [] if self.watched and self.watched.isdisjoint(words) else words
 
     def misfits(self, record: Record) -> bool:
         return len(record.cells) != self.width or bool(self.words(record))
 
+    def is_a_comment(self, record: Record) -> bool:
+        """Where the first column is text, a row too may start with a hash."""
+        if not record.has_a_hash or not self.misfits(record):
+            return False
+        is_prose = record.cells[0].startswith("# ") and not self.has_values(record)
+        return len(record.cells) != self.width or 0 in self.valued or is_prose
+
     def rules_out(self, record: Record) -> bool:
-        """Whether it could not be one of these rows: a column of values has none of its kind."""
+        """Whether it could not even be an odd one of these rows: none has a cell of some kind."""
         if len(record.cells) != self.width or (self.words(record) and not self.has_values(record)):
             return True
         return any(
@@ -135,9 +146,16 @@ class Shape:
         return lines
 
     def could_be_names(self, record: Record) -> bool:
-        """One word among the values, beside others where words belong, is as likely a slip."""
-        words = len(self.words(record))
-        return words > 1 or words == len(record.filled)
+        """Or units, of which 1 is one. A single word for a value, beside text, may be a slip."""
+        kinds = {at: found for at, found in enumerate(record.kinds) if found not in (BLANK, MARK)}
+        values = [at for at in self.valued if at in kinds]
+        agreeing = [
+            record.cells[at].strip() for at in values if kinds[at] in AGREEING[self.kinds[at]]
+        ]
+        strange = len(values) - len(agreeing)
+        if not self.words(record) or set(agreeing) - {"1"}:
+            return False
+        return strange > 1 or strange == len(kinds)
 
 
 def _commonest(seen: Counter[str]) -> str:
@@ -157,3 +175,18 @@ def run_from(records: Sequence[Record]) -> list[Record]:
             break
         run.append(record)
     return run
+
+
+def with_marks(records: Iterable[Record], declared: Collection[str]) -> Iterator[Record]:
+    """With NA for the words that are declared missing, which are in lower case."""
+    for record in records:
+        if declared:
+            cells = ["NA" if cell.strip().lower() in declared else cell for cell in record.cells]
+            record = replace(record, cells=cells)
+        yield record
+
+
+def declared_marks(entries: Iterable[str]) -> list[str]:
+    """The values of the option na that do not pass for a number or a mark anyway."""
+    values = (entry.rpartition("=")[2].strip().lower() for entry in entries)
+    return [value for value in values if kind(value) in (WORD, FIGURES)]

@@ -59,8 +59,8 @@ class Book:
             )
 
 
-def filled_rows_of(sheet: calamine.CalamineSheet) -> Iterator[tuple[int, list[Any]]]:
-    """From the first column that is used."""
+def rows_of(sheet: calamine.CalamineSheet) -> Iterator[tuple[int, list[Any]]]:
+    """Those that are not empty, from the first column that is used."""
     for number, row in enumerate(sheet.iter_rows() if sheet.height else (), 1):
         if row.count("") < len(row) and any(not isinstance(c, str) or c.strip() for c in row):
             yield number, row

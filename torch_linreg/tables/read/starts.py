@@ -1,75 +1,86 @@
 """Find the line on which a table starts, and any notes between its header and its rows."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice, takewhile
 from statistics import median
 
 from ..options import ReadOptions
-from .headers import asked_words, asks_for_a_name, is_a_header, with_unnamed_column
-from .shapes import VALUES, Record, Shape, run_from
+from .headers import fitted_to, is_a_header, is_needed_as_header, wanted_words
+from .shapes import Record, Shape, run_from
+from .wanted import Wanted
 
 MAX_HEADERS = 10  # lines that are weighed as one
-RULE = re.compile(r"[-=_+|: ]{5,}")
+RULE = re.compile(r"[-=_+|: ]{5,}|(\d+[sdn]){3,}")  # dashes, or the widths of a USGS file
 
 
-def find_start(lines: list[Record], asked: set[str], given: ReadOptions) -> tuple[int, bool]:
+def find_start(lines: list[Record], wanted: Wanted, given: ReadOptions) -> tuple[int, bool]:
     """Which line the table starts with, and whether that is its header."""
     if given.skip_rows is not None:
-        start, below = 0, Shape(run_from(lines[1:]))
-        has_header = bool(asked_words(lines[0], asked)) or is_a_header(lines[0], below, asked)
-    elif given.header is not False and (named := _by_name(lines, asked)) is not None:
+        start, has_header = 0, is_a_header(lines[0], _shape_from(1, lines), wanted)
+    elif given.header is not False and (named := _by_name(lines, wanted)) is not None:
         start, has_header = named, True
     else:
-        start, has_header = _by_shape(lines, asked)
+        comments = next((at for at, line in enumerate(lines) if not line.has_a_hash), 0)
+        start, has_header = _by_shape(lines[comments:], wanted)
+        start += comments
     return start, has_header if given.header is None else given.header
 
 
-def _by_name(lines: list[Record], asked: set[str]) -> int | None:
-    """The header of the first table that has the most of these names, and more than one row."""
-    ranked = {}
-    naming = (at for at, line in enumerate(lines) if asked_words(line, asked))
+def _shape_from(start: int, lines: Sequence[Record]) -> Shape:
+    return Shape(run_from(lines[start:]))
+
+
+def _by_name(lines: list[Record], wanted: Wanted) -> int | None:
+    """The header of the first table that has the most of the names, and more than one row."""
+    ranks = {}
+    naming = (at for at, line in enumerate(lines) if wanted_words(line, wanted))
     for at in islice(naming, MAX_HEADERS):
         line, units = lines[at], under_the_header(lines[at + 1 :])
-        shape = Shape(run_from(lines[at + 1 + len(units) :]))
+        shape = _shape_from(at + 1 + len(units), lines)
         is_placed = _spans(line, shape) or (shape.valued and not units)
         is_no_row = shape.misfits(line) or shape.rules_out(line) or not shape.valued
         if shape.rows and is_placed and is_no_row:
-            rank = len(shape.rows) > 1, asked_words(line, asked), -shape.run[0].line
-            ranked[rank] = at  # of two above the same rows, the nearer
-    return ranked[max(ranked)] if ranked else None
+            ranks[at] = (
+                len(shape.rows) > 1,
+                wanted_words(line, wanted),
+                len(fitted_to(shape, line, list(line.cells))) == shape.width,
+                -shape.run[0].line,
+                not line.has_a_hash,
+                at
+                if shape.width == 2
+                else -at,  # above is a key and its value; below, descriptions
+            )
+    return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def _by_shape(lines: list[Record], asked: set[str]) -> tuple[int, bool]:
-    comments = len(list(takewhile(lambda line: line.has_a_hash, lines))) % len(lines)
-    valued = Shape([line for line in lines[comments:] if line.values]).rows
+def _by_shape(lines: list[Record], wanted: Wanted) -> tuple[int, bool]:
+    """From the first line that has about as many values as most, up through those like it."""
+    valued = Shape([line for line in lines if line.values]).rows
     usual = median([line.values for line in valued] or [0])
-    full = next((line for line in valued if 2 * line.values > usual), None)
-    if full is None or not Shape(run_from(lines[lines.index(full) :])).valued:  # nothing but text
-        start = max(range(comments, len(lines)), key=lambda at: len(lines[at].filled))
-        return start, is_a_header(lines[start], Shape(run_from(lines[start + 1 :])), asked)
+    first = next((lines.index(line) for line in valued if 2 * line.values > usual), len(lines))
+    if not (shape := _shape_from(first, lines)).valued:  # nothing but text: the fullest line
+        first = max(range(len(lines)), key=lambda at: len(lines[at].filled))
+        return first, is_a_header(lines[first], _shape_from(first + 1, lines), wanted)
 
-    start = lines.index(full)
-    shape, below = Shape(run_from(lines[start:])), Shape(run_from(lines[start + 1 :]))
-    if is_a_header(full, below, asked) and asks_for_a_name(full, asked):
-        return start, True
-    for at in range(comments, start)[-1:]:  # years above rows with names are one cell short
-        if asks_for_a_name(lines[at], asked) and _could_head(lines[at], full, shape):
-            return at, True
-    while start > comments and _is_a_row(lines[start - 1], lines[start], shape):
+    is_header = is_a_header(lines[first], _shape_from(first + 1, lines), wanted)
+    if is_header and is_needed_as_header(lines[first], wanted):
+        return first, True
+    start = first
+    while start and _goes_with(lines[start - 1], lines[start], shape, wanted):
         start -= 1
     top = start
-    while top > comments and _could_head(lines[top - 1], lines[top], shape):
+    while top and _could_head(lines[top - 1], lines[top], shape):
         top -= 1
-    if top < start:
-        return top, True
-    return start, lines[start] is full and is_a_header(full, below, asked)
+    return top, top < start or (start == first and is_header)
 
 
-def _is_a_row(line: Record, following: Record, shape: Shape) -> bool:
-    """Of a line above a row. One that is broken is a row still, so that its fault is named."""
-    if len(line.cells) != shape.width:
-        return shape.has_values(line) and following.follows(line)
+def _goes_with(line: Record, row: Record, shape: Shape, wanted: Wanted) -> bool:
+    """Whether the line above a row is one too. A broken one is, so that its fault is named."""
+    if len(line.cells) != shape.width:  # as years are, above rows that have names
+        return (
+            shape.has_values(line) and row.follows(line) and not is_needed_as_header(line, wanted)
+        )
     is_a_title = len(line.filled) == 1 < len(shape.used) and not any(shape.recurs(line))
     return not shape.rules_out(line) and (shape.has_values(line) or not is_a_title)
 
@@ -81,22 +92,21 @@ def _could_head(line: Record, following: Record, shape: Shape) -> bool:
 
 def _spans(line: Record, shape: Shape) -> bool:
     """Whether it has a cell for each column but an index, as a header has and a title has not."""
-    beside_an_index = not with_unnamed_column(line, list(line.cells), shape)[0].strip()
+    beside_an_index = not fitted_to(shape, line, list(line.cells))[0].strip()
     return len(line.filled) + beside_an_index >= len(shape.used)
 
 
-def under_the_header(lines: Sequence[Record]) -> list[Record]:
+def under_the_header(lines: Sequence[Record], watched: Collection[int] = ()) -> list[Record]:
     """The lines between a header and its rows: units, descriptions, comments or a rule."""
-    shape = Shape(run_from(lines[len(list(takewhile(lambda line: not line.values, lines))) :]))
-    everything = Shape(run_from(lines))
+    first = next((at for at, line in enumerate(lines) if line.values), len(lines))
+    shape, everything = Shape(run_from(lines[first:]), watched), _shape_from(0, lines)
 
     def is_a_note(line: Record) -> bool:
-        if RULE.fullmatch("".join(line.filled)):
+        if RULE.fullmatch("".join(line.filled)) or shape.is_a_comment(line):
             return True
-        if line.has_a_hash or len(line.cells) != shape.width:
-            return shape.misfits(line) and (line.has_a_hash or not (line.values or line.lines[1:]))
-        has_values = any(line.kinds[at] in VALUES for at in shape.valued)
+        if len(line.cells) != shape.width:
+            return not line.values and len(line.lines) < 2  # several may be an unclosed quote
         is_names = shape.width > 1 and shape.could_be_names(line)
-        return is_names and not has_values and not everything.shares_levels(line)
+        return is_names and not everything.shares_levels(line)
 
     return list(takewhile(is_a_note, lines)) if everything.valued or shape.valued else []

@@ -42,6 +42,7 @@ class Table:
     notices: Callable[[], list[str]] = list  # so far: a folder's files are opened as they are read
     delimiter: Callable[[int], str] = lambda _: ""  # of the file that has the row of this index
     below: Callable[[int], int] = lambda _: 0  # the rows left out under the table in that file
+    by_place: bool = False  # whether its columns are named so, for want of a header
     typed: bool = False  # a frame or Parquet, and so with no row of totals
     from_pandas: bool = False  # where a null may once have been the text NA or None
     again: Callable[[], Iterator[CellBatch]] | None = None  # where reading anew beats a copy
@@ -82,9 +83,7 @@ class Table:
                 "Match the letter case of one."
             )
         advice = self.notices()
-        is_advised = self.typed or any(
-            option("header", v) in n for n in advice for v in (True, False)
-        )
+        is_advised = self.typed or self.by_place
         if not is_advised and (name.isdecimal() or any(map(looks_numeric, self.columns))):
             advice.append(
                 f"If that is a row of data, give {option('header', False)}; if it is a title, "

@@ -4,7 +4,7 @@ import datetime
 import math
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any, NamedTuple
@@ -21,8 +21,9 @@ from .body import empty_table
 from .ends import End, find_end
 from .layout import HEAD_ROWS, Layout, find_layout
 from .shapes import Record
-from .sheets import Book, Rows, filled_rows_of
+from .sheets import Book, Rows, rows_of
 from .table import fold
+from .wanted import Wanted
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,7 @@ class Opened(NamedTuple):
     layout: Layout
 
 
-def read_sheet(
-    source: str, stream: IO[bytes], wanted: Sequence[str], options: ReadOptions
-) -> Sheet:
+def read_sheet(source: str, stream: IO[bytes], wanted: Wanted, options: ReadOptions) -> Sheet:
     try:
         book = Book(source, stream)
         names = [name for name in book.names if fold(options.sheet or name) == fold(name)]
@@ -63,13 +62,12 @@ def read_sheet(
             f"{source} is not a workbook that can be read ({error}). Save it again as .xlsx or "
             "CSV, or unpack it if it is a zip archive."
         ) from None
-    rows = {number: row for number, row in filled_rows_of(sheet) if number > layout.above}
+    rows = {number: row for number, row in rows_of(sheet) if number > layout.above}
     book.fill_merged(sheet, rows)
 
     source = f"{source}, sheet {sheet.name!r}"
-    footer = options.skip_footer or 0
-    doubtful = islice(rows.items(), max(_sure_rows(rows, layout) - footer - 1, 0), None)
-    end = find_end(source, _records(doubtful), layout, footer)
+    sure = _sure_rows(rows, layout) - (options.skip_footer or 0)
+    end = find_end(source, _records(islice(rows.items(), max(sure - 1, 0), None)), layout, options)
     last = max((number for number in rows if number < end.line), default=0)
     comments, empty = {record.line for record in end.comments}, [""] * len(layout.names)
     if not (kept := [n for n in range(layout.above + 1, last + 1) if n not in comments]):
@@ -81,31 +79,30 @@ def read_sheet(
     return Sheet(source, layout, end, cells, kept, [choice] * bool(others))
 
 
-def _tables(
-    book: Book, names: list[str], wanted: Sequence[str], options: ReadOptions
-) -> Iterator[Opened]:
+def _tables(book: Book, names: list[str], wanted: Wanted, options: ReadOptions) -> Iterator[Opened]:
     """The sheets that hold one. Hidden sheets count only if no other does."""
     hidden, found, skip = book.hidden, False, options.skip_rows or 0
     for name in sorted(names, key=hidden.__contains__):
         if found and name in hidden:
             return
         sheet = book.open(name)
-        head = islice(((n, row) for n, row in filled_rows_of(sheet) if n > skip), HEAD_ROWS)
-        if (layout := find_layout(list(_records(head)), wanted, options)) and layout.shape.run:
+        head = islice(((n, row) for n, row in rows_of(sheet) if n > skip), HEAD_ROWS)
+        lines = (record for record in _records(head) if not record.blank)
+        if (layout := find_layout(lines, wanted, options)) and layout.shape.run:
             found = True
             yield Opened(sheet, layout)
 
 
-def _choose(source: str, tables: Iterator[Opened], wanted: Sequence[str]) -> Opened:
+def _choose(source: str, tables: Iterator[Opened], wanted: Wanted) -> Opened:
     """The first; or if it lacks the column that is most wanted, the only one that has it."""
     if (first := next(tables, None)) is None:
         raise empty_table(source)
-    if not wanted or first.layout.has(wanted[0]):
+    if not wanted.names or first.layout.has(wanted.names[0]):
         return first
-    having = [table for table in tables if table.layout.has(wanted[0])]
+    having = [table for table in tables if table.layout.has(wanted.names[0])]
     if len(having) > 1:
         raise InputError(
-            f"{source} has {wanted[0]!r} on several sheets. Give {option('sheet')} one of: "
+            f"{source} has {wanted.names[0]!r} on several sheets. Give {option('sheet')} one of: "
             f"{listed([table.sheet.name for table in having])}."
         )
     return having[0] if having else first
