@@ -270,10 +270,11 @@ def test_years_over_rows_with_names(write):
     assert read(path, "2015")[1].tolist() == ROWS
 
 
-def test_aligned_columns_are_measured_far_down(write):
-    states = ["New York"] * 150 + ["Ohio"] * 150 + ["District Of Columbia"] * 2
-    frame = pd.DataFrame({"k": "Hepatitis A", "state": states, "the y": range(302)})
-    assert read(write(frame.to_string()), "the y")[0] == ["state=new york", "state=ohio"]
+@pytest.mark.parametrize("name", ["state", "the state"])
+def test_aligned_columns_are_measured_far_down(write, name):
+    states = ["Texas"] * 150 + ["Ohio"] * 150 + ["District Of Columbia"] * 2
+    frame = pd.DataFrame({"k": "Measles", name: states, "y": range(302)})
+    assert read(write(frame.to_string()))[0] == [f"{name}=ohio", f"{name}=texas"]
 
 
 def test_a_single_space_may_still_be_the_delimiter(write):

@@ -83,15 +83,21 @@ def _separators(
         sample = "".join(record.lines[0] for record in head)
         # A single column has commas; or semicolons, if its own commas are decimal ones.
         yield from dict.fromkeys([*filter(sample.__contains__, DELIMITERS), ",", ";"])
-    yield Spaces()
-    if (layout := find_layout(head, wanted, options)) is None:
-        return
+    layout = find_layout(head, wanted, options)
+    yield from _by_spaces(spaced, head, layout) if layout else ()
+    yield " "  # which allows empty cells, and line breaks within quotes
+
+
+def _by_spaces(spaced: Text, head: list[Record], layout: Layout) -> list[Spaces]:
+    """Runs of spaces; and columns, which come first if the rows are uneven without them."""
     body = takewhile(lambda row: not row.blank, islice(spaced.records(layout.above), LINED_UP))
-    rows = [row.lines[0] for row in body if re.search(r"\d", row.lines[0]) and not row.has_a_hash]
+    rows = [row for row in body if re.search(r"\d", row.lines[0]) and not row.has_a_hash]
+    lines = [row.lines[0] for row in rows]
     above = [line for line in head if line.line == layout.above and not line.has_a_hash]
     headers = [layout.header.lines[0]] if layout.header else ["", *(a.lines[0] for a in above)]
-    yield from filter(None, (aligned(header, rows) for header in headers if rows))
-    yield " "  # which allows empty cells, and line breaks within quotes
+    columns = [found for header in headers if lines and (found := aligned(header, lines))]
+    are_even = len({len(row.cells) for row in rows}) == 1
+    return [Spaces(), *columns] if are_even else [*columns, Spaces()]
 
 
 def _head(text: Text, skip: int) -> list[Record]:
