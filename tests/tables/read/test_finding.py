@@ -155,6 +155,7 @@ def test_a_long_preamble_of_prose(write):
         ("Alice,1,2\nBob,3,5\nCy,4,9\n", "3", 3),
         ("A/5 21,1,2\n34,3,5\nPC 17,4,9\n35,5,1\n36,6,0\n", "3", 5),
         ("M,1 Jan,2,1\nF,2 Jan,3,5\nM,3 Jan,4,6\n", "4", 3),
+        ("water,1,2\nwater,2,5\n1HCl,3,5\n1HCl,4,9\n2KOH,5,1\n", "3", 5),
         ("?,3\n" + BODY, "2", 3),
         ("Results\n\n" + BODY, "2", 3),
         ("# Station, record\n" + BODY, "2", 3),

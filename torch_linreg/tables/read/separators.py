@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ...errors import InputError
 from ...support.options import bad_option
 from ..options import ReadOptions
+from .headers import places
 from .layout import HEAD_ROWS, Layout, find_layout
 from .shapes import FIGURES, NUMBER, Record, kind
 from .spaces import Spaces, aligned
@@ -25,7 +26,7 @@ ENOUGH, FEW_ROWS = 2**18, 10  # past so many characters, so many rows will do
 class Merit(NamedTuple):
     """Of the table that a separator makes, with the weightiest evidence first."""
 
-    names: int = -1  # how many of the wanted ones its header has
+    names: int = -1  # how many of the wanted ones it has, not counting numbers that may be places
     names_fit: bool = False
     has_columns: bool = False
     fits: bool = False
@@ -119,7 +120,7 @@ def _enough(records: Iterable[Record]) -> Iterator[Record]:
 
 def _merit(layout: Layout, by_spaces: bool, wanted: Wanted) -> Merit:
     shape = layout.shape
-    names = len(wanted.among(layout.names)) if layout.header else 0
+    names = len(wanted.among(layout.names).difference(places(len(layout.names))))
     numbers = sum(seen[NUMBER] for seen in shape.seen)
     is_split = numbers and not any(_is_several_numbers(c) for r in shape.rows[:1] for c in r.cells)
     return Merit(

@@ -55,10 +55,11 @@ def _by_name(lines: list[Record], wanted: Wanted) -> int | None:
 
 
 def _by_shape(lines: list[Record], wanted: Wanted) -> tuple[int, bool]:
-    """From the first line that has about as many values as most, up through those like it."""
-    valued = Shape([line for line in lines if line.values]).rows
-    usual = median([line.values for line in valued] or [0])
-    first = next((lines.index(line) for line in valued if 2 * line.values > usual), len(lines))
+    """From the first line with about as many values as most, or their levels; then upward."""
+    valued = Shape([line for line in lines if line.values])
+    usual = median([line.values for line in valued.rows] or [0])
+    full = (line for line in valued.rows if 2 * line.values > usual or valued.shares_levels(line))
+    first = next(map(lines.index, full), len(lines))
     if not (shape := _shape_from(first, lines)).valued:  # nothing but text: the fullest line
         first = max(range(len(lines)), key=lambda at: len(lines[at].filled))
         return first, is_a_header(lines[first], _shape_from(first + 1, lines), wanted)
