@@ -28,7 +28,6 @@ def tables() -> Iterator[tuple[str, str]]:
     levels = ["north", "south", "east, far", "west"]
     text = short.assign(**{name: rng.choice(levels, ROWS) for name in names[:3]})
     seconds = pd.to_datetime(rng.integers(0, 2 * 10**9, ROWS), unit="s")
-    ids = [f"c{number:x}" for number in rng.permutation(10**6)[:ROWS]]
 
     yield "17 digits", exact.to_csv(index=False)
     yield "4 decimals", short.to_csv(index=False)
@@ -38,12 +37,13 @@ def tables() -> Iterator[tuple[str, str]]:
     yield "text", text.to_csv(index=False)
     yield "all three", text.mask(gaps).to_csv(index=False, na_rep="NA", quoting=csv.QUOTE_ALL)
     yield "times", short.assign(x0=seconds).to_csv(index=False)
-    yield "ids", short.assign(x0=ids).to_csv(index=False)
+    many = pd.concat([short] * 11)
+    yield "ids", many.assign(x0=[f"c{at:x}" for at in range(len(many))]).to_csv(index=False)
 
 
 def compare(kind: str, path: Path) -> None:
     def design():
-        return build_design(path, "y", Recipe(drop=["x0"] * (kind == "ids")), ReadOptions())
+        return build_design(path, "y", Recipe(), ReadOptions())
 
     readers = lambda: pd.read_csv(path), design, lambda: encoded_whole(design())
     runs = [[timeit.timeit(read, number=1) for read in readers] for _ in range(REPEATS)]

@@ -159,7 +159,7 @@ class Predictor:
         found = table.find_each(names, [n for n in columns_of(model.outcome) if n not in names])
         self.names = dict(zip(names, found, strict=True))
         remembered = [entry for entry in model.na if applies_to(table, entry)]
-        columns = Columns(table, replace(options, na=[*options.na, *remembered]), verbatim=None)
+        columns = Columns(table, replace(options, na=[*options.na, *remembered]), unchanged=True)
         self.styles = {
             name: columns.style(self.names[name], kind, codes=False, usual=usual)
             for name, (kind, usual) in typed.items()

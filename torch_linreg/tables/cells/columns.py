@@ -33,14 +33,18 @@ DOUBTS = {"number": "a decimal or a thousands separator", "date": "day or month 
 class Columns:
     """What the one pass over a table found in each column, and the batches it read.
 
-    Text that is plainly numbers is kept as numbers, unless its column is named in `verbatim`. If
-    that is None, every cell is kept as it was, even one that is declared missing.
+    Text that is plainly numbers is kept as numbers, unless its column is named in `verbatim`. With
+    `unchanged`, every cell is kept as it was, even one that is declared missing.
     """
 
     def __init__(
-        self, table: Table, options: ReadOptions, verbatim: Collection[str] | None
+        self,
+        table: Table,
+        options: ReadOptions,
+        verbatim: Collection[str] = (),
+        unchanged: bool = False,
     ) -> None:
-        self.table, self.verbatim = table, verbatim
+        self.table, self.verbatim, self.unchanged = table, set(verbatim), unchanged
         self.na, self.not_na = by_column(options.na, table), by_column(options.not_na, table)
         self.given = {"number": options.decimal, "date": options.dates}
         self.batches, self.file_rows = Store(self._again if table.again else None), Counter[int]()
@@ -81,19 +85,16 @@ class Columns:
         found, kept, cells = {}, {}, blanked(batch.cells, self.na)
         for name, column in zip(cells.column_names, cells.columns, strict=True):
             found[name], numbers = profile(column, batch.start)
-            as_written = (
-                self.verbatim is None or name in self.verbatim or found[name].declared is not None
-            )
+            as_written = self.unchanged or name in self.verbatim or found[name].declared is not None
             kept[name] = column if numbers is None or as_written else numbers
-            found[name].kept_as_numbers = not as_written and (
-                numbers is not None or is_numeric(column)
-            )
-        return batch if self.verbatim is None else CellBatch(batch.start, pa.table(kept)), found
+            is_typed = numbers is not None or is_numeric(column)
+            found[name].kept_as_numbers = is_typed and not as_written
+        return batch if self.unchanged else CellBatch(batch.start, pa.table(kept)), found
 
     def _again(self) -> Iterator[CellBatch]:
         assert self.table.again
         for start, cells in self.table.again():
-            yield CellBatch(start, cells if self.verbatim is None else blanked(cells, self.na))
+            yield CellBatch(start, cells if self.unchanged else blanked(cells, self.na))
 
     def kind(self, name: str) -> Kind:
         found = self.profiles[name]

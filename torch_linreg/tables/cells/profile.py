@@ -86,8 +86,8 @@ class Profile:
 
     @property
     def unit(self) -> str:
-        """The numbers' currency or % sign and " unit"; or else "fraction" if none is beyond 1."""
-        written = " ".join([max(self.signs, default=""), *self.units][:2])
+        """Any currency or % sign, then a space and any unit; or "fraction" if none is beyond 1."""
+        written = max(self.signs, default="") + "".join(f" {unit}" for unit in self.units)
         return written or ("fraction" if 0 < self.largest <= 1 else "")
 
     @property

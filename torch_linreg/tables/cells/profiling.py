@@ -21,7 +21,7 @@ from .profile import MAX_EXAMPLES, Cell, Profile
 from .suffixes import split_suffixes
 from .values import as_text, is_numeric, is_temporal, simplest
 
-MAY_BE_A_VALUE = rf"^\W*(?:{CURRENCY}\W*)?\d|(?i)^(?:{NAME})\W\d|inf"
+MAY_BE_A_VALUE = rf"^\W*(?:{CURRENCY}\W*)?\d|(?i)^(?:{NAME})\W\d|^\W*inf"
 MAX_DECLARED = 100_000  # levels whose order is kept
 
 

@@ -104,6 +104,8 @@ class Table:
 
 def tidy(text: str) -> str:
     """Text without the differences nobody sees: spacing, padding and how accents are stored."""
+    if text.isascii() and text.isalnum():
+        return text
     text = " ".join(unicodedata.normalize("NFC", re.sub("[\0\u200b\ufeff]", "", text)).split())
     return re.sub(r'^"([^"]+)"$', r"\1", text)  # quotes survive a space after the separator
 
