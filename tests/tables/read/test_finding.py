@@ -217,6 +217,8 @@ def test_the_header_can_be_declared_or_denied(saved, command):
     ("text", "message"),
     [
         ("1,2\n3,4,5\n6,7\n8,9\n", "row 2.*too many fields: 3, where the other rows have 2"),
+        ("1,2\n\n3,4,5\n6,7\n8,9\n", "row 3.*too many fields"),
+        ("1,2\n\n3\n6,7\n8,9\n", "row 3.*too few fields"),
         ("3\n" + BODY, "row 1.*If it is a note, give skip_rows=1"),
     ],
 )
@@ -313,7 +315,10 @@ def test_every_layout_reads_back(
 
 def test_the_sheet_that_has_the_target_is_chosen(tmp_path):
     book, path = openpyxl.Workbook(), tmp_path / "book.xlsx"
-    sheets = {"About": [["Read me"], ["first"]], "Data": [["x", "y"], *ROWS]}
+    sheets = {
+        "About": [["Name", "Is"], ["y", "mass"], ["x", "length"]],
+        "Data": [["x", "y"], *ROWS],
+    }
     for title, rows in (sheets | {"A": [["z"], [1]], "B": [["z"], [2]]}).items():
         list(map(book.create_sheet(title).append, rows))
     book.save(path)

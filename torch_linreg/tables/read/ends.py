@@ -96,11 +96,9 @@ def _less_the_last(count: int, records: Iterable[Record], last: deque[Record]) -
 def _is_data(line: Record, layout: Layout, after_a_break: bool) -> bool:
     """Whether it holds what rows do, even if it is a broken one."""
     shape = layout.shape
-    if (
-        line.blank
-        or shape.is_a_comment(line)
-        or (after_a_break and _repeats_the_header(line, layout))
-    ):
+    if line.blank or shape.is_a_comment(line):
+        return False
+    if after_a_break and _repeats_the_header(line, layout):
         return False
     if not shape.valued:
         return len(line.cells) == shape.width or not after_a_break
@@ -128,6 +126,8 @@ def _another_table(lines: list[Record], layout: Layout) -> Record | None:
             return line
         elif shape.is_a_comment(line):
             gap = True
+        elif shape.has_values(line):  # a broken row
+            return None
         elif len(line.filled) == 1 < len(shape.used):
             titled |= gap or shape.misfits(line)
         elif shape.misfits(line) and len(line.filled) > 1:

@@ -18,12 +18,7 @@ from .table import FILE_ROWS, CellBatch, Outline, Table, fold
 from .wanted import Wanted
 
 
-def open_table(
-    data: Data,
-    options: ReadOptions,
-    wanted: Wanted,
-    ranks: Ranks = ALONE,
-) -> Table:
+def open_table(data: Data, options: ReadOptions, wanted: Wanted, ranks: Ranks = ALONE) -> Table:
     """`read_table`, and also for a folder or several ranks. Rank r reads every file r of n."""
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if path and path.is_dir():

@@ -97,9 +97,14 @@ def _choose(source: str, tables: Iterator[Opened], wanted: Wanted) -> Opened:
     """The first; or if it lacks the column that is most wanted, the only one that has it."""
     if (first := next(tables, None)) is None:
         raise empty_table(source)
-    if not wanted.names or first.layout.has(wanted.names[0]):
+
+    def has_it(table: Opened) -> bool:  # and values, as a sheet that describes the columns has not
+        return bool(table.layout.shape.valued) and table.layout.has(wanted.names[0])
+
+    if not wanted.names or has_it(first):
         return first
-    having = [table for table in tables if table.layout.has(wanted.names[0])]
+    rest = [table for table in tables if table.layout.has(wanted.names[0])]
+    having = list(filter(has_it, rest)) or ([] if first.layout.has(wanted.names[0]) else rest)
     if len(having) > 1:
         raise InputError(
             f"{source} has {wanted.names[0]!r} on several sheets. Give {option('sheet')} one of: "
