@@ -7,7 +7,8 @@ rows, it goes through the file to find where the table ends or what is broken.
 import math
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -101,7 +102,7 @@ class Delimited:
         """Raises an error for the first row that is broken."""
         lines = array("q")
 
-        def noted() -> Iterator[Record]:
+        def noted() -> Generator[Record, None, None]:
             for record in self._body():
                 check_fields(self.text, self.layout, record)
                 if self._is_whole(record):
@@ -109,7 +110,8 @@ class Delimited:
                 yield record
 
         check = partial(check_width, self.text, self.layout)
-        self.end = end = find_end(self.text.source, noted(), self.layout, self.options, check)
+        with closing(noted()) as records:
+            self.end = end = find_end(self.text.source, records, self.layout, self.options, check)
         rows = bisect_left(lines, end.line) if math.isfinite(end.line) else math.inf
         comments = (bisect_left(lines, line.line) for line in end.comments if self._is_whole(line))
         return Kept(rows, np.fromiter(comments, np.int64))

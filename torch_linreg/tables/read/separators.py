@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from itertools import islice, takewhile
 from typing import NamedTuple
@@ -103,8 +104,9 @@ def _by_spaces(spaced: Text, head: list[Record], layout: Layout) -> list[Spaces]
 
 def _head(text: Text, skip: int) -> list[Record]:
     """Comments are split one by one, so that a quote in their prose swallows nothing."""
-    lines = islice(text.lines(), skip, skip + MAX_COMMENTS)
-    comments = takewhile(lambda line: line.startswith("#"), lines)
+    with closing(text.lines()) as lines:
+        first = islice(lines, skip, skip + MAX_COMMENTS)
+        comments = list(takewhile(lambda line: line.startswith("#"), first))
     head = [next(text.split([line], at)) for at, line in enumerate(comments, skip + 1)]
     filled = (record for record in text.records(skip + len(head)) if not record.blank)
     return [*head, *_enough(islice(filled, HEAD_ROWS))]

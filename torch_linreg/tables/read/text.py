@@ -3,7 +3,8 @@
 import codecs
 import csv
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any, TypeAlias
@@ -39,7 +40,7 @@ class Text:
     def delimiter(self) -> str:
         return self.separator if isinstance(self.separator, str) else " "
 
-    def lines(self) -> Iterator[str]:
+    def lines(self) -> Generator[str, None, None]:
         with io.TextIOWrapper(self.open(), self.encoding, newline="") as stream:
             try:
                 yield stream.readline(BLOCK).removeprefix("\ufeff")
@@ -50,8 +51,9 @@ class Text:
                     "save it as UTF-8."
                 ) from None
 
-    def records(self, skip_lines: int) -> Iterator[Record]:
-        return self.split(islice(self.lines(), skip_lines, None), skip_lines + 1)
+    def records(self, skip_lines: int) -> Generator[Record, None, None]:
+        with closing(self.lines()) as lines:
+            yield from self.split(islice(lines, skip_lines, None), skip_lines + 1)
 
     def split(self, lines: Iterable[str], line: int) -> Iterator[Record]:
         """Lines of this text as records, numbered from `line`."""
