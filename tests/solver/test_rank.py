@@ -62,7 +62,7 @@ def test_cars_whose_names_fix_their_engines(reference):
     R, order, rank, _ = linalg.lapack.dpstrf((A.T @ A).toarray(), tol=1e-8)  # pivoted Cholesky
     kept, expected = order[:rank] - 1, np.zeros(A.shape[1])
     expected[kept] = linalg.cho_solve((R[:rank, :rank], False), (A.T @ y)[kept])
-    result = tl.fit_table(path, "selling_price")
+    result = tl.fit_table(path, "selling_price", categorical="engine,max_power")
     assert result.fit.rank == rank
     found = [result.model.coefficients[name] for name in numbers]
     assert_allclose(found, expected[-3:] / numbers.std(ddof=0), rtol=1e-6)

@@ -39,7 +39,7 @@ def test_the_rows(reference, name, target, feature, rows):
     ("name", "target", "feature", "message"),
     [
         ("AirQualityUCI.csv.gz", "CO(GT)", "C6H6(GT)", "-200 is in 1,683 rows"),
-        ("cars.csv.gz", "selling_price", "mileage", "km/kg.*kmpl.*different units"),
+        ("cars.csv.gz", "selling_price", "mileage", "different units.*kmpl.*km/kg"),
         ("co2_mm_mlo.txt", "average", "date", "If row 53 is no header, give skip_rows=53"),
         ("kidiq.dta", "kid_score", "mom_iq", "is a Stata file"),
     ],

@@ -66,8 +66,8 @@ def test_codes_and_a_few_sizes_stay_levels(cells):
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
-        ([f"{cell} kmpl" for cell in MANY] + ["9 km/kg"], "'9 km/kg' and .* different units"),
-        ([f"{cell} MW" for cell in MANY] + ["9 mW"], "'9 mW' and .* different units"),
+        ([f"{cell} kmpl" for cell in MANY] + ["9 km/kg"], "different units, such as .*'9 km/kg'"),
+        ([f"{cell} MW" for cell in MANY] + ["9 mW"], "different units, such as .*'9 mW'"),
         (["5k", "6k", "700"], "'700' and the earlier '5k' are in different units"),
         (["1.5 bn", "2 bn", "500000000"], "different units"),
         (["1 Lac", "2 Lac", "50000"], "different units"),
@@ -81,7 +81,17 @@ def test_codes_and_a_few_sizes_stay_levels(cells):
 )
 def test_mixed_units_are_never_one_number(cells, message):
     with pytest.raises(tl.InputError, match=message):
-        tl.fit_table(table(cells), "y")
+        tl.fit_table(table(cells), "y", features="x")
+
+
+def test_mixed_units_that_were_not_asked_for_are_text():
+    result = tl.fit_table(table([f"{cell} kmpl" for cell in MANY] + ["9 km/kg"]), "y")
+    assert "'x' has numbers in different units" in result.notices[0]
+    assert len(result.model.features[0].levels) == 13
+
+
+def test_a_unit_alone_is_a_missing_number():
+    assert read(table(["74 bhp", " bhp", "90 bhp"]))[1][:, 0].tolist() == [74, 90] * 2
 
 
 def test_a_model_remembers_the_unit(tmp_path):

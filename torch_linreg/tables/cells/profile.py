@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .extremes import Extremes
 from .numbers import VARIED
-from .suffixes import are_flags, are_units, unit_of
+from .suffixes import are_flags, are_one_unit, unit_of
 
 # "number" and "date" read the same either way. Those with "?" have two different readings.
 NUMBER_KINDS = ("number", "point", "comma", "point?", "comma?", "infinite")
@@ -62,8 +62,8 @@ class Profile:
     def kind(self) -> Kind:
         """What the cells hold, whatever the column's type declares."""
         numbers, dates = self.count((*NUMBER_KINDS, "duration")), self.count(DATE_KINDS)
-        words = self.counts["word"]
-        if self.units and not are_units(self.suffixes, len(self.numbers), bool(words)):
+        words = self.counts["word"] if self.has_words else 0
+        if self.units and not are_one_unit(self.suffixes, len(self.numbers), bool(words)):
             numbers, words = numbers - self.counts["suffixed"], words + self.counts["suffixed"]
             if words > numbers + dates:
                 return "text"
@@ -89,6 +89,11 @@ class Profile:
         """Any currency or % sign, then a space and any unit; or "fraction" if none is beyond 1."""
         written = max(self.signs, default="") + "".join(f" {unit}" for unit in self.units)
         return written or ("fraction" if 0 < self.largest <= 1 else "")
+
+    @property
+    def has_words(self) -> bool:
+        """The column's unit alone is none, but a missing number."""
+        return not self.units.keys() >= set(map(unit_of, self.words))
 
     @property
     def examples(self) -> set[str]:

@@ -8,13 +8,15 @@ from typing import TypeAlias
 from ...support.options import option
 from ..read.table import shown
 from .profile import DATE_KINDS, NUMBER_KINDS, Cell, Profile
-from .suffixes import may_be_omitted, unit_of
+from .suffixes import are_mixed_units, may_be_omitted, unit_of
 
 Doubt: TypeAlias = tuple[Cell, str] | None  # with the rest of a sentence about it
 
 
 def stray(found: Profile, kind: str, or_levels: bool) -> Doubt:
-    kinds: tuple[str, ...] = "infinite", "word", *(DATE_KINDS if kind == "number" else NUMBER_KINDS)
+    kinds: tuple[str, ...] = "infinite", *(DATE_KINDS if kind == "number" else NUMBER_KINDS)
+    if found.has_words:
+        kinds += ("word",)
     # A unit on a few numbers alone is as likely a slip of the finger.
     are_few = 2 * found.counts["suffixed"] <= found.count(NUMBER_KINDS)
     if found.units and "" in found.suffixes and are_few:
@@ -43,6 +45,16 @@ def mixed_units(found: Profile, or_levels: bool) -> Doubt:
         "Write the whole column in one" + f", or leave it out with {option('drop')}" * or_levels
     )
     return mixed[1], f"and the earlier {shown(mixed[0].text)} are in different units. {advice}"
+
+
+def on_mixed_units(found: Profile) -> str | None:
+    """For a column of text that is measurements in several."""
+    if found.counts["word"] > found.counts["suffixed"] or len(found.units) < 2:
+        return None
+    if not are_mixed_units(found.suffixes, len(found.numbers)):
+        return None
+    one, other, *_ = (shown(cell.text) for cell in found.units.values())
+    return f"has numbers in different units, such as {one} and {other}"
 
 
 def doubt_about_the_unit(found: Profile, fitted: str) -> Doubt:

@@ -45,19 +45,26 @@ def unit_of(suffix: str) -> str:
     return unit if re.search("^([mM][gW]?|[mM][A-Z][a-z]*|[kKMGT][bB])$", unit) else unit.casefold()
 
 
-def are_units(suffixes: Collection[str], numbers: int, has_words: bool) -> bool:
+def are_one_unit(suffixes: Collection[str], numbers: int, has_words: bool) -> bool:
     """Whether a column with so many distinct numbers is of quantities, and not of levels."""
     written = [suffix for suffix in suffixes if suffix]
-    units = set(map(unit_of, written))
-    is_known = any(re.fullmatch(MEASURE, suffix.strip()) for suffix in written)
-    if len(units) > 1:  # which is an error
-        are_words = all(len(s) > 1 or s.islower() for s in written)  # and not the letters of seats
-        return numbers >= VARIED and is_known and are_words and len(units) <= FEW_UNITS
     is_apart = any(suffix.startswith(" ") for suffix in written)
-    fewest = VARIED if has_words else 2 if is_apart else 3 if is_known else VARIED
-    return numbers >= fewest
+    fewest = 2 if is_apart else 3 if any(map(_is_known, written)) else VARIED
+    return len(set(map(unit_of, written))) == 1 and numbers >= (VARIED if has_words else fewest)
+
+
+def are_mixed_units(suffixes: Collection[str], numbers: int) -> bool:
+    """And not a few sizes, the words of addresses, or the letters of seats."""
+    written = [suffix for suffix in suffixes if suffix]
+    are_few = 1 < len(set(map(unit_of, written))) <= FEW_UNITS
+    are_words = all(len(suffix) > 1 or suffix.islower() for suffix in written)
+    return numbers >= VARIED and are_few and are_words and any(map(_is_known, written))
+
+
+def _is_known(suffix: str) -> bool:
+    return bool(re.fullmatch(MEASURE, suffix.strip()))
 
 
 def may_be_omitted(unit: str) -> bool:
     """As cc may, but not k, million, or one that is unknown and could multiply likewise."""
-    return unit.lower() not in ("k", "m", "mm") and bool(re.fullmatch(MEASURE, unit))
+    return unit.lower() not in ("k", "m", "mm") and _is_known(unit)

@@ -11,6 +11,7 @@ from ...rows.given import MAX_COLUMNS
 from ...support.options import option
 from ...support.text import quoted
 from ..cells.columns import Columns
+from ..cells.strays import on_mixed_units
 from ..cells.values import Style
 from ..formula.terms import Formula, Variable
 from ..options import Recipe
@@ -95,6 +96,8 @@ def select(
         if not text:
             styles[name] = _must_be_numbers(columns, name, "in arithmetic,", True, dates=True)
         is_code = text and name in codes
+        if text and not is_code:
+            notices += _on_units(columns, name, is_named=name in named)
         found = columns.profiles[name], None if text else styles[name]
         candidates.append(Candidate(table.source, name, *found, name in named or is_code, is_code))
     _require_own_names(formula, styles)
@@ -104,6 +107,18 @@ def select(
     return Selection(
         table.source, formula, roles, candidates, styles, notices, classes, cost, by_groups
     )
+
+
+def _on_units(columns: Columns, name: str, is_named: bool) -> list[str]:
+    """A column that is asked for by name was meant as a number."""
+    if not (mixed := on_mixed_units(columns.profiles[name])):
+        return []
+    if is_named:
+        raise InputError(
+            f"{columns.table.source}, column {name!r} {mixed}. Write the whole column in one, or "
+            f"give it to {option('categorical')} for a level each."
+        )
+    return [f"{name!r} {mixed}, so it counts as text. Write it in one unit to have it a number."]
 
 
 def _kept(
