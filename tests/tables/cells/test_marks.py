@@ -39,6 +39,11 @@ def test_a_mark_is_missing(write, mark, at, form):
     assert np.add(values, [form.startswith("1970"), 0]).tolist() == [[2, 2], [3, 3], [4, 4]]
 
 
+def test_the_example_of_a_date_is_no_mark(write):
+    result = tl.fit_table(write("x,y\n..,1\n13/01/2024,2\n14/01/2024,4\n"), "y")
+    assert "'13/01/2024' is 2024-01-13" in result.notices[0]
+
+
 def test_stars_with_no_numbers_are_levels(write):
     assert read(write("x,y\n*,1\n***,2\n**,3\n*,1\n"))[0] == ["x=**", "x=***"]
 

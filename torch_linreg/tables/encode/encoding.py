@@ -12,6 +12,7 @@ from ...errors import InputError
 from ...support.options import option
 from ...support.text import listed
 from ..cells.dates import read_dates
+from ..cells.profile import DATE_KINDS, Cell
 from ..cells.values import Style
 from ..formula.terms import Basis, Variable
 from ..options import Recipe
@@ -66,7 +67,7 @@ def learn_inputs(columns: Iterable[Candidate]) -> tuple[list[Input], list[str]]:
     for column in columns:
         name, found, (kind, style, _, gaps) = column.name, column.profile, cast(Style, column.style)
         if kind == "date":
-            text = min(found.first.values()).text
+            text = cast(Cell, found.earliest(DATE_KINDS)).text
             days = read_dates(pa.array([text.strip()]), style or "day-first")[0]
             reading = f" ({shown(text)} is {np.datetime64(int(days // 1), 'D')})" if style else ""
             notices.append(f"{name!r} holds dates{reading}, and counts as days since 1970-01-01.")
