@@ -88,6 +88,11 @@ def test_a_declared_value_is_the_missing_level_and_is_written_back(command, writ
     assert command("predict", model, write("k\nn/k\n")).out.splitlines()[1] == "n/k,2"
 
 
+def test_a_declared_value_may_also_name_a_column(write):
+    path = write("unknown,y\n1,2\n2,4\nunknown,5\n3,6\n")
+    assert tl.fit_table(path, "y", na="unknown").model.coefficients == {"unknown": pytest.approx(2)}
+
+
 def test_a_declared_column_must_exist():
     with pytest.raises(tl.InputError, match="Did you mean 'age'"):
         tl.fit_table({"age": [1, 2], "y": [1, 2]}, "y", na="agee=0")

@@ -38,8 +38,9 @@ class Layout:
 
 def find_layout(head: Iterable[Record], wanted: Wanted, given: ReadOptions) -> Layout | None:
     """From the first lines that are not blank. None if there are none."""
-    if not (lines := list(with_marks(head, declared_marks(given.na)))):
+    if not (written := list(head)):
         return None
+    lines = list(with_marks(written, declared_marks(given.na)))
     start, has_header = find_start(lines, wanted, given)
     notices = on_skipped(lines[:start], "above the table")
     if not has_header:
@@ -52,7 +53,7 @@ def find_layout(head: Iterable[Record], wanted: Wanted, given: ReadOptions) -> L
         return Layout(None, places(shape.width), shape, line - 1, notices)
 
     header, rest = lines[start], lines[start + 1 :]
-    own = uncommented(header, wanted)
+    own = uncommented(written[start], wanted)
     watched = [at for at, name in enumerate(own) if wanted.predicting and wanted.among([name])]
     units = under_the_header(rest, watched)
     shape = Shape(run_from(rest[len(units) :]), watched)
