@@ -113,12 +113,12 @@ def fit_design(
 
 
 def _model_of(design: Design, result: Fit, diagnostics: Diagnostics | None) -> TableModel:
-    variances = result.variances
+    variances, table = result.variances, design.splits.table
     return TableModel(
         target=design.target.name,
         formula=design.recipe.formula,
         outcome=design.target.expression,
-        by_place=design.splits.table.by_place,
+        places=len(table.columns) if table.by_place else 0,
         na=list(design.na),
         inputs=design.inputs,
         derived=design.derived,

@@ -31,7 +31,7 @@ from .formula.expressions import Expression, columns_of, evaluate, undone
 from .options import ReadOptions
 from .read.folders import open_table
 from .read.formats import Data
-from .read.table import CellBatch, shown
+from .read.table import CellBatch, Table, shown
 from .read.wanted import Wanted
 from .saving import read_model, write_model
 
@@ -52,7 +52,7 @@ class TableModel(Exportable):
     target: str
     formula: str | None  # as it was typed, and only to be shown
     outcome: Expression  # what the target is, of the table's columns
-    by_place: bool  # whether the table had no header
+    places: int  # how many columns the table had, if it had no header; else 0
     na: list[str]  # the values that were declared missing
     inputs: list[Input]
     derived: dict[str, Expression]  # the variables that are not simply columns
@@ -131,6 +131,18 @@ def load(path: PathLike) -> TableModel:
         ) from None
 
 
+def _require_the_same_places(model: TableModel, table: Table) -> None:
+    """With no names to go by, a column more or less may have moved the others."""
+    target_was_last = list(columns_of(model.outcome)) == [str(model.places)]
+    width = len(table.columns)
+    if model.places and table.by_place and not 0 <= model.places - width <= target_was_last:
+        raise InputError(
+            f"{table.source} has {width:,} columns and no header, and the fitted table had "
+            f"{model.places:,}. Keep every column in its place, if only as an empty one, or add a "
+            f"header of the places that they had and give {option('header', True)}."
+        )
+
+
 class Predictor:
     """Yields each batch with its predictions: (n, 1), (n, 3) with bounds, or one for each class."""
 
@@ -147,8 +159,9 @@ class Predictor:
         self.text = list({f.name: f for f in factors if isinstance(f, Categorical)}.values())
         needed = [column.name for column in model.inputs] + [f.name for f in self.text]
         needed += columns_of(model.outcome)
-        wanted = Wanted(needed, predicting=True, by_place=model.by_place)
+        wanted = Wanted(needed, predicting=True, by_place=bool(model.places))
         table = open_table(data, replace(options, na=[*options.na, *model.na]), wanted)
+        _require_the_same_places(model, table)
         self.model, self.table, self.interval = model, table, interval
         self.weights = model.weights if interval and table.has(model.weights or "") else None
         self.splines = {f.name: f.knots for f in factors if isinstance(f, Spline)}

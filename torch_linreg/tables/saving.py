@@ -79,7 +79,7 @@ def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None
     description |= {"cost": "squares", "classes": None, "inputs": [], "derived": {}}
     description |= {"outcome": description["target"], "formula": None, "findings": None}
     description |= {"has_intercept": bool(description["intercept"]), "uneven": False}
-    description |= {"by_place": False, "na": []}
+    description |= {"places": 0, "na": []}
     for feature in description["features"]:
         if "levels" in feature:
             feature["levels"] = list(map(_interval_from_1, feature["levels"]))

@@ -362,6 +362,16 @@ def test_a_model_remembers_whether_its_names_were_places(write):
     assert_allclose(placed.predict(write("0,1,2\n3,1,6\n")).prediction, [0, 6], atol=1e-9)
 
 
+def test_columns_with_no_names_cannot_change_places(write):
+    first = tl.fit_table(write("2,1,7\n4,2,5\n8,4,1\n"), "1", features="2")
+    with pytest.raises(tl.InputError, match=r"has 2 columns and no header.*had 3"):
+        first.predict(write("5,9\n6,1\n"))
+    assert_allclose(first.predict(write(",5,9\n,6,1\n")).prediction, [10, 12])
+    assert_allclose(first.predict(write("2,3\n5,9\n6,1\n"), header=True).prediction, [10, 12])
+    last = tl.fit_table(write(BODY), "2")
+    assert_allclose(last.predict(write("5\n6\n")).prediction, [11, 13])
+
+
 def test_a_name_that_hides_a_place_gets_a_notice(write):
     result = tl.fit_table(write("Subject,1,2\na,1,2\nb,2,4\nc,3,6\n"), "2")
     assert result.model.coefficients == {"1": pytest.approx(2)}
