@@ -268,6 +268,11 @@ def test_the_separator_with_no_header_to_tell_it(write, row):
     assert np.floor(read(path, "2" if row == "{},5 {},5" else "3")[1]).tolist()[0] == [3, 13]
 
 
+def test_a_first_word_that_repeats_is_no_index(write):
+    frame = pd.DataFrame({"k": ["Old Harbour", "New Harbour", "Old Terrace"] * 2, "y": range(6)})
+    assert read(write(frame.to_string(index=False)))[0] == read(frame)[0]
+
+
 def test_years_over_rows_with_names(write):
     path = write('"2000" "2015"\n"a" 1 3\n"b" 2 5\n"c" 4 9\n')
     assert read(path, "2015")[1].tolist() == ROWS

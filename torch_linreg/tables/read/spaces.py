@@ -52,7 +52,8 @@ def aligned(header: str, rows: Sequence[str]) -> Spaces | None:
     def one_space_follows(at: int) -> bool:
         return 0 <= at < len(spans) - 1 and spans[at].stop + 1 == spans[at + 1].start
 
-    has_an_index = named.isdisjoint(spans[0]) and all(row[: spans[0].stop].strip() for row in rows)
+    firsts = {row[: spans[0].stop].strip() for row in rows} - {""}
+    has_an_index = named.isdisjoint(spans[0]) and len(firsts) == len(rows)
     at = int(has_an_index)
     while at < len(spans):
         # What lacks a name or cells is a word of a longer name or cell, one space away.
