@@ -27,9 +27,7 @@ class ReadOptions:
     delimiter: Annotated[str | None, "One character, or tab or space.", "CHAR"] = None
     decimal: Annotated[Literal["point", "comma"] | None, "The decimal mark."] = None
     dates: Annotated[Literal["day-first", "month-first"] | None, "For 01/02/2024."] = None
-    header: Annotated[bool | None, "Whether the first row is names. If not, they are 1, 2, …"] = (
-        None
-    )
+    header: Annotated[bool | None, "Whether the first row is names; else 1, 2, …"] = None
     na: Annotated[
         Values, "A value that marks a gap; COL=VALUE for one column. May be repeated.", "VALUE"
     ] = ()
@@ -136,6 +134,12 @@ class Recipe:
     @property
     def cross_validates(self) -> bool:
         return "cv" in (self.l1, self.l2)
+
+
+def scope_of(entry: str) -> tuple[str | None, str]:
+    """Of an entry of `na` or `not_na`: the column, if it names one, and the value."""
+    name, sign, value = entry.partition("=")
+    return (name, value.strip()) if name and sign else (None, entry.strip())
 
 
 def _as_texts(name: str, given: Any) -> tuple[str, ...]:

@@ -9,26 +9,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..options import scope_of
 from ..read.table import Table
 from .values import as_text, simplest
 
 Declared: TypeAlias = Mapping[str, Sequence[str]]  # by column
 
 
-def _scope_of(entry: str) -> tuple[str | None, str]:
-    """The column, if it names one, and the value."""
-    name, sign, value = entry.partition("=")
-    return (name, value.strip()) if name and sign else (None, entry.strip())
-
-
 def applies_to(table: Table, entry: str) -> bool:
-    name, _ = _scope_of(entry)
+    name, _ = scope_of(entry)
     return name is None or table.has(name)
 
 
 def by_column(entries: Iterable[str], table: Table) -> Declared:
     declared = dict[str, list[str]]()
-    for name, value in map(_scope_of, entries):
+    for name, value in map(scope_of, entries):
         for column in table.columns if name is None else [table.find(name)]:
             declared.setdefault(column, []).append(value)
     return declared

@@ -24,6 +24,11 @@ class Cell(NamedTuple):
     row: int
     text: str
 
+    @staticmethod
+    def at(row: int, cells: pa.Array, start: int) -> "Cell":
+        """Of a batch whose first row is `start`."""
+        return Cell(start + row, str(cells[row].as_py()))
+
 
 @dataclass
 class Profile:
@@ -108,9 +113,8 @@ class Profile:
 
     def add(self, kind: str, where: NDArray[np.bool_], cells: pa.Array, start: int) -> None:
         if where.any():
-            row = int(where.argmax())
             self.counts[kind] += int(np.count_nonzero(where))
-            self.first[kind] = Cell(start + row, str(cells[row].as_py()))
+            self.first[kind] = Cell.at(int(where.argmax()), cells, start)
 
 
 def _earliest(a: dict[str, Cell], b: dict[str, Cell]) -> dict[str, Cell]:

@@ -60,7 +60,7 @@ def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | No
 def _add_plain(result: Profile, values: NDArray[Any], cells: pa.Array, start: int) -> None:
     least, most = values.min(), values.max()
     if np.isfinite(least) and np.isfinite(most):
-        result.counts["number"], result.first["number"] = len(values), _cell(cells, 0, start)
+        result.counts["number"], result.first["number"] = len(values), Cell.at(0, cells, start)
     else:
         result.add("number", np.isfinite(values), cells, start)
         least, most = np.fmin.reduce(values), np.fmax.reduce(values)
@@ -75,11 +75,7 @@ def _add_plain(result: Profile, values: NDArray[Any], cells: pa.Array, start: in
     result.numbers = set(sorted(some)[:MAX_EXAMPLES])
     if result.largest:
         row = row if values[row] else int((np.abs(values) > 0).argmax())
-        result.signs[""] = result.suffixes[""] = _cell(cells, row, start)
-
-
-def _cell(cells: pa.Array, row: int, start: int) -> Cell:
-    return Cell(start + row, str(cells[row].as_py()))
+        result.signs[""] = result.suffixes[""] = Cell.at(row, cells, start)
 
 
 def _note_points(result: Profile, cells: pa.Array, numbers: pa.Array, start: int) -> None:
@@ -91,14 +87,13 @@ def _note_points(result: Profile, cells: pa.Array, numbers: pa.Array, start: int
     if not (parts(cells)[1] == ord(".")).any():
         return
     for part in (cells[:64], cells):
-        dotted = np.flatnonzero(
-            _mask(pc.match_substring(part, ".")) & _mask(numbers[: len(part)].is_valid())
-        )
+        is_a_number = _mask(numbers[: len(part)].is_valid())
+        dotted = np.flatnonzero(_mask(pc.match_substring(part, ".")) & is_a_number)
         text = pc.utf8_trim_whitespace(part.take(dotted))
         like_thousands = pc.match_substring_regex(text, LIKE_THOUSANDS)
         for kind, where in (("point", pc.invert(like_thousands)), ("point?", like_thousands)):
             for row in dotted[_mask(where)][:1]:
-                result.first[kind] = Cell(start + int(row), part[row].as_py())
+                result.first[kind] = Cell.at(int(row), cells, start)
         if "point" in result.first:
             return
     # No way of writing decimals gives both 950 and 1.200.
@@ -152,8 +147,8 @@ def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
     def firsts(labels: pa.Array, among: NDArray[np.bool_]) -> dict[str, Cell]:
         """The first cell with each of a few labels."""
         few = labels.filter(among).unique()[:MAX_EXAMPLES].to_pylist()
-        rows = ((among & _mask(pc.equal(labels, label)))[indices].argmax() for label in few)
-        return {label: _cell(cells, int(row), start) for label, row in zip(few, rows, strict=True)}
+        having = {label: (among & _mask(pc.equal(labels, label)))[indices] for label in few}
+        return {label: Cell.at(int(rows.argmax()), cells, start) for label, rows in having.items()}
 
     suffixed = number & _mask(pc.not_equal(suffix, ""))
     result.add("suffixed", suffixed[indices], cells, start)

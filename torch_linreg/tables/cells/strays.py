@@ -41,9 +41,8 @@ def mixed_units(found: Profile, or_levels: bool) -> Doubt:
     mixed = sorted(signs if len(signs) > 1 else units)
     if len(mixed) < 2:
         return None
-    advice = (
-        "Write the whole column in one" + f", or leave it out with {option('drop')}" * or_levels
-    )
+    advice = "Write the whole column in one"
+    advice += f", or leave it out with {option('drop')}" * or_levels
     return mixed[1], f"and the earlier {shown(mixed[0].text)} are in different units. {advice}"
 
 

@@ -159,7 +159,7 @@ class Delimited:
                 null_values=[""],
                 strings_can_be_null=is_single,  # where an empty line is no row, and "" is one
                 quoted_strings_can_be_null=False,
-                check_utf8=False,  # which is quicker done below, for the few cells that need it
+                check_utf8=False,  # which screening.py does, for the few columns that need it
             ),
         )
 

@@ -15,9 +15,8 @@ def check_fields(text: Text, layout: Layout, record: Record) -> None:
     if len(record.lines) == 1 and len(record.lines[0]) <= MAX_FIELD and '"' not in record.lines[0]:
         return
     for position, cell in enumerate(record.cells):
-        if ("\n" in cell or "\r" in cell) and _swallows_rows(
-            record, text.delimiter, len(layout.names)
-        ):
+        has_a_break = "\n" in cell or "\r" in cell
+        if has_a_break and _swallows_rows(record, text.delimiter, len(layout.names)):
             cause = f"an unclosed quote before {shown(cell)} swallows the rows after it"
             raise _fault(text, layout, record, position, f"{cause}. Close the quote or remove it.")
         if len(cell) > MAX_FIELD:
@@ -28,9 +27,8 @@ def check_width(text: Text, layout: Layout, row: Record) -> None:
     if (found := len(row.cells)) != (width := len(layout.names)):
         where = "the header has" if layout.header else "the other rows have"
         cause = f"too {'many' if found > width else 'few'} fields: {found}, where {where} {width}"
-        raise _fault(
-            text, layout, row, min(found, width), f"{cause}. {_advice(text, layout, row)}."
-        )
+        advice = _advice(text, layout, row)
+        raise _fault(text, layout, row, min(found, width), f"{cause}. {advice}.")
 
 
 def _fault(text: Text, layout: Layout, record: Record, position: int, message: str) -> InputError:
@@ -41,22 +39,21 @@ def _fault(text: Text, layout: Layout, record: Record, position: int, message: s
 def _advice(text: Text, layout: Layout, record: Record) -> str:
     """The cause may lie above the row: in the header, or in a note that was taken for a row."""
     width, found, mark = len(layout.names), len(record.cells), text.delimiter
-    quote = f"ut quotes around a value that contains {mark!r}"
+    quotes = f"quotes around a value that contains {mark!r}"
     if layout.header and found == layout.shape.width:  # as most rows have
         line = layout.header.line
         if found == width + 1 and not layout.header.has_a_hash:
             return (
                 f"Each row has one field more than the header. If the first is a row name, start "
-                f"the header with {mark!r}; if the last is empty, end it so; or p{quote}"
+                f"the header with {mark!r}; if the last is empty, end it so; or put {quotes}"
             )
         skip = option("skip_rows", layout.above)
         return f"So have most rows. If row {line} is no header, give {skip}; if it is, correct it"
     if not layout.header and record.line < layout.shape.rows[0].line:
         return f"If it is a note, give {option('skip_rows', layout.shape.rows[0].line - 1)}"
     if found > width:
-        return (
-            f"P{quote}, check {option('delimiter')}, or give {option('skip_footer')} for a footnote"
-        )
+        footer = option("skip_footer")
+        return f"Put {quotes}, check {option('delimiter')}, or give {footer} for a footnote"
     if not record.values:
         return "Complete the row, or start it with # if it is a note"
     return f"Complete the row, or give {option('skip_footer')} if it is a footnote"

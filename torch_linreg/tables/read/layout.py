@@ -76,8 +76,8 @@ def _on_the_header(header: Record, names: list[str], wanted: Wanted) -> Iterator
     other, own = option("header", False), places(len(names))
     if len(names) > len(header.cells) and not names[0]:
         yield "The header is one name short, so each row's first field is taken for the row's name."
-    moved = [name for name, place in zip(names, own, strict=True) if name != place and name in own]
-    if hidden := wanted.among(moved):
+    moved = [name for name, place in zip(names, own, strict=True) if name != place]
+    if hidden := wanted.among(moved).intersection(own):
         yield (
             f"Row {header.line} is the header, so {min(hidden)!r} is a name in it and not a "
             f"column's place. If the row is data, give {other}."

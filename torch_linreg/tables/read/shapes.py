@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, repeat
 
+from ..options import scope_of
 from .marks import FLAGS, MARKS, SYMBOLS
 
 BLANK, MARK, NUMBER, FIGURES, WORD = "blank", "mark", "number", "figures", "word"
@@ -188,5 +189,5 @@ def with_marks(records: Iterable[Record], declared: Collection[str]) -> Iterator
 
 def declared_marks(entries: Iterable[str]) -> list[str]:
     """The values of the option na that do not pass for a number or a mark anyway."""
-    values = (entry.rpartition("=")[2].strip().lower() for entry in entries)
+    values = (scope_of(entry)[1].lower() for entry in entries)
     return [value for value in values if kind(value) in (WORD, FIGURES)]

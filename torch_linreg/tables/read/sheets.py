@@ -50,9 +50,8 @@ class Book:
                     rows[below][left - first] = rows[top + 1][left - first]
 
     def _refuse_merges(self) -> None:
-        if self.archive and re.search(
-            rb'number-rows-spanned="(?!1")', self.archive.read("content.xml")
-        ):
+        content = self.archive.read("content.xml") if self.archive else b""
+        if re.search(rb'number-rows-spanned="(?!1")', content):
             raise InputError(
                 f"{self.source} has cells merged downward, which cannot be read from an "
                 "OpenDocument file. Save it as .xlsx."

@@ -41,15 +41,15 @@ def _by_name(lines: list[Record], wanted: Wanted) -> int | None:
         is_placed = _spans(line, shape) or (shape.valued and not units)
         is_no_row = shape.misfits(line) or shape.rules_out(line) or not shape.valued
         if shape.rows and is_placed and is_no_row:
+            # Of two lines above the same rows, the upper is a note only if it is a key and a value.
+            may_be_keys = shape.width == 2
             ranks[at] = (
                 len(shape.rows) > 1,
                 wanted_words(line, wanted),
                 len(fitted_to(shape, line, list(line.cells))) == shape.width,
                 -shape.run[0].line,
                 not line.has_a_hash,
-                at
-                if shape.width == 2
-                else -at,  # above is a key and its value; below, descriptions
+                at if may_be_keys else -at,
             )
     return max(ranks, key=ranks.__getitem__, default=None)
 
@@ -79,9 +79,8 @@ def _by_shape(lines: list[Record], wanted: Wanted) -> tuple[int, bool]:
 def _goes_with(line: Record, row: Record, shape: Shape, wanted: Wanted) -> bool:
     """Whether the line above a row is one too. A broken one is, so that its fault is named."""
     if len(line.cells) != shape.width:  # as years are, above rows that have names
-        return (
-            shape.has_values(line) and row.follows(line) and not is_needed_as_header(line, wanted)
-        )
+        is_broken = shape.has_values(line) and row.follows(line)
+        return is_broken and not is_needed_as_header(line, wanted)
     is_a_title = len(line.filled) == 1 < len(shape.used) and not any(shape.recurs(line))
     return not shape.rules_out(line) and (shape.has_values(line) or not is_a_title)
 
