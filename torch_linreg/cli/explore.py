@@ -1,6 +1,6 @@
 """The explore command."""
 
-from ..pages.explorer import HOUSES_CREDIT, explorer_page
+from ..pages.explorer.build import HOUSES_CREDIT, explorer_page
 from ..support.files import replacing, require_writable
 from ..tables.options import ReadOptions, Recipe
 from .console import say

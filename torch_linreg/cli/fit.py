@@ -63,7 +63,7 @@ def run_fit(
     tests = {names: result.test(_terms_in(names, result)) for names in output.test}
     _print(result, recipe, tests, output)
     if report is not None:
-        from ..pages.report import report_page
+        from ..pages.report.build import report_page
 
         page = report_page(design, result, _summary(result, tests, caveats=False))
         with replacing(report) as stream:

@@ -8,17 +8,17 @@ import numpy as np
 import plotly.graph_objects as go
 from scipy.special import ndtri
 
-from ..fitting.result import expected
-from ..fitting.summary import Summary
-from ..plots import plot_cost, style
-from ..plots.path import plot_path
-from ..stats.squares import OfSquares
-from ..support.tensors import Floats
-from ..tables.checking.holdout import places_of
-from ..tables.encode.design import Design
-from ..tables.encode.matrix import encoded_batches
-from ..tables.result import TableFit
-from .page import page
+from ...fitting.result import expected
+from ...fitting.summary import Summary
+from ...plots import plot_cost, style
+from ...plots.path import plot_path
+from ...stats.squares import OfSquares
+from ...support.tensors import Floats
+from ...tables.checking.holdout import places_of
+from ...tables.encode.design import Design
+from ...tables.encode.matrix import encoded_batches
+from ...tables.result import TableFit
+from ..page import page
 
 MAX_POINTS = 3000
 MAX_BARS = 30

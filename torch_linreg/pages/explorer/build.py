@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..fitting.fit import fit
-from ..plots import style
-from ..support.tensors import Floats
-from ..tables.encode.design import Design
-from ..tables.encode.matrix import encoded_whole
-from .page import asset, page
+from ...errors import InputError
+from ...fitting.fit import fit
+from ...plots import style
+from ...support.tensors import Floats
+from ...tables.encode.design import Design
+from ...tables.encode.matrix import encoded_whole
+from ..page import asset, page
 
 MAX_POINTS = 600
 MAX_FEATURES = 60
@@ -45,8 +45,12 @@ def explorer_page(design: Design, credit: str = "") -> str:
         "credit": credit,
         "style": style.FOR_SCRIPTS,
     }
-    script = "\n".join(map(asset, ("descent.js", "charts.js", "explorer.js")))
-    return page(f"Watch a line learn: {data['target']}", asset("explorer.html"), data, script)
+    script = "\n".join(
+        map(asset, (f"explorer/{name}.js" for name in ("descent", "charts", "explorer")))
+    )
+    return page(
+        f"Watch a line learn: {data['target']}", asset("explorer/explorer.html"), data, script
+    )
 
 
 def _strength(x: Floats, y: Floats) -> float:
