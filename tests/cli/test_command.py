@@ -82,6 +82,22 @@ def test_the_literal_loop(command, houses_csv, tmp_path):
     assert finished.json["coefficients"]["area"] == pytest.approx(19.02325)
 
 
+@pytest.mark.parametrize("epochs", [3, 2000])
+def test_a_run_on_dependent_columns_shows_its_own_coefficients(command, write, tmp_path, epochs):
+    data = write("a,b,y\n-1,-3,0\n0,0,2\n1,3,1\n0.5,1.5,4\n")
+    fit = "fit", data, "--target", "y", "--lr", 0.1, "--epochs", epochs
+    found = command(*fit, "--json", "--out", tmp_path / "m").json
+    assert found["converged"] == (epochs == 2000)
+    a, b = found["coefficients"].values()
+    assert b == pytest.approx(3 * a)  # as steps from zero keep them; the exact fit has a third
+    rows = [line.split() for line in command(*fit).out.splitlines()[2:5]]
+    assert [float(row[1]) for row in rows] == pytest.approx([found["intercept"], a, b], rel=1e-6)
+    assert {row[2] for row in rows[1:]} == {"–"}
+    for arguments in fit, ("show", tmp_path / "m"):
+        rows = [line.split(",") for line in command(*arguments, "--format", "csv").out.splitlines()]
+        assert [float(row[1]) for row in rows[1:]] == [found["intercept"], a, b]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -1,6 +1,7 @@
 """What `fit` returns."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -77,7 +78,7 @@ class Fit:
         level = units.y_shift + units.y_scale * solution.theta.high[:, :first].sum(axis=1)
         self.line, self._bias = Line(units.shift, level, weight), bias
 
-        self.cost, self._penalties = cost, penalties  # the cost is None if it was the user's own
+        self.cost, self.penalties = cost, penalties  # the cost is None if it was the user's own
         self.classes = classes_of(cost, targets, labels, rows.schema.targets)
         self.targets, self.has_intercept = rows.schema.targets, units.intercept
         if self.classes is not None and not isinstance(cost, Logistic):
@@ -94,6 +95,14 @@ class Fit:
         self._match_by_name = rows.schema.names is not None
         self._given = rows.schema.dtype, rows.schema.home
 
+    def reached_at(self, line: Line, bias: Floats) -> "Fit":
+        """The same minimum as another run found it. With dependent columns there are many."""
+        other = copy(self)
+        vars(other).pop("model", None)
+        other.line, other._bias = line, bias
+        other.coef, other.intercept = self._shaped(line.coef), self._shaped(bias)
+        return other
+
     @cached_property
     def model(self) -> LinearModel:
         """In float64, on the device of the fit."""
@@ -102,7 +111,7 @@ class Fit:
     @property
     def path(self) -> Path | None:
         """The penalties that cross-validation tried, with their errors and coefficients."""
-        if (path := self._penalties.path) is None:
+        if (path := self.penalties.path) is None:
             return None
         arrays = {name: value for name, value in vars(path).items() if np.ndim(value)}
         return replace(path, **{name: self._by_penalty(value) for name, value in arrays.items()})
@@ -285,7 +294,7 @@ class Fit:
         table, kind = self._table(level, robust), self.variances.kind(robust)
         notes = self.notes + notes_on_errors(self.variances, kind, table)
         grids = list(
-            grids_of(table, self.variances, self.targets or [""], level, kind, self._penalties)
+            grids_of(table, self.variances, self.targets or [""], level, kind, self.penalties)
         )
         outcome = "Converged" if self.converged else f"Not converged ({self.evidence.status})"
         status = status_line(outcome, self.steps, self.device, self.rows_used)

@@ -36,7 +36,11 @@ def run_literally(design: Design, exact: TableFit, **settings: Any) -> TableFit:
     converged = bool(max(worst, design.splits.total(gaps, max)) <= TOLERANCE * spread)
 
     trained = replace(exact.model, intercept=intercept, line=line)
-    if not converged:
+    if converged:
+        minimum = minimum.reached_at(line, np.array([intercept]))
+    else:
         trained = replace(trained, uncertainty=None, obstacle="the fit has not converged")
-    ended = replace(exact, model=trained, history=history, converged=converged, literal=True)
+    ended = replace(
+        exact, model=trained, fit=minimum, history=history, converged=converged, literal=True
+    )
     return replace(ended, holdout=holdout_error(design, trained, minimum)).summarised()

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import numpy as np
+
 from ..fitting.result import Fit
 from ..fitting.summary import Summary, status_line
 from ..history import History
@@ -111,7 +113,8 @@ class TableFit(Exportable):
         return replace(found, grids=[*others, last, *by_column], notes=notes)
 
     def _short_of_it(self) -> Summary:
-        table, best = self.model.bare_table(), self.fit.inference().estimate
+        table = self.model.bare_table()
+        best = np.where(self.fit.variances.undetermined, np.nan, self.fit.inference().estimate)
         each = zip(table.terms, table.estimate, best, strict=True)
         rows = [[term, f"{reached:.7g}", number(least, ".7g")] for term, reached, least in each]
         footer = f"R² {number(self.r2, '.6f')}, and {number(self.fit.r2, '.6f')} at the minimum"
