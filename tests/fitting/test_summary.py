@@ -40,3 +40,13 @@ def test_counts_that_add_up_exactly(reference, command):
     found = command("fit", reference("real/bike_hour.csv"), "--target", "cnt", "--json").json
     assert set(found["stderr"].values()) == {0}
     assert set(found["lower"].values()) == {None}
+
+
+def test_with_weights_the_residual_sd_is_first_in_the_targets_units(rng):
+    x, weights = rng.normal(size=50), rng.uniform(100, 900, 50)
+    y = x + rng.normal(size=50)
+    misses = y - np.polyval(np.polyfit(x, y, 1, w=weights**0.5), x)
+    at_one = (weights @ misses**2 / 48) ** 0.5
+    usual = at_one / weights.mean() ** 0.5
+    footer = tl.fit(x, y, weights=weights).summary().grids[0].footer
+    assert f"residual s.d. {usual:.6g} at the mean weight ({at_one:.6g} at weight 1)" in footer

@@ -101,9 +101,18 @@ def _footer(table: CoefficientTable, variances: Variances, at: int) -> list[str]
     return [
         f"{'uncentred ' * (not variances.units.intercept)}R² {number(variances.r2[at], 'z.6f')}   "
         f"adjusted R² {number(variances.adjusted_r2[at], '.6f')}   "
-        f"residual s.d. {number(variances.residual_sd[at], '.6g')}",
+        f"residual s.d. {_residual_sd(variances, at)}",
         f"F {number(table.f[at], '.6g')}   p {p_value(table.f_p[at])}   {of_columns}",
     ]
+
+
+def _residual_sd(variances: Variances, at: int) -> str:
+    """That of weight 1 can be far outside the target's range, if no row has such a weight."""
+    at_one, weight = variances.residual_sd[at], variances.mean_weight
+    text = number(at_one, ".6g")
+    if math.isclose(weight, 1) or not at_one > 0:
+        return text
+    return f"{number(at_one / weight**0.5, '.6g')} at the mean weight ({text} at weight 1)"
 
 
 def _named(cost: RowCost | None) -> str:
