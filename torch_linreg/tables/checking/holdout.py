@@ -1,7 +1,8 @@
 """How well a model does on the rows that were kept out of its fit."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -64,14 +65,27 @@ class Holdout:
 
 
 def holdout_error(design: Design, model: TableModel, fit: Fit) -> Holdout | None:
-    if not (tally := design.tally).held_out:
+    if not design.tally.held_out:
         return None
-    parts = (each for split in design.splits for each in encoded(design, split.held_out))
+    batches = (split.held_out for split in design.splits)
+    return _error_on(design, model, fit, batches, _how_chosen(design))
+
+
+def fitted_error(design: Design, model: TableModel, fit: Fit) -> Holdout:
+    """The same measures of the rows that it was fitted to, for comparison."""
+    batches = (split.training for split in design.splits)
+    return _error_on(design, replace(model, uncertainty=None), fit, batches, "those fitted")
+
+
+def _error_on(
+    design: Design, model: TableModel, fit: Fit, batches: Iterable[ValueBatch], chosen: str
+) -> Holdout:
+    parts = (each for batch in batches for each in encoded(design, batch))
     counts, totals = design.splits.total(
         (_sums(design, model, fit, *part) for part in parts),
         lambda a, b: (a[0] + b[0], added_by_key(a[1], b[1])),
     )
-    rows, weight, covered, unseen = counts.tolist()
+    rows, unpredicted, weight, covered, unseen = counts.tolist()
     means = {name: pair / (weight or np.nan) for name, pair in totals.items()}
     means |= {name: np.sqrt(pair) for name, pair in means.items() if name.startswith(RMSE)}
     predicts_y = model.cost is not None and not isinstance(model.cost, Softmax)
@@ -80,12 +94,12 @@ def holdout_error(design: Design, model: TableModel, fit: Fit) -> Holdout | None
         rows=int(rows),
         rmse=float(rmse),
         baseline_rmse=float(baseline),
-        unpredicted=tally.held_out - int(rows),
+        unpredicted=int(unpredicted),
         unseen=int(unseen),
         measures={name: float(own) for name, (own, _) in means.items()},
         baselines={name: float(base) for name, (_, base) in means.items()},
         coverage=covered / (rows or math.nan),
-        chosen=_how_chosen(design),
+        chosen=chosen,
     )
 
 
@@ -105,7 +119,7 @@ def _sums(
         covered = float(np.sum(np.abs(y - h) <= margin))
     text = (factor for factor in factors_of(model.features) if isinstance(factor, Categorical))
     unseen = np.any([factor.positions(part.labels[factor.name]) < 0 for factor in text], axis=0)
-    counts = np.array([len(y), weights.sum(), covered, unseen.sum()])
+    counts = np.array([len(y), (~scored).sum(), weights.sum(), covered, unseen.sum()])
 
     actual, mean = undone(model.outcome, y), design.tally.target_sum / design.tally.weight
     totals = {RMSE: weights @ np.c_[model.expected(h)[:, :1] - actual, mean - actual] ** 2}
