@@ -170,7 +170,9 @@ def _costs(runs: dict[str, tuple[Floats, Floats]]) -> go.Figure:
         curves.append(curve.update(name=name, mode="lines" if len(costs) > 1 else "markers"))
     positive = not any((costs <= 0).any() for _, costs in runs.values())
     figure = style.figure(curves, "step", "cost (log scale)" if positive else "cost")
-    return figure.update_yaxes(type="log" if positive else "linear", exponentformat="power")
+    if positive:  # with more ticks, all of 1 to 9 crowd in
+        figure.update_yaxes(type="log", nticks=3, minorloglabels="complete")
+    return figure
 
 
 def _thinned(count: int) -> NDArray[np.intp]:

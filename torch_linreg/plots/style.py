@@ -1,12 +1,14 @@
 """The colours and layout that every picture shares."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import plotly.graph_objects as go
 
 BLUE, RED, AMBER, INK, SOFT = "#2563c9", "#d1342f", "#e07b00", "#1c2433", "#5a6577"
+OTHERS = ["#7b3fb8", "#0b8457", "#c2185b", "#00838f", "#6d4c41"]  # for lines to tell apart
 SHADES = [[0, "#f4f8ff"], [0.5, "#a9c4ef"], [1, "#3f6fc4"]]
 DEEP_SHADES = [[0, "#b9d0f5"], [0.3, "#6f9be3"], [1, "#1d3f85"]]  # for a surface, on white
 AXIS = {"gridcolor": "#edf0f4", "zeroline": False, "automargin": True, "nticks": 7}
@@ -20,7 +22,7 @@ LAYOUT = {
     "yaxis": AXIS,
 }
 FOR_SCRIPTS: dict[str, Any] = {"blue": BLUE, "red": RED, "amber": AMBER, "ink": INK, "soft": SOFT}
-FOR_SCRIPTS |= {"shades": SHADES, "deepShades": DEEP_SHADES, "layout": LAYOUT}
+FOR_SCRIPTS |= {"shades": SHADES, "others": OTHERS, "layout": LAYOUT}
 
 
 def plain(text: str) -> str:
@@ -28,9 +30,14 @@ def plain(text: str) -> str:
     return re.sub("[&<>$%]", lambda match: f"&#{ord(match[0])};", text)
 
 
+def wrapped(text: str) -> str:
+    """The same on lines that fit a phone, broken between words where it has any."""
+    return "<br>".join(map(plain, textwrap.wrap(text, 34, break_on_hyphens=False)))
+
+
 def figure(traces: Sequence[Any], x_title: str, y_title: str) -> go.Figure:
     drawn = go.Figure(list(traces), {"template": {"layout": LAYOUT}})
-    return drawn.update_layout(xaxis_title=plain(x_title), yaxis_title=plain(y_title))
+    return drawn.update_layout(xaxis_title=wrapped(x_title), yaxis_title=wrapped(y_title))
 
 
 def dots(x: Any, y: Any) -> go.Scatter:
