@@ -1,18 +1,27 @@
-"""Headless Chromium, for the page tests and the pictures in the docs."""
+"""The system's own browsers, headless, for the page tests and the pictures in the docs."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from shutil import which
+from typing import Any
 
 from playwright.sync_api import Browser, sync_playwright
 
-CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+BROWSERS = {
+    "chromium": which("chromium") or which("google-chrome"),
+    "firefox": which("firefox-esr") or which("firefox"),
+}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "chromium": {"args": ["--disable-gpu", "--enable-unsafe-swiftshader"]},  # WebGL in software
+    "firefox": {
+        "channel": "moz-firefox",  # WebDriver BiDi, which needs no patched build
+        # A page that comes back from the cache sends no event that Playwright waits for.
+        "firefox_user_prefs": {"browser.sessionhistory.max_total_viewers": 0},
+    },
+}
 
 
 @contextmanager
-def chromium() -> Iterator[Browser]:
+def launched(name: str) -> Iterator[Browser]:
     with sync_playwright() as playwright:
-        # Software WebGL, so that the 3D surface draws on a machine without a GPU.
-        flags = ["--use-angle=swiftshader", "--enable-unsafe-swiftshader"]
-        flags += ["--disable-gpu-compositing"]  # which would be emulated too, and is slow
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
+        yield playwright[name].launch(executable_path=BROWSERS[name], **OPTIONS[name])

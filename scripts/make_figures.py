@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 import plotly.graph_objects as go
-from browser import chromium
+from browser import launched
 from course_figures import figures
 from PIL import Image
 from playwright.sync_api import Page
@@ -37,9 +37,10 @@ def animate(page: Page) -> None:
         subprocess.run([sys.executable, "-m", "torch_linreg", "explore", "--out", path], check=True)
         page.goto(path.as_uri())
     page.fill("#rate", "0.15")
+    page.add_style_tag(content="#paths { display: none }")
     frames = []
     for steps in [0] + [1] * 12 + [round(2 * 1.4**i) for i in range(20)]:
-        page.evaluate(f"advance({steps})")
+        page.evaluate(f"goTo(run.now.t + {steps})")
         page.wait_for_timeout(300)
         frames.append(Image.open(io.BytesIO(page.locator(".bench .grid").screenshot())))
     first, *rest = (
@@ -54,7 +55,7 @@ def main() -> None:
     area, price = tl.load_houses()
     X, y = pd.DataFrame({"area (1000 m²)": area[:, 0]}), pd.Series(price, name="price ($10,000)")
     history = tl.train(tl.LinearModel(1), X, y, lr=0.01, epochs=100)
-    with chromium() as browser:
+    with launched("chromium") as browser:
         page = browser.new_page(viewport={"width": 1200, "height": 1000})
         photograph(page, plots.plot_fit(tl.fit(X, y).model, X, y), "fit")
         photograph(page, plots.plot_cost(history), "cost")

@@ -1,11 +1,14 @@
 """Assemble one HTML file that works offline."""
 
 import json
+from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
 from typing import Any
 
 from plotly.offline import get_plotlyjs
+
+from ..plots import style
 
 POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; "
@@ -17,9 +20,14 @@ def asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
 
 
-def page(title: str, body: str, data: Any, script: str) -> str:
-    """`body` is trusted HTML. `data` reaches the script as DATA, and may hold any text."""
-    as_json = json.dumps(data, allow_nan=False).replace("<", "\\u003c")
+def page(title: str, body: str, data: dict[str, Any], name: str, parts: Sequence[str]) -> str:
+    """`body` is trusted HTML. `data` reaches the scripts as DATA, and may hold any text.
+
+    The folder `name` has a style sheet and a script of that name, which runs after its `parts`.
+    """
+    data = data | {"style": style.FOR_SCRIPTS}
+    as_json = json.dumps(data, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
+    script = "\n".join(map(asset, ["page.js", *(f"{name}/{part}.js" for part in (*parts, name))]))
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -28,7 +36,7 @@ def page(title: str, body: str, data: Any, script: str) -> str:
 <meta http-equiv="Content-Security-Policy" content="{POLICY}">
 <link rel="icon" href="data:,">
 <title>{escape(title)}</title>
-<style>{asset("page.css")}</style>
+<style>{asset("page.css")}{asset(f"{name}/{name}.css")}</style>
 </head>
 <body>
 <main>{body}</main>
@@ -36,7 +44,6 @@ def page(title: str, body: str, data: Any, script: str) -> str:
 <script>{get_plotlyjs()}</script>
 <script>
 "use strict";
-const DATA = JSON.parse(document.getElementById("data").textContent);
 {script}
 </script>
 </body>

@@ -38,10 +38,6 @@ ADVICE = {
     "do nearly all.",
 }
 CHANGED = {"logistic": "the log odds", "softmax": "a class's log odds", "poisson": "the log rate"}
-SCRIPT = """
-DATA.forEach(({ data, layout }, i) =>
-  Plotly.newPlot(`figure-${i}`, data, layout, { staticPlot: true, responsive: true }));
-"""
 
 
 def report_page(design: Design, result: TableFit, summary: Summary) -> str:
@@ -87,7 +83,7 @@ above 10 means that the term largely repeats others.</p>
 <div class="grid">{figures}</div>
 """
     data = [json.loads(figure.to_json()) for figure in cards.values()]
-    return page(f"A linear model of {target}", body, data, SCRIPT)
+    return page(f"A linear model of {target}", body, {"figures": data}, "report", [])
 
 
 def _shortened(name: str) -> str:

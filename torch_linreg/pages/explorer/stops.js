@@ -1,0 +1,40 @@
+// Round numbers: as they are written, and as the stops of a slider.
+
+const LADDER = [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]; // ten to a decade
+
+const counted = (value) => value.toLocaleString("en");
+
+function rounded(value, digits = 6) {
+  return Number(value.toPrecision(digits));
+}
+
+function written(value, digits = 6) {
+  const size = Math.abs(value), far = size >= 1e15 || (size > 0 && size < 1e-4);
+  return (far ? rounded(value, digits).toExponential() : String(rounded(value, digits))).replace(/^-/, "−");
+}
+
+// Stops are numbered by whole numbers. `at` gives one's value, and `near` about which has a value.
+// A slider holds `position`, in the steps of its `slider` attributes, and `read` turns that back.
+
+function evenStops(middle, reach) {
+  const decade = 10 ** Math.ceil(Math.log10(reach / 125));
+  const gap = rounded(decade / 2 >= reach / 125 ? decade / 2 : decade);
+  const at = (stop) => rounded(stop * gap, 12), near = (value) => Math.round(value / gap);
+  const slider = { step: gap, min: at(near(middle - reach)), max: at(near(middle + reach)) };
+  return { at, near, slider, position: (value) => value, read: (position) => position };
+}
+
+// Three of them are at `limit` or above it.
+function rateStops(limit) {
+  const at = (stop) => rounded(LADDER.at(stop % 10) * 10 ** Math.floor(stop / 10));
+  const near = (value) => Math.round(10 * Math.log10(value));
+  const last = nextStop({ at, near }, limit, -1), slider = { step: 1, min: last - 37, max: last + 3 };
+  const position = (value) => (value < limit ? Math.min(near(value), last) : Math.max(near(value), last + 1));
+  return { at, near, slider, position, read: at };
+}
+
+// The first above the value if `way` is 1, and the first below if it is −1.
+function nextStop({ at, near }, value, way) {
+  const middle = near(value);
+  return [middle - way, middle, middle + way].find((stop) => way * (at(stop) - value) > 0) ?? middle + 2 * way;
+}
