@@ -1,0 +1,105 @@
+"""Rank the columns by how far each moves the predictions, whatever its reference level."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...tables.encode.design import Design
+from ...tables.encode.features import Feature, Numeric, Spline, factors_of
+from ...tables.encode.matrix import encoded_batches
+from ...tables.encode.spellings import MISSING
+from ...tables.formula.expressions import columns_of
+from ...tables.model import TableModel
+from ...tables.result import TableFit
+
+CHANCE = 0.05  # a p value
+TIED = 1e-10  # the square of one term's share in another, below which it is rounding
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """Of a column to h; or of several together, where no way to divide it is the right one."""
+
+    names: list[str]  # of columns, or of the terms that mark their gaps
+    features: list[Feature]
+    terms: list[int]
+    size: float  # its mean distance from its own mean, over the fitted rows
+    p: float  # of the test that it is nothing; NaN if there is none
+    undetermined: bool  # whether other coefficients for its terms would fit as well
+
+    @property
+    def may_be_chance(self) -> bool:
+        return self.p > CHANCE
+
+
+def ranked(design: Design, result: TableFit) -> list[Contribution]:
+    """The largest first."""
+    model, fit = result.model, result.fit
+    owners, sources = [f for f in model.features for _ in f.terms], list(_sources(model))
+    ties = [] if fit.variances.penalised else _ties(model)
+    groups = _joined([*sources, *([name for at in tie for name in sources[at]] for tie in ties)])
+    places = [[at for at, own in enumerate(sources) if own[0] in group] for group in groups]
+    can_test = result.at_fit and fit.variances.can_test
+    found = [
+        Contribution(
+            names=list(dict.fromkeys(name for at in terms for name in sources[at])),
+            features=list({owners[at].name: owners[at] for at in terms}.values()),
+            terms=terms,
+            size=size,
+            p=fit.test([fit.names[at] for at in terms]).p if can_test else math.nan,
+            undetermined=bool(np.isin(terms, model.dependencies.columns).any()),
+        )
+        for terms, size in zip(places, _sizes(design, model, places), strict=True)
+    ]
+    return sorted(found, key=lambda each: -each.size)
+
+
+def columns_in(model: TableModel, features: list[Feature]) -> list[str]:
+    variables = (model.derived.get(factor.name, factor.name) for factor in factors_of(features))
+    return list(dict.fromkeys(column for each in variables for column in columns_of(each)))
+
+
+def _sources(model: TableModel) -> Iterator[list[str]]:
+    """The columns that each term is made from. That a number is missing is a fact of its own."""
+    each = [columns_in(model, [feature]) for feature in model.features]
+    uses = Counter(name for columns in each for name in columns)
+    for feature, columns in zip(model.features, each, strict=True):
+        marks_gaps = isinstance(feature, Numeric | Spline) and feature.indicator
+        apart = marks_gaps and all(uses[name] == 1 for name in columns)
+        for term in feature.terms:
+            yield [term] if apart and term == f"{feature.name}={MISSING}" else columns
+
+
+def _ties(model: TableModel) -> list[list[int]]:
+    """For each dependent term, those that it can trade its effect with."""
+    found = model.dependencies
+    shares = found.forth @ found.back
+    return [found.columns[row].tolist() for row in np.abs(shares * shares.T) > TIED]
+
+
+def _joined(sets: Iterable[list[str]]) -> list[set[str]]:
+    """Those that overlap become one."""
+    groups = list[set[str]]()
+    for new in map(set, filter(None, sets)):
+        apart = [group for group in groups if group.isdisjoint(new)]
+        groups = [*apart, new.union(*(group for group in groups if not group.isdisjoint(new)))]
+    return groups
+
+
+def _sizes(design: Design, model: TableModel, places: list[list[int]]) -> list[float]:
+    """A standard deviation would let the one row of a rare level put its column first.
+
+    Softmax depends only on the differences between classes, and gets the mean over them.
+    """
+    coef, weight = model.line.coef, design.tally.weight
+    coef = coef - coef.mean(axis=0) if len(coef) > 1 else coef
+    means, sizes = np.zeros(coef.shape[1]), np.zeros(len(places))
+    for X, _, weights in encoded_batches(design):
+        means += weights @ X / weight
+    for X, _, weights in encoded_batches(design):
+        parts = ((X[:, terms] - means[terms]) @ coef[:, terms].T for terms in places)
+        sizes += [weights @ np.abs(part).mean(axis=1) / weight for part in parts]
+    return list(map(float, sizes))
