@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>%{x}"
-PHONE, ON_ITS_SIDE = {"width": 390, "height": 700}, {"width": 740, "height": 360}
+PHONE, ON_ITS_SIDE = {"width": 390, "height": 700}, {"width": 932, "height": 400}
 
 
 def values(page, *ids):

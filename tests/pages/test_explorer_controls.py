@@ -104,6 +104,10 @@ def test_on_a_phone_nothing_hides_the_focused_control_or_the_cost(visit, rng, sa
         assert all(box["top"] >= 0 and box["bottom"] <= size["height"] for box in (control, cost))
     assert page.inner_text("#now").startswith("Step 0, cost")
     assert overprinted(page) == []
+    page.click("#rates button >> nth=3")
+    (status,), (chart,) = boxes(page.locator("#status")), boxes(page.locator(".card.line"))
+    assert 0 < status["top"] < status["bottom"] <= size["height"]
+    assert not overlap(status, chart)
     assert " ".join(page.locator("#line .xtitle tspan").all_text_contents()) == name
     lines_of_each_word = """(b) => [...b.textContent.matchAll(/\\S+/g)].map((word) => {
       const range = new Range();

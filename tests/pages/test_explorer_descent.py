@@ -86,8 +86,14 @@ def test_every_rule_and_batch_matches_train_and_leaves_its_path(visit, rng, save
     assert page.locator("#paths li").count() == 1
 
     page.select_option("#speed", "100")
+    page.select_option("#rule", "plain")
+    page.select_option("#batch", "1")
+    enter(page, "rate", "1.9")
+    assert "will diverge" in page.inner_text("#status")
+    enter(page, "rate", "0.3")
     page.click("#play")
     finish(page, "wandering")
+    assert values(page, "steps") == [705]  # a whole epoch, where all the rows would take 50
     page.click("#remedy")
     finish(page, "Converged")
     assert values(page, "slope") == pytest.approx(np.polyfit(x, y, 1)[:1])
@@ -142,7 +148,7 @@ def test_play_ends_at_the_step_foretold_and_then_shows_an_unstable_rate(visit):
     assert np.abs(ends).min() > 1000
 
     enter(page, "rate", "1e-7")
-    page.click("#reset")
+    assert values(page, "steps") == [0]
     assert "The rate is too small" in page.inner_text("#status")
     page.click("#remedy")
     assert values(page, "rate") == [0.01]

@@ -172,7 +172,7 @@ def _costs(runs: dict[str, tuple[Floats, Floats]]) -> go.Figure:
     figure = style.figure(curves, "step", "cost (log scale)" if positive else "cost")
     if positive:  # with more ticks, all of 1 to 9 crowd in
         figure.update_yaxes(type="log", nticks=3, minorloglabels="complete")
-    return figure
+    return figure.update_yaxes(exponentformat="power")
 
 
 def _thinned(count: int) -> NDArray[np.intp]:

@@ -21,7 +21,10 @@ AT_EACH_END = 8  # of those, how many are the lowest and the highest of x and of
 MAX_FEATURES = 60
 MAX_POOL = 400_000  # numbers, in the rows that minibatches are drawn from
 MAX_SIZE = 1e50  # the page squares gradients, in float64
-SCRIPTS = "line", "shuffle", "descent", "run", "advice", "stops", "charts", "surface", "lessons"
+SCRIPTS = (
+    *("numbers", "stops", "line", "shuffle", "descent", "run", "advice"),  # which draw nothing
+    *("charts", "surface", "readouts", "lessons"),
+)
 HOUSES_CREDIT = (
     "The eight houses are from Bharathi Kannan's “A Visual Intro to Linear Regression Math”. "
     "Area is in 1000 m² and price in $10,000."
@@ -85,6 +88,7 @@ def _feature(column: Floats, target: Floats, pool: NDArray[np.intp]) -> dict[str
     """The means, the variance and the best line give the cost of any line over all its rows."""
     x, y = _known(column, target)
     best, drawn = fit(x, y, device="cpu"), _drawn(x, y)
+    least = 0.0 if best.variances.exact.all() else best.history.final_cost
     return {
         "rows": len(x),
         "mean": x.mean(),
@@ -92,8 +96,8 @@ def _feature(column: Floats, target: Floats, pool: NDArray[np.intp]) -> dict[str
         "targetMean": y.mean(),
         "targetVariance": y.var(),
         "w": best.coef[0],
-        "cost": best.history.final_cost,
-        "r2": max(1 - 2 * best.history.final_cost / y.var(), 0) if y.var() else 0,
+        "cost": least,
+        "r2": max(1 - 2 * least / y.var(), 0) if y.var() else 0,
         "x": x[drawn].tolist(),
         "y": y[drawn].tolist(),
         "pool": [None if math.isnan(value) else value for value in column[pool].tolist()],

@@ -1,17 +1,14 @@
 // The explorer's flat pictures.
 
 const { blue, red, amber, ink, soft, shades, others: EARLIER, layout: STYLE } = DATA.style;
-const DAY = 86400000; // milliseconds
 
-const plain = (text) => text.replace(/[&<>$%]/g, (c) => `&#${c.charCodeAt(0)};`); // Plotly reads markup
+const asText = (text) => text.replace(/[&<>$%]/g, (c) => `&#${c.charCodeAt(0)};`); // Plotly reads markup
 const axis = (text, range, more) => ({ ...STYLE.xaxis, title: { text, standoff: 6 }, range, nticks: 6, ...more });
-const between = ([low, high], count) => Array.from({ length: count }, (_, i) => low + ((high - low) * i) / (count - 1));
 const dots = (x, y, size) => ({ x, y, mode: "markers", marker: { size, color: blue, opacity: x.length > 100 ? 0.4 : 0.9 } });
 const stroke = (x, y, color, width, dash) => ({ x, y, mode: "lines", line: { color, width, dash } });
 const trail = (x, y) => ({ ...stroke(x, y, amber, 2), mode: "lines+markers", marker: { size: 4 } });
 const ball = (x, y) => ({ x: [x], y: [y], mode: "markers", marker: { size: 13, color: amber, line: { color: "white", width: 2 } } });
 const star = (x, y) => ({ x: [x], y: [y], mode: "markers", marker: { size: 13, color: ink, symbol: "star" } });
-const each = (path, key) => path.map((p) => p[key]);
 
 function draw(target, traces, layout) {
   Plotly.react(target, traces, { ...structuredClone(STYLE), ...layout }, { staticPlot: true, responsive: true });
@@ -20,7 +17,7 @@ function draw(target, traces, layout) {
 // On as many lines as it needs, broken between words.
 function axisTitle(name, room) {
   const letters = Math.max(Math.floor(room / 8), 10), lines = name.match(new RegExp(`\\S.{0,${letters - 1}}(?=\\s|$)|\\S+`, "gu")) ?? [];
-  return lines.map(plain).join("<br>");
+  return lines.map(asText).join("<br>");
 }
 
 function padded(values, share) {
@@ -78,12 +75,11 @@ function drawMap(target, feature, land, path, earlier = []) {
 function drawCurve(feature, path, earlier) {
   const now = path.at(-1), last = Math.max(now.t, 10);
   const curve = (points, colour, width) => stroke(each(points, "t"), each(points, "cost"), colour, width);
-  const exact = feature.cost < 1e-20 * feature.targetVariance;
-  const floor = exact ? [] : [stroke([0, last], [feature.cost, feature.cost], soft, 1.5, "dot")];
+  const floor = feature.cost ? [stroke([0, last], [feature.cost, feature.cost], soft, 1.5, "dot")] : [];
   const before = earlier.map(({ path, colour }) => curve(path.filter(({ t }) => t <= 1.03 * last), colour, 1.5));
   const traces = [...floor, ...before, curve(thinned(path), amber, 2.5), ball(now.t, now.cost)];
   draw("curve", traces, {
     xaxis: axis("step", [-0.03 * last, 1.03 * last]),
-    yaxis: axis("cost (log scale)", undefined, { type: "log", minorloglabels: "complete", nticks: 3 }), // with more, all of 1 to 9 crowd in
+    yaxis: axis("cost (log scale)", undefined, { type: "log", exponentformat: "power", minorloglabels: "complete", nticks: 3 }), // with more, all of 1 to 9 crowd in
   });
 }

@@ -1,5 +1,6 @@
 // One step of descent, by each of the rules in steps.py.
 
+const ZEROS = { w: 0, b: 0 };
 const MOMENTUM = 0.9, BETAS = [0.9, 0.999], EPSILON = 1e-8;
 
 // A rule's `update` takes a parameter's gradient g, what it remembered of that parameter, and the

@@ -3,60 +3,34 @@
 const BATCHES = [1, 2, 4, 8, 16, 32, 128];
 const DOUBLING = 600; // milliseconds, about, in which Play doubles the steps taken
 
-let given; // the chosen feature, as the table has it
-let run, land, stops, remedy;
+let run, land, stops;
 let earlier = []; // the paths of runs before, each with its label and colour
 let typing; // the box whose text is the reader's, and is not to be tidied yet
 let playing = false, drawing = false, lastFrame = 0;
 
-function add(parent, tag, text = "", className = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
-}
-
-function show(id, value) {
-  $(id).textContent = Number.isFinite(value) ? written(value, Math.abs(value) < 1e6 ? 8 : 12) : "–";
-  $(id).dataset.value = value;
-}
-
-function name(role, text) {
-  for (const place of document.querySelectorAll(`[data-name=${role}]`)) place.replaceChildren(...breakable(text));
-}
-
-// A name such as median_house_value or kind=b may go on to a new line after each sign.
-function breakable(text) {
-  return text.split(/(?<=[_=./])/).flatMap((part) => [part, document.createElement("wbr")]);
-}
-
-const isoDate = (days) => new Date(Math.round(days * DAY)).toISOString().slice(0, 16);
-
-// Enough digits to place a value among the feature's own, however far from zero they are.
-const digitsOf = ({ mean, variance }) => 6 + Math.max(0, Math.min(9, Math.floor(Math.log10(Math.abs(mean) / Math.sqrt(variance)))));
-
 function choose(index) {
-  given = DATA.features[index];
+  const given = DATA.features[index];
   [...$("features").children].forEach((button, i) => button.setAttribute("aria-pressed", i === index));
-  name("feature", given.name);
   const pooled = given.pool.filter((x) => x !== null).length, sizes = BATCHES.filter((size) => size < pooled);
   $("batch").replaceChildren(new Option(`All ${counted(given.rows)}`, 0), ...sizes.map((size) => new Option(size)));
-  $("rows").textContent = [
-    `${given.name} is known in ${given.rows < DATA.rows ? `${counted(given.rows)} of the` : "all"} ${counted(DATA.rows)} rows, and its costs and gradients are from all of those.`,
-    given.x.length < given.rows ? `The pictures show a sample of ${given.x.length}: the most extreme, and the rest at random.` : "",
-    pooled < given.rows ? `Minibatches come from a random ${counted(pooled)}.` : "",
-  ].join(" ");
-  const hasTimes = given.isDate && !given.x.every(Number.isInteger);
-  $("new-x").type = hasTimes ? "datetime-local" : given.isDate ? "date" : "number";
-  $("new-x").value = given.isDate ? isoDate(given.mean).slice(0, hasTimes ? 16 : 10) : rounded(given.mean, digitsOf(given));
+  showRows(given, pooled);
   const { rule = "plain", batch = 0 } = run?.settings ?? {};
-  rescale(run?.feature.scale ?? "raw", { rule, batch: sizes.includes(batch) ? batch : 0 });
+  start(scaled(given, run?.feature.scale ?? "raw"), { rule, batch: sizes.includes(batch) ? batch : 0 });
 }
 
-function rescale(scale, { rule, batch }) {
-  const feature = scaled(given, scale);
+function start(feature, { rule, batch }) {
   begin(new Run(feature, { rule, batch, rate: gentleRate(feature, rule) }, ZEROS));
 }
 
-function restart(start, changes = {}, play = false) {
-  begin(new Run(run.feature, { ...run.settings, ...changes }, start), play);
+function restart(from, changes = {}, play = false) {
+  begin(new Run(run.feature, { ...run.settings, ...changes }, from), play);
+}
+
+// Play this run, with its pictures and what is said of it in view.
+function watch(next) {
+  begin(next, true);
+  $("play").focus({ preventScroll: true });
+  $("status").scrollIntoView({ block: "nearest" });
 }
 
 // Put this run in place of the last, whose path stays on show if it is on the same contours.
@@ -64,7 +38,7 @@ function begin(next, play = false) {
   const { feature, settings } = next;
   if (feature !== run?.feature) showFeature(feature);
   else if (run.now.t) keepPath();
-  [run, playing, remedy] = [next, play, undefined];
+  [run, playing] = [next, play];
   const limit = stableBelow(feature, settings.rule);
   stops = {
     w: evenStops(feature.w, feature.reach.w),
@@ -73,6 +47,7 @@ function begin(next, play = false) {
   };
   for (const id in stops) Object.assign($(`${id}-slider`), stops[id].slider);
   $("mark").style.visibility = limit < Infinity ? "" : "hidden";
+  $("mark").style.setProperty("--along", stops.rate.mark);
   $("limit").textContent = written(limit, 4);
   $("formula").textContent = RULES[settings.rule].formula;
   refresh();
@@ -80,24 +55,12 @@ function begin(next, play = false) {
 
 function showFeature(feature) {
   [land, earlier] = [landscape(feature), []];
-  const { scale, shift, unit } = feature, digits = digitsOf(given);
-  const source = given.isDate ? `${given.name} in days since ${isoDate(shift).replace("T00:00", "").replace("T", " ")}` : given.name;
-  const moved = shift && !given.isDate ? `${source} ${shift > 0 ? "−" : "+"} ${written(Math.abs(shift), digits)}` : source;
-  $("scaled").textContent = `x = ${scale === "standardised" ? `(${moved}) / ${written(unit)}` : moved}`;
-  name("scale", scale);
+  showScale(feature);
   showWhitening(feature, land);
   showFourRates(feature, (rate) => {
-    restart(ZEROS, { rule: "plain", batch: 0, rate }, true);
     $("bench").scrollIntoView();
-    $("play").focus({ preventScroll: true });
+    watch(new Run(feature, { rule: "plain", batch: 0, rate }, ZEROS));
   });
-}
-
-function labelOf({ settings, rates, now }) {
-  const [first, ...later] = rates.length ? rates : [settings.rate];
-  const rate = written(first, 3) + (later.length ? ` to ${written(later.at(-1), 3)}` : "");
-  const batch = settings.batch ? `, batches of ${settings.batch}` : "";
-  return `${RULES[settings.rule].title}${batch}, α = ${rate}: ${counted(now.t)} step${now.t === 1 ? "" : "s"}`;
 }
 
 function keepPath() {
@@ -106,9 +69,10 @@ function keepPath() {
   earlier.push({ path: thinned(run.path), label: labelOf(run), colour });
 }
 
-function setRate(rate) {
-  if (rate > 0) run.setRate(Math.min(rate, 1000 * stops.rate.at(stops.rate.slider.max)));
-  remedy = undefined;
+function setRate(asked) {
+  const rate = Math.min(asked, 1000 * stops.rate.at(stops.rate.slider.max));
+  if (rate > 0 && run.diverged) return restart(run.path[0], { rate });
+  if (rate > 0) run.setRate(rate);
   refresh();
 }
 
@@ -130,31 +94,9 @@ function refresh() {
   $(`${feature.scale}-scale`).checked = true;
   for (const id of ["rule", "batch"]) $(id).value = settings[id];
   $("play").textContent = playing ? "Pause" : run.over && now.t ? "Again" : "Play";
-  showNumbers();
-  showStatus();
+  showNumbers(run);
+  showStatus(run, watch);
   redraw();
-}
-
-function showNumbers() {
-  const { feature, settings, now, next } = run;
-  for (const key of ["cost", "dw", "db"]) show(key, now[key]);
-  show("steps", now.t);
-  $("now").textContent = `Step ${counted(now.t)}, cost ${written(now.cost)}`;
-  const x = $("new-x").valueAsNumber / (given.isDate ? DAY : 1);
-  show("prediction", predicted(feature, now, x));
-  show("best-prediction", predicted(feature, feature, x));
-  show("slope", now.w / feature.unit);
-  show("best-slope", given.w);
-  const sum = (key, { direction }) => `${key} ← ${written(now[key])} − ${written(settings.rate, 3)} × (${written(direction)})\n  = ${written(next[key])}`;
-  const batch = settings.batch ? "With the gradient of the next batch alone:\n" : "";
-  $("update").textContent = `${batch}${sum("w", next.ofW)}\n${sum("b", next.ofB)}`;
-}
-
-function showStatus() {
-  const { message, bad, fixable } = statusOf(run);
-  if ($("status").textContent !== message) Object.assign($("status"), { textContent: message, className: bad ? "bad" : "" });
-  if (fixable) remedy ??= remedyFor(run, given);
-  Object.assign($("remedy"), { hidden: !fixable, textContent: remedy?.words });
 }
 
 function redraw() {
@@ -169,11 +111,7 @@ function frame(time) {
   drawMap("contours", feature, land, path, earlier);
   drawCurve(feature, path, earlier);
   drawSurface(feature, path);
-  $("paths").replaceChildren();
-  for (const { label, colour } of [{ label: labelOf(run), colour: amber }, ...earlier.toReversed()]) {
-    add($("paths"), "li", label).style.setProperty("--colour", colour);
-  }
-  $("forget").hidden = !earlier.length;
+  showPaths(run, earlier);
   if (playing) playOn(time - lastFrame);
   lastFrame = time;
 }
@@ -181,7 +119,7 @@ function frame(time) {
 // At "Auto" the steps come one by one and then ever faster, in much the same time on any machine.
 function playOn(elapsed) {
   const { t } = run.now, steps = Number($("speed").value) || Math.ceil((t + 1) * Math.min(elapsed / DOUBLING, 0.5));
-  run.goTo(Math.min(t + steps, run.arrival));
+  run.goTo(Math.min(t + steps, run.ending.t));
   playing = !run.over;
   refresh();
 }
@@ -190,7 +128,7 @@ function control(id, act) {
   const box = $(id), slider = $(`${id}-slider`);
   slider.oninput = () => act(stops[id].read(slider.valueAsNumber));
   box.oninput = () => {
-    typing = box;
+    [typing, playing] = [box, false]; // half a number is not one to run at
     if (Math.abs(box.valueAsNumber) < 1e100) act(box.valueAsNumber);
   };
   box.onblur = () => {
@@ -209,13 +147,13 @@ function control(id, act) {
 control("w", (w) => restart({ w, b: run.now.b }));
 control("b", (b) => restart({ w: run.now.w, b }));
 control("rate", setRate);
-$("scales").onchange = (event) => rescale(event.target.value, run.settings);
+$("scales").onchange = (event) => start(scaled(run.feature.given, event.target.value), run.settings);
 $("batch").onchange = () => restart(run.path[0], { batch: Number($("batch").value) });
 $("rule").onchange = () => {
   const rule = $("rule").value, sameUnits = rule !== "adam" && run.settings.rule !== "adam";
   restart(run.path[0], { rule, rate: sameUnits ? run.settings.rate : gentleRate(run.feature, rule) });
 };
-$("new-x").oninput = showNumbers;
+$("new-x").oninput = () => showNumbers(run);
 $("step").onclick = () => goTo(run.now.t + 1);
 $("back").onclick = () => goTo(run.now.t - 1);
 $("reset").onclick = () => restart(ZEROS);
@@ -230,10 +168,6 @@ $("play").onclick = () => {
   playing = !playing;
   refresh();
 };
-$("remedy").onclick = () => {
-  begin(remedy.make(), true);
-  $("play").focus();
-};
 $("forget").onclick = () => {
   earlier = [];
   redraw();
@@ -241,17 +175,10 @@ $("forget").onclick = () => {
 letTheSurfaceTurn(redraw);
 addEventListener("resize", redraw);
 
-name("target", DATA.target);
+showName("target", DATA.target);
 $("credit").textContent = DATA.credit;
 for (const notice of DATA.notices) add($("notices"), "li", notice);
 for (const [rule, { title }] of Object.entries(RULES)) $("rule").add(new Option(title, rule));
-for (const title of Object.keys(RATES)) {
-  const card = add($("rates"), "div", "", "card");
-  add(card, "h3", title);
-  add(card, "p");
-  add(card, "div", "", "plot");
-  add(card, "button", "Try it in part 2").setAttribute("aria-label", `Try the rate “${title}” in part 2`);
-}
 const thumbnails = DATA.features.map((candidate, index) => {
   const button = add($("features"), "button");
   add(button, "b").append(...breakable(candidate.name));

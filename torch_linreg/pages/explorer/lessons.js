@@ -2,6 +2,14 @@
 
 const RATES = { "Too small": 0.08, Good: 0.7, Overshooting: 1.8, Diverging: 2.1 }; // over the curvature
 
+const RATE_CARDS = Object.entries(RATES).map(([title, multiple]) => {
+  const card = add($("rates"), "div", "", "card");
+  add(card, "h3", title);
+  const note = add(card, "p"), plot = add(card, "div", "", "plot"), button = add(card, "button", "Try it in part 2");
+  button.setAttribute("aria-label", `Try it in part 2: ${title}`);
+  return { multiple, note, plot, button };
+});
+
 // Steps that start on the valley's steepest cut stay on it, with both w and b moving.
 function showFourRates(feature, tryRate) {
   const { steepest, across } = curvatures(feature);
@@ -9,8 +17,8 @@ function showFourRates(feature, tryRate) {
   const onTheCut = (far) => point(feature, feature.w + far * across.w, feature.b + far * across.b);
   const start = onTheCut((-0.6 * feature.reach[key]) / across[key]);
   $("plain-limit").textContent = written(stableBelow(feature, "plain"), 4);
-  Object.values(RATES).forEach((multiple, i) => {
-    const [, note, plot, button] = $("rates").children[i].children, rate = rounded(multiple / steepest, 3);
+  for (const { multiple, note, plot, button } of RATE_CARDS) {
+    const rate = rounded(multiple / steepest, 3);
     const path = plainSteps(feature, start, rate, 8), now = path.at(-1);
     const far = 1.15 * Math.max(...path.map((p) => Math.hypot(p.w - feature.w, p.b - feature.b)));
     const parabola = between([-far, far], 61).map(onTheCut);
@@ -21,7 +29,7 @@ function showFourRates(feature, tryRate) {
       xaxis: axis(key === "w" ? "weight w" : "bias b", padded(each(parabola, key), 0), { nticks: 4 }),
       yaxis: axis("cost"),
     });
-  });
+  }
 }
 
 function showWhitening(feature, land) {
@@ -29,8 +37,8 @@ function showWhitening(feature, land) {
   const rate = 1.9 / (steepest + flattest); // nearly the quickest
   const perStep = Math.max(Math.log1p(-rate * flattest), Math.log(Math.abs(1 - rate * steepest))); // of the error, at worst
   const needed = Math.ceil(Math.log(1e-6) / perStep), shown = Math.min(needed, 100);
-  const shape = ratio < 1.05 ? "The valley is a round bowl." : `The valley is ${counted(rounded(ratio, 3))} times steeper across than along.`;
-  $("raw-note").textContent = `${shape} At the rate ${written(rate, 3)}, six correct digits take ${counted(rounded(needed, 3))} steps. Here are ${shown < needed ? "the first" : "all"} ${shown}.`;
+  const shape = ratio < 1.05 ? "The valley is a round bowl." : `The valley is ${written(ratio, 3)} times steeper across than along.`;
+  $("raw-note").textContent = `${shape} At the rate ${written(rate, 3)}, six correct digits take ${written(needed, 3)} steps. Here are ${shown < needed ? "the first" : "all"} ${shown}.`;
   drawMap("raw", feature, land, plainSteps(feature, ZEROS, rate, shown));
 
   const from = [-Math.sqrt(feature.variance) * feature.w, -feature.targetMean];

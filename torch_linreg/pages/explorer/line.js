@@ -10,7 +10,7 @@ const SCALES = {
 function scaled(given, scale) {
   const { shift, unit } = SCALES[scale](given);
   const mean = (given.mean - shift) / unit, w = given.w * unit;
-  const feature = { ...given, scale, shift, unit, mean, w, b: given.targetMean - w * mean };
+  const feature = { ...given, given, scale, shift, unit, mean, w, b: given.targetMean - w * mean };
   feature.variance = given.variance / unit ** 2;
   feature.pool = given.pool.flatMap((x, i) => (x === null ? [] : [{ x: (x - shift) / unit, y: DATA.pool[i] }]));
   feature.reach = reachOf(feature);

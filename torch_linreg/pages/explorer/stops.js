@@ -1,17 +1,6 @@
-// Round numbers: as they are written, and as the stops of a slider.
+// The round numbers at which sliders and arrow keys stop.
 
 const LADDER = [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]; // ten to a decade
-
-const counted = (value) => value.toLocaleString("en");
-
-function rounded(value, digits = 6) {
-  return Number(value.toPrecision(digits));
-}
-
-function written(value, digits = 6) {
-  const size = Math.abs(value), far = size >= 1e15 || (size > 0 && size < 1e-4);
-  return (far ? rounded(value, digits).toExponential() : String(rounded(value, digits))).replace(/^-/, "−");
-}
 
 // Stops are numbered by whole numbers. `at` gives one's value, and `near` about which has a value.
 // A slider holds `position`, in the steps of its `slider` attributes, and `read` turns that back.
@@ -24,13 +13,13 @@ function evenStops(middle, reach) {
   return { at, near, slider, position: (value) => value, read: (position) => position };
 }
 
-// Three of them are at `limit` or above it.
+// `mark` is how far along the slider `limit` falls.
 function rateStops(limit) {
   const at = (stop) => rounded(LADDER.at(stop % 10) * 10 ** Math.floor(stop / 10));
   const near = (value) => Math.round(10 * Math.log10(value));
   const last = nextStop({ at, near }, limit, -1), slider = { step: 1, min: last - 37, max: last + 3 };
   const position = (value) => (value < limit ? Math.min(near(value), last) : Math.max(near(value), last + 1));
-  return { at, near, slider, position, read: at };
+  return { at, near, slider, position, read: at, mark: (last + 0.5 - slider.min) / (slider.max - slider.min) };
 }
 
 // The first above the value if `way` is 1, and the first below if it is −1.

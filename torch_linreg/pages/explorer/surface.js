@@ -3,7 +3,6 @@
 const FIRST_VIEW = { around: 0.6, above: 0.5 }; // radians
 const TURNS = { ArrowLeft: [-15, 0], ArrowRight: [15, 0], ArrowUp: [0, -15], ArrowDown: [0, 15] }; // as drags
 const TILES = 28; // along each side
-const brief = (value) => (Math.abs(value) >= 1e3 && Math.abs(value) < 1e15 ? value.toLocaleString("en", { notation: "compact" }) : written(value));
 let view = FIRST_VIEW;
 
 // From a place in the box, whose floor is ±1 each way and whose top is 1, to the canvas.
