@@ -30,7 +30,7 @@ def chart(page, title):
 def cells(table):
     return table.locator("tbody tr").evaluate_all(
         """(rows) => rows.filter((row) => row.checkVisibility()).map(
-          (row) => [...row.cells].map((cell) => cell.firstChild?.textContent))"""
+          (row) => [...row.cells].map((cell) => cell.firstChild.textContent))"""
     )
 
 
@@ -145,6 +145,32 @@ def test_the_rows_that_decide_a_large_fit_are_drawn_and_numbered(visit, rng, wri
     assert normal.max() == pytest.approx(norm.isf(0.5 / 19_999))
 
 
+def test_a_held_out_row_that_spoils_the_score_is_drawn_too(visit, rng, saved):
+    table = pd.DataFrame({"x": rng.normal(size=20_000), "day": np.arange(20_000.0)})
+    table["y"] = table.x + rng.normal(size=20_000)
+    table.loc[19_000, "y"], table.loc[5, "y"] = 5000, -900
+    data = saved(table)
+    page = visit("fit", data, "--formula", "y ~ x", "--holdout-by", "day", "--report")
+    plot = chart(page, "Residuals in row order")
+    assert {"6", "19001"} <= set(plot.locator(".textpoint").all_text_contents())
+    rows, residuals = points(plot, 1)
+    assert rows.min() > 16_000
+    missed = table.y - smf.ols("y ~ x", table[:16_000]).fit().predict(table)
+    assert residuals == pytest.approx(missed.to_numpy()[rows.astype(int) - 1])
+    assert ["19001", "held out", "5,000"] in [row[:3] for row in cells(page.locator("#rows"))]
+    assert "table.parquet" in page.inner_text("#notices")
+    assert str(data.parent) not in page.inner_text("main")
+
+
+def test_levels_with_no_intercept_are_not_tested_against_zero(visit, rng, saved):
+    table = {"kind": rng.choice(list("abc"), 90), "y": 100 + rng.normal(size=90)}
+    options = "--no-intercept", "--cost", "quantile:0.9"
+    page = visit("fit", saved(table), "--target", "y", *options, "--report")
+    assert page.inner_text("#effects small") == "3 terms."
+    assert "About 90% of the points" in page.inner_text("main")
+    assert chart(page, "The cost, step by step").count() == 0
+
+
 def test_ames_is_ranked_by_column_and_its_terms_can_be_searched(ames):
     first = list(ranking(ames))[:5]
     assert "Gr Liv Area" in first[0]
@@ -166,6 +192,8 @@ def test_ames_is_ranked_by_column_and_its_terms_can_be_searched(ames):
     levels = [row for row in everything if row[0].startswith("Neighborhood")]
     assert cells(card) == sorted(levels, key=lambda row: -float(row[1]))
     card.locator("button:text-is('coefficient')").click()
+    card.locator("input").fill("undetermined")
+    assert {"Gr Liv Area", "1st Flr SF"} <= {row[0] for row in cells(card)}
     card.locator("input").fill("")
     assert cells(card) == everything
 
@@ -259,9 +287,10 @@ def test_a_series_shows_its_waves_in_row_order(visit, rng, saved):
         ("x,y\n1,3\n2,3\n3,3\n", ["--target", "y"], "error is 0 "),
         ("x,y\n1,3\n2,4\n3,8\n", ["--formula", "y ~ 1"], "error is 2.16 "),
         ("a,b,c,y\n1,5,2,3\n2,1,7,4\n", ["--target", "y"], "a, b, c together"),
-        ("x,y\n1,3\n2,4\n3,9\n4,9\n", ["--target", "y", "--l1", 99], "No column"),
+        ("x,y\n1,3\n2,4\n3,9\n4,9\n", ["--target", "y", "--l1", 99], "same for every row"),
         ("x,y\n1,3\n2,4\n3,9\n4,9\n", ["--target", "y", "--cost", "quantile:0.4"], "pinball loss"),
         ("x,y\n1,3\n2,4\n3,9\n4,9\n", ["--formula", "log(y) ~ x - 1"], "in the units of y,"),
+        ("a,b,c,y\n1,5,2,6\n2,1,7,3\n4,4,1,8\n0,9,3,9\n3,3,3,6\n", ["--target", "y"], "b; then a."),
         ("x,y\n1,0\n2,4\n3,9\n4,9\n", ["--target", "y", "--cost", "poisson"], "pseudo-R²"),
     ],
 )

@@ -30,7 +30,7 @@ class Penalties:
         if not sizes:
             return ""
         columns = "standardised columns" if self.standardised else "raw columns, in their own units"
-        text = f"Penalty: {' and '.join(sizes)}, on {columns}."
+        text = f"{' and '.join(sizes)}, on {columns}."
         if self.l1[at].any():
             text += f" It leaves {np.count_nonzero(coef):,} of {coef.size:,} coefficients nonzero."
         if path := self.path:

@@ -69,9 +69,11 @@ def grids_of(
         target, lines = at // outputs, []
         if (at + 1) % outputs == 0:
             coef = table.estimate[at + 1 - outputs : at + 1, intercept:]
-            lines = [*_footer(table, variances, target), penalties.describe(target, coef)]
+            lines = _footer(table, variances, target)
+            if penalty := penalties.describe(target, coef):
+                lines.append(f"Penalty: {penalty}")
         title += f", against {targets[0]}" * variances.has_reference
-        yield Grid(["", *shown], rows, title, "\n".join(filter(None, lines)))
+        yield Grid(["", *shown], rows, title, "\n".join(lines))
 
 
 def _numbers(values: Floats, digits: Floats | int) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..costs import RowCost
+from ..costs import RowCost, Softmax
 from ..errors import InputError, plain_memory_errors
 from ..fitting.classes import likeliest
 from ..fitting.notes import on_intervals
@@ -72,6 +72,11 @@ class TableModel(Exportable):
     @property
     def terms(self) -> list[str]:
         return [term for feature in self.features for term in feature.terms]
+
+    @property
+    def is_softmax(self) -> bool:
+        """Whether it has a line for each class."""
+        return isinstance(self.cost, Softmax)
 
     @property
     def coefficients(self) -> dict[str, Any]:

@@ -45,6 +45,11 @@ class TableFit(Exportable):
         return self.converged or not self.literal
 
     @property
+    def is_tested(self) -> bool:
+        """Whether any held-out row was scored."""
+        return bool(self.holdout and self.holdout.rows)
+
+    @property
     def r2(self) -> float:
         if not self.literal:
             return float(self.fit.r2)

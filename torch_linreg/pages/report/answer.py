@@ -19,8 +19,10 @@ SHARES = "accuracy", "share below"
 
 
 def answer(design: Design, result: TableFit, ranking: list[Contribution], status: str) -> str:
-    fitted = fitted_error(design, result.model, result.fit)
-    lead = [_outcome(result), _how_well(result, fitted), _r2(result), _what_matters(ranking)]
+    sets = {"fitted": fitted_error(design, result.model, result.fit)}
+    if result.holdout and result.holdout.rows:
+        sets["held-out"] = result.holdout
+    lead = [_outcome(result), _how_well(result, sets), _r2(result), _what_matters(ranking)]
     facts = "".join(
         f"<dt>{name}</dt><dd>{escape(text)}</dd>"
         for name, text in _facts(design, result, status).items()
@@ -29,7 +31,7 @@ def answer(design: Design, result: TableFit, ranking: list[Contribution], status
 <p id="lead">{escape(" ".join(filter(None, lead)))}</p>
 <div class="grid">
 <div class="card"><h3>What was fitted</h3><dl id="facts">{facts}</dl></div>
-<div class="card" id="scores"><h3>How well it predicts</h3>{_scores(result, fitted).html()}</div>
+<div class="card" id="scores"><h3>How well it predicts</h3>{_scores(result, sets).html()}</div>
 </div>"""
 
 
@@ -37,9 +39,8 @@ def _outcome(result: TableFit) -> str:
     return "" if result.converged else "The run has not converged: all below is of where it ended."
 
 
-def _how_well(result: TableFit, fitted: Holdout) -> str:
-    held_out, model = result.holdout, result.model
-    scored, kind = (held_out, "held-out") if held_out and held_out.rows else (fitted, "fitted")
+def _how_well(result: TableFit, sets: dict[str, Holdout]) -> str:
+    model, (kind, scored) = result.model, list(sets.items())[-1]
     name = next(name for name in HEADLINES if name in _measures(scored))
     own, baseline = (_written(name, value) for value in _measures(scored)[name])
     units = "" if model.classes else f" in the units of {_units_of(name, result)}"
@@ -50,6 +51,8 @@ def _how_well(result: TableFit, fitted: Holdout) -> str:
 
 def _what_matters(ranking: list[Contribution]) -> str:
     clear = [each.names for each in ranking if each.size > 0 and not each.may_be_chance]
+    if not any(each.size for each in ranking):
+        return "The prediction is the same for every row."
     if not clear:
         return "No column has an effect that is clear of chance."
     first = (listed(names, 4) + " together" * (len(names) > 1) for names in clear[:3])
@@ -71,7 +74,7 @@ def _facts(design: Design, result: TableFit, status: str) -> dict[str, str]:
         facts["Not features"] = listed(unused, 12)
     return facts | {
         "Cost": str(fit.cost),
-        "Penalty": fit.penalties.describe(0, model.line.coef).removeprefix("Penalty: ") or "none",
+        "Penalty": fit.penalties.describe(0, model.line.coef) or "none",
         "Weights": model.weights or "none",
         "Errors": _errors(result),
         "Run": "Plain gradient descent. " * result.literal + status,
@@ -89,9 +92,8 @@ def _errors(result: TableFit) -> str:
     return variances.chosen.about or f"{variances.chosen.name}, which allow unequal variances"
 
 
-def _scores(result: TableFit, fitted: Holdout) -> Grid:
+def _scores(result: TableFit, sets: dict[str, Holdout]) -> Grid:
     held_out, outcome = result.holdout, result.model.outcome
-    sets = {"fitted": fitted} | ({"held out": held_out} if held_out and held_out.rows else {})
     found = [_measures(each) for each in sets.values()]
     rows = [["rows", *(f"{each.rows:,}" for each in sets.values())]]
     for name, (_, baseline) in found[0].items():
@@ -100,9 +102,11 @@ def _scores(result: TableFit, fitted: Holdout) -> Grid:
         rows.append([title, *(_written(name, each[name][0]) for each in found)])
         if math.isfinite(baseline) and name not in ("dispersion", "share below"):
             rows.append(["… with no features", *(_written(name, each[name][1]) for each in found)])
-    footer = "No rows were held out, so new rows may do worse. --holdout 0.2 tests on a fifth."
+    footer = (
+        "No rows were held out, so new ones may do worse. To test on a fifth, give --holdout 0.2."
+    )
     if held_out:
-        footer = f"Held out: {held_out.chosen}."
+        footer = " ".join([f"Held out: {held_out.chosen}.", *held_out.caveats])
         if math.isfinite(held_out.coverage):
             footer += f" The {LEVEL:.0%} prediction intervals cover {held_out.coverage:.1%}."
     return Grid(["", *sets], rows, footer=footer)
@@ -124,7 +128,7 @@ def _written(name: str, value: float) -> str:
 
 
 def _r2(result: TableFit) -> str:
-    kind = (
-        "pseudo-" if result.fit.cost != squares else "uncentred " * (not result.model.has_intercept)
-    )
+    kind = "" if result.model.has_intercept else "uncentred "
+    if result.fit.cost != squares:
+        kind = "pseudo-"
     return f"The {kind}R² of the fit is {result.r2:z.3f}." if math.isfinite(result.r2) else ""

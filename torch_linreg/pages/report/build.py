@@ -2,11 +2,11 @@
 
 import json
 from html import escape
+from pathlib import Path
 
 import numpy as np
 
 from ...fitting.summary import Summary
-from ...stats.residuals import ALONE
 from ...support.text import Grid
 from ...tables.encode.design import Design
 from ...tables.result import TableFit
@@ -15,9 +15,9 @@ from .answer import answer
 from .charts import Chart, charts, has_residuals, residual_name
 from .effects import effects
 from .ranking import ranked
-from .sample import Sample, sample_of
+from .sample import Points, sample_of
 from .terms import tables
-from .writing import amount
+from .writing import amount, prose
 
 CHANGED = {"logistic": "the log odds", "softmax": "a class's log odds", "poisson": "the log rate"}
 
@@ -28,11 +28,11 @@ def report_page(design: Design, result: TableFit, summary: Summary) -> str:
     ranking, sample = ranked(design, result), sample_of(design, result)
     drawn = list(charts(design, result, sample))
     sections = {
-        "Notices": _notices(result.caveats + summary.notes),
+        "Notices": _notices(result, summary),
         "Which columns matter": effects(result, ranking, changed) if ranking else "",
-        "How it fits": _charts(drawn, len(sample.points.row), result.rows_used),
-        "Rows that stand out": _rows(result, sample) if has_residuals(result) else "",
-        "Coefficients": _about_coefficients(summary, changed) + tables(result, summary),
+        "How it fits": _charts(result, drawn, sample.points),
+        "Rows that stand out": _rows(result, sample.named) if has_residuals(result) else "",
+        "Coefficients": _about_coefficients(result, changed) + tables(result, summary),
     }
     body = f"<h1>{escape(title)}</h1>{answer(design, result, ranking, summary.status)}"
     body += "".join(f"<h2>{name}</h2>{html}" for name, html in sections.items() if html)
@@ -40,43 +40,54 @@ def report_page(design: Design, result: TableFit, summary: Summary) -> str:
     return page(title, body, data, "report", ["terms"])
 
 
-def _notices(notices: list[str]) -> str:
-    items = "".join(f"<li>{escape(notice)}</li>" for notice in notices)
+def _notices(result: TableFit, summary: Summary) -> str:
+    """The holdout has a table of its own, and a page to share need not say where the file lies."""
+    notices = [text for text in result.caveats + summary.notes if text != str(result.holdout)]
+    if result.path and (name := Path(result.path).name):
+        notices = [text.replace(str(result.path), name) for text in notices]
+    items = "".join(f"<li>{prose(text)}</li>" for text in notices)
     return items and f'<ul id="notices">{items}</ul>'
 
 
-def _charts(drawn: list[Chart], points: int, rows: int) -> str:
+def _charts(result: TableFit, drawn: list[Chart], points: Points) -> str:
     cards = "".join(
-        f'<div class="card"><h3>{title}</h3><p>{advice}</p><div class="plot" id="figure-{at}" '
-        f'role="img" aria-label="{title}" style="height: {figure.layout.height or 320}px"></div>'
-        "</div>"
+        f'<div class="card"><h3>{title}</h3><p>{prose(advice)}</p>'
+        f'<div class="plot" id="figure-{at}" role="img" aria-label="{title}" '
+        f'style="height: {figure.layout.height or 320}px"></div></div>'
         for at, (title, advice, figure) in enumerate(drawn)
     )
-    shown = f"The points are all {rows:,} fitted rows."
-    if points < rows:
-        shown = (
-            f"The points are {points:,} of the {rows:,} fitted rows: the most extreme and "
+    rows = result.rows_used + (result.holdout.rows if result.holdout else 0)
+    about = [f"The points are all {rows:,} rows."]
+    if len(points.row) < rows:
+        about = [
+            f"The points are {len(points.row):,} of the {rows:,} rows: the most extreme and "
             "influential, and the rest at random."
-        )
-    marked = "Red ones stand out, and have their row numbers."
-    return f'<p>{shown} {marked}</p><div class="grid">{cards}</div>'
+        ]
+    if result.is_tested:
+        about.append("Blue ones were fitted, and amber ones held out.")
+    about.append("Red ones are in the table below, and numbered where there is room.")
+    return f'<p>{" ".join(about)}</p><div class="grid">{cards}</div>'
 
 
-def _rows(result: TableFit, sample: Sample) -> str:
-    points, classes = sample.points.at(sample.named), result.model.classes
+def _rows(result: TableFit, points: Points) -> str:
+    classes = result.model.classes
     numbers = {
         "actual": points.actual,
-        "its probability" if len(result.model.line.coef) > 1 else "predicted": points.predicted,
+        "its probability" if result.model.is_softmax else "predicted": points.predicted,
         residual_name(result): points.residual,
         "leverage": points.leverage,
         "Cook's distance": points.distance,
     }
-    columns = {"data row": [f"{row:.0f}" for row in points.row]}
+    columns = {"data row": list(map(str, points.row))}
+    if result.is_tested:
+        columns["use"] = ["held out" if held_out else "fitted" for held_out in points.held_out]
     columns |= {name: list(map(amount, v)) for name, v in numbers.items() if np.isfinite(v).any()}
     if classes and np.array_equal(points.actual, points.actual.round()):
         columns["actual"] = [classes[int(at)] for at in points.actual]
     grid = Grid(list(columns), list(map(list, zip(*columns.values(), strict=True))))
-    alone = " A term rests on any row of leverage 1." * bool((points.leverage > 1 - ALONE).any())
+    alone = ""
+    if points.alone.any():
+        alone = " A term rests on each row of leverage 1, and only one of those is here."
     return (
         "<p>Those with the largest residuals, and those most unlike the others. Every table has "
         "some, so look for one that is far beyond the rest. Row 1 is the first under the header."
@@ -85,8 +96,8 @@ def _rows(result: TableFit, sample: Sample) -> str:
     )
 
 
-def _about_coefficients(summary: Summary, changed: str) -> str:
+def _about_coefficients(result: TableFit, changed: str) -> str:
     text = f"Each is the change in {changed} for one unit of its term, with the others held fixed."
-    if "VIF" in summary.grids[0].header:
+    if result.at_fit and np.isfinite(result.fit.vif).any():
         text += " A variance inflation factor (VIF) above 10 means that it largely repeats others."
     return f"<p>{escape(text)}</p>"

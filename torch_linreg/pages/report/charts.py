@@ -7,14 +7,16 @@ import numpy as np
 import plotly.graph_objects as go
 from scipy.special import ndtri
 
-from ...costs import Likelihood, squares
+from ...costs import Likelihood, Quantile, squares
 from ...plots import plot_cost, style
 from ...plots.path import plot_path
 from ...support.tensors import Floats
 from ...tables.encode.design import Design
 from ...tables.result import TableFit
 from .calibration import calibration
-from .sample import Sample, ranks_of
+from .sample import Points, Sample, shares_below
+
+KINDS = {False: ("fitted rows", style.BLUE), True: ("held-out rows", style.AMBER)}
 
 
 class Chart(NamedTuple):
@@ -27,9 +29,16 @@ def charts(design: Design, result: TableFit, sample: Sample) -> Iterator[Chart]:
     if result.model.classes:
         yield _calibration(design, result)
     else:
-        yield _against(sample, result.model.target)
+        yield _against(result, sample)
     if has_residuals(result):
-        yield from _of_residuals(result, sample)
+        fitted = sample.points.at(~sample.points.held_out)
+        if not result.model.classes:
+            yield _by_prediction(result, sample)
+        yield _by_row(result, sample)
+        if result.fit.cost == squares:
+            yield _by_quantile(result, fitted, sample.named)
+        if np.isfinite(fitted.leverage).all():
+            yield _by_leverage(result, fitted, sample.named)
     if result.fit.path:
         yield Chart(
             "Choosing the penalty",
@@ -37,9 +46,11 @@ def charts(design: Design, result: TableFit, sample: Sample) -> Iterator[Chart]:
             "coefficients shrink as the penalty grows. The dashed line is the choice.",
             plot_path(result.fit),
         )
-    advice = "It should fall and then stay level."
-    advice += "" if result.literal else " The first steps do nearly all."
-    yield Chart("The cost, step by step", advice, plot_cost(result.history))
+    # The other costs are smoothed on the way, so that their steps are not on one scale.
+    if result.fit.cost == squares or isinstance(result.fit.cost, Likelihood):
+        advice = "It should fall and then stay level."
+        advice += "" if result.literal else " The first steps do nearly all."
+        yield Chart("The cost, step by step", advice, plot_cost(result.history))
 
 
 def has_residuals(result: TableFit) -> bool:
@@ -53,70 +64,75 @@ def residual_name(result: TableFit) -> str:
     return "weighted residual" if result.model.weights else "actual − predicted"
 
 
-def _against(sample: Sample, target: str) -> Chart:
-    actual, predicted = sample.points.actual, sample.points.predicted
-    ends = [actual.min(), actual.max()]
-    figure = _scatter(sample, actual, predicted, f"actual {target}", "predicted")
+def _against(result: TableFit, sample: Sample) -> Chart:
+    points, cost = sample.points, result.model.cost
+    ends = [points.actual.min(), points.actual.max()]
+    titles = f"actual {result.model.target}", "predicted"
+    figure = _scatter(points, sample.named, points.actual, points.predicted, *titles)
     advice = "The closer the points lie to the line, the more the model explains."
+    if isinstance(cost, Quantile):
+        advice = f"About {100 * cost.q:g}% of the points belong above the line, all along it."
     return Chart("Predicted against actual", advice, figure.add_trace(_ideal(ends, ends)))
 
 
-def _of_residuals(result: TableFit, sample: Sample) -> Iterator[Chart]:
-    points, name, cost = sample.points, residual_name(result), result.model.cost
-    if not result.model.classes:
-        figure = _scatter(sample, points.predicted, points.residual, "predicted", name)
-        advice = "Look for a level band. A curve calls for --degree, and a funnel for --robust."
-        yield Chart(
-            "Residuals", advice, figure.update_yaxes(zeroline=True, zerolinecolor=style.INK)
-        )
+def _by_prediction(result: TableFit, sample: Sample) -> Chart:
+    points = sample.points
+    titles = "predicted", residual_name(result)
+    figure = _scatter(points, sample.named, points.predicted, points.residual, *titles)
+    advice = "Look for a level band. A curve calls for --degree, and a funnel for --robust."
+    return Chart("Residuals", advice, figure.update_yaxes(zeroline=True, zerolinecolor=style.INK))
 
-    figure = _scatter(sample, points.row, points.residual, "data row", name)
+
+def _by_row(result: TableFit, sample: Sample) -> Chart:
+    points = sample.points
+    titles = "data row", residual_name(result)
+    figure = _scatter(points, sample.named, points.row.astype(float), points.residual, *titles)
     advice = "Waves, steps or a drift mean that neighbouring rows are alike, as in a time series."
-    if len(sample.trend[0]) < result.rows_used / 2:
-        figure.add_trace(style.stroke(*sample.trend, style.AMBER, 2).update(hoverinfo="skip"))
+    if len(points.row) > len(sample.trend[0]):
         advice += " The line is the mean of all the rows in each stretch."
-    else:
-        figure.update_traces(mode="lines+markers", line={"width": 0.7}, selector=0)
-    yield Chart("Residuals in row order", advice, figure)
+    figure.add_trace(_ideal(*sample.trend).update(line_width=0.8))
+    return Chart("Residuals in row order", advice, figure)
 
-    if cost == squares:
-        order, shares = ranks_of(points, result.rows_used)
-        normal = np.empty(len(order))
-        normal[order] = ndtri(shares)
-        figure = _scatter(sample, normal, points.residual, "normal quantile", name)
-        low, high = np.interp([0.25, 0.75], shares, points.residual[order])
-        ends = ndtri(shares[[0, -1]])
-        line = (low + high) / 2 + ends * (high - low) / (2 * ndtri(0.75))
-        yield Chart(
-            "Normal Q-Q plot",
-            "The line is through the quartiles. Points on it mean normal residuals, which "
-            "prediction intervals assume. Ends that bend away mean heavy tails or outliers.",
-            figure.add_trace(_ideal(ends, line)),
-        )
-    if np.isfinite(points.leverage).all():
-        yield Chart(
-            "Influence",
-            "A row with high leverage is unlike the others, and pulls the fit towards itself. One "
-            "that has a large residual as well moves it most.",
-            _scatter(sample, points.leverage, points.residual, "leverage", name).update_xaxes(
-                tickformat="~g"
-            ),
-        )
+
+def _by_quantile(result: TableFit, fitted: Points, named: Points) -> Chart:
+    shares = shares_below(fitted.residual, result.rows_used)
+    titles = "normal quantile", residual_name(result)
+    figure = _scatter(fitted, named, ndtri(shares), fitted.residual, *titles)
+    low, high = np.interp([0.25, 0.75], np.sort(shares), np.sort(fitted.residual))
+    ends = ndtri([shares.min(), shares.max()])
+    line = (low + high) / 2 + ends * (high - low) / (2 * ndtri(0.75))
+    return Chart(
+        "Normal Q-Q plot",
+        "The line is through the quartiles. Points on it mean normal residuals, which prediction "
+        "intervals assume. Ends that bend away mean heavy tails or outliers.",
+        figure.add_trace(_ideal(ends, line)),
+    )
+
+
+def _by_leverage(result: TableFit, fitted: Points, named: Points) -> Chart:
+    titles = "leverage", residual_name(result)
+    figure = _scatter(fitted, named, fitted.leverage, fitted.residual, *titles)
+    return Chart(
+        "Influence",
+        "A row with high leverage is unlike the others, and pulls the fit towards itself. One that "
+        "has a large residual as well moves it most.",
+        figure.update_xaxes(tickformat="~g"),
+    )
 
 
 def _calibration(design: Design, result: TableFit) -> Chart:
-    sets = {"fitted rows": (style.BLUE, (split.training for split in design.splits))}
-    if result.holdout and result.holdout.rows:
-        sets["held-out rows"] = style.AMBER, (split.held_out for split in design.splits)
-    traces, top = [], 0.0
-    for name, (colour, batches) in sets.items():
-        found = calibration(design, result.model, batches)
+    model, traces, top = result.model, [], 0.0
+    for held_out in (False, True) if result.is_tested else (False,):
+        found, (name, colour) = calibration(design, model, held_out), KINDS[held_out]
         bars = {"array": found.upper - found.observed, "arrayminus": found.observed - found.lower}
         curve = style.stroke(found.predicted, found.observed, colour, 1.5)
         traces.append(curve.update(name=name, mode="lines+markers", error_y=bars | {"width": 0}))
         top = max(top, found.upper.max(), found.predicted.max())
-    classes = result.model.classes or []
-    of = "the likeliest class" if len(result.model.line.coef) > 1 else classes[-1]
+    of = (
+        "the likeliest class"
+        if model.is_softmax
+        else f"{model.target}={(model.classes or [''])[-1]}"
+    )
     titles = f"probability of {of}", "share that came true"
     figure = style.figure([*traces, _ideal([0, top], [0, top])], *titles)
     return Chart(
@@ -127,21 +143,25 @@ def _calibration(design: Design, result: TableFit) -> Chart:
     )
 
 
-def _scatter(sample: Sample, x: Floats, y: Floats, x_title: str, y_title: str) -> go.Figure:
+def _scatter(points: Points, named: Points, x: Floats, y: Floats, *titles: str) -> go.Figure:
     """Any point gives its row under the pointer. Those that stand out are red, and labelled."""
-    rows, named = sample.points.row.astype(int), sample.named
-    hover = "row %{customdata}: %{x:.4~g}, %{y:.4~g}<extra></extra>"
-    everything = style.dots(x, y).update(customdata=rows.tolist(), hovertemplate=hover)
-    marked = style.dots(x[named].tolist(), y[named].tolist()).update(
+    hover, traces = "row %{customdata}: %{x:.4~g}, %{y:.4~g}<extra></extra>", []
+    for held_out, (_, colour) in KINDS.items():
+        own = points.held_out == held_out
+        dots = style.dots(x, y).update(x=x[own], y=y[own], marker_color=colour)
+        traces.append(dots.update(customdata=points.row[own].tolist(), hovertemplate=hover))
+    rows = named.row[np.isin(named.row, points.row)]
+    at = np.searchsorted(points.row, rows)
+    marked = style.dots(x[at].tolist(), y[at].tolist()).update(
         mode="markers+text",
         marker={"color": style.RED, "size": 7},
-        text=list(map(str, rows[named])),
+        text=list(map(str, rows)),
         textposition="auto",
         textfont={"color": style.RED, "size": 11},
         cliponaxis=False,
         hoverinfo="skip",
     )
-    return style.figure([everything, marked], x_title, y_title).update_layout(margin_t=20)
+    return style.figure([*traces, marked], *titles).update_layout(margin_t=20)
 
 
 def _ideal(x: Floats | list[float], y: Floats | list[float]) -> go.Scatter:

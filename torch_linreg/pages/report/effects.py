@@ -10,7 +10,7 @@ from ...support.text import listed, p_value
 from ...tables.encode.features import Categorical, factors_of
 from ...tables.result import TableFit
 from .ranking import Contribution
-from .writing import amount, counted
+from .writing import amount, breakable, counted
 
 MAX_BARS = 20
 MAX_NAMES = 12  # for one bar
@@ -30,10 +30,10 @@ def effects(result: TableFit, ranking: list[Contribution], changed: str) -> str:
             marks += f'<i class="whisker" style="left: {low:.2%}; width: {high - low:.2%}"></i>'
         kind = "undetermined" if each.undetermined else "doubtful" if each.may_be_chance else ""
         bars.append(
-            f'<li class="{kind}"><b>{escape(listed(each.names, MAX_NAMES))}</b>'
+            f'<li class="{kind}"><b>{breakable(listed(each.names, MAX_NAMES))}</b>'
             f'<span class="track">{marks}</span>'
             f"<data value={each.size!r}>{amount(each.size)}</data>"
-            f"<small>{escape(' '.join(_details(result, each, bounds)))}</small></li>"
+            f"<small>{breakable(' '.join(_details(result, each, bounds)))}</small></li>"
         )
     caption = [
         f"Each bar is how far a column moves {changed} from the mean, up or down, on average over "
@@ -52,7 +52,7 @@ def effects(result: TableFit, ranking: list[Contribution], changed: str) -> str:
 
 def _bounds(result: TableFit) -> dict[int, tuple[float, float]]:
     """Of each term that has one coefficient and an interval."""
-    if not result.at_fit or len(result.model.line.coef) > 1:
+    if not result.at_fit or result.model.is_softmax:
         return {}
     table, first = result.inference(), int(result.model.has_intercept)
     pairs = np.c_[table.lower, table.upper][first:].tolist()
@@ -79,7 +79,7 @@ def _details(
         yield "Undetermined: " + (
             "the data cannot tell these effects apart." if others else "it does not vary."
         )
-    elif not others and len(coef) == 1:
+    elif not others and not result.model.is_softmax:
         interval = " (95%: {} to {})".format(*map(amount, bounds[at])) if at in bounds else ""
         change = "+" * bool(coef[0, at] > 0) + amount(coef[0, at])
         yield f"{change} {_per(result, result.fit.names[at])}{interval}."
@@ -96,5 +96,7 @@ def _details(
 
 
 def _per(result: TableFit, term: str) -> str:
-    kinds = {column.name: column.kind for column in result.model.inputs}
-    return {"number": "per unit", "date": "per day"}.get(kinds.get(term, ""), f"for {term}")
+    for column in result.model.inputs:
+        if column.name == term:
+            return "per day" if column.kind == "date" else "per unit"
+    return f"per unit of {term}" if term in result.model.derived else f"for {term}"

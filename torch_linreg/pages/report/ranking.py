@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...tables.encode.design import Design
-from ...tables.encode.features import Feature, Numeric, Spline, factors_of
+from ...tables.encode.features import Categorical, Feature, Numeric, Spline, factors_of
 from ...tables.encode.matrix import encoded_batches
 from ...tables.encode.spellings import MISSING
 from ...tables.formula.expressions import columns_of
@@ -16,6 +16,7 @@ from ...tables.model import TableModel
 from ...tables.result import TableFit
 
 CHANCE = 0.05  # a p value
+ROUNDING = 1e-10  # of the largest size
 TIED = 1e-10  # the square of one term's share in another, below which it is rounding
 
 
@@ -43,17 +44,20 @@ def ranked(design: Design, result: TableFit) -> list[Contribution]:
     groups = _joined([*sources, *([name for at in tie for name in sources[at]] for tie in ties)])
     places = [[at for at, own in enumerate(sources) if own[0] in group] for group in groups]
     can_test = result.at_fit and fit.variances.can_test
-    found = [
-        Contribution(
+    sizes = _sizes(design, model, places)
+    found = []
+    for terms, size in zip(places, sizes, strict=True):
+        features = list({owners[at].name: owners[at] for at in terms}.values())
+        is_testable = can_test and not any(map(_stands_for_the_intercept, features))
+        own = Contribution(
             names=list(dict.fromkeys(name for at in terms for name in sources[at])),
-            features=list({owners[at].name: owners[at] for at in terms}.values()),
+            features=features,
             terms=terms,
-            size=size,
-            p=fit.test([fit.names[at] for at in terms]).p if can_test else math.nan,
+            size=size if size > ROUNDING * max(sizes) else 0.0,
+            p=fit.test([fit.names[at] for at in terms]).p if is_testable else math.nan,
             undetermined=bool(np.isin(terms, model.dependencies.columns).any()),
         )
-        for terms, size in zip(places, _sizes(design, model, places), strict=True)
-    ]
+        found.append(own)
     return sorted(found, key=lambda each: -each.size)
 
 
@@ -71,6 +75,14 @@ def _sources(model: TableModel) -> Iterator[list[str]]:
         apart = marks_gaps and all(uses[name] == 1 for name in columns)
         for term in feature.terms:
             yield [term] if apart and term == f"{feature.name}={MISSING}" else columns
+
+
+def _stands_for_the_intercept(feature: Feature) -> bool:
+    """A term for every level. That they are all zero is not the test that they are all alike."""
+    return all(
+        not f.reference if isinstance(f, Categorical) else isinstance(f, Numeric) and f.complement
+        for f in factors_of([feature])
+    )
 
 
 def _ties(model: TableModel) -> list[list[int]]:
@@ -95,7 +107,7 @@ def _sizes(design: Design, model: TableModel, places: list[list[int]]) -> list[f
     Softmax depends only on the differences between classes, and gets the mean over them.
     """
     coef, weight = model.line.coef, design.tally.weight
-    coef = coef - coef.mean(axis=0) if len(coef) > 1 else coef
+    coef = coef - coef.mean(axis=0) if model.is_softmax else coef
     means, sizes = np.zeros(coef.shape[1]), np.zeros(len(places))
     for X, _, weights in encoded_batches(design):
         means += weights @ X / weight

@@ -1,8 +1,8 @@
 """The rows that the report draws: some at random, and always the extreme and the influential."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,8 @@ from ...costs import Likelihood, squares
 from ...fitting.result import expected
 from ...stats.residuals import ALONE
 from ...support.tensors import Floats
-from ...tables.checking.holdout import places_of
-from ...tables.checking.walking import walk
+from ...tables.checking.holdout import scorable
+from ...tables.checking.walking import as_batch
 from ...tables.encode.design import Design
 from ...tables.result import TableFit
 
@@ -23,97 +23,119 @@ STRETCHES = 150  # of the table, each with its mean residual
 
 
 class Points(NamedTuple):
-    """Fitted rows in their order. What a fit cannot give is NaN."""
+    """Rows of the table. What a fit cannot give is NaN."""
 
-    row: Floats  # counting the table's from 1
+    row: NDArray[np.int64]  # counting the table's from 1
+    held_out: NDArray[np.bool_]
+    at_random: NDArray[np.bool_]  # whether it was drawn by lot
     actual: Floats  # under softmax, the place of its class
     predicted: Floats  # and the probability of that class
     residual: Floats  # times the root of its relative weight; Pearson's under a likelihood
     leverage: Floats
     distance: Floats  # Cook's
-    at_random: Floats  # 1 if it was drawn by lot
 
-    def at(self, rows: NDArray[np.intp]) -> "Points":
-        return Points(*(values[rows] for values in self))
+    def at(self, rows: NDArray[Any]) -> "Points":
+        return Points._make(values[rows] for values in self)
+
+    @property
+    def alone(self) -> NDArray[np.bool_]:
+        """The rows that a term rests on, and so fits whatever their target."""
+        return self.leverage > 1 - ALONE
 
 
 class Sample(NamedTuple):
-    points: Points
-    named: NDArray[np.intp]  # those of the points that stand out, the most notable first
+    points: Points  # in the table's order
+    named: Points  # those that stand out, the most notable first
     trend: tuple[Floats, Floats]  # the mean row and residual of each stretch, from all the rows
 
 
 def sample_of(design: Design, result: TableFit) -> Sample:
-    kept, sums = np.empty((len(Points._fields), 0)), np.zeros((3, STRETCHES))
-    length = max(design.splits.file_rows.total() / STRETCHES, 1)
-    for points in _all_points(design, result):
-        stretch = ((points.row - 1) // length).astype(int)
-        sums += [np.bincount(stretch, v, STRETCHES) for v in (None, points.row, points.residual)]
-        kept = np.hstack([kept, points])
-        kept = kept[:, _worth_keeping(Points(*kept))]
-    counts, rows, residuals = sums[:, sums[0] > 0]
-    points = Points(*kept)
-    named = _standing_out(points, result)
-    return Sample(points, named, (rows / counts, residuals / counts))
+    sums, length = np.zeros((3, STRETCHES)), max(design.splits.file_rows.total() / STRETCHES, 1)
+    kept, named = list[Points](), list[Points]()
+    for held_out in (False, True) if result.is_tested else (False,):
+        own = list[Points]()
+        for points in _all_points(design, result, held_out):
+            at = ((points.row - 1) // length).astype(int)
+            sums += [np.bincount(at, v, STRETCHES) for v in (None, points.row, points.residual)]
+            own = [_worth_keeping(_together([*own, points]))]
+        kept += own
+        named.append(_standing_out(own[0], result))
+    points, (counts, rows, residuals) = _together(kept), sums[:, sums[0] > 0]
+    trend = rows / counts, residuals / counts
+    return Sample(points.at(np.argsort(points.row)), _together(named), trend)
 
 
-def ranks_of(points: Points, rows: int) -> tuple[NDArray[np.intp], Floats]:
-    """Their order by residual, and about what share of all the rows lies below each.
+def shares_below(residuals: Floats, rows: int) -> Floats:
+    """About what share of so many rows has a lower residual than each of their sample.
 
     The rows at both ends are all there, and each of the others stands for several.
     """
-    order = np.argsort(points.residual)
-    stands_for = np.ones(len(order))
+    stands_for = np.ones(len(residuals))
     middle = stands_for[AT_EACH_END:-AT_EACH_END]
-    middle += (rows - len(order)) / max(len(middle), 1)
-    return order, (np.cumsum(stands_for) - stands_for / 2) / rows
+    middle += (rows - len(residuals)) / max(len(middle), 1)
+    return (np.cumsum(stands_for) - stands_for / 2)[residuals.argsort().argsort()] / rows
 
 
-def _all_points(design: Design, result: TableFit) -> Iterator[Points]:
-    model, fit, rng = result.model, result.fit, np.random.default_rng(0)
-    influence = fit.variances.residuals(0) if result.converged or fit.cost != squares else None
-    mean_weight = design.tally.weight / design.tally.used
-    for batch, values in walk(design, fit):
-        y, each = values.y, expected(model.line.predict(batch.X.numpy()), model.cost)
-        found = influence.of(batch) if influence else None
-        if each.shape[1] > 1:
-            y = places_of(design, model, y)
-            predicted = each[np.arange(len(y)), y.astype(int)]
+def _all_points(design: Design, result: TableFit, held_out: bool) -> Iterator[Points]:
+    model, fit, tally = result.model, result.fit, design.tally
+    of_the_fit = fit.variances.residuals(0) if result.converged or fit.cost != squares else None
+    mean_weight, lots = tally.weight / tally.used, np.random.default_rng(int(held_out))
+    for X, part in scorable(design, model, held_out):
+        y, each = part.y, expected(model.line.predict(X), model.cost)
+        predicted = each[np.arange(len(y)), y.astype(int)] if model.is_softmax else each[:, 0]
+        figures = of_the_fit.of(as_batch(fit, X, part)) if of_the_fit else None
+        if model.is_softmax:
             residual = np.sqrt((1 - predicted) / np.maximum(predicted, 1e-300))
-        elif found and isinstance(model.cost, Likelihood):
-            predicted, residual = each[:, 0], found.residual * mean_weight**-0.5
+        elif figures and isinstance(model.cost, Likelihood):
+            residual = figures.residual / mean_weight**0.5
         else:
-            predicted = each[:, 0]
-            residual = (y - predicted) * (values.weights / mean_weight) ** 0.5
-        first, unknown = int(values.places[0]), np.full(len(y), np.nan)
-        yield Points(
-            row=(values.places - first + design.splits.in_the_table(first) + 1).astype(float),
+            residual = (y - predicted) * (part.weights / mean_weight) ** 0.5
+        leverage = distance = np.full(len(y), np.nan)
+        if figures and not held_out:
+            leverage, distance = figures.leverage, figures.distance
+        first = int(part.places[0])
+        points = Points(
+            row=part.places - first + design.splits.in_the_table(first) + 1,
+            held_out=np.full(len(y), held_out),
+            at_random=lots.random(len(y)) < MAX_POINTS / (tally.used + tally.held_out),
             actual=y,
             predicted=predicted,
-            residual=np.where(found.leverage > 1 - ALONE, 0, residual) if found else residual,
-            leverage=found.leverage if found else unknown,
-            distance=found.distance if found else unknown,
-            at_random=(rng.random(len(y)) < MAX_POINTS / result.rows_used).astype(float),
+            residual=residual,
+            leverage=leverage,
+            distance=distance,
         )
+        yield points._replace(residual=np.where(points.alone, 0, residual))  # and not rounding
+
+
+def _together(parts: Iterable[Points]) -> Points:
+    return Points._make(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _largest(values: Floats, count: int) -> NDArray[np.intp]:
     known = np.flatnonzero(np.isfinite(values))
-    return known[np.argsort(-values[known], kind="stable")[:count]]
+    if len(known) > count:
+        known = np.sort(known[np.argpartition(-values[known], count)[:count]])
+    return known[np.argsort(-values[known], kind="stable")]
 
 
-def _worth_keeping(points: Points) -> NDArray[np.intp]:
+def _worth_keeping(points: Points) -> Points:
     either_way = points.actual, points.predicted, points.residual
-    ways = *either_way, *(-values for values in either_way), points.leverage, points.distance
+    ways = [*either_way, *(-values for values in either_way), points.distance, points.leverage]
+    ways.append(np.where(points.alone, np.nan, points.leverage))
     ends = (_largest(values, AT_EACH_END) for values in ways)
-    return np.unique(np.concatenate([np.flatnonzero(points.at_random), *ends]))
+    return points.at(np.unique(np.concatenate([np.flatnonzero(points.at_random), *ends])))
 
 
-def _standing_out(points: Points, result: TableFit) -> NDArray[np.intp]:
-    """Where there is no leverage, a prediction far from the others marks a remote row."""
-    remoteness, count = points.leverage, min(NAMED, math.ceil(result.rows_used / 20))
-    if np.isnan(remoteness).all() and not result.model.classes:
+def _standing_out(points: Points, result: TableFit) -> Points:
+    """Rare levels make many rows of leverage 1, so one speaks for them all.
+
+    Where there is no leverage, a prediction far from the others marks a remote row.
+    """
+    remoteness = points.leverage.copy()
+    remoteness[np.flatnonzero(points.alone)[1:]] = np.nan
+    if np.isnan(remoteness).all() and not (result.model.classes or points.held_out.any()):
         remoteness = np.abs(points.predicted - np.median(points.predicted))
+    count = min(NAMED, math.ceil(len(points.row) / 20))
     each = [_largest(v, count) for v in (np.abs(points.residual), points.distance, remoteness)]
     in_turn = (found[place] for place in range(count) for found in each if place < len(found))
-    return np.array(list(dict.fromkeys(in_turn)), dtype=np.intp)
+    return points.at(np.array(list(dict.fromkeys(in_turn)), dtype=np.intp))

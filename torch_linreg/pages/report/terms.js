@@ -24,7 +24,7 @@ for (const card of document.querySelectorAll(".terms")) {
   const filter = card.querySelector("input");
   filter.oninput = () => {
     const wanted = filter.value.trim().toLowerCase();
-    const kept = rows.filter((row) => !row.classList.toggle("filtered", !textOf(row, 0).toLowerCase().includes(wanted)));
+    const kept = rows.filter((row) => !row.classList.toggle("filtered", !row.cells[0].textContent.toLowerCase().includes(wanted)));
     card.querySelector("output").value = wanted ? `${kept.length} of ${rows.length}` : "";
   };
   // Up, then down, then as they were.

@@ -1,4 +1,7 @@
-"""Numbers as the report writes them."""
+"""Numbers and text as the report writes them."""
+
+import re
+from html import escape
 
 from ...support.text import number
 
@@ -10,3 +13,13 @@ def amount(value: float) -> str:
 
 def counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def breakable(names: str) -> str:
+    """As HTML, in which median_value or kind=b may go on to a new line after the sign."""
+    return re.sub("[_=]", r"\g<0><wbr>", escape(names))
+
+
+def prose(text: str) -> str:
+    """As HTML, in which a flag stays on one line."""
+    return re.sub(r"(?<!\S)--[a-z][a-z12-]+", r"<code>\g<0></code>", escape(text))

@@ -1,14 +1,15 @@
 """How well a model does on the rows that were kept out of its fit."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
 
-from ...costs import Softmax, squares
+from ...costs import squares
 from ...fitting.result import Fit
 from ...solver.targets import as_given
 from ...stats.any_cost import OfAnyCost
@@ -47,6 +48,10 @@ class Holdout:
         if math.isfinite(self.coverage):
             scores.append(f"the {LEVEL:.0%} intervals cover {self.coverage:.1%} of them")
         scored = f"On {self.rows:,} held-out rows ({self.chosen}) {'; '.join(scores)}."
+        return " ".join([scored] * bool(self.rows) + self.caveats)
+
+    @property
+    def caveats(self) -> list[str]:
         rest = (
             "Held-out rows that break a dependency or have an unseen class, and so are not scored"
         )
@@ -55,7 +60,7 @@ class Holdout:
             "have a level that the fit never saw, and get the mean of the known levels' effects"
         )
         unseen = [f"Of those, {self.unseen:,} {blended}."] * bool(self.unseen)
-        return " ".join([scored] * bool(self.rows) + unseen + unscored)
+        return unseen + unscored
 
     def _compared(self, name: str) -> str:
         own, baseline = self.measures[name], self.baselines[name]
@@ -65,41 +70,48 @@ class Holdout:
 
 
 def holdout_error(design: Design, model: TableModel, fit: Fit) -> Holdout | None:
-    if not design.tally.held_out:
-        return None
-    batches = (split.held_out for split in design.splits)
-    return _error_on(design, model, fit, batches, _how_chosen(design))
+    return _error(design, model, fit, held_out=True) if design.tally.held_out else None
 
 
 def fitted_error(design: Design, model: TableModel, fit: Fit) -> Holdout:
     """The same measures of the rows that it was fitted to, for comparison."""
-    batches = (split.training for split in design.splits)
-    return _error_on(design, replace(model, uncertainty=None), fit, batches, "those fitted")
+    return _error(design, replace(model, uncertainty=None), fit, held_out=False)
 
 
-def _error_on(
-    design: Design, model: TableModel, fit: Fit, batches: Iterable[ValueBatch], chosen: str
-) -> Holdout:
-    parts = (each for batch in batches for each in encoded(design, batch))
+def scorable(
+    design: Design, model: TableModel, held_out: bool
+) -> Iterator[tuple[Floats, ValueBatch]]:
+    """The held-out or the fitted rows that can be scored. Under softmax y is the class's place."""
+    for split in design.splits:
+        for X, part in encoded(design, split.held_out if held_out else split.training):
+            if model.is_softmax:
+                part = part._replace(y=_places_of(design, model, part.y))
+            kept = ~model.dependencies.withheld(model.line.centred(X)) & ~np.isnan(part.y)
+            if kept.any():
+                yield X[kept], part.where(kept)
+
+
+def _error(design: Design, model: TableModel, fit: Fit, held_out: bool) -> Holdout:
+    nothing = np.zeros(4), {RMSE: np.zeros(2)}
+    sums = (_sums(design, model, fit, *each) for each in scorable(design, model, held_out))
     counts, totals = design.splits.total(
-        (_sums(design, model, fit, *part) for part in parts),
-        lambda a, b: (a[0] + b[0], added_by_key(a[1], b[1])),
+        chain([nothing], sums), lambda a, b: (a[0] + b[0], added_by_key(a[1], b[1]))
     )
-    rows, unpredicted, weight, covered, unseen = counts.tolist()
+    rows, weight, covered, unseen = counts.tolist()
     means = {name: pair / (weight or np.nan) for name, pair in totals.items()}
     means |= {name: np.sqrt(pair) for name, pair in means.items() if name.startswith(RMSE)}
-    predicts_y = model.cost is not None and not isinstance(model.cost, Softmax)
+    predicts_y = model.cost is not None and not model.is_softmax
     rmse, baseline = means.pop(RMSE) * (1 if predicts_y else np.nan)
     return Holdout(
         rows=int(rows),
         rmse=float(rmse),
         baseline_rmse=float(baseline),
-        unpredicted=int(unpredicted),
+        unpredicted=(design.tally.held_out if held_out else design.tally.used) - int(rows),
         unseen=int(unseen),
         measures={name: float(own) for name, (own, _) in means.items()},
         baselines={name: float(base) for name, (_, base) in means.items()},
         coverage=covered / (rows or math.nan),
-        chosen=chosen,
+        chosen=_how_chosen(design) if held_out else "those fitted",
     )
 
 
@@ -108,10 +120,7 @@ def _sums(
 ) -> tuple[Floats, dict[str, Floats]]:
     """Counts of the rows scored; and for each measure, the totals of the model and the constant."""
     cost, centred = model.cost or partial(as_given, design.cost, True), model.line.centred(X)
-    y = places_of(design, model, part.y) if isinstance(cost, Softmax) else part.y
-    scored = ~model.dependencies.withheld(centred) & ~np.isnan(y)
-    centred, y, part = centred[scored], y[scored, None], part.where(scored)
-    h, weights = model.line.at(centred), part.weights
+    y, h, weights = part.y[:, None], model.line.at(centred), part.weights
 
     covered = math.nan
     if model.uncertainty:
@@ -119,14 +128,14 @@ def _sums(
         covered = float(np.sum(np.abs(y - h) <= margin))
     text = (factor for factor in factors_of(model.features) if isinstance(factor, Categorical))
     unseen = np.any([factor.positions(part.labels[factor.name]) < 0 for factor in text], axis=0)
-    counts = np.array([len(y), (~scored).sum(), weights.sum(), covered, unseen.sum()])
+    counts = np.array([len(y), weights.sum(), covered, unseen.sum()])
 
     actual, mean = undone(model.outcome, y), design.tally.target_sum / design.tally.weight
     totals = {RMSE: weights @ np.c_[model.expected(h)[:, :1] - actual, mean - actual] ** 2}
     if cost == squares and inside(model.outcome) != model.outcome:
         totals[f"{RMSE} of {model.target}"] = np.append(weights @ (y - h) ** 2, np.nan)
-    if isinstance(fit.variances, OfAnyCost) and len(y):
-        target = y[:, 0].astype(np.int64) if isinstance(cost, Softmax) else y
+    if isinstance(fit.variances, OfAnyCost):
+        target = y[:, 0].astype(np.int64) if model.is_softmax else y.copy()
         tensors = map(torch.from_numpy, (h, target, weights[:, None].copy()))
         totals |= compared(cost, fit.variances.constants[0], *tensors)
     return counts, totals
@@ -144,7 +153,7 @@ def _how_chosen(design: Design) -> str:
     return f"{by!r} from {first:.15g} on"
 
 
-def places_of(design: Design, model: TableModel, y: Floats) -> Floats:
+def _places_of(design: Design, model: TableModel, y: Floats) -> Floats:
     """Of each row's class among the model's. NaN for one that no training row had."""
     places = {name: float(at) for at, name in enumerate(model.classes or ())}
     values, at = np.unique(y, return_inverse=True)

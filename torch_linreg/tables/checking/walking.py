@@ -6,7 +6,7 @@ import torch
 
 from ...fitting.result import Fit
 from ...support.merging import Add, Value, merged_in_pairs
-from ...support.tensors import Batch
+from ...support.tensors import Batch, Floats
 from ..encode.design import Design
 from ..encode.matrix import encoded
 from ..encode.splits import ValueBatch
@@ -15,11 +15,16 @@ from ..read.table import FILE_ROWS
 
 def walk(design: Design, fit: Fit, rows: int | None = None) -> Iterator[tuple[Batch, ValueBatch]]:
     """This rank's, with the values they came from. With `rows`, those among the first so many."""
-    splits, unit = design.splits, fit.variances.sums.rows.weight_unit
+    splits = design.splits
     for values in (split.training for split in splits) if rows is None else splits.leading(rows):
         for X, part in encoded(design, values):
-            y, weights = (torch.tensor(v[:, None]) for v in (part.y, part.weights / unit))
-            yield Batch(torch.from_numpy(X), y, weights), part
+            yield as_batch(fit, X, part), part
+
+
+def as_batch(fit: Fit, X: Floats, values: ValueBatch) -> Batch:
+    unit = fit.variances.sums.rows.weight_unit
+    y, weights = (torch.tensor(v[:, None]) for v in (values.y, values.weights / unit))
+    return Batch(torch.from_numpy(X), y, weights)
 
 
 def total(
