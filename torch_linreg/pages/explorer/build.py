@@ -38,9 +38,10 @@ def explorer_page(design: Design, fill: bool, credit: str = "") -> str:
     features = [_on_its_own(feature, fill) for feature in design.features]
     terms = [term for feature in features for term in feature.terms]
     X, y, _ = encoded_whole(replace(design, features=features, terms=terms))
-    if max(np.nanmax(X), -np.nanmin(X), np.abs(y).max()) > MAX_SIZE:
+    lows, highs = np.nanmin(X, axis=0), np.nanmax(X, axis=0)
+    if max(highs.max(), -lows.min(), np.abs(y).max()) > MAX_SIZE:
         raise InputError(f"The explorer takes numbers up to {MAX_SIZE:g}. Use larger units.")
-    varying = {name: x for name, x in zip(terms, X.T, strict=True) if np.nanmin(x) < np.nanmax(x)}
+    varying = {terms[at]: X[:, at] for at in np.flatnonzero(lows < highs)}
     if not varying:
         raise InputError("No feature varies, so there is no line to learn. Add rows or columns.")
     if len(varying) > MAX_FEATURES:
@@ -48,7 +49,7 @@ def explorer_page(design: Design, fill: bool, credit: str = "") -> str:
 
     names = sorted(varying, key=lambda name: -_strength(varying[name], y))[:MAX_FEATURES]
     dates = {column.name for column in design.inputs if column.kind == "date"}
-    pool = np.sort(_shuffled(len(y))[: MAX_POOL // (len(names) + 1)])
+    pool = np.sort(_at_random(MAX_POOL // (len(names) + 1), len(y)))
     data = {
         "target": design.target.name,
         "rows": len(y),
@@ -74,7 +75,9 @@ def _on_its_own(feature: Feature, fill: bool) -> Feature:
 
 
 def _known(x: Floats, y: Floats) -> tuple[Floats, Floats]:
-    return x[known := ~np.isnan(x)], y[known]
+    x = x.copy()  # a column of a mapped file is slow to read twice
+    known = ~np.isnan(x)
+    return x[known], y[known]
 
 
 def _strength(x: Floats, y: Floats) -> float:
@@ -106,10 +109,11 @@ def _feature(column: Floats, target: Floats, pool: NDArray[np.intp]) -> dict[str
 
 def _drawn(x: Floats, y: Floats) -> list[int]:
     """The extremes, which take in a rare level, and then rows at random."""
-    order, count = _shuffled(len(x)), min(AT_EACH_END, len(x))
-    ends = [order[v[order].argpartition(count - 1)[:count]] for v in (x, -x, y, -y)]
-    return list(dict.fromkeys(np.concatenate([*ends, order[:MAX_POINTS]]).tolist()))[:MAX_POINTS]
+    count = min(AT_EACH_END, len(x))
+    ends = [values.argpartition(count - 1)[:count].copy() for values in (x, -x, y, -y)]
+    rows = np.concatenate([*ends, _at_random(MAX_POINTS, len(x))])
+    return list(dict.fromkeys(rows.tolist()))[:MAX_POINTS]
 
 
-def _shuffled(count: int) -> NDArray[np.intp]:
-    return np.random.default_rng(0).permutation(count)
+def _at_random(most: int, rows: int) -> NDArray[np.intp]:
+    return np.random.default_rng(0).choice(rows, min(most, rows), replace=False)
