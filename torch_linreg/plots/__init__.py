@@ -171,8 +171,8 @@ def _costs(runs: dict[str, tuple[Floats, Floats]]) -> go.Figure:
     positive = not any((costs <= 0).any() for _, costs in runs.values())
     figure = style.figure(curves, "step", "cost (log scale)" if positive else "cost")
     if positive:  # with more ticks, all of 1 to 9 crowd in
-        figure.update_yaxes(type="log", nticks=3, minorloglabels="complete")
-    return figure.update_yaxes(exponentformat="power")
+        figure.update_yaxes(type="log", nticks=4, minorloglabels="complete")
+    return figure.update_yaxes(tickformat="~g")
 
 
 def _thinned(count: int) -> NDArray[np.intp]:

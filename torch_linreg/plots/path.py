@@ -32,11 +32,8 @@ def plot_path(result: Fit, target: int = 0) -> go.Figure:
     name, penalty = ("l1", l1) if np.ptp(l1) else ("l2", l2)
     shown = l2 == l2[best] if name == "l1" else np.ones(len(l2), bool)
     x, coef = penalty[shown], (coef[shown] * result.variances.deviations).reshape(shown.sum(), -1)
-    classes = (
-        [f"{name}: " for name in result.targets or ()]
-        if path.coef.ndim > path.error.ndim + 1
-        else [""]
-    )
+    by_class = path.coef.ndim > path.error.ndim + 1
+    classes = [f"{name}: " for name in result.targets or ()] if by_class else [""]
     names = [of + name for of in classes for name in result.names]
 
     figure = make_subplots(2, 1, shared_xaxes=True, vertical_spacing=0.05)

@@ -80,6 +80,6 @@ function drawCurve(feature, path, earlier) {
   const traces = [...floor, ...before, curve(thinned(path), amber, 2.5), ball(now.t, now.cost)];
   draw("curve", traces, {
     xaxis: axis("step", [-0.03 * last, 1.03 * last]),
-    yaxis: axis("cost (log scale)", undefined, { type: "log", exponentformat: "power", minorloglabels: "complete", nticks: 3 }), // with more, all of 1 to 9 crowd in
+    yaxis: axis("cost (log scale)", undefined, { type: "log", tickformat: "~g", minorloglabels: "complete", nticks: 4 }), // with more, all of 1 to 9 crowd in
   });
 }

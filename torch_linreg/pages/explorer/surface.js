@@ -1,6 +1,6 @@
 // The cost as a surface that turns. It is painted back to front, and so needs no WebGL.
 
-const FIRST_VIEW = { around: 0.6, above: 0.5 }; // radians
+const FIRST_VIEW = { around: -0.6, above: 0.5 }; // radians: along the valley of a positive feature
 const TURNS = { ArrowLeft: [-15, 0], ArrowRight: [15, 0], ArrowUp: [0, -15], ArrowDown: [0, 15] }; // as drags
 const TILES = 28; // along each side
 let view = FIRST_VIEW;
