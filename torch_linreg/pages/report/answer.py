@@ -12,7 +12,7 @@ from ...tables.encode.design import Design
 from ...tables.formula.expressions import columns_of, inside, written
 from ...tables.result import TableFit
 from .ranking import Contribution, columns_in
-from .writing import amount, counted
+from .writing import amount, counted, prose
 
 HEADLINES = "accuracy", "mean absolute error", "pinball loss", RMSE  # the first that there is
 SHARES = "accuracy", "share below"
@@ -31,7 +31,8 @@ def answer(design: Design, result: TableFit, ranking: list[Contribution], status
 <p id="lead">{escape(" ".join(filter(None, lead)))}</p>
 <div class="grid">
 <div class="card"><h3>What was fitted</h3><dl id="facts">{facts}</dl></div>
-<div class="card" id="scores"><h3>How well it predicts</h3>{_scores(result, sets).html()}</div>
+<div class="card" id="scores"><h3>How well it predicts</h3>{_scores(result, sets).html()}
+<p>{prose(_on_the_holdout(result.holdout))}</p></div>
 </div>"""
 
 
@@ -93,7 +94,7 @@ def _errors(result: TableFit) -> str:
 
 
 def _scores(result: TableFit, sets: dict[str, Holdout]) -> Grid:
-    held_out, outcome = result.holdout, result.model.outcome
+    outcome = result.model.outcome
     found = [_measures(each) for each in sets.values()]
     rows = [["rows", *(f"{each.rows:,}" for each in sets.values())]]
     for name, (_, baseline) in found[0].items():
@@ -102,14 +103,16 @@ def _scores(result: TableFit, sets: dict[str, Holdout]) -> Grid:
         rows.append([title, *(_written(name, each[name][0]) for each in found)])
         if math.isfinite(baseline) and name not in ("dispersion", "share below"):
             rows.append(["… with no features", *(_written(name, each[name][1]) for each in found)])
-    footer = (
-        "No rows were held out, so new ones may do worse. To test on a fifth, give --holdout 0.2."
-    )
-    if held_out:
-        footer = " ".join([f"Held out: {held_out.chosen}.", *held_out.caveats])
-        if math.isfinite(held_out.coverage):
-            footer += f" The {LEVEL:.0%} prediction intervals cover {held_out.coverage:.1%}."
-    return Grid(["", *sets], rows, footer=footer)
+    return Grid(["", *sets], rows)
+
+
+def _on_the_holdout(held_out: Holdout | None) -> str:
+    if not held_out:
+        return "No rows were held out, so new ones may do worse. --holdout 0.2 tests on a fifth."
+    said = [f"Held out: {held_out.chosen}.", *held_out.caveats]
+    if math.isfinite(held_out.coverage):
+        said.append(f"The {LEVEL:.0%} prediction intervals cover {held_out.coverage:.1%}.")
+    return " ".join(said)
 
 
 def _measures(scored: Holdout) -> dict[str, tuple[float, float]]:

@@ -12,10 +12,10 @@ from ...tables.encode.design import Design
 from ...tables.result import TableFit
 from ..page import page
 from .answer import answer
-from .charts import Chart, charts, has_residuals, residual_name
+from .charts import Chart, charts, residual_name
 from .effects import effects
 from .ranking import ranked
-from .sample import Points, sample_of
+from .sample import Points, has_residuals, sample_of
 from .terms import tables
 from .writing import amount, prose
 
@@ -65,7 +65,8 @@ def _charts(result: TableFit, drawn: list[Chart], points: Points) -> str:
         ]
     if result.is_tested:
         about.append("Blue ones were fitted, and amber ones held out.")
-    about.append("Red ones are in the table below, and numbered where there is room.")
+    if has_residuals(result):
+        about.append("Red ones are in the table below, and numbered where there is room.")
     return f'<p>{" ".join(about)}</p><div class="grid">{cards}</div>'
 
 

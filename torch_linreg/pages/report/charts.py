@@ -14,7 +14,7 @@ from ...support.tensors import Floats
 from ...tables.encode.design import Design
 from ...tables.result import TableFit
 from .calibration import calibration
-from .sample import Points, Sample, shares_below
+from .sample import Points, Sample, has_residuals, shares_below
 
 KINDS = {False: ("fitted rows", style.BLUE), True: ("held-out rows", style.AMBER)}
 
@@ -51,11 +51,6 @@ def charts(design: Design, result: TableFit, sample: Sample) -> Iterator[Chart]:
         advice = "It should fall and then stay level."
         advice += "" if result.literal else " The first steps do nearly all."
         yield Chart("The cost, step by step", advice, plot_cost(result.history))
-
-
-def has_residuals(result: TableFit) -> bool:
-    """That are more than rounding."""
-    return not (result.converged and result.fit.variances.exact.all())
 
 
 def residual_name(result: TableFit) -> str:
@@ -157,11 +152,15 @@ def _scatter(points: Points, named: Points, x: Floats, y: Floats, *titles: str) 
         marker={"color": style.RED, "size": 7},
         text=list(map(str, rows)),
         textposition="auto",
-        textfont={"color": style.RED, "size": 11},
+        textfont={"color": style.RED, "size": 10},
         cliponaxis=False,
         hoverinfo="skip",
     )
-    return style.figure([*traces, marked], *titles).update_layout(margin_t=20)
+    figure = style.figure([*traces, marked], *titles)
+    for axis, values, room in (figure.layout.xaxis, x, 0.08), (figure.layout.yaxis, y, 0.2):
+        margin = room * np.ptp(values)  # since a label that has no room is left out
+        axis.autorangeoptions.include = [values.min() - margin, values.max() + margin]
+    return figure
 
 
 def _ideal(x: Floats | list[float], y: Floats | list[float]) -> go.Scatter:

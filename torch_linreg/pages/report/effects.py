@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from html import escape
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from ...tables.encode.features import Categorical, factors_of
 from ...tables.result import TableFit
 from .ranking import Contribution
 from .writing import amount, breakable, counted
+
+Interval: TypeAlias = tuple[float, float]
 
 MAX_BARS = 20
 MAX_NAMES = 12  # for one bar
@@ -22,35 +25,42 @@ def effects(result: TableFit, ranking: list[Contribution], changed: str) -> str:
     bounds = _bounds(result)
     whiskers = [_whisker(result, each, bounds) for each in shown]
     longest = max([each.size for each in shown] + [high for _, high in filter(None, whiskers)]) or 1
-    bars = []
-    for each, whisker in zip(shown, whiskers, strict=True):
-        marks = f'<i class="bar" style="width: {each.size / longest:.2%}"></i>'
-        if whisker:
-            low, high = (end / longest for end in whisker)
-            marks += f'<i class="whisker" style="left: {low:.2%}; width: {high - low:.2%}"></i>'
-        kind = "undetermined" if each.undetermined else "doubtful" if each.may_be_chance else ""
-        bars.append(
-            f'<li class="{kind}"><b>{breakable(listed(each.names, MAX_NAMES))}</b>'
-            f'<span class="track">{marks}</span>'
-            f"<data value={each.size!r}>{amount(each.size)}</data>"
-            f"<small>{breakable(' '.join(_details(result, each, bounds)))}</small></li>"
-        )
+    bars = "".join(
+        f'<li class="{_kind(each)}"><b>{breakable(listed(each.names, MAX_NAMES))}</b>'
+        f"{_track(each.size, whisker, longest)}<data value={each.size!r}>{amount(each.size)}</data>"
+        f"<small>{breakable(' '.join(_details(result, each, bounds)))}</small></li>"
+        for each, whisker in zip(shown, whiskers, strict=True)
+    )
     caption = [
         f"Each bar is how far a column moves {changed} from the mean, up or down, on average over "
         "the rows. Columns that overlap can offset one another."
     ]
     if any(whiskers):
         caption.append("A thin line is the 95% interval of a column with one term.")
-    if any(each.may_be_chance for each in shown):
+    if "doubtful" in map(_kind, shown):
         caption.append("A pale bar could be chance.")
-    if any(each.undetermined for each in shown):
+    if "undetermined" in map(_kind, shown):
         caption.append("A striped bar has undetermined terms: only their sum is known.")
     if rest:
         caption.append(f"The other {len(rest):,} are each {amount(rest[0].size)} or less.")
-    return f'<p>{escape(" ".join(caption))}</p><ol class="card" id="effects">{"".join(bars)}</ol>'
+    return f'<p>{escape(" ".join(caption))}</p><ol class="card" id="effects">{bars}</ol>'
 
 
-def _bounds(result: TableFit) -> dict[int, tuple[float, float]]:
+def _kind(each: Contribution) -> str:
+    if each.undetermined:
+        return "undetermined"
+    return "doubtful" if each.may_be_chance else ""
+
+
+def _track(size: float, whisker: Interval | None, longest: float) -> str:
+    marks = f'<i class="bar" style="width: {size / longest:.2%}"></i>'
+    if whisker:
+        low, high = (end / longest for end in whisker)
+        marks += f'<i class="whisker" style="left: {low:.2%}; width: {high - low:.2%}"></i>'
+    return f'<span class="track">{marks}</span>'
+
+
+def _bounds(result: TableFit) -> dict[int, Interval]:
     """Of each term that has one coefficient and an interval."""
     if not result.at_fit or result.model.is_softmax:
         return {}
@@ -59,9 +69,7 @@ def _bounds(result: TableFit) -> dict[int, tuple[float, float]]:
     return {at: (low, high) for at, (low, high) in enumerate(pairs) if math.isfinite(low)}
 
 
-def _whisker(
-    result: TableFit, each: Contribution, bounds: dict[int, tuple[float, float]]
-) -> tuple[float, float] | None:
+def _whisker(result: TableFit, each: Contribution, bounds: dict[int, Interval]) -> Interval | None:
     at, *others = each.terms
     if others or at not in bounds or not each.size:
         return None
@@ -69,28 +77,26 @@ def _whisker(
     return max(low, 0), high
 
 
-def _details(
-    result: TableFit, each: Contribution, bounds: dict[int, tuple[float, float]]
-) -> Iterator[str]:
+def _details(result: TableFit, each: Contribution, bounds: dict[int, Interval]) -> Iterator[str]:
     coef, (at, *others) = result.model.line.coef, each.terms
     if result.fit.variances.penalised and not coef[:, each.terms].any():
         yield "The penalty leaves it out."
     elif each.undetermined:
-        yield "Undetermined: " + (
-            "the data cannot tell these effects apart." if others else "it does not vary."
-        )
+        reason = "the data cannot tell these effects apart" if others else "it does not vary"
+        yield f"Undetermined: {reason}."
     elif not others and not result.model.is_softmax:
         interval = " (95%: {} to {})".format(*map(amount, bounds[at])) if at in bounds else ""
-        change = "+" * bool(coef[0, at] > 0) + amount(coef[0, at])
+        change = ("+" if coef[0, at] > 0 else "") + amount(coef[0, at])
         yield f"{change} {_per(result, result.fit.names[at])}{interval}."
     elif others:
         yield f"{len(each.terms):,} terms{' together' * (len(each.names) > 1)}."
-    text = {
-        f.name: f for f in factors_of(each.features) if isinstance(f, Categorical) and f.reference
-    }
-    if text:
-        named = (f"{f.name}={f.levels[0]} ({counted(f.counts[0], 'row')})" for f in text.values())
-        yield f"Reference: {listed(list(named), MAX_NAMES)}."
+    references = dict.fromkeys(
+        f"{factor.name}={factor.levels[0]} ({counted(factor.counts[0], 'row')})"
+        for factor in factors_of(each.features)
+        if isinstance(factor, Categorical) and factor.reference
+    )
+    if references:
+        yield f"Reference: {listed(list(references), MAX_NAMES)}."
     if math.isfinite(each.p):
         yield f"p {p_value(each.p)}."
 

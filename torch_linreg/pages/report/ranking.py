@@ -40,8 +40,8 @@ def ranked(design: Design, result: TableFit) -> list[Contribution]:
     """The largest first."""
     model, fit = result.model, result.fit
     owners, sources = [f for f in model.features for _ in f.terms], list(_sources(model))
-    ties = [] if fit.variances.penalised else _ties(model)
-    groups = _joined([*sources, *([name for at in tie for name in sources[at]] for tie in ties)])
+    tied = [[name for at in tie for name in sources[at]] for tie in _ties(model)]
+    groups = _joined([*sources, *tied])
     places = [[at for at, own in enumerate(sources) if own[0] in group] for group in groups]
     can_test = result.at_fit and fit.variances.can_test
     sizes = _sizes(design, model, places)
@@ -80,8 +80,9 @@ def _sources(model: TableModel) -> Iterator[list[str]]:
 def _stands_for_the_intercept(feature: Feature) -> bool:
     """A term for every level. That they are all zero is not the test that they are all alike."""
     return all(
-        not f.reference if isinstance(f, Categorical) else isinstance(f, Numeric) and f.complement
-        for f in factors_of([feature])
+        (isinstance(factor, Categorical) and not factor.reference)
+        or (isinstance(factor, Numeric) and factor.complement)
+        for factor in factors_of([feature])
     )
 
 

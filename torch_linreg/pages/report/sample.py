@@ -65,6 +65,11 @@ def sample_of(design: Design, result: TableFit) -> Sample:
     return Sample(points.at(np.argsort(points.row)), _together(named), trend)
 
 
+def has_residuals(result: TableFit) -> bool:
+    """That are more than rounding."""
+    return not (result.converged and result.fit.variances.exact.all())
+
+
 def shares_below(residuals: Floats, rows: int) -> Floats:
     """About what share of so many rows has a lower residual than each of their sample.
 
@@ -135,7 +140,7 @@ def _standing_out(points: Points, result: TableFit) -> Points:
     remoteness[np.flatnonzero(points.alone)[1:]] = np.nan
     if np.isnan(remoteness).all() and not (result.model.classes or points.held_out.any()):
         remoteness = np.abs(points.predicted - np.median(points.predicted))
-    count = min(NAMED, math.ceil(len(points.row) / 20))
+    count = min(NAMED, math.ceil(len(points.row) / 20)) if has_residuals(result) else 0
     each = [_largest(v, count) for v in (np.abs(points.residual), points.distance, remoteness)]
     in_turn = (found[place] for place in range(count) for found in each if place < len(found))
     return points.at(np.array(list(dict.fromkeys(in_turn)), dtype=np.intp))
