@@ -14,7 +14,7 @@ from ...support.tensors import Floats
 from ...tables.encode.design import Design
 from ...tables.result import TableFit
 from .calibration import calibration
-from .sample import Points, Sample, has_residuals, shares_below
+from .sample import Plotted, Points, has_residuals, shares_below
 
 KINDS = {False: ("fitted rows", style.BLUE), True: ("held-out rows", style.AMBER)}
 
@@ -25,7 +25,7 @@ class Chart(NamedTuple):
     figure: go.Figure
 
 
-def charts(design: Design, result: TableFit, sample: Sample) -> Iterator[Chart]:
+def charts(design: Design, result: TableFit, sample: Plotted) -> Iterator[Chart]:
     if result.model.classes:
         yield _calibration(design, result)
     else:
@@ -59,7 +59,7 @@ def residual_name(result: TableFit) -> str:
     return "weighted residual" if result.model.weights else "actual − predicted"
 
 
-def _against(result: TableFit, sample: Sample) -> Chart:
+def _against(result: TableFit, sample: Plotted) -> Chart:
     points, cost = sample.points, result.model.cost
     ends = [points.actual.min(), points.actual.max()]
     titles = f"actual {result.model.target}", "predicted"
@@ -70,7 +70,7 @@ def _against(result: TableFit, sample: Sample) -> Chart:
     return Chart("Predicted against actual", advice, figure.add_trace(_ideal(ends, ends)))
 
 
-def _by_prediction(result: TableFit, sample: Sample) -> Chart:
+def _by_prediction(result: TableFit, sample: Plotted) -> Chart:
     points = sample.points
     titles = "predicted", residual_name(result)
     figure = _scatter(points, sample.named, points.predicted, points.residual, *titles)
@@ -78,7 +78,7 @@ def _by_prediction(result: TableFit, sample: Sample) -> Chart:
     return Chart("Residuals", advice, figure.update_yaxes(zeroline=True, zerolinecolor=style.INK))
 
 
-def _by_row(result: TableFit, sample: Sample) -> Chart:
+def _by_row(result: TableFit, sample: Plotted) -> Chart:
     points = sample.points
     titles = "data row", residual_name(result)
     figure = _scatter(points, sample.named, points.row.astype(float), points.residual, *titles)

@@ -43,13 +43,13 @@ class Points(NamedTuple):
         return self.leverage > 1 - ALONE
 
 
-class Sample(NamedTuple):
+class Plotted(NamedTuple):
     points: Points  # in the table's order
     named: Points  # those that stand out, the most notable first
     trend: tuple[Floats, Floats]  # the mean row and residual of each stretch, from all the rows
 
 
-def sample_of(design: Design, result: TableFit) -> Sample:
+def sample_of(design: Design, result: TableFit) -> Plotted:
     sums, length = np.zeros((3, STRETCHES)), max(design.splits.file_rows.total() / STRETCHES, 1)
     kept, named = list[Points](), list[Points]()
     for held_out in (False, True) if result.is_tested else (False,):
@@ -62,7 +62,7 @@ def sample_of(design: Design, result: TableFit) -> Sample:
         named.append(_standing_out(own[0], result))
     points, (counts, rows, residuals) = _together(kept), sums[:, sums[0] > 0]
     trend = rows / counts, residuals / counts
-    return Sample(points.at(np.argsort(points.row)), _together(named), trend)
+    return Plotted(points.at(np.argsort(points.row)), _together(named), trend)
 
 
 def has_residuals(result: TableFit) -> bool:
