@@ -24,6 +24,12 @@ class Collinearity:
         self.count, self.rank = sums.rows.count, solution.coordinates.P.shape[1]
 
     @property
+    def means(self) -> Floats:
+        """The weighted mean of each column."""
+        standard = self.sums.moments.means[self.units.intercept : len(self.scale)]
+        return np.asarray(self.units.shift + standard * self.units.scale)
+
+    @property
     def deviations(self) -> Floats:
         """The standard deviation of each column."""
         means = self.sums.moments.means[: len(self.scale)]

@@ -2,6 +2,7 @@
 
 import math
 from html import escape
+from itertools import islice
 from pathlib import Path
 
 from ...costs import squares
@@ -51,12 +52,12 @@ def _how_well(result: TableFit, sets: dict[str, Holdout]) -> str:
 
 
 def _what_matters(ranking: list[Contribution]) -> str:
-    clear = [each.names for each in ranking if each.size > 0 and not each.may_be_chance]
     if not any(each.size for each in ranking):
         return "The prediction is the same for every row."
-    if not clear:
+    sure = (each.names for each in ranking if each.size > 0 and not each.may_be_chance)
+    if not (clear := list(islice(sure, 3))):
         return "No column has an effect that is clear of chance."
-    first = (listed(names, 4) + " together" * (len(names) > 1) for names in clear[:3])
+    first = (listed(names, 4) + " together" * (len(names) > 1) for names in clear)
     return f"The predictions depend most on {'; then '.join(first)}."
 
 

@@ -4,9 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from ...fitting.result import Fit
+from ...support.tensors import Floats
 from ...tables.encode.design import Design
 from ...tables.encode.features import Categorical, Feature, Numeric, Spline, factors_of
 from ...tables.encode.matrix import encoded_batches
@@ -28,8 +31,14 @@ class Contribution:
     features: list[Feature]
     terms: list[int]
     size: float  # its mean distance from its own mean, over the fitted rows
-    p: float  # of the test that it is nothing; NaN if there is none
     undetermined: bool  # whether other coefficients for its terms would fit as well
+    tested_by: Fit | None
+
+    @cached_property
+    def p(self) -> float:
+        """Of the test that it is nothing, or NaN. A report needs it for only the largest few."""
+        fit = self.tested_by
+        return fit.test([fit.names[at] for at in self.terms]).p if fit else math.nan
 
     @property
     def may_be_chance(self) -> bool:
@@ -44,8 +53,8 @@ def ranked(design: Design, result: TableFit) -> list[Contribution]:
     groups = _joined([*sources, *tied])
     places = [[at for at, own in enumerate(sources) if own[0] in group] for group in groups]
     can_test = result.at_fit and fit.variances.can_test
-    sizes = _sizes(design, model, places)
-    found = []
+    sizes = _sizes(design, model, fit.variances.means, places)
+    negligible, found = ROUNDING * max(sizes, default=0), []
     for terms, size in zip(places, sizes, strict=True):
         features = list({owners[at].name: owners[at] for at in terms}.values())
         is_testable = can_test and not any(map(_stands_for_the_intercept, features))
@@ -53,9 +62,9 @@ def ranked(design: Design, result: TableFit) -> list[Contribution]:
             names=list(dict.fromkeys(name for at in terms for name in sources[at])),
             features=features,
             terms=terms,
-            size=size if size > ROUNDING * max(sizes) else 0.0,
-            p=fit.test([fit.names[at] for at in terms]).p if is_testable else math.nan,
+            size=size if size > negligible else 0.0,
             undetermined=bool(np.isin(terms, model.dependencies.columns).any()),
+            tested_by=fit if is_testable else None,
         )
         found.append(own)
     return sorted(found, key=lambda each: -each.size)
@@ -102,16 +111,16 @@ def _joined(sets: Iterable[list[str]]) -> list[set[str]]:
     return groups
 
 
-def _sizes(design: Design, model: TableModel, places: list[list[int]]) -> list[float]:
+def _sizes(
+    design: Design, model: TableModel, means: Floats, places: list[list[int]]
+) -> list[float]:
     """A standard deviation would let the one row of a rare level put its column first.
 
     Softmax depends only on the differences between classes, and gets the mean over them.
     """
     coef, weight = model.line.coef, design.tally.weight
     coef = coef - coef.mean(axis=0) if model.is_softmax else coef
-    means, sizes = np.zeros(coef.shape[1]), np.zeros(len(places))
-    for X, _, weights in encoded_batches(design):
-        means += weights @ X / weight
+    sizes = np.zeros(len(places))
     for X, _, weights in encoded_batches(design):
         parts = ((X[:, terms] - means[terms]) @ coef[:, terms].T for terms in places)
         sizes += [weights @ np.abs(part).mean(axis=1) / weight for part in parts]
