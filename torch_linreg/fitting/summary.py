@@ -4,17 +4,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
+from typing import cast
 
 import numpy as np
 
 from ..costs import Huber, RowCost
 from ..stats.any_cost import OfAnyCost
 from ..stats.intervals import CoefficientTable
+from ..stats.squares import OfSquares
 from ..stats.variances import CLASSICAL, ErrorKind, Variances
 from ..support.markup import as_latex, as_markdown
 from ..support.native import quietly
 from ..support.tensors import Floats
-from ..support.text import NO_NUMBER, Grid, number, p_value, printable
+from ..support.text import NO_NUMBER, Grid, counted, number, p_value, printable
 from .penalties import Penalties
 
 
@@ -103,18 +105,18 @@ def _footer(table: CoefficientTable, variances: Variances, at: int) -> list[str]
     return [
         f"{'uncentred ' * (not variances.units.intercept)}R² {number(variances.r2[at], 'z.6f')}   "
         f"adjusted R² {number(variances.adjusted_r2[at], '.6f')}   "
-        f"residual s.d. {_residual_sd(variances, at)}",
+        f"residual s.d. {_residual_sd(cast(OfSquares, variances), at)}",
         f"F {number(table.f[at], '.6g')}   p {p_value(table.f_p[at])}   {of_columns}",
     ]
 
 
-def _residual_sd(variances: Variances, at: int) -> str:
+def _residual_sd(variances: OfSquares, at: int) -> str:
     """That of weight 1 can be far outside the target's range, if no row has such a weight."""
-    at_one, weight = variances.residual_sd[at], variances.mean_weight
+    at_one = variances.residual_sd[at]
     text = number(at_one, ".6g")
-    if math.isclose(weight, 1) or not at_one > 0:
+    if math.isclose(variances.mean_weight, 1) or not at_one > 0:
         return text
-    return f"{number(at_one / weight**0.5, '.6g')} at the mean weight ({text} at weight 1)"
+    return f"{number(variances.row_sd[at], '.6g')} at the mean weight ({text} at weight 1)"
 
 
 def _named(cost: RowCost | None) -> str:
@@ -122,4 +124,4 @@ def _named(cost: RowCost | None) -> str:
 
 
 def status_line(outcome: str, steps: int, device: object, rows: int) -> str:
-    return f"{outcome} after {steps:,} step{'s' * (steps != 1)} on {device}, using {rows:,} rows."
+    return f"{outcome} after {counted(steps, 'step')} on {device}, using {rows:,} rows."

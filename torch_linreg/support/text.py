@@ -52,6 +52,10 @@ def number(value: float, style: str) -> str:
     return f"{value:.0f}" if "e+" in text and abs(value) < 1e9 else text
 
 
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
 def p_value(p: float) -> str:
     return f"<{LEAST_P:g}" if p < LEAST_P else number(p, ".2g")
 

@@ -45,9 +45,9 @@ class TableFit(Exportable):
         return self.converged or not self.literal
 
     @property
-    def is_tested(self) -> bool:
-        """Whether any held-out row was scored."""
-        return bool(self.holdout and self.holdout.rows)
+    def tested(self) -> Holdout | None:
+        """The holdout, if any of its rows was scored."""
+        return self.holdout if self.holdout and self.holdout.rows else None
 
     @property
     def r2(self) -> float:

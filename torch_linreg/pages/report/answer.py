@@ -7,13 +7,13 @@ from pathlib import Path
 
 from ...costs import squares
 from ...stats.variances import CLASSICAL
-from ...support.text import Grid, listed
+from ...support.text import Grid, counted, listed
 from ...tables.checking.holdout import LEVEL, RMSE, Holdout, fitted_error
 from ...tables.encode.design import Design
 from ...tables.formula.expressions import columns_of, inside, written
 from ...tables.result import TableFit
 from .ranking import Contribution, columns_in
-from .writing import amount, counted, prose
+from .writing import amount, prose
 
 HEADLINES = "accuracy", "mean absolute error", "pinball loss", RMSE  # the first that there is
 SHARES = "accuracy", "share below"
@@ -21,8 +21,8 @@ SHARES = "accuracy", "share below"
 
 def answer(design: Design, result: TableFit, ranking: list[Contribution], status: str) -> str:
     sets = {"fitted": fitted_error(design, result.model, result.fit)}
-    if result.holdout and result.holdout.rows:
-        sets["held-out"] = result.holdout
+    if result.tested:
+        sets["held-out"] = result.tested
     lead = [_outcome(result), _how_well(result, sets), _r2(result), _what_matters(ranking)]
     facts = "".join(
         f"<dt>{name}</dt><dd>{escape(text)}</dd>"

@@ -63,7 +63,7 @@ def _charts(result: TableFit, drawn: list[Chart], points: Points) -> str:
             f"The points are {len(points.row):,} of the {rows:,} rows: the most extreme and "
             "influential, and the rest at random."
         ]
-    if result.is_tested:
+    if result.tested:
         about.append("Blue ones were fitted, and amber ones held out.")
     if has_residuals(result):
         about.append("Red ones are in the table below, and numbered where there is room.")
@@ -80,7 +80,7 @@ def _rows(result: TableFit, points: Points) -> str:
         "Cook's distance": points.distance,
     }
     columns = {"data row": list(map(str, points.row))}
-    if result.is_tested:
+    if result.tested:
         columns["use"] = ["held out" if held_out else "fitted" for held_out in points.held_out]
     columns |= {name: list(map(amount, v)) for name, v in numbers.items() if np.isfinite(v).any()}
     if classes and np.array_equal(points.actual, points.actual.round()):

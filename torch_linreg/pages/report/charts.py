@@ -117,17 +117,15 @@ def _by_leverage(result: TableFit, fitted: Points, named: Points) -> Chart:
 
 def _calibration(design: Design, result: TableFit) -> Chart:
     model, traces, top = result.model, [], 0.0
-    for held_out in (False, True) if result.is_tested else (False,):
+    for held_out in (False, True) if result.tested else (False,):
         found, (name, colour) = calibration(design, model, held_out), KINDS[held_out]
         bars = {"array": found.upper - found.observed, "arrayminus": found.observed - found.lower}
         curve = style.stroke(found.predicted, found.observed, colour, 1.5)
         traces.append(curve.update(name=name, mode="lines+markers", error_y=bars | {"width": 0}))
         top = max(top, found.upper.max(), found.predicted.max())
-    of = (
-        "the likeliest class"
-        if model.is_softmax
-        else f"{model.target}={(model.classes or [''])[-1]}"
-    )
+    of = "the likeliest class"
+    if model.classes and not model.is_softmax:
+        of = f"{model.target}={model.classes[-1]}"
     titles = f"probability of {of}", "share that came true"
     figure = style.figure([*traces, _ideal([0, top], [0, top])], *titles)
     return Chart(

@@ -7,11 +7,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ...support.text import listed, p_value
+from ...support.text import counted, listed, p_value
 from ...tables.encode.features import Categorical, factors_of
 from ...tables.result import TableFit
 from .ranking import Contribution
-from .writing import amount, breakable, counted
+from .writing import amount, breakable
 
 Interval: TypeAlias = tuple[float, float]
 

@@ -52,7 +52,7 @@ class Plotted(NamedTuple):
 def sample_of(design: Design, result: TableFit) -> Plotted:
     sums, length = np.zeros((3, STRETCHES)), max(design.splits.file_rows.total() / STRETCHES, 1)
     kept, named = list[Points](), list[Points]()
-    for held_out in (False, True) if result.is_tested else (False,):
+    for held_out in (False, True) if result.tested else (False,):
         own = list[Points]()
         for points in _all_points(design, result, held_out):
             at = ((points.row - 1) // length).astype(int)
@@ -98,9 +98,8 @@ def _all_points(design: Design, result: TableFit, held_out: bool) -> Iterator[Po
         leverage = distance = np.full(len(y), np.nan)
         if figures and not held_out:
             leverage, distance = figures.leverage, figures.distance
-        first = int(part.places[0])
         points = Points(
-            row=part.places - first + design.splits.in_the_table(first) + 1,
+            row=design.splits.row_numbers(part.places),
             held_out=np.full(len(y), held_out),
             at_random=lots.random(len(y)) < MAX_POINTS / (tally.used + tally.held_out),
             actual=y,

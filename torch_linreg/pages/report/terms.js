@@ -12,9 +12,9 @@ const numberIn = (text) => Number(text.replace(/^<|^[^=]*\) = |,/g, "") || NaN);
 // Cells with nothing to go by come last either way.
 function sorted(rows, column, way) {
   const cells = rows.map((row) => ({ row, text: textOf(row, column) }));
-  const known = cells.filter(({ text }) => text && text !== "–");
+  const isKnown = ({ text }) => text && text !== "–";
+  const known = cells.filter(isKnown), unknown = cells.filter((cell) => !isKnown(cell));
   const numeric = column > 0 && known.every(({ text }) => !Number.isNaN(numberIn(text)));
-  const unknown = cells.filter((cell) => !known.includes(cell));
   known.sort((a, b) => way * (numeric ? numberIn(a.text) - numberIn(b.text) : inWordOrder(a.text, b.text)));
   return [...known, ...unknown].map(({ row }) => row);
 }

@@ -4,10 +4,10 @@ from html import escape
 from itertools import compress
 
 from ...fitting.summary import Summary
-from ...support.text import Grid
+from ...support.text import Grid, counted
 from ...tables.describing import text_columns
 from ...tables.result import TableFit
-from .writing import breakable, counted
+from .writing import breakable
 
 FEW = 12  # rows, which need no filter
 
@@ -16,7 +16,7 @@ def tables(result: TableFit, summary: Summary) -> str:
     """There is a grid of terms for each class that has coefficients, and may be one of columns."""
     model, variances = result.model, result.fit.variances
     count, notes = len(model.line.coef) - variances.has_reference, _on_levels(result)
-    undetermined = set(compress(result.inference().terms, variances.undetermined))
+    undetermined = set(compress(summary.table.terms, variances.undetermined))
     of_terms = (_table(grid, notes, undetermined) for grid in summary.grids[:count])
     heading = "<h2>Columns with several terms or levels</h2>"
     of_columns = (heading + _table(grid, {}, set()) for grid in summary.grids[count:])

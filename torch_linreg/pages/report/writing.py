@@ -11,10 +11,6 @@ def amount(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else number(value, "z.4g")
 
 
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
 def breakable(names: str) -> str:
     """As HTML, in which median_value or kind=b may go on to a new line after the sign."""
     return re.sub("[_=]", r"\g<0><wbr>", escape(names))

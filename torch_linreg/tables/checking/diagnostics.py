@@ -104,7 +104,6 @@ def write_diagnostics(design: Design, fit: Fit, path: PathLike) -> None:
     with replacing(path) as stream:
         stream.write(HEADER)
         for batch, values in walk(design, fit):
-            found, first = residuals.of(batch), int(values.places[0])
-            rows = values.places - first + design.splits.in_the_table(first) + 1
+            found, rows = residuals.of(batch), design.splits.row_numbers(values.places)
             columns = rows, found.standardised, found.leverage, found.distance
             stream.write(csv_lines([pa.chunked_array([c]) for c in columns], False))

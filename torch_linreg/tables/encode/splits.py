@@ -107,6 +107,11 @@ class Splits:
         earlier = sum(n for file, n in self.file_rows.items() if file < start // FILE_ROWS)
         return earlier + start % FILE_ROWS
 
+    def row_numbers(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Of some rows of one file, counting the table's from 1."""
+        first = int(places[0])
+        return places - first + self.in_the_table(first) + 1
+
     def _split(self, batch: CellBatch) -> Split:
         selection, size = self.selection, len(batch.cells)
         formula, roles = selection.formula, selection.roles
