@@ -1,0 +1,53 @@
+"""Files that released versions wrote must open, whole, for ever. Never write them again.
+
+format-2.json holds what that release printed and predicted from each model.
+"""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import stored
+import torch
+
+import torch_linreg as tl
+
+RELEASED = json.loads((stored.FOLDER / "format-2.json").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("saved_again", [False, True])
+@pytest.mark.parametrize("name", stored.MODELS)
+def test_a_model_of_format_2_says_and_predicts_what_it_did(name, saved_again, tmp_path):
+    then = RELEASED[name]
+    model = tl.load(stored.FOLDER / f"format-2-{name}.safetensors")
+    if saved_again:
+        model.save(tmp_path / "again")
+        model = tl.load(tmp_path / "again")
+    assert str(model).splitlines() == then["summary"]
+    assert model.to_csv().splitlines() == then["csv"]
+
+    now = model.predict(stored.table(3, first=60), 0.9 if then["upper"] else None)
+    assert now.prediction.tolist() == pytest.approx(then["prediction"], rel=1e-12)
+    assert len(now.notices) == then["notices"]
+    if then["upper"]:
+        np.testing.assert_allclose(now.upper, then["upper"], rtol=1e-12)
+    for label, probabilities in (then["probabilities"] or {}).items():
+        np.testing.assert_allclose(now.probabilities[label], probabilities, rtol=1e-12)
+
+
+def test_a_model_of_format_2_still_knows_its_dependency():
+    model = tl.load(stored.FOLDER / "format-2-dependent.safetensors")
+    broken = model.dependencies.broken(model.line.centred(np.array([[1, 2, 3.0], [1, 2, 4.0]])))
+    assert broken.tolist() == [False, True]
+
+
+def test_a_checkpoint_of_format_2_resumes_adam_in_mid_epoch(tmp_path):
+    path = shutil.copy(stored.FOLDER / "checkpoint-2-adam.safetensors", tmp_path)
+    resumed = stored.adam_network()
+    unbroken = stored.adam_network()
+    steps = []
+    history = stored.adam_run(resumed, checkpoint=path, progress=lambda n, _: steps.append(n))
+    np.testing.assert_allclose(history.cost, stored.adam_run(unbroken).cost, rtol=1e-12)
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=1e-12, atol=0)
+    assert steps == list(range(12, 21))
