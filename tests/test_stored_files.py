@@ -28,7 +28,10 @@ def test_a_model_of_format_2_says_and_predicts_what_it_did(name, saved_again, tm
     assert model.to_csv().splitlines() == then["csv"]
 
     now = model.predict(stored.table(3, first=60), 0.9 if then["upper"] else None)
-    assert now.prediction.tolist() == pytest.approx(then["prediction"], rel=1e-12)
+    if then["probabilities"]:
+        assert now.prediction.tolist() == then["prediction"]
+    else:
+        np.testing.assert_allclose(now.prediction, then["prediction"], rtol=1e-12)
     assert len(now.notices) == then["notices"]
     if then["upper"]:
         np.testing.assert_allclose(now.upper, then["upper"], rtol=1e-12)
