@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from json import JSONDecodeError
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeAlias, cast
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import pyarrow as pa
 from pyarrow import parquet
@@ -24,7 +24,9 @@ from .ranges import ranges
 from .signatures import COMPRESSIONS, FORMATS, LENGTH, foreign, kind_of
 from .table import CellBatch, Opener, Outline, Table, tidy
 from .wanted import Wanted
-from .workbook import Sheet, read_sheet
+
+if TYPE_CHECKING:
+    from .workbook import Sheet
 
 Data: TypeAlias = Any  # a path, "-" for standard input, a DataFrame, or a dict of columns
 ReadColumns: TypeAlias = Callable[[list[str]], Iterable[pa.Table]]
@@ -66,6 +68,8 @@ def _from_file(source: str, open_bytes: Opener, options: ReadOptions, wanted: Wa
     if what := foreign(start):
         raise InputError(f"{source} is {what}.")
     if (kind := kind_of(start)) == "workbook":
+        from .workbook import read_sheet
+
         with open_bytes() as stream:
             sheet = read_sheet(source, stream, wanted, options)
         return _untyped(sheet.source, sheet, _in_batches(sheet.cells), options, wanted)
@@ -84,7 +88,7 @@ def _from_file(source: str, open_bytes: Opener, options: ReadOptions, wanted: Wa
 
 def _untyped(
     source: str,
-    file: Delimited | Sheet,
+    file: "Delimited | Sheet",
     cells: Iterable[pa.Table],
     options: ReadOptions,
     wanted: Wanted,

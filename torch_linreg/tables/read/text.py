@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO, Any, TypeAlias
 
-import chardet
-
 from ...errors import InputError
 from ...support.options import option
 from .shapes import Record
@@ -99,6 +97,8 @@ class _Joined(io.RawIOBase):
 
 
 def find_encoding(source: str, open_bytes: Opener, given: str | None) -> str:
+    import chardet
+
     if given:
         try:
             "".encode(given)
