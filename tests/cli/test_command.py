@@ -30,6 +30,7 @@ def test_example(command):
 
 
 def test_json(command, houses_csv, device):
+    pytest.importorskip("chardet")
     report = command("fit", houses_csv, "--target", "price", "--json", "--device", device).json
     assert report["converged"]
     assert report["device"].startswith(device)

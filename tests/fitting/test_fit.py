@@ -1,6 +1,5 @@
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import torch
 from hypothesis import given
@@ -155,6 +154,11 @@ def read_only(X):
     return X
 
 
+def in_polars(X):
+    pl = pytest.importorskip("polars")
+    return pl.DataFrame(X) if X.ndim == 2 else pl.Series(X)
+
+
 FORMS = {
     "fortran": np.asfortranarray,
     "strided": lambda X: np.repeat(X, 2, axis=-1)[..., ::2],
@@ -167,7 +171,7 @@ FORMS = {
     "bfloat16": lambda X: torch.tensor(X).bfloat16(),
     "pandas": lambda X: pd.DataFrame(X).squeeze(),
     "nullable": lambda X: pd.DataFrame(X).astype("Int64").squeeze(),
-    "polars": lambda X: pl.DataFrame(X) if X.ndim == 2 else pl.Series(X),
+    "polars": in_polars,
 } | {
     name: lambda X, name=name: X.astype(name)
     for name in ("i1", "u1", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "longdouble", "object")
@@ -186,6 +190,7 @@ def test_types_and_layouts(rng, form):
 
 
 def test_columns_are_matched_by_name_at_prediction(rng):
+    pl = pytest.importorskip("polars")
     table = pd.DataFrame(rng.normal(size=(9, 2)), columns=["a", "b"])
     y = table.a + 10 * table.b
     result = tl.fit(table, y)

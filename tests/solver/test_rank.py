@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import torch
@@ -139,7 +138,7 @@ def test_powers_at_the_edge_of_float64_keep_their_last_direction():
 FRAMES = {
     "arrow": pa.table,
     "record batch": pa.record_batch,
-    "polars": pl.DataFrame,
+    "polars": lambda columns: pytest.importorskip("polars").DataFrame(columns),
     "pandas on arrow": lambda columns: pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype),
     "repeated names": lambda columns: pd.DataFrame(columns).set_axis(["t", "t"], axis=1),
 }

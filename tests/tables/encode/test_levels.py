@@ -4,7 +4,6 @@ import io
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
@@ -84,6 +83,7 @@ def test_categorical_says_that_codes_are_codes():
 @pytest.mark.parametrize("order", [["3.10", "3.1", "3.2"], ["aa", "Aa", "AA"], ["020", "20", "1"]])
 @pytest.mark.parametrize("form", ["pandas", "parquet", "polars"])
 def test_declared_categories_keep_their_spelling_and_order(tmp_path, order, form):
+    pl = pytest.importorskip("polars")
     cells, y = order[::-1] * 2, [2, 1, 0] * 2
     data = pd.DataFrame({"k": pd.Categorical(cells, ["unused", *order]), "y": y})
     data.to_parquet(tmp_path / "p")
@@ -153,6 +153,7 @@ def test_a_level_that_pandas_turns_into_a_null(write, mark):
 
 
 def test_a_null_is_refused_where_it_could_be_that_level_or_a_blank(write):
+    pl = pytest.importorskip("polars")
     path = write("k,y\nbrick,5\nNone,1\n,3\n")
     from_file, frame, _ = both_ways(path, "y")
     with pytest.raises(tl.InputError, match=r"row 2, column 'k'.*'None', blank.*keep_default_na"):
