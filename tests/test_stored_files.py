@@ -8,6 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
+import safetensors
 import stored
 import torch
 
@@ -54,3 +55,25 @@ def test_a_checkpoint_of_format_2_resumes_adam_in_mid_epoch(tmp_path):
     np.testing.assert_allclose(history.cost, stored.adam_run(unbroken).cost, rtol=1e-12)
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=1e-12, atol=0)
     assert steps == list(range(12, 21))
+
+
+def layout(path):
+    """Every key of a file's description, by its path, and the name and type of every tensor."""
+
+    def keys(value, above):
+        if isinstance(value, list):
+            return {key for item in value for key in keys(item, above)}
+        if not isinstance(value, dict) or above == "/derived":  # whose keys are the user's names
+            return {above}
+        return {key for name, item in value.items() for key in keys(item, f"{above}/{name}")}
+
+    with safetensors.safe_open(path, "np") as file:
+        tensors = {f"{name} {file.get_tensor(name).dtype}" for name in file.keys()}  # noqa: SIM118
+        return keys(json.loads(file.metadata()["description"]), "") | tensors
+
+
+@pytest.mark.parametrize("name", stored.MODELS)
+def test_the_layout_changes_only_with_the_version(name, tmp_path):
+    options, rows = stored.MODELS[name]
+    tl.fit_table(stored.table(rows), **options).save(tmp_path / "new")
+    assert layout(tmp_path / "new") == layout(stored.FOLDER / f"format-2-{name}.safetensors")

@@ -123,7 +123,7 @@ class TableModel(Exportable):
         return CoefficientTable.of(terms, estimate, estimate * np.nan, np.nan, 0.95)
 
     def save(self, path: PathLike) -> None:
-        write_model(path, vars(self))
+        write_model(path, self)
 
 
 def load(path: PathLike) -> TableModel:

@@ -1,7 +1,11 @@
-"""A TableModel's fields in a file. docs/saved-models.md describes the format."""
+"""A TableModel's fields in a file. docs/saved-models.md describes the format.
+
+The lists below are the file's layout. A field that is renamed or added in Python does not reach
+the file unless they change, and a change to them is a new format, with a migration from the last.
+"""
 
 import re
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +15,7 @@ from ..costs import named
 from ..fitting.result import Line
 from ..fitting.summary import Summary
 from ..stats.dependencies import Dependencies
-from ..stats.intervals import BY_TERM, CoefficientTable, Uncertainty
+from ..stats.intervals import CoefficientTable, Uncertainty
 from ..support.archives import read_archive, write_archive
 from ..support.files import PathLike
 from ..support.text import Grid
@@ -19,54 +23,119 @@ from .encode.features import Categorical, Input, Numeric, Product, Spline
 from .formula.expressions import columns_of
 
 FORMAT_VERSION = 2
-DEPENDENCIES = ("columns", "forth", "back", "slack", "drift")
-STATISTICS = (*BY_TERM, "f", "f_p")
+
+# The keys of the description whose values are stored as they are.
+PLAIN = (
+    "target",
+    "formula",
+    "outcome",
+    "derived",
+    "places",
+    "na",
+    "classes",
+    "intercept",
+    "has_intercept",
+    "weights",
+    "obstacle",
+    "uneven",
+)
+
+# The keys of the objects within the description.
+KEYS: dict[type, tuple[str, ...]] = {
+    Input: ("name", "kind", "style", "unit", "bounds"),
+    Numeric: ("name", "degree", "fill", "indicator", "centre", "complement"),
+    Spline: ("name", "knots", "degree", "fill", "indicator"),
+    Categorical: ("name", "levels", "shares", "reference", "verbatim", "counts"),
+    Uncertainty: ("mean_weight", "degrees_of_freedom"),
+    Grid: ("header", "rows", "title", "footer"),
+    CoefficientTable: ("terms", "targets"),
+}
+
+# The names of the tensors.
+TENSORS: dict[type, tuple[str, ...]] = {
+    Line: ("centre", "level", "coef"),
+    Dependencies: ("columns", "forth", "back", "slack", "drift"),
+    Uncertainty: ("root", "row_sd"),
+    CoefficientTable: ("estimate", "stderr", "t", "p", "lower", "upper", "f", "f_p"),
+}
 
 
-def write_model(path: PathLike, fields: dict[str, Any]) -> None:
-    description = dict(fields)
-    arrays = asdict(description.pop("line")) | asdict(description.pop("dependencies"))
-    description["features"] = list(map(asdict, fields["features"]))
-    description["inputs"] = list(map(asdict, fields["inputs"]))
-    description["cost"] = fields["cost"] and str(fields["cost"])
-    description["few_rows"] = arrays.pop("few_rows")
-    if fields["uncertainty"]:
-        description["uncertainty"] = scalars = asdict(fields["uncertainty"])
-        arrays |= {name: scalars.pop(name) for name in ("root", "row_sd")}
-    if fields["findings"]:
-        description["findings"] = findings = asdict(fields["findings"])
-        arrays |= {name: np.asarray(findings["table"].pop(name)) for name in STATISTICS}
-    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+def write_model(path: PathLike, model: Any) -> None:
+    findings = model.findings
+    description = _attributes(model, PLAIN) | {
+        "cost": model.cost and str(model.cost),
+        "inputs": list(map(_described, model.inputs)),
+        "features": list(map(_described, model.features)),
+        "few_rows": model.dependencies.few_rows,
+        "uncertainty": model.uncertainty and _described(model.uncertainty),
+        "findings": findings and _described(findings),
+    }
+    tensors = {}
+    for part in model.line, model.dependencies, model.uncertainty, findings and findings.table:
+        if part is not None:
+            arrays = _attributes(part, TENSORS[type(part)])
+            tensors |= {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
     write_archive(path, "model", FORMAT_VERSION, description, tensors)
 
 
+def _described(part: Any) -> dict[str, Any]:
+    if isinstance(part, Product):
+        return {"factors": list(map(_described, part.factors))}
+    if isinstance(part, Summary):
+        return {
+            "grids": list(map(_described, part.grids)),
+            "status": part.status,
+            "notes": part.notes,
+            "table": _described(part.table),
+        }
+    return _attributes(part, KEYS[type(part)])
+
+
+def _attributes(part: Any, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(part, name) for name in names}
+
+
 def read_model(path: PathLike) -> dict[str, Any]:
+    """The arguments of TableModel."""
     version, description, tensors = read_archive(path, "model", FORMAT_VERSION)
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
     if version == 1:
         _migrate_from_1(description, arrays)
-    fields: dict[str, Any] = description
-    fields["cost"] = fields["cost"] and named(fields["cost"])
-    fields["line"] = Line(arrays.pop("centre"), arrays.pop("level"), arrays.pop("coef"))
-    ties = {name: arrays.pop(name) for name in DEPENDENCIES}
-    fields["dependencies"] = Dependencies(**ties, few_rows=fields.pop("few_rows"))
-    fields["features"] = list(map(_feature, fields["features"]))
-    fields["inputs"] = [Input(**column) for column in fields["inputs"]]
-    for expression in fields["outcome"], *fields["derived"].values():
+    for expression in description["outcome"], *description["derived"].values():
         columns_of(expression)  # which refuses all but the known functions
-    if findings := fields["findings"]:
-        table = CoefficientTable(**findings["table"], **{n: arrays.pop(n) for n in STATISTICS})
-        grids = [Grid(**grid) for grid in findings["grids"]]
-        fields["findings"] = Summary(grids, findings["status"], findings["notes"], table)
-    fields["uncertainty"] = fields["uncertainty"] and Uncertainty(**arrays, **fields["uncertainty"])
-    return fields
+    uncertainty = description["uncertainty"]
+    findings = description["findings"]
+    return _entries(description, PLAIN) | {
+        "cost": description["cost"] and named(description["cost"]),
+        "inputs": [_built(Input, column, arrays) for column in description["inputs"]],
+        "features": list(map(_feature, description["features"])),
+        "line": _built(Line, {}, arrays),
+        "dependencies": _built(Dependencies, {}, arrays, few_rows=description["few_rows"]),
+        "uncertainty": uncertainty and _built(Uncertainty, uncertainty, arrays),
+        "findings": findings and _summary(findings, arrays),
+    }
 
 
-def _feature(fields: dict[str, Any]) -> Any:
-    if "factors" in fields:
-        return Product(list(map(_feature, fields["factors"])))
-    kind = Categorical if "levels" in fields else Spline if "knots" in fields else Numeric
-    return kind(**fields)
+def _built(kind: type, stored: Mapping[str, Any], arrays: Mapping[str, Any], **more: Any) -> Any:
+    fields = _entries(stored, KEYS.get(kind, ())) | _entries(arrays, TENSORS.get(kind, ()))
+    return kind(**fields, **more)
+
+
+def _entries(stored: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: stored[name] for name in names}
+
+
+def _feature(stored: dict[str, Any]) -> Any:
+    if "factors" in stored:
+        return Product(list(map(_feature, stored["factors"])))
+    kind = Categorical if "levels" in stored else Spline if "knots" in stored else Numeric
+    return _built(kind, stored, {})
+
+
+def _summary(stored: dict[str, Any], arrays: Mapping[str, Any]) -> Summary:
+    grids = [_built(Grid, grid, arrays) for grid in stored["grids"]]
+    table = _built(CoefficientTable, stored["table"], arrays)
+    return Summary(grids, stored["status"], stored["notes"], table)
 
 
 def _interval_from_1(level: str) -> str:
@@ -83,7 +152,9 @@ def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None
     for feature in description["features"]:
         if "levels" in feature:
             feature["levels"] = list(map(_interval_from_1, feature["levels"]))
+            feature |= {"verbatim": False, "counts": []}
         else:
+            feature |= {"centre": 0.0, "complement": False}
             written = {key: feature.pop(key) for key in ("kind", "style", "unit")}
             description["inputs"].append({"name": feature["name"], "bounds": [], **written})
     none, scalars = np.empty((0, 0)), description["uncertainty"]
