@@ -45,7 +45,7 @@ class Dependencies:
 def find_dependencies(solution: Solution, rows: int) -> Dependencies:
     """A penalty chooses among dependent columns, so those it reaches are not here."""
     units, coordinates = solution.units, solution.coordinates
-    chosen = bool(solution.penalty.l2[coordinates.dependent].any())
+    chosen = bool(solution.penalty.l2[..., coordinates.dependent].any())
     at = np.flatnonzero(coordinates.dependent & (not chosen))
     (forth, back), scale = coordinates.ties, units.lead(units.scale, 1.0)
     spread, offset = coordinates.spread[at], np.abs(units.origin[at])
