@@ -97,6 +97,29 @@ def test_a_coarse_type_excuses_its_rounding_and_no_more(rng, dtype):
     assert np.isnan(result.predict([[0, 100], [20, 20], [20, 80]])).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("width", [8, 384])
+def test_new_rows_of_a_narrower_type_are_excused_their_own_rounding(dtype, width):
+    torch.manual_seed(0)
+    norm = torch.nn.LayerNorm(width).requires_grad_(False)
+    norm.weight.uniform_(0.5, 2)
+    norm.bias.normal_()
+    X = norm(torch.randn(2000, width))
+    raw = torch.randn(200, width)
+    new = norm(raw)
+    result = tl.fit(X, X[:, 0] + torch.randn(2000))
+    assert len(result.dependent) == width
+    for narrow in new.to(dtype), norm.to(dtype)(raw.to(dtype)):
+        assert_allclose(result.predict(narrow), result.predict(new), atol=0.1)
+        assert np.isfinite(result.prediction_interval(narrow)).all()
+    assert np.isnan(result.predict((new + 0.5).to(dtype))).all()
+
+
+def test_a_table_of_a_narrower_type_is_excused_its_own_rounding():
+    new = NEW[:2].astype({"c": "f2", "f": "f2"})
+    assert_allclose(tl.fit_table(TRAINING, "y").predict(new).prediction, EXPECTED[:2], rtol=1e-3)
+
+
 def test_an_offset_small_beside_the_spread_still_leaves_the_intercept_open(rng):
     start = 1.7e9 + rng.integers(0, 30_000_000, 50)
     assert np.isnan(tl.fit(np.c_[start, start + 3600], rng.normal(size=50)).intercept_stderr)

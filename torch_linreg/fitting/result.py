@@ -17,10 +17,11 @@ from ..model import LinearModel
 from ..rows.schema import LONG_INTEGERS
 from ..solver.targets import Target
 from ..solver.tuning.path import Path
+from ..stats.dependencies import Rounding
 from ..stats.intervals import BY_TERM, CoefficientTable
 from ..stats.joint import JointTest
 from ..stats.variances import Robust, Variances
-from ..support.dataframes import column_names, require_aligned, select_columns
+from ..support.dataframes import column_names, column_precision, require_aligned, select_columns
 from ..support.devices import Device, autograd_on, choose_device
 from ..support.tensors import Array, Floats, as_tensor, require_finite, to_floats, to_numpy
 from ..support.text import unknown_column
@@ -250,9 +251,10 @@ class Fit:
         fit and X both have named columns, they are matched by name.
         """
         parts = []
-        for centred in map(self.line.centred, self._batches(X)):
+        batches, rounding = self._new_rows(X)
+        for centred in batches:
             prediction = self.line.at(centred)
-            prediction[self.variances.dependencies.withheld(centred)] = np.nan
+            prediction[self.variances.dependencies.withheld(centred, rounding)] = np.nan
             parts.append(prediction)
         return self._by_row(expected(np.concatenate(parts), self.cost))
 
@@ -280,13 +282,13 @@ class Fit:
                 f"There are no intervals: {self.variances.why_no_intervals}. Use predict."
             )
         require_aligned({"X": X, "weights": weights})
-        features = np.concatenate(list(self._batches(X)))
+        batches, rounding = self._new_rows(X)
+        centred = np.concatenate(list(batches))
         own = None if weights is None else to_floats(as_tensor(weights, "weights")).ravel()
-        if own is not None and (len(own) not in (1, len(features)) or not (own > 0).all()):
-            raise InputError(f"weights must be {len(features)} positive numbers, one per new row.")
-        centred = self.line.centred(features)
+        if own is not None and (len(own) not in (1, len(centred)) or not (own > 0).all()):
+            raise InputError(f"weights must be {len(centred)} positive numbers, one per new row.")
         middle, margin = self.line.at(centred), uncertainty.half_width(centred, level, own)
-        margin[self.variances.dependencies.broken(centred)] = np.nan
+        margin[self.variances.dependencies.broken(centred, rounding)] = np.nan
         return self._by_row(middle - margin), self._by_row(middle + margin)
 
     @plain_memory_errors()
@@ -315,7 +317,8 @@ class Fit:
     def _estimate(self) -> Floats:
         return np.asarray(np.c_[self._bias, self.line.coef][:, 1 - self.has_intercept :])
 
-    def _batches(self, X: Array) -> Iterator[Floats]:
+    def _new_rows(self, X: Array) -> tuple[Iterator[Floats], Rounding]:
+        """Give batches of the centred rows, and how their type has rounded them."""
         if self._match_by_name:
             X = select_columns(X, self.names)
         features = as_tensor(X, "X").detach()
@@ -328,7 +331,9 @@ class Fit:
             )
         require_finite(features, "X", column_names(X))
         convert = to_numpy if features.dtype in LONG_INTEGERS else to_floats
-        return map(convert, features.split(max(PREDICT_BATCH // max(len(self.names), 1), 4096)))
+        batches = features.split(max(PREDICT_BATCH // max(len(self.names), 1), 4096))
+        centred = (self.line.centred(convert(batch)) for batch in batches)
+        return centred, Rounding(column_precision(X, features), self.line.centre)
 
     def _shaped(self, per_target: Floats) -> Any:
         return _all_or_first(per_target, bool(self.targets))

@@ -1,6 +1,7 @@
 """What held among the dependent columns in every fitted row, and which new rows break it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,13 @@ from ..support.tensors import Floats
 
 SIX_DIGITS = 1e-5  # new rows may have been printed with no more, or been through float32
 MAX_PRINTING = 3e-3  # of a column's spread: the most that is put down to that
+
+
+class Rounding(NamedTuple):
+    """How the type of some new rows has rounded them."""
+
+    precision: Floats  # (d,), the relative error of each column
+    centre: Floats  # (d,), which has been subtracted since
 
 
 @dataclass(frozen=True)
@@ -27,19 +35,31 @@ class Dependencies:
     drift: Floats  # (t,)
     few_rows: bool  # fewer rows than coefficients, so that nearly every new row breaks them
 
-    def breaches(self, centred: Floats) -> NDArray[np.bool_]:
-        """(n, t): in which of the columns each row breaks a dependency."""
+    def breaches(self, centred: Floats, rounding: Rounding | None = None) -> NDArray[np.bool_]:
+        """Give, as (n, t), the columns in which each row breaks a dependency.
+
+        New rows may be of a narrower type than the fitted ones. What their `rounding` could
+        account for is no breach.
+        """
         x = centred[:, self.columns]
         u = x @ self.forth
         allowed = self.slack + np.outer(np.linalg.norm(u, axis=1), self.drift)
-        return np.asarray(np.abs(u @ self.back - x) > allowed)
+        excess = np.abs(u @ self.back - x) - allowed
+        suspect = (excess > 0).any(axis=1)
+        if rounding is not None and suspect.any():
+            sizes = np.abs(x[suspect] + rounding.centre[self.columns])
+            errors = sizes * rounding.precision[self.columns]
+            excess[suspect] -= errors @ np.abs(self.forth @ self.back - np.eye(len(self.columns)))
+        return np.asarray(excess > 0)
 
-    def broken(self, centred: Floats) -> NDArray[np.bool_]:
-        return np.asarray(self.breaches(centred).any(axis=1))
+    def broken(self, centred: Floats, rounding: Rounding | None = None) -> NDArray[np.bool_]:
+        return np.asarray(self.breaches(centred, rounding).any(axis=1))
 
-    def withheld(self, centred: Floats) -> NDArray[np.bool_]:
-        """The rows that get no prediction. With few rows, minimum norm is the model."""
-        return np.zeros(len(centred), dtype=bool) if self.few_rows else self.broken(centred)
+    def withheld(self, centred: Floats, rounding: Rounding | None = None) -> NDArray[np.bool_]:
+        """Mark the rows that get no prediction. With few rows, minimum norm is the model."""
+        if self.few_rows:
+            return np.zeros(len(centred), dtype=bool)
+        return self.broken(centred, rounding)
 
 
 def find_dependencies(solution: Solution, rows: int) -> Dependencies:

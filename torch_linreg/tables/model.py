@@ -14,7 +14,7 @@ from ..fitting.classes import likeliest
 from ..fitting.notes import on_intervals
 from ..fitting.result import Line, expected
 from ..fitting.summary import Summary
-from ..stats.dependencies import Dependencies
+from ..stats.dependencies import Dependencies, Rounding
 from ..stats.intervals import CoefficientTable, Uncertainty, require_level
 from ..support.files import PathLike
 from ..support.options import option
@@ -188,6 +188,9 @@ class Predictor:
         self.respellings = {
             f.name: respelling(f, self.names[f.name], table, columns.batches) for f in self.text
         }
+        each = (columns.profiles[self.names[column.name]].precision for column in model.inputs)
+        coarsest = np.full(len(model.line.centre), max(each, default=0.0))
+        self.rounding = Rounding(coarsest, model.line.centre)
         self.batches, self.na = columns.batches, columns.na
         self.reading = [*columns.notices, *(n for s in self.styles.values() for n in s.notices)]
         self.reading += [n for found in self.respellings.values() for n in found.notices]
@@ -215,7 +218,7 @@ class Predictor:
         centred = model.line.centred(X)
         prediction = model.line.at(centred)
         self.empty += int(np.isnan(prediction[:, 0]).sum())
-        breaches = model.dependencies.breaches(centred)
+        breaches = model.dependencies.breaches(centred, self.rounding)
         broken = np.asarray(breaches.any(axis=1))
         withheld = broken & (not model.dependencies.few_rows)
         self.broken += int(broken.sum())
