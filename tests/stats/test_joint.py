@@ -97,3 +97,17 @@ def test_where_there_is_no_number(X, h, rng):
     assert np.isnan(tl.fit(np.c_[X, X[:, 0]], y).test("x0").p)
     with pytest.raises(tl.InputError, match=r"no column 'x00'\. Did you mean 'x0'"):
         exact.test(["x1", "x00"])
+
+
+def test_a_saturated_likelihood_has_errors_since_it_knows_its_variance():
+    counts = tl.fit([0, 1], [11, 1], cost="poisson")
+    assert_allclose(counts.stderr, [(1 / 11 + 1 / 1) ** 0.5])
+    shares = tl.fit([0, 1], [3 / 10, 12 / 20], weights=[10, 20], cost="logistic")
+    assert_allclose(shares.stderr, [(1 / 3 + 1 / 7 + 1 / 12 + 1 / 8) ** 0.5])  # Woolf's formula
+    for result in counts, shares:
+        assert np.isnan(result.inference(robust="HC1").stderr).all()
+        assert "no meaning" in str(result.summary(robust="HC0"))
+        assert result.notes == []
+    table = tl.fit_table({"x": [0, 1], "n": [11, 1]}, "n", cost="poisson")
+    assert_allclose(table.fit.stderr, counts.stderr)
+    assert table.notices == []

@@ -31,6 +31,7 @@ class OfAnyCost(Variances):
     def __init__(self, solution: Solution, rows: Rows, targets: list[Target]) -> None:
         self._targets = targets
         self.is_normal = not isinstance(targets[0].cost, Quantile)
+        self.knows_its_variance = isinstance(targets[0].cost, Likelihood)
         self.has_reference = isinstance(targets[0].cost, Softmax) and not solution.penalty
         self.costs = [t.cost if isinstance(t.cost, RowCost) else None for t in targets]
         super().__init__(ColumnSums(solution, rows))

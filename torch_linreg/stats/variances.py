@@ -44,6 +44,7 @@ class Variances(Collinearity, ABC):
 
     kinds: tuple[ErrorKind, ...] = CLASSICAL, HC0, HC1
     is_normal = False  # whether the tests are by z, and not by t
+    knows_its_variance = False  # whether the errors need no residuals, as under a likelihood
     has_reference = False  # whether the first output is a class that the others are measured from
 
     def __init__(self, sums: ColumnSums) -> None:
@@ -129,6 +130,8 @@ class Variances(Collinearity, ABC):
         return ErrorKind(robust)
 
     def factored(self, kind: ErrorKind) -> list[Factored]:
+        if kind != CLASSICAL and self.degrees_of_freedom < 1:  # no residual is left to go by
+            return [replace(own, inner=own.inner * np.nan) for own in self.factored(CLASSICAL)]
         if kind == HC1:  # HC0 with a correction, and so no pass of its own
             correction = self.count / self.degrees_of_freedom
             return [replace(own, inner=own.inner * correction) for own in self.factored(HC0)]
@@ -221,6 +224,6 @@ class Variances(Collinearity, ABC):
             return "the fit has not converged"
         if self.penalised:
             return "a penalty biases the coefficients"
-        if self.degrees_of_freedom < 1:
+        if self.degrees_of_freedom < 1 and not self.knows_its_variance:
             return "there are no more rows than coefficients, so no degrees of freedom are left"
         return None
