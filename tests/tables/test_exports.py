@@ -152,3 +152,21 @@ def test_terms_are_tested_as_they_were_typed(table):
 def test_a_file_that_would_mean_nothing_is_refused(command, houses_csv, tmp_path, options):
     assert command("fit", houses_csv, "--target", "price", *options, tmp_path / "out").code == 1
     assert not (tmp_path / "out").exists()
+
+
+def test_a_term_that_the_data_does_not_determine_is_handed_over_with_no_number(reference, tmp_path):
+    table = pd.read_csv(reference("studies/wagepan.csv.gz"))
+    result = tl.fit_table(table, formula="lwage ~ educ + union + C(nr)")
+    within = table[["lwage", "union"]] - table.groupby("nr")[["lwage", "union"]].transform("mean")
+    result.save(tmp_path / "m")
+    for source in result, tl.load(tmp_path / "m"):
+        from_csv = pd.read_csv(io.StringIO(source.to_csv()), index_col="term")
+        for frame in source.to_frame(), from_csv:
+            assert frame.loc[["(intercept)", "educ"]].isna().all(axis=None)
+            assert frame.estimate["union"] == pytest.approx(
+                within.lwage @ within.union / (within.union @ within.union)
+            )
+        for text in str(source), source.to_markdown(), source.to_latex():
+            (line,) = (line for line in text.splitlines() if line.lstrip("| ").startswith("educ"))
+            assert not any(map(str.isdigit, line))
+        assert np.isfinite(source.predict(table[:20]).prediction).all()

@@ -66,7 +66,11 @@ def grids_of(
             f"{100 - tail:g}%": _numbers(table.upper[at], digits),
             "VIF": _numbers(np.append([math.nan] * intercept, variances.vif), 3),
         }
-        shown = {name: cells for name, cells in columns.items() if set(cells) != {NO_NUMBER}}
+        shown = {
+            name: cells
+            for name, cells in columns.items()
+            if name == "coefficient" or set(cells) != {NO_NUMBER}
+        }
         rows = list(map(list, zip(table.terms, *shown.values(), strict=True)))
         target, lines = at // outputs, []
         if (at + 1) % outputs == 0:

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-import numpy as np
-
 from ..fitting.result import Fit
 from ..fitting.summary import Summary, status_line
 from ..history import History
@@ -119,7 +117,7 @@ class TableFit(Exportable):
 
     def _short_of_it(self) -> Summary:
         table = self.model.bare_table()
-        best = np.where(self.fit.variances.undetermined, np.nan, self.fit.inference().estimate)
+        best = self.fit.inference().estimate
         each = zip(table.terms, table.estimate, best, strict=True)
         rows = [[term, f"{reached:.7g}", number(least, ".7g")] for term, reached, least in each]
         footer = f"R² {number(self.r2, '.6f')}, and {number(self.fit.r2, '.6f')} at the minimum"
