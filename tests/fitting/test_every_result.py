@@ -32,7 +32,12 @@ COSTS = {
     "quantile": "quantile:0.7",
     "own": lambda h, y: (h - y).cosh().log().mean(),
 }
-SHAPES = ["plain", "two targets", "dependent, two targets", "one column of y, weights, no intercept"]
+SHAPES = [
+    "plain",
+    "two targets",
+    "dependent, two targets",
+    "one column of y, weights, no intercept",
+]
 REFUSED = {"prediction_interval", "classify"}  # which say so where they do not apply
 
 

@@ -4,6 +4,7 @@ Each finding must be both large and far beyond chance, so that clean data gets n
 """
 
 import math
+from heapq import nlargest
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -23,16 +24,21 @@ OUTLYING = 0.002  # the chance that any row is as far out
 FAR, VERY_FAR = 0.5, 2.0  # Cook's distances
 REMOTE = 0.85  # a leverage
 MIN_ROWS = 20  # with fewer, a very far row is too often chance
+KEPT = 12  # rows by each criterion, among which those that mask one another are looked for
+CLOSE = 0.25  # of a row's distance from the middle: another that is so near it is its twin
 
 
 class Row(NamedTuple):
     place: int
-    size: float  # of its standardised residual. Each of these is 0 if there is none.
+    size: float  # of its standardised residual. Each of these three is 0 if there is none.
     leverage: float
     distance: float
+    residual: float
+    whitened: Floats  # (rank,), whose squared length is the leverage
+    twins: int = 0  # how many rows like it were set aside to find those figures
 
 
-CRITERIA = Row._fields[1:]
+CRITERIA = "size", "leverage", "distance"
 
 
 class Survey(NamedTuple):
@@ -40,31 +46,39 @@ class Survey(NamedTuple):
 
     neighbours: Neighbours
     moments: Floats  # Σ x, Σ x² and Σ x a, where a is |r|, and x is each of z, h, √leverage and a
-    extremes: dict[str, Row]  # by each criterion
+    extremes: dict[str, list[Row]]  # the first few by each criterion, from the largest
+    rare: bool  # whether some terms are for rare rows, so that a leverage of 1 is no news
 
     @staticmethod
     @quietly
     def of(found: Figures, places: NDArray[np.int64], file: int, rare: bool) -> "Survey":
-        """If some terms are for `rare` rows, a leverage of 1 is no news."""
         sizes = np.abs(found.standardised)
         a = np.nan_to_num(np.minimum(sizes, CAPPED), nan=TYPICAL)
         others = np.column_stack([found.h, np.sqrt(found.leverage), a])
         moments = [[x.sum(0), np.einsum("ij,ij->j", x, x), a @ x] for x in (found.Z, others)]
         each = np.nan_to_num([sizes, found.leverage, found.distance])
         each[1, rare & (each[1] > 1 - ALONE)] = 0
-        rows = [Row(int(places[at]), *each[:, at].tolist()) for at in each.argmax(axis=1)]
+
+        def row(at: int) -> Row:
+            size, leverage, distance = each[:, at].tolist()
+            residual = float(found.residual[at])
+            return Row(int(places[at]), size, leverage, distance, residual, found.U[at].copy())
+
+        largest = (list(map(row, _largest(values))) for values in each)
         return Survey(
             neighbours=Neighbours.of(found.residual, file),
             moments=np.hstack(moments),
-            extremes=dict(zip(CRITERIA, rows, strict=True)),
+            extremes=dict(zip(CRITERIA, largest, strict=True)),
+            rare=rare,
         )
 
     def merge(self, later: "Survey") -> "Survey":
-        pairs = {name: (self.extremes[name], later.extremes[name]) for name in CRITERIA}
+        both = {name: self.extremes[name] + later.extremes[name] for name in CRITERIA}
         return Survey(
             neighbours=self.neighbours.merge(later.neighbours),
             moments=self.moments + later.moments,
-            extremes={name: max(pair, key=attrgetter(name)) for name, pair in pairs.items()},
+            extremes={name: nlargest(KEPT, both[name], attrgetter(name)) for name in CRITERIA},
+            rare=self.rare,
         )
 
     @property
@@ -89,17 +103,62 @@ class Survey(NamedTuple):
         return bool(change > UNEVEN * means[-1] and chance < BEYOND_CHANCE)
 
     def decisive_row(self, rank: int, freedom: int, is_squares: bool) -> Row | None:
-        """An outlier; or if rows are plenty, one that moves the fit far or that it must pass."""
-        farthest, largest = self.extremes["distance"], self.extremes["size"]
-        for row in farthest, largest:
-            if is_squares and self._is_an_outlier(row, freedom):
+        """Find a row that decides the fit, or that would if a few rows like it did not mask it."""
+        first = {name: rows[0] for name, rows in self.extremes.items()}
+        if row := self._decisive(first, rank, freedom, is_squares):
+            return row
+        unmasked = {name: self._unmasked(row, freedom, is_squares) for name, row in first.items()}
+        return self._decisive(unmasked, rank, freedom, is_squares)
+
+    def _decisive(
+        self, first: dict[str, Row], rank: int, freedom: int, is_squares: bool
+    ) -> Row | None:
+        """Find an outlier; or if rows are plenty, one that moves the fit far or that it must pass."""
+        farthest = first["distance"]
+        for row in farthest, first["size"]:
+            if is_squares and self._is_an_outlier(row, freedom - row.twins):
                 return row
         if self.rows < 5 * rank:
             return None
         dispersion = max(self.neighbours.squares / self.rows, 1)  # of counts, if they vary more
         if farthest.distance > VERY_FAR * dispersion and self.rows >= MIN_ROWS:
             return farthest
-        return self.extremes["leverage"] if self.extremes["leverage"].leverage > REMOTE else None
+        return first["leverage"] if first["leverage"].leverage > REMOTE else None
+
+    def _twins(self, row: Row, freedom: int) -> list[Row]:
+        """List the extreme rows that lie close to this one, in features and residual together."""
+
+        def point(each: Row) -> Floats:
+            return np.append(each.whitened, each.residual / freedom**0.5)
+
+        others = {each.place: each for rows in self.extremes.values() for each in rows}
+        del others[row.place]
+        reach = CLOSE * np.linalg.norm(point(row))
+        return [
+            each for each in others.values() if np.linalg.norm(point(each) - point(row)) < reach
+        ]
+
+    def _unmasked(self, row: Row, freedom: int, is_squares: bool) -> Row:
+        """Give the figures that a row would have in a fit without its twins, if they are few."""
+        twins = self._twins(row, freedom) if freedom > 2 else []
+        if not 0 < len(twins) < min(max(self.rows // 20, 2), KEPT - 1, freedom - 1):
+            return row
+        # These are the usual updates for deleting a block of rows from least squares.
+        U = np.array([twin.whitened for twin in twins])
+        residuals = np.array([twin.residual for twin in twins])
+        inverse = np.linalg.pinv(np.eye(len(U)) - U @ U.T, hermitian=True)
+        shared = U @ row.whitened
+        leverage = min(row.whitened @ row.whitened + shared @ inverse @ shared, 1.0)
+        if leverage > 1 - ALONE:  # a term marks these rows, which is news only if they are copies
+            if self.rare or not np.allclose(residuals, row.residual):
+                return row
+            return row._replace(size=0.0, leverage=1.0, distance=0.0, twins=len(twins))
+        variance = 1.0
+        if is_squares:
+            variance = max(freedom - residuals @ inverse @ residuals, ALONE) / (freedom - len(U))
+        size = abs(row.residual + shared @ inverse @ residuals) / (variance * (1 - leverage)) ** 0.5
+        distance = size**2 * leverage / (1 - leverage) / len(row.whitened) if row.distance else 0.0
+        return row._replace(size=size, leverage=leverage, distance=distance, twins=len(twins))
 
     def _is_an_outlier(self, row: Row, freedom: int) -> bool:
         """That moves the coefficients far, or has most of the squared error."""
@@ -109,6 +168,13 @@ class Survey(NamedTuple):
         if freedom < 2 or (row.distance <= FAR and share <= 0.5):
             return False
         return bool(betainc((freedom - 1) / 2, 0.5, 1 - share) * self.rows < OUTLYING)
+
+
+def _largest(values: Floats) -> list[int]:
+    """Give the places of the KEPT largest values, from the largest. Of equals, the first leads."""
+    least = np.partition(values, -min(KEPT, len(values)))[-min(KEPT, len(values))]
+    places = np.flatnonzero(values >= least)
+    return list(places[np.argsort(-values[places], kind="stable")[:KEPT]])
 
 
 def _chance(z: float) -> float:

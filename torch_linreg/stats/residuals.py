@@ -20,6 +20,7 @@ class Figures(NamedTuple):
     Z: Floats  # (n, p), in standard units
     h: Floats
     residual: Floats  # Pearson's, of about unit size
+    U: Floats  # (n, rank), whitened and weighted; or (n, 0) if there is no leverage
     leverage: Floats
     distance: Floats
 
@@ -47,12 +48,13 @@ class Residuals:
         h, weights = Z @ self.theta, 1.0 if batch.weights is None else to_numpy(batch.weights)[:, 0]
         miss, variance = self.misses(batch, h)
         residual = np.where(miss == 0, 0, miss * np.sqrt(weights / variance)) / self.scale
-        found = Figures(Z, h, residual, h * np.nan, h * np.nan)
+        found = Figures(Z, h, residual, Z[:, :0], h * np.nan, h * np.nan)
         if self.hat is None:
             return found
         U = Z @ self.hat
-        leverage = np.minimum(weights * variance * np.einsum("ij,ij->i", U, U), 1)
-        found = found._replace(leverage=leverage)
+        U *= np.reshape(np.sqrt(weights * variance), (-1, 1))
+        leverage = np.minimum(np.einsum("ij,ij->i", U, U), 1)
+        found = found._replace(U=U, leverage=leverage)
         distance = found.standardised**2 * leverage / (1 - leverage) / U.shape[1]
         return found._replace(distance=distance) if self.has_distance else found
 

@@ -117,6 +117,36 @@ def test_an_outlier_that_decides_the_fit(rng, rows, place, size):
     assert "One row" not in notices_on(x, y, cost="huber")
 
 
+@pytest.mark.parametrize("cost", ["squares", "huber", "poisson"])
+@pytest.mark.parametrize(("copies", "jitter"), [(2, 0), (5, 0), (3, 0.02)])
+def test_wild_rows_do_not_hide_one_another(rng, as_source, cost, copies, jitter):
+    table = pd.DataFrame({"x": rng.normal(size=400), "y": rng.poisson(5, 400)})
+    wild = [3, 251, 300, 320, 399][:copies]
+    table.loc[wild, "x"] = 200 * (1 + jitter * rng.normal(size=copies))
+    table.loc[wild, "y"] = 7
+    (notice,) = tl.fit_table(as_source(table), "y", cost=cost).notices
+    assert f"decides the fit, with {copies - 1} more like it" in notice
+
+
+def test_a_masked_outlier_has_the_figures_of_a_fit_without_its_twins(rng):
+    x, y = rng.normal(size=(2, 200))
+    x[:4], y[:4] = 1.5, 40
+    alone = sm.OLS(y[3:], sm.add_constant(x[3:])).fit().get_influence()
+    figures = (
+        f"{alone.hat_matrix_diag[0]:.3g} and a Cook's distance of {alone.cooks_distance[0][0]:.3g}"
+    )
+    assert "with 3 more like it: without those, The table, row" in notices_on(x, y)
+    assert figures in notices_on(x, y)
+
+
+@pytest.mark.parametrize("size", [2, 3, 6, 9])
+def test_a_small_level_or_flag_is_not_a_wild_row(rng, size):
+    x, y = rng.normal(size=(2, 300))
+    flag = np.arange(300) < size
+    assert not notices_on(np.c_[x, flag], y)
+    assert not tl.fit_table({"x": x, "kind": np.where(flag, "b", "a"), "y": y}, "y").notices
+
+
 def test_a_row_far_from_the_others(rng, write):
     x = np.r_[np.full(10, 8), 19]
     path = write(pd.DataFrame({"x": x, "y": x + rng.normal(size=11)}).to_csv(index=False))

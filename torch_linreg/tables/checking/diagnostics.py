@@ -60,7 +60,7 @@ def diagnose(design: Design, fit: Fit, every_row: bool) -> tuple[Diagnostics | N
     rows = max(LEADING // width, MIN_LEADING) if slow and not every_row else None
     if not (survey := total(design, fit, of, Survey.merge, rows)):
         return None, []
-    farthest = survey.extremes["distance"]
+    farthest = survey.extremes["distance"][0]
     is_known = farthest.distance > 0
     found = Diagnostics(
         rows=survey.rows,
