@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
@@ -195,3 +196,16 @@ def test_output_that_is_cut_short_is_an_error(model, write, tmp_path, name, unbu
     assert outcome.returncode == 1
     assert outcome.stderr.splitlines()[-1].startswith("Error: Cannot write the output: File too")
     assert "Traceback" not in outcome.stderr
+
+
+def test_an_unseen_level_gets_a_prediction_but_no_interval(reference):
+    table = pd.read_csv(reference("studies/Fatalities.csv"))
+    formula = "I(fatal / pop * 1e4) ~ beertax + state"
+    left_out = table.state.isin(["al", "wy"])
+    found = tl.fit_table(table[~left_out], formula=formula).predict(table, interval=0.95)
+    assert np.isfinite(found.prediction).all()
+    assert np.isnan(found.lower).tolist() == np.isnan(found.upper).tolist() == left_out.tolist()
+    assert "and no interval: 'al', 'wy'" in found.notices[0]
+    holdout = tl.fit_table(table, formula=formula, holdout_by="state").holdout
+    assert holdout.unseen == holdout.rows > 0
+    assert np.isnan(holdout.coverage)

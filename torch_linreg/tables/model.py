@@ -103,6 +103,12 @@ class TableModel(Exportable):
         )
         return Predictions(chosen if several else values[:, 0], None, None, notices, chosen, each)
 
+    def has_unseen_level(self, labels: dict[str, Labels]) -> NDArray[np.bool_]:
+        """Mark the rows that get no interval, since the fit says nothing of their level's effect."""
+        text = (factor for factor in factors_of(self.features) if isinstance(factor, Categorical))
+        unseen = [factor.positions(labels[factor.name]) < 0 for factor in text]
+        return np.asarray(np.any(unseen, axis=0))
+
     def expected(self, h: Floats) -> Floats:
         """In the target's own units."""
         return undone(self.outcome, expected(h, self.cost))
@@ -230,7 +236,7 @@ class Predictor:
         weights = numbers[self.weights] if self.weights else None
         margin = model.uncertainty.half_width(centred, self.interval, weights)
         self.unbounded += int((np.isnan(margin) & ~np.isnan(prediction)).sum())
-        margin[broken] = np.nan
+        margin[broken | model.has_unseen_level(labels)] = np.nan
         return model.expected(np.hstack([prediction, prediction - margin, prediction + margin]))
 
     def _with_derived(self, columns: dict[str, Floats], batch: CellBatch) -> dict[str, Floats]:
@@ -249,9 +255,10 @@ class Predictor:
 
     @property
     def notices(self) -> list[str]:
+        effects = "effects, and no interval" if self.interval else "effects"
         notices = self.reading + [
             f"{name!r} has levels unseen in the fit, which get the mean of the known levels' "
-            f"effects: {listed(list(levels), 5)}."
+            f"{effects}: {listed(list(levels), 5)}."
             for name, levels in self.unseen.items()
         ]
         notices += [

@@ -17,7 +17,6 @@ from ...stats.measures import compared
 from ...support.merging import added_by_key
 from ...support.tensors import Floats
 from ..encode.design import Design
-from ..encode.features import Categorical, factors_of
 from ..encode.matrix import encoded
 from ..encode.splits import ValueBatch
 from ..formula.expressions import inside, undone
@@ -36,7 +35,7 @@ class Holdout:
     unseen: int  # of the scored rows, those with a level that the fit never saw
     measures: dict[str, float]  # those that suit a cost other than squares
     baselines: dict[str, float]  # the same, of the best constant for the training rows
-    coverage: float  # the share of rows inside their 95% interval, or NaN if there are none
+    coverage: float  # of the rows that have a 95% interval, the share inside it; or NaN
     chosen: str  # how, in words
 
     def __str__(self) -> str:
@@ -46,7 +45,8 @@ class Holdout:
         )
         scores = [rmse] * math.isfinite(self.rmse) + list(map(self._compared, self.measures))
         if math.isfinite(self.coverage):
-            scores.append(f"the {LEVEL:.0%} intervals cover {self.coverage:.1%} of them")
+            which = "those that have one" if self.unseen else "them"
+            scores.append(f"the {LEVEL:.0%} intervals cover {self.coverage:.1%} of {which}")
         scored = f"On {self.rows:,} held-out rows ({self.chosen}) {'; '.join(scores)}."
         return " ".join([scored] * bool(self.rows) + self.caveats)
 
@@ -110,7 +110,7 @@ def _error(design: Design, model: TableModel, fit: Fit, held_out: bool) -> Holdo
         unseen=int(unseen),
         measures={name: float(own) for name, (own, _) in means.items()},
         baselines={name: float(base) for name, (_, base) in means.items()},
-        coverage=covered / (rows or math.nan),
+        coverage=covered / (rows - unseen or math.nan),
         chosen=_how_chosen(design) if held_out else "those fitted",
     )
 
@@ -122,12 +122,11 @@ def _sums(
     cost, centred = model.cost or partial(as_given, design.cost, True), model.line.centred(X)
     y, h, weights = part.y[:, None], model.line.at(centred), part.weights
 
+    unseen = model.has_unseen_level(part.labels)
     covered = math.nan
     if model.uncertainty:
         margin = model.uncertainty.half_width(centred, LEVEL, weights if model.weights else None)
-        covered = float(np.sum(np.abs(y - h) <= margin))
-    text = (factor for factor in factors_of(model.features) if isinstance(factor, Categorical))
-    unseen = np.any([factor.positions(part.labels[factor.name]) < 0 for factor in text], axis=0)
+        covered = float(np.sum((np.abs(y - h) <= margin)[:, 0] & ~unseen))
     counts = np.array([len(y), weights.sum(), covered, unseen.sum()])
 
     actual, mean = undone(model.outcome, y), design.tally.target_sum / design.tally.weight
