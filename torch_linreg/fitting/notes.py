@@ -43,8 +43,8 @@ def notes_on_errors(variances: Variances, kind: ErrorKind, table: CoefficientTab
     lost_f = is_squares and has_slopes and np.isnan(table.f).any()
     if lost_f or (np.isnan(table.stderr) > np.isnan(variances.errors(CLASSICAL))).any():
         notes.append(
-            "Some statistics have no meaning, since there are too few clusters for them. Nor can "
-            "the errors of a level that lies within one cluster be trusted."
+            "Some statistics have no meaning, since there are too few clusters for them. A level "
+            "that lies within one cluster has no error."
             if kind.name == "clustered"
             else "Some coefficients rest on rows that the model fits exactly, such as a level seen "
             "once, so some robust statistics have no meaning."

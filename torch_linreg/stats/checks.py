@@ -113,7 +113,7 @@ class Survey(NamedTuple):
     def _decisive(
         self, first: dict[str, Row], rank: int, freedom: int, is_squares: bool
     ) -> Row | None:
-        """Find an outlier; or if rows are plenty, one that moves the fit far or that it must pass."""
+        """Find an outlier; or among plenty of rows, one that moves the fit far or is remote."""
         farthest = first["distance"]
         for row in farthest, first["size"]:
             if is_squares and self._is_an_outlier(row, freedom - row.twins):

@@ -34,6 +34,12 @@ class ErrorKind:
     about: str = ""  # for a summary, if the name does not say it all
     degrees_of_freedom: int | None = None  # if not those of the residuals
     allows_dependence: bool = False
+    unjudged: tuple[int, ...] = ()  # the places of the terms to which it can give no error
+
+    def can_test(self, contrasts: Floats) -> bool:
+        """With as many restrictions as degrees of freedom, their covariance is all but singular."""
+        too_many = len(contrasts) >= max(self.degrees_of_freedom or math.inf, 2)
+        return not too_many and not contrasts[:, list(self.unjudged)].any()
 
 
 CLASSICAL, HC0, HC1, HC3 = map(ErrorKind, ["classical", "HC0", "HC1", "HC3"])
@@ -160,6 +166,7 @@ class Variances(Collinearity, ABC):
         found = np.full(self._to_given.shape, np.nan)
         if not self.obstacle:
             found[self.has_reference :] = np.vstack([f.variances() for f in self.factored(kind)])
+        found[:, list(kind.unjudged)] = np.nan
         return np.where(self.undetermined, np.nan, np.sqrt(found) * self._to_given)
 
     @quietly
@@ -190,7 +197,7 @@ class Variances(Collinearity, ABC):
         contrasts, targets = testable(self.sums.solution, terms), len(self.sums.solution.cost)
         each = np.split((estimate / self._to_given)[self.has_reference :], targets)
         walds = [math.nan] * targets
-        if len(contrasts) and not self.obstacle:
+        if len(contrasts) and kind.can_test(contrasts) and not self.obstacle:
             pairs = zip(self.factored(kind), each, strict=True)
             walds = [factored.wald(contrasts, own) for factored, own in pairs]
         restrictions = len(contrasts) * len(each[0])

@@ -70,7 +70,7 @@ def write_model(path: PathLike, model: Any) -> None:
         "uncertainty": model.uncertainty and _described(model.uncertainty),
         "findings": findings and _described(findings),
     }
-    tensors = {}
+    tensors = dict[str, torch.Tensor]()
     for part in model.line, model.dependencies, model.uncertainty, findings and findings.table:
         if part is not None:
             arrays = _attributes(part, TENSORS[type(part)])

@@ -88,6 +88,36 @@ def test_errors_that_cancel_within_their_clusters_are_no_numbers(panel):
     assert np.isnan(tl.fit_table(panel, formula="y ~ firm", cluster="firm").fit.stderr).all()
 
 
+@pytest.mark.parametrize("cost", ["squares", "poisson"])
+def test_what_rests_on_one_cluster_has_no_error_and_no_test(reference, cost):
+    formula = "Euros ~ log(dist_km) + Origin + Destination + C(Product) + C(Year)"
+    path = reference("studies/trade.csv.gz")
+    result = tl.fit_table(path, formula=formula, cost=cost, cluster="Origin")
+    errors = result.to_frame().stderr
+    lost = errors.index.str.match(r"Origin=|\(intercept")
+    assert errors.isna().tolist() == lost.tolist()
+    tests = [result.test(name).p for name in ("Origin", "Destination", "log(dist_km)", "Year")]
+    assert np.isnan(tests).tolist() == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("formula", "lost"),
+    [
+        ("y ~ x + treated", ["treated"]),
+        ("y ~ x + I(1 - treated)", ["(intercept)", "I(1 - treated)"]),
+        ("y ~ x + arm", ["(intercept)", "arm=b", "arm=c"]),
+        ("y ~ v + x * arm", ["(intercept)", "x", "arm=b", "arm=c", "x:arm=b", "x:arm=c"]),
+        ("y ~ x + C(arm, ref='b')", ["arm=a"]),
+    ],
+)
+@pytest.mark.parametrize("cluster", ["firm", "year,firm"])
+def test_one_treated_cluster_however_it_is_coded(panel, as_source, formula, lost, cluster):
+    panel["treated"] = 1 * (panel.firm == "firm 12")
+    panel["arm"] = np.where(panel.treated, "a", np.where(panel.index < 300, "b", "c"))
+    errors = tl.fit_table(as_source(panel), formula=formula, cluster=cluster).to_frame().stderr
+    assert errors.index[errors.isna()].tolist() == lost
+
+
 def test_robust_is_a_keyword_and_says_what_it_leaves(classic, command, tmp_path):
     table = classic("engel")
     result = tl.fit_table(table, "foodexp", robust="HC1")

@@ -1,13 +1,13 @@
 """Give a table's fit the kind of standard errors that was asked for."""
 
 from ...fitting.result import Fit
-from ...stats.sandwiches import Clusters
 from ...stats.variances import ErrorKind
 from ...stats.windows import Windows
 from ...support.options import bad_option
 from ...support.tensors import Batch
 from ..encode.design import Design
 from ..encode.splits import ValueBatch
+from .clusters import choose_clustered
 from .walking import file_of, total
 
 
@@ -17,26 +17,9 @@ def choose_errors(design: Design, fit: Fit) -> None:
     if not variances.can_test:
         return
     if recipe.cluster:
-        _by_cluster(design, fit)
+        choose_clustered(design, fit)
     elif recipe.hac is not None:
         _over_lags(design, fit, recipe.hac)
-
-
-def _by_cluster(design: Design, fit: Fit) -> None:
-    variances, names = fit.variances, design.splits.selection.roles.clusters
-    scores, rows = variances.row_scores(), variances.count
-
-    def of(batch: Batch, values: ValueBatch) -> Clusters:
-        assert values.clusters is not None
-        return Clusters.of(values.clusters, scores.of(batch))
-
-    inner, sizes = total(design, fit, of, Clusters.merge).covariance(scores.to_moves)
-    each = (f"{name!r} ({size:,} clusters)" for name, size in zip(names, sizes, strict=True))
-    freedom = min(sizes) - 1
-    about = f"clustered by {' and '.join(each)}"
-    about += f", and the tests have {freedom:,} degrees of freedom" * (not variances.is_normal)
-    kind = ErrorKind("clustered", about, freedom, allows_dependence=True)
-    variances.choose(kind, inner * (rows - 1) / max(rows - variances.coefficients, 1))
 
 
 def _over_lags(design: Design, fit: Fit, lags: int) -> None:
