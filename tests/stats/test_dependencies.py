@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.numpy
 import torch
 from numpy.testing import assert_allclose
 from oracles import conditioned
@@ -65,6 +66,21 @@ def test_with_fewer_rows_than_coefficients_the_minimum_norm_is_the_model(rng):
     found = tl.fit_table(pd.DataFrame(X[:5]).assign(y=y), "y").predict(pd.DataFrame(X))
     assert_allclose(found.prediction, expected)
     assert "smallest coefficients that fit: 3" in found.notices[0]
+
+
+@pytest.mark.parametrize(("copies", "options"), [(1, {}), (2, {}), (6, {}), (1, {"l2": 0.1})])
+def test_a_file_does_not_hold_the_span_or_the_mean_of_few_rows(rng, tmp_path, copies, options):
+    X = rng.integers(0, 2, (12, 60))
+    y = rng.normal(size=12 * copies)
+    result = tl.fit_table(pd.DataFrame(X.repeat(copies, axis=0)).assign(y=y), "y", **options)
+    result.save(tmp_path / "m")
+    for name, array in safetensors.numpy.load_file(tmp_path / "m").items():
+        assert np.isfinite(array).sum() <= 61, name
+        assert name != "centre" or not array.any()
+    new = pd.DataFrame(rng.integers(0, 2, (5, 60)))
+    found = tl.load(tmp_path / "m").predict(new)
+    assert_allclose(found.prediction, result.predict(new).prediction, equal_nan=False)
+    assert options or "smallest coefficients that fit" in found.notices[0]
 
 
 def test_a_holdout_scores_only_the_rows_that_have_a_prediction():

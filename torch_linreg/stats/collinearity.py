@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..support.native import beside
 from ..support.tensors import Floats, to_numpy
 from .columns import ColumnSums
-from .dependencies import Dependencies, find_dependencies
+from .dependencies import Dependencies, find_dependencies, has_few_rows
 
 
 class Collinearity:
@@ -22,6 +22,7 @@ class Collinearity:
         self.penalised = bool(solution.penalty)
         self.dependent = solution.coordinates.dependent
         self.count, self.rank = sums.rows.count, solution.coordinates.P.shape[1]
+        self._few_rows = has_few_rows(solution, sums.rows)
 
     @property
     def means(self) -> Floats:
@@ -68,7 +69,7 @@ class Collinearity:
 
     @cached_property
     def dependencies(self) -> Dependencies:
-        return find_dependencies(self.sums.solution, self.count)
+        return find_dependencies(self.sums.solution, self._few_rows)
 
     @cached_property
     def undetermined(self) -> NDArray[np.bool_]:

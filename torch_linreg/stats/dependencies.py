@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from ..rows.distinct import distinct_rows
+from ..rows.source import Rows
 from ..solver.rank import MAX_NOISE
 from ..solver.solution import Solution
 from ..support.tensors import Floats
@@ -61,8 +64,29 @@ class Dependencies:
             return np.zeros(len(centred), dtype=bool)
         return self.broken(centred, rounding)
 
+    def without_span(self) -> "Dependencies":
+        """Keep only which columns are dependent. No row is then found to break anything."""
+        none = np.empty((len(self.columns), 0))
+        unlimited = np.full(len(self.columns), np.inf)
+        return Dependencies(self.columns, none, none.T, unlimited, np.zeros(len(self.columns)), self.few_rows)
 
-def find_dependencies(solution: Solution, rows: int) -> Dependencies:
+    @property
+    def has_span(self) -> bool:
+        return bool(np.isfinite(self.slack).all())
+
+
+def has_few_rows(solution: Solution, rows: Rows) -> bool:
+    """Tell whether rows are fewer than coefficients, or are copies of far fewer than that."""
+    if rows.count < solution.units.size:
+        return True
+    most = int(solution.coordinates.ties[0].any(axis=1).sum()) // 2  # half of the tied columns
+    if solution.coordinates.P.shape[1] > most or not most:  # the rank is a lower bound
+        return False
+    columns = torch.arange(rows.schema.columns, device=rows.device)
+    return distinct_rows(rows, columns, most + 1) <= most
+
+
+def find_dependencies(solution: Solution, few_rows: bool) -> Dependencies:
     """A penalty chooses among dependent columns, so those it reaches are not here."""
     units, coordinates = solution.units, solution.coordinates
     chosen = bool(solution.penalty.l2[..., coordinates.dependent].any())
@@ -77,4 +101,4 @@ def find_dependencies(solution: Solution, rows: int) -> Dependencies:
     slack = np.where(tied, (printed + 4 * own) * spread, SIX_DIGITS * size + 8 * rounding)
     forth, back = forth[at] / scale[:, None], back[:, at] * scale
     slack, drift = slack * scale, tied * own * spread * scale
-    return Dependencies(at - units.intercept, forth, back, slack, drift, rows < units.size)
+    return Dependencies(at - units.intercept, forth, back, slack, drift, few_rows)

@@ -129,7 +129,18 @@ class TableModel(Exportable):
         return CoefficientTable.of(terms, estimate, estimate * np.nan, np.nan, 0.95)
 
     def save(self, path: PathLike) -> None:
-        write_model(path, self)
+        write_model(path, self._without_rows() if self.dependencies.few_rows else self)
+
+    def _without_rows(self) -> "TableModel":
+        """Leave out the mean and the span of few rows, from which each could be worked out."""
+        level = np.array(self.intercept, dtype=float, ndmin=1)
+        return replace(
+            self,
+            line=Line(np.zeros_like(self.line.centre), level, self.line.coef),
+            dependencies=self.dependencies.without_span(),
+            uncertainty=None,
+            obstacle=self.obstacle or "it had fewer distinct rows than coefficients",
+        )
 
 
 def load(path: PathLike) -> TableModel:
@@ -277,6 +288,11 @@ class Predictor:
                 f"Rows that break a dependency which held in the fit, and so {outcome}: "
                 f"{self.broken:,}, in {listed(list(names), 5)}. Fit again with {option('drop')} "
                 f"for a constant or redundant column, or with a small {option('l2')}."
+            )
+        if not self.model.dependencies.has_span:
+            notices.append(
+                "The fit had fewer rows than coefficients, so predictions for new rows rest on the "
+                f"smallest coefficients that fit. Fit again with a small {option('l2')}."
             )
         if self.unbounded:
             notices.append(f"Rows with no positive weight, and so no interval: {self.unbounded:,}.")
