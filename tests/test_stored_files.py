@@ -76,4 +76,5 @@ def layout(path):
 def test_the_layout_changes_only_with_the_version(name, tmp_path):
     options, rows = stored.MODELS[name]
     tl.fit_table(stored.table(rows), **options).save(tmp_path / "new")
-    assert layout(tmp_path / "new") == layout(stored.FOLDER / f"format-2-{name}.safetensors")
+    released = layout(stored.FOLDER / f"format-2-{name}.safetensors")
+    assert layout(tmp_path / "new") == released | {"/weights_are"}  # which format 3 added

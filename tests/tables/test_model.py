@@ -111,8 +111,8 @@ def test_damage_anywhere_is_an_error_or_harmless(model, write):
 
 
 def test_newer_foreign_and_absent_files(model, write, tmp_path):
-    newer = model.read_bytes().replace(b'"format_version":"2"', b'"format_version":"3"')
-    with pytest.raises(tl.InputError, match=r"version 3, newer.*Upgrade"):
+    newer = model.read_bytes().replace(b'"format_version":"3"', b'"format_version":"4"')
+    with pytest.raises(tl.InputError, match=r"version 4, newer.*Upgrade"):
         tl.load(write(newer, "newer"))
     with pytest.raises(tl.InputError, match="not a torch_linreg model"):
         tl.load(write(safetensors.torch.save({"weight": torch.ones(1)}), "foreign"))

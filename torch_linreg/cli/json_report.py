@@ -58,6 +58,7 @@ def as_json(result: TableFit, recipe: Recipe, tests: dict[str, JointTest]) -> di
         "l2": fit.l2,
         "path": path,
         "measures": {name: value * known for name, value in fit.measures.items()},
+        "weights_are": fit.weights_are,
         "robust": recipe.robust,
         "errors": fit.variances.chosen.name,
         "r2": result.r2,

@@ -24,6 +24,7 @@ from ..solver.targets import as_given, find_targets
 from ..stats.any_cost import OfAnyCost
 from ..stats.squares import OfSquares
 from ..stats.variances import Variances
+from ..stats.weights import Weighting, WeightsAre
 from ..support.dataframes import require_aligned
 from ..support.devices import Device, Mode, autograd_on, current_mode
 from ..support.native import quietly
@@ -48,6 +49,7 @@ def fit(
     l2: Asked = 0.0,
     folds: int | Array = 5,
     weights: Array | None = None,
+    weights_are: WeightsAre | None = None,
     device: Device = "auto",
     max_steps: int = MAX_STEPS,
     allow_unconverged: bool = False,
@@ -59,7 +61,8 @@ def fit(
     `cost(prediction, y)` is any convex mean, by default of half the squared error. y may have one
     column per target. A penalty is a number, one per column of X, or "cv" to have it chosen on
     `folds`, which is a count or one label per row. Without evidence of convergence this raises
-    ConvergenceError, unless `allow_unconverged`.
+    ConvergenceError, unless `allow_unconverged`. `weights_are` "counts", "sampling" or "precision"
+    tells the statistics what the weights stand for.
 
     Without y, X is Condensed rows, or any source of (X, y) or (X, y, weights) batches. With a
     torch.distributed `group`, each rank passes its own rows and gets the answer for all of them.
@@ -70,7 +73,15 @@ def fit(
     """
     callers, ranks = current_mode(), Ranks(group)
     with autograd_on(), ranks.failing_together(), plain_memory_errors():
-        request = Request(bool(intercept), as_cost(cost), l1, l2, max_steps, allow_unconverged)
+        request = Request(
+            bool(intercept),
+            as_cost(cost),
+            l1,
+            l2,
+            max_steps,
+            allow_unconverged,
+            weights_are=weights_are,
+        )
         folding = Folding(folds) if request.cross_validates else None
         ranks.require_same(folds=folding and folding.count)
         if y is None and weights is not None:
@@ -103,10 +114,12 @@ def fit_rows(rows: Rows, ranks: Ranks, request: Request, labels: Array | None = 
         l1, l2 = ([own.value, *own.columns.tolist()] for own in request.strengths(rows.schema))
         known = _known_by(request.cost, rows.schema)
         ranks.require_same(cost=known, l1=l1, l2=l2, intercept=intercept, max_steps=max_steps)
+        ranks.require_same(weights_are=request.weights_are)
     # The solver may have a copy on a GPU, but the result keeps none.
     resident = rows.uploaded() if isinstance(rows, Arrays) else rows
 
     targets = [] if request.is_squares else find_targets(resident, request.cost, intercept)
+    weighting = Weighting.of(resident, request.cost, request.weights_are)
     penalty, penalties = choose_penalty(resident, request, targets)
     if targets:
         from ..solver.newton.descent import minimise_any
@@ -122,9 +135,9 @@ def fit_rows(rows: Rows, ranks: Ranks, request: Request, labels: Array | None = 
     if solution.evidence.status != "converged" and not request.allow_unconverged:
         raise _unconverged(solution.evidence, len(solution.history), cost, not at_hand(rows))
     if targets:
-        variances: Variances = OfAnyCost(solution, rows.kept(), targets)
+        variances: Variances = OfAnyCost(solution, rows.kept(), targets, weighting)
     else:
-        variances = OfSquares(solution, rows.kept())
+        variances = OfSquares(solution, rows.kept(), weighting)
     return Fit(variances, cost, penalties, targets, labels)
 
 
@@ -147,6 +160,11 @@ def _source(
         raise InputError(
             "Only squares can be fitted from one reading of the rows. For this cost, pass arrays, "
             "or a source that can be read again, such as a list of batches or a DataLoader."
+        )
+    if isinstance(data, Condensed | Iterator) and request.weights_are == "sampling":
+        raise InputError(
+            "The errors for sampling weights need a second reading of the rows. Pass arrays, or a "
+            "source that can be read again, such as a list of batches or a DataLoader."
         )
     shuffles = isinstance(getattr(data, "sampler", None), RandomSampler)
     if shuffles and folding and folding.labelled is not None:

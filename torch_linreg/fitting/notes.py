@@ -6,10 +6,11 @@ from ..costs import RowCost, squares
 from ..stats.intervals import CoefficientTable
 from ..stats.squares import OfSquares
 from ..stats.variances import CLASSICAL, ErrorKind, Variances
+from ..stats.weights import MEANINGS
 from ..support.options import option
 from ..support.text import listed
 
-OVERDISPERSED = 2  # times the variance that Poisson counts have
+OVERDISPERSED = 2  # times the variance that the cost assumes
 
 
 def notes_on(variances: Variances, dependent: list[str], targets: list[str] | None) -> list[str]:
@@ -52,6 +53,14 @@ def notes_on_errors(variances: Variances, kind: ErrorKind, table: CoefficientTab
     return notes + [on_intervals()] * is_squares
 
 
+def on_weights(variances: Variances) -> list[str]:
+    """Say what the weights were taken for, if there are any."""
+    if (meaning := variances.weighting.meaning) is None:
+        return []
+    others = " or ".join(option("weights_are", other) for other in MEANINGS if other != meaning)
+    return [f"The weights are taken as {MEANINGS[meaning]}. If they are not, give {others}."]
+
+
 def on_intervals() -> str:
     return (
         "Prediction intervals assume equal variance in every row, whatever the standard errors "
@@ -88,8 +97,11 @@ def _on_other_costs(variances: Variances) -> list[str]:
         ]
     dispersion = variances.measures.get("dispersion", np.zeros(1)).max()
     if dispersion > OVERDISPERSED and variances.chosen == CLASSICAL:
+        expected = (
+            "Poisson counts do" if "mean deviance" in variances.measures else "chance explains"
+        )
         return [
-            f"The counts vary {dispersion:.3g} times as much as Poisson counts do. Only "
+            f"The counts vary {dispersion:.3g} times as much as {expected}. Only "
             f"robust standard errors allow for that, such as those of {option('robust', 'HC0')}."
         ]
     return []

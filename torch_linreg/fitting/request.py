@@ -11,8 +11,9 @@ from ..costs import Cost, RowCost
 from ..errors import InputError
 from ..rows.schema import Schema
 from ..solver.tuning.path import Strength
+from ..stats.weights import MEANINGS, WeightsAre
 from ..support.dataframes import column_names, select_columns
-from ..support.options import bad_option, require_count
+from ..support.options import bad_option, require_choice, require_count
 from ..support.tensors import Array, as_tensor, non_negative, to_numpy
 
 Asked: TypeAlias = float | Literal["cv"] | Array  # a penalty
@@ -29,8 +30,10 @@ class Request:
     max_steps: int
     allow_unconverged: bool
     standardised: bool = False  # whether the penalties are on columns of unit variance
+    weights_are: WeightsAre | None = None  # None for the likeliest meaning
 
     def __post_init__(self) -> None:
+        require_choice(self.weights_are, "weights_are", *MEANINGS)
         require_count(self.max_steps, "max_steps")
         for name, value in ("l1", self.l1), ("l2", self.l2):
             if isinstance(value, str) and value != "cv":

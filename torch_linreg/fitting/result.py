@@ -26,7 +26,7 @@ from ..support.devices import Device, autograd_on, choose_device
 from ..support.tensors import Array, Floats, as_tensor, require_finite, to_floats, to_numpy
 from ..support.text import unknown_column
 from .classes import classes_of, likeliest
-from .notes import notes_on, notes_on_errors
+from .notes import notes_on, notes_on_errors, on_weights
 from .penalties import Penalties
 from .summary import Summary, grids_of, status_line
 
@@ -92,6 +92,7 @@ class Fit:
         self.converged, self.steps = self.evidence.status == "converged", len(self.history)
         self.variances = variances
         self.rows_used, self.rank = rows.count, self.variances.rank
+        self.weights_are = variances.weighting.meaning  # None if there are no weights
         self.degrees_of_freedom = self.variances.degrees_of_freedom
         self._match_by_name = rows.schema.names is not None
         self._given = rows.schema.dtype, rows.schema.home
@@ -281,6 +282,11 @@ class Fit:
             raise InputError(
                 f"There are no intervals: {self.variances.why_no_intervals}. Use predict."
             )
+        if weights is not None and self.weights_are in ("counts", "sampling"):
+            raise InputError(
+                f"The fit's weights are {self.weights_are}, which say nothing of how much a new "
+                "row varies. Leave out weights."
+            )
         require_aligned({"X": X, "weights": weights})
         batches, rounding = self._new_rows(X)
         centred = np.concatenate(list(batches))
@@ -294,7 +300,9 @@ class Fit:
     @plain_memory_errors()
     def summary(self, level: float = 0.95, robust: Robust = None) -> Summary:
         table, kind = self._table(level, robust), self.variances.kind(robust)
-        notes = self.notes + notes_on_errors(self.variances, kind, table)
+        notes = (
+            on_weights(self.variances) + self.notes + notes_on_errors(self.variances, kind, table)
+        )
         grids = list(
             grids_of(table, self.variances, self.targets or [""], level, kind, self.penalties)
         )

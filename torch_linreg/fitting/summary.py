@@ -118,7 +118,7 @@ def _residual_sd(variances: OfSquares, at: int) -> str:
     """That of weight 1 can be far outside the target's range, if no row has such a weight."""
     at_one = variances.residual_sd[at]
     text = number(at_one, ".6g")
-    if math.isclose(variances.mean_weight, 1) or not at_one > 0:
+    if math.isclose(variances.weighting.mean, 1) or not at_one > 0:
         return text
     return f"{number(variances.row_sd[at], '.6g')} at the mean weight ({text} at weight 1)"
 

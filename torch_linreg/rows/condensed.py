@@ -93,4 +93,5 @@ class Condensed:
             dtype, d = getattr(torch, kind.removeprefix("torch.")), len(precision)
             schema = Schema(d, len(shift) - d, dtype, precision, names[0], names[1], CPU)
             sums = Sums(Extent(*extent), shift, scale, Wide(*products), Wide(*squares), rounding)
+            schema = schema._replace(weighted=sums.extent.weight * unit != rows)
             self.scan = Scan(schema, rows, unit, sums, marks)

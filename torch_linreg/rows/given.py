@@ -29,6 +29,7 @@ def to_arrays(
     precision = column_precision(X, features)
     given = features.device, torch.finfo(target.dtype).eps if target.is_floating_point() else 0.0
     schema = Schema(d, k, features.dtype, precision, column_names(X), targets, *given)
+    schema = schema._replace(weighted=weights is not None)
     chosen = device_for(device, features.device, m, d)
     return Arrays(features, target.reshape(m, k), row_weights, unit, schema, chosen, progress)
 

@@ -22,6 +22,7 @@ class Schema(NamedTuple):
     targets: list[str] | None  # of y's columns; None if y was flat
     home: torch.device  # where X was given
     y_precision: float = 0.0  # the coarsest of y's columns
+    weighted: bool = False  # whether any rows were given weights
 
     def merge(self, later: "Schema") -> "Schema":
         if (self.columns, self.names, self.targets) != (later.columns, later.names, later.targets):
@@ -40,6 +41,7 @@ class Schema(NamedTuple):
             precision=np.maximum(self.precision, later.precision),
             home=later.home if self.home.type == "cpu" else self.home,
             y_precision=max(self.y_precision, later.y_precision),
+            weighted=self.weighted or later.weighted,
         )
 
 

@@ -21,20 +21,23 @@ from ..support.tensors import Batch, Floats, to_numpy
 from .columns import CHANGED, ColumnSums
 from .covariance import NORMAL, Covariance
 from .factored import Factored
-from .measures import best_constant, compared
+from .measures import best_constant, compared, log_constant
 from .residuals import Residuals
 from .sandwiches import Scores
 from .variances import CLASSICAL, HC0, ErrorKind, Variances
+from .weights import Weighting
 
 
 class OfAnyCost(Variances):
-    def __init__(self, solution: Solution, rows: Rows, targets: list[Target]) -> None:
+    def __init__(
+        self, solution: Solution, rows: Rows, targets: list[Target], weighting: Weighting
+    ) -> None:
         self._targets = targets
         self.is_normal = not isinstance(targets[0].cost, Quantile)
         self.knows_its_variance = isinstance(targets[0].cost, Likelihood)
         self.has_reference = isinstance(targets[0].cost, Softmax) and not solution.penalty
         self.costs = [t.cost if isinstance(t.cost, RowCost) else None for t in targets]
-        super().__init__(ColumnSums(solution, rows))
+        super().__init__(ColumnSums(solution, rows), weighting)
 
     def __getstate__(self) -> dict[str, Any]:
         """A user's cost is left behind with the rows, since it may be no more than a lambda."""
@@ -68,7 +71,11 @@ class OfAnyCost(Variances):
 
     @property
     def measures(self) -> dict[str, Floats]:
-        return {name: np.array([own[name][0] for own in self.scores]) for name in self.scores[0]}
+        found = {name: np.array([own[name][0] for own in self.scores]) for name in self.scores[0]}
+        if "dispersion" in found:  # Pearson's χ² over its degrees of freedom
+            freedom = self.observations if self.penalised else self.degrees_of_freedom
+            found["dispersion"] *= self._total_weight / (freedom or np.nan)
+        return found
 
     @autograd_on()
     @plain_memory_errors()
@@ -76,7 +83,7 @@ class OfAnyCost(Variances):
     def _factor(self, kind: ErrorKind) -> list[Factored]:
         found = []
         for reader, theta in self._fits():
-            covariance = Covariance(reader, theta)
+            covariance = Covariance(reader, theta, self.weighting)
             inner = covariance.usual() if kind == CLASSICAL else covariance.sandwich()
             reported, classes = reader.P.copy(), np.eye(len(theta))
             if self.units.intercept:
@@ -90,7 +97,7 @@ class OfAnyCost(Variances):
     @quietly
     def row_scores(self) -> Scores:
         reader, theta = self._fits()[0]
-        covariance = Covariance(reader, theta)
+        covariance = Covariance(reader, theta, self.weighting)
 
         @autograd_on()
         def of(batch: Batch) -> Floats:
@@ -119,15 +126,24 @@ class OfAnyCost(Variances):
 
         if not isinstance(cost, Likelihood):
             hat = None if self.penalised else to_numpy(self.sums.root) / rows.total_weight**0.5
-            scale = self._typical_miss(at) * (rows.total_weight / rows.count) ** 0.5
+            scale = self._typical_miss(at) * (rows.total_weight / self.observations) ** 0.5
             off_centre = isinstance(cost, Quantile)
             return Residuals(
-                self.units, theta[0], misses, scale, hat, has_distance=False, off_centre=off_centre
+                self.units,
+                self.weighting,
+                theta[0],
+                misses,
+                scale,
+                hat,
+                has_distance=False,
+                off_centre=off_centre,
             )
-        hat, unit = None, rows.weight_unit**0.5
+        hat, unit = None, self.weighting.unit**0.5
         if not self.obstacle and np.isfinite(inner := self.factored(CLASSICAL)[at].inner).all():
             hat = reader.P @ np.linalg.cholesky(inner) * unit
-        return Residuals(self.units, theta[0], misses, 1 / unit, hat, has_distance=True)
+        return Residuals(
+            self.units, self.weighting, theta[0], misses, 1 / unit, hat, has_distance=True
+        )
 
     def _typical_miss(self, at: int) -> float:
         """The standard deviation of normal residuals that have this error."""
@@ -137,22 +153,33 @@ class OfAnyCost(Variances):
         return error / (2 * NORMAL.pdf(0)) if cost else 1.0
 
     @property
-    def observations(self) -> float:
-        return self.count * self.mean_weight
+    def log_likelihood(self) -> Floats:
+        if not (self.has_likelihood and isinstance(self.costs[0], Likelihood)):
+            return np.full(len(self.costs), np.nan)
+        return self._log_constants - self._total_weight * self.sums.solution.cost
 
     @property
-    def log_likelihood(self) -> Floats:
-        if self.obstacle or not isinstance(self.costs[0], Likelihood):
-            return np.full(len(self.costs), np.nan)
-        constant = self._log_factorials if isinstance(self.costs[0], Poisson) else 0.0
-        return -self.observations * (self.sums.solution.cost + constant)
+    def _total_weight(self) -> float:
+        return self.observations * self.weighting.mean
 
     @cached_property
-    def _log_factorials(self) -> Floats:
-        """The mean of log y!, which the Poisson cost leaves out."""
-        rows = self.sums.rows
-        total = rows.total(lambda batch: batch.weigh((batch.y.double() + 1).lgamma()).sum(dim=0))
-        return to_numpy(total) / rows.total_weight
+    def _log_constants(self) -> Floats:
+        """For each target, this is the part of the log likelihood that the cost leaves out."""
+        cost = self.costs[0]
+        if not isinstance(cost, Poisson) and not self._are_trials:
+            return np.zeros(len(self.costs))
+
+        def total(batch: Batch) -> Tensor:
+            copies = self.weighting.copies(batch)
+            sizes = batch.weigh(self.weighting.unit / copies)
+            each = (log_constant(t.cost, t.of(batch), sizes) for t in self._targets)
+            return torch.stack([(copies * constant).sum() for constant in each])
+
+        return to_numpy(self.sums.rows.total(total))
+
+    @property
+    def _are_trials(self) -> bool:
+        return self.weighting.meaning == "precision"
 
     def _fits(self) -> list[tuple[Reader, Floats]]:
         """Large arrays are not copied, so this also checks that they still give the fit's cost."""
@@ -177,8 +204,9 @@ class OfAnyCost(Variances):
         target = reader.target
 
         def totals(batch: Batch, _: Native, h: Tensor) -> dict[str, Floats]:
+            y = target.of(batch)
             return compared(
-                target.cost, constant - target.shift, h, target.of(batch), batch.weights
+                target.cost, constant - target.shift, h, y, batch.weights, self._are_trials
             )
 
         found = reader.total(theta, totals, added_by_key)

@@ -35,6 +35,7 @@ class Row(NamedTuple):
     distance: float
     residual: float
     whitened: Floats  # (rank,), whose squared length is the leverage
+    copies: int  # by its weight, if the weights are counts
     twins: int = 0  # how many rows like it were set aside to find those figures
 
 
@@ -44,6 +45,8 @@ CRITERIA = "size", "leverage", "distance"
 class Survey(NamedTuple):
     """Of some rows in their order."""
 
+    observations: int
+    squares: float  # of their residuals
     neighbours: Neighbours
     moments: Floats  # Σ x, Σ x² and Σ x a, where a is |r|, and x is each of z, h, √leverage and a
     extremes: dict[str, list[Row]]  # the first few by each criterion, from the largest
@@ -55,17 +58,26 @@ class Survey(NamedTuple):
         sizes = np.abs(found.standardised)
         a = np.nan_to_num(np.minimum(sizes, CAPPED), nan=TYPICAL)
         others = np.column_stack([found.h, np.sqrt(found.leverage), a])
-        moments = [[x.sum(0), np.einsum("ij,ij->j", x, x), a @ x] for x in (found.Z, others)]
+        copies = found.copies
+        moments = [
+            [copies @ x, np.einsum("i,ij,ij->j", copies, x, x), (copies * a) @ x]
+            for x in (found.Z, others)
+        ]
         each = np.nan_to_num([sizes, found.leverage, found.distance])
         each[1, rare & (each[1] > 1 - ALONE)] = 0
 
         def row(at: int) -> Row:
             size, leverage, distance = each[:, at].tolist()
             residual = float(found.residual[at])
-            return Row(int(places[at]), size, leverage, distance, residual, found.U[at].copy())
+            whitened = found.U[at].copy()
+            return Row(
+                int(places[at]), size, leverage, distance, residual, whitened, int(copies[at])
+            )
 
         largest = (list(map(row, _largest(values))) for values in each)
         return Survey(
+            observations=int(copies.sum()),
+            squares=float(copies @ found.residual**2),
             neighbours=Neighbours.of(found.residual, file),
             moments=np.hstack(moments),
             extremes=dict(zip(CRITERIA, largest, strict=True)),
@@ -75,6 +87,8 @@ class Survey(NamedTuple):
     def merge(self, later: "Survey") -> "Survey":
         both = {name: self.extremes[name] + later.extremes[name] for name in CRITERIA}
         return Survey(
+            observations=self.observations + later.observations,
+            squares=self.squares + later.squares,
             neighbours=self.neighbours.merge(later.neighbours),
             moments=self.moments + later.moments,
             extremes={name: nlargest(KEPT, both[name], attrgetter(name)) for name in CRITERIA},
@@ -95,11 +109,11 @@ class Survey(NamedTuple):
     @quietly
     def is_uneven(self) -> bool:
         """Glejser's test, on each term, the prediction and the distance from the middle."""
-        means, squares, products = self.moments / self.rows
+        means, squares, products = self.moments / self.observations
         spreads = np.sqrt(np.where(squares - means**2 > 1e-9 * squares, squares - means**2, np.nan))
         changes = (products - means * means[-1]) / spreads
         change = float(np.nan_to_num(np.abs(changes[:-1])).max())
-        chance = _chance(change / spreads[-1] * self.rows**0.5) * (len(means) - 1)
+        chance = _chance(change / spreads[-1] * self.observations**0.5) * (len(means) - 1)
         return bool(change > UNEVEN * means[-1] and chance < BEYOND_CHANCE)
 
     def decisive_row(self, rank: int, freedom: int, is_squares: bool) -> Row | None:
@@ -118,10 +132,10 @@ class Survey(NamedTuple):
         for row in farthest, first["size"]:
             if is_squares and self._is_an_outlier(row, freedom - row.twins):
                 return row
-        if self.rows < 5 * rank:
+        if self.observations < 5 * rank:
             return None
-        dispersion = max(self.neighbours.squares / self.rows, 1)  # of counts, if they vary more
-        if farthest.distance > VERY_FAR * dispersion and self.rows >= MIN_ROWS:
+        dispersion = max(self.squares / self.observations, 1)  # of counts, if they vary more
+        if farthest.distance > VERY_FAR * dispersion and self.observations >= MIN_ROWS:
             return farthest
         return first["leverage"] if first["leverage"].leverage > REMOTE else None
 
@@ -132,16 +146,17 @@ class Survey(NamedTuple):
             return np.append(each.whitened, each.residual / freedom**0.5)
 
         others = {each.place: each for rows in self.extremes.values() for each in rows}
-        del others[row.place]
+        others[row.place] = row._replace(copies=row.copies - 1)
         reach = CLOSE * np.linalg.norm(point(row))
-        return [
+        near = (
             each for each in others.values() if np.linalg.norm(point(each) - point(row)) < reach
-        ]
+        )
+        return [each for each in near for _ in range(min(each.copies, KEPT))]
 
     def _unmasked(self, row: Row, freedom: int, is_squares: bool) -> Row:
         """Give the figures that a row would have in a fit without its twins, if they are few."""
         twins = self._twins(row, freedom) if freedom > 2 else []
-        if not 0 < len(twins) < min(max(self.rows // 20, 2), KEPT - 1, freedom - 1):
+        if not 0 < len(twins) < min(max(self.observations // 20, 2), KEPT - 1, freedom - 1):
             return row
         # These are the usual updates for deleting a block of rows from least squares.
         U = np.array([twin.whitened for twin in twins])
@@ -167,7 +182,7 @@ class Survey(NamedTuple):
         share = min(row.size**2 / freedom, 1)
         if freedom < 2 or (row.distance <= FAR and share <= 0.5):
             return False
-        return bool(betainc((freedom - 1) / 2, 0.5, 1 - share) * self.rows < OUTLYING)
+        return bool(betainc((freedom - 1) / 2, 0.5, 1 - share) * self.observations < OUTLYING)
 
 
 def _largest(values: Floats) -> list[int]:

@@ -15,6 +15,7 @@ from ..solver.derivatives import derivatives, totals_of
 from ..solver.newton.reading import Reader, Reading
 from ..support.native import Native, beside, in_torch, native, on_host
 from ..support.tensors import Batch, Floats
+from .weights import Weighting
 
 NORMAL = NormalDist()
 STEADY = 1.5  # times: how far a curvature may be from its mean over a standard error
@@ -25,7 +26,8 @@ ON_THE_LINE = 1e-9  # of the target's spread
 class Covariance:
     """Each is NaN where the cost has no curvature to measure it by."""
 
-    def __init__(self, reader: Reader, theta: Floats) -> None:
+    def __init__(self, reader: Reader, theta: Floats, weighting: Weighting) -> None:
+        self.weighting = weighting
         self.reader, self.theta, self.cost = reader, theta, reader.target.cost
         self.rows, self.totals = reader.rows, totals_of(reader.target.cost)
         if isinstance(self.cost, Quantile):
@@ -37,8 +39,8 @@ class Covariance:
 
     def usual(self) -> Floats:
         match self.cost:
-            case Likelihood():  # whose weights count rows
-                return self._bread / (self.rows.total_weight * self.rows.weight_unit)
+            case Likelihood():
+                return self._bread / (self.rows.total_weight * self.weighting.unit)
             case Huber():
                 return self._hubers()
             case Quantile(q):  # as if the residuals had one density at zero, whatever the row
@@ -82,7 +84,7 @@ class Covariance:
     def _meat(self) -> Floats:
         def squared_slopes(batch: Batch, h: Tensor) -> Tensor:
             slope = self.slopes(batch, h)
-            return slope[:, :, None] * slope[:, None]
+            return slope[:, :, None] * (slope / self.weighting.copies(batch))[:, None]
 
         return self._products(squared_slopes) / self.rows.total_weight
 
@@ -116,7 +118,9 @@ class Covariance:
 
     def _hubers(self) -> Floats:
         """Huber's first form (Robust Statistics, 1981), with his correction for few rows."""
-        inside, count, rank = self.at_minimum.curvature, self.rows.count, len(self._unit_bread)
+        inside = self.at_minimum.curvature
+        count = self.weighting.observations
+        rank = len(self._unit_bread)
         exact = self.at_minimum.slope < 1e-11 * self.reader.target.spread
         if exact or inside < min(0.5, 2 * rank / count):  # or δ is all but a kink
             return self._unit_bread * math.nan
@@ -150,7 +154,9 @@ class Covariance:
 
     def _bandwidth(self, q: float) -> float:
         """Hall and Sheather's. NaN if most residuals are zero."""
-        rows, reader, count = self.rows, self.reader, self.rows.count
+        rows = self.rows
+        reader = self.reader
+        count = self.weighting.observations
         z = NORMAL.inv_cdf(q)
         span = (
             NORMAL.inv_cdf(0.975) ** 2 * 1.5 * NORMAL.pdf(z) ** 2 / (2 * z * z + 1) / count

@@ -68,7 +68,9 @@ class Dependencies:
         """Keep only which columns are dependent. No row is then found to break anything."""
         none = np.empty((len(self.columns), 0))
         unlimited = np.full(len(self.columns), np.inf)
-        return Dependencies(self.columns, none, none.T, unlimited, np.zeros(len(self.columns)), self.few_rows)
+        return Dependencies(
+            self.columns, none, none.T, unlimited, np.zeros(len(self.columns)), self.few_rows
+        )
 
     @property
     def has_span(self) -> bool:

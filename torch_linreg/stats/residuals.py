@@ -12,6 +12,7 @@ from ..support.merging import moved
 from ..support.native import quietly
 from ..support.tensors import Batch, Floats, to_numpy
 from .neighbours import Neighbours
+from .weights import Weighting
 
 ALONE = 1e-9  # from a leverage of 1, within which a row is fitted whatever its target
 
@@ -19,6 +20,7 @@ ALONE = 1e-9  # from a leverage of 1, within which a row is fitted whatever its 
 class Figures(NamedTuple):
     Z: Floats  # (n, p), in standard units
     h: Floats
+    copies: Floats  # how many observations the row is. The rest are the figures of one.
     residual: Floats  # Pearson's, of about unit size
     U: Floats  # (n, rank), whitened and weighted; or (n, 0) if there is no leverage
     leverage: Floats
@@ -34,6 +36,7 @@ class Figures(NamedTuple):
 @dataclass(frozen=True)
 class Residuals:
     units: Units
+    weighting: Weighting
     theta: Floats  # (p,)
     misses: Callable[[Batch, Floats], tuple[Floats, Floats | float]]  # y − E y, and its variance
     scale: float  # of a miss of weight and variance 1
@@ -45,14 +48,16 @@ class Residuals:
     def of(self, batch: Batch) -> Figures:
         batch = moved(batch, "cpu")
         Z = np.asarray(self.units.standardised(batch))
-        h, weights = Z @ self.theta, 1.0 if batch.weights is None else to_numpy(batch.weights)[:, 0]
+        h = Z @ self.theta
+        copies = self.weighting.copies(batch)
+        weights = to_numpy(batch.weigh(1 / copies))[:, 0]  # of one observation
         miss, variance = self.misses(batch, h)
         residual = np.where(miss == 0, 0, miss * np.sqrt(weights / variance)) / self.scale
-        found = Figures(Z, h, residual, Z[:, :0], h * np.nan, h * np.nan)
+        found = Figures(Z, h, to_numpy(copies)[:, 0], residual, Z[:, :0], h * np.nan, h * np.nan)
         if self.hat is None:
             return found
         U = Z @ self.hat
-        U *= np.reshape(np.sqrt(weights * variance), (-1, 1))
+        U *= np.sqrt(weights * variance)[:, None]
         leverage = np.minimum(np.einsum("ij,ij->i", U, U), 1)
         found = found._replace(U=U, leverage=leverage)
         distance = found.standardised**2 * leverage / (1 - leverage) / U.shape[1]
@@ -63,5 +68,7 @@ class Residuals:
         return np.hstack(rows.total(lambda batch: [np.array(self.of(batch)[-2:])]))
 
     def durbin_watson(self, rows: Rows) -> float:
+        if self.weighting.meaning == "counts":  # whose observations have no order
+            return np.nan
         found = rows.total(lambda batch: Neighbours.of(self.of(batch).residual), Neighbours.merge)
         return found.durbin_watson(centred=self.off_centre)

@@ -19,6 +19,7 @@ from .residuals import Residuals
 from .sandwiches import Scores
 from .sums import RowSums
 from .variances import CLASSICAL, HC0, HC1, HC3, ErrorKind, Variances
+from .weights import Weighting
 
 EXACT_FIT = 1e-13  # a residual this small beside the target's spread is rounding
 
@@ -27,9 +28,9 @@ class OfSquares(Variances):
     sums: RowSums
     kinds = CLASSICAL, HC0, HC1, HC3
 
-    def __init__(self, solution: Solution, rows: Rows) -> None:
+    def __init__(self, solution: Solution, rows: Rows, weighting: Weighting) -> None:
         self.y_scale = solution.units.y_scale
-        super().__init__(RowSums(solution, rows))
+        super().__init__(RowSums(solution, rows), weighting)
 
     def _read_rows(self) -> None:
         _ = self.sums.squares
@@ -72,17 +73,17 @@ class OfSquares(Variances):
 
     @property
     def adjusted_r2(self) -> Floats:
-        return 1 - self.unexplained * (self.count - self.units.intercept) / self._freedom
+        return 1 - self.unexplained * (self.observations - self.units.intercept) / self._freedom
 
     @property
     def row_sd(self) -> Floats:
         """The residual standard deviation of a row of mean weight."""
         mean_square = self.sums.squares[0] * ~self.exact
-        return np.asarray(np.sqrt(mean_square * self.count / self._freedom) * self.y_scale)
+        return np.asarray(np.sqrt(mean_square * self.observations / self._freedom) * self.y_scale)
 
     @property
     def residual_sd(self) -> Floats:
-        return np.asarray(self.row_sd * self.mean_weight**0.5)
+        return np.asarray(self.row_sd * self.weighting.mean**0.5)
 
     @property
     def _freedom(self) -> float:
@@ -92,15 +93,15 @@ class OfSquares(Variances):
     def uncertainty(self) -> Uncertainty | None:
         if self.obstacle:
             return None
-        root = to_numpy(self.sums.root) / self.scale[:, None] / self.count**0.5
+        root = to_numpy(self.sums.root) / self.scale[:, None] / self.observations**0.5
         root = np.pad(root, ((int(not self.units.intercept), 0), (0, 0)))
-        return Uncertainty(root, self.row_sd, self.mean_weight, self.degrees_of_freedom)
+        return Uncertainty(root, self.row_sd, self.weighting.mean, self.degrees_of_freedom)
 
     @cached_property
     def stderr(self) -> Floats:
         if self.obstacle:
             return np.full((len(self.units.y_shift), len(self.scale)), np.nan)
-        reach = to_numpy(self.sums.reported_root.norm(dim=1)) / self.count**0.5
+        reach = to_numpy(self.sums.reported_root.norm(dim=1)) / self.observations**0.5
         return np.where(self.undetermined, np.nan, np.outer(self.row_sd, reach) / self.scale)
 
     def errors(self, kind: ErrorKind) -> Floats:
@@ -128,9 +129,10 @@ class OfSquares(Variances):
     def _factor(self, kind: ErrorKind) -> list[Factored]:
         reported, lone = to_numpy(self.sums.reported_root), None
         if kind == CLASSICAL:
-            inners = (self.row_sd / self.y_scale) ** 2 / self.count
+            inners = (self.row_sd / self.y_scale) ** 2 / self.observations
         else:
-            inners, lone = map(to_numpy, self.sums.sandwich(by_leverage=kind == HC3))
+            found = self.sums.sandwich(self.weighting, by_leverage=kind == HC3)
+            inners, lone = map(to_numpy, found)
         pairs = zip(inners, self.exact, strict=True)
         return [Factored(reported, inner * (not exact), lone=lone) for inner, exact in pairs]
 
@@ -145,11 +147,12 @@ class OfSquares(Variances):
     def residuals(self, at: int) -> Residuals:
         weight, theta = self.sums.rows.total_weight, self.sums.solution.theta.high[at]
         squares = math.nan if self.exact[at] else self.sums.squares[0][at] * weight
-        scale = math.sqrt(squares / (self.count if self.obstacle else self.degrees_of_freedom))
-        hat = None if self.penalised else to_numpy(self.sums.root) / weight**0.5
-        return Residuals(
-            self.units, theta, partial(self._misses, at), scale, hat, has_distance=True
+        scale = math.sqrt(
+            squares / (self.observations if self.obstacle else self.degrees_of_freedom)
         )
+        hat = None if self.penalised else to_numpy(self.sums.root) / weight**0.5
+        misses = partial(self._misses, at)
+        return Residuals(self.units, self.weighting, theta, misses, scale, hat, has_distance=True)
 
     def of_each_target(self) -> list[Residuals | None]:
         self.sums.require_unchanged()
@@ -162,11 +165,12 @@ class OfSquares(Variances):
     @quietly
     def log_likelihood(self) -> Floats:
         """Of normal errors, whose variance is in inverse proportion to their weight."""
-        if self.obstacle:
+        if not self.has_likelihood:
             return np.full(len(self.y_scale), np.nan)
-        variance = np.where(self.exact, np.nan, self.sums.squares[0]) * self.mean_weight
+        log_weights = self.log_weights if self.weighting.meaning == "precision" else 0.0
+        variance = np.where(self.exact, np.nan, self.sums.squares[0]) * self.weighting.mean
         each = np.log(2 * math.pi * variance) + 2 * np.log(self.y_scale) + 1
-        return np.asarray((self.log_weights - self.count * each) / 2)
+        return np.asarray((log_weights - self.observations * each) / 2)
 
     @cached_property
     def log_weights(self) -> float:

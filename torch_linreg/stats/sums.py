@@ -20,6 +20,7 @@ from ..support.native import beside, in_torch, native, quietly
 from ..support.tensors import Batch, Floats, to_numpy
 from .columns import CHANGED, ColumnSums
 from .residuals import ALONE
+from .weights import Weighting
 
 GRAM_LIMIT = 1e4  # condition number up to which the Gram matrix gives standard errors to 9 digits
 
@@ -79,7 +80,7 @@ class RowSums(ColumnSums):
         loss = math.sqrt(max(self.moments.roundoff / ROUGH, 1.0))  # from a shift far from the mean
         return self.solution.coordinates.condition * loss < GRAM_LIMIT
 
-    def sandwich(self, by_leverage: bool) -> tuple[Tensor, Tensor]:
+    def sandwich(self, weighting: Weighting, by_leverage: bool) -> tuple[Tensor, Tensor]:
         """White's estimate, with each residual divided by 1 − its leverage if asked (HC3).
 
         Gives the covariance of the whitened coefficients (k, rank, rank), and a matrix that spans
@@ -88,9 +89,11 @@ class RowSums(ColumnSums):
 
         def sums(batch: Batch, r: Tensor) -> Iterator[Tensor]:
             U = batch.weigh(self._polished(self._whiten(batch)), power=0.5)
-            r, alone = batch.weigh(r, power=0.5) / self.rows.total_weight**0.5, U[:0]
+            copies = weighting.copies(batch)
+            r = batch.weigh(r, power=0.5) / (copies * self.rows.total_weight).sqrt()
+            alone = U[:0]
             if by_leverage:
-                room = 1 - U.square().sum(dim=1, keepdim=True) / self.rows.total_weight
+                room = 1 - U.square().sum(dim=1, keepdim=True) / (copies * self.rows.total_weight)
                 r, alone = torch.where(room < ALONE, 0.0, r / room), U[room[:, 0] < ALONE]
             yield alone.T @ alone
             for column in r.T:

@@ -20,6 +20,7 @@ from .intervals import CoefficientTable, Uncertainty
 from .joint import JointTest, testable
 from .residuals import Residuals
 from .sandwiches import Scores
+from .weights import Weighting
 
 Robust: TypeAlias = Literal["classical", "HC0", "HC1", "HC3"] | None  # None for the fit's own
 
@@ -53,25 +54,32 @@ class Variances(Collinearity, ABC):
     knows_its_variance = False  # whether the errors need no residuals, as under a likelihood
     has_reference = False  # whether the first output is a class that the others are measured from
 
-    def __init__(self, sums: ColumnSums) -> None:
+    def __init__(self, sums: ColumnSums, weighting: Weighting) -> None:
         super().__init__(sums)
         rows = sums.rows
         self.converged = sums.solution.evidence.status == "converged"
-        self.degrees_of_freedom = self.count - self.rank
-        self.mean_weight = rows.total_weight / rows.count * rows.weight_unit
-        self.chosen, self._factored = CLASSICAL, dict[ErrorKind, list[Factored]]()
+        self.weighting = weighting
+        self.observations = weighting.observations
+        self.degrees_of_freedom = self.observations - self.rank
+        self.chosen = HC0 if weighting.meaning == "sampling" else CLASSICAL
+        self._factored = dict[ErrorKind, list[Factored]]()
         work = self.count * len(self.scale) ** 2 * len(self.units.y_scale)
         self._robust_is_quick = not rows.shared and at_hand(rows) and work <= QUICK_ROBUST
         if rows.shared:  # all ranks must take part in a pass, and only one may ask later
-            self._read_rows()
+            self._read_for_the_summary()
 
     def __getstate__(self) -> dict[str, Any]:
         """The rows are left behind, so they are read first, if they are still there to read."""
         with suppress(InputError):
-            self._read_rows()
+            self._read_for_the_summary()
             if self._robust_is_quick and not self.obstacle:
                 _ = [self.factored(kind) for kind in self.kinds], self.log_likelihood
         return vars(self)
+
+    def _read_for_the_summary(self) -> None:
+        self._read_rows()
+        if self.chosen != CLASSICAL and not self.obstacle:
+            self.factored(self.chosen)
 
     @abstractmethod
     def _read_rows(self) -> None:
@@ -107,11 +115,6 @@ class Variances(Collinearity, ABC):
     def log_likelihood(self) -> Floats: ...
 
     @property
-    def observations(self) -> float:
-        """How many the likelihood is of."""
-        return self.count
-
-    @property
     def adjusted_r2(self) -> Floats:
         return np.full(len(self.units.y_scale), np.nan)
 
@@ -139,11 +142,16 @@ class Variances(Collinearity, ABC):
         if kind != CLASSICAL and self.degrees_of_freedom < 1:  # no residual is left to go by
             return [replace(own, inner=own.inner * np.nan) for own in self.factored(CLASSICAL)]
         if kind == HC1:  # HC0 with a correction, and so no pass of its own
-            correction = self.count / self.degrees_of_freedom
+            correction = self.observations / self.degrees_of_freedom
             return [replace(own, inner=own.inner * correction) for own in self.factored(HC0)]
         if kind not in self._factored:
             self._factored[kind] = self._factor(kind)
         return self._factored[kind]
+
+    @property
+    def has_likelihood(self) -> bool:
+        """A survey's weighted cost is not the probability of any data."""
+        return not self.obstacle and self.weighting.meaning != "sampling"
 
     @property
     def can_test(self) -> bool:

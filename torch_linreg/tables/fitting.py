@@ -81,7 +81,13 @@ def fit_design(
     recipe = design.recipe
     limits = max_steps, allow_unconverged
     request = Request(
-        bool(recipe.intercept), design.cost, recipe.l1, recipe.l2, *limits, standardised=True
+        bool(recipe.intercept),
+        design.cost,
+        recipe.l1,
+        recipe.l2,
+        *limits,
+        standardised=True,
+        weights_are=recipe.weights_are,
     )
     result = _fit_terms(Terms(design, slice(None), design.precision), request, device, progress)
     if blurred := _blurred_powers(design, result):
@@ -131,6 +137,7 @@ def _model_of(design: Design, result: Fit, diagnostics: Diagnostics | None) -> T
         uncertainty=variances.uncertainty,
         obstacle=variances.why_no_intervals,
         weights=design.weights,
+        weights_are=result.weights_are,
         has_intercept=result.has_intercept,
         uneven=variances.chosen != CLASSICAL or bool(diagnostics and diagnostics.unequal_variance),
     )

@@ -16,6 +16,7 @@ from ..fitting.result import Line, expected
 from ..fitting.summary import Summary
 from ..stats.dependencies import Dependencies, Rounding
 from ..stats.intervals import CoefficientTable, Uncertainty, require_level
+from ..stats.weights import WeightsAre
 from ..support.files import PathLike
 from ..support.options import option
 from ..support.tensors import Floats
@@ -65,6 +66,7 @@ class TableModel(Exportable):
     uncertainty: Uncertainty | None
     obstacle: str | None  # why there is no uncertainty
     weights: str | None  # the name of the weight column
+    weights_are: WeightsAre | None
     has_intercept: bool
     uneven: bool  # whether the rows' variances are thought to differ, as intervals do not allow
     findings: Summary | None = None
@@ -72,6 +74,11 @@ class TableModel(Exportable):
     @property
     def terms(self) -> list[str]:
         return [term for feature in self.features for term in feature.terms]
+
+    @property
+    def precision_column(self) -> str | None:
+        """Name the weight column if it bears on how much a new row varies."""
+        return self.weights if self.weights_are == "precision" else None
 
     @property
     def is_softmax(self) -> bool:
@@ -104,7 +111,7 @@ class TableModel(Exportable):
         return Predictions(chosen if several else values[:, 0], None, None, notices, chosen, each)
 
     def has_unseen_level(self, labels: dict[str, Labels]) -> NDArray[np.bool_]:
-        """Mark the rows that get no interval, since the fit says nothing of their level's effect."""
+        """Mark the rows that get no interval, as the fit says nothing of their level's effect."""
         text = (factor for factor in factors_of(self.features) if isinstance(factor, Categorical))
         unseen = [factor.positions(labels[factor.name]) < 0 for factor in text]
         return np.asarray(np.any(unseen, axis=0))
@@ -185,7 +192,8 @@ class Predictor:
         table = open_table(data, replace(options, na=[*options.na, *model.na]), wanted)
         _require_the_same_places(model, table)
         self.model, self.table, self.interval = model, table, interval
-        self.weights = model.weights if interval and table.has(model.weights or "") else None
+        precision = model.precision_column
+        self.weights = precision if interval and table.has(precision or "") else None
         self.splines = {f.name: f.knots for f in factors if isinstance(f, Spline)}
         typed = {column.name: (column.kind, column.style) for column in model.inputs}
         if self.weights:
@@ -296,6 +304,6 @@ class Predictor:
             )
         if self.unbounded:
             notices.append(f"Rows with no positive weight, and so no interval: {self.unbounded:,}.")
-        if self.interval and (weights := self.model.weights) and not self.weights:
+        if self.interval and (weights := self.model.precision_column) and not self.weights:
             notices.append(f"Without {weights!r}, intervals are for rows of mean weight.")
         return notices + [on_intervals()] * bool(self.interval and self.model.uneven)

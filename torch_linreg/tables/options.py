@@ -69,6 +69,9 @@ class Recipe:
     l2: Annotated[Flexible, "Ridge penalty on standardised columns, or cv.", "X"] = 0.0
     folds: Annotated[Flexible, "For cv: how many, or the column that names them.", "N|COL"] = 5
     weights: Annotated[str | None, "The column of row weights.", "COL"] = None
+    weights_are: Annotated[
+        Literal["counts", "sampling", "precision"] | None, "What they stand for, for the errors."
+    ] = None
     missing: Annotated[
         Literal["drop", "fill"] | None, "Drop rows with a missing number, or fill in the mean."
     ] = None
@@ -90,6 +93,11 @@ class Recipe:
     def __post_init__(self) -> None:
         require_choice(self.missing, "missing", "drop", "fill")
         require_choice(self.spellings, "spellings", "keep", "merge")
+        require_choice(self.weights_are, "weights_are", "counts", "sampling", "precision")
+        if self.weights_are and self.weights is None:
+            raise bad_option(
+                "weights_are", self.weights_are, f"Name their column in {option('weights')}"
+            )
         require_count(self.degree, "degree")
         require_count(self.seed, "seed", least=0)
         if self.degree > MAX_DEGREE:

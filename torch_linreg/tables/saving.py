@@ -22,7 +22,7 @@ from ..support.text import Grid
 from .encode.features import Categorical, Input, Numeric, Product, Spline
 from .formula.expressions import columns_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # The keys of the description whose values are stored as they are.
 PLAIN = (
@@ -36,6 +36,7 @@ PLAIN = (
     "intercept",
     "has_intercept",
     "weights",
+    "weights_are",
     "obstacle",
     "uneven",
 )
@@ -101,6 +102,8 @@ def read_model(path: PathLike) -> dict[str, Any]:
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
     if version == 1:
         _migrate_from_1(description, arrays)
+    if version <= 2:
+        _migrate_from_2(description)
     for expression in description["outcome"], *description["derived"].values():
         columns_of(expression)  # which refuses all but the known functions
     uncertainty = description["uncertainty"]
@@ -136,6 +139,13 @@ def _summary(stored: dict[str, Any], arrays: Mapping[str, Any]) -> Summary:
     grids = [_built(Grid, grid, arrays) for grid in stored["grids"]]
     table = _built(CoefficientTable, stored["table"], arrays)
     return Summary(grids, stored["status"], stored["notes"], table)
+
+
+def _migrate_from_2(description: dict[str, Any]) -> None:
+    """Format 2 took weights for counts under a likelihood, and for precision under other costs."""
+    is_a_likelihood = description["cost"] in ("logistic", "softmax", "poisson")
+    meaning = "counts" if is_a_likelihood else "precision"
+    description["weights_are"] = meaning if description["weights"] else None
 
 
 def _interval_from_1(level: str) -> str:

@@ -77,7 +77,7 @@ def _facts(design: Design, result: TableFit, status: str) -> dict[str, str]:
     return facts | {
         "Cost": str(fit.cost),
         "Penalty": fit.penalties.describe(0, model.line.coef) or "none",
-        "Weights": model.weights or "none",
+        "Weights": f"{model.weights}, taken as {model.weights_are}" if model.weights else "none",
         "Errors": _errors(result),
         "Run": "Plain gradient descent. " * result.literal + status,
     }

@@ -26,22 +26,25 @@ class Calibration(NamedTuple):
 
 
 def calibration(design: Design, model: TableModel, held_out: bool) -> Calibration:
-    """Under softmax it is of each row's likeliest class. Weights count rows, as in the fit."""
-    bins = np.zeros((4, len(EDGES) + 1))
+    """Under softmax it is of each row's likeliest class."""
+    bins = np.zeros((5, len(EDGES) + 1))
     for X, part in scorable(design, model, held_out):
         each, v = model.expected(model.line.predict(X)), part.weights
         chance = each.max(axis=1)
         y = part.y == each.argmax(axis=1) if model.is_softmax else part.y
         at = np.searchsorted(EDGES, logit(chance))
-        bins += [np.bincount(at, own, len(EDGES) + 1) for own in (None, v, v * chance, v * y)]
+        summed = None, v, v * chance, v * y, v * v
+        bins += [np.bincount(at, own, len(EDGES) + 1) for own in summed]
 
     bins = bins[:, bins[0] > 0]
     count = np.clip(bins[0].sum() // MIN_GROUP, 2, MAX_GROUPS)
     group = (count * (np.cumsum(bins[1]) - bins[1] / 2) / bins[1].sum()).astype(int)
-    _, weight, predicted, observed = np.add.reduceat(
+    _, weight, predicted, observed, squares = np.add.reduceat(
         bins, np.unique(group, return_index=True)[1], axis=1
     )
-    share, pull = observed / weight, Z**2 / weight
+    size = weight**2 / squares if model.weights_are == "sampling" else weight  # Kish's, of a survey
+    share = observed / weight
+    pull = Z**2 / size
     middle = (share + pull / 2) / (1 + pull)
     margin = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
     return Calibration(predicted / weight, share, middle - margin, middle + margin)

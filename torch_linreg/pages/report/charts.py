@@ -56,7 +56,7 @@ def charts(design: Design, result: TableFit, sample: Plotted) -> Iterator[Chart]
 def residual_name(result: TableFit) -> str:
     if isinstance(result.model.cost, Likelihood):
         return "Pearson residual"
-    return "weighted residual" if result.model.weights else "actual − predicted"
+    return "weighted residual" if result.model.precision_column else "actual − predicted"
 
 
 def _against(result: TableFit, sample: Plotted) -> Chart:

@@ -30,7 +30,7 @@ class Points(NamedTuple):
     at_random: NDArray[np.bool_]  # whether it was drawn by lot
     actual: Floats  # under softmax, the place of its class
     predicted: Floats  # and the probability of that class
-    residual: Floats  # times the root of its relative weight; Pearson's under a likelihood
+    residual: Floats  # times the root of its relative precision; Pearson's under a likelihood
     leverage: Floats
     distance: Floats  # Cook's
 
@@ -92,9 +92,11 @@ def _all_points(design: Design, result: TableFit, held_out: bool) -> Iterator[Po
         if model.is_softmax:
             residual = np.sqrt((1 - predicted) / np.maximum(predicted, 1e-300))
         elif figures and isinstance(model.cost, Likelihood):
-            residual = figures.residual / mean_weight**0.5
+            residual = figures.residual
         else:
-            residual = (y - predicted) * (part.weights / mean_weight) ** 0.5
+            residual = y - predicted
+            if model.precision_column:
+                residual *= (part.weights / mean_weight) ** 0.5
         leverage = distance = np.full(len(y), np.nan)
         if figures and not held_out:
             leverage, distance = figures.leverage, figures.distance

@@ -64,7 +64,7 @@ def choose_clustered(design: Design, fit: Fit) -> None:
     if not variances.is_normal:
         about += f", and the tests have {freedom:,} degrees of freedom"
     kind = ErrorKind("clustered", about, freedom, allows_dependence=True, unjudged=unjudged)
-    rows = variances.count
+    rows = variances.observations
     variances.choose(kind, inner * (rows - 1) / max(rows - variances.coefficients, 1))
 
 
@@ -82,7 +82,9 @@ def _terms_resting_on(design: Design, factors: list[str]) -> Iterator[list[str]]
     for name in factors:
         terms = []
         for names, feature in by_names.items():
-            own = (f for f in factors_of([feature]) if isinstance(f, Categorical) and f.name == name)
+            own = (
+                f for f in factors_of([feature]) if isinstance(f, Categorical) and f.name == name
+            )
             if any(factor.reference for factor in own):
                 base = by_names.get(names - {name})  # which is the effect at the reference level
                 terms += feature.terms + (base.terms if base else [INTERCEPT])

@@ -1,5 +1,6 @@
 """Check a fitted table's residuals, or write them out."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -62,13 +63,15 @@ def diagnose(design: Design, fit: Fit, every_row: bool) -> tuple[Diagnostics | N
         return None, []
     farthest = survey.extremes["distance"][0]
     is_known = farthest.distance > 0
+    has_order = fit.weights_are != "counts"
+    durbin_watson = survey.neighbours.durbin_watson(centred=residuals.off_centre)
     found = Diagnostics(
         rows=survey.rows,
-        durbin_watson=survey.neighbours.durbin_watson(centred=residuals.off_centre),
+        durbin_watson=durbin_watson if has_order else math.nan,
         row=design.splits.in_the_table(farthest.place) + 1 if is_known else None,
         cooks_distance=farthest.distance if is_known else None,
         leverage=farthest.leverage if is_known else None,
-        dependent=survey.is_dependent,
+        dependent=has_order and survey.is_dependent,
         unequal_variance=isinstance(fit.cost, OfResiduals) and survey.is_uneven,
     )
     if not variances.can_test:

@@ -100,6 +100,10 @@ def _error(design: Design, model: TableModel, fit: Fit, held_out: bool) -> Holdo
     rows, weight, covered, unseen = counts.tolist()
     means = {name: pair / (weight or np.nan) for name, pair in totals.items()}
     means |= {name: np.sqrt(pair) for name, pair in means.items() if name.startswith(RMSE)}
+    if "dispersion" in means:  # Pearson's χ² over its degrees of freedom, as in the summary
+        means["dispersion"] *= weight / rows if model.weights_are == "precision" else 1
+        if not held_out:
+            means["dispersion"][0] = fit.measures["dispersion"]
     predicts_y = model.cost is not None and not model.is_softmax
     rmse, baseline = means.pop(RMSE) * (1 if predicts_y else np.nan)
     return Holdout(
@@ -125,7 +129,9 @@ def _sums(
     unseen = model.has_unseen_level(part.labels)
     covered = math.nan
     if model.uncertainty:
-        margin = model.uncertainty.half_width(centred, LEVEL, weights if model.weights else None)
+        margin = model.uncertainty.half_width(
+            centred, LEVEL, weights if model.precision_column else None
+        )
         covered = float(np.sum((np.abs(y - h) <= margin)[:, 0] & ~unseen))
     counts = np.array([len(y), weights.sum(), covered, unseen.sum()])
 
@@ -134,9 +140,11 @@ def _sums(
     if cost == squares and inside(model.outcome) != model.outcome:
         totals[f"{RMSE} of {model.target}"] = np.append(weights @ (y - h) ** 2, np.nan)
     if isinstance(fit.variances, OfAnyCost):
+        are_trials = model.weights_are == "precision"
         target = y[:, 0].astype(np.int64) if model.is_softmax else y.copy()
-        tensors = map(torch.from_numpy, (h, target, weights[:, None].copy()))
-        totals |= compared(cost, fit.variances.constants[0], *tensors)
+        column = weights[:, None].copy()
+        tensors = torch.from_numpy(h), torch.from_numpy(target), torch.from_numpy(column)
+        totals |= compared(cost, fit.variances.constants[0], *tensors, are_trials)
     return counts, totals
 
 
