@@ -19,7 +19,7 @@ def notes_on(variances: Variances, dependent: list[str], targets: list[str] | No
         notes.append(
             "Dependent columns (constant, or a combination of others, to the precision of "
             f"their type): {listed(dependent)}. The data cannot separate their effects, so "
-            "they have no estimates. The model takes the smallest coefficients that fit."
+            "they have no single estimate. The exact fit takes the smallest coefficients that fit."
         )
     if len(variances.dependencies.columns):
         notes[-1] += (

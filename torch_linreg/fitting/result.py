@@ -65,6 +65,8 @@ class Fit:
     columns they are (k, d) and (k,), and every statistic gains that first axis too.
     """
 
+    _is_a_plain_run = False  # whose table shows where it ended, even for undetermined terms
+
     def __init__(
         self,
         variances: Variances,
@@ -102,6 +104,7 @@ class Fit:
         other = copy(self)
         vars(other).pop("model", None)
         other.line, other._bias = line, bias
+        other._is_a_plain_run = True
         other.coef, other.intercept = self._shaped(line.coef), self._shaped(bias)
         return other
 
@@ -315,7 +318,11 @@ class Fit:
         return replace(table, **arrays, targets=self.targets)
 
     def _table(self, level: float, robust: Robust) -> CoefficientTable:
-        return self.variances.table(self._terms, self._estimate, self.variances.kind(robust), level)
+        variances = self.variances
+        table = variances.table(self._terms, self._estimate, variances.kind(robust), level)
+        if self._is_a_plain_run or not len(variances.dependencies.columns):
+            return table
+        return replace(table, estimate=np.where(variances.undetermined, np.nan, table.estimate))
 
     @property
     def _terms(self) -> list[str]:

@@ -193,8 +193,6 @@ class Variances(Collinearity, ABC):
         self, terms: list[str], estimate: Floats, kind: ErrorKind, level: float
     ) -> CoefficientTable:
         freedom = self.freedom(kind) or MANY
-        if len(self.dependencies.columns):  # and so no penalty has chosen among them
-            estimate = np.where(self.undetermined, np.nan, estimate)
         return CoefficientTable.of(terms, estimate, self.errors(kind), freedom, level)
 
     @quietly
