@@ -2,8 +2,9 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -12,6 +13,11 @@ from ..errors import InputError
 PathLike: TypeAlias = str | os.PathLike[str]
 
 OUTPUTS = (".safetensors", ".html", "")
+PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.5)  # seconds between tries at a file in use
+
+
+class FileInUseError(InputError):
+    """A file was written, but could not be put in its place."""
 
 
 def require_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
@@ -52,11 +58,28 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
-        draft.replace(target)
+        try:
+            patiently(lambda: draft.replace(target))
+        except PermissionError as error:
+            raise FileInUseError(
+                f"Cannot replace {path}: {error.strerror}. Any earlier file there is unchanged. "
+                "Close whatever has it open, or choose another path."
+            ) from None
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror}. Any earlier file there is unchanged. "
             "Free some space or choose another path."
         ) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):  # which would hide the reason that the draft is still there
+            draft.unlink()
+
+
+def patiently(change: Callable[[], object]) -> None:
+    """Windows refuses to rename or delete a file that is open, as in a virus scanner, so retry."""
+    for pause in PAUSES:
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(pause)
+    change()

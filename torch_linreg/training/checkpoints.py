@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..loop import Item
 from ..steps import Step
-from ..support.files import PathLike
+from ..support.files import FileInUseError, PathLike, patiently
 from .holdings import stores_in
 from .identity import identity_of
 from .modes import has_overflowed
@@ -67,14 +68,21 @@ class Checkpoint:
             yield batch
             start = time.monotonic()
             interrupted, late = ranks.merge((self.interrupted, start > due))  # on any rank
-            if interrupted or late:
-                self.save()
-                due = time.monotonic() + max(INTERVAL, (time.monotonic() - start) / OVERHEAD)
             if interrupted:
+                self.save()
                 raise self._interruption()
+            if late:
+                self._save_unless_in_use()
+                due = time.monotonic() + max(INTERVAL, (time.monotonic() - start) / OVERHEAD)
         self.save()
         if any(ranks.gather(self.interrupted)):
             raise self._interruption()
+
+    def _save_unless_in_use(self) -> None:
+        try:
+            self.save()
+        except FileInUseError as error:
+            warnings.warn(f"{error} The run goes on, and will try again.", stacklevel=1)
 
     def _interruption(self) -> KeyboardInterrupt:
         return KeyboardInterrupt(f"Saved {self.path}. Run the same again to resume.")
@@ -90,7 +98,7 @@ class Checkpoint:
             step(parameters, gradients)
             if stores_in(task.settings.step, task.model).items() - before.items():
                 if task.ranks.index == 0:
-                    Path(self.path).expanduser().unlink()  # or it would refuse the mended step
+                    patiently(Path(self.path).expanduser().unlink)  # or it refuses the mended step
                 raise InputError(
                     "The step stores tensors or makes rules as it goes, which a checkpoint would "
                     "lose. Keep them in the state of a tl.Rule(update, lr) made beforehand, "
