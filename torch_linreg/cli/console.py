@@ -1,5 +1,6 @@
 """Results go to stdout; progress and notices go to stderr."""
 
+import io
 import json
 import math
 import os
@@ -13,9 +14,16 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..errors import InputError
-from ..support.text import printable
+from ..support.text import SPELLED_OUT, printable
 
 QUIET_SECONDS = 1.0  # shorter work shows no progress bar
+
+
+def spell_out_what_the_streams_lack() -> None:
+    """For all that the command prints, its help included. The library leaves the streams alone."""
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=SPELLED_OUT)
 
 
 def say(message: str) -> None:
@@ -23,9 +31,9 @@ def say(message: str) -> None:
 
 
 def show(result: object) -> None:
-    """Print text in which whatever the terminal's encoding lacks is escaped, not fatal."""
+    """Print text in which whatever the terminal's encoding lacks is spelled out, not fatal."""
     text = f"{result}\n".replace("\n", os.linesep)
-    write_out(text.encode(sys.stdout.encoding or "utf-8", "backslashreplace"))
+    write_out(text.encode(sys.stdout.encoding or "utf-8", SPELLED_OUT))
 
 
 def show_json(result: dict[str, Any]) -> None:

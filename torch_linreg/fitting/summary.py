@@ -16,10 +16,11 @@ from ..stats.variances import CLASSICAL, ErrorKind, Variances
 from ..support.markup import as_latex, as_markdown
 from ..support.native import quietly
 from ..support.tensors import Floats
-from ..support.text import NO_NUMBER, Grid, counted, number, p_value, printable
+from ..support.text import NO_NUMBER, Grid, counted, number, p_value, printable, prints_anywhere
 from .penalties import Penalties
 
 
+@prints_anywhere
 @dataclass(frozen=True, repr=False)
 class Summary:
     grids: list[Grid]  # one per target

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..support.text import Grid, printable
+from ..support.text import Grid, printable, prints_anywhere
 from .diagnosis import Element, Verdict
 
 SOURCES = FORWARD_PASS, AUTOGRAD, FORMULA, JVP, SECOND_ORDER = (
@@ -26,6 +26,7 @@ class Ruling:
     where: str | None = None
 
 
+@prints_anywhere
 @dataclass(frozen=True)
 class Finding:
     kind: str  # as docs/gradient-checking.md lists them

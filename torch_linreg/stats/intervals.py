@@ -7,10 +7,12 @@ import numpy as np
 
 from ..support.options import require_share
 from ..support.tensors import Floats
+from ..support.text import prints_anywhere
 
 BY_TERM = "estimate", "stderr", "t", "p", "lower", "upper"
 
 
+@prints_anywhere
 @dataclass(frozen=True)
 class CoefficientTable:
     """One entry per term, the intercept first. Several targets add a first axis."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..solver.solution import Solution
 from ..support.tensors import Floats
-from ..support.text import number
+from ..support.text import for_stdout, number
 
 UNTIED = 1e-5  # the most that a combination may lean on a dependency, in standard units
 
@@ -30,6 +30,9 @@ class JointTest:
         return JointTest(f, restrictions, freedom, float(fdtrc(restrictions, freedom, f)))
 
     def __str__(self) -> str:
+        return for_stdout(self.describe())
+
+    def describe(self) -> str:
         name = f"F({self.restrictions}, {self.degrees_of_freedom})"
         name = f"χ²({self.restrictions})" if self.degrees_of_freedom is None else name
         return f"{name} = {number(self.statistic, '.5g')}"

@@ -1,18 +1,74 @@
 """Tables and messages for a terminal or a page, in which the user's words stay words."""
 
+import codecs
 import math
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from html import escape
 from operator import add
+from typing import Any, TypeVar, cast
 
 from ..errors import InputError
 
 NO_NUMBER = "–"
 LEAST_P = 1e-300  # float64 holds little below this
 
+SPELLED_OUT = "torch_linreg.spelled_out"  # names an error handler, for `encode` or a text stream
+IN_ASCII = {
+    "─": "-",
+    "–": "-",
+    "−": "-",
+    "²": "^2",
+    "ˣ": "^x",
+    "½": "1/2",
+    "×": "x",
+    "·": "*",
+    "≤": "<=",
+    "≥": ">=",
+    "←": "<-",
+    "…": "...",
+    "∞": "inf",
+    "∂": "d",
+    "α": "alpha",
+    "δ": "delta",
+    "χ": "chi",
+}
 
+Class = TypeVar("Class", bound=type)
+
+
+def _spell_out(error: UnicodeError) -> tuple[str, int]:
+    """A lone sign gets its usual spelling. The letters of a word are escaped, so none is lost."""
+    error = cast(UnicodeEncodeError, error)
+    lacking = error.object[error.start : error.end]
+    if set(lacking) <= IN_ASCII.keys():
+        return "".join(IN_ASCII[sign] for sign in lacking), error.end
+    return lacking.encode("ascii", "backslashreplace").decode(), error.end
+
+
+codecs.register_error(SPELLED_OUT, _spell_out)
+
+
+def for_stdout(text: str) -> str:
+    """Text that `print` can write: whatever the encoding of stdout lacks is spelled out."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, SPELLED_OUT).decode(encoding)
+
+
+def prints_anywhere(kind: Class) -> Class:
+    """Pass the `str` and `repr` of a class through `for_stdout`."""
+
+    def spelled_out(method: Callable[[Any], str]) -> Callable[[Any], str]:
+        return lambda self: for_stdout(method(self))
+
+    for name in "__str__", "__repr__":
+        setattr(kind, name, spelled_out(getattr(kind, name)))
+    return kind
+
+
+@prints_anywhere
 @dataclass(frozen=True)
 class Grid:
     """Rows of text under a header. The first column is names, the others numbers."""
@@ -25,7 +81,7 @@ class Grid:
     def __str__(self) -> str:
         from rich.cells import cell_len  # rich's own Table takes seconds over a few thousand terms
 
-        cells = [list(map(printable, row)) for row in (self.header, *self.rows)]
+        cells = [[for_stdout(printable(cell)) for cell in row] for row in (self.header, *self.rows)]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
         lines = [printable(self.title)]
         for row in cells:

@@ -20,7 +20,7 @@ from ..stats.weights import WeightsAre
 from ..support.files import PathLike
 from ..support.options import option
 from ..support.tensors import Floats
-from ..support.text import Grid, listed
+from ..support.text import Grid, listed, prints_anywhere
 from .cells.codes import refuse_codes
 from .cells.columns import Columns
 from .cells.declared import applies_to, blanked
@@ -37,6 +37,7 @@ from .read.wanted import Wanted
 from .saving import read_model, write_model
 
 
+@prints_anywhere
 class Predictions(NamedTuple):
     """One entry per input row: NaN or None where there is no answer."""
 

@@ -16,6 +16,7 @@ from ...stats.any_cost import OfAnyCost
 from ...stats.measures import compared
 from ...support.merging import added_by_key
 from ...support.tensors import Floats
+from ...support.text import prints_anywhere
 from ..encode.design import Design
 from ..encode.matrix import encoded
 from ..encode.splits import ValueBatch
@@ -26,6 +27,7 @@ RMSE = "root mean squared error"
 LEVEL = 0.95  # of the intervals whose coverage is counted
 
 
+@prints_anywhere
 @dataclass(frozen=True)
 class Holdout:
     rows: int
@@ -39,6 +41,9 @@ class Holdout:
     chosen: str  # how, in words
 
     def __str__(self) -> str:
+        return self.describe()
+
+    def describe(self) -> str:
         rmse = (
             f"the root mean squared error is {self.rmse:.6g}, against {self.baseline_rmse:.6g} for "
             "predicting the mean"
