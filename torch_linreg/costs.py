@@ -13,7 +13,7 @@ from torch.nn.functional import one_hot, softplus
 from .errors import InputError
 from .model import LinearModel
 from .support.dataframes import require_aligned
-from .support.matching import features_for, matched, matched_classes
+from .support.matching import features_for, in_domain, matched, matched_classes
 from .support.options import bad_option, require_positive, require_share
 from .support.tensors import Array
 
@@ -66,7 +66,8 @@ class RowCost(ABC):
     domain = -math.inf, math.inf  # of y
 
     def __call__(self, prediction: Array, y: Array) -> Tensor:
-        return self.of_rows(*self.paired(prediction, y)).mean()
+        h, y = self.paired(prediction, y)
+        return self.of_rows(h, in_domain(self, h, y)).mean()
 
     @abstractmethod
     def of_rows(self, h: Tensor, y: Tensor) -> Tensor: ...

@@ -1,5 +1,9 @@
 """Line up features, predictions and targets, so that nothing is broadcast by accident."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +13,13 @@ from .devices import autocasting, has_float64
 from .tensors import Array, as_tensor, within_reach_of_float64
 
 HALVES = (torch.float16, torch.bfloat16)
+
+# `train` sets this while it calls a cost. It is given a built-in cost, h and y, and returns y.
+TARGET_CHECK: ContextVar[Callable[[Any, Tensor, Tensor], Tensor]] = ContextVar("target check")
+
+
+class RefusedStepError(InputError):
+    """A fault that may show only once parameters have moved, so that `train` puts them back."""
 
 
 def features_for(weight: Tensor, X: Array) -> Tensor:
@@ -57,6 +68,30 @@ def matched_classes(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
     return h, target.flatten().long().to(h.device)
 
 
+def in_domain(cost: Any, h: Tensor, y: Tensor) -> Tensor:
+    """y, which `train` holds to the cost's domain. Elsewhere a cost is only its formula."""
+    check = None if torch.compiler.is_compiling() else TARGET_CHECK.get(None)
+    return y if check is None else check(cost, h, y)
+
+
+def refuse_if_sparse(theta: Tensor, gradient: Tensor, error: Exception) -> None:
+    """Explain a step's error, if it was given a sparse tensor."""
+    if theta.layout != torch.strided:
+        raise RefusedStepError(
+            f"This step cannot move a sparse parameter ({_first_sentence(error)}). Make its "
+            "values a dense parameter, and build the sparse tensor from them in forward."
+        ) from error
+    if gradient.layout != torch.strided:
+        raise RefusedStepError(
+            f"This step cannot take a sparse gradient ({_first_sentence(error)}). Call to_dense() "
+            "on it in your rule, or give the layer sparse=False."
+        ) from error
+
+
+def _first_sentence(error: Exception) -> str:
+    return str(error).partition(". ")[0]
+
+
 def _beside(values: Tensor, other: Tensor) -> Tensor:
     """On the other's device, and in the more precise of their types that it has."""
     if values.dtype == other.dtype and values.device == other.device:
@@ -75,4 +110,6 @@ def row_by_row(prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         if not prediction.numel() == y.numel() == len(y):
             return prediction, y  # whole numbers stay whole only here, as class labels
         prediction = prediction.reshape(y.shape)
-    return prediction, y if y.dtype == prediction.dtype else y.to(prediction.dtype)
+    if y.dtype == prediction.dtype or not torch.can_cast(y.dtype, prediction.dtype):
+        return prediction, y
+    return prediction, y.to(prediction.dtype)

@@ -58,6 +58,7 @@ class Checkpoint:
             self.save()
 
     def save(self) -> None:
+        self.run.task.checked_cost.verify()
         if not has_overflowed(self.run.task.model):
             self.run.write(self.path, self.identity)
 

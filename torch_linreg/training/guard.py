@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from ..errors import InputError
 from ..history import History
 from ..loop import Item
+from ..support.matching import RefusedStepError
 from .divergence import divergence, is_within_bounds
 from .final_cost import final_cost_of
 from .modes import batch_norms, has_overflowed
@@ -20,17 +21,25 @@ STEPS_BETWEEN_CHECKS = 16  # for overflow
 
 @contextmanager
 def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Iterator[Parts]:
-    """However the loop ends, patience's best values are restored. They are what is judged."""
+    """However the loop ends, patience's best values are restored. They are what is judged.
+
+    Only a fault that spoils the steps themselves puts back the starting values instead.
+    """
     history = parts.history
     start = task.glance()
     if task.arrays or start.targets:
         _require_a_cost(start, task)
     roll_back = snapshot(task)
+    undo = restore_best
     try:
         yield parts._replace(batches=_while_finite(parts.batches, history, task))
+        task.checked_cost.verify()
         overflowed = has_overflowed(task.model)
+    except RefusedStepError:
+        undo = roll_back
+        raise
     finally:
-        restore_best()
+        undo()
 
     history.mark()
     end = task.glance()
@@ -78,6 +87,7 @@ def _while_finite(batches: Iterable[Item], history: History, task: Task) -> Iter
     between_checks = max(STEPS_BETWEEN_CHECKS, epoch)
     for steps, batch in enumerate(batches, start=1):
         yield batch
-        suspect = steps % between_checks == 0 and not math.isfinite(history.latest_cost())
-        if suspect and has_overflowed(task.model):
-            return
+        if steps % between_checks == 0:
+            task.checked_cost.verify()
+            if not math.isfinite(history.latest_cost()) and has_overflowed(task.model):
+                return

@@ -25,7 +25,7 @@ MANY_STEPS = 100  # in an epoch
 
 
 def objective_of(task: Task, backward: Backward) -> Objective[nn.Module, Any]:
-    cost = refusing_hidden_layers(task.cost)
+    cost = refusing_hidden_layers(task.cost if task.arrays else task.checked_cost)
     if task.ranks.group is not None:
         return of_all_ranks(task, cost, backward)
     if backward.is_scaled:

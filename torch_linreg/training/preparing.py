@@ -14,7 +14,7 @@ from ..errors import DeviceError, InputError
 from ..model import LinearModel
 from ..support.devices import Device, choose_device, has_float64
 from ..support.ranks import Ranks
-from .modes import evaluating, in_training_mode, is_lazy, is_plain, tensors_of
+from .modes import evaluating, in_training_mode, is_lazy, is_plain, kept_buffers, tensors_of
 from .randomness import draws_undone, seed_for_call, seeded
 from .review import about_validation
 from .settings import Settings
@@ -25,6 +25,7 @@ from .sources.indexed import Indexed, InMemory
 from .sources.loader import Loader
 from .sources.protocol import Supply
 from .sources.trials import feed_for, needs_two_rows
+from .targets import DomainCheck
 from .task import Task
 
 WORTH_A_GPU = 2**24  # numbers in X
@@ -36,6 +37,7 @@ def prepared(
 ) -> Iterator[Task]:
     """Inside, the model is in training mode, and what it and a loader draw is seeded."""
     _require_trainable(model)
+    _refuse_what_is_too_sparse(model, asked, ranks)
     ranks.require_same(**asked.summary(), validation=validation is not None)
     given = checked_data(X, y, asked.batch_size, ranks)
     device = _place(model, asked.device, given.size > WORTH_A_GPU)
@@ -53,7 +55,7 @@ def prepared(
             with draws_undone(device), about_validation():
                 held_out = _held_out(validation, given, supply, asked.batch_size, feed, ranks)
                 held_out.connect(feed, copy=not is_plain(model))
-        yield Task(model, cost, asked, supply, held_out, feed, ranks)
+        yield Task(model, cost, DomainCheck(cost), asked, supply, held_out, feed, ranks)
 
 
 def _require_trainable(model: nn.Module) -> None:
@@ -65,6 +67,17 @@ def _require_trainable(model: nn.Module) -> None:
         )
     if isinstance(model, DistributedDataParallel):
         raise InputError("train shares the gradients itself. Pass model.module, and group=.")
+
+
+def _refuse_what_is_too_sparse(model: nn.Module, asked: Settings, ranks: Ranks) -> None:
+    advice = "Keep its values as a dense tensor, and build the sparse one from them in forward."
+    for name, parameter in model.named_parameters():
+        if parameter.layout not in (torch.strided, torch.sparse_coo):
+            raise InputError(f"{name} is sparse in a layout that cannot be trained. {advice}")
+    if asked.checkpoint is not None or ranks.group is not None:
+        for name, tensor in (dict(model.named_parameters()) | kept_buffers(model)).items():
+            if tensor.layout != torch.strided:
+                raise InputError(f"{name} is sparse, so cannot be saved or shared. {advice}")
 
 
 def _place(model: nn.Module, request: Device | None, worth_a_gpu: bool) -> torch.device:

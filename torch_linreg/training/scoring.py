@@ -15,6 +15,7 @@ from ..support.tensors import Batch
 from .modes import evaluating
 from .randomness import draws_undone
 from .refusals import LESS_MEMORY, LONE_ROW, REFUSALS, cannot_take
+from .targets import DomainCheck
 from .weighing import counting, in_place_of
 
 
@@ -59,14 +60,17 @@ def score(
     """In eval mode, of the model's predictions, or of what `instead` makes of them."""
     costs: list[Tensor] = []
     counts: list[Tensor] = []
+    checked = DomainCheck(cost)
+    counted = counting(checked, counts)
     with evaluating(model), draws_undone(next(model.parameters()).device):
         for batch in batches:
             try:
                 with plain_memory_errors(LESS_MEMORY):
                     prediction = model(batch.X)
                     prediction = in_place_of(prediction, instead) if instead else prediction
-                    costs.append(cost_of_prediction(counting(cost, counts), prediction, batch.y))
+                    costs.append(cost_of_prediction(counted, prediction, batch.y))
             except REFUSALS as error:
                 raise cannot_take([(batch, error)]) from error
+    checked.verify()
     on_host = (torch.stack(found).flatten().tolist() if found else [] for found in (costs, counts))
     return mean_of(ranks.gather(mean_of(map(score_of, *on_host))))

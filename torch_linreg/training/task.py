@@ -20,6 +20,7 @@ from .settings import Settings
 from .sources.feeding import Feed
 from .sources.indexed import InMemory
 from .sources.protocol import Supply
+from .targets import DomainCheck
 
 SCORED_ROWS = 2**16  # at a time, where that can make no difference
 
@@ -38,6 +39,7 @@ class Parts(NamedTuple):
 class Task:
     model: nn.Module
     cost: Cost
+    checked_cost: DomainCheck  # for the steps on a source, whose rows are not scored beforehand
     settings: Settings
     supply: Supply
     held_out: Supply | None

@@ -21,12 +21,14 @@ class Feed:
     floats: torch.dtype  # the model's type
     whole: torch.dtype | None = None  # what whole numbers in X become, if they must change
     column: bool = False  # whether a flat X becomes one column
+    masks: bool = False  # whether a y of booleans stays so
 
     def __call__(self, X: Any, y: Any, copy: bool = False) -> Batch:
         features = self._moved(X, self.whole, copy)
         if self.column and features.ndim == 1:
             features = features[:, None]
-        return Batch(features, self._moved(y, torch.int64, copy))
+        is_mask = self.masks and getattr(y, "dtype", None) == torch.bool
+        return Batch(features, self._moved(y, None if is_mask else torch.int64, copy))
 
     def _moved(self, value: Any, whole: torch.dtype | None, copy: bool) -> Any:
         if isinstance(value, Tensor):

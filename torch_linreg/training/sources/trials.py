@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..modes import batch_norms, evaluating, is_lazy, is_least_squares
 from ..randomness import draws_undone
 from ..refusals import LESS_MEMORY, REFUSALS, cannot_take, require_one_number
 from ..scoring import cost_of_prediction
+from ..targets import DomainCheck, SoftmaxCheck
 from .feeding import Feed, Pair
 
 
@@ -26,7 +28,10 @@ def feed_for(model: nn.Module, cost: Cost, first: Pair | None, arrays: bool) -> 
     if first is None:  # this rank has no rows
         return next(_feeds(model, torch.empty(0), arrays))
     refusals = []
-    for feed in _feeds(model, first[0], arrays):
+    feeds = list(_feeds(model, first[0], arrays))
+    if getattr(first[1], "dtype", None) == torch.bool:  # a mask if the cost takes one, or classes
+        feeds = [replace(feed, masks=masks) for feed in feeds for masks in (True, False)]
+    for feed in feeds:
         # A lazy layer keeps the size of the first input that it sees, even one that it refuses.
         trial = copy.deepcopy(model) if is_lazy(model) else model
         batch = feed(*first, copy=not is_least_squares(model, cost))
@@ -35,7 +40,8 @@ def feed_for(model: nn.Module, cost: Cost, first: Pair | None, arrays: bool) -> 
                 prediction = trial(batch.X)
                 if arrays and batch.X.ndim == 1 and len(tree_leaves(prediction)[0]) != len(batch.X):
                     raise ValueError("the model took the rows for one row's columns")
-                found = cost_of_prediction(cost, prediction, batch.y)
+                with SoftmaxCheck(prediction, batch.y):
+                    found = cost_of_prediction(DomainCheck(cost), prediction, batch.y)
         except REFUSALS as error:
             refusals.append((batch, error))
         else:
