@@ -80,7 +80,7 @@ class History:
         """The most steps whose paths fit. It waits for a step, which gives a lazy module a size."""
         if self._whole:
             return math.inf
-        if any(is_lazy(tensor) or tensor.is_complex() for tensor in self._offered.values()):
+        if any(is_lazy(t) or t.is_complex() or t.is_sparse for t in self._offered.values()):
             return -1
         size = sum(tensor.numel() for tensor in self._offered.values())
         return MAX_PATH / size if 0 < size <= MAX_WATCHED else -1

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .errors import InputError
+from .support.matching import refuse_if_sparse
 from .support.options import (
     bad_option,
     require_count,
@@ -43,7 +44,9 @@ def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) 
         if weight_decay:
             g = weight_decay * theta + g
         if momentum:
-            g = state["v"] = state["v"].mul_(momentum).add_(g) if "v" in state else g.clone()
+            if "v" not in state:
+                state["v"] = torch.zeros_like(theta)
+            g = state["v"].mul_(momentum).add_(g)
         theta.sub_(g, alpha=alpha)
 
     return Rule(update, lr, step="sgd", momentum=momentum, weight_decay=weight_decay)
@@ -73,7 +76,9 @@ def adam(
     weight_decay = require_non_negative(weight_decay, "The weight_decay")
 
     def update(theta: Tensor, g: Tensor, alpha: float, state: State) -> None:
-        theta, g, t = real_numbers(theta), real_numbers(g), state["t"]
+        theta = torch.view_as_real(theta) if theta.is_complex() else theta
+        g = real_numbers(g)
+        t = state["t"]
         if t == 1:  # in float16, g² and ε would round to zero
             wide = torch.promote_types(g.dtype, torch.float32)
             state["m"], state["s"] = (torch.zeros_like(g, dtype=wide) for _ in range(2))
@@ -109,7 +114,11 @@ class Rule:
         for theta, g in zip(parameters, gradients, strict=True):
             state = self.states[theta]
             state["t"] = state.get("t", 0) + 1
-            self.update(theta, g, alpha, state)
+            try:
+                self.update(theta, g, alpha, state)
+            except RuntimeError as error:
+                refuse_if_sparse(theta, g, error)
+                raise
 
 
 @dataclass(frozen=True)
