@@ -24,6 +24,7 @@ from .refusals import LESS_MEMORY
 from .review import OnEpoch, Review
 from .saved_run import Run
 from .settings import Settings, step_from
+from .symmetry import require_a_start_that_can_move
 from .task import Parts
 
 
@@ -66,6 +67,7 @@ def train(
             history = History(dict(model.named_parameters()))
             backward = Backward(task.feed.device)
             objective = objective_of(task, backward)
+            require_a_start_that_can_move(task)
             review = Review(task, history, on_epoch)
             batches = Epochs(task, int(epochs), progress, review)
 
