@@ -5,25 +5,29 @@ import threading
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import InputError
 from ..loop import Item
 from ..steps import Step
 from ..support.files import FileInUseError, PathLike, patiently
 from .holdings import stores_in
-from .identity import identity_of
+from .identity import held_fixed, identity_of
 from .modes import has_overflowed
 from .saved_run import Run
 from .task import Parts
 
 INTERVAL = 1.0  # seconds between saves, at least
 OVERHEAD = 0.05  # the share of the time that saving may take
+
+# A run that fails may have moved buffers, or unfrozen parameters, since it was last saved.
+_LAST_RUNS = WeakIdKeyDictionary()  # model → its `held_fixed` as its last run began, and ended
 
 
 @contextmanager
@@ -35,7 +39,10 @@ def resumable(parts: Parts, run: Run) -> Iterator[Parts]:
     with checkpoint.deferring_interrupts():
         checkpoint.resume()
         batches = checkpoint.between(parts.batches)
-        yield parts._replace(batches=batches, step=checkpoint.checked(parts.step))
+        try:
+            yield parts._replace(batches=batches, step=checkpoint.checked(parts.step))
+        finally:
+            checkpoint.remember_the_model()
 
 
 @dataclass
@@ -46,16 +53,21 @@ class Checkpoint:
     interrupted: bool = False
 
     def resume(self) -> None:
-        """Load the file if it exists; otherwise write it, to learn now whether that can be done.
-
-        Only the first rank needs to see it.
-        """
-        ranks = self.run.task.ranks
-        there = ranks.index == 0 and Path(self.path).expanduser().exists()
-        if saved := ranks.gather(self.run.read(self.path, self.identity) if there else None)[0]:
-            self.run.restore(*saved)
+        """Load the file if it exists; otherwise write it, to learn now whether that can be done."""
+        began, ended = _LAST_RUNS.get(self.run.task.model, (None, {}))
+        if any(self.identity[key] != ended[key] for key in ended):
+            began = None
+        if saved := self.run.read(self.path, self.identity, began):
+            self.identity, state, run = saved
+            self.run.restore(state, run)
         else:
             self.save()
+
+    def remember_the_model(self) -> None:
+        model = self.run.task.model
+        with suppress(RuntimeError):  # a device that has failed must not hide the first error
+            ended = held_fixed(model)
+            _LAST_RUNS[model] = {key: self.identity[key] for key in ended}, ended
 
     def save(self) -> None:
         self.run.task.checked_cost.verify()

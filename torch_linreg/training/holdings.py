@@ -1,7 +1,9 @@
 """Find what a step holds, however it was put together from rules, wrappers and functions."""
 
+import dis
 import gc
 from collections.abc import Iterator
+from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 
 from torch import Tensor, nn
@@ -35,6 +37,24 @@ def held_by(step: Step) -> Iterator[object]:
         seen.update(map(id, level))
         yield from level
         level = [inner for found in level for inner in _inside(found)]
+
+
+def captured_by(function: FunctionType) -> dict[str, object]:
+    """The defaults, globals and enclosing variables that it reads and does not assign."""
+    code = function.__code__
+    defaults = zip(
+        code.co_varnames[: code.co_argcount][::-1],
+        (function.__defaults__ or ())[::-1],
+        strict=False,
+    )
+    found = dict(defaults) | (function.__kwdefaults__ or {})
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable has no value yet
+            found[name] = cell.cell_contents
+    uses = [(use.opname, use.argval) for use in dis.get_instructions(code)]
+    found |= {name: function.__globals__.get(name) for how, name in uses if how == "LOAD_GLOBAL"}
+    assigned = {name for how, name in uses if how in ("STORE_GLOBAL", "STORE_DEREF")}
+    return {name: value for name, value in found.items() if name not in assigned}
 
 
 def _inside(value: object) -> list[object]:

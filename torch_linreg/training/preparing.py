@@ -43,19 +43,34 @@ def prepared(
     device = _place(model, asked.device, given.size > WORTH_A_GPU)
     seed = seed_for_call(model, asked.short_seed + ranks.index)
     with seeded(seed, device), in_training_mode(model):
+        contents = None if asked.checkpoint is None else given.contents(device)
         supply = given.supply(asked.batch_size, seed, device, ranks)
         feed = _connect(model, cost, supply, ranks)
         # A step that has been used before follows the model to its device.
         load_rules(asked.step, model, state_of_rules(asked.step, model))
         if validation is None:
-            held_out = None
+            held_out = held_out_contents = None
         elif validation is X and y is None:  # two open readings of one source could clash
             held_out = supply
+            held_out_contents = contents
         else:
             with draws_undone(device), about_validation():
-                held_out = _held_out(validation, given, supply, asked.batch_size, feed, ranks)
+                rows = _checked_validation(validation, given, asked.batch_size, ranks)
+                held_out_contents = None if asked.checkpoint is None else rows.contents(device)
+                held_out = _held_out(rows, supply, feed, ranks)
                 held_out.connect(feed, copy=not is_plain(model))
-        yield Task(model, cost, DomainCheck(cost), asked, supply, held_out, feed, ranks)
+        yield Task(
+            model=model,
+            cost=cost,
+            checked_cost=DomainCheck(cost),
+            settings=asked,
+            supply=supply,
+            held_out=held_out,
+            feed=feed,
+            ranks=ranks,
+            contents=contents,
+            held_out_contents=held_out_contents,
+        )
 
 
 def _require_trainable(model: nn.Module) -> None:
@@ -108,19 +123,18 @@ def _connect(model: nn.Module, cost: Cost, supply: Supply, ranks: Ranks) -> Feed
     return feed
 
 
-def _held_out(
-    validation: Any,
-    trained: CheckedData,
-    supply: Supply,
-    batch_size: int | None,
-    feed: Feed,
-    ranks: Ranks,
-) -> Supply:
-    """It is scored in batches of the size that is trained on."""
+def _checked_validation(
+    validation: Any, trained: CheckedData, batch_size: int | None, ranks: Ranks
+) -> CheckedData:
     X, y = as_x_and_y(validation)
     given = checked_data(X, y, batch_size if isinstance(X, IterableDataset) else None, ranks)
     if given.names and trained.names and given.names != trained.names:
         raise InputError(f"Its columns are {given.names}. Give {trained.names}, in that order.")
+    return given
+
+
+def _held_out(given: CheckedData, supply: Supply, feed: Feed, ranks: Ranks) -> Supply:
+    """It is scored in batches of the size that is trained on."""
     whole = isinstance(supply, Indexed) and supply.steps == 1
     held_out = given.supply(None if whole else supply.batch_size, 0, feed.device, ranks)
     if isinstance(held_out, Loader):

@@ -1,7 +1,12 @@
-"""All that a run needs to go on, and the file that holds it."""
+"""All that a run needs to go on, and the file that holds it.
+
+Every key of the file is written out here or in identity.py, snapshots.py and sources/loader.py.
+To change one is to make a new format, which needs a migration.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -13,15 +18,15 @@ from ..support.files import PathLike
 from ..support.messages import packed, unpacked
 from .backward import Backward
 from .epochs import Epochs, Position
-from .format_1 import from_format_1
-from .identity import differences, frozen_in
+from .identity import differences, fixed_differences, frozen_in
+from .migrations import from_format_1, from_format_2, in_format_2
 from .modes import kept_buffers
 from .randomness import random_state, set_random_state
 from .review import Review
 from .snapshots import load_rules, state_of_rules
 from .task import Task
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,14 @@ class Run:
         if self.task.ranks.index:
             return
         history.mark()
+        at = self.epochs.position
         run = {
-            "position": vars(self.epochs.position),
+            "position": {
+                "done": at.done,
+                "epoch": at.epoch,
+                "within": at.within,
+                "stopped": at.stopped,
+            },
             "cost": history.cost,
             "paths": {name: path[:-1] for name, path in history.parameters.items()},
             "validation": [history.validation, history.validated_at],
@@ -58,25 +69,44 @@ class Run:
                 "rule's state, and lists or dicts of them."
             ) from None
         tensors = _prefixed("model/", model.state_dict()) | _prefixed("run/", numbered)
-        description = {"identity": identity, "step": self.epochs.position.done, "run": tree}
+        description = {"identity": identity, "step": at.done, "run": tree}
         write_archive(path, "checkpoint", FORMAT_VERSION, description, tensors)
 
     def read(
-        self, path: PathLike, identity: dict[str, Any]
-    ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The model's state and the rest, if they are of this run."""
-        version, description, tensors = read_archive(path, "checkpoint", FORMAT_VERSION)
+        self, path: PathLike, asked: dict[str, Any], began: dict[str, Any] | None
+    ) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Any]] | None:
+        """The saved identity, the model's state and the rest, if they are of this run.
+
+        Every rank calls this, and only the first needs to see the file. It is None if there is no
+        file. `began` is what `held_fixed` gave as a run began, if that run left the model as it is.
+        """
+        task = self.task
+        there = task.ranks.index == 0 and Path(path).expanduser().exists()
+        archive = read_archive(path, "checkpoint", FORMAT_VERSION) if there else None
+        version = task.ranks.gather(archive and archive[0])[0]
+        asked_in_2 = in_format_2(task) if version in (1, 2) else {}
+        if archive is None:
+            return task.ranks.gather(None)[0]
+
+        _, description, tensors = archive
+        state = section("model/", tensors)
         if version == 1:
-            saved, run = from_format_1(description, tensors, self.task, identity)
+            saved, run = from_format_1(description, tensors, task, asked_in_2)
         else:
             saved = description["identity"]
             run = unpacked(description["run"], section("run/", tensors))
-        if changed := differences(saved, identity, self.review.on_epoch is not None):
+        if version in (1, 2):
+            saved = from_format_2(saved, state, run, asked, asked_in_2)
+
+        changed = differences(saved, asked, task.feed.floats)
+        if "model" not in changed and (began is None or began != {k: saved[k] for k in began}):
+            changed += fixed_differences(saved, asked, state, run)
+        if changed:
             raise InputError(
                 f"{path} is the checkpoint of a run with other {', '.join(changed)}. Repeat that "
-                "run's data and settings, or choose another checkpoint."
+                "run's data, model and settings, or choose another checkpoint."
             )
-        return section("model/", tensors), run
+        return task.ranks.gather((saved, state, run))[0]
 
     def restore(self, state: dict[str, Tensor], run: dict[str, Any]) -> None:
         task, model, history = self.task, self.task.model, self.history
@@ -89,7 +119,13 @@ class Run:
         history.validation, history.validated_at = run["validation"]
         self.review.best = run["best"]
         self.backward.scale, self.backward.calm = own["loss scale"]
-        at = self.epochs.position = Position(**run["position"])
+        place = run["position"]
+        at = self.epochs.position = Position(
+            done=place["done"],
+            epoch=place["epoch"],
+            within=place["within"],
+            stopped=place["stopped"],
+        )
         task.supply.resume(own["supply"], at.epoch, skip=at.within)
         set_random_state(own["random"], task.feed.device)
 

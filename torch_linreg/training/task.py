@@ -17,6 +17,7 @@ from ..support.tensors import Batch
 from .modes import is_least_squares
 from .scoring import Score, score
 from .settings import Settings
+from .sources.contents import Contents
 from .sources.feeding import Feed
 from .sources.indexed import InMemory
 from .sources.protocol import Supply
@@ -45,6 +46,8 @@ class Task:
     held_out: Supply | None
     feed: Feed
     ranks: Ranks
+    contents: Contents | None  # of a source, if there is a checkpoint to hold it to
+    held_out_contents: Contents | None
 
     @property
     def arrays(self) -> InMemory | None:

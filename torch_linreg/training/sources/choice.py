@@ -12,6 +12,7 @@ from ...errors import InputError
 from ...support.dataframes import column_names
 from ...support.ranks import Ranks
 from ...support.tensors import paired_rows, require_finite
+from .contents import Contents, contents_of
 from .feeding import is_number
 from .indexed import FromDataset, InMemory
 from .loader import Loader
@@ -29,6 +30,12 @@ class CheckedData(NamedTuple):
     @property
     def size(self) -> float:
         return self.X.numel() if self.kind == "arrays" else math.inf
+
+    def contents(self, device: torch.device) -> Contents | None:
+        """Of a source, which this may read, so ask before its supply has begun to."""
+        if self.kind == "arrays":
+            return None
+        return contents_of(self.X, self.kind == "dataset", device)
 
     def supply(
         self, batch_size: int | None, seed: int, device: torch.device, ranks: Ranks

@@ -13,7 +13,6 @@ from torch.utils.data import TensorDataset, default_collate
 from ...errors import InputError
 from ...support.ranks import Ranks
 from ...support.tensors import Batch
-from .contents import contents_of
 from .feeding import Feed, Pair, as_pair
 
 GATHERED = 2**17  # numbers of X
@@ -104,9 +103,6 @@ class InMemory(Indexed):
             for size, X, y in islice(zip(sizes, *pieces, strict=True), max(skip - at, 0), None):
                 yield Batch(X, y) if size else None
 
-    def contents(self) -> Any:
-        return {"X": self.X, "y": self.y}
-
 
 class FromDataset(Indexed):
     """Its rows are fetched, stacked and moved a batch at a time."""
@@ -126,9 +122,6 @@ class FromDataset(Indexed):
     def shuffled(self, order: Tensor, skip: int) -> Iterator[Batch | None]:
         for rows in order.tensor_split(self.edges)[skip:]:
             yield self.feed(*self._fetch(rows)) if rows.numel() else None
-
-    def contents(self) -> Any:
-        return contents_of(self.dataset)
 
     def _fetch(self, rows: Tensor) -> Pair:
         dataset = self.dataset

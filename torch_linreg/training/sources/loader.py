@@ -23,7 +23,7 @@ from ...support.ranks import Ranks
 from ...support.tensors import Batch
 from ..randomness import random_state, set_random_state
 from ..refusals import LONE_ROW
-from .contents import contents_of, length_of
+from .contents import length_of
 from .feeding import Feed, Pair, as_pair
 
 
@@ -87,9 +87,6 @@ class Loader:
         for pair in self._read():
             yield self.feed(*pair)
         self._set_draws(before)
-
-    def contents(self) -> Any:
-        return contents_of(self.source)
 
     def _begin(self, number: int, skip: int) -> Pair | None:
         """Start an epoch, and read at least one batch of it: that is when a loader shuffles."""

@@ -32,6 +32,3 @@ class Supply(Protocol):
 
     def in_order(self) -> Iterator[Batch]:
         """All this rank's rows, for scoring. It changes no later epoch."""
-
-    def contents(self) -> Any:
-        """What tells these rows from others, without reading a source."""
