@@ -170,3 +170,9 @@ def test_a_term_that_the_data_does_not_determine_is_handed_over_with_no_number(r
             (line,) = (line for line in text.splitlines() if line.lstrip("| ").startswith("educ"))
             assert not any(map(str.isdigit, line))
         assert np.isfinite(source.predict(table[:20]).prediction).all()
+
+
+def test_what_is_saved_does_not_depend_on_the_encoding_of_stdout(rng, monkeypatch):
+    table = {"kind": list("abc") * 10, "n": rng.poisson(3, 30)}
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert "χ²(2)" in tl.fit_table(table, "n", cost="poisson").to_markdown()

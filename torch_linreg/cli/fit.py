@@ -129,7 +129,9 @@ def _print(result: TableFit, recipe: Recipe, tests: dict[str, JointTest], output
 
 def _summary(result: TableFit, tests: dict[str, JointTest], caveats: bool) -> Summary:
     summary = result.summary(caveats=caveats)
-    lines = [f"Test of {names}: {test}, p {p_value(test.p)}." for names, test in tests.items()]
+    lines = [
+        f"Test of {names}: {test.describe()}, p {p_value(test.p)}." for names, test in tests.items()
+    ]
     return replace(summary, notes=summary.notes + lines * result.at_fit)
 
 

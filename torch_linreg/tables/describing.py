@@ -54,7 +54,7 @@ def columns_grid(model: TableModel, tests: dict[str, JointTest]) -> Iterator[Gri
     references = {name: f for name, f in text_columns(model).items() if f.reference}
     lines = {name: dict[str, str]() for name in [*tests, *references]}
     for name, test in tests.items():
-        lines[name] |= {"together": str(test), "p": p_value(test.p)}
+        lines[name] |= {"together": test.describe(), "p": p_value(test.p)}
     for name, factor in references.items():
         lines[name] |= {"reference level": factor.levels[0], "its rows": f"{factor.counts[0]:,}"}
     header = list(dict.fromkeys(key for line in lines.values() for key in line))

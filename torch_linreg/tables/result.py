@@ -93,11 +93,8 @@ class TableFit(Exportable):
     def _findings(self, robust: Robust) -> Summary:
         """They are saved, and so leave out those notices that may quote cells and paths."""
         found = self._of_the_fit(robust) if self.at_fit else self._short_of_it()
-        notes = [
-            *[str(self.holdout)] * bool(self.holdout),
-            *found.notes,
-            *notes_on_model(self.model),
-        ]
+        notes = [self.holdout.describe()] if self.holdout else []
+        notes += [*found.notes, *notes_on_model(self.model)]
         status = found.status
         if self.literal:
             outcome = "Converged" if self.converged else "Not converged"

@@ -42,7 +42,8 @@ def report_page(design: Design, result: TableFit, summary: Summary) -> str:
 
 def _notices(result: TableFit, summary: Summary) -> str:
     """The holdout has a table of its own, and a page to share need not say where the file lies."""
-    notices = [text for text in result.caveats + summary.notes if text != str(result.holdout)]
+    on_the_holdout = result.holdout and result.holdout.describe()
+    notices = [text for text in result.caveats + summary.notes if text != on_the_holdout]
     if result.path and (name := Path(result.path).name):
         notices = [text.replace(str(result.path), name) for text in notices]
     items = "".join(f"<li>{prose(text)}</li>" for text in notices)
