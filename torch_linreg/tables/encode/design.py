@@ -113,7 +113,8 @@ def build_design(
     selection = select(table, columns, formula, roles, recipe, cost)
     refuse_codes(columns, dict.fromkeys(selection.styles, ()))
     if not table.typed and options.skip_footer is None and not selection.classes:
-        refuse_sums(table, columns, formula.target.columns[0], selection.styles)
+        text = [column.name for column in selection.candidates if not column.style]
+        refuse_sums(table, columns, formula.target.columns[0], selection.styles, text)
     counting = Counting(Splits(table, columns, selection, recipe))
     features, learned = learn_features(selection, recipe, counting)
 
