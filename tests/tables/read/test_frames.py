@@ -5,7 +5,9 @@ import sys
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from numpy.testing import assert_allclose
 
@@ -77,3 +79,22 @@ def test_periods_in_a_process_that_has_not_met_pandas(tmp_path):
     script = "import sys, torch_linreg as tl; print(*tl.fit_table(sys.argv[1], 'y').fit.coef)"
     found = subprocess.check_output([sys.executable, "-c", script, tmp_path / "p"])
     assert float(found) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("kind", [pl.String, pl.Binary, pl.Categorical, "runs"], ids=str)
+def test_declared_gaps_in_any_layout_of_text(command, tmp_path, kind):
+    cells = {"x": ["1", "2", "gap", "4", "5", "7"], "k": ["a", "b", "a", "gap", "a", "b"]}
+    cells["y"] = [2, 7, 0, 13, 10, 17]
+    if kind == "runs":
+        frame = pa.table(cells | {name: pc.run_end_encode(cells[name]) for name in "xk"})
+    else:
+        frame = pl.DataFrame(cells).cast({"k": kind})
+    result = tl.fit_table(frame, "y", na="gap")
+    assert result.model.coefficients == pytest.approx({"x": 2, "k=b": 3, "k=(missing)": 5})
+    assert_allclose(result.predict(frame).prediction, [2, 7, np.nan, 13, 10, 17])
+
+    with pa.ipc.new_file(tmp_path / "data.feather", pa.table(frame).schema) as file:
+        file.write_table(pa.table(frame))
+    result.save(tmp_path / "m")
+    lines = command("predict", tmp_path / "m", tmp_path / "data.feather").out.splitlines()
+    assert lines[4].startswith("4,gap,13,1")

@@ -48,7 +48,9 @@ def blanked(cells: pa.Table, declared: Declared) -> pa.Table:
         else:
             is_gap = _matches(column, declared[name])
         if pc.any(is_gap).as_py():
-            cells = cells.set_column(at, name, pc.if_else(is_gap, None, column))
+            # Arrow cannot pick from every type, such as Polars' text. Categories keep their order.
+            plain = column if pa.types.is_dictionary(column.type) else simplest(column)
+            cells = cells.set_column(at, name, pc.if_else(is_gap, None, plain))
     return cells
 
 
