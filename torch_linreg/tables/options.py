@@ -73,7 +73,7 @@ class Recipe:
         Literal["counts", "sampling", "precision"] | None, "What they stand for, for the errors."
     ] = None
     missing: Annotated[
-        Literal["drop", "fill"] | None, "Drop rows with a missing number, or fill in the mean."
+        Literal["drop", "fill"] | None, "Drop rows with any gap, or fill in the mean and mark it."
     ] = None
     holdout: Annotated[float, "Share of rows to test on, not fit.", "SHARE"] = 0.0
     holdout_by: Annotated[

@@ -81,6 +81,11 @@ class Profile:
         return "date" if dates > numbers else "number"
 
     @property
+    def only_values(self) -> bool:
+        """Whether it holds numbers or dates, with nothing else but marks for missing ones."""
+        return self.kind in ("number", "date") and not self.counts["word"]
+
+    @property
     def units(self) -> dict[str, Cell]:
         """The first number with each, in order."""
         units = dict[str, Cell]()
@@ -99,6 +104,11 @@ class Profile:
     def has_words(self) -> bool:
         """The column's unit alone is none, but a missing number."""
         return not self.units.keys() >= set(map(unit_of, self.words))
+
+    @property
+    def has_many_words(self) -> bool:
+        """Whether it has as many different words as were looked for, or none that repeats."""
+        return len(self.words) >= min(MAX_EXAMPLES, self.counts["word"])
 
     @property
     def examples(self) -> set[str]:

@@ -76,8 +76,7 @@ def _repeats_a_level(columns: Columns, name: str, index: int) -> bool:
     level = fold(read_labels(last[name][-1:]).spellings[0])
     rows = 0
     for cells in _down_to(columns, index):
-        spellings, indices = read_labels(cells[name])
-        rows += int(np.array([fold(spelling) == level for spelling in spellings])[indices].sum())
+        rows += int(read_labels(cells[name]).where(lambda text: fold(text) == level).sum())
     return bool(level) and rows > 1
 
 

@@ -1,6 +1,6 @@
 """Cells as numbers or labels, once it is known how their column is written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -28,6 +28,10 @@ class Labels(NamedTuple):
 
     spellings: list[str]
     indices: NDArray[np.int32]
+
+    def where(self, test: Callable[[str], bool]) -> NDArray[np.bool_]:
+        """Return which rows have a spelling that passes the test."""
+        return np.array(list(map(test, self.spellings)), dtype=bool)[self.indices]
 
 
 def read_labels(column: pa.ChunkedArray, null: str = "") -> Labels:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,8 @@ from ..read.wanted import Wanted
 from .counting import Counting
 from .encoding import learn_features, learn_inputs, require_terms
 from .features import Categorical, Feature, Input, factors_of
-from .selection import Roles, find_all, refuse_too_wide, select
+from .levels import on_an_id
+from .selection import Roles, Selection, find_all, refuse_too_wide, select
 from .splits import Splits
 from .tally import Tally
 
@@ -113,8 +115,10 @@ def build_design(
     selection = select(table, columns, formula, roles, recipe, cost)
     refuse_codes(columns, dict.fromkeys(selection.styles, ()))
     if not table.typed and options.skip_footer is None and not selection.classes:
-        text = [column.name for column in selection.candidates if not column.style]
+        text = [column.name for column in selection.levels]
         refuse_sums(table, columns, formula.target.columns[0], selection.styles, text)
+    if recipe.missing == "drop":
+        selection = _without_ids(columns, selection, recipe)
     counting = Counting(Splits(table, columns, selection, recipe))
     features, learned = learn_features(selection, recipe, counting)
 
@@ -140,6 +144,22 @@ def build_design(
         column_notices=notices,
         path=path,
         group=ranks.group,
+    )
+
+
+def _without_ids(columns: Columns, selection: Selection, recipe: Recipe) -> Selection:
+    """Leave out the ids before the rows are chosen, so that they have no say in that."""
+    suspects = [c for c in selection.levels if not c.asked_for and c.profile.has_many_words]
+    if not suspects:
+        return selection
+    every_row = selection._replace(candidates=[c._replace(missing=None) for c in suspects])
+    splits = Splits(columns.table, columns, every_row, recipe)
+    own = Tally.of(splits, recipe, selection.formula.target.expression)
+    spellings = splits.total([own], Tally.merge).spellings
+    said = {column.name: on_an_id(column, spellings[column.name]) for column in suspects}
+    return selection._replace(
+        candidates=[column for column in selection.candidates if not said.get(column.name)],
+        notices=[*selection.notices, *chain.from_iterable(said.values())],
     )
 
 

@@ -34,7 +34,7 @@ def learn_features(
     formula = selection.formula
     tally = counting.tally if _has_to_learn(selection, recipe) else Tally()
     found, notices = dict[Variable, Factor](), []
-    for column in (column for column in selection.candidates if not column.style):
+    for column in selection.levels:
         counts, reference = tally.spellings[column.name], recipe.intercept or bool(found)
         levels, said = learn_levels(column, counts, recipe.spellings, reference)
         if levels:

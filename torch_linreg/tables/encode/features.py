@@ -16,7 +16,7 @@ from ...support.tensors import Floats
 from ..cells.profile import Profile
 from ..cells.values import Labels, Style
 from ..read.table import tidy
-from .spellings import MISSING, NULLED, case_may_matter, level_key
+from .spellings import MISSING, NULLED, case_may_matter, is_blank, level_key, marks_no_number
 
 
 class Candidate(NamedTuple):
@@ -28,6 +28,11 @@ class Candidate(NamedTuple):
     style: Style | None  # None for text
     asked_for: bool  # by name
     is_code: bool  # by the option `categorical`
+    missing: str | None = None  # of levels: see Categorical
+
+    def is_missing(self, spelling: str) -> bool:
+        """Among numbers that is any of their marks. In text, NA and None may be levels."""
+        return marks_no_number(spelling) if self.profile.only_values else is_blank(spelling)
 
 
 @dataclass(frozen=True)
@@ -115,6 +120,9 @@ class Categorical:
     reference: bool  # whether the first level goes without a term
     verbatim: bool = False  # whether codes that differ in case are different levels
     counts: Sequence[int] = ()  # the fitted rows of each level
+    # "drop" if a missing value gets no prediction, and "fill" if it is the level (missing).
+    # With None, only a blank is missing, and it is that level.
+    missing: str | None = None
 
     @property
     def terms(self) -> list[str]:
@@ -140,7 +148,9 @@ class Categorical:
         if len(alike) == 1 and not (self.verbatim and case_may_matter([spelling, *alike])):
             return min(alike.values())
         # The fitted table may have been through pandas, which made such a cell a blank.
-        return self.position("") if spelling in NULLED else -1
+        if spelling in NULLED or (spelling and self.missing and marks_no_number(spelling)):
+            return self.position("")
+        return -1
 
     def positions(self, labels: Labels) -> NDArray[np.int64]:
         """Each row's level; -1 for one that the fit never saw."""
@@ -153,6 +163,8 @@ class Categorical:
         marked = np.flatnonzero(positions >= self.reference)
         out[marked, positions[marked] - self.reference] = 1
         out[positions < 0] = self.shares[self.reference :]
+        if self.missing == "drop" and (positions < 0).any():
+            out[(positions < 0) & labels.where(marks_no_number)] = np.nan
 
 
 Factor: TypeAlias = Numeric | Spline | Categorical

@@ -16,7 +16,14 @@ from ...support.text import listed, quoted
 from ...support.threads import Item
 from ..read.table import shown, tidy
 from .features import Candidate, Categorical
-from .spellings import MISSING, case_is_careless, case_may_matter, level_key, zeros_may_matter
+from .spellings import (
+    MISSING,
+    NULLED,
+    case_is_careless,
+    case_may_matter,
+    level_key,
+    zeros_may_matter,
+)
 
 MAX_LEVELS = 2000
 MAX_SPELLINGS = 100_000  # counted per column; any further ones are not
@@ -38,19 +45,9 @@ def learn_levels(
 ) -> tuple[Categorical | None, list[str]]:
     """The feature and its notices. `choice` is the user's: to keep or merge spellings."""
     name, declared = column.name, column.profile.declared
-    alike = defaultdict[str, dict[str, Count]](dict)
-    for spelling, count in spellings.items():
-        text = (tidy(spelling) if declared is None else spelling) or MISSING
-        group = alike[level_key(text)]
-        group[text] = count.plus(group.get(text, Count()))
-
-    if not column.asked_for and declared is None and _is_an_id(alike):
-        example = min(alike[min(alike.keys() - {MISSING})])
-        return None, [
-            f"Left out {name!r}: its text is nearly unique per row, like {shown(example)}. If it "
-            "holds numbers, write them in one unit; if it holds levels, give it to "
-            f"{option('categorical')}."
-        ]
+    alike = _by_key(column, spellings)
+    if notices := on_an_id(column, spellings):
+        return None, notices
 
     weights, rows, merged = dict[str, float](), dict[str, int](), []
     verbatim = declared is not None or choice == "keep"
@@ -64,7 +61,6 @@ def learn_levels(
                 weights[commonest] = sum(count.weight for count in level.values())
                 rows[commonest] = sum(count.used for count in level.values())
                 merged += [" and ".join(map(shown, sorted(level)))] * (len(level) > 1)
-    notices = []
     if merged and choice is None:
         keep, some = option("spellings", "keep"), listed(sorted(merged), 3)
         notices.append(f"Each of these is one level of {name!r}, unless you give {keep}: {some}.")
@@ -82,12 +78,43 @@ def learn_levels(
             f"{name!r} is fitted as {len(weights):,} levels, like {shown(min(numeric))}. "
             "If it holds numbers, write them in one unit, with no words; or dates as 2024-01-31."
         )
+    if column.missing == "drop" and (kept := sorted(weights.keys() & NULLED - {"None"})):
+        notices.append(
+            f"{shown(kept[0])} is a level of {name!r}, so its rows are kept. If it marks a gap, "
+            f"give {option('na', f'{name}={kept[0]}')}."
+        )
     place = {level: at for at, level in enumerate([*(declared or ()), MISSING])}
     order = place.__getitem__ if weights.keys() <= place.keys() else _level_order
     levels, total = sorted(weights, key=order), sum(weights.values())
     shares = [weights[level] / total for level in levels]
     counts = [rows[level] for level in levels]
-    return Categorical(name, levels, shares, reference, verbatim, counts), notices
+    return Categorical(name, levels, shares, reference, verbatim, counts, column.missing), notices
+
+
+def on_an_id(column: Candidate, spellings: Mapping[str, Count]) -> list[str]:
+    """Return the notice that a column is left out as an id, if it is one."""
+    if column.asked_for or column.profile.declared is not None:
+        return []
+    if not _is_an_id(alike := _by_key(column, spellings)):
+        return []
+    example = min(alike[min(alike.keys() - {MISSING})])
+    return [
+        f"Left out {column.name!r}: its text is nearly unique per row, like {shown(example)}. If "
+        "it holds numbers, write them in one unit; if it holds levels, give it to "
+        f"{option('categorical')}."
+    ]
+
+
+def _by_key(column: Candidate, spellings: Mapping[str, Count]) -> dict[str, dict[str, Count]]:
+    """Group the spellings that may be one level."""
+    alike = defaultdict[str, dict[str, Count]](dict)
+    for spelling, count in spellings.items():
+        text = tidy(spelling) if column.profile.declared is None else spelling
+        if not text or (column.missing and column.is_missing(text)):
+            text = MISSING
+        group = alike[level_key(text)]
+        group[text] = count.plus(group.get(text, Count()))
+    return alike
 
 
 def led_by(feature: Categorical, reference: str | None) -> Categorical:

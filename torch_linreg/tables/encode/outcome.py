@@ -53,8 +53,7 @@ def learn_classes(
 
 def class_numbers(classes: Categorical, labels: Labels) -> Floats:
     """NaN where the target is missing."""
-    gaps = np.array([is_a_gap(spelling) for spelling in labels.spellings], dtype=bool)
-    return np.where(gaps[labels.indices], np.nan, classes.positions(labels))
+    return np.where(labels.where(is_a_gap), np.nan, classes.positions(labels))
 
 
 def _spellings(table: Table, columns: Columns, name: str) -> Counter[str]:

@@ -11,6 +11,7 @@ from ...rows.given import MAX_COLUMNS
 from ...support.options import option
 from ...support.text import quoted
 from ..cells.columns import Columns
+from ..cells.profile import Profile
 from ..cells.strays import on_mixed_units
 from ..cells.values import Style
 from ..formula.terms import Formula, Variable
@@ -57,6 +58,11 @@ class Selection(NamedTuple):
     cost: Cost
     holds_out_groups: bool  # and not the latest rows
 
+    @property
+    def levels(self) -> list[Candidate]:
+        """The columns that are read as levels."""
+        return [column for column in self.candidates if not column.style]
+
 
 def select(
     table: Table, columns: Columns, formula: Formula, roles: Roles, recipe: Recipe, cost: Cost
@@ -99,7 +105,9 @@ def select(
         if text and not is_code:
             notices += _on_units(columns, name, is_named=name in named)
         found = columns.profiles[name], None if text else styles[name]
-        candidates.append(Candidate(table.source, name, *found, name in named or is_code, is_code))
+        missing = _if_a_level_is_missing(columns.profiles[name], recipe) if text else None
+        asked_for = name in named or is_code
+        candidates.append(Candidate(table.source, name, *found, asked_for, is_code, missing))
     _require_own_names(formula, styles)
     notices += [notice for style in styles.values() for notice in style.notices] + left_out
     durations = (name for name in styles if columns.profiles[name].counts["duration"])
@@ -107,6 +115,13 @@ def select(
     return Selection(
         table.source, formula, roles, candidates, styles, notices, classes, cost, by_groups
     )
+
+
+def _if_a_level_is_missing(found: Profile, recipe: Recipe) -> str | None:
+    """A missing number is missing as a level too. A blank in text is so only on request."""
+    if found.only_values:
+        return recipe.missing or "drop"
+    return "drop" if recipe.missing == "drop" and found.kind != "empty" else None
 
 
 def _on_units(columns: Columns, name: str, is_named: bool) -> list[str]:

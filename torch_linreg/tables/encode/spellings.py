@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from ..cells.plain import IS_MISSING
 from ..read.table import fold, tidy
 
 MISSING = "(missing)"
@@ -16,6 +17,15 @@ def level_key(spelling: str) -> str:
     key = fold(spelling) or MISSING
     whole = re.fullmatch(r"(-?)0*(\d+)(\.0)?", key)
     return whole[1] + whole[2] if whole else key
+
+
+def is_blank(spelling: str) -> bool:
+    return level_key(spelling) == MISSING
+
+
+def marks_no_number(spelling: str) -> bool:
+    """Return whether a cell would be missing in a column of numbers, as a blank, NA or ? is."""
+    return is_blank(spelling) or bool(IS_MISSING.fullmatch(spelling))
 
 
 def case_may_matter(spellings: Collection[str]) -> bool:

@@ -128,7 +128,8 @@ class Splits:
 
         keys, weighted = self._keys(batch), weights != 0
         usable, missing = weighted.copy(), Counter[str]()
-        for name, gaps in self._gaps(columns, keys).items():
+        labels = {own.name: read_labels(batch.cells[own.name]) for own in selection.levels}
+        for name, gaps in self._gaps(columns, labels, keys).items():
             usable &= ~gaps
             missing[name] = int((gaps & weighted).sum())
         y = evaluate(target.name, target.expression, columns, usable, fault)
@@ -137,11 +138,9 @@ class Splits:
             for row in np.flatnonzero(((y < low) | (y > high)) & weighted)[:1]:
                 raise fault(int(row), target.name, outside_domain(cost, y[row]))
 
-        labels, numbers, order = {}, {}, None
+        numbers, order = {}, None
         for own in formula.variables:
-            if own.as_levels:
-                labels[own.name] = read_labels(batch.cells[own.name])
-            else:
+            if not own.as_levels:
                 numbers[own.name] = evaluate(own.name, own.expression, columns, usable, fault)
         if by := roles.holdout_by:
             order = keys[by].astype(float) if selection.holds_out_groups else columns[by]
@@ -165,14 +164,22 @@ class Splits:
         return {name: group_keys(batch.cells[name], self.recipe) for name in dict.fromkeys(names)}
 
     def _gaps(
-        self, columns: dict[str, Floats], keys: dict[str, NDArray[np.int64]]
+        self,
+        columns: dict[str, Floats],
+        labels: dict[str, Labels],
+        keys: dict[str, NDArray[np.int64]],
     ) -> dict[str, NDArray[np.bool_]]:
         """In the columns that no row can do without."""
         formula, roles = self.selection.formula, self.selection.roles
         always = {*formula.target.columns, roles.weights, roles.holdout_by}
         needed = [name for name in columns if name in always or self.recipe.missing != "fill"]
         gaps = {name: np.isnan(columns[name]) for name in needed if np.isnan(columns[name].min())}
-        return {name: found == NO_GROUP for name, found in keys.items()} | gaps
+        for column in self.selection.levels:
+            if column.missing == "drop":
+                gaps.setdefault(column.name, labels[column.name].where(column.is_missing))
+        for name, found in keys.items():
+            gaps[name] = gaps.get(name, False) | (found == NO_GROUP)
+        return gaps
 
     def _folds(self, batch: CellBatch) -> Folds | None:
         if not self.recipe.cross_validates:
