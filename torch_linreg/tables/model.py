@@ -250,7 +250,7 @@ class Predictor:
         self.broken += int(broken.sum())
         self.breached.update(model.dependencies.columns[breaches.any(axis=0)].tolist())
         prediction[withheld] = np.nan
-        self._note_unseen(labels, ~withheld)
+        self._note_unseen(labels, ~np.isnan(prediction[:, 0]))
         if self.interval is None or model.uncertainty is None:
             return model.expected(prediction)
         weights = numbers[self.weights] if self.weights else None
@@ -286,7 +286,9 @@ class Predictor:
             for name, rows in (+self.beyond).items()
         ]
         if self.empty:
-            notices.append(f"Rows with a missing number, and so no prediction: {self.empty:,}.")
+            notices.append(
+                f"Rows with a missing number or level, and so no prediction: {self.empty:,}."
+            )
         if self.broken:
             owners = [feature.name for feature in self.model.features for _ in feature.terms]
             names = dict.fromkeys(repr(owners[term]) for term in sorted(self.breached))
