@@ -29,7 +29,7 @@ from ..support.dataframes import require_aligned
 from ..support.devices import Device, Mode, autograd_on, current_mode
 from ..support.native import quietly
 from ..support.ranks import Ranks
-from ..support.tensors import Array, Progress
+from ..support.tensors import Array, Batch, Progress
 from ..training.refusals import REFUSALS
 from .classes import numbered_classes
 from .notes import advice_when_stalled
@@ -82,7 +82,9 @@ def fit(
             allow_unconverged,
             weights_are=weights_are,
         )
-        folding = Folding(folds) if request.cross_validates else None
+        folding = None
+        if request.cross_validates:
+            folding = Folding(folds, request.cost, ranks, once=isinstance(X, Iterator))
         ranks.require_same(folds=folding and folding.count)
         if y is None and weights is not None:
             raise InputError("With batches, put the weights in each batch: (X, y, weights).")
@@ -100,13 +102,14 @@ def fit(
         else:
             rows = arrays = to_arrays(X, y, weights, device, progress)
             if folding:
-                folding.require_rows(len(arrays.X))
-                arrays.folds = folding.of(0, len(arrays.X))
-        return fit_rows(rows, ranks, request, labels)
+                arrays.folds = folding.of_all(Batch(arrays.X, arrays.y, arrays.weights))
+        return fit_rows(rows, ranks, request, labels, folding.describe() if folding else "")
 
 
-def fit_rows(rows: Rows, ranks: Ranks, request: Request, labels: Array | None = None) -> Fit:
-    """`labels` name the classes that y has as 0, 1, 2 and so on."""
+def fit_rows(
+    rows: Rows, ranks: Ranks, request: Request, labels: Array | None = None, folds: str = ""
+) -> Fit:
+    """`labels` name the classes that y has as 0, 1, 2 and so on. `folds` says how any were made."""
     intercept, max_steps, cost = request.intercept, request.max_steps, built_in(request.cost)
     if not rows.schema.columns and not intercept:
         raise InputError("There are no columns and no intercept. Give the model one of them.")
@@ -120,7 +123,7 @@ def fit_rows(rows: Rows, ranks: Ranks, request: Request, labels: Array | None = 
 
     targets = [] if request.is_squares else find_targets(resident, request.cost, intercept)
     weighting = Weighting.of(resident, request.cost, request.weights_are)
-    penalty, penalties = choose_penalty(resident, request, targets)
+    penalty, penalties = choose_penalty(resident, request, targets, folds)
     if targets:
         from ..solver.newton.descent import minimise_any
 

@@ -20,6 +20,7 @@ class Penalties:
     l2: Floats
     path: Path | None
     standardised: bool
+    folds: str = ""  # how they were made, in words
 
     def describe(self, at: int, coef: Floats) -> str:
         """Of one target, for a summary. Empty if there is no penalty."""
@@ -36,11 +37,12 @@ class Penalties:
         if path := self.path:
             error = np.nanmin(path.error[at])
             text += f"\nChosen by {path.folds}-fold cross-validation: {path.measure} {error:.6g}."
+            text += f"\nThe folds are {self.folds}."
         return text
 
 
 def choose_penalty(
-    rows: Rows, request: Request, targets: list[Target]
+    rows: Rows, request: Request, targets: list[Target], folds: str
 ) -> tuple[Penalty, Penalties]:
     """For the solver, and for the result. Squares have no `targets`."""
     asked = l1, l2 = request.strengths(rows.schema)
@@ -56,7 +58,7 @@ def choose_penalty(
         path = _cross_validate(rows, request.intercept, targets, l1, l2)
         l1s, l2s = best_of(path)
     shown = Penalties(
-        _as_asked(l1s, asked[0]), _as_asked(l2s, asked[1]), path, request.standardised
+        _as_asked(l1s, asked[0]), _as_asked(l2s, asked[1]), path, request.standardised, folds
     )
     return Penalty(_on_columns(l1s, l1), _on_columns(l2s, l2)), shown
 

@@ -1,41 +1,75 @@
 """Which fold of a cross-validation each row is in. A fold is known by a whole number."""
 
 import hashlib
-from collections.abc import Iterable
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..costs import Cost, Logistic, Poisson, RowCost, Softmax
 from ..errors import InputError
 from ..support.options import bad_option, option, require_count
+from ..support.ranks import Ranks
+from ..support.tensors import SIGNED, Batch, Floats, to_floats, to_numpy
+from .copies import Frequencies, Hashed, Keys, row_keys, sample_size
 
 Folds: TypeAlias = NDArray[np.int64]
+Places: TypeAlias = NDArray[np.intp]
 
 GAPS = "nan", "NaT", "None", "<NA>"  # as they print
 MAX_FOLDS = 1000  # each has its own sums and its own path
+MAX_CLASSES = 1000  # in the target of a user's cost
+MAX_REMEMBERED = 2**18  # rows of a source, whose copies may come later
+HASHED = 2**16  # numbers at a time
 
 
 class Folding:
-    """From a count, or from one label per row."""
+    """Folds for the rows that `fit` is given: from one label per row, or else dealt."""
 
-    def __init__(self, folds: Any) -> None:
-        self.count, self.labelled = 0, None
+    def __init__(self, folds: Any, cost: Cost, ranks: Ranks, once: bool) -> None:
+        """Rows that are read only `once` need no record of their folds."""
+        self.count = 0
+        self.labelled: Folds | None = None
         if isinstance(folds, Integral) or not np.ndim(folds):
             require_count(folds, "folds", least=2)
             self.count = int(folds)
             require_few(self.count)
         else:
             self.labelled = _of_labels(folds.cpu() if isinstance(folds, Tensor) else folds)
+        self.dealer = Dealer(self.count, cost, ranks)
+        self.record = None if once else array("h")
 
-    def of(self, start: int, rows: int) -> Folds:
-        if self.labelled is None:
-            return dealt(start, rows, self.count)
-        if start + rows > len(self.labelled):
-            self.require_rows(start + rows)
-        return self.labelled[start : start + rows]
+    def describe(self) -> str:
+        """Say how the folds were made, once the rows have been read. All ranks must ask."""
+        own = len(self.dealer.turns) > 1, self.dealer.found_copies
+        by_class, with_copies = map(any, zip(*self.dealer.ranks.gather(own), strict=True))
+        if self.labelled is not None:
+            return "those that were given"
+        return how_dealt(by_class, with_copies)
+
+    def of_all(self, rows: Batch) -> Folds:
+        self.require_rows(len(rows.X))
+        return self.dealer.deal(rows, is_all=True) if self.labelled is None else self.labelled
+
+    def of(self, start: int, rows: Batch) -> Folds:
+        """Return the folds of the batch that begins at row `start`, the same at every reading."""
+        end = start + len(rows.X)
+        if self.labelled is not None:
+            if end > len(self.labelled):
+                self.require_rows(end)
+            return self.labelled[start:end]
+        if self.record is None:
+            return self.dealer.deal(rows, is_all=False)
+        if end > len(self.record):
+            self.record.frombytes(bytes(2 * (end - len(self.record))))
+            self.record[start:end] = array("h", self.dealer.deal(rows, is_all=False).tolist())
+        return np.array(self.record[start:end], dtype=np.int64)
 
     def require_rows(self, rows: int) -> None:
         if self.labelled is not None and len(self.labelled) != rows:
@@ -43,6 +77,128 @@ class Folding:
                 f"folds has {len(self.labelled):,} labels, but {rows:,} rows were read. Give one "
                 "label per row, or a count such as 5."
             )
+
+
+class Dealer:
+    """Deals each class's rows to the folds in turn, and sends a copy to its original's fold.
+
+    A row whose copies could not find it, because it is on another rank or too many have been
+    remembered, goes to the fold of its hash. So do they.
+    """
+
+    def __init__(self, count: int, cost: Cost, ranks: Ranks) -> None:
+        self.count = count
+        self.cost = cost
+        self.ranks = ranks
+        self.rows = 0
+        self.turns = Counter[int]()  # by class
+        self.remembered: dict[int, int] = {}  # folds, by the hash of the row
+        self.frequencies: Frequencies | None = None
+        self.found_copies = False
+
+    def deal(self, rows: Batch, is_all: bool) -> Folds:
+        """Return the folds of the next rows. Those of weight zero take no turn."""
+        folds = np.zeros(len(rows.X), np.int64)
+        at = np.arange(len(folds))
+        if rows.weights is not None:
+            at = np.flatnonzero(to_numpy(rows.weights))
+        y = _taken(rows.y, at)
+        classes = strata(y, self.cost)
+        if is_all and not _may_repeat(rows, at, y):
+            folds[at] = self._in_turn(classes)
+        else:
+            folds[at] = self._with_copies(rows, at, classes, is_all)
+        return folds
+
+    def _with_copies(self, rows: Batch, at: Places, classes: Keys, is_all: bool) -> Folds:
+        self._sample(rows, at)
+        keys = np.concatenate([row_keys(part) for part in _values(rows, at)])
+        distinct, first, original = np.unique(keys, return_index=True, return_inverse=True)
+        known = np.full(len(distinct), -1)
+        if self.remembered:
+            known[:] = [self.remembered.get(key, -1) for key in distinct.tolist()]
+
+        # Each distinct row has a fold already, or takes a turn, or goes by its hash.
+        is_new = known < 0
+        is_full = self.ranks.size > 1 or len(self.remembered) >= MAX_REMEMBERED
+        leading = self._leading(classes)[first] if is_full else np.ones(len(first), bool)
+        in_doubt = ~is_new | ~leading | (np.bincount(original) > 1)
+        together = np.zeros(len(distinct), bool)
+        together[in_doubt] = self._beyond_chance(rows, at[first[in_doubt]])
+        by_hash = is_new & ~leading & together
+        known[by_hash] = distinct[by_hash] % self.count
+
+        # A repeat that chance could have made takes a turn of its own.
+        repeats = ~is_new[original] | (first[original] != np.arange(len(keys)))
+        is_a_copy = repeats & together[original]
+        takes_a_turn = ~is_a_copy & ~by_hash[original]
+        folds = np.zeros(len(keys), np.int64)
+        folds[takes_a_turn] = self._in_turn(classes[takes_a_turn])
+        known = np.where(known < 0, folds[first], known)
+        if not is_all:
+            kept = is_new & leading
+            self.remembered.update(zip(distinct[kept].tolist(), known[kept].tolist(), strict=True))
+        self.found_copies |= bool(is_a_copy.any())
+        return np.where(takes_a_turn, folds, known[original])
+
+    def _in_turn(self, classes: Keys) -> Folds:
+        folds = np.empty(len(classes), np.int64)
+        for each, at in _by_class(classes):
+            folds[at] = dealt(self.turns[each], len(at), self.count, each) + self.ranks.index
+            self.turns[each] += len(at)
+        return folds % self.count
+
+    def _leading(self, classes: Keys) -> NDArray[np.bool_]:
+        """Mark the first two rows of each class. Hashes could put both in one fold."""
+        found = np.zeros(len(classes), bool)
+        if has_classes(self.cost):
+            for each, at in _by_class(classes):
+                found[at[: max(2 - self.turns[each], 0)]] = True
+        return found
+
+    def _sample(self, rows: Batch, at: Places) -> None:
+        """Fill the sample from the first batches, with rows from all over each."""
+        self.rows += len(at)
+        earlier = self.frequencies and self.frequencies.sample
+        room = sample_size(rows.X.shape[1] + 1) - (len(earlier.keys) if earlier else 0)
+        if room:
+            chosen = np.random.default_rng(0).choice(at, min(room, len(at)), replace=False)
+            sample = Hashed.of(np.concatenate(list(_values(rows, np.sort(chosen)))))
+            self.frequencies = Frequencies(earlier.merge(sample) if earlier else sample)
+
+    def _beyond_chance(self, rows: Batch, at: Places) -> NDArray[np.bool_]:
+        assert self.frequencies
+        parts = _values(rows, np.sort(at))
+        found = [self.frequencies.beyond_chance(part, self.rows) for part in parts]
+        return np.concatenate([np.zeros(0, bool), *found])[at.argsort().argsort()]
+
+
+def has_classes(cost: Cost) -> bool:
+    """Return whether a fit may have no minimum if its rows lack some value of the target."""
+    return isinstance(cost, Logistic | Softmax | Poisson) or not isinstance(cost, RowCost)
+
+
+def strata(y: Floats, cost: Cost) -> Keys:
+    """Return each row's class, of which every fold should get its share. y is (rows, targets)."""
+    if not has_classes(cost):
+        return np.zeros(len(y), np.int64)
+    if isinstance(cost, Softmax) and y.shape[1] > 1:
+        return np.asarray(y.argmax(axis=1))
+    if isinstance(cost, Poisson):
+        y = (y == 0).astype(float)
+    most = 2**53 if isinstance(cost, Softmax) else MAX_CLASSES
+    classes = np.where((y == y.round()) & (abs(y) < most), y, most).astype(np.int64)
+    if y.shape[1] == 1:
+        return classes[:, 0]
+    # With several targets a row goes by the rarest class that it has in any.
+    pairs = classes * y.shape[1] + np.arange(y.shape[1])
+    _, inverse, counts = np.unique(pairs, return_inverse=True, return_counts=True)
+    return np.asarray(pairs[np.arange(len(y)), counts[inverse].argmin(axis=1)])
+
+
+def how_dealt(by_class: bool, with_copies: bool) -> str:
+    words = "dealt from each class in turn" if by_class else "dealt row by row"
+    return f"{words}, with the copies of a row together" if with_copies else words
 
 
 def dealt(start: int, rows: int, count: int, seed: int = 0) -> Folds:
@@ -70,8 +226,48 @@ def require_few(count: int) -> None:
         )
 
 
+def _by_class(classes: Keys) -> Iterator[tuple[int, Places]]:
+    if not classes.any():
+        yield 0, np.arange(len(classes))
+        return
+    order = np.argsort(classes, kind="stable")
+    for at in np.split(order, np.flatnonzero(np.diff(classes[order])) + 1):
+        if len(at):
+            yield int(classes[at[0]]), at
+
+
+def _may_repeat(rows: Batch, at: Places, y: Floats) -> bool:
+    """Look at the target and then at a few columns, which as a rule spares a reading of X."""
+    targets = np.sort(y[:, 0])
+    tied = targets[1:][targets[1:] == targets[:-1]]
+    if not len(tied):
+        return False
+    few = rows._replace(X=rows.X[:, :: rows.X.shape[1] // 4 + 1])
+    suspects = at[np.isin(y[:, 0], tied)]
+    keys = np.sort(np.concatenate([row_keys(part) for part in _values(few, suspects)]))
+    return bool((keys[1:] == keys[:-1]).any())
+
+
+def _values(rows: Batch, at: Places) -> Iterator[Floats]:
+    """Yield these rows a few at a time, with several targets as one number."""
+    size = max(HASHED // (rows.X.shape[1] + 1), 256)
+    for start in range(0, len(at), size):
+        part = at[start : start + size]
+        X, y = (_taken(values, part) for values in (rows.X, rows.y))
+        yield np.column_stack([X, row_keys(y)])
+
+
+def _taken(values: Tensor, at: Places) -> Floats:
+    """Return the rows at these places, which are in order."""
+    if len(at) and at[-1] - at[0] + 1 == len(at):
+        return to_floats(values[at[0] : at[-1] + 1])
+    bits = values.view(SIGNED[values.itemsize])  # not every type can be indexed
+    return to_floats(bits[torch.from_numpy(at).to(values.device)].view(values.dtype))
+
+
 def _of_labels(labels: Any) -> Folds:
-    values = np.asarray(labels)
+    # NumPy would make floats of a list with some ids beyond int64, and so merge them.
+    values = np.asarray(labels, dtype=object if isinstance(labels, list | tuple) else None)
     if values.size != len(values):
         raise bad_option("folds", f"of shape {values.shape}", "Give one label per row")
     values = values.ravel().astype(str) if values.dtype.kind == "O" else values.ravel()
