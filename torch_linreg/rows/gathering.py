@@ -73,7 +73,8 @@ def _batches(source: Iterable[Any], mode: Mode, folding: Folding | None) -> Iter
                 "y is missing. Pass X and y, or a source of (X, y) batches such as a DataLoader."
             )
         if arrays := batch_to_arrays(*Batch(*batch)):
-            yield replace(arrays, folds=folding.of(read, len(arrays.X))) if folding else arrays
+            rows = Batch(arrays.X, arrays.y, arrays.weights)
+            yield replace(arrays, folds=folding.of(read, rows)) if folding else arrays
         read += len(batch[0])
     if folding:
         folding.require_rows(read)
