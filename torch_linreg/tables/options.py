@@ -88,6 +88,9 @@ class Recipe:
     hac: Annotated[
         int | None, "Errors for a series, whose rows are alike this far apart.", "LAGS"
     ] = None
+    time: Annotated[
+        str | None, "The dates or numbers that order the rows, for --hac and the folds.", "COL"
+    ] = None
     seed: Annotated[int, "For shuffling, the holdout and the folds.", "N"] = 0
 
     def __post_init__(self) -> None:
@@ -120,6 +123,10 @@ class Recipe:
         if self.holdout_by is not None:
             object.__setattr__(self, "holdout_by", str(self.holdout_by))
             object.__setattr__(self, "holdout", self.holdout or USUAL_HOLDOUT)
+        if self.time is not None:
+            if not isinstance(self.time, str | int) or isinstance(self.time, bool):
+                raise bad_option("time", "not a name", "Give the name of a column")
+            object.__setattr__(self, "time", str(self.time))
         require_choice(self.robust, "robust", "HC0", "HC1", "HC3")
         require_count(self.hac or 0, "hac", least=0)
         if isinstance(self.hac, bool):

@@ -73,7 +73,8 @@ def simplest(column: pa.ChunkedArray) -> pa.Array:
     if pa.types.is_dictionary(kind):
         return simplest(pa.chunked_array([values.dictionary])).take(values.indices)
     if pa.types.is_decimal(kind):
-        return pc.cast(pc.cast(values, pa.string()), pa.float64())
+        text = pc.cast(values, pa.string())
+        return pc.cast(text, pa.float64()) if kind.scale else text  # a long id keeps every digit
     if is_numeric(values) or is_temporal(values):
         return values
     try:

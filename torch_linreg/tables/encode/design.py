@@ -30,6 +30,7 @@ from .counting import Counting
 from .encoding import learn_features, learn_inputs, require_terms
 from .features import Categorical, Feature, Input, factors_of
 from .levels import on_an_id
+from .ordering import origin_of
 from .selection import Roles, Selection, find_all, refuse_too_wide, select
 from .splits import Splits
 from .tally import Tally
@@ -106,9 +107,11 @@ def build_design(
     formula, roles = _formula_of(table, target, recipe), Roles.of(table, recipe)
     recipe = replace(recipe, intercept=recipe.intercept and formula.intercept)
     as_levels = [v.name for v in (formula.target, *formula.variables) if v.as_levels]
-    verbatim = [*roles.codes, *roles.clusters, *as_levels]
+    verbatim = [*roles.codes, *roles.clusters, *as_levels, *filter(None, [roles.folds])]
     columns = Columns(table, options, verbatim)
-    if lost := columns.text_kept_as_numbers:
+    orders = filter(None, [roles.holdout_by, roles.time])
+    long_numbers = [name for name in orders if origin_of(columns.profiles[name])]
+    if lost := columns.text_kept_as_numbers + long_numbers:
         table = open_table(data, options, wanted, ranks)
         columns = Columns(table, options, [*verbatim, *lost])
 
@@ -117,7 +120,7 @@ def build_design(
     if not table.typed and options.skip_footer is None and not selection.classes:
         text = [column.name for column in selection.levels]
         refuse_sums(table, columns, formula.target.columns[0], selection.styles, text)
-    if recipe.missing == "drop":
+    if recipe.missing == "drop" or recipe.holdout or recipe.cross_validates:
         selection = _without_ids(columns, selection, recipe)
     counting = Counting(Splits(table, columns, selection, recipe))
     features, learned = learn_features(selection, recipe, counting)
@@ -153,7 +156,8 @@ def _without_ids(columns: Columns, selection: Selection, recipe: Recipe) -> Sele
     if not suspects:
         return selection
     every_row = selection._replace(candidates=[c._replace(missing=None) for c in suspects])
-    splits = Splits(columns.table, columns, every_row, recipe)
+    unsplit = Recipe(missing=recipe.missing, spellings=recipe.spellings)
+    splits = Splits(columns.table, columns, every_row, unsplit)
     own = Tally.of(splits, recipe, selection.formula.target.expression)
     spellings = splits.total([own], Tally.merge).spellings
     said = {column.name: on_an_id(column, spellings[column.name]) for column in suspects}

@@ -1,10 +1,17 @@
-"""A column whose values name groups of rows, of which there may be any number."""
+"""Groups of rows that must stay together: those that a column names, and the copies of a row."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ...rows.folds import numbered
+from ...rows.copies import Frequencies, Hashed, Keys, row_keys, sample_size, scrambled
+from ...rows.folds import Folds, numbered
+from ...support.merging import merged, merged_in_pairs
+from ...support.ranks import Ranks
+from ...support.tensors import Floats
 from ..cells.values import read_labels
 from ..options import Recipe
 from ..read.table import tidy
@@ -12,9 +19,10 @@ from .outcome import is_a_gap
 from .spellings import case_may_matter, level_key
 
 NO_GROUP = -1
+MAX_COUNTED = 2**17  # groups of each class
 
 
-def group_keys(column: pa.ChunkedArray, recipe: Recipe) -> NDArray[np.int64]:
+def group_keys(column: pa.ChunkedArray, recipe: Recipe) -> Keys:
     """A number for each row's group that is as good as random, and the same on every rank."""
     spellings, indices = read_labels(column)
     keys = numbered(f"{recipe.seed} {_key(text, recipe.spellings)}" for text in spellings)
@@ -26,3 +34,111 @@ def _key(spelling: str, choice: str | None) -> str:
     """Unless the user has chosen, a word is the same in any case, and a code is not."""
     is_a_code = choice is None and case_may_matter({spelling, spelling.swapcase()})
     return tidy(spelling) if choice == "keep" or is_a_code else level_key(spelling)
+
+
+class Census(NamedTuple):
+    """How many rows each group has of each class.
+
+    Of very many groups it keeps those with the least keys. They are a sample, with exact counts,
+    that does not depend on how the rows were batched or shared among ranks.
+    """
+
+    keys: Keys
+    classes: Keys
+    rows: Keys
+
+    @staticmethod
+    def of(keys: Keys, classes: Keys | None = None, rows: Keys | None = None) -> "Census":
+        classes = np.zeros_like(keys) if classes is None else classes
+        if not len(keys):
+            return Census(keys, classes, keys)
+        order = keys.argsort()
+        order = order[classes[order].argsort(kind="stable")]
+        keys = keys[order]
+        classes = classes[order]
+        starts = np.flatnonzero(np.r_[True, (np.diff(keys) != 0) | (np.diff(classes) != 0)])
+        counts = np.add.reduceat(np.ones_like(keys) if rows is None else rows[order], starts)
+        own = classes[starts]
+        kept = np.arange(len(own)) - own.searchsorted(own) < MAX_COUNTED
+        return Census(keys[starts][kept], own[kept], counts[kept])
+
+    def merge(self, other: "Census") -> "Census":
+        return Census.of(*map(np.concatenate, zip(self, other, strict=True)))
+
+    @staticmethod
+    def total(parts: Iterable["Census"], ranks: Ranks) -> "Census":
+        return ranks.merge(merged_in_pairs(parts, Census.merge), Census.merge)
+
+
+class GroupFolds:
+    """Deals whole groups to the folds: by the rarest class that each has, and the largest first."""
+
+    def __init__(self, census: Census, count: int) -> None:
+        self.count = count
+        self.keys, group = np.unique(census.keys, return_inverse=True)
+        classes, of_class = np.unique(census.classes, return_inverse=True)
+        self.by_class = len(classes) > 1
+        rarity = np.bincount(of_class).argsort(kind="stable").argsort()
+        rarest = np.full(len(self.keys), len(classes))
+        np.minimum.at(rarest, group, rarity[of_class])
+        order = np.lexsort((-np.bincount(group, census.rows), rarest))
+        self.folds = order.argsort() % count
+
+    def of(self, keys: Keys) -> Folds:
+        """Groups beyond the census are so many that their keys share them out evenly."""
+        at = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
+        return np.where(self.keys[at] == keys, self.folds[at], keys % self.count)
+
+
+class Drawn(NamedTuple):
+    """The rows that have drawn the least lots."""
+
+    lots: Keys
+    rows: Hashed
+
+    @staticmethod
+    def of(rows: Floats, lots: Keys) -> "Drawn":
+        size = sample_size(rows.shape[1])
+        drawn = lots.argpartition(size)[:size] if size < len(lots) else np.arange(len(lots))
+        return Drawn(lots[drawn], Hashed.of(rows[drawn]))
+
+    def merge(self, other: "Drawn") -> "Drawn":
+        lots = np.r_[self.lots, other.lots]
+        drawn = lots.argsort()[: sample_size(self.rows.cells.shape[1])]
+        return Drawn(lots[drawn], self.rows.merge(other.rows).at(drawn))
+
+
+class Copies(NamedTuple):
+    """Tells which rows of a table would be copies if they repeated."""
+
+    frequencies: Frequencies
+    among: int
+
+    @staticmethod
+    def find(read: Callable[[], Iterable[tuple[Floats, Keys]]], ranks: Ranks) -> "Copies | None":
+        """Return None if there are none. `read` gives this rank's rows, and their numbers."""
+
+        def add(
+            a: tuple[int, Census, Drawn], b: tuple[int, Census, Drawn]
+        ) -> tuple[int, Census, Drawn]:
+            return a[0] + b[0], a[1].merge(b[1]), a[2].merge(b[2])
+
+        parts = (
+            (len(rows), Census.of(row_keys(rows)), Drawn.of(rows, scrambled(numbers)))
+            for rows, numbers in read()
+        )
+        count, census, sample = ranks.merge(merged_in_pairs(parts, add), add)
+        repeated = census.keys[census.rows > 1]
+        if not len(repeated):
+            return None
+        copies = Copies(Frequencies(sample.rows), count)
+        each = (copies._together(rows[np.isin(row_keys(rows), repeated)]) for rows, _ in read())
+        own = merged(int(found.sum()) for found in each)
+        return copies if ranks.merge(own) else None
+
+    def keys(self, rows: Floats, numbers: Keys, seed: int) -> Keys:
+        """Return a random key for each row, which only its copies share."""
+        return scrambled(np.where(self._together(rows), row_keys(rows), numbers), seed)
+
+    def _together(self, rows: Floats) -> NDArray[np.bool_]:
+        return self.frequencies.beyond_chance(rows, self.among)

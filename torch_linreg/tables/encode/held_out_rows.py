@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from ...support.tensors import Floats
 from .ordering import Ordered
 
 SHUFFLED = 2**16  # rows together, so that the split does not depend on the batches
@@ -26,3 +27,12 @@ def first_held_out(order: Ordered, share: float) -> float:
     kept = max(order.count - round(share * order.count), 1)
     last_kept, last = order.at(np.array([kept, order.count]) - 1.0)
     return min(order.least_above(last_kept), float(last))
+
+
+def parting(starts: Floats, rows: Ordered) -> Floats:
+    """Return the blocks' starts, with one moved if need be so that these rows are in two blocks."""
+    first, last = rows.at(np.array([0.0, rows.count - 1]))
+    if first == last or ((first < starts) & (starts <= last)).any():
+        return starts
+    nearest = np.abs(starts - last).argmin()
+    return np.sort(np.append(np.delete(starts, nearest), last))

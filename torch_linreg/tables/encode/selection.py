@@ -30,6 +30,7 @@ class Roles(NamedTuple):
     folds: str | None
     clusters: list[str]
     holdout_by: str | None
+    time: str | None
 
     @staticmethod
     def of(table: Table, recipe: Recipe) -> "Roles":
@@ -44,6 +45,7 @@ class Roles(NamedTuple):
             folds=found(recipe.folds),
             clusters=clusters,
             holdout_by=found(recipe.holdout_by),
+            time=found(recipe.time),
         )
 
 
@@ -86,9 +88,14 @@ def select(
     by_groups = by is not None and is_text(by)
     if by and not by_groups:
         styles[by] = _must_be_numbers(columns, by, "the column", codes=True, dates=True)
+    if roles.time:
+        styles[roles.time] = _must_be_numbers(columns, roles.time, "the time", dates=True)
 
     named = {name for variable in formula.named for name in variable.columns}
     formula, left_out = _kept(columns, formula, roles, recipe, by_groups)
+    if recipe.holdout and by is None:
+        roles = roles._replace(holdout_by=_implied_holdout(formula, roles))
+        by_groups = roles.holdout_by in roles.clusters and roles.holdout_by != roles.time
     codes = {*roles.codes, *(variable.name for variable in formula.named if variable.as_levels)}
     typed = {
         v: Variable.of(v.name, as_levels=True) if v.is_a_column and is_text(v.name) else v
@@ -115,6 +122,12 @@ def select(
     return Selection(
         table.source, formula, roles, candidates, styles, notices, classes, cost, by_groups
     )
+
+
+def _implied_holdout(formula: Formula, roles: Roles) -> str | None:
+    """Hold out whole clusters, unless the model is of those very ones; or else the latest rows."""
+    features = {name for variable in formula.variables for name in variable.columns}
+    return next((name for name in roles.clusters if name not in features), roles.time)
 
 
 def _if_a_level_is_missing(found: Profile, recipe: Recipe) -> str | None:

@@ -1,15 +1,18 @@
-"""Which rows of a table go into the fit, and which are held out."""
+"""Which rows of a table go into the fit, in which fold, and which are held out."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, cast
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...costs import Likelihood
-from ...rows.folds import Folds, dealt, numbered
+from ...rows.copies import Keys, scrambled
+from ...rows.folds import Folds, dealt, has_classes, how_dealt, numbered, strata
 from ...solver.targets import outside_domain
 from ...support.merging import Add, Value, added, merged
 from ...support.tensors import Floats
@@ -19,9 +22,9 @@ from ..cells.values import Labels, read_labels, read_values
 from ..formula.expressions import evaluate
 from ..options import Recipe
 from ..read.table import FILE_ROWS, CellBatch, Table
-from .groups import NO_GROUP, group_keys
-from .held_out_rows import at_random, first_held_out
-from .ordering import Ordered
+from .groups import NO_GROUP, Census, Copies, GroupFolds, group_keys
+from .held_out_rows import at_random, first_held_out, parting
+from .ordering import Ordered, counted_from, origin_of
 from .outcome import class_numbers
 from .selection import Selection
 from .spellings import level_key
@@ -36,6 +39,8 @@ class ValueBatch(NamedTuple):
     folds: Folds | None  # for cross-validation
     clusters: NDArray[np.int64] | None  # (n, 1 or 2)
     order: Floats | None  # by which the last rows are held out
+    time: Floats | None
+    groups: Keys | None  # rows with the same key stay in one fold
 
     def where(self, kept: NDArray[np.bool_]) -> "ValueBatch":
         return self if kept.all() else self.at(np.flatnonzero(kept))
@@ -56,6 +61,9 @@ class Split(NamedTuple):
     labels: dict[str, Labels]  # of every row that has weight, used or not
 
 
+Step: TypeAlias = Callable[[Split], Split]
+
+
 class Splits:
     """Yields a Split for each of this rank's batches. They are made once if the cells are held."""
 
@@ -65,12 +73,28 @@ class Splits:
         self.table, self.selection, self.recipe = table, selection, recipe
         self.cells, self.file_rows = columns.batches, columns.file_rows
         self.columns, self.first_held_out = columns, math.inf
+        roles = selection.roles
+        orders = filter(None, [roles.holdout_by, roles.time])
+        self.origins = {name: origin_of(columns.profiles[name]) for name in orders}
+        self.grouped_by = next(iter(roles.clusters), None)
+        if selection.holds_out_groups:
+            self.grouped_by = roles.holdout_by
+        self.how_folded = ""
+
+        # Each step sees the rows as the earlier ones have left them.
+        self._steps: list[Step] = []
         self.held: list[Split] | None = None
-        if selection.roles.holdout_by:  # until its place is known, every row is for training
-            order = self.ordered(lambda batch: cast(Floats, batch.order))
-            self.first_held_out = first_held_out(order, recipe.holdout)
         if not self.cells.overflowed:
             self.held = list(self)
+        has_folds = roles.folds or self.grouped_by or roles.holdout_by or roles.time
+        deals = recipe.cross_validates and not has_folds
+        has_copies = False
+        if deals or (recipe.holdout and not roles.holdout_by):
+            has_copies = self._group_copies()
+        if recipe.holdout:
+            self._hold_out(has_copies)
+        if recipe.cross_validates:
+            self.how_folded = self._make_folds(has_copies)
 
     def __iter__(self) -> Iterator[Split]:
         return in_parallel(self._split, self.cells) if self.held is None else iter(self.held)
@@ -112,7 +136,122 @@ class Splits:
         first = int(places[0])
         return places - first + self.in_the_table(first) + 1
 
+    def _then(self, step: Step) -> None:
+        self._steps.append(step)
+        if self.held is not None:
+            for at, split in enumerate(self.held):
+                self.held[at] = step(split)
+
     def _split(self, batch: CellBatch) -> Split:
+        split = self._read(batch)
+        for step in self._steps:
+            split = step(split)
+        return split
+
+    def _training(self) -> Iterator[ValueBatch]:
+        return (split.training for split in self)
+
+    def _indices(self, values: ValueBatch) -> Keys:
+        """Return the rows' indices, counted through all the files."""
+        return self.row_numbers(values.places) - 1 if len(values.y) else values.places
+
+    def _by_index(self, values: ValueBatch, of_run: Callable[[int, int], Any]) -> Any:
+        """`of_run` gives something of each of so many rows from a start, dropped or not."""
+        at = self._indices(values)
+        return of_run(int(at[0]), int(at[-1] - at[0]) + 1)[at - at[0]] if len(at) else at
+
+    def _group_copies(self) -> bool:
+        """Make a group of each row and its copies, and return whether there are any."""
+
+        def read() -> Iterator[tuple[Floats, Keys]]:
+            return ((_as_numbers(values), self._indices(values)) for values in self._training())
+
+        if (copies := Copies.find(read, self.table.ranks)) is None:
+            return False
+
+        def step(split: Split) -> Split:
+            values = split.training
+            keys = copies.keys(_as_numbers(values), self._indices(values), self.recipe.seed)
+            if values.order is None:
+                values = values._replace(order=keys.astype(float))
+            if values.groups is None:
+                values = values._replace(groups=keys)
+            return split._replace(training=values)
+
+        self._then(step)
+        return True
+
+    def _hold_out(self, has_copies: bool) -> None:
+        recipe = self.recipe
+        if self.selection.roles.holdout_by or has_copies:
+            order = self.ordered(lambda batch: cast(Floats, batch.order))
+            self.first_held_out = first_held_out(order, recipe.holdout)
+        total = self.file_rows.total()
+        drawn = partial(at_random, total=total, share=recipe.holdout, seed=recipe.seed)
+
+        def step(split: Split) -> Split:
+            values = split.training
+            if values.order is None:
+                held = self._by_index(values, drawn).astype(bool)
+            else:
+                held = values.order >= self.first_held_out
+            return split._replace(training=values.where(~held), held_out=values.where(held))
+
+        self._then(step)
+
+    def _make_folds(self, has_copies: bool) -> str:
+        """Give each training row its fold, and return how, in words."""
+        roles = self.selection.roles
+        count = self.recipe.folds
+        if roles.folds:
+            return f"the values of {roles.folds!r}"
+        if not self.total(len(values.y) for values in self._training()):
+            return ""  # the tally will say why there are no rows
+        if self.grouped_by:
+            self._fold_groups()
+            return f"whole groups of {self.grouped_by!r}"
+        if by := roles.holdout_by or roles.time:
+            self._fold_blocks(attrgetter("order" if roles.holdout_by else "time"))
+            return f"blocks in the order of {by!r}"
+        if has_copies or has_classes(self.selection.cost):
+            return how_dealt(self._fold_groups(), has_copies)
+        in_turn = partial(dealt, count=count, seed=self.recipe.seed)
+        self._fold_by(lambda values: self._by_index(values, in_turn))
+        return how_dealt(False, False)
+
+    def _fold_by(self, of: Callable[[ValueBatch], Folds]) -> None:
+        def step(split: Split) -> Split:
+            return split._replace(training=split.training._replace(folds=of(split.training)))
+
+        self._then(step)
+
+    def _fold_groups(self) -> bool:
+        """Deal out the groups, or else single rows. Return whether there are several classes."""
+
+        def keys(values: ValueBatch) -> Keys:
+            if values.groups is None:
+                return scrambled(self._indices(values), self.recipe.seed)
+            return values.groups
+
+        parts = (Census.of(keys(values), self._classes(values)) for values in self._training())
+        folds = GroupFolds(Census.total(parts, self.table.ranks), self.recipe.folds)
+        self._fold_by(lambda values: folds.of(keys(values)))
+        return folds.by_class
+
+    def _fold_blocks(self, order: Callable[[ValueBatch], Floats]) -> None:
+        starts = self.ordered(order).block_starts(self.recipe.folds)
+        if has_classes(self.selection.cost):
+            rows = self.total(Counter(self._classes(v).tolist()) for v in self._training())
+            rarest = min(sorted(rows), key=rows.__getitem__)
+            own = self.ordered(lambda values: order(values)[self._classes(values) == rarest])
+            starts = parting(starts, own)
+        self._fold_by(lambda values: starts.searchsorted(order(values), "right"))
+
+    def _classes(self, values: ValueBatch) -> Keys:
+        return strata(values.y[:, None], self.selection.cost)
+
+    def _read(self, batch: CellBatch) -> Split:
+        """Type a batch's cells, and take every row that can be used for training."""
         selection, size = self.selection, len(batch.cells)
         formula, roles = selection.formula, selection.roles
         target, fault = formula.target, self.table.errors_from(batch.start)
@@ -142,16 +281,27 @@ class Splits:
         for own in formula.variables:
             if not own.as_levels:
                 numbers[own.name] = evaluate(own.name, own.expression, columns, usable, fault)
-        if by := roles.holdout_by:
-            order = keys[by].astype(float) if selection.holds_out_groups else columns[by]
-        clusters = np.column_stack([keys[n] for n in roles.clusters]) if roles.clusters else None
-        places, folds = batch.start + np.arange(size), self._folds(batch)
-        values = ValueBatch(numbers, labels, y, weights, places, folds, clusters, order)
 
-        held = self._at_random(batch) if order is None else order >= self.first_held_out
+        def ordered_by(name: str) -> Floats:
+            return counted_from(self.origins[name], batch.cells[name], columns[name])
+
+        if by := roles.holdout_by:
+            order = keys[by].astype(float) if selection.holds_out_groups else ordered_by(by)
+        values = ValueBatch(
+            numbers=numbers,
+            labels=labels,
+            y=y,
+            weights=weights,
+            places=batch.start + np.arange(size),
+            folds=group_keys(batch.cells[roles.folds], self.recipe) if roles.folds else None,
+            clusters=np.column_stack([keys[n] for n in roles.clusters]) if roles.clusters else None,
+            order=order,
+            time=ordered_by(roles.time) if roles.time else None,
+            groups=keys[self.grouped_by] if self.grouped_by else None,
+        )
         return Split(
-            training=values.where(usable & ~held),
-            held_out=values.where(usable & held),
+            training=values.where(usable),
+            held_out=values.at(np.arange(0)),
             dropped=int((~usable).sum()),
             missing=+missing,
             weightless=int((~weighted).sum()),
@@ -160,7 +310,7 @@ class Splits:
 
     def _keys(self, batch: CellBatch) -> dict[str, NDArray[np.int64]]:
         roles = self.selection.roles
-        names = [*roles.clusters, *[roles.holdout_by or ""] * self.selection.holds_out_groups]
+        names = filter(None, [*roles.clusters, self.grouped_by])
         return {name: group_keys(batch.cells[name], self.recipe) for name in dict.fromkeys(names)}
 
     def _gaps(
@@ -171,7 +321,7 @@ class Splits:
     ) -> dict[str, NDArray[np.bool_]]:
         """In the columns that no row can do without."""
         formula, roles = self.selection.formula, self.selection.roles
-        always = {*formula.target.columns, roles.weights, roles.holdout_by}
+        always = {*formula.target.columns, roles.weights, roles.holdout_by, roles.time}
         needed = [name for name in columns if name in always or self.recipe.missing != "fill"]
         gaps = {name: np.isnan(columns[name]) for name in needed if np.isnan(columns[name].min())}
         for column in self.selection.levels:
@@ -181,18 +331,10 @@ class Splits:
             gaps[name] = gaps.get(name, False) | (found == NO_GROUP)
         return gaps
 
-    def _folds(self, batch: CellBatch) -> Folds | None:
-        if not self.recipe.cross_validates:
-            return None
-        if name := self.selection.roles.folds:
-            spellings, indices = read_labels(batch.cells[name])
-            return numbered(map(level_key, spellings))[indices]
-        start = self.in_the_table(batch.start)
-        return dealt(start, len(batch.cells), self.recipe.folds, self.recipe.seed)
 
-    def _at_random(self, batch: CellBatch) -> NDArray[np.bool_]:
-        size, recipe = len(batch.cells), self.recipe
-        if not recipe.holdout:
-            return np.zeros(size, dtype=bool)
-        start = self.in_the_table(batch.start)
-        return at_random(start, size, self.file_rows.total(), recipe.holdout, recipe.seed)
+def _as_numbers(values: ValueBatch) -> Floats:
+    """Return the rows' variables and then their target, with a number for each level."""
+    levels = (numbered(map(level_key, text))[at] for text, at in values.labels.values())
+    rows = np.column_stack([*values.numbers.values(), *levels, values.y])
+    rows[np.isnan(rows)] = np.nan  # of which there are several bit patterns
+    return rows

@@ -19,8 +19,7 @@ def from_frame(frame: Any) -> pa.Table:
         require_aligned({repr(name): column for name, column in frame.items()})
     try:
         if isinstance(frame, Mapping):
-            named = {n: _from_series(c) if hasattr(c, "iloc") else c for n, c in frame.items()}
-            return pa.table(named)
+            return pa.table({name: _from_any(column) for name, column in frame.items()})
         if not hasattr(frame, "iloc") or frame.ndim != 2:
             return as_pandas_meant(pa.table(frame))
         # Column by column, because pandas allows duplicate names and columns of mixed types.
@@ -78,6 +77,15 @@ def _series(field: pa.Field, cells: pa.Array) -> Any:
         return pandas.Series(pandas.Categorical.from_codes(codes, levels))
     kind = pa.ipc.read_schema(pa.schema([field]).serialize()).field(0).type
     return cells.cast(kind).to_pandas()
+
+
+def _from_any(column: Any) -> Any:
+    if hasattr(column, "iloc"):
+        return _from_series(column)
+    try:
+        return pa.table({"": column}).column(0)
+    except OverflowError:  # whole numbers beyond int64, such as ids
+        return pa.array([None if value is None else str(value) for value in column])
 
 
 def _from_series(column: Any) -> pa.Array:
