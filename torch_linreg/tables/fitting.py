@@ -22,7 +22,8 @@ from ..support.ranks import Ranks
 from ..support.tensors import Floats, Progress
 from .checking.diagnostics import Diagnostics, diagnose, on_residuals, write_diagnostics
 from .checking.holdout import holdout_error
-from .checking.notices import on_the_holdout, on_the_order
+from .checking.notices import on_the_holdout
+from .checking.series import check_order
 from .checking.standard_errors import choose_errors
 from .encode.design import Design, build_design
 from .encode.features import Numeric
@@ -79,6 +80,7 @@ def fit_design(
     check_every_row: bool,
 ) -> TableFit:
     recipe = design.recipe
+    on_the_order = check_order(design)
     limits = max_steps, allow_unconverged
     request = Request(
         bool(recipe.intercept),
@@ -101,7 +103,7 @@ def fit_design(
     diagnostics, on_one_row = diagnose(design, result, check_every_row)
     model = _model_of(design, result, diagnostics)
     notices = [*design.notices, *_on_classes(design, model), *on_residuals(result, diagnostics)]
-    notices += [*on_one_row, *on_the_order(design)]
+    notices += [*on_one_row, *on_the_order]
     notices += on_the_holdout(design, bool(diagnostics and diagnostics.dependent))
     return TableFit(
         model=model,
@@ -148,7 +150,8 @@ def _model_of(design: Design, result: Fit, diagnostics: Diagnostics | None) -> T
 def _fit_terms(terms: Terms, request: Request, device: Device, progress: Progress | None) -> Fit:
     design = terms.design
     try:
-        return fit_rows(terms.rows(device, progress), Ranks(design.group), request, design.labels)
+        rows = terms.rows(device, progress)
+        return fit_rows(rows, Ranks(design.group), request, design.labels, design.splits.how_folded)
     except NoMinimumError as error:
         if not error.against_zero:
             raise

@@ -2,24 +2,17 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
-
-import numpy as np
 
 from ...costs import squares
-from ...errors import InputError
 from ...fitting.result import Fit
 from ...stats.checks import Row
 from ...stats.variances import CLASSICAL
 from ...support.options import option
 from ..cells.columns import Columns
-from ..cells.values import read_values
 from ..encode.design import Design
 from ..read.table import shown
 
 PULLED_THROUGH = 0.5  # a leverage, beyond which a robust cost too follows the row
-SHUFFLED = 0.25  # the share of a column's steps that go against the others
 
 
 def on_dependence(fit: Fit, durbin_watson: float) -> Iterator[str]:
@@ -87,27 +80,5 @@ def on_the_holdout(design: Design, dependent: bool) -> Iterator[str]:
         )
 
 
-def on_the_order(design: Design) -> Iterator[str]:
-    """If lags are counted in rows whose dates are shuffled. Each rank sees its first batch."""
-    columns = design.splits.columns
-    dates = _dates(columns) if design.recipe.hac else []
-    if dates and all(_is_shuffled(columns, name) for name in dates):
-        yield (
-            f"The rows are not in the order of {dates[0]!r}, so {option('hac', design.recipe.hac)} "
-            "finds no neighbours and its errors cannot be trusted. Sort the table by time."
-        )
-
-
 def _dates(columns: Columns) -> list[str]:
     return [name for name, found in columns.profiles.items() if name and found.kind == "date"]
-
-
-def _is_shuffled(columns: Columns, name: str) -> bool:
-    counts = np.zeros(2)
-    with suppress(InputError):  # an unused column need not be readable
-        style = columns.style(name, "date")
-        for batch in islice(columns.batches, 1):
-            steps = np.diff(read_values(batch.cells, {name: style})[name])
-            counts += (steps > 0).sum(), (steps < 0).sum()
-    counts = columns.table.ranks.merge(counts)
-    return bool(counts.min() > SHUFFLED * counts.sum())

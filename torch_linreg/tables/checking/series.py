@@ -1,0 +1,184 @@
+"""A table's rows as a series: in the order of a column of times, or else in their own."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from ...errors import InputError
+from ...fitting.result import Fit
+from ...rows.copies import Keys
+from ...stats.neighbours import Neighbours
+from ...stats.residuals import Residuals
+from ...stats.sandwiches import Clusters
+from ...support.merging import merged, merged_in_pairs
+from ...support.options import option
+from ...support.tensors import Batch, Floats
+from ..cells.columns import Columns
+from ..cells.values import Style, read_values
+from ..encode.design import Design
+from ..encode.groups import Census
+from ..encode.matrix import encoded
+from .walking import as_batch
+
+MAX_SUMS = 2**24  # numbers that are held at once, to put them in order
+SHUFFLED = 0.25  # the share of a column's steps that go against the others
+DISTINCT = 0.9  # values for each row: a series may have a few slips
+FIRST_YEAR = 1700
+LAST_YEAR = 2199
+
+
+class Times(NamedTuple):
+    """How a column goes from each row to the next."""
+
+    rises: int
+    falls: int
+    ties: int
+    census: Census  # of its values, by their bits
+
+    @staticmethod
+    def of(columns: Columns, name: str, style: Style) -> "Times":
+        ends = list[tuple[int, float, float]]()  # each batch's start, first value and last
+        steps = np.zeros(3, np.int64)
+
+        def counted() -> Iterator[Census]:
+            for start, cells in columns.batches:
+                values = read_values(cells, {name: style})[name]
+                values = values[np.isfinite(values)]
+                if len(values):
+                    ends.append((start, float(values[0]), float(values[-1])))
+                    steps[:] += _signs(np.diff(values))
+                yield Census.of(values.view(np.int64))
+
+        ranks = columns.table.ranks
+        census = Census.total(counted(), ranks)
+        _, firsts, lasts = np.reshape(sorted(ranks.merge(ends)), (-1, 3)).T
+        rises, falls, ties = (ranks.merge(steps) + _signs(firsts[1:] - lasts[:-1])).tolist()
+        return Times(rises, falls, ties, census)
+
+    @property
+    def in_order(self) -> bool:
+        """Whether it runs one way. Lags are the same in either direction."""
+        return not (self.rises and self.falls)
+
+    @property
+    def is_shuffled(self) -> bool:
+        return min(self.rises, self.falls) > SHUFFLED * (self.rises + self.falls)
+
+    @property
+    def is_distinct(self) -> bool:
+        return bool(len(self.census.keys) >= DISTINCT * self.census.rows.sum())
+
+
+def check_order(design: Design) -> list[str]:
+    """Refuse to count lags in rows that a column shows to be out of order, or return any doubt."""
+    recipe = design.recipe
+    if not recipe.hac or recipe.time is not None or recipe.l1 or recipe.l2:
+        return []
+    columns = design.splits.columns
+    found = dict(_times_in(columns, design.target.columns))
+    for name, times in found.items():
+        if times.in_order and (times.is_distinct or columns.profiles[name].kind == "date"):
+            return []
+
+    def cause(name: str) -> str:
+        return (
+            f"The rows are not in the order of {name!r}, so {option('hac', recipe.hac)} would not "
+            f"find their neighbours. Give {option('time', name)}, or whichever column orders them."
+        )
+
+    for name, times in found.items():
+        if times.is_distinct:
+            raise InputError(f"{columns.table.source}: {cause(name)}")
+    # A date that repeats may be no time of the rows at all, as a date of birth is not.
+    if found and all(times.is_shuffled for times in found.values()):
+        return [cause(next(iter(found)))]
+    return []
+
+
+def needs_ordering(design: Design) -> bool:
+    """Return whether the time that the user named differs from the rows' own order."""
+    selection = design.splits.selection
+    if (name := selection.roles.time) is None:
+        return False
+    times = Times.of(design.splits.columns, name, selection.styles[name])
+    return bool(times.ties) or not times.in_order
+
+
+def by_period(
+    design: Design, fit: Fit, of: Callable[[Batch], Floats], width: int
+) -> Iterator[Floats]:
+    """Yield the sums of `of` over the rows of each time, in order, and alike on every rank.
+
+    `of` gives `width` numbers for each row. A long series takes a reading for each stretch of it.
+    """
+    splits = design.splits
+    starts = np.empty(0)
+    if (stretches := math.ceil(fit.rows_used * width / MAX_SUMS)) > 1:
+        starts = splits.ordered(lambda batch: cast(Floats, batch.time)).block_starts(stretches)
+
+    def sums(stretch: int) -> Iterator[Clusters]:
+        for split in splits:
+            inside = starts.searchsorted(cast(Floats, split.training.time), "right") == stretch
+            for X, part in encoded(design, split.training.where(inside)):
+                yield Clusters.of(cast(Keys, part.time)[:, None], of(as_batch(fit, X, part)))
+
+    for stretch in range(len(starts) + 1):
+        yield splits.total([merged_in_pairs(sums(stretch), Clusters.merge)], Clusters.merge).sums
+
+
+def neighbours_in_time(design: Design, fit: Fit, residuals: Residuals) -> Neighbours | None:
+    """Return None if the rows' own order is the one. A period of several rows counts once."""
+    if not needs_ordering(design):
+        return None
+
+    def of(batch: Batch) -> Floats:
+        return np.column_stack([residuals.of(batch).residual, np.ones(len(batch.y))])
+
+    periods = (sums[:, 0] / np.sqrt(sums[:, 1]) for sums in by_period(design, fit, of, 2))
+    return merged(map(Neighbours.of, periods), Neighbours.merge)
+
+
+def _signs(steps: Floats) -> Keys:
+    return np.array([(steps > 0).sum(), (steps < 0).sum(), (steps == 0).sum()])
+
+
+def _times_in(columns: Columns, skipped: list[str]) -> Iterator[tuple[str, Times]]:
+    """Yield each column of dates that varies, and then each of years."""
+    for name, found in sorted(columns.profiles.items(), key=lambda each: each[1].kind != "date"):
+        is_named = bool(re.fullmatch(r"(?i)year|yr", name))
+        is_plain = found.kind == "number" and not found.unit
+        digits = _digits_after_the_year(found.extremes.least, found.extremes.most)
+        is_a_time = found.kind == "date" or (found.kind == "number" and is_named)
+        if not name or name in skipped or not (is_a_time or (is_plain and digits is not None)):
+            continue
+        style = None
+        with suppress(InputError):  # an unused column need not be readable
+            style = columns.style(name, found.kind)
+        if style and len((times := Times.of(columns, name, style)).census.keys) > 1:
+            values = times.census.keys.view(np.float64)
+            if is_a_time or _are_on_a_calendar(values, digits or 0):
+                yield name, times
+
+
+def _digits_after_the_year(least: float, most: float) -> int | None:
+    """Return 0, 2 or 4 for a range like 2024, 202401 or 20240131."""
+    fitting = (
+        n for n in (0, 2, 4) if FIRST_YEAR * 10**n <= least <= most < (LAST_YEAR + 1) * 10**n
+    )
+    return next(fitting, None)
+
+
+def _are_on_a_calendar(values: Floats, digits: int) -> bool:
+    """Years fill most of their range, at some step. Other whole numbers of that size do not."""
+    whole = np.sort(values).astype(np.int64)
+    if (values % 1).any():
+        return False
+    if not digits:
+        steps = np.diff(whole)
+        return bool(steps.mean() <= 2 * np.gcd.reduce(steps))
+    months, days = np.divmod(whole % 10_000, 100) if digits == 4 else (whole % 100, 1)
+    return bool(np.all((months >= 1) & (months <= 12) & (days >= 1) & (days <= 31)))
