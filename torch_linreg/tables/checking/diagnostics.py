@@ -20,6 +20,7 @@ from ..encode.features import Categorical, factors_of
 from ..encode.splits import ValueBatch
 from ..writing import csv_lines
 from .notices import on_dependence, on_one_row, on_unequal_variance
+from .series import neighbours_in_time
 from .walking import file_of, total, walk
 
 LEADING = 2**20  # numbers that are checked, where checking all would take longer than the fit
@@ -63,15 +64,18 @@ def diagnose(design: Design, fit: Fit, every_row: bool) -> tuple[Diagnostics | N
         return None, []
     farthest = survey.extremes["distance"][0]
     is_known = farthest.distance > 0
+    series = survey._replace(
+        neighbours=neighbours_in_time(design, fit, residuals) or survey.neighbours
+    )
     has_order = fit.weights_are != "counts"
-    durbin_watson = survey.neighbours.durbin_watson(centred=residuals.off_centre)
+    durbin_watson = series.neighbours.durbin_watson(centred=residuals.off_centre)
     found = Diagnostics(
         rows=survey.rows,
         durbin_watson=durbin_watson if has_order else math.nan,
         row=design.splits.in_the_table(farthest.place) + 1 if is_known else None,
         cooks_distance=farthest.distance if is_known else None,
         leverage=farthest.leverage if is_known else None,
-        dependent=has_order and survey.is_dependent,
+        dependent=has_order and series.is_dependent,
         unequal_variance=isinstance(fit.cost, OfResiduals) and survey.is_uneven,
     )
     if not variances.can_test:

@@ -162,6 +162,8 @@ def _how_chosen(design: Design) -> str:
     if selection.styles[by].kind == "date":
         moment = np.datetime64(round(first * 86_400), "s")
         return f"{by!r} from {str(moment).removesuffix('T00:00:00')} on"
+    if origin := design.splits.origins[by]:
+        return f"{by!r} from {origin + round(first)} on"
     return f"{by!r} from {first:.15g} on"
 
 
