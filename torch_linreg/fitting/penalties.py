@@ -55,6 +55,11 @@ def choose_penalty(
         l1, l2 = Strength(l1.value, deviations), Strength(l2.value, deviations**2)
     path, l1s, l2s = None, np.full(count, l1.value), np.full(count, l2.value)
     if request.cross_validates:
+        if len(rows.fold_sums) < 2:
+            raise InputError(
+                "Cross-validation needs rows in two folds or more, but all are in one. The folds "
+                f"are {folds}. Give more rows, other {option('folds')}, or the penalty as a number."
+            )
         path = _cross_validate(rows, request.intercept, targets, l1, l2)
         l1s, l2s = best_of(path)
     shown = Penalties(
@@ -79,11 +84,6 @@ def _cross_validate(
     from ..solver.tuning.any_cost import terrain_of_any
     from ..solver.tuning.squares import terrain_of_squares
 
-    if len(rows.fold_sums) < 2:
-        raise InputError(
-            "Cross-validation needs rows in two folds or more, but all are in one. Give more rows, "
-            f"other {option('folds')}, or the penalty as a number."
-        )
     if targets:
         return find_path(terrain_of_any(rows, intercept, targets, l1, l2), l1, l2)
     return find_path(terrain_of_squares(rows, intercept, l1, l2), l1, l2)

@@ -150,3 +150,8 @@ def test_on_two_ranks(rng, command, port, tmp_path, options):
     if path := expected.pop("path"):
         assert_allclose(found["path"]["error"], path["error"])
     assert_same_report({key: found[key] for key in expected}, expected, 1e-6)
+
+
+def test_one_group_makes_no_folds(panel):
+    with pytest.raises(tl.InputError, match=r"two folds or more.*whole groups of 'one'"):
+        tl.fit_table(panel.assign(one=1), formula="y ~ x", l2="cv", cluster="one")
