@@ -77,4 +77,5 @@ def test_the_layout_changes_only_with_the_version(name, tmp_path):
     options, rows = stored.MODELS[name]
     tl.fit_table(stored.table(rows), **options).save(tmp_path / "new")
     released = layout(stored.FOLDER / f"format-2-{name}.safetensors")
-    assert layout(tmp_path / "new") == released | {"/weights_are"}  # which format 3 added
+    added_in_3 = {key.replace("/levels", "/missing") for key in released} | {"/weights_are"}
+    assert layout(tmp_path / "new") == released | added_in_3

@@ -46,7 +46,7 @@ KEYS: dict[type, tuple[str, ...]] = {
     Input: ("name", "kind", "style", "unit", "bounds"),
     Numeric: ("name", "degree", "fill", "indicator", "centre", "complement"),
     Spline: ("name", "knots", "degree", "fill", "indicator"),
-    Categorical: ("name", "levels", "shares", "reference", "verbatim", "counts"),
+    Categorical: ("name", "levels", "shares", "reference", "verbatim", "counts", "missing"),
     Uncertainty: ("mean_weight", "degrees_of_freedom"),
     Grid: ("header", "rows", "title", "footer"),
     CoefficientTable: ("terms", "targets"),
@@ -142,7 +142,11 @@ def _summary(stored: dict[str, Any], arrays: Mapping[str, Any]) -> Summary:
 
 
 def _migrate_from_2(description: dict[str, Any]) -> None:
-    """Format 2 took weights for counts under a likelihood, and for precision under other costs."""
+    """Format 2 took weights for counts under a likelihood, and a blank for a level of its own."""
+    for feature in description["features"]:
+        for factor in feature.get("factors", [feature]):
+            if "levels" in factor:
+                factor["missing"] = None
     is_a_likelihood = description["cost"] in ("logistic", "softmax", "poisson")
     meaning = "counts" if is_a_likelihood else "precision"
     description["weights_are"] = meaning if description["weights"] else None
