@@ -12,7 +12,7 @@ from .fitting.fit import fit
 from .fitting.request import Asked, as_cost, built_in
 from .fitting.result import expected
 from .solver.targets import ONE_CLASS
-from .stats.dependencies import Dependencies
+from .stats.dependencies import Dependencies, Rounding
 from .support.dataframes import NamedColumns, column_names, column_precision, require_aligned
 from .support.devices import Device
 from .support.tensors import Array, Floats, as_tensor
@@ -34,6 +34,7 @@ class OverFit(BaseEstimator):  # type: ignore[misc]
     l1: Asked = 0.0
     folds: int | Array = 5
     _dependencies: Dependencies | None = None  # kept only if the fit had any
+    _centre: Floats | None = None
 
     def _fit(
         self, X: Array, features: Floats, y: Array, weights: Array, cost: Cost | str, l2: Asked
@@ -45,20 +46,29 @@ class OverFit(BaseEstimator):  # type: ignore[misc]
         self.coef_, self.intercept_ = result.coef, result.intercept
         self.rank_, self.n_iter_ = result.rank - bool(self.fit_intercept), result.steps
         self.l1_, self.l2_, self.path_ = result.l1, result.l2, result.path
-        self._centre = result.line.centre
-        self._dependencies = result.variances.dependencies if result.dependent else None
+        self._centre = self._dependencies = None
+        dependencies = result.variances.dependencies
+        if result.dependent and not dependencies.few_rows:  # whose mean and span give them away
+            self._centre = result.line.centre
+            self._dependencies = dependencies
 
     def _h(self, X: Array) -> Floats:
         """Always a number, as scikit-learn requires, and so a warning where `Fit` gives NaN."""
         check_is_fitted(self)
-        X = validate_data(self, X, reset=False)
-        if self._dependencies and (broken := self._dependencies.withheld(X - self._centre).sum()):
+        features = validate_data(self, X, reset=False)
+        if broken := self._count_withheld(X, features):
             warnings.warn(
                 f"Rows that break a dependency among the fitted columns: {broken:,}. The data does "
                 "not determine their predictions. Drop the redundant columns, or give a small l2.",
                 stacklevel=3,
             )
-        return np.asarray(X @ self.coef_.T + self.intercept_)
+        return np.asarray(features @ self.coef_.T + self.intercept_)
+
+    def _count_withheld(self, X: Array, features: Floats) -> int:
+        if self._dependencies is None or self._centre is None:
+            return 0
+        rounding = Rounding(column_precision(X, as_tensor(features, "X")), self._centre)
+        return int(self._dependencies.withheld(features - self._centre, rounding).sum())
 
 
 class LinearRegressor(MultiOutputMixin, RegressorMixin, OverFit):  # type: ignore[misc]

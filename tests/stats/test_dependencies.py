@@ -1,5 +1,6 @@
 """Where the fitted rows leave a prediction open, none is made up."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,7 @@ def test_arrays_and_the_estimator():
     assert "gets no prediction" in result.notes[0]
     with pytest.warns(UserWarning, match="break a dependency among the fitted columns: 1"):
         assert_allclose(estimator.predict(new)[::2], EXPECTED[::2])
+    assert_allclose(estimator.predict(new[:1].astype("f2")), EXPECTED[:1], rtol=1e-3)
     assert np.isfinite(tl.fit(X, TRAINING.y, l2=1e-3).predict(new)).all()
 
 
@@ -81,6 +83,13 @@ def test_a_file_does_not_hold_the_span_or_the_mean_of_few_rows(rng, tmp_path, co
     found = tl.load(tmp_path / "m").predict(new)
     assert_allclose(found.prediction, result.predict(new).prediction, equal_nan=False)
     assert options or "smallest coefficients that fit" in found.notices[0]
+
+
+def test_nor_does_a_pickled_estimator(rng):
+    X = rng.integers(0, 2, (12, 60))
+    stored = pickle.dumps(tl.LinearRegressor().fit(X, rng.normal(size=12)))
+    assert len(stored) < 8 * 60 * 3
+    assert X.mean(axis=0)[:4].tobytes() not in stored
 
 
 def test_a_holdout_scores_only_the_rows_that_have_a_prediction():
