@@ -162,6 +162,15 @@ def test_a_held_out_row_that_spoils_the_score_is_drawn_too(visit, rng, saved):
     assert str(data.parent) not in page.inner_text("main")
 
 
+def test_it_quotes_no_cell_of_an_id(command, rng, saved, tmp_path):
+    table = pd.DataFrame(rng.normal(size=(40, 2)), columns=["x", "y"])
+    table["email"] = [f"patient{number}@clinic.example" for number in range(40)]
+    command("fit", saved(table), "--target", "y", "--report", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "nearly unique per row" in page
+    assert "clinic.example" not in page
+
+
 def test_levels_with_no_intercept_are_not_tested_against_zero(visit, rng, saved):
     table = {"kind": rng.choice(list("abc"), 90), "y": 100 + rng.normal(size=90)}
     options = "--no-intercept", "--cost", "quantile:0.9"

@@ -92,16 +92,14 @@ def learn_levels(
 
 
 def on_an_id(column: Candidate, spellings: Mapping[str, Count]) -> list[str]:
-    """Return the notice that a column is left out as an id, if it is one."""
+    """Return the notice that a column is left out as an id, if it is one. It quotes no cell."""
     if column.asked_for or column.profile.declared is not None:
         return []
-    if not _is_an_id(alike := _by_key(column, spellings)):
+    if not _is_an_id(_by_key(column, spellings)):
         return []
-    example = min(alike[min(alike.keys() - {MISSING})])
     return [
-        f"Left out {column.name!r}: its text is nearly unique per row, like {shown(example)}. If "
-        "it holds numbers, write them in one unit; if it holds levels, give it to "
-        f"{option('categorical')}."
+        f"Left out {column.name!r}: its text is nearly unique per row. If it holds numbers, write "
+        f"them in one unit; if it holds levels, give it to {option('categorical')}."
     ]
 
 
