@@ -5,6 +5,7 @@ import inspect
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -117,3 +118,38 @@ def test_each_target_of_linnerud_gets_its_own_ridge():
     assert_allclose(result.predict(X), Ridge(result.l2 * len(X)).fit(X, Y).predict(X))
     assert str(result).count("Penalty: l2") == 3
     assert_allclose(tl.LinearRegressor(l2="cv").fit(X, Y).predict(X), result.predict(X))
+
+
+TABLES = {
+    "counts": {"weights": "count", "weights_are": "counts", "holdout": 0.2},
+    "sampling": {"weights": "count", "weights_are": "sampling", "cluster": "group"},
+    "precision": {"weights": "count", "weights_are": "precision", "hac": 2, "time": "day"},
+    "penalised": {"weights": "count", "l2": 0.1, "missing": "fill", "holdout_by": "day"},
+}
+
+
+@pytest.mark.parametrize("options", TABLES.values(), ids=TABLES)
+@pytest.mark.parametrize("cost", [cost for cost in COSTS.values() if isinstance(cost, str)])
+def test_every_output_of_a_table(rng, command, tmp_path, cost, options):
+    X, y = data(rng, cost, "plain")
+    table = pd.DataFrame(X).add_prefix("x").assign(x3=X[:, 0] + X[:, 1], y=y)
+    table["kind"] = np.resize(["a", "b", "b"], ROWS)
+    table["group"] = np.arange(ROWS) % 8
+    table["count"] = rng.integers(1, 4, ROWS)
+    table["day"] = rng.permutation(ROWS)
+    table.loc[5, "x2"] = np.nan
+    table.to_csv(path := tmp_path / "table.csv", index=False)
+    options = options | {"formula": "y ~ x0 + x1 + x2 + x3 + kind", "cost": cost}
+    result = tl.fit_table(path, **options)
+    read_all(result.fit, result.model.line.centre[None])
+
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    files = "--out", tmp_path / "model", "--report", tmp_path / "report.html"
+    found = command("fit", path, *flags, *files, "--json", "--test", "kind")
+    assert found.code == 0
+    assert found.json["coefficients"] == result.model.coefficients
+    loaded = tl.load(tmp_path / "model")
+    pd.testing.assert_frame_equal(loaded.to_frame(), result.to_frame())
+    for text in str(loaded), loaded.to_csv(), loaded.to_markdown(), loaded.to_latex():
+        assert "kind=b" in text
+    np.testing.assert_equal(loaded.predict(path).prediction, result.predict(path).prediction)
