@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils import _pytree as pytree
+
+from torch_linreg.support.compat import tree_flatten, tree_leaves, tree_unflatten
 
 MAX_ELEMENTS = 1000  # of the inputs, and of the outputs: gradcheck makes a pass for each
 
@@ -29,7 +30,7 @@ def samples(dtype: torch.dtype, each: int, operators: slice = slice(None)) -> It
 
 def _is_small(sample: Sample) -> bool:
     def size(tree: Any) -> int:
-        return sum(x.numel() for x in pytree.tree_leaves(tree) if isinstance(x, Tensor))
+        return sum(x.numel() for x in tree_leaves(tree) if isinstance(x, Tensor))
 
     if not sample.inputs or size(sample.inputs) > MAX_ELEMENTS:
         return False
@@ -37,7 +38,7 @@ def _is_small(sample: Sample) -> bool:
 
 
 def _sample(op: Any, given: Any) -> Sample:
-    leaves, structure = pytree.tree_flatten(
+    leaves, structure = tree_flatten(
         (given.input, given.args, given.kwargs), is_leaf=lambda x: isinstance(x, torch.Size)
     )
     checked = [k for k, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
@@ -45,7 +46,7 @@ def _sample(op: Any, given: Any) -> Sample:
     def fn(*tensors: Tensor) -> Any:
         moved = dict(zip(checked, tensors, strict=True))
         values = [moved.get(k, x) for k, x in enumerate(leaves)]
-        first, args, kwargs = pytree.tree_unflatten(values, structure)
+        first, args, kwargs = tree_unflatten(values, structure)
         return given.output_process_fn_grad(op.gradcheck_wrapper(op.op, first, *args, **kwargs))
 
     return Sample(op.full_name, fn, [leaves[k] for k in checked])
@@ -81,7 +82,7 @@ def planted(sample: Sample, mistake: Callable[[Tensor], Tensor]) -> Sample | Non
             return mistake(gradient)
 
     first, *rest = sample.inputs
-    outputs = [y for y in pytree.tree_leaves(sample.fn(*sample.inputs)) if _needs_grad(y)]
+    outputs = [y for y in tree_leaves(sample.fn(*sample.inputs)) if _needs_grad(y)]
     if not outputs or not first.numel() or first.layout != torch.strided:
         return None
     torch.manual_seed(0)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..errors import InputError
+from ..support.compat import in_a_function
 
 
 class Aliases(TorchFunctionMode):
@@ -25,7 +25,7 @@ class Aliases(TorchFunctionMode):
             return type(value)(map(self._replaced, value))
         if id(value) not in self.stand_ins:
             return value
-        if not torch._C._is_fwd_grad_enabled():  # in a Function, whose inputs are settled by now
+        if in_a_function():  # whose inputs are settled by now
             raise InputError(
                 "An autograd.Function is given a parameter that was set aside earlier, out of the "
                 "check's reach. Read the parameter from its module in each call."

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import _SingleLevelFunction
-from torch.utils import _pytree as pytree
 
+from ..support.compat import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from .graphs import Node, function_name, node_of, upstream
 from .modules import layers_of
 from .passes import differentiate
@@ -39,7 +39,7 @@ class Call:
         returned = self.fn(*tensors)
         if self.function:
             return returned
-        outputs = pytree.tree_leaves(returned)
+        outputs = tree_leaves(returned)
         pairs = ((outputs[k], g.to(outputs[k].device)) for k, g in self.grad_outputs.items())
         return sum((g.conj() * y.where(g != 0, 0)).sum().real for y, g in pairs)
 
@@ -89,12 +89,12 @@ class _Recorder:
             self.running.append(call)
 
         def leave(_: nn.Module, __: Any, returned: Any) -> Any:
-            call, (outputs, structure) = self.running.pop(), pytree.tree_flatten(returned)
+            call, (outputs, structure) = self.running.pop(), tree_flatten(returned)
             for k, y in enumerate(outputs if call.tensors and torch.is_grad_enabled() else ()):
                 if isinstance(y, Tensor) and is_inexact(y.dtype) and y.layout == torch.strided:
                     outputs[k] = y + self.tap
                     outputs[k].register_hook(partial(_keep, call.grad_outputs, k))
-            return pytree.tree_unflatten(outputs, structure)
+            return tree_unflatten(outputs, structure)
 
         with (
             layer.register_forward_pre_hook(enter, with_kwargs=True, prepend=True),
@@ -110,7 +110,7 @@ class _Recorder:
         def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == self.thread:
                 module = "".join(f" in {call.name}" for call in self.running[-1:])
-                name = f"the Function {function_name(function)}{module}"
+                name = f"the Function {function_name(function.__name__)}{module}"
                 self._note(name, function.apply, *args).function = function
             inherited: Any = super(base, function)
             return inherited.apply(*args, **kwargs)
@@ -123,14 +123,14 @@ class _Recorder:
                 del base.apply
 
     def _note(self, name: str, target: Callable[..., Any], *arguments: Any) -> Call:
-        leaves, structure = pytree.tree_flatten(arguments)
+        leaves, structure = tree_flatten(arguments)
         checked = [k for k, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
-        copies = pytree.tree_map_only(Tensor, _copy, leaves)
+        copies = tree_map_only(Tensor, _copy, leaves)
 
         def again(*tensors: Tensor) -> Any:
             given = dict(zip(checked, tensors, strict=True))
             values = [given.get(k, x) for k, x in enumerate(copies)]
-            return target(*pytree.tree_unflatten(values, structure))
+            return target(*tree_unflatten(values, structure))
 
         nodes = [node_of(leaves[k]) for k in checked]
         self.calls.append(call := Call(name, again, [copies[k] for k in checked], nodes))

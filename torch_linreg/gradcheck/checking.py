@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ..costs import Cost
 from ..errors import InputError
+from ..support.compat import tree_leaves, tree_map
 from ..support.devices import autograd_on
 from ..support.tensors import Array, as_tensor
 from .aliases import Aliases

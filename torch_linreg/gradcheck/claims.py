@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import KeyPath, key_get
 
 from ..errors import InputError
+from ..support.compat import KeyPath, key_get
 from ..support.tensors import Floats, as_tensor
 from .diagnosis import Verdict, not_implemented
 from .layouts import scattered

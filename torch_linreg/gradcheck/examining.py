@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
-from torch.utils._pytree import keystr
 
+from ..support.compat import keystr
 from ..support.devices import autograd_on
 from .claims import Analytic, Autograd, Judge, on_the_jvp
 from .diagnosis import Element, Verdict

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from ..support.compat import is_compiled, leaf_of
 from .sandbox import has_changed, put_back
 from .watching import tensors_in
 
@@ -30,17 +31,19 @@ def upstream(nodes: Iterable[Node]) -> set[Node]:
 
 
 def _leaf_or_itself(node: Node) -> Node:
-    return node.variable if type(node).__name__ == "AccumulateGrad" else node
+    leaf = leaf_of(node)
+    return node if leaf is None else leaf
 
 
 def custom_nodes(nodes: Iterable[Node]) -> list[Node]:
     """Those of a hand-written autograd.Function."""
     custom: Iterable[Node] = (node for node in nodes if isinstance(node, BackwardCFunction))
-    return [node for node in custom if node.name() != "CompiledFunctionBackward"]
+    return [node for node in custom if not is_compiled(node)]
 
 
-def function_name(function: type) -> str:
-    return function.__name__.removeprefix("GeneratedBackwardFor_")
+def function_name(name: str) -> str:
+    """Leave out what torch.library puts before the name of a custom operator."""
+    return name.removeprefix("GeneratedBackwardFor_")
 
 
 class Overwrites:
@@ -84,8 +87,8 @@ class Overwrites:
         return upstream([self.node])
 
     def cause(self) -> str:
+        name = function_name(type(self.node).__name__.removesuffix("Backward"))
         return (
-            f"The backward of {function_name(self.node._forward_cls)} alters "
-            f"{' and '.join(self.altered)} in place, which other code may still read: clone "
-            "it first."
+            f"The backward of {name} alters {' and '.join(self.altered)} in place, which other "
+            "code may still read: clone it first."
         )

@@ -52,7 +52,7 @@ def _only_suspect(unjudged: list[Call]) -> str | None:
     if len(set(kernels.values())) != 1:
         return None
     name, function = next(iter(kernels.items()))
-    return name if len(kernels) == 1 else f"the Function {function_name(function)}"
+    return name if len(kernels) == 1 else f"the Function {function_name(function.__name__)}"
 
 
 def _sharpened(verdict: Verdict, local: Verdict) -> Verdict:

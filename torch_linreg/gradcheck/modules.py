@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..support.compat import is_spectral_norm, tensor_tables
 from .variables import wider
 
 MAX_ITEMS = 1000  # of a container, that are looked into
@@ -107,13 +108,12 @@ def prepare(layers: list[nn.Module], width: int) -> None:
     """Give them wide copies of their tensors, and the mode in which they can be checked."""
     copies: dict[Tensor, Tensor] = {}  # so that tied tensors stay tied
     for layer in layers:
-        tables: list[dict[str, Any]] = [layer._parameters, layer._buffers]
-        for table in tables:
+        for table in tensor_tables(layer):
             for name, x in table.items():
                 if x is not None and x not in copies:
                     copies[x] = x.to(wider(x.dtype, width), copy=True)
                 table[name] = copies.get(x)
         if isinstance(layer, nn.RNNBase) and not layer.training:
             layer.training, layer.dropout = True, 0.0  # the same, but cuDNN has a backward for it
-        if {"_u", "_v"} <= layer._buffers.keys() or "weight_u" in layer._buffers:
+        if is_spectral_norm(layer):
             layer.training = False  # spectral norm's gradient takes its iteration as finished

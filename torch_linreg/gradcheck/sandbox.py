@@ -1,7 +1,6 @@
 """Run the user's code in a chosen width, each time from the same state, and leave no trace."""
 
 import random
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..support.compat import is_compiler_loaded
 from .modules import Attributes, layers_of, prepare
 from .steering import Hold, Rehearse, Widen
 from .variables import AS_GIVEN, DOUBLE
@@ -93,7 +93,7 @@ class Sandbox:
         self.attributes.restore()
         put_back(self.notes.overwritten)
         # torch.compile would otherwise adapt itself to the check, or trace the interceptors.
-        eager = "torch._dynamo" in sys.modules and (interceptors or not self.may_compile)
+        eager = is_compiler_loaded() and (interceptors or not self.may_compile)
         if not interceptors and not eager:
             return task()
         with ExitStack() as stack:

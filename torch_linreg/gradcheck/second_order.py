@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from ..support.compat import tree_leaves
 from ..support.tensors import real_numbers
 from .diagnosis import MISSING, Verdict
 from .subject import Function, Subject, outputs_of

@@ -7,16 +7,16 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from ..support.compat import ASSERTION, CAST, is_mutating, tree_map_only
 from .variables import epsilon, wider
-from .watching import CAST, Proceed, tensors_in
+from .watching import Proceed, tensors_in
 
 Correction: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # of an operation's input and result
 
 aten = torch.ops.aten
 ROUNDING = ("round", "floor", "ceil", "trunc", "floor_divide")
-CHECKS_ITS_VALUES = ("binary_cross_entropy", "multinomial", "bernoulli", "poisson", "_assert_async")
+CHECKS_ITS_VALUES = ("binary_cross_entropy", "multinomial", "bernoulli", "poisson", ASSERTION)
 
 
 class Widen:
@@ -26,7 +26,7 @@ class Widen:
         self.width, self.needed = width, False
 
     def __call__(self, proceed: Proceed, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        shares_memory = func.is_view or func._schema.is_mutable
+        shares_memory = func.is_view or is_mutating(func)
         if shares_memory and func is not aten.lift_fresh.default:
             return proceed(*args, **kwargs)
         result = proceed(*map(self.widen, args), **{k: self.widen(v) for k, v in kwargs.items()})
@@ -63,7 +63,7 @@ class Hold:
         renorms = func is aten.embedding_renorm_.default
         if not (pads or renorms or _rounds(func, args, kwargs)):
             return proceed(*args, **kwargs)
-        given = args[0].clone() if func._schema.is_mutable else args[0]
+        given = args[0].clone() if is_mutating(func) else args[0]
         result = proceed(*args, **kwargs)
         if not self.recording:
             self.position += 1

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from ..errors import InputError
+from ..support.compat import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
 from ..support.tensors import Floats
 from .layouts import Layout
 from .modules import held_by
@@ -28,7 +28,7 @@ class Inputs:
     """A function's arguments. An index counts their leaves, so that a nested tensor has one too."""
 
     def __init__(self, arguments: Sequence[Any]) -> None:
-        found, self.structure = pytree.tree_flatten_with_path(list(arguments))
+        found, self.structure = tree_flatten_with_path(list(arguments))
         self.paths, self.leaves = [path for path, _ in found], [leaf for _, leaf in found]
         self.tensors = {i: x for i, x in enumerate(self.leaves) if isinstance(x, Tensor)}
         self.checked = [i for i, x in self.tensors.items() if x.requires_grad]
@@ -36,13 +36,13 @@ class Inputs:
         for path, leaf in found:
             if _hides_a_tensor(leaf):
                 raise InputError(
-                    f"inputs{pytree.keystr(path)} is a {type(leaf).__name__} that holds a tensor "
+                    f"inputs{keystr(path)} is a {type(leaf).__name__} that holds a tensor "
                     "with requires_grad, out of the check's reach. Pass it in a list, tuple or "
                     "dict."
                 )
             if isinstance(leaf, Tensor) and (leaf.is_nested or leaf.is_meta or leaf.is_mkldnn):
                 raise InputError(
-                    f"inputs{pytree.keystr(path)} is a nested, meta or MKL-DNN tensor. Pass "
+                    f"inputs{keystr(path)} is a nested, meta or MKL-DNN tensor. Pass "
                     "ordinary tensors, and convert them inside the function."
                 )
         if not self.checked:
@@ -52,11 +52,11 @@ class Inputs:
 
     def position(self, index: int) -> int:
         """Which of the function's arguments holds this leaf."""
-        return int(cast(pytree.SequenceKey[Any], self.paths[index][0]).idx)
+        return int(cast(Any, self.paths[index][0]).idx)
 
     def with_tensors(self, tensors: Values) -> list[Any]:
         leaves = [tensors.get(index, leaf) for index, leaf in enumerate(self.leaves)]
-        return leaves if self.is_flat else list(pytree.tree_unflatten(leaves, self.structure))
+        return leaves if self.is_flat else list(tree_unflatten(leaves, self.structure))
 
 
 def _hides_a_tensor(leaf: Any, depth: int = 4) -> bool:
@@ -67,7 +67,7 @@ def _hides_a_tensor(leaf: Any, depth: int = 4) -> bool:
         return False
     return any(
         x.requires_grad if isinstance(x, Tensor) else _hides_a_tensor(x, depth - 1)
-        for x in pytree.tree_leaves(held_by(leaf))
+        for x in tree_leaves(held_by(leaf))
     )
 
 
@@ -75,7 +75,7 @@ def outputs_of(returned: Any) -> list[Tensor]:
     """Every real or complex tensor that a function returned, made dense."""
     if isinstance(returned, Tensor):
         return [returned.to_dense()] if is_inexact(returned.dtype) else []
-    return [part for leaf in pytree.tree_leaves(returned) for part in outputs_of(_opened_up(leaf))]
+    return [part for leaf in tree_leaves(returned) for part in outputs_of(_opened_up(leaf))]
 
 
 def _opened_up(leaf: Any) -> Any:

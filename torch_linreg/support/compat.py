@@ -1,0 +1,121 @@
+"""Every private or undocumented name that the package takes from a library.
+
+Any release may change these. tests/support/test_compat.py holds each to the meaning given here,
+and fails if another file uses one. Add a name only where no public one does the job.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import DispatchKey, DispatchKeySet
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# Nested lists, tuples and dicts, with whatever containers other libraries have taught to torch.
+from torch.utils._pytree import KeyPath as KeyPath
+from torch.utils._pytree import key_get as key_get
+from torch.utils._pytree import keystr as keystr
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_flatten_with_path as tree_flatten_with_path
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+# Operations, as torch's dispatcher sees them
+
+CAST = torch.ops.aten._to_copy.default  # what `to`, `float` and their kin become
+ASSERTION = "_assert_async"  # the name of the operation that asserts on a tensor's own device
+# torch stops resolving these under a dispatch mode, and then pinv of a complex matrix is wrong.
+LAZY_TENSORS = (
+    DispatchKeySet(DispatchKey.Conjugate).add(DispatchKey.Negative).add(DispatchKey.ZeroTensor)
+)
+
+
+class DispatchMode(TorchDispatchMode):
+    """A context that gives `dispatch` each operation of this thread and of its backward passes."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def dispatch(self, func: Any, by_the_engine: bool) -> Callable[..., Any]:
+        """Return what to call for an operation. Autograd's engine itself may have asked for it."""
+        raise NotImplementedError
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would take seconds to import its compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, OpOverload):  # and not a control-flow operator, such as torch.cond
+            func = self.dispatch(func, _is_the_engine(sys._getframe().f_back))
+        included = torch._C._dispatch_tls_local_include_set()
+        excluded = torch._C._dispatch_tls_local_exclude_set() - LAZY_TENSORS
+        with torch._C._ForceDispatchKeyGuard(included, excluded):
+            return func(*args, **kwargs or {})
+
+
+def _is_the_engine(caller: FrameType | None) -> bool:
+    """A GPU's backward pass runs in a thread of the engine's own, which has no Python frame."""
+    return caller is None or caller.f_code.co_name == "_engine_run_backward"
+
+
+def is_mutating(func: Any) -> bool:
+    """Tell whether an operation declares that it writes to any of its arguments."""
+    return bool(func._schema.is_mutable)
+
+
+def written_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Return the arguments of this call that the operation declares it writes to."""
+    if not is_mutating(func):
+        return []
+    formal = func._schema.arguments
+    named = {argument.name: value for argument, value in zip(formal, args, strict=False)} | kwargs
+    return [named.get(a.name) for a in formal if a.alias_info and a.alias_info.is_write]
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Return a number that a tensor shares with its views alone, even if it is empty."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+# Autograd
+
+
+def in_a_function() -> bool:
+    """Tell whether an autograd.Function's forward is running. `no_grad` alone does not count."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """Return the tensor whose `.grad` this node of the graph fills, if it fills one."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def is_compiled(node: Any) -> bool:
+    """Tell whether torch.compile wrote the backward of this node of the graph."""
+    return bool(node.name() == "CompiledFunctionBackward")
+
+
+def is_compiler_loaded() -> bool:
+    """Until it is, nothing has been compiled, and any call to `torch.compiler` takes seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+# Modules
+
+
+def tensor_tables(layer: nn.Module) -> list[dict[str, Any]]:
+    """Return the dicts of a layer's own parameters and buffers, which accept any tensor."""
+    return [layer._parameters, layer._buffers]
+
+
+def is_spectral_norm(layer: nn.Module) -> bool:
+    """Tell whether a layer runs the power iteration of either of torch's spectral norms."""
+    return {"_u", "_v"} <= layer._buffers.keys() or "weight_u" in layer._buffers
