@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import _SingleLevelFunction
 
 from ..support.compat import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
-from .graphs import Node, function_name, node_of, upstream
+from .graphs import Node, function_name, lasting_node_of, upstream
 from .modules import layers_of
 from .passes import differentiate
 from .subject import RANDOM, Function, Subject
@@ -132,7 +132,7 @@ class _Recorder:
             values = [given.get(k, x) for k, x in enumerate(copies)]
             return target(*tree_unflatten(values, structure))
 
-        nodes = [node_of(leaves[k]) for k in checked]
+        nodes = [lasting_node_of(leaves[k]) for k in checked]
         self.calls.append(call := Call(name, again, [copies[k] for k in checked], nodes))
         return call
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
@@ -16,7 +16,17 @@ Node = Any  # a grad_fn, or a leaf tensor
 
 
 def node_of(tensor: Tensor) -> Node:
+    """The node is of use only while the tensor lives."""
     return tensor.grad_fn or tensor
+
+
+def lasting_node_of(tensor: Tensor) -> Node:
+    """Return a node just after the tensor's, which keeps all the graph before it alive.
+
+    The `grad_fn` of a built-in operation does that. A Function's does not, on torch 2.11.
+    """
+    with torch.enable_grad():
+        return tensor.clone().grad_fn
 
 
 def upstream(nodes: Iterable[Node]) -> set[Node]:
@@ -59,6 +69,7 @@ class Overwrites:
         self.saved_before: list[tuple[Tensor, Tensor]] = []
         self.given_before: list[tuple[Tensor, Tensor]] = []
         self.altered: list[str] = []
+        self.reached: set[Node] = set()  # what the backward leads to, if it altered anything
         self.running = False
         self.hooks = [node.register_prehook(self._enter), node.register_hook(self._leave)]
 
@@ -77,14 +88,13 @@ class Overwrites:
         if self.running and "single memory location" in str(error):
             self.altered = ["grad_output"]
 
-    def undo(self) -> None:
+    def finish(self) -> None:
+        """Put back what was altered. Call this while the graph is alive."""
+        if self.altered:
+            self.reached = upstream([self.node])
         put_back(self.saved_before if self.altered or self.running else [])
         for hook in self.hooks:
             hook.remove()
-
-    @cached_property
-    def reached(self) -> set[Node]:
-        return upstream([self.node])
 
     def cause(self) -> str:
         name = function_name(type(self.node).__name__.removesuffix("Backward"))

@@ -93,7 +93,7 @@ def differentiate(
         gradients = [Verdict(doubt="has a backward pass that fails.")] * len(leaves)
     finally:
         for watch in watches:
-            watch.undo()
+            watch.finish()
     return gradients, [watch for watch in watches if watch.altered]
 
 
