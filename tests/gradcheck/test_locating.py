@@ -1,5 +1,7 @@
 """Naming the module or Function at fault."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from gradient_cases import with_backward
@@ -124,7 +126,7 @@ def test_a_custom_operator_is_named():
 def test_the_search_leaves_no_hook_behind():
     model = network(Layer(Halving.apply))
     assert checked(model).findings
-    assert "apply" not in vars(torch.autograd.Function.__base__)
+    assert Halving.forward is vars(Halving)["forward"].__func__
     assert not any(layer._forward_pre_hooks or layer._forward_hooks for layer in model.modules())
 
 
@@ -147,6 +149,65 @@ def test_a_detach_that_has_no_effect_is_not_blamed():
 def test_a_function_made_during_the_call_is_named():
     report = checked(network(Layer(lambda x: with_backward(torch.sin, torch.mul)(x))))
     assert report.findings[0].where == "the Function Custom in the module 1.1 (Layer)"
+
+
+class Scaling(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, by=3.0):
+        return by * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, g):
+        return g, None
+
+
+class Inheriting(Halving):
+    pass
+
+
+class InPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g.clone()
+
+
+@pytest.mark.parametrize(
+    ("fn", "name"),
+    [
+        (Scaling.apply, "Scaling"),
+        (lambda x: Scaling.apply(x, by=2.0), "Scaling"),
+        (torch.vmap(Scaling.apply), "VmappedScaling"),
+        (Inheriting.apply, "Inheriting"),
+        (lambda x: InPlace.apply(x.sin()), "InPlace"),
+        (lambda x: with_backward(torch.sin, lambda g, x: g * x.cos())(Halving.apply(x)), "Halving"),
+        (with_backward(Halving.apply, lambda g, x: 3 * g), "Custom"),
+        (lambda x: Halving.forward(Scaling.apply(x)), "Scaling"),
+    ],
+)
+def test_a_function_is_named_however_it_is_applied(fn, name):
+    report = tl.check_gradients(fn, [torch.randn(2, 3, requires_grad=True)])
+    assert [finding.where for finding in report.findings] == [f"the Function {name}"]
+
+
+def test_a_function_that_another_thread_applies_is_not_blamed():
+    def fn(x):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(Halving.apply, x).result()
+        return x * x.detach()
+
+    (finding,) = tl.check_gradients(fn, [torch.randn(3, requires_grad=True)]).findings
+    assert finding.where is None
 
 
 def test_a_kernel_that_takes_only_16_bits_is_named_when_all_else_passes():

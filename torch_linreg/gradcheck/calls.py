@@ -4,19 +4,21 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import FunctionCtx, FunctionMeta
 
-from ..support.compat import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from ..support.compat import in_a_function, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from .graphs import Node, function_name, lasting_node_of, upstream
 from .modules import layers_of
 from .passes import differentiate
 from .subject import RANDOM, Function, Subject
 from .variables import AS_GIVEN, InputTensor, is_inexact
+
+_LOOKUP_LOCK = threading.RLock()  # held while the lookup of Functions' attributes is replaced
 
 
 @dataclass(eq=False)
@@ -51,7 +53,7 @@ def calls_made(subject: Subject) -> list[Call]:
 
     def forward_and_back() -> None:
         with ExitStack() as undo:
-            undo.enter_context(recorder.spying_on_functions())
+            undo.enter_context(_reporting_functions(recorder.note_function))
             layers = set(layers_of(subject.sandbox.modules))
             for root in subject.sandbox.modules:
                 for path, layer in root.named_modules():
@@ -75,7 +77,6 @@ class _Recorder:
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.running: list[Call] = []  # modules
-        self.thread = threading.get_ident()
         # Added to each module's outputs, so that a gradient reaches even those that are detached.
         self.tap = torch.zeros((), device="cpu", requires_grad=True)
 
@@ -102,25 +103,14 @@ class _Recorder:
         ):
             yield
 
-    @contextmanager
-    def spying_on_functions(self) -> Iterator[None]:
-        """Every Function's `apply` ends in that of this base class."""
-        base: Any = _SingleLevelFunction
+    def note_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        module = "".join(f" in {call.name}" for call in self.running[-1:])
+        name = f"the Function {function_name(function.__name__)}{module}"
 
-        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == self.thread:
-                module = "".join(f" in {call.name}" for call in self.running[-1:])
-                name = f"the Function {function_name(function.__name__)}{module}"
-                self._note(name, function.apply, *args).function = function
-            inherited: Any = super(base, function)
-            return inherited.apply(*args, **kwargs)
+        def again(args: Any, kwargs: dict[str, Any]) -> Any:
+            return function.apply(*args, **kwargs)
 
-        base.apply = classmethod(apply)
-        try:
-            yield
-        finally:
-            with suppress(AttributeError):  # a check in another thread may have been first
-                del base.apply
+        self._note(name, again, args, kwargs).function = function
 
     def _note(self, name: str, target: Callable[..., Any], *arguments: Any) -> Call:
         leaves, structure = tree_flatten(arguments)
@@ -135,6 +125,48 @@ class _Recorder:
         nodes = [lasting_node_of(leaves[k]) for k in checked]
         self.calls.append(call := Call(name, again, [copies[k] for k in checked], nodes))
         return call
+
+
+@contextmanager
+def _reporting_functions(report: Callable[[Any, Any, dict[str, Any]], None]) -> Iterator[None]:
+    """Report each Function that this thread applies, with its arguments and keywords.
+
+    `apply` cannot be wrapped: it may be written in C, and callers keep it bound. But each call
+    looks up `forward` on the class, so the metaclass can hand it a wrapper. No class is changed.
+    """
+    thread = threading.get_ident()
+    running: list[type] = []
+
+    def look_up(function: type, name: str) -> Any:
+        found = usual(function, name)
+        if name != "forward" or threading.get_ident() != thread:
+            return found
+        # A Function within another's forward has no part in the graph.
+        if running or not issubclass(function, torch.autograd.Function):
+            return found
+
+        @wraps(found)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if not in_a_function():  # it is called directly, and not by apply
+                return found(*args, **kwargs)
+            has_context = bool(args) and isinstance(args[0], FunctionCtx)
+            report(function, args[1:] if has_context else args, kwargs)
+            running.append(function)
+            try:
+                return found(*args, **kwargs)
+            finally:
+                running.pop()
+
+        return forward
+
+    metaclass: Any = FunctionMeta
+    with _LOOKUP_LOCK:
+        usual = metaclass.__getattribute__
+        metaclass.__getattribute__ = look_up
+        try:
+            yield
+        finally:
+            metaclass.__getattribute__ = usual
 
 
 def _keep(grad_outputs: dict[int, Tensor], leaf: int, gradient: Tensor | None) -> None:
