@@ -132,7 +132,8 @@ def jvp(subject: Subject, index: int, direction: Floats, moved: Values | None = 
     variable, moved = subject.variables[index], moved or {}
     with forward_ad.dual_level():
         values = moved.get(index, variable.values)
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # torch's own
+        with warnings.catch_warnings():  # the first call loads a part of torch that uses torch.jit
+            warnings.filterwarnings("ignore", "`torch.jit.")
             dual = forward_ad.make_dual(values, shaped(direction, values))
         tensors = subject.tensors(moved | {index: dual})
         pairs = map(forward_ad.unpack_dual, subject.sandbox.run(lambda: subject.call(tensors)))
