@@ -257,6 +257,21 @@ def test_a_faint_or_stepped_slope_never_lets_a_wrong_formula_pass(fn, point, for
     assert outcome["input 0"]["autograd"] in ("ok", "inconclusive")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("gap", [1e-5, 1e-6, 1e-7])
+@pytest.mark.parametrize("label", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize("others", [[], [0.4, 1e-7], [0.5] * 99], ids=len)
+def test_cross_entropy_by_hand_beside_its_pole(others, label, gap, dtype):
+    p = torch.tensor([1 - gap, *others], dtype=dtype, requires_grad=True)
+    off = with_backward(torch.clone, lambda g, x: 1.0005 * g)
+
+    def cross_entropy(p):
+        return -(label * p.log() + (1 - label) * (1 - p).log()).mean()
+
+    tl.assert_gradients(cross_entropy, [p])
+    assert tl.check_gradients(lambda p: cross_entropy(off(p)), [p]).status == "wrong"
+
+
 def test_a_backward_that_loses_the_sign_of_grad_output():
     fn = with_backward(lambda x: x.sin().sum(), lambda g, x: g.abs() * x.cos())
     assert tl.check_gradients(fn, [normal(3).requires_grad_()]).findings

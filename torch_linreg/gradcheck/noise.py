@@ -76,10 +76,12 @@ def noise_of(subject: Subject) -> Noise:
     if subject.sandbox.width != DOUBLE or (in_32_bits and not in_16_bits):
         return Noise(spread + path.roughness(2.0**-16), path.coarseness())
 
-    # Rounding is as rough over long steps as over short ones. Curves and kinks are rougher.
+    # Rounding is as rough over long steps as over short ones. Curves and kinks are rougher. A
+    # logarithm's pole is as rough at every scale, so the short steps start away from the point.
     floor = 1e3 * EPSILON * max(1.0, length(subject.sizes))
     if length(near[2] - 3 * near[1] + 3 * near[0]) > floor:
-        short, long = path.roughness(2.0**-20), path.roughness(2.0**-16)
+        short = path.roughness(2.0**-20, start=2.0**-14)
+        long = path.roughness(2.0**-16)
         travel = length(path.changes(2.0**-10, 1)[0])
         if floor < length(long) < min(4 * length(short), travel / 300):
             return Noise(spread + long, path.coarseness())
@@ -101,8 +103,9 @@ class _Path:
         variables = self.subject.variables
         return {i: variables[i].values.add(move, alpha=distance) for i, move in self.moves.items()}
 
-    def changes(self, spacing: float, steps: int) -> Floats:
-        return np.array([self.subject.change(self.moved(k * spacing)) for k in range(1, steps + 1)])
+    def changes(self, spacing: float, steps: int, start: float = 0.0) -> Floats:
+        distances = (start + k * spacing for k in range(1, steps + 1))
+        return np.array([self.subject.change(self.moved(distance)) for distance in distances])
 
     def coarseness(self) -> Coarseness:
         weights, strays = self.subject.weights[RANDOM], {}
@@ -114,9 +117,9 @@ class _Path:
         far = np.nan_to_num(weights * self.changes(0.5, 1)[0], posinf=0.0, neginf=0.0)
         return Coarseness(strays, 2 * length(far))
 
-    def roughness(self, spacing: float) -> Floats:
+    def roughness(self, spacing: float, start: float = 0.0) -> Floats:
         """Each output's noise, by third differences. Their median passes over a kink."""
-        third = np.abs(np.diff(self.changes(spacing, 9), 3, axis=0))
+        third = np.abs(np.diff(self.changes(spacing, 9, start), 3, axis=0))
         return np.asarray(np.nan_to_num(np.median(third, axis=0), posinf=0.0) / 3)
 
 
