@@ -186,7 +186,7 @@ class InPlace(torch.autograd.Function):
     ("fn", "name"),
     [
         (Scaling.apply, "Scaling"),
-        (lambda x: Scaling.apply(x, by=2.0), "Scaling"),
+        (lambda x: Scaling.apply(x, 2.0), "Scaling"),
         (torch.vmap(Scaling.apply), "VmappedScaling"),
         (Inheriting.apply, "Inheriting"),
         (lambda x: InPlace.apply(x.sin()), "InPlace"),

@@ -166,6 +166,15 @@ def test_the_graph_ends_at_its_leaves():
     assert compat.leaf_of(y.grad_fn.next_functions[0][0]) is x
 
 
+def test_a_custom_operators_function_is_named_after_it():
+    @torch.library.custom_op("compat::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    node = twice(torch.ones(1, requires_grad=True)).grad_fn
+    assert type(node).__name__ == f"{compat.OPERATOR_PREFIX}compat_twice_defaultBackward"
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*should not be instantiated")
 def test_a_compiled_backward_is_recognised():
     x = torch.ones(1, requires_grad=True)

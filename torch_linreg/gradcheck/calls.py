@@ -10,8 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx, FunctionMeta
+from torch.overrides import TorchFunctionMode
 
-from ..support.compat import in_a_function, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from ..support.compat import (
+    OPERATOR_PREFIX,
+    in_a_function,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 from .graphs import Node, function_name, lasting_node_of, upstream
 from .modules import layers_of
 from .passes import differentiate
@@ -54,6 +62,7 @@ def calls_made(subject: Subject) -> list[Call]:
     def forward_and_back() -> None:
         with ExitStack() as undo:
             undo.enter_context(_reporting_functions(recorder.note_function))
+            undo.enter_context(recorder)
             layers = set(layers_of(subject.sandbox.modules))
             for root in subject.sandbox.modules:
                 for path, layer in root.named_modules():
@@ -73,12 +82,21 @@ def _has_an_effect(call: Call) -> bool:
     return any(g.any() for g in gradients) and all(g.isfinite().all() for g in gradients)
 
 
-class _Recorder:
+class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
+        super().__init__()
         self.calls: list[Call] = []
         self.running: list[Call] = []  # modules
+        self.operations: list[tuple[Any, Any, Any]] = []  # of torch's, that are running
         # Added to each module's outputs, so that a gradient reaches even those that are detached.
         self.tap = torch.zeros((), device="cpu", requires_grad=True)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.operations.append((func, args, kwargs or {}))
+        try:
+            return func(*args, **kwargs or {})
+        finally:
+            self.operations.pop()
 
     @contextmanager
     def hooked_to(self, layer: nn.Module, path: str) -> Iterator[None]:
@@ -106,9 +124,13 @@ class _Recorder:
     def note_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         module = "".join(f" in {call.name}" for call in self.running[-1:])
         name = f"the Function {function_name(function.__name__)}{module}"
+        target = function.apply
+        # An operator's Function is given the dispatcher's state, which holds for this call only.
+        if function.__name__.startswith(OPERATOR_PREFIX) and self.operations:
+            target, args, kwargs = self.operations[-1]
 
         def again(args: Any, kwargs: dict[str, Any]) -> Any:
-            return function.apply(*args, **kwargs)
+            return target(*args, **kwargs)
 
         self._note(name, again, args, kwargs).function = function
 

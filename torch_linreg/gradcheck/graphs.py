@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ..support.compat import is_compiled, leaf_of
+from ..support.compat import OPERATOR_PREFIX, is_compiled, leaf_of
 from .sandbox import has_changed, put_back
 from .watching import tensors_in
 
@@ -53,7 +53,7 @@ def custom_nodes(nodes: Iterable[Node]) -> list[Node]:
 
 def function_name(name: str) -> str:
     """Leave out what torch.library puts before the name of a custom operator."""
-    return name.removeprefix("GeneratedBackwardFor_")
+    return name.removeprefix(OPERATOR_PREFIX)
 
 
 class Overwrites:

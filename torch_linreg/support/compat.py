@@ -87,6 +87,9 @@ def storage_id(tensor: Tensor) -> int:
 
 # Autograd
 
+# How torch.library begins the name of the Function that it makes for a custom operator.
+OPERATOR_PREFIX = "GeneratedBackwardFor_"
+
 
 def in_a_function() -> bool:
     """Tell whether an autograd.Function's forward is running. `no_grad` alone does not count."""
