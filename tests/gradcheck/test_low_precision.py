@@ -118,6 +118,63 @@ def test_an_error_of_the_users_own_is_raised_as_it_is():
             tl.check_gradients(with_backward(torch.sin, broken), point(3, dtype=dtype))
 
 
+def slightly_wrong(g, x):
+    return 1.00002 * g * x.cos()
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_a_slight_mistake_is_found_and_placed_whatever_the_inputs_type(dtype, device):
+    first = with_backward(torch.exp, lambda g, x: g * x.exp())
+    second = with_backward(torch.sin, slightly_wrong)
+    x = point(5, dtype=dtype)[0].detach().to(device).requires_grad_()
+    (finding,) = tl.check_gradients(lambda x: second(first(x)), [x]).findings
+    assert finding.factor == pytest.approx(1.00002, abs=2e-6)
+    assert finding.where == "the Function Custom"
+
+
+@pytest.mark.parametrize("error", [KeyError, MemoryError, torch.OutOfMemoryError])
+def test_a_failure_part_way_is_not_retried_in_a_type_that_hides_the_mistake(error):
+    wide_calls = []
+
+    def sine(x):
+        if x.dtype == torch.float64:
+            wide_calls.append(x)
+            if len(wide_calls) > 4 or error is not KeyError:
+                raise error("part way")
+        return x.sin()
+
+    with pytest.raises(error, match="part way"):
+        tl.check_gradients(with_backward(sine, slightly_wrong), point(5))
+
+
+def failing_in_float32(error):
+    def backward(g, x):
+        if x.dtype == torch.float32:
+            raise error("no kernel for float32")
+        return g * x.cos()
+
+    return with_backward(torch.sin, backward)
+
+
+def test_a_backward_that_fails_only_in_the_users_type_does_not_pass():
+    with pytest.raises(TypeError, match="no kernel"):
+        tl.check_gradients(failing_in_float32(TypeError), point(3))
+    assert kinds(tl.check_gradients(failing_in_float32(NotImplementedError), point(3))) == {
+        "missing"
+    }
+
+
+def test_a_backward_that_overwrites_only_in_the_users_type_does_not_pass():
+    fn = with_backward(torch.sin, lambda g, x: g.float().mul_(x.cos()))
+    assert kinds(tl.check_gradients(fn, point(3))) == {"overwrite"}
+
+
+def test_a_backward_or_a_formula_alone_may_insist_on_float32():
+    tl.assert_gradients(with_backward(torch.sin, insisting(lambda g, x: g * x.cos())), point(6))
+    tl.assert_gradients(torch.sin, point(6), insisting(torch.cos))
+    assert kinds(tl.check_gradients(torch.sin, point(6), insisting(torch.sin))) == {"mismatch"}
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_right_kernel_agrees_with_its_reference(name, dtype):

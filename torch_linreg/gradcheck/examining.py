@@ -25,13 +25,6 @@ from .subject import RANDOM, SUMMED, Function, Inputs, Subject, opened
 from .variables import AS_GIVEN, DOUBLE, EPSILON32
 from .widths import FirstLook, in_widest_type
 
-OVERFLOW = Verdict(
-    "nonfinite",
-    "It is NaN or infinite in the type given, though right in float64: does a step overflow or "
-    "underflow, perhaps in the unused branch of a torch.where?",
-    finite=False,
-)
-
 
 @dataclass(frozen=True)
 class Case:
@@ -65,9 +58,10 @@ def examine(case: Case) -> list[Ruling]:
     if look is None:
         with opening(DOUBLE) as subject:
             return _rulings(case, subject)
-    rulings = in_widest_type(partial(_rulings, case), opening, look)
+    with in_widest_type(opening, look, case.analytic) as subject:
+        rulings = _rulings(case, subject)
     with opening(AS_GIVEN) as subject:
-        return _with_overflows(case, subject, rulings, look)
+        return _with_faults_as_given(case, subject, rulings, look)
 
 
 def _if_it_runs(fn: Function, inputs: Inputs, sandbox: Sandbox) -> Subject | None:
@@ -76,13 +70,14 @@ def _if_it_runs(fn: Function, inputs: Inputs, sandbox: Sandbox) -> Subject | Non
     return None
 
 
-def _with_overflows(
+def _with_faults_as_given(
     case: Case, subject: Subject, rulings: list[Ruling], look: FirstLook
 ) -> list[Ruling]:
-    """A gradient that is right in float64 is of no use if it is NaN in the type that is run."""
-    overflowed = look.overflowed()
+    """A gradient that is right in float64 is of no use if it fails in the type that is run."""
+    faults: dict[int | None, Verdict | None]
+    faults = {index: look.fault(index) for index in subject.inputs.checked}
     passed = [r for r in rulings if r.source == AUTOGRAD and r.verdict == Verdict()]
-    broken = [replace(r, verdict=OVERFLOW) for r in passed if r.index in overflowed]
+    broken = [replace(r, verdict=fault) for r in passed if (fault := faults.get(r.index))]
     traced = {(r.index, r.source): r for r in _located(case, subject, broken)}
     return [traced.get((r.index, r.source), r) for r in rulings]
 
