@@ -18,13 +18,20 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_linreg as tl
 
-pytestmark = pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
+HAS_A_GPU = torch.cuda.is_available()  # asked before any is pretended
 slightly_off = with_backward(torch.clone, lambda g, x: 1.00002 * g)
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_cudnn_on_the_pretend_gpu(monkeypatch):
+    """A CUDA build of torch would hand an RNN's weights to cuDNN, and a CPU build would warn."""
+    if not HAS_A_GPU:
+        monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
 
 
 def first_squared(output, _):
