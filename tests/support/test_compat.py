@@ -183,6 +183,19 @@ def test_a_compiled_backward_is_recognised():
     assert not compat.is_compiled(x.sin().grad_fn)
 
 
+def test_frozen_settings_can_be_changed_for_a_while():
+    run("""
+import pytest, torch
+from torch_linreg.support import compat
+
+torch.backends.disable_global_flags()
+with compat.flags_unfrozen():
+    torch.backends.cudnn.allow_tf32 = False
+with pytest.raises(RuntimeError, match="not allowed"):
+    torch.backends.cudnn.allow_tf32 = True
+""")
+
+
 def test_a_layer_computes_with_what_its_tables_hold():
     layer = nn.BatchNorm1d(1, eps=1.0).eval()
     parameters, buffers = compat.tensor_tables(layer)

@@ -18,6 +18,7 @@ from ..support.tensors import Array, as_tensor
 from .aliases import Aliases
 from .examining import Case, examine
 from .modules import modules_of
+from .precision import full_float32
 from .report import Report, report_on
 from .subject import Function
 
@@ -102,7 +103,8 @@ def check(case: Case) -> Report:
     if case.order not in (1, 2):
         raise InputError(f"order is {case.order!r}. Use 1, or 2 to check second derivatives too.")
     against = "numerical differences" if case.reference is None else "the reference"
-    return report_on(examine(case), against)
+    with full_float32():
+        return report_on(examine(case), against)
 
 
 def _parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -6,6 +6,7 @@ and fails if another file uses one. Add a name only where no public one does the
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
@@ -109,6 +110,14 @@ def is_compiled(node: Any) -> bool:
 def is_compiler_loaded() -> bool:
     """Until it is, nothing has been compiled, and any call to `torch.compiler` takes seconds."""
     return "torch._dynamo" in sys.modules
+
+
+# Settings
+
+
+def flags_unfrozen() -> AbstractContextManager[None]:
+    """Allow changes to `torch.backends`, which importing torch's own test tools forbids."""
+    return torch.backends.__allow_nonbracketed_mutation()
 
 
 # Modules
