@@ -5,6 +5,8 @@ import sys
 import threading
 from collections import namedtuple
 
+import numba
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -213,3 +215,60 @@ def test_the_layer_that_iterates_a_spectral_norm_is_found(wrap):
     assert not torch.equal(module(x), module(x))
     iterating.training = False
     assert torch.equal(module(x), module(x))
+
+
+def test_a_version_counts_changes_in_place():
+    x = torch.ones(2)
+    before = compat.version_of(x)
+    x.neg()
+    assert compat.version_of(x) == before
+    x[:1].neg_()
+    assert compat.version_of(x) == before + 1
+
+
+@pytest.mark.parametrize(
+    "kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
+)
+def test_a_hook_of_each_kind_is_seen(kind):
+    layer = nn.Linear(1, 1)
+    assert not compat.has_hooks(layer)
+    with getattr(layer, f"register_{kind}")(print):
+        assert compat.has_hooks(layer)
+
+
+def test_batch_norms_are_told_from_other_norms():
+    batch = [nn.BatchNorm1d(2), nn.BatchNorm3d(2), nn.SyncBatchNorm(2), nn.LazyBatchNorm2d()]
+    assert all(map(compat.is_batch_norm, batch))
+    assert not any(map(compat.is_batch_norm, [nn.InstanceNorm1d(2), nn.LayerNorm(2)]))
+
+
+def test_hubers_loss_is_a_mean_with_the_threshold_given():
+    loss = compat.huber_loss(torch.tensor([1.0, 5.0]), torch.zeros(2), compat.MEAN, 2.0)
+    assert loss.item() == (0.5 + 2 * (5 - 1)) / 2
+
+
+def successor(x):
+    return x + 1
+
+
+def test_a_kernel_is_cached_and_survives_a_damaged_cache(tmp_path, monkeypatch):
+    def hits():
+        kernel = numba.njit(successor)
+        compat.cache_if_possible(kernel, successor)
+        assert kernel(1) == 2
+        return sum(kernel.stats.cache_hits.values())
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert [hits(), hits()] == [0, 1]
+    (index,) = tmp_path.rglob("*.nbi")
+    index.write_bytes(b"")
+    assert [hits(), hits()] == [0, 1]
+
+
+def test_sample_weights_are_one_for_each_row():
+    X = np.zeros((2, 3))
+    for given, expected in (None, [1, 1]), (2, [2, 2]), ([3, 4], [3, 4]):
+        weights = compat.check_sample_weight(given, X, np.float64)
+        assert (weights.tolist(), weights.dtype) == (expected, np.float64)
+    with pytest.raises(ValueError, match="shape"):
+        compat.check_sample_weight([1, 2, 3], X, np.float64)

@@ -1,12 +1,14 @@
 """Every private or undocumented name that the package takes from a library.
 
 Any release may change these. tests/support/test_compat.py holds each to the meaning given here,
-and fails if another file uses one. Add a name only where no public one does the job.
+and test_private_names.py fails if another file uses one. Add one only if no public name will do.
 """
 
+import os
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pickle import UnpicklingError
 from types import FrameType
 from typing import Any
 
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 # Nested lists, tuples and dicts, with whatever containers other libraries have taught to torch.
@@ -112,6 +115,11 @@ def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def version_of(tensor: Tensor) -> int:
+    """Return a count of the changes made in place to a tensor and its views."""
+    return tensor._version
+
+
 # Settings
 
 
@@ -120,7 +128,11 @@ def flags_unfrozen() -> AbstractContextManager[None]:
     return torch.backends.__allow_nonbracketed_mutation()
 
 
-# Modules
+# Modules and losses
+
+# That of nn.functional without its checks. It takes (prediction, target, reduction, delta).
+huber_loss: Callable[..., Tensor] = torch._C._nn.huber_loss
+MEAN = 1  # the number of that reduction
 
 
 def tensor_tables(layer: nn.Module) -> list[dict[str, Any]]:
@@ -128,6 +140,43 @@ def tensor_tables(layer: nn.Module) -> list[dict[str, Any]]:
     return [layer._parameters, layer._buffers]
 
 
+def has_hooks(layer: nn.Module) -> bool:
+    """Tell whether a hook of any kind is registered on the layer itself."""
+    return any(value for name, value in vars(layer).items() if name.endswith("_hooks"))
+
+
+def is_batch_norm(layer: nn.Module) -> bool:
+    """Tell whether a layer is any batch norm: lazy, synchronised, or another library's."""
+    return isinstance(layer, _BatchNorm)
+
+
 def is_spectral_norm(layer: nn.Module) -> bool:
     """Tell whether a layer runs the power iteration of either of torch's spectral norms."""
     return {"_u", "_v"} <= layer._buffers.keys() or "weight_u" in layer._buffers
+
+
+# Other libraries, which are slow to import and so are imported when needed
+
+
+def cache_if_possible(kernel: Any, function: Callable[..., Any]) -> None:
+    """Give a function's Numba kernel a cache that no full disk or damaged file can make fail."""
+    from numba.core.caching import FunctionCache
+
+    class OptionalCache(FunctionCache):  # type: ignore[misc]
+        @contextmanager
+        def _guard_against_spurious_io_errors(self) -> Iterator[None]:
+            try:
+                yield
+            except (OSError, EOFError, UnpicklingError):
+                with suppress(OSError):  # it may list a file that was never written
+                    os.remove(self._cache_file._index_path)
+
+    with suppress(RuntimeError):  # there is no folder that the cache can be written to
+        kernel._cache = OptionalCache(function)
+
+
+def check_sample_weight(weights: Any, X: Any, dtype: type) -> Any:
+    """Return one weight for each row of X, or raise as scikit-learn's own estimators do."""
+    from sklearn.utils.validation import _check_sample_weight
+
+    return _check_sample_weight(weights, X, dtype=dtype)
