@@ -200,6 +200,15 @@ def test_a_function_is_named_however_it_is_applied(fn, name):
     assert [finding.where for finding in report.findings] == [f"the Function {name}"]
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore:.*should not be instantiated")
+def test_a_function_within_compiled_code_is_named():
+    graphs = []
+    fn = torch.compile(lambda x: 2 * Halving.apply(x), backend=lambda g, _: graphs.append(g) or g)
+    report = tl.check_gradients(fn, [torch.randn(3, requires_grad=True)], reference=lambda x: 2 * x)
+    assert report.findings[0].where == "the Function Halving"
+    assert len(graphs) == 1
+
+
 def test_a_function_that_another_thread_applies_is_not_blamed():
     def fn(x):
         with ThreadPoolExecutor(1) as pool:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ..support.compat import (
     OPERATOR_PREFIX,
     in_a_function,
+    is_compiler_loaded,
     tree_flatten,
     tree_leaves,
     tree_map_only,
@@ -61,6 +62,8 @@ def calls_made(subject: Subject) -> list[Call]:
 
     def forward_and_back() -> None:
         with ExitStack() as undo:
+            if is_compiler_loaded():  # or it would trace the recorder too
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
             undo.enter_context(_reporting_functions(recorder.note_function))
             undo.enter_context(recorder)
             layers = set(layers_of(subject.sandbox.modules))
