@@ -87,7 +87,8 @@ def test_a_sparse_input_is_checked_where_it_stores_a_number(sparse):
 
 def test_a_large_sparse_matrix_with_repeated_places_stays_sparse():
     places, n = torch.tensor([[0, 5, 5, 99_999], [7, 3, 3, 1]]), 100_000
-    matrix = torch.sparse_coo_tensor(places, torch.randn(4), (n, n), check_invariants=True)
+    with torch.sparse.check_sparse_tensor_invariants():
+        matrix = torch.sparse_coo_tensor(places, torch.randn(4), (n, n))
     dense = torch.randn(n, 1, requires_grad=True)
     tl.assert_gradients(torch.sparse.mm, [matrix, dense])
     tl.assert_gradients(lambda a: torch.sparse.sum(a * a), [matrix.requires_grad_()])
