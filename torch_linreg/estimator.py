@@ -13,6 +13,7 @@ from .fitting.request import Asked, as_cost, built_in
 from .fitting.result import expected
 from .solver.targets import ONE_CLASS
 from .stats.dependencies import Dependencies, Rounding
+from .support.compat import check_sample_weight
 from .support.dataframes import NamedColumns, column_names, column_precision, require_aligned
 from .support.devices import Device
 from .support.tensors import Array, Floats, as_tensor
@@ -20,7 +21,7 @@ from .support.tensors import Array, Floats, as_tensor
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
     from sklearn.utils.multiclass import check_classification_targets
-    from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+    from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
     raise ImportError(
         "The estimators need scikit-learn 1.6 or later. Run: pip install scikit-learn"
@@ -107,7 +108,7 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, OverFit):  # type: ignor
             self, X, y, multi_output=True, y_numeric=True, ensure_min_samples=fewest
         )
         if (weights := sample_weight) is not None:
-            weights = _check_sample_weight(weights, features, dtype=np.float64)
+            weights = check_sample_weight(weights, features, dtype=np.float64)
         self._fit(X, features, y, weights, self.cost, self.l2)
         return self
 
@@ -149,7 +150,7 @@ class LinearClassifier(ClassifierMixin, OverFit):  # type: ignore[misc]
         require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
         features, y = validate_data(self, X, y)
         check_classification_targets(y)
-        weights = _check_sample_weight(sample_weight, features, dtype=np.float64)
+        weights = check_sample_weight(sample_weight, features, dtype=np.float64)
         self.classes_ = np.unique(y[weights != 0])
         if len(self.classes_) < 2:
             raise InputError(ONE_CLASS)

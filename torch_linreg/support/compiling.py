@@ -3,19 +3,16 @@
 Kernels release the GIL and start no threads of their own, so they are safe under threads and forks.
 """
 
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pickle import UnpicklingError
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import binding, ir
 from numba.core import cgutils
-from numba.core.caching import FunctionCache
 from numba.extending import get_cython_function_address, intrinsic
 from numpy.typing import NDArray
 
+from .compat import cache_if_possible
 from .tensors import Floats
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
@@ -25,26 +22,13 @@ DSYRK = "torch_linreg_dsyrk"
 binding.add_symbol(DSYRK, get_cython_function_address("scipy.linalg.cython_blas", "dsyrk"))
 
 
-class OptionalCache(FunctionCache):  # type: ignore[misc]
-    """The cache only saves time, so a full disk or a damaged file must not stop a fit."""
-
-    @contextmanager
-    def _guard_against_spurious_io_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, EOFError, UnpicklingError):
-            with suppress(OSError):  # it may list a file that was never written
-                os.remove(self._cache_file._index_path)
-
-
 def compiled(reorder_sums: bool) -> Callable[[Kernel], Kernel]:
     """Reordering lets sums use vector instructions. NaN and infinity still propagate."""
     flags = {"reassoc", "contract"} if reorder_sums else False
 
     def decorate(function: Kernel) -> Kernel:
         kernel = numba.njit(function, nogil=True, fastmath=flags)
-        with suppress(RuntimeError):  # there is no folder that the cache can be written to
-            kernel._cache = OptionalCache(function)
+        cache_if_possible(kernel, function)
         return cast(Kernel, kernel)
 
     return decorate

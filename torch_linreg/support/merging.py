@@ -6,7 +6,8 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from .compat import tree_map_only
 
 Value = TypeVar("Value")
 Add: TypeAlias = Callable[[Value, Value], Value]

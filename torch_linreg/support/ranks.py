@@ -9,9 +9,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..errors import DeviceError, InputError, LinregError, NoMinimumError
+from .compat import tree_leaves
 from .devices import CPU
 from .lending import lent
 from .merging import Add, Value, added, merged, moved

@@ -9,6 +9,7 @@ from types import CodeType, FunctionType, ModuleType
 from torch import Tensor, nn
 
 from ..steps import Rule, Step
+from ..support.compat import version_of
 from .modes import tensors_of
 
 DEPTH = 8  # of references followed from the step
@@ -25,7 +26,7 @@ def stores_in(step: Step, model: nn.Module) -> dict[object, int]:
         if isinstance(held, Rule):
             found[held] = 0
         elif isinstance(held, Tensor) and held not in own and not held.is_inference():
-            found[held] = held._version
+            found[held] = version_of(held)
     return found
 
 

@@ -6,11 +6,11 @@ from itertools import chain
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..costs import Cost
 from ..costs import cost as half_mse
 from ..model import LinearModel
+from ..support.compat import has_hooks, is_batch_norm
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def kept_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
-    return [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.training]
+    return [layer for layer in model.modules() if is_batch_norm(layer) and layer.training]
 
 
 @contextmanager
@@ -86,7 +86,7 @@ def is_lazy(model: nn.Module) -> bool:
 
 def is_plain(model: nn.Module) -> bool:
     """Such a model computes X wᵀ + b and no more. Any other may, for one, change X in place."""
-    hooked = any(value for name, value in vars(model).items() if name.endswith("_hooks"))
+    hooked = has_hooks(model)
     return type(model) in (LinearModel, nn.Linear) and not hooked and "forward" not in vars(model)
 
 

@@ -1,15 +1,14 @@
 """The objective that `train` gives the loop: the cost of the model's prediction for a batch."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..costs import Cost
 from ..loop import Objective
+from ..support.compat import MEAN, huber_loss
 from ..support.devices import autocasting
 from ..support.tensors import Batch
 from .backward import Backward, with_gradients
@@ -19,8 +18,6 @@ from .refusals import refusing_hidden_layers
 from .scoring import cost_of_batch
 from .task import Task
 
-huber: Callable[..., Tensor] = torch._C._nn.huber_loss  # nn.functional's, without its checks
-MEAN = 1  # the number of that reduction
 MANY_STEPS = 100  # in an epoch
 
 
@@ -57,6 +54,6 @@ def _half_mean_square(line: Any) -> Objective[nn.Module, Batch]:
 
     def objective(_: nn.Module, batch: Batch) -> Tensor:
         y = batch.y if batch.y.ndim == 2 else batch.y[:, None]
-        return huber(nn.functional.linear(batch.X, weight, bias), y, MEAN, math.inf)
+        return huber_loss(nn.functional.linear(batch.X, weight, bias), y, MEAN, math.inf)
 
     return objective

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..costs import Cost
 from ..errors import InputError, LinregError
+from ..support.compat import tree_leaves
 from ..support.tensors import Batch, require_finite
 
 LESS_MEMORY = "a smaller batch_size or model"

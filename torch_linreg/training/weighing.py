@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..costs import Cost
+from ..support.compat import tree_leaves, tree_map_only
 from ..support.devices import autograd_on, widest_float
 
 BLANK = 0.3125  # a prediction that is a probability, and equal to no label

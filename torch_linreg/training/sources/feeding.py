@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from ...errors import InputError
+from ...support.compat import tree_map
 from ...support.tensors import Batch, as_tensor
 
 Pair: TypeAlias = tuple[Any, Any]  # X and y as they were given: tensors, or containers of them

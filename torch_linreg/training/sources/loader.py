@@ -8,7 +8,6 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -18,6 +17,7 @@ from torch.utils.data import (
 )
 
 from ...errors import InputError
+from ...support.compat import tree_leaves
 from ...support.devices import current_mode, in_its_own_mode
 from ...support.ranks import Ranks
 from ...support.tensors import Batch

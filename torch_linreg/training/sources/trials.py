@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ...costs import Cost
 from ...errors import plain_memory_errors
 from ...model import LinearModel
+from ...support.compat import tree_leaves
 from ...support.devices import has_float64
 from ..modes import batch_norms, evaluating, is_lazy, is_least_squares
 from ..randomness import draws_undone
