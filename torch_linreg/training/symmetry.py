@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from ..errors import InputError
 from ..model import LinearModel
+from ..support.compat import tree_leaves
 from ..support.text import listed
 from .modes import holding, is_plain, modes_restored
 from .randomness import draws_undone

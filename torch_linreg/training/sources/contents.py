@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader
 
+from ...support.compat import tree_leaves, tree_map_only
 from ...support.devices import current_mode, in_its_own_mode
 from ..randomness import seeded
 from .inventory import Inventory
