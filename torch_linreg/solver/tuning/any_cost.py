@@ -15,7 +15,7 @@ from ..newton.run import TargetRun
 from ..newton.start import start_level
 from ..problem import Penalty
 from ..targets import Target, class_weights
-from .path import FEW_POINTS, Strength, Terrain, Walked
+from .path import FEW_POINTS, Strength, Terrain, Walked, like_rounding
 
 PATH_AIM = 1e-3  # before the last step, which leaves far less
 PATH_STEPS = 500  # for each point
@@ -62,7 +62,10 @@ def terrain_of_any(
     curvature = np.mean(curvatures) * (frame.coordinates.spread[intercept:] * units.scale) ** 2
     weights = np.array([sums.extent.weight for _, sums in sorted(rows.fold_sums.items())])
     measure = "mean absolute error" if targets[0].finds_its_scale else "mean cost"
-    return Terrain(gradient, curvature, walk, weights, measure, FEW_POINTS, targets[0].of_residuals)
+    faint = like_rounding(curvature, units)
+    return Terrain(
+        gradient, curvature, faint, walk, weights, measure, FEW_POINTS, targets[0].of_residuals
+    )
 
 
 def _tether(training: Rows, target: Target) -> float:

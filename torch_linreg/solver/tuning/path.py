@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ConvergenceError
+from ...rows.units import Units
+from ...support.dataframes import FLOAT32
 from ...support.tensors import Floats
 
 L1_DECADES, L1_POINTS = 3, 33  # below the penalty that zeroes everything; and points in each
@@ -52,6 +54,7 @@ class Terrain(NamedTuple):
 
     gradient: Floats  # (targets, d), by each coefficient where all are zero
     curvature: Floats  # (d,), the Hessian's diagonal there
+    faint: NDArray[np.bool_]  # (d,), true for a column that may be nothing but rounding
     walk: Callable[[Floats, Floats], Walked]  # for l1 and l2, each (targets, points)
     weights: Floats  # (folds,)
     measure: str
@@ -59,32 +62,46 @@ class Terrain(NamedTuple):
     of_residuals: bool  # if not, an error can fade for ever while the coefficients only grow
 
 
+class Range(NamedTuple):
+    """How far a path goes, in decades below its top."""
+
+    tops: Floats  # (targets,), the strongest penalties
+    decades: int
+    trials: Floats  # the decades beyond that, at which faint columns would enter the fit
+
+
 def find_path(terrain: Terrain, l1: Strength, l2: Strength) -> Path:
     """Where both are to be chosen, l1 has a path at every decade of l2."""
     shares, found = terrain.weights / terrain.weights.sum(), list[tuple[Floats, ...]]()
 
-    def go_down(tops: Floats, decades: int, points: int, pair: Callable[[Floats], Stretch]) -> None:
+    def go_down(span: Range, points: int, pair: Callable[[Floats], Stretch]) -> None:
         """And on, a decade at a time, for as long as the error is still falling."""
-        error, end = np.empty((len(tops), 0)), decades * points + 1
-        while (done := error.shape[1]) < end:
-            penalties = pair(tops[:, None] * 10.0 ** -(np.arange(done, end) / points))
+        tops = span.tops[:, None]
+        so_far = np.empty((len(tops), 0, len(shares)))
+        end = span.decades * points + 1
+        while (done := so_far.shape[1]) < end:
+            penalties = pair(tops * 10.0 ** -(np.arange(done, end) / points))
             errors, coef = terrain.walk(*penalties)
             found.append((*penalties, errors, coef))
-            error = np.c_[error, errors @ shares]
+            so_far = np.concatenate([so_far, errors], axis=1)
+            error = so_far @ shares
             earlier = np.fmin.reduce(error[:, :-points], axis=1)
             worth = WORTH_GOING_ON * (earlier if terrain.of_residuals else error[:, 0] - earlier)
             falling = error[:, -1] < earlier - worth
-            end += points * bool(falling.any() and end < MAX_DECADES * points)
+            if falling.any() and end < MAX_DECADES * points:
+                end += points
+            elif len(ahead := span.trials[span.trials * points >= end]):
+                trials = terrain.walk(*pair(tops * 10.0**-ahead)).errors
+                if _clearly_less(trials, so_far, shares):
+                    end = int(ahead[-1]) * points + 1
 
     if (fixed := l1.value) is not None:
-        top, decades = _l2_range(terrain, l2)
-        tops = np.full(len(terrain.gradient), top)
-        go_down(tops, decades, L2_POINTS, lambda grid: (np.full_like(grid, fixed), grid))
+        go_down(_l2_range(terrain, l2), L2_POINTS, lambda grid: (np.full_like(grid, fixed), grid))
     else:
         ridges = [*_l2_decades(terrain, l2), 0.0] if l2.value is None else [l2.value]
         points = terrain.l1_points if len(ridges) == 1 else FEW_POINTS
         for ridge in ridges:
-            go_down(*_l1_range(terrain, l1), points, partial(_beside_ridge, ridge))
+            go_down(_l1_range(terrain, l1), points, partial(_beside_ridge, ridge))
 
     l1s, l2s, errors, coef = (np.concatenate(parts, axis=1) for parts in zip(*found, strict=True))
     error = errors @ shares
@@ -92,8 +109,7 @@ def find_path(terrain: Terrain, l1: Strength, l2: Strength) -> Path:
         raise ConvergenceError(
             "The cross-validation converged at no penalty. Give the penalty as a number."
         )
-    stderr = np.sqrt((errors - error[..., None]) ** 2 @ shares / (len(shares) - 1))
-    return Path(l1s, l2s, error, stderr, coef, terrain.measure, len(shares))
+    return Path(l1s, l2s, error, _stderr(errors, shares), coef, terrain.measure, len(shares))
 
 
 def _beside_ridge(ridge: float, grid: Floats) -> Stretch:
@@ -112,26 +128,55 @@ def least_errors(error: Floats) -> NDArray[np.intp]:
     return np.asarray((error <= least + 1e-12 * abs(least)).argmax(axis=1))
 
 
-def _l1_range(terrain: Terrain, l1: Strength) -> tuple[Floats, int]:
+def like_rounding(curvature: Floats, units: Units) -> NDArray[np.bool_]:
+    """The columns that vary by no more than their own rounding, or that of the widest column."""
+    precision = np.minimum(units.precision, FLOAT32)
+    return np.asarray(units.steady | (curvature < precision**2 * curvature.max(initial=0.0)))
+
+
+def _l1_range(terrain: Terrain, l1: Strength) -> Range:
     """Columns in small units enter late, so the path is longer by as much as the units differ."""
     varies = (terrain.curvature > 0) & (l1.columns > 0)
     pull = np.abs(terrain.gradient[:, varies]) / l1.columns[varies]
     if not varies.any():
-        return np.ones(len(pull)), L1_DECADES
+        return Range(np.ones(len(pull)), L1_DECADES, np.empty(0))
     units, tops = np.sqrt(terrain.curvature[varies]) / l1.columns[varies], pull.max(axis=1)
-    lowest = (pull / units).max(axis=1) * units.min()
-    extra = np.nan_to_num(np.log10(tops / lowest)).max()
-    return np.where(tops > 0, tops, 1.0), min(L1_DECADES + round(extra), MAX_DECADES)
+    later = np.nan_to_num(np.log10(tops / (pull / units).max(axis=1))[:, None] - np.log10(units))
+    ends = L1_DECADES + later.max(axis=0).round()
+    return _range(np.where(tops > 0, tops, 1.0), ends, terrain.faint[varies], MAX_DECADES)
 
 
-def _l2_range(terrain: Terrain, l2: Strength) -> tuple[float, int]:
+def _l2_range(terrain: Terrain, l2: Strength) -> Range:
     """From where every coefficient is nearly zero to where none is changed much."""
-    sizes = terrain.curvature[l2.columns > 0] / l2.columns[l2.columns > 0]
-    sizes = sizes[sizes > 0] if sizes.any() else np.ones(1)
+    varies = (terrain.curvature > 0) & (l2.columns > 0)
+    sizes = terrain.curvature[varies] / l2.columns[varies] if varies.any() else np.ones(1)
+    faint = terrain.faint[varies] if varies.any() else np.zeros(1, bool)
     top = math.ceil(math.log10(100 * sizes.sum()))
-    return 10.0**top, min(top - math.floor(math.log10(1e-4 * sizes.min())), 2 * MAX_DECADES)
+    ends = top - np.floor(np.log10(1e-4 * sizes))
+    return _range(np.full(len(terrain.gradient), 10.0**top), ends, faint, 2 * MAX_DECADES)
+
+
+def _range(tops: Floats, ends: Floats, faint: NDArray[np.bool_], most: int) -> Range:
+    """Each column needs a path of `ends` decades. A faint one gets only a few trials."""
+    decades = int(min(ends.max() if faint.all() else ends[~faint].max(), most))
+    trials = np.unique(np.minimum(ends[faint, None] - np.arange(5), most))
+    return Range(tops, decades, trials[trials > decades])
+
+
+def _clearly_less(trials: Floats, so_far: Floats, shares: Floats) -> bool:
+    """Whether any trial beats its target's best point by twice the standard error over folds."""
+    best = np.nan_to_num(so_far @ shares, nan=np.inf).argmin(axis=1)
+    gains = so_far[np.arange(len(best)), best, None] - trials
+    least = WORTH_GOING_ON * np.abs(trials @ shares)
+    return bool((gains @ shares > np.maximum(2 * _stderr(gains, shares), least)).any())
+
+
+def _stderr(errors: Floats, shares: Floats) -> Floats:
+    """Of the mean over the folds, which are the last axis."""
+    deviations = errors - (errors @ shares)[..., None]
+    return np.asarray(np.sqrt(deviations**2 @ shares / (len(shares) - 1)))
 
 
 def _l2_decades(terrain: Terrain, l2: Strength) -> list[float]:
-    top, decades = _l2_range(terrain, l2)
-    return [top / 10**decade for decade in range(2, decades - 1)]
+    tops, decades, _ = _l2_range(terrain, l2)
+    return [float(tops[0]) / 10**decade for decade in range(2, decades - 1)]

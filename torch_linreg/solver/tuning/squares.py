@@ -18,7 +18,7 @@ from ...support.tensors import Floats, to_numpy
 from ...support.threads import in_parallel
 from ..moments import moments_of
 from ..quadratic import DAMPING, FEW, Quadratic, unthreaded
-from .path import L1_POINTS, Strength, Terrain, Walked
+from .path import L1_POINTS, Strength, Terrain, Walked, like_rounding
 
 
 class Products(NamedTuple):
@@ -64,8 +64,9 @@ def terrain_of_squares(rows: Rows, intercept: bool, l1: Strength, l2: Strength) 
     gradient = centred[first:].T / total.weight * units.y_scale[:, None] * units.scale
     curvature = total.gram.diagonal()[first:] / total.weight * units.scale**2
     weights = np.array([fold.weight for fold in folds])
+    faint = like_rounding(curvature, units)
     return Terrain(
-        gradient, curvature, walk, weights, "mean squared error", L1_POINTS, of_residuals=True
+        gradient, curvature, faint, walk, weights, "mean squared error", L1_POINTS, of_residuals=True
     )
 
 
