@@ -56,6 +56,7 @@ class Pretend(TorchFunctionMode):
     def __init__(self, kind, count):
         super().__init__()
         self.kind, self.current, self.default, self.dead = kind, 0, None, False
+        self.has_kernels = True  # if not, it is a GPU that this torch was not built for
         self.free = 2**36  # what mem_get_info reports
         self.generators = tuple(torch.Generator().manual_seed(99 + i) for i in range(count))
         self.syncs = Counter()
@@ -164,6 +165,10 @@ class Pretend(TorchFunctionMode):
     def compute(self, func, name, args, kwargs, device):
         if self.dead and name not in ("size", "numel", "__len__", "__hash__"):
             raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+        if not self.has_kernels and name not in ("empty", "size", "numel", "__len__", "__hash__"):
+            raise torch.AcceleratorError(
+                "CUDA error: no kernel image is available for execution on the device"
+            )
         if kwargs.get("generator") is not None:
             raise RuntimeError(
                 f"Expected a '{self.kind}' device type for generator but found 'cpu'"

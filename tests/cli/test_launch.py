@@ -36,3 +36,18 @@ def test_the_last_of_four_ranks(monkeypatch, gpus, has_nccl, options, backend, g
         assert (join.call_args.args, torch.cuda.current_device()) == ((backend,), gpu)
         assert join.call_args.kwargs["timeout"] >= timedelta(days=1)
         assert launched_device("auto" if auto else "cpu") == (auto or "cpu")
+
+
+def test_gpus_that_torch_has_no_kernels_for_are_passed_over(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["torch-linreg", "fit", "data"])
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(dist, "init_process_group", join := mock.Mock())
+    monkeypatch.setattr(dist, "destroy_process_group", mock.Mock())
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(dist, "is_initialized", lambda: join.called)
+    with pretend(count=2) as gpu:
+        gpu.has_kernels = False
+        with joined():
+            assert join.call_args.args == ("gloo",)
+            assert launched_device("auto") == "auto"

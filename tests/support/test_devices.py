@@ -119,3 +119,20 @@ def test_float64_data_on_a_device_without_it():
         assert (model.weight.device.type, model.weight.dtype) == ("mps", torch.float32)
         assert model(X).cpu().detach()[0] == pytest.approx(17.380132 * 2.5 + 5.529788)
         assert tl.fit(X, y, device="mps").coef[0] == pytest.approx(1670 / 129, rel=1e-13)
+
+
+def test_a_gpu_that_torch_has_no_kernels_for(rng, monkeypatch):
+    monkeypatch.setattr("torch_linreg.rows.source.GPU_WORK", 0)
+    monkeypatch.setattr("torch_linreg.training.preparing.WORTH_A_GPU", 0)
+    X, y = rng.normal(size=(30, 2)), rng.normal(size=30)
+    with pretend() as gpu:
+        assert tl.fit(X, y).device.type == "cuda"
+        gpu.has_kernels = False
+        for result in tl.fit(X, y), tl.fit([(X, y)]):
+            assert result.device.type == "cpu"
+            assert_allclose(result.coef, exact_fit(X, y)[0])
+        model = tl.LinearModel(2)
+        tl.train(model, X, y, lr=0.1, epochs=1, device="auto")
+        assert model.weight.is_cpu
+        with pytest.raises(tl.DeviceError, match=r"no kernels for it.*use cpu"):
+            tl.fit(X, y, device="cuda")

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import LinregError
-from ..support.devices import choose_device
+from ..support.devices import choose_device, has_kernels
 from ..support.ranks import Ranks
 
 # A rank with no file waits while the others parse theirs. torchrun ends them all if one dies.
@@ -57,4 +57,6 @@ def launched_device(request: str) -> str:
 
 
 def _one_gpu_each() -> bool:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+    """Whether every rank on this machine has a GPU of its own, and this rank can use its one."""
+    enough = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
+    return enough and has_kernels("cuda")

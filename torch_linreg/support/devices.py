@@ -44,7 +44,7 @@ def choose_device(request: Device, home: torch.device, worth_a_gpu: bool) -> tor
 
 def _accelerator() -> str | None:
     if torch.cuda.is_available():
-        return "cuda"
+        return "cuda" if has_kernels("cuda") else None
     other = torch.accelerator.current_accelerator(check_available=True)
     return None if other is None else other.type
 
@@ -58,7 +58,23 @@ def _cuda_device(request: Device, number: str) -> torch.device:
     if index >= present:
         choices = ", ".join(f"cuda:{i}" for i in range(present))
         raise DeviceError(f"Device {request} is not available. Use {choices}, cpu or auto.")
+    if not has_kernels(torch.device("cuda", index)):
+        raise DeviceError(
+            f"Device {request} is not available: torch {torch.__version__} has no kernels for it. "
+            "Install a torch that is built for this GPU, or use cpu or auto."
+        )
     return torch.device("cuda", index)
+
+
+def has_kernels(gpu: Device) -> bool:
+    """torch calls a GPU available even if it was not built for it, so a kernel is tried."""
+    try:
+        torch.ones(1, device=gpu)
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        return False
+    return True
 
 
 def has_float64(device: torch.device) -> bool:
