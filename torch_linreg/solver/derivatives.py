@@ -12,6 +12,8 @@ from ..costs import Cost, RowCost
 # From h (n, k), y and any weights (n, 1): the weighted total, and the plain one for autograd.
 Totals: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
+STRAIGHT = 700.0  # about the largest h at which eʰ is finite
+
 
 def totals_of(cost: Cost) -> Totals:
     return (
@@ -47,7 +49,6 @@ def _by_binary_digits(cost: Cost, h: Tensor, y: Tensor, weights: Tensor) -> Tens
     return total * largest
 
 
-@torch.enable_grad()
 def derivatives(
     totals: Totals, h: Tensor, y: Tensor, weights: Tensor | None = None, second: bool = False
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -56,6 +57,23 @@ def derivatives(
     A row's cost depends on its own h only, so the gradient of the sum holds every row's slope, and
     the gradient of the slopes' sum every row's curvature.
     """
+    value, slope, curvature = _by_autograd(totals, h, y, weights, second)
+    if (slope.isnan() & (h.abs() > STRAIGHT)).any():
+        # Where eʰ overflows, autograd gives 0 × ∞ even for a cost that is finite, as y / eʰ + h is.
+        # One that has become a straight line before then has the same slope beyond.
+        edge, inside = (
+            _by_autograd(totals, h.clamp(-limit, limit), y, None, False)[1]
+            for limit in (STRAIGHT, STRAIGHT / 2)
+        )
+        straight = torch.isclose(edge, inside, rtol=1e-15, atol=1e-100)
+        slope = torch.where(slope.isnan() & straight, edge, slope)
+    return value, slope, curvature
+
+
+@torch.enable_grad()
+def _by_autograd(
+    totals: Totals, h: Tensor, y: Tensor, weights: Tensor | None, second: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
     h = h.detach().requires_grad_()
     value, total = totals(h, y, weights)
     (slope,) = torch.autograd.grad(total, h, create_graph=second)

@@ -19,7 +19,8 @@ from ..support.merging import added_by_key
 from ..support.native import beside
 from ..support.options import option
 from ..support.tensors import Batch, Floats, to_numpy
-from .vetting import vet
+from .placing import Needs, Placed
+from .vetting import Verdict, vet
 
 ONE_CLASS = "The target has only one class. Add rows of another."
 SURVEYED = 2**14  # rows at a time
@@ -36,6 +37,7 @@ class Target:
     classes: Floats | None = None  # y's values in order, if they stand for classes
     # (outputs, any): the directions of h that the cost ignores
     flat: Floats = field(default_factory=lambda: np.empty((1, 0)))
+    levels_off: bool = False  # whether a row's cost can become flat as its h goes far away
 
     @property
     def outputs(self) -> int:
@@ -59,7 +61,8 @@ class Target:
 def find_targets(rows: Rows, cost: Cost, intercept: bool) -> list[Target]:
     """Or an error, if the cost cannot be minimised for this y."""
     least, most, mean = _survey(rows)
-    whole = Target(cost, slice(None), mean, float((most - least).max()) or 1.0)
+    spread = float((most - least).max()) or 1.0
+    whole = Target(cost, slice(None), mean, spread, levels_off=isinstance(cost, Likelihood))
     if isinstance(cost, Softmax):
         whole = _by_class(rows, whole) if len(mean) == 1 else _by_shares(whole, least)
         flat = np.full((whole.outputs, 1), whole.outputs**-0.5)  # adding to every h changes nothing
@@ -70,8 +73,9 @@ def find_targets(rows: Rows, cost: Cost, intercept: bool) -> list[Target]:
         whole, by_column = _of_own_cost(rows, whole)
         if not by_column:
             return [_within_limit(rows, whole)]
+    of_column = partial(Target, whole.cost, levels_off=whole.levels_off)
     targets = [
-        Target(whole.cost, slice(at, at + 1), mean[at : at + 1], float(high - low) or 1.0)
+        of_column(slice(at, at + 1), mean[at : at + 1], float(high - low) or 1.0)
         for at, (low, high) in enumerate(zip(least, most, strict=True))
     ]
     return [centred(rows, each, intercept) if each.of_residuals else each for each in targets]
@@ -113,8 +117,7 @@ def _of_own_cost(rows: Rows, target: Target) -> tuple[Target, bool]:
     """
     given = partial(as_given, target.cost, rows.schema.targets is None)
     try:
-        by_column, flat = _vetted(rows, replace(target, cost=given), lambda y: y)
-        return replace(target, cost=given, flat=flat), by_column
+        return _vetted(rows, replace(target, cost=given), given, lambda y: y)
     except InputError:
         if rows.schema.targets or rows.schema.y_precision or rows.shared:
             raise
@@ -135,7 +138,7 @@ def _taking_classes(rows: Rows, target: Target) -> Target | None:
 
     as_indicators = partial(one_hot, num_classes=target.outputs)
     try:
-        _, flat = _vetted(rows, replace(target, cost=by_indicators), as_indicators)
+        vetted, _ = _vetted(rows, target, by_indicators, as_indicators)
     except InputError as error:
         if error.__cause__ is None:  # the cost did run, so classes are what it takes
             raise error from None
@@ -145,19 +148,29 @@ def _taking_classes(rows: Rows, target: Target) -> Target | None:
             f"The cost takes y as classes, but y has {least:g}. Leave out the rows that it should "
             "ignore, and number the classes from 0."
         ) from None
-    return replace(target, flat=flat)
+    return vetted
 
 
-def _vetted(rows: Rows, target: Target, shaped: Callable[[Tensor], Tensor]) -> tuple[bool, Floats]:
-    """Each rank tries the cost on its first batch, with y `shaped` like the prediction."""
+def _vetted(
+    rows: Rows, target: Target, tried: Cost, shaped: Callable[[Tensor], Tensor]
+) -> tuple[Target, bool]:
+    """The target with what was learnt of its cost, and whether that is one for each column of y.
+
+    Each rank calls `tried` on its first batch, with y `shaped` like the prediction.
+    """
     numbers = count()
 
-    def of(batch: Batch) -> list[tuple[bool, Floats]]:
-        return [] if next(numbers) else [vet(target.cost, shaped(target.of(batch)).double())]
+    def of(batch: Batch) -> list[Verdict]:
+        return [] if next(numbers) else [vet(tried, shaped(target.of(batch)).double())]
 
     found = rows.total(of)
-    sizes, directions = np.linalg.eigh(sum(slopes for _, slopes in found))
-    return all(by_column for by_column, _ in found), directions[:, sizes < 1e-13 * sizes[-1]]
+    sizes, directions = np.linalg.eigh(sum(each.slopes for each in found))
+    flat = directions[:, sizes < 1e-13 * sizes[-1]]
+    needs = Needs(any(each.needs.host for each in found), any(each.needs.domain for each in found))
+    cost = Placed(target.cost, needs, rows.device)
+    levels_off = any(each.levels_off for each in found)
+    vetted = replace(target, cost=cost, flat=flat, levels_off=levels_off)
+    return vetted, all(each.by_column for each in found)
 
 
 def as_given(cost: Cost, flat: bool, h: Tensor, y: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from ..errors import InputError
 from ..support.native import beside
 from ..support.tensors import Floats, to_numpy
 from ..training.refusals import REFUSALS, require_one_number
-from .derivatives import derivatives, totals_of
+from .derivatives import STRAIGHT, derivatives, totals_of
+from .placing import Needs, Placed, needs_of
 
 ROWS = 48
 NOT_CONVEX = (
@@ -21,12 +23,21 @@ NOT_CONVEX = (
 )
 
 
-def vet(cost: Cost, y: Tensor) -> tuple[bool, Floats]:
-    """Whether it is the mean of one cost for each column of y, and Σ s sᵀ of some slopes s."""
+class Verdict(NamedTuple):
+    by_column: bool  # whether it is the mean of one cost for each column of y
+    slopes: Floats  # Σ s sᵀ of some slopes s
+    levels_off: bool  # whether any row has no slope left, far away
+    needs: Needs
+
+
+def vet(given: Cost, y: Tensor) -> Verdict:
+    """Or an error, if it is no cost to minimise."""
     y = y[beside(np.linspace(0, len(y) - 1, ROWS).astype(int), y)]
     draws = beside(np.random.default_rng(0).uniform(0.1, 0.9, y.shape), y)
-    mean = partial(_mean, cost)
     guesses = [draws, y + draws, -draws]
+    needs = needs_of(given, guesses, y)
+    cost = Placed(given, needs, y.device)
+    mean = partial(_mean, cost)
     h = next((h for h in guesses if np.isfinite(mean(h, y))), None)
     if h is None:
         raise InputError(
@@ -42,8 +53,11 @@ def vet(cost: Cost, y: Tensor) -> tuple[bool, Floats]:
             "and let no row depend on another. For classes, use costs.softmax."
         )
     _require_curvature(cost, h, y)
-    slopes = _require_convex(cost, y, draws)
-    return y.shape[1] == 1 or _is_by_column(mean, h, y), slopes.T @ slopes
+    slopes = _require_convex(cost, y, draws, h)
+    by_column = y.shape[1] == 1 or _is_by_column(mean, h, y)
+    far = [derivatives(totals_of(cost), sign * STRAIGHT * draws, y)[1] for sign in (1, -1)]
+    levels_off = bool((torch.cat(far).abs() < 1e-30).any())
+    return Verdict(by_column, slopes.T @ slopes, levels_off, needs)
 
 
 def _mean(cost: Cost, h: Tensor, y: Tensor) -> float:
@@ -83,12 +97,18 @@ def _is_by_column(mean: Callable[[Tensor, Tensor], float], h: Tensor, y: Tensor)
     return bool(abs(np.mean(each) - mean(h, y)) <= 1e-12 * np.abs(each).mean())
 
 
-def _require_convex(cost: Cost, y: Tensor, draws: Tensor) -> Floats:
-    """Along lines through y and through 0, no row's slope may fall. Gives the slopes, normed."""
+def _require_convex(cost: Placed, y: Tensor, draws: Tensor, valid: Tensor) -> Floats:
+    """Along lines through y and through 0, no row's slope may fall. Gives the slopes, normed.
+
+    A cost that refuses some predictions is tried on a short line through a `valid` one instead.
+    """
     spread = float((y - y.mean(dim=0)).abs().max()) or 1.0
     near = spread * 2.0 ** -np.arange(-1, 30)
     direction, found = draws * (draws * 1e4).sin().sign(), []
-    for centre, steps in (y, np.r_[-near, near[::-1]]), (0 * y, np.linspace(-4, 4, 32)):
+    lines = [(y, np.r_[-near, near[::-1]]), (0 * y, np.linspace(-4, 4, 32))]
+    if cost.needs.domain:
+        lines = [(valid, np.linspace(-0.1, 0.1, 32))]
+    for centre, steps in lines:
         h = centre + beside(steps, y)[:, None, None] * direction
         slopes = derivatives(totals_of(cost), h.flatten(0, 1), y.repeat(len(h), 1))[1]
         defined = np.isfinite([_mean(cost, each, y) for each in h])
