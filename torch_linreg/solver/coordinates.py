@@ -31,6 +31,7 @@ class Coordinates:
     dependent: NDArray[np.bool_]  # (p,), true where the data does not determine the coefficient
     ties: tuple[Floats, Floats]  # (p, n) and (n, p): to the dependent columns' row space, and back
     roundoff: float = math.inf  # in H, where that is all that keeps a step from being Newton's
+    wild: bool = False  # whether P suits only the typical rows, and leaves some others huge
 
     @cached_property
     def reach(self) -> Floats:

@@ -20,7 +20,11 @@ STDERR_ROWS = 10_000  # more rows do not tighten the tolerance of a coefficient 
 
 
 class Gauge:
-    def __init__(self, problem: Problem, coordinates: Coordinates) -> None:
+    def __init__(
+        self, problem: Problem, coordinates: Coordinates, typical: Floats | None = None
+    ) -> None:
+        """`typical` has the columns' spreads without their wild cells, if those are left out."""
+        self.typical = coordinates.spread if typical is None else typical
         self.problem, self.units, P = problem, problem.units, native(coordinates.P)
         # How far each coefficient moves per unit of whitened gradient, and per unit of effect.
         self.spread, self.reach = coordinates.spread, coordinates.reach.copy()
@@ -49,7 +53,7 @@ class Gauge:
 
     def least_sizes(self, theta: Floats, noise: Floats, tolerance: float) -> Floats:
         """A coefficient near zero is measured against its standard error instead of itself."""
-        largest = np.abs(theta * self.spread).max(axis=1, keepdims=True)
+        largest = np.abs(theta * self.typical).max(axis=1, keepdims=True)
         stderr = noise * self.reach / math.sqrt(min(self.problem.rows.count, STDERR_ROWS))
         negligible = NEGLIGIBLE / tolerance * np.maximum(largest, noise) * self.per_effect
         return np.asarray(np.maximum(np.minimum(stderr, largest * self.per_effect), negligible))

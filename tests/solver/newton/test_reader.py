@@ -9,7 +9,7 @@ from peers import made_for
 from torch_linreg import costs
 from torch_linreg.rows.given import to_arrays
 from torch_linreg.solver.derivatives import totals_of
-from torch_linreg.solver.newton.descent import frame_of
+from torch_linreg.solver.newton.frame import frame_of
 from torch_linreg.solver.newton.reading import Reader
 from torch_linreg.solver.problem import Penalty
 from torch_linreg.solver.targets import find_targets
@@ -23,7 +23,8 @@ def test_cost_gradient_and_hessian(rng, name, layout, intercept, monkeypatch):
     (X, y), cost, v = made_for(name, rng, 203, 6), costs.named(name), rng.uniform(size=203)
     X = X[:, ::2] if layout == "strided" else X[:, :3].astype("f4", order=layout)
     rows = to_arrays(X, y, v, "cpu", None)
-    (_, units, _), coordinates, _ = frame_of(rows, intercept, Penalty(np.zeros(3), np.zeros(3)), [])
+    frame = frame_of(rows, intercept, Penalty(np.zeros(3), np.zeros(3)), [])
+    units, coordinates = frame.problem.units, frame.coordinates
     (target,) = find_targets(rows, cost, intercept)
     Z = torch.tensor(np.c_[np.ones((203, int(intercept))), (X - units.shift) / units.scale])
 

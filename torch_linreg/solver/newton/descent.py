@@ -1,49 +1,50 @@
 """Fit each target of a cost other than squares, and put the runs together."""
 
+from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from ...costs import Softmax
+from ...errors import InputError
 from ...rows.arrays import Arrays
 from ...rows.source import Rows
-from ...rows.units import Units
-from ...support.tensors import Floats, to_numpy
-from ..coordinates import Coordinates, factorise, unrotated
+from ...support.tensors import Floats
 from ..derivatives import totals_of
-from ..gauge import Gauge
-from ..moments import Moments, moments_of
-from ..problem import Penalty, Problem, in_standard_units
-from ..sampling import factor_of_sample
+from ..problem import Penalty
 from ..solution import Solution, Trail, solution_of
 from ..stopping import Evidence
 from ..targets import Target
+from .frame import for_targets, frame_of
 from .minimum import settle
-from .reading import Reader
 from .run import TargetRun
 from .start import samples_of, start_on
 from .stopping import AIM, PASSABLE
 
 
-class Frame(NamedTuple):
-    """The units and coordinates of the features, which every target shares."""
-
-    problem: Problem
-    coordinates: Coordinates
-    moments: Moments | None
-
-    def run(self, target: Target, penalty: Penalty, max_steps: int) -> TargetRun:
-        rows, units, _ = self.problem
-        gauge = Gauge(Problem(rows, _for_targets(units, [target]), penalty), self.coordinates)
-        return TargetRun(Reader(rows, units, self.coordinates, target), penalty, gauge, max_steps)
-
-
 def minimise_any(
     rows: Rows, intercept: bool, targets: list[Target], penalty: Penalty, max_steps: int
 ) -> tuple[Solution, list[Target]]:
-    """Also gives the targets as they ended, which is with a δ for Huber's cost."""
-    samples = samples_of(rows, targets[0])
+    """Also gives the targets as they ended, which is with a δ for Huber's cost.
+
+    Samples are only a short cut to the minimum. Any other verdict comes from a fit without them.
+    """
+    if samples := samples_of(rows, targets[0]):
+        with suppress(InputError):
+            solution, fitted = _minimise(rows, intercept, targets, penalty, max_steps, samples)
+            if solution.evidence.status == "converged":
+                return solution, fitted
+    return _minimise(rows, intercept, targets, penalty, max_steps, [])
+
+
+def _minimise(
+    rows: Rows,
+    intercept: bool,
+    targets: list[Target],
+    penalty: Penalty,
+    max_steps: int,
+    samples: list[Arrays],
+) -> tuple[Solution, list[Target]]:
     frame = frame_of(rows, intercept, penalty, samples)
     runs, evidence = [], []
     for at, target in enumerate(targets):
@@ -61,34 +62,9 @@ def minimise_any(
     if isinstance(targets[0].cost, Softmax) and not penalty:
         theta = theta - theta[:, :1]  # only differences matter, so the first class is the reference
     trail = Trail(theta, np.stack(costs, axis=1), np.zeros_like(theta[0]), worst)
-    problem = frame.problem._replace(units=_for_targets(frame.problem.units, targets))
+    problem = frame.problem._replace(units=for_targets(frame.problem.units, targets))
     fitted = [replace(run.target, cost=run.cost) for run in runs]
     return solution_of(trail, problem, frame.coordinates, frame.moments), fitted
-
-
-def frame_of(rows: Rows, intercept: bool, penalty: Penalty, samples: list[Arrays]) -> Frame:
-    """That of squares, which also decides which columns are dependent."""
-    if not penalty.is_one_ridge:
-        return unrotated_frame(rows, intercept, penalty)
-    for sample in samples:
-        if factor := factor_of_sample(sample, intercept, penalty):
-            return Frame(factor.problem._replace(rows=rows), factor.coordinates, None)
-    factor = factorise(rows, intercept, penalty)
-    return Frame(factor.problem, factor.coordinates, factor.moments)
-
-
-def unrotated_frame(rows: Rows, intercept: bool, penalty: Penalty) -> Frame:
-    units = in_standard_units(rows, rows.sums().extent, intercept, penalty).units
-    moments = moments_of(rows.sums(), units)
-    units = replace(units, y_scale=np.ones(len(units.y_scale)))  # h stays in the cost's own
-    coordinates = unrotated(np.sqrt(to_numpy(moments.gram.diagonal())), rows.device)
-    return Frame(Problem(rows, units, penalty.in_units(units)), coordinates, moments)
-
-
-def _for_targets(units: Units, targets: list[Target]) -> Units:
-    """h stays in the cost's own units."""
-    shift = np.array([target.shift for target in targets for _ in range(target.outputs)])
-    return replace(units, y_shift=shift, y_scale=np.ones(len(shift)))
 
 
 def _padded(run: TargetRun, steps: int) -> tuple[Floats, Floats]:

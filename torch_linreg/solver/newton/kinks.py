@@ -13,7 +13,7 @@ from ...costs import Cost, Quantile, RowCost
 from ...support.tensors import Floats
 from ..derivatives import Totals, derivatives, of_each_row, totals_of
 from ..quadratic import DAMPING
-from ..targets import centred
+from ..targets import Target, centred
 from .run import TargetRun
 from .stopping import PASSABLE, Centring, Outcome, relative
 
@@ -21,8 +21,9 @@ BOLD, CAUTIOUS = 0.1, 0.5  # shares of the last width, after a stage that was ea
 CLOSE = 0.02  # of the width: how near its minimum a stage comes, or nearer if rounding allows
 RESIDUAL_ROUNDING = 1e-13  # of the target's spread
 FLAT = 1e-5  # of a row's slope over that spread: the bends' tails give this much curvature
+LEAST_SPREAD = 1e-3  # of the size of h, whose rounding is then RESIDUAL_ROUNDING of the spread
 EASY = 2  # steps
-NARROWEST = 1e-15  # of the target's spread
+NARROWEST = 1e-15  # of the target's spread, or of the size of h
 REACH = 1e3  # of that spread: how far off a cost's kinks are looked for
 
 
@@ -77,12 +78,12 @@ def _rounded_by_search(
 
 def through_the_kinks(run: TargetRun, aim: float) -> Outcome:
     """Two narrow stages that point to the same θ have found it. Rounding may end them sooner."""
-    target = run.target
-    spread = target.spread if target.of_residuals else centred(run.reader.rows, target, True).spread
-    # A bend can hold a coefficient at zero, until it is narrower still.
-    enough = aim * spread * (0.1 if run.newton.penalty.l1.any() else 10)
+    target = run.target if run.target.of_residuals else centred(run.reader.rows, run.target, True)
     error, best, last = math.inf, None, None
-    for limit in _limits(run, aim, spread):
+    for limit in _limits(run, aim, target):
+        spread = _spread(run, target)
+        # A bend can hold a coefficient at zero, until it is narrower still.
+        enough = aim * spread * (0.1 if run.newton.penalty.l1.any() else 10)
         if last is not None and run.width <= 10 * aim * spread:
             moves = limit - last, _where_it_matters(run, limit - last, spread)
             change = min(relative(run, move, 1e-4 * spread) for move in moves)
@@ -99,6 +100,11 @@ def through_the_kinks(run: TargetRun, aim: float) -> Outcome:
     return "stalled" if len(run.history) < run.max_steps else "out of steps"
 
 
+def _spread(run: TargetRun, target: Target) -> float:
+    """What the widths are shares of. If most of y is nearly one value, h is far coarser than it."""
+    return max(target.spread, LEAST_SPREAD * run.size)
+
+
 def _where_it_matters(run: TargetRun, move: Floats, spread: float) -> Floats:
     """Less its part along a flat stretch, where every point is a minimum and the stages wander.
 
@@ -113,19 +119,22 @@ def _where_it_matters(run: TargetRun, move: Floats, spread: float) -> Floats:
     return np.where(newton.penalty.l2 > 0, move, move - along)
 
 
-def _limits(run: TargetRun, aim: float, spread: float) -> Iterator[Floats]:
+def _limits(run: TargetRun, aim: float, target: Target) -> Iterator[Floats]:
     """After each stage, where θ is heading as the width goes to zero.
 
     Once the same rows stay at their kinks, the minimum moves in step with the width. So two stages
     give that, and where to start the next.
     """
-    width = min(100 * max(run.width, aim * spread), spread) if run.width else spread
+    spread = _spread(run, target)
+    widest = max(spread, abs(target.mean[0] - target.shift))
+    width = min(100 * max(run.width, aim * spread), widest) if run.width else widest
     sparse, before, shrink = run.newton.penalty.l1 > 0, None, BOLD
-    while width > NARROWEST * spread:
+    while width > NARROWEST * max(target.spread, run.size):
+        spread = _spread(run, target)
         exactly = aim < PASSABLE and width <= 10 * PASSABLE * spread
         share = min(CLOSE, (RESIDUAL_ROUNDING * spread / width) ** 2) if exactly else CLOSE
-        centring = Centring(run, share * width, CLOSE * width)
-        if centring.of(rounded(run.cost, width, spread)) != "converged":
+        centring = Centring(run, width, share * width, CLOSE * width)
+        if centring.of(rounded(run.cost, width, widest)) != "converged":
             return
         theta, run.width = run.theta, width
         rest = 0 * theta if before is None else (theta - before) * shrink / (1 - shrink)

@@ -5,6 +5,7 @@ from functools import cache
 from typing import cast
 
 from ...costs import HUBER_WIDTH, Huber, Quantile
+from ...errors import InputError
 from ...rows.order import median
 from ..derivatives import totals_of
 from .kinks import NARROWEST, through_the_kinks
@@ -27,19 +28,30 @@ def _at_fixed_cost(run: TargetRun, aim: float) -> Outcome:
     outcome = "kinked" if known_kink else Settling(run, aim).of(totals_of(run.cost))
     if outcome != "kinked":
         return outcome
-    return through_the_kinks(run, aim) if run.target.outputs == 1 else "stalled"
+    theta = run.theta
+    try:
+        return through_the_kinks(run, aim)
+    except InputError:
+        if known_kink:
+            raise
+    # A cost that overflows far away cannot be rounded off. Its setbacks came from its steepness.
+    run.may_round = False
+    run.newton.forget()
+    run.move_to(theta)
+    return Settling(run, aim).of(totals_of(run.cost))
 
 
 def _with_its_own_scale(run: TargetRun, aim: float) -> Outcome:
     """Finds the δ whose fit has residuals that ask for that same δ."""
     from scipy.optimize import brentq
 
-    least = math.log(100 * NARROWEST * run.target.spread)
+    def least() -> float:
+        return math.log(100 * NARROWEST * max(run.target.spread, run.size))
 
     def wanted() -> float:
         theta = run.theta
         size = median(run.reader.rows, lambda batch: run.reader.residuals(theta, batch).abs())
-        return max(math.log(HUBER_WIDTH * size), least) if size else least
+        return max(math.log(HUBER_WIDTH * size), least()) if size else least()
 
     def fit_at(log_delta: float) -> None:
         run.cost = Huber(math.exp(log_delta))
@@ -55,7 +67,7 @@ def _with_its_own_scale(run: TargetRun, aim: float) -> Outcome:
     boldness = 1.0
     try:
         while abs(gap := shortfall(at)) > aim / 100:
-            further = max(at + gap + math.copysign(min(boldness * abs(gap), 0.5), gap), least)
+            further = max(at + gap + math.copysign(min(boldness * abs(gap), 0.5), gap), least())
             if shortfall(further) * gap < 0:
                 fit_at(brentq(shortfall, at, further, xtol=aim / 100))
                 break

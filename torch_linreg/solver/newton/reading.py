@@ -41,7 +41,9 @@ class Reader:
         self.rows, self.units, self.coordinates, self.target = rows, units, coordinates, target
         self.rotates = coordinates.method != "diagonal"
         self._suits_kernels = suits_kernels(rows) and target.outputs == 1
-        self._rotates_rows = self.rotates and coordinates.condition > GRAM_LIMIT
+        self._rotates_rows = self.rotates and (
+            coordinates.wild or coordinates.condition > GRAM_LIMIT
+        )
 
     @cached_property
     def P(self) -> Floats:

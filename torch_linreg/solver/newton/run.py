@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from ...costs import Likelihood
 from ...history import History
 from ...loop import descend
 from ...model import LinearModel
@@ -32,7 +33,9 @@ class TargetRun:
         self.model, self.history = model_at_zero(self.target.outputs, reader.coordinates)
         self.cost = self.target.cost  # which for Huber's comes to have a δ
         self.width = 0.0  # over which the cost was last rounded off, if it had to be
+        self.may_round = self.target.outputs == 1 and not isinstance(self.cost, Likelihood)
         self.error = math.inf  # of the worst coefficient, as last estimated
+        self.gradient_limit = math.inf  # a descent stalls where the whitened gradient is longer
 
     @property
     def reader(self) -> Reader:
@@ -41,6 +44,11 @@ class TargetRun:
     @property
     def theta(self) -> Floats:
         return to_numpy(self.model.weight).copy()
+
+    @property
+    def size(self) -> float:
+        """The largest term of h, as a root mean square. It sets the rounding of the residuals."""
+        return float(np.abs(self.theta * self.reader.coordinates.spread).max())
 
     def move_to(self, theta: Floats) -> None:
         self.model.weight.detach().copy_(beside(theta, self.model.weight))

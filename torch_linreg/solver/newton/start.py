@@ -24,6 +24,7 @@ from .stopping import PASSABLE, Settling
 ROWS_PER_COEFFICIENT = 80, 800  # at which a Hessian is right to about 11% and 3.5%
 LEAST_COEFFICIENTS = 25  # to size a sample by
 SAMPLE_AIM = 0.1  # a sample's own minimum is further than this from that of all the rows
+STEEPER = 10  # times a row's slope: a whitened gradient is at most 1 if the sample is typical
 
 
 def samples_of(rows: Rows, target: Target) -> list[Arrays]:
@@ -40,7 +41,9 @@ def samples_of(rows: Rows, target: Target) -> list[Arrays]:
 
 
 def start_on(run: TargetRun, samples: list[Arrays]) -> None:
-    rows, near = run.reader.rows, False
+    """The run will stall at once if a row that the samples lack is far from all that they have."""
+    rows = run.reader.rows
+    near = False
     for sample in samples:
         run.turn_to(sample)
         try:
@@ -52,7 +55,9 @@ def start_on(run: TargetRun, samples: list[Arrays]) -> None:
         except InputError:  # which may not be true of all the rows, and if it is they will say so
             near = False
     run.turn_to(rows)
-    if not near:
+    if near:
+        run.gradient_limit = STEEPER * run.newton.slope
+    else:
         start_level(run)
 
 
@@ -60,6 +65,7 @@ def start_level(run: TargetRun) -> None:
     """At the best of a few constant predictions, so that nothing overflows on the way there."""
     target, theta, mean = run.target, np.zeros_like(run.theta), run.target.mean
     run.newton.forget()
+    run.width = 0.0
     run.move_to(theta)
     if not run.reader.units.intercept or target.of_residuals:
         return

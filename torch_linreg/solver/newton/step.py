@@ -49,7 +49,7 @@ class Newton:
 
     def forget(self) -> None:
         """For a fresh start."""
-        self.curvature = self.slope = self.steepest = 0.0  # of a typical row
+        self.curvature = self.slope = 0.0  # of a typical row
         self.travelled: Floats | float = 0.0  # the sum of the steps, in whitened coordinates
         self.restart()
 
@@ -72,6 +72,12 @@ class Newton:
     def noise(self) -> float:
         """How far a typical row's h is from where that row would have it."""
         return self.slope / self.curvature if self.curvature > 0 else math.inf
+
+    @property
+    def magnification(self) -> Floats:
+        """For each axis, how many times a wild cell with curvature enlarges its row's slope."""
+        whitened = self.curvature * self.reader.rows.count  # no whitened axis can have more
+        return np.sqrt(np.fmax(self.hessian.diagonal() / whitened, 1.0))
 
     def far(self, theta: Floats) -> float:
         """A change in h that is beyond any minimum."""
@@ -111,7 +117,7 @@ class Newton:
 
     def _set_out_from(self, here: Point) -> None:
         reading, first = self.reading, math.isnan(self.share)
-        self.slope, self.steepest = reading.slope, max(self.steepest, reading.slope)
+        self.slope = reading.slope
         if not first:
             self.travelled += self.share * self._whitened_move
         if reading.hessian is not None:
@@ -136,7 +142,8 @@ class Newton:
 
     def _aim(self) -> Aim:
         (theta, _, gradient), reader, l1 = self.base, self.reader, self.penalty.l1
-        left = float(np.linalg.norm(reader.whiten(violation(theta, gradient, l1))))
+        broken = reader.whiten(violation(theta, gradient, l1)).ravel()
+        left = float(np.linalg.norm(broken / self.magnification))
         hessian, slope = self._with_penalty(), reader.whiten(gradient).ravel()
         # As in Levenberg's method, a step where there is little curvature stays within the radius.
         damped = hessian + np.diag(np.full(len(slope), left / self.radius if left else 0.0))

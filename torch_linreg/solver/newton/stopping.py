@@ -22,6 +22,7 @@ QUICK = 0.25  # an old Hessian is kept while each step is no more than this shar
 MAX_SETBACKS = 25  # beyond which a cost is too sharp for its curvature to guide the steps
 PATIENCE = 25  # steps that gain nothing; or two, once the error is passable
 GRADIENT_ROUNDING = 1e-14  # of a row's slope
+STEP_ROUNDING = 1e-15  # of the size of h
 FLAT = 1e-12  # of a row's curvature
 
 
@@ -34,6 +35,7 @@ class Settling:
         self.outcome: Outcome = "out of steps"
         self.lengths: list[float] = []  # of the steps from each point that was kept
         self.setbacks, self.idle, self.least_error = 0, 0, math.inf
+        self.least_magnified = math.inf
 
     def of(self, totals: Totals) -> Outcome:
         self.run.go(totals, self._batches())
@@ -48,7 +50,8 @@ class Settling:
             elif self._note_a_step():
                 self.outcome = "converged"
                 return
-            if outcome := self._given_up():
+            too_steep = self.newton.aim.gradient > self.run.gradient_limit
+            if outcome := "stalled" if too_steep else self._given_up():
                 self.run.move_to(self.newton.base.theta)
                 self.outcome = outcome
                 return
@@ -86,7 +89,11 @@ class Settling:
         self.lengths.append(aim.length)
         error = self.run.error = self._error()
         gains = aim.fall > COST_ROUNDING * abs(base.cost) or error < self.least_error / 2
-        self.idle, self.least_error = 0 if gains else self.idle + 1, min(self.least_error, error)
+        # While a wild row's curvature fades, it hides what the other rows have still to gain.
+        magnified = float(self.newton.magnification.prod())
+        self.idle = 0 if gains or magnified < 0.75 * self.least_magnified else self.idle + 1
+        self.least_error = min(self.least_error, error)
+        self.least_magnified = min(self.least_magnified, magnified)
         return self._has_arrived()
 
     def _has_arrived(self) -> bool:
@@ -94,19 +101,28 @@ class Settling:
 
     def _error(self) -> float:
         """A short step is evidence only beside a small gradient: a sharp bend also makes one."""
-        newton, gradient = self.newton, self.newton.aim.gradient
-        rounding = GRADIENT_ROUNDING * newton.curvature * float(np.abs(newton.base.theta).max())
-        if gradient > 1e4 * self.aim * newton.steepest + rounding:
-            return max(gradient / newton.steepest, 2 * PASSABLE)
+        newton = self.newton
+        imbalance = self._imbalance()
+        if imbalance > 1e4 * self.aim:
+            return max(imbalance, 2 * PASSABLE)
         left = min(4 * self._shrinking(2), 1.0) if len(self.lengths) > 2 else 1.0
         noise = newton.noise if newton.curvature > 0 else 0.0
         error = left * relative(self.run, newton.aim.move, noise)
-        return max(error, gradient / newton.steepest) if self._is_held_back() else error
+        return max(error, imbalance) if self._is_held_back() else error
+
+    def _imbalance(self) -> float:
+        """The gradient beyond its rounding, as a share of a row's slope at this same point."""
+        newton = self.newton
+        target = self.run.target
+        # Under a link such as eʰ, an h near 0 is rounded as coarsely as one near 1.
+        least_size = min(float(np.abs(target.mean - target.shift).max()), 1.0)
+        size = max(float(np.abs(newton.base.theta).max()), least_size)
+        excess = newton.aim.gradient - GRADIENT_ROUNDING * newton.curvature * size
+        return float(np.divide(excess, newton.slope)) if excess > 0 else 0.0
 
     def _is_held_back(self) -> bool:
         """Whether the radius has shrunk until it keeps every step short, whatever the curvature."""
-        newton = self.newton
-        return newton.aim.gradient * self.run.target.spread > newton.radius * newton.steepest
+        return self._imbalance() * self.run.target.spread > self.newton.radius
 
     def _is_flat(self) -> bool:
         newton = self.newton
@@ -119,21 +135,25 @@ class Settling:
             self.run.error = 0.0  # any point there is a minimum
         passable = self.run.error <= max(self.aim, PASSABLE)
         sharp = self.setbacks > MAX_SETBACKS or not newton.curvature > 0
+        may_round = self.run.may_round and not passable
         if self.idle >= (2 if passable else PATIENCE):
             sharp = sharp or self._is_held_back()
-            return "converged" if passable else "kinked" if sharp else "stalled"
-        return "kinked" if sharp and not passable and self.run.target.outputs == 1 else None
+            return "converged" if passable else "kinked" if sharp and may_round else "stalled"
+        return "kinked" if sharp and may_round else None
 
 
 class Centring(Settling):
     """For a cost that is rounded off: the steps end once they gain only `within` of one row's h.
 
-    If their gains stop shrinking, as they do along a flat stretch, `close` is near enough.
+    If their gains stop shrinking, as they do along a flat stretch, or the steps are as small as
+    rounding, `close` is near enough.
     """
 
-    def __init__(self, run: TargetRun, within: float, close: float) -> None:
+    def __init__(self, run: TargetRun, width: float, within: float, close: float) -> None:
         super().__init__(run, AIM)
-        self.within, self.close = within, close
+        self.width = width
+        self.within = within
+        self.close = close
         self.last_fall = math.inf
 
     def _wants_a_hessian(self) -> bool:
@@ -143,12 +163,17 @@ class Centring(Settling):
         newton, fall = self.newton, self.newton.aim.fall
         creeping = fall > self.last_fall / 2 and not self._is_held_back()
         self.last_fall = fall
-        enough = self.close if creeping else self.within
-        near = fall <= enough * newton.slope / self.run.reader.rows.count
+        only_rounding = newton.aim.length <= STEP_ROUNDING * self.run.size
+        enough = self.close if creeping or only_rounding else self.within
+        # In an exact fit every row is at the bottom of its bend, and has no slope until it leaves.
+        slope = max(newton.slope, newton.curvature * self.width)
+        near = fall <= enough * slope / self.run.reader.rows.count
         return near and newton.aim.length < newton.radius / 4
 
     def _given_up(self) -> Outcome | None:
-        return "stalled" if self.idle >= PATIENCE else None
+        longest = max(self.lengths[-PATIENCE:])
+        stuck = len(self.lengths) >= PATIENCE and longest <= STEP_ROUNDING * self.run.size
+        return "stalled" if stuck or self.idle >= PATIENCE else None
 
 
 def relative(run: TargetRun, move: Floats, noise: float) -> float:

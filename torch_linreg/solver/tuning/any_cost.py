@@ -9,7 +9,7 @@ from ...rows.source import Rows
 from ...support.options import option
 from ...support.tensors import Batch, Floats, to_numpy
 from ..derivatives import totals_of
-from ..newton.descent import unrotated_frame
+from ..newton.frame import unrotated_frame
 from ..newton.minimum import settle
 from ..newton.run import TargetRun
 from ..newton.start import start_level

@@ -66,7 +66,14 @@ def terrain_of_squares(rows: Rows, intercept: bool, l1: Strength, l2: Strength) 
     weights = np.array([fold.weight for fold in folds])
     faint = like_rounding(curvature, units)
     return Terrain(
-        gradient, curvature, faint, walk, weights, "mean squared error", L1_POINTS, of_residuals=True
+        gradient,
+        curvature,
+        faint,
+        walk,
+        weights,
+        "mean squared error",
+        L1_POINTS,
+        of_residuals=True,
     )
 
 
