@@ -1,5 +1,6 @@
 """The processes that share a fit. They exchange sums, never rows."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ..errors import DeviceError, InputError, LinregError, NoMinimumError
 from .compat import tree_leaves
-from .devices import CPU
+from .devices import CPU, Device
 from .lending import lent
 from .merging import Add, Value, added, merged, moved
 from .messages import from_bytes, to_bytes
@@ -37,6 +38,18 @@ class Ranks:
     """Every exchange starts with a `gather`, so a rank that fails can answer whichever is next."""
 
     group: Any = None  # a torch.distributed process group, or None for a process on its own
+    gpu: torch.device | None = None  # this rank's, for a backend that carries nothing on a CPU
+
+    @staticmethod
+    def beside(group: Any, device: Device | None, data: Any) -> "Ranks":
+        """With the GPU that was asked for by its number, or else the first that `data` is on."""
+        if group is None:
+            return ALONE
+        if re.fullmatch(r"cuda:\d+", str(device)):
+            return Ranks(group, torch.device(str(device)))
+        places = (getattr(leaf, "device", None) for leaf in tree_leaves(data))
+        gpus = (at for at in places if isinstance(at, torch.device) and at.type == "cuda")
+        return Ranks(group, next(gpus, None))
 
     @property
     def index(self) -> int:
@@ -125,7 +138,9 @@ class Ranks:
     def _carrier(self, device: torch.device) -> torch.device:
         pairs = dist.get_backend_config(self.group).split(",")  # such as cpu:gloo,cuda:nccl
         kinds = [pair.partition(":")[0] for pair in pairs]
-        return device if device.type in kinds else torch.device(kinds[0])
+        if device.type in kinds:
+            return device
+        return self.group.bound_device_id or self.gpu or torch.device(kinds[0])
 
 
 @contextmanager
