@@ -23,7 +23,7 @@ class Gauge:
     def __init__(
         self, problem: Problem, coordinates: Coordinates, typical: Floats | None = None
     ) -> None:
-        """`typical` has the columns' spreads without their wild cells, if those are left out."""
+        """`typical` has the spreads that effects are measured by, if wild cells count for less."""
         self.typical = coordinates.spread if typical is None else typical
         self.problem, self.units, P = problem, problem.units, native(coordinates.P)
         # How far each coefficient moves per unit of whitened gradient, and per unit of effect.

@@ -20,7 +20,7 @@ from ..support.native import beside
 from ..support.options import option
 from ..support.tensors import Batch, Floats, to_numpy
 from .placing import Needs, Placed
-from .vetting import Verdict, vet
+from .vetting import CostTraits, vet
 
 ONE_CLASS = "The target has only one class. Add rows of another."
 SURVEYED = 2**14  # rows at a time
@@ -160,7 +160,7 @@ def _vetted(
     """
     numbers = count()
 
-    def of(batch: Batch) -> list[Verdict]:
+    def of(batch: Batch) -> list[CostTraits]:
         return [] if next(numbers) else [vet(tried, shaped(target.of(batch)).double())]
 
     found = rows.total(of)

@@ -23,14 +23,14 @@ NOT_CONVEX = (
 )
 
 
-class Verdict(NamedTuple):
+class CostTraits(NamedTuple):
     by_column: bool  # whether it is the mean of one cost for each column of y
     slopes: Floats  # Σ s sᵀ of some slopes s
     levels_off: bool  # whether any row has no slope left, far away
     needs: Needs
 
 
-def vet(given: Cost, y: Tensor) -> Verdict:
+def vet(given: Cost, y: Tensor) -> CostTraits:
     """Or an error, if it is no cost to minimise."""
     y = y[beside(np.linspace(0, len(y) - 1, ROWS).astype(int), y)]
     draws = beside(np.random.default_rng(0).uniform(0.1, 0.9, y.shape), y)
@@ -57,7 +57,7 @@ def vet(given: Cost, y: Tensor) -> Verdict:
     by_column = y.shape[1] == 1 or _is_by_column(mean, h, y)
     far = [derivatives(totals_of(cost), sign * STRAIGHT * draws, y)[1] for sign in (1, -1)]
     levels_off = bool((torch.cat(far).abs() < 1e-30).any())
-    return Verdict(by_column, slopes.T @ slopes, levels_off, needs)
+    return CostTraits(by_column, slopes.T @ slopes, levels_off, needs)
 
 
 def _mean(cost: Cost, h: Tensor, y: Tensor) -> float:

@@ -104,3 +104,23 @@ def test_bell_shaped_features_whose_typical_cell_is_next_to_zero(rng, name):
     y = KINDS[name].draw(rng, np.sin(x))
     result = tl.fit(X, y, cost=KINDS[name].cost, max_steps=200)
     assert violation(name, result, X, y) < 1e-6
+
+
+@pytest.fixture
+def wild_in_x_and_y(rng):
+    def data(size):
+        X = rng.normal(size=(500, 2))
+        X[3, 0] = size
+        return X, X @ [2, 1] + rng.normal(size=500)
+
+    return data
+
+
+@pytest.mark.parametrize(("name", "size"), [("huber", 1e9), ("huber:1", 1e9), ("quantile", 1e6)])
+def test_a_wild_row_that_lies_on_the_line(wild_in_x_and_y, name, size):
+    assert_optimal(name, *wild_in_x_and_y(size), {})
+
+
+def test_a_row_whose_rounding_exceeds_every_residual_is_not_convergence(wild_in_x_and_y):
+    with pytest.raises(tl.ConvergenceError):
+        tl.fit(*wild_in_x_and_y(1e20), cost="quantile:0.8", max_steps=200)

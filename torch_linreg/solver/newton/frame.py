@@ -24,6 +24,7 @@ from .run import TargetRun
 WILD = 1e4  # times a typical cell's deviation: a larger standard deviation comes from wild cells
 WILDEST = 1e100  # the most that a cell may be in standard units, so that its square is finite
 BULK = 100  # times that deviation: most cells are within it, if any are typical
+MOST_LEEWAY = 1e6  # times: how far a wild row's rounding may loosen the others' tolerance
 ROUNDING = 1e-13  # of a column's sum of squares
 TYPICAL_ROWS = 64  # of a batch
 
@@ -39,9 +40,10 @@ class Frame(NamedTuple):
     def run(self, target: Target, penalty: Penalty, max_steps: int) -> TargetRun:
         rows, units, _ = self.problem
         problem = Problem(rows, for_targets(units, [target]), penalty)
-        gauge = Gauge(problem, self.coordinates, self.typical.spread)
         # Under a cost that levels off, a wild row can end with no say, and leave only the others.
         coordinates = self.typical if target.levels_off else self.coordinates
+        spread = np.minimum(coordinates.spread, MOST_LEEWAY * self.typical.spread)
+        gauge = Gauge(problem, self.coordinates, spread)
         return TargetRun(Reader(rows, units, coordinates, target), penalty, gauge, max_steps)
 
 

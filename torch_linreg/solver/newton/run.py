@@ -48,7 +48,7 @@ class TargetRun:
     @property
     def size(self) -> float:
         """The largest term of h, as a root mean square. It sets the rounding of the residuals."""
-        return float(np.abs(self.theta * self.reader.coordinates.spread).max())
+        return float(np.abs(self.theta * self.gauge.typical).max())
 
     def move_to(self, theta: Floats) -> None:
         self.model.weight.detach().copy_(beside(theta, self.model.weight))
