@@ -71,7 +71,8 @@ def fit(
     >>> result.coef, result.intercept, result.converged
     (array([2.]), 1.0, True)
     """
-    callers, ranks = current_mode(), Ranks(group)
+    callers = current_mode()
+    ranks = Ranks.beside(group, device, X.scan if isinstance(X, Condensed) else X)
     with autograd_on(), ranks.failing_together(), plain_memory_errors():
         request = Request(
             bool(intercept),
