@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from ..costs import Cost
 from ..errors import plain_memory_errors
+from ..support.compat import tree_map_only
 from ..support.devices import CPU
 from ..training.refusals import REFUSALS
 
