@@ -48,3 +48,12 @@ def test_messages_go_to_the_gpu_of_the_group_or_else_of_the_data(sent, name, bou
         result = tl.fit(*data, group=SimpleNamespace(bound_device_id=bound), **options)
     assert_allclose(result.coef, [2])
     assert sent == {3 if bound else gpu}
+
+
+def test_trains_messages_go_to_the_gpu_of_the_model(sent, monkeypatch):
+    monkeypatch.setattr(dist, "all_reduce", lambda own, **_: sent.add(own.device.index))
+    with pretend(count=4):
+        model = tl.LinearModel(1).to("cuda:2")
+        group = SimpleNamespace(bound_device_id=None)
+        tl.train(model, [1.0, 2.0], [2.0, 4.0], lr=0.1, epochs=2, group=group)
+    assert sent == {2}

@@ -136,3 +136,23 @@ def test_a_gpu_that_torch_has_no_kernels_for(rng, monkeypatch):
         assert model.weight.is_cpu
         with pytest.raises(tl.DeviceError, match=r"no kernels for it.*use cpu"):
             tl.fit(X, y, device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [("plain", "cuda"), ("penalty", "cuda"), ("module", "cpu"), ("lambda", "cpu")],
+)
+def test_train_stays_beside_the_tensors_of_its_cost(kind, device):
+    model = torch.nn.Linear(2, 2)
+    weight = torch.tensor([1.0, 3.0])
+    plain = torch.nn.CrossEntropyLoss()
+    costs = {
+        "plain": plain,
+        "penalty": lambda h, y: plain(h, y) + model.weight.square().sum(),
+        "module": torch.nn.CrossEntropyLoss(weight),
+        "lambda": lambda h, y: torch.nn.functional.cross_entropy(h, y, weight),
+    }
+    batches = [(torch.eye(2), torch.tensor([0, 1]))]
+    with pretend():
+        tl.train(model, batches, lr=0.1, epochs=1, cost=costs[kind], device="auto")
+        assert model.weight.device.type == device

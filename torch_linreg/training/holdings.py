@@ -1,4 +1,4 @@
-"""Find what a step holds, however it was put together from rules, wrappers and functions."""
+"""Find what a step or a cost holds, however it was made of rules, wrappers and functions."""
 
 import dis
 import gc
@@ -30,9 +30,9 @@ def stores_in(step: Step, model: nn.Module) -> dict[object, int]:
     return found
 
 
-def held_by(step: Step) -> Iterator[object]:
+def held_by(function: object) -> Iterator[object]:
     seen: set[int] = set()
-    level: list[object] = [step]
+    level: list[object] = [function]
     for _ in range(DEPTH):
         level = list({id(found): found for found in level if id(found) not in seen}.values())
         seen.update(map(id, level))

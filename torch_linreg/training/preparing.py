@@ -14,6 +14,7 @@ from ..errors import DeviceError, InputError
 from ..model import LinearModel
 from ..support.devices import Device, choose_device, has_float64
 from ..support.ranks import Ranks
+from .holdings import held_by
 from .modes import evaluating, in_training_mode, is_lazy, is_plain, kept_buffers, tensors_of
 from .randomness import draws_undone, seed_for_call, seeded
 from .review import about_validation
@@ -40,7 +41,9 @@ def prepared(
     _refuse_what_is_too_sparse(model, asked, ranks)
     ranks.require_same(**asked.summary(), validation=validation is not None)
     given = checked_data(X, y, asked.batch_size, ranks)
-    device = _place(model, asked.device, given.size > WORTH_A_GPU)
+    is_large = given.size > WORTH_A_GPU
+    may_move = asked.device == "auto" and is_large and not _holds_host_tensors(cost, model)
+    device = _place(model, asked.device, may_move)
     seed = seed_for_call(model, asked.short_seed + ranks.index)
     with seeded(seed, device), in_training_mode(model):
         contents = None if asked.checkpoint is None else given.contents(device)
@@ -93,6 +96,13 @@ def _refuse_what_is_too_sparse(model: nn.Module, asked: Settings, ranks: Ranks) 
         for name, tensor in (dict(model.named_parameters()) | kept_buffers(model)).items():
             if tensor.layout != torch.strided:
                 raise InputError(f"{name} is sparse, so cannot be saved or shared. {advice}")
+
+
+def _holds_host_tensors(cost: Cost, model: nn.Module) -> bool:
+    """Tell whether a cost has tensors, such as class weights, that a move would leave behind."""
+    moving = set(tensors_of(model).values())
+    tensors = (held for held in held_by(cost) if isinstance(held, torch.Tensor))
+    return any(tensor.is_cpu and tensor.ndim and tensor not in moving for tensor in tensors)
 
 
 def _place(model: nn.Module, request: Device | None, worth_a_gpu: bool) -> torch.device:

@@ -60,7 +60,10 @@ def train(
     >>> round(model.weight.item(), 6), round(model.bias.item(), 6)
     (2.0, 1.0)
     """
-    with (ranks := Ranks(group)).failing_together(), plain_memory_errors(LESS_MEMORY):
+    ranks = Ranks.beside(
+        group, device, [*model.parameters()] if isinstance(model, nn.Module) else X
+    )
+    with ranks.failing_together(), plain_memory_errors(LESS_MEMORY):
         step = step_from(lr, momentum, step)
         settings = Settings(step, epochs, batch_size, patience, seed, device, checkpoint)
         with prepared(model, cost, X, y, validation, settings, ranks) as task:
