@@ -376,6 +376,117 @@ def test_a_penalty_is_known_whatever_the_start(tmp_path):
     assert first_step(**run(0.01)) == 4
 
 
+class Configured(nn.Module):
+    """None of its settings is printed. It keeps a count and its last input, which are none."""
+
+    def __init__(self, heads=1, power=1.0, act=torch.tanh, mode="sum", shift=0, sizes=(1,)):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(2, heads)
+        self.head = nn.Linear(2, 1)
+        self.power = power
+        self.act = act
+        self.mode = mode
+        self.shift = torch.full((2,), float(shift))
+        self.sizes = sizes
+        self.folder = f"runs/{random.SystemRandom().random()}"
+        self.calls = 0
+
+    def forward(self, X):
+        self.calls += 1
+        self.last = self.attention(X, X, X)[0].detach()
+        return self.head(self.act(self.attention(X, X, X)[0] + self.shift) * self.power)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"heads": 2},
+        {"power": 2},
+        {"act": torch.relu},
+        {"mode": "mean"},
+        {"shift": 1},
+        {"sizes": (2,)},
+    ],
+    ids=str,
+)
+def test_settings_that_a_model_does_not_print(tmp_path, other):
+    run = {"X": X, "y": y, "batch_size": 6, "checkpoint": tmp_path / "c"}
+    interrupt(used := Configured(), **run)
+    assert_refused(Configured(**other), r"attributes \(such as model", **run)
+    interrupted = run["checkpoint"].read_bytes()
+    for model in Configured(), used:
+        run["checkpoint"].write_bytes(interrupted)
+        assert first_step(model, **run) == 4
+
+
+def test_a_sweep_of_faint_penalties(tmp_path):
+    def run(size):
+        model = nn.Linear(2, 1)
+
+        def cost(h, y):
+            return tl.cost(h, y) + size * model.weight.square().sum()
+
+        return {"model": model, "X": [(X, y)] * 2, "cost": cost, "checkpoint": tmp_path / "c"}
+
+    interrupt(**run(1e-8))
+    assert_refused(message="cost.size", **run(1e-7))
+    assert first_step(**run(1e-8)) == 4
+
+
+def test_another_cost_on_random_targets(tmp_path):
+    class Noisy(Rows):
+        def __getitem__(self, row):
+            return self.X[row], self.y[row] + np.random.default_rng().random()
+
+    run = by_row(Noisy(X, y)) | {"checkpoint": tmp_path / "c"}
+    interrupt(nn.Linear(2, 1), **run, cost=nn.MSELoss())
+    assert_refused(nn.Linear(2, 1), "cost function", **run, cost=nn.L1Loss())
+    assert first_step(nn.Linear(2, 1), **run, cost=nn.MSELoss()) == 4
+
+
+def test_a_backbone_under_no_grad_is_frozen_and_an_unused_layer_is_not(tmp_path, device):
+    class Detached(nn.Module):
+        def __init__(self, backbone):
+            super().__init__()
+            self.unused = nn.Linear(2, 2)
+            self.backbone = nn.Linear(2, 3, bias=False)
+            self.backbone.weight.data.fill_(backbone)
+            self.head = nn.Linear(3, 1)
+
+        def forward(self, X):
+            with torch.no_grad():
+                X = self.backbone(X)
+            return self.head(X)
+
+    run = {"X": X, "y": y, "batch_size": 6, "device": device, "checkpoint": tmp_path / "c"}
+    interrupt(Detached(1), **run)
+    assert_refused(Detached(2), "untrained parameters", **run)
+    assert first_step(Detached(1), **run) == 4
+
+
+@pytest.mark.parametrize("wrap", ["orthogonal", "spectral_norm", "weight_norm"])
+def test_parametrized_layers_and_a_bias_before_batch_norm_may_start_anywhere(tmp_path, wrap):
+    def model():
+        layer = getattr(nn.utils.parametrizations, wrap)(nn.Linear(2, 2))
+        return nn.Sequential(layer, nn.LazyBatchNorm1d(), nn.LazyLinear(1))
+
+    run = {"X": X, "y": y, "batch_size": 6, "checkpoint": tmp_path / "c"}
+    interrupt(model(), **run)
+    assert first_step(model(), **run) == 4
+
+
+def test_a_callback_that_sets_the_samplers_epoch(tmp_path):
+    sampler = data.DistributedSampler(range(24), 1, rank=0)
+    run = loader(batch_size=12, sampler=sampler)
+    run["on_epoch"] = lambda _, history: sampler.set_epoch(len(history) // 2)
+    whole = nn.Linear(2, 1)
+    model = copy.deepcopy(whole)
+    train(whole, **run)
+    interrupt(model, **run, checkpoint=tmp_path / "c")
+    train(model, **run, checkpoint=tmp_path / "c")
+    assert_same_values(model, whole)
+
+
 def stored_run(backbone=0):
     """The run that the stored files were written from, by `interrupt`."""
     model = Probe(backbone)

@@ -17,8 +17,9 @@ from ..errors import InputError
 from ..loop import Item
 from ..steps import Step
 from ..support.files import FileInUseError, PathLike, patiently
+from .fixed_values import held_fixed
 from .holdings import stores_in
-from .identity import held_fixed, identity_of
+from .identity import identity_of
 from .modes import has_overflowed
 from .saved_run import Run
 from .task import Parts
@@ -66,7 +67,7 @@ class Checkpoint:
     def remember_the_model(self) -> None:
         model = self.run.task.model
         with suppress(RuntimeError):  # a device that has failed must not hide the first error
-            ended = held_fixed(model)
+            ended = held_fixed(self.run.task)
             _LAST_RUNS[model] = {key: self.identity[key] for key in ended}, ended
 
     def save(self) -> None:

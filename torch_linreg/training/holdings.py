@@ -15,6 +15,10 @@ from .modes import tensors_of
 DEPTH = 8  # of references followed from the step
 
 
+def name_of(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
 def rules_in(step: Step) -> list[Rule]:
     return [found for found in held_by(step) if isinstance(found, Rule)]
 

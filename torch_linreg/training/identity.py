@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -12,18 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..costs import Cost, RowCost
+from ..costs import Cost
 from ..steps import Clipped, Rule, Step, rate_at
 from ..support.archives import checksum
 from ..support.devices import autocasting
 from ..support.tensors import Batch
-from .holdings import captured_by, held_by, rules_in
+from .fixed_values import KINDS, digests_of, held_fixed, trainable_in
+from .holdings import captured_by, held_by, name_of, rules_in
 from .modes import holding
 from .scoring import score
 from .sources.contents import Contents, are_same_rows
 from .sources.feeding import as_pair
 from .sources.indexed import Indexed, InMemory
-from .sources.inventory import Inventory, digest_of
+from .sources.inventory import Inventory
 from .sources.protocol import Supply
 from .task import Task
 
@@ -47,10 +48,6 @@ def describe_step(task: Task) -> dict[str, str]:
     return {key: json.dumps(values, default=str) for key, values in found.items()}
 
 
-def name_of(function: object) -> str:
-    return getattr(function, "__qualname__", type(function).__qualname__)
-
-
 def identity_of(task: Task) -> dict[str, Any]:
     """As a checkpoint stores it. The keys are part of the format, and name a difference."""
     asked = task.settings
@@ -72,21 +69,12 @@ def identity_of(task: Task) -> dict[str, Any]:
         "model": re.sub(r" at 0x\w+", "", f"{model} {shapes}"),
         "layers in eval mode": [name for name, part in model.named_modules() if not part.training],
         "autocast": sorted({str(torch.get_autocast_dtype(kind)) for kind in kinds}),
-        **held_fixed(model),
+        **held_fixed(task),
+        "trainable parameters": digests_of(trainable_in(model)),
         "cost": str(cost_at_a_ramp(task, _at_fixed_values(model, task.cost), first)),
-        "cost settings": _settings_of(task.cost),
+        "cost function": name_of(task.cost),
         "targets of that cost": task.ranks.gather(Inventory([b.y for b in first]).digests()),
     }
-
-
-def held_fixed(model: nn.Module) -> dict[str, dict[str, str]]:
-    """A digest of each tensor that no step moves. The others may start anywhere."""
-    frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad}
-    return {"frozen parameters": _each(frozen), "buffers": _each(dict(model.named_buffers()))}
-
-
-def _each(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    return {name: digest_of(t) for name, t in tensors.items() if not nn.parameter.is_lazy(t)}
 
 
 def frozen_in(model: nn.Module) -> list[str]:
@@ -94,44 +82,20 @@ def frozen_in(model: nn.Module) -> list[str]:
 
 
 def differences(saved: dict[str, Any], asked: dict[str, Any], floats: torch.dtype) -> list[str]:
-    """The keys in which two identities differ, but for those of `held_fixed`."""
+    """The keys in which two identities differ, but for those that fixed_values.py compares."""
     tests: dict[str, Callable[[Any, Any], bool]] = {
         "data": _on_each_rank,
         "validation": _on_each_rank,
         "cost": partial(_but_for_rounding, floats),
     }
-    excused = {"frozen parameters", "buffers", "targets of that cost"}
-    if saved["targets of that cost"] != asked["targets of that cost"]:  # they are random
-        excused.add("cost")
+    are_random = saved["targets of that cost"] != asked["targets of that cost"]
+    excused = {*KINDS, "targets of that cost", "cost" if are_random else "cost function"}
     unequal = (key for key in asked | saved if saved.get(key) != asked.get(key))
     return [
         key
         for key in unequal
         if key not in excused and not (key in tests and tests[key](saved[key], asked[key]))
     ]
-
-
-def fixed_differences(
-    saved: dict[str, Any], asked: dict[str, Any], state: Mapping[str, Tensor], run: dict[str, Any]
-) -> list[str]:
-    """Frozen parameters and buffers must be as the run began, or as it saved them.
-
-    A buffer that the run itself moves, such as a running mean, may start anywhere.
-    """
-    found = []
-    if list(asked["frozen parameters"]) not in (list(saved["frozen parameters"]), run["frozen"]):
-        found.append("frozen parameters")
-    for key in "frozen parameters", "buffers":
-        for name, digest in asked[key].items():
-            if digest == (start := saved[key].get(name)):
-                continue
-            later = [digest_of(values[name]) for values in (state, run["best"]) if name in values]
-            is_moved = key == "buffers" and any(other != start for other in later)
-            is_new = start is None and not later  # a cache that was made since
-            if digest not in later and not is_moved and not is_new:
-                found.append(f"{key} (such as {name})")
-                break
-    return found
 
 
 def _on_each_rank(saved: Any, asked: Any) -> bool:
@@ -180,13 +144,6 @@ def _first_batch(task: Task) -> list[Batch]:
     if task.contents is None or task.contents.first is None:
         return task.first_batch(task.supply)
     return [task.feed(*as_pair(task.contents.first), copy=True)]
-
-
-def _settings_of(cost: Cost) -> str:
-    """Those of our costs and of torch's, which one value may not show."""
-    if isinstance(cost, RowCost) or type(cost).__module__ == nn.MSELoss.__module__:
-        return str(sorted((k, v) for k, v in vars(cost).items() if type(v) in (int, float)))
-    return str([])
 
 
 def _at_fixed_values(model: nn.Module, cost: Cost) -> Cost:

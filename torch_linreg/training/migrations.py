@@ -31,7 +31,9 @@ NEW_IN_3 = (
     "layers in eval mode",
     "autocast",
     "buffers",
-    "cost settings",
+    "attributes",
+    "trainable parameters",
+    "cost function",
     "targets of that cost",
 )
 

@@ -1,7 +1,7 @@
 """Check what `train` was given, and make the model and the data ready for each other."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -45,9 +45,11 @@ def prepared(
     may_move = asked.device == "auto" and is_large and not _holds_host_tensors(cost, model)
     device = _place(model, asked.device, may_move)
     seed = seed_for_call(model, asked.short_seed + ranks.index)
-    with seeded(seed, device), in_training_mode(model):
+    with seeded(seed, device), in_training_mode(model), ExitStack() as stack:
         contents = None if asked.checkpoint is None else given.contents(device)
         supply = given.supply(asked.batch_size, seed, device, ranks)
+        if isinstance(supply, Loader):
+            stack.callback(supply.reset_samplers)
         feed = _connect(model, cost, supply, ranks)
         # A step that has been used before follows the model to its device.
         load_rules(asked.step, model, state_of_rules(asked.step, model))

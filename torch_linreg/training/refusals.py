@@ -64,7 +64,7 @@ def refusing_hidden_layers(cost: Cost) -> Cost:
         loss = cost(prediction, y)
         if looks:
             looks -= 1
-            if "CheckpointFunctionBackward" in _node_names(loss):
+            if any(node.name() == "CheckpointFunctionBackward" for node in nodes_of(loss)):
                 raise InputError(
                     "The model uses reentrant activation checkpointing, whose layers would not be "
                     "trained. Give torch.utils.checkpoint use_reentrant=False."
@@ -74,10 +74,11 @@ def refusing_hidden_layers(cost: Cost) -> Cost:
     return checked
 
 
-def _node_names(loss: Tensor) -> set[str]:
+def nodes_of(loss: Tensor) -> set[Any]:
+    """Return every node of its autograd graph."""
     seen: set[Any] = set()
     level: set[Any] = {loss.grad_fn}
     while level := level - seen - {None}:
         seen |= level
         level = {after for node in level for after, _ in node.next_functions}
-    return {node.name() for node in seen}
+    return seen

@@ -1,7 +1,7 @@
 """All that a run needs to go on, and the file that holds it.
 
-Every key of the file is written out here or in identity.py, snapshots.py and sources/loader.py.
-To change one is to make a new format, which needs a migration.
+Every key of the file is written out here or in identity.py, fixed_values.py, snapshots.py and
+sources/loader.py. To change one is to make a new format, which needs a migration.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,8 @@ from ..support.files import PathLike
 from ..support.messages import packed, unpacked
 from .backward import Backward
 from .epochs import Epochs, Position
-from .identity import differences, fixed_differences, frozen_in
+from .fixed_values import attributes_of, fixed_differences
+from .identity import differences, frozen_in
 from .migrations import from_format_1, from_format_2, in_format_2
 from .modes import kept_buffers
 from .randomness import random_state, set_random_state
@@ -57,6 +58,7 @@ class Run:
             "validation": [history.validation, history.validated_at],
             "best": dict(self.review.best),
             "frozen": frozen_in(model),
+            "attributes": attributes_of(self.task),
             "rules": state_of_rules(self.task.settings.step, model),
             "ranks": ranks,
         }
@@ -100,7 +102,7 @@ class Run:
 
         changed = differences(saved, asked, task.feed.floats)
         if "model" not in changed and (began is None or began != {k: saved[k] for k in began}):
-            changed += fixed_differences(saved, asked, state, run)
+            changed += fixed_differences(task, saved, asked, state, run)
         if changed:
             raise InputError(
                 f"{path} is the checkpoint of a run with other {', '.join(changed)}. Repeat that "

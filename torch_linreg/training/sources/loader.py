@@ -81,6 +81,11 @@ class Loader:
         """Undo the look at the first batch, since another loader may share a generator."""
         self.resume(self.state | {"under way": False}, 0, skip=0)
 
+    def reset_samplers(self) -> None:
+        """Put back their epochs as they were given, so that the same call is the same run."""
+        for sampler, start in self.counters:
+            sampler.set_epoch(start)
+
     def in_order(self) -> Iterator[Batch]:
         self._open = None
         before = self._draws(under_way=False)
@@ -95,8 +100,7 @@ class Loader:
             sampler.set_epoch(start + number)
         pairs = self._read()
         head = list(islice(pairs, 1))
-        for sampler, start in self.counters:
-            sampler.set_epoch(start)
+        self.reset_samplers()
         self._open = chain(head, pairs)
         deque(islice(self._open, skip), maxlen=0)
         return next(iter(head), None)

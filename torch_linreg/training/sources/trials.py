@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,8 +32,7 @@ def feed_for(model: nn.Module, cost: Cost, first: Pair | None, arrays: bool) -> 
     if getattr(first[1], "dtype", None) == torch.bool:  # a mask if the cost takes one, or classes
         feeds = [replace(feed, masks=masks) for feed in feeds for masks in (True, False)]
     for feed in feeds:
-        # A lazy layer keeps the size of the first input that it sees, even one that it refuses.
-        trial = copy.deepcopy(model) if is_lazy(model) else model
+        trial = _lazy_copy(model) if is_lazy(model) else model
         batch = feed(*first, copy=not is_least_squares(model, cost))
         try:
             with plain_memory_errors(LESS_MEMORY), draws_undone(feed.device), evaluating(trial):
@@ -48,6 +47,16 @@ def feed_for(model: nn.Module, cost: Cost, first: Pair | None, arrays: bool) -> 
             require_one_number(found)
             return feed
     raise cannot_take(refusals) from refusals[0][1]
+
+
+def _lazy_copy(model: nn.Module) -> nn.Module:
+    """A lazy layer keeps the size of the first input that it sees, even one that it refuses."""
+    blanks = {  # torch cannot copy them, so the trial gets new ones
+        id(buffer): cast(Any, nn.UninitializedBuffer)(device=buffer.device, dtype=buffer.dtype)
+        for buffer in model.buffers()
+        if nn.parameter.is_lazy(buffer)
+    }
+    return copy.deepcopy(model, blanks)
 
 
 def _feeds(model: nn.Module, X: Any, arrays: bool) -> Iterator[Feed]:
