@@ -73,7 +73,7 @@ def test_sampling_weights_get_the_sandwich_whatever_their_scale(table, device, c
         assert result.fit.weights_are == "sampling"
         assert_allclose(result.to_frame().stderr, peer.bse, rtol=1e-6)
         assert np.isnan(result.fit.aic)
-    assert each[0].fit.measures == pytest.approx(each[1].fit.measures)
+    assert each[0].fit.measures == pytest.approx(each[1].fit.measures, nan_ok=True)
     assert_allclose(*(result.inference(robust="classical").stderr for result in each))
     assert_allclose(*(result.fit.cooks_distance for result in each))
 
@@ -141,6 +141,25 @@ def test_rates_by_population(reference):
     assert "vary 47.5 times as much" in str(result)
     held_out = tl.fit_table(reference("studies/Fatalities.csv"), holdout=0.3, **options).holdout
     assert 20 < held_out.measures["dispersion"] < 100
+
+
+def test_rates_that_cannot_be_told_get_no_dispersion_until_they_are(reference):
+    table = pd.read_csv(reference("studies/Fatalities.csv"))
+    table["rate"] = (table.fatal / table["pop"]).round(7)
+    options = {"formula": "rate ~ beertax + unemp", "cost": "poisson", "weights": "pop"}
+    result = tl.fit_table(table, holdout=0.2, **options)
+    assert np.isnan(result.fit.measures["dispersion"])
+    assert "dispersion" not in result.holdout.measures
+    assert "nan" not in str(result)
+    told = tl.fit_table(table, weights_are="precision", **options)
+    assert told.fit.measures["dispersion"] == pytest.approx(47.52, abs=0.02)
+
+
+def test_weights_of_one_change_nothing(table):
+    plain = fitted(table, "logistic")
+    weighted = fitted(table.assign(v=1), "logistic", weights="v")
+    assert weighted.diagnostics.durbin_watson == pytest.approx(plain.diagnostics.durbin_watson)
+    assert weighted.fit.durbin_watson == pytest.approx(plain.fit.durbin_watson)
 
 
 def test_a_table_of_counts(reference):

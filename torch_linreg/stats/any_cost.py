@@ -75,6 +75,8 @@ class OfAnyCost(Variances):
         if "dispersion" in found:  # Pearson's χ² over its degrees of freedom
             freedom = self.observations if self.penalised else self.degrees_of_freedom
             found["dispersion"] *= self._total_weight / (freedom or np.nan)
+            if self.weighting.meaning == "sampling":  # which do not say how much a row should vary
+                found["dispersion"] *= np.nan
         return found
 
     @autograd_on()

@@ -68,7 +68,7 @@ class Residuals:
         return np.hstack(rows.total(lambda batch: [np.array(self.of(batch)[-2:])]))
 
     def durbin_watson(self, rows: Rows) -> float:
-        if self.weighting.meaning == "counts":  # whose observations have no order
+        if self.weighting.observations > rows.count:  # the copies of a row have no order
             return np.nan
         found = rows.total(lambda batch: Neighbours.of(self.of(batch).residual), Neighbours.merge)
         return found.durbin_watson(centred=self.off_centre)

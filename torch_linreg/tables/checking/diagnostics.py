@@ -67,7 +67,7 @@ def diagnose(design: Design, fit: Fit, every_row: bool) -> tuple[Diagnostics | N
     series = survey._replace(
         neighbours=neighbours_in_time(design, fit, residuals) or survey.neighbours
     )
-    has_order = fit.weights_are != "counts"
+    has_order = variances.observations == fit.rows_used  # the copies in a count have none
     durbin_watson = series.neighbours.durbin_watson(centred=residuals.off_centre)
     found = Diagnostics(
         rows=survey.rows,

@@ -105,6 +105,8 @@ def _error(design: Design, model: TableModel, fit: Fit, held_out: bool) -> Holdo
     rows, weight, covered, unseen = counts.tolist()
     means = {name: pair / (weight or np.nan) for name, pair in totals.items()}
     means |= {name: np.sqrt(pair) for name, pair in means.items() if name.startswith(RMSE)}
+    if model.weights_are == "sampling":
+        means.pop("dispersion", None)
     if "dispersion" in means:  # Pearson's χ² over its degrees of freedom, as in the summary
         means["dispersion"] *= weight / rows if model.weights_are == "precision" else 1
         if not held_out:
