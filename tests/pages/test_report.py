@@ -66,7 +66,8 @@ def test_it_opens_with_the_answer(visit, reference):
     assert "most on median_income; then latitude" in lead
     assert cells(page.locator("#scores"))[1][1:] == [f"{own:,.0f}", f"{held_out:,.0f}"]
     found = facts(page)
-    assert (found["Data"], found["Weights"]) == ("california_housing.csv", "households")
+    assert found["Data"] == "california_housing.csv"
+    assert found["Weights"] == "households, taken as precision"
     assert (found["Cost"], found["Penalty"], found["Errors"][:3]) == ("squares", "none", "HC1")
     assert found["Columns"].startswith("2 of the 9")
     assert "ocean_proximity" in found["Not features"]

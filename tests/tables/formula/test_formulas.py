@@ -190,7 +190,7 @@ def test_a_formula_is_never_run(table, monkeypatch, shape, code):
 
 def test_nor_is_one_from_a_model_file(table, tmp_path):
     tl.fit_table(table, formula="y ~ log(x)").save(path := tmp_path / "m")
-    version, description, tensors = read_archive(path, "model", 2)
+    version, description, tensors = read_archive(path, "model", 3)
     description["derived"]["log(x)"] = ["load", "x"]
     write_archive(path, "model", version, description, tensors)
     with pytest.raises(tl.InputError, match="not allowed"):
@@ -272,7 +272,7 @@ def test_a_rate_by_weights_is_an_offset(table, rng):
 
 def test_a_file_that_lacks_a_part_is_refused(table, tmp_path):
     tl.fit_table(table, "y").save(path := tmp_path / "m")
-    version, description, tensors = read_archive(path, "model", 2)
+    version, description, tensors = read_archive(path, "model", 3)
     del description["inputs"]
     write_archive(path, "model", version, description, tensors)
     with pytest.raises(tl.InputError, match="Fit it again"):
