@@ -105,6 +105,8 @@ def test_what_rests_on_one_cluster_has_no_error_and_no_test(reference, cost):
     [
         ("y ~ x + treated", ["treated"]),
         ("y ~ x + I(1 - treated)", ["(intercept)", "I(1 - treated)"]),
+        ("y ~ x + I(2 + 3 * treated)", ["(intercept)", "I(2 + 3 * treated)"]),
+        ("y ~ x + I(7 + treated * x)", ["(intercept)", "I(7 + treated * x)"]),
         ("y ~ x + arm", ["(intercept)", "arm=b", "arm=c"]),
         ("y ~ v + x * arm", ["(intercept)", "x", "arm=b", "arm=c", "x:arm=b", "x:arm=c"]),
         ("y ~ x + C(arm, ref='b')", ["arm=a"]),

@@ -1,7 +1,8 @@
 """Clustered errors for a table's fit, and the terms that they cannot judge."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import chain
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from ...fitting.result import Fit
 from ...stats.sandwiches import Clusters
 from ...stats.variances import ErrorKind
-from ...support.tensors import Batch
+from ...support.tensors import Batch, Floats
 from ..encode.design import Design
 from ..encode.features import Categorical, factors_of
 from ..encode.splits import ValueBatch
@@ -18,22 +19,52 @@ from .walking import total
 INTERCEPT = "(intercept)"
 
 
-class KeyRange(NamedTuple):
-    """The least and the greatest cluster among each set of rows, (cluster columns, sets)."""
+class Largest(NamedTuple):
+    """Each column's largest value, and the largest outside the cluster of that one."""
 
-    least: NDArray[np.int64]
-    most: NDArray[np.int64]
+    values: Floats  # (2, columns)
+    clusters: NDArray[np.int64]  # (2, columns)
 
     @staticmethod
-    def of(keys: NDArray[np.int64], members: NDArray[np.bool_]) -> "KeyRange":
-        each = np.broadcast_to(keys.T[:, :, None], (keys.shape[1], *members.shape))
-        ends = np.iinfo(np.int64)
-        least = each.min(axis=1, where=members, initial=ends.max)
-        most = each.max(axis=1, where=members, initial=ends.min)
-        return KeyRange(least, most)
+    def of(values: Floats, clusters: NDArray[np.int64]) -> "Largest":
+        columns = np.arange(values.shape[1])
+        clusters = np.broadcast_to(clusters, values.shape)
+        first = values.argmax(axis=0)
+        others = np.where(clusters == clusters[first, columns], -np.inf, values)
+        second = others.argmax(axis=0)
+        largest = np.array([values[first, columns], others[second, columns]])
+        return Largest(largest, clusters[[first, second], columns])
 
-    def merge(self, other: "KeyRange") -> "KeyRange":
-        return KeyRange(np.minimum(self.least, other.least), np.maximum(self.most, other.most))
+    def merge(self, other: "Largest") -> "Largest":
+        values = np.vstack([self.values, other.values])
+        return Largest.of(values, np.vstack([self.clusters, other.clusters]))
+
+    def outside(self, clusters: NDArray[np.int64]) -> Floats:
+        return np.asarray(np.where(self.clusters[0] == clusters, self.values[1], self.values[0]))
+
+
+class Spread(NamedTuple):
+    """Enough of some columns to tell which are constant outside one cluster."""
+
+    most: Largest
+    least: Largest  # of their negatives
+
+    @staticmethod
+    def of(values: Floats, clusters: NDArray[np.int64]) -> "Spread":
+        return Spread(Largest.of(values, clusters[:, None]), Largest.of(-values, clusters[:, None]))
+
+    def merge(self, other: "Spread") -> "Spread":
+        return Spread(self.most.merge(other.most), self.least.merge(other.least))
+
+    def constants(self) -> Iterator[tuple[int, float]]:
+        """Yield each such column, with the value that it has in all the other clusters."""
+        for clusters in self.most.clusters[0], self.least.clusters[0]:
+            most = self.most.outside(clusters)
+            for column in np.flatnonzero(most == -self.least.outside(clusters)):
+                yield int(column), float(most[column])
+
+
+Found: TypeAlias = tuple[Clusters, list[Spread]]  # with a Spread for each column of clusters
 
 
 def choose_clustered(design: Design, fit: Fit) -> None:
@@ -42,18 +73,19 @@ def choose_clustered(design: Design, fit: Fit) -> None:
     scores = variances.row_scores()
     factors = {f.name: f for f in factors_of(design.features) if isinstance(f, Categorical)}
 
-    def of(batch: Batch, values: ValueBatch) -> tuple[Clusters, KeyRange]:
+    def of(batch: Batch, values: ValueBatch) -> Found:
         assert values.clusters is not None
-        X = batch.X.numpy()
         first_levels = [f.positions(values.labels[name]) == 0 for name, f in factors.items()]
-        members = np.column_stack([X != 0, X != 1, *first_levels])
-        return Clusters.of(values.clusters, scores.of(batch)), KeyRange.of(values.clusters, members)
+        columns = np.column_stack([batch.X.numpy(), *first_levels])
+        spreads = [Spread.of(columns, keys) for keys in values.clusters.T]
+        return Clusters.of(values.clusters, scores.of(batch)), spreads
 
-    clusters, ranges = total(design, fit, of, lambda a, b: (a[0].merge(b[0]), a[1].merge(b[1])))
+    def add(a: Found, b: Found) -> Found:
+        return a[0].merge(b[0]), list(map(Spread.merge, a[1], b[1]))
+
+    clusters, spreads = total(design, fit, of, add)
     inner, sizes = clusters.covariance(scores.to_moves)
-    within_one = (ranges.least == ranges.most).any(axis=0)
-    sets = zip(_terms_resting_on(design, list(factors)), within_one, strict=True)
-    lost = {term for terms, is_within_one in sets if is_within_one for term in terms}
+    lost = set(_resting_on_one_cluster(design, list(factors), spreads))
     terms = [INTERCEPT, *design.terms] if fit.has_intercept else design.terms
     unjudged = tuple(at for at, term in enumerate(terms) if term in lost)
 
@@ -68,24 +100,29 @@ def choose_clustered(design: Design, fit: Fit) -> None:
     variances.choose(kind, inner * (rows - 1) / max(rows - variances.coefficients, 1))
 
 
-def _terms_resting_on(design: Design, factors: list[str]) -> Iterator[list[str]]:
-    """Give the terms that rest on each set of rows that the model can fit apart from the rest.
+def _resting_on_one_cluster(
+    design: Design, factors: list[str], spreads: list[Spread]
+) -> Iterator[str]:
+    """Yield the terms with which the model can fit rows of one cluster apart from the rest.
 
-    The sets are where a term is not 0, where it is not 1, and each factor's first level. If one
-    lies within a cluster its residuals cancel there, so its noise is missing from those errors.
+    The residuals cancel there, so that cluster's noise is missing from those terms' errors.
+    `spreads` are of the terms, and then of each factor's first level.
     """
-    for term in design.terms:
-        yield [term]
-    for term in design.terms:
-        yield [term, INTERCEPT] if design.recipe.intercept else []
+    count = len(design.terms)
+    for column, constant in chain.from_iterable(spread.constants() for spread in spreads):
+        if column >= count:
+            if constant == 0:
+                yield from _relative_to_the_first_level(design, factors[column - count])
+        elif constant == 0:
+            yield design.terms[column]
+        elif design.recipe.intercept:
+            yield from (design.terms[column], INTERCEPT)
+
+
+def _relative_to_the_first_level(design: Design, name: str) -> Iterator[str]:
     by_names = {frozenset(f.name for f in factors_of([each])): each for each in design.features}
-    for name in factors:
-        terms = []
-        for names, feature in by_names.items():
-            own = (
-                f for f in factors_of([feature]) if isinstance(f, Categorical) and f.name == name
-            )
-            if any(factor.reference for factor in own):
-                base = by_names.get(names - {name})  # which is the effect at the reference level
-                terms += feature.terms + (base.terms if base else [INTERCEPT])
-        yield terms
+    for names, feature in by_names.items():
+        own = (f for f in factors_of([feature]) if isinstance(f, Categorical) and f.name == name)
+        if any(factor.reference for factor in own):
+            base = by_names.get(names - {name})  # which is the effect at the reference level
+            yield from feature.terms + (base.terms if base else [INTERCEPT])
