@@ -85,6 +85,14 @@ def test_a_file_does_not_hold_the_span_or_the_mean_of_few_rows(rng, tmp_path, co
     assert options or "smallest coefficients that fit" in found.notices[0]
 
 
+@pytest.mark.parametrize("distinct", [31, 55])
+def test_nor_of_whole_copies_of_few_rows(rng, tmp_path, distinct):
+    once = pd.DataFrame(rng.integers(0, 2, (distinct, 60))).assign(y=rng.normal(size=distinct))
+    tl.fit_table(pd.concat([once] * 2, ignore_index=True), "y").save(tmp_path / "m")
+    for name, array in safetensors.numpy.load_file(tmp_path / "m").items():
+        assert np.isfinite(array).sum() <= 61, name
+
+
 def test_nor_does_a_pickled_estimator(rng):
     X = rng.integers(0, 2, (12, 60))
     stored = pickle.dumps(tl.LinearRegressor().fit(X, rng.normal(size=12)))

@@ -26,11 +26,15 @@ def marks_of(X: Tensor) -> NDArray[np.bool_]:
     return torch.cat(marks, dim=1).cpu().numpy()
 
 
-def distinct_rows(rows: Rows, columns: Tensor, most: int) -> float:
-    """Counted no further than `most`, or estimated from their marks if the rows are gone."""
+def distinct_rows(rows: Rows, columns: Tensor, most: int, targets: bool = False) -> float:
+    """Count no further than `most`, or estimate from their marks if the rows are gone.
+
+    With `targets`, rows that differ only in those are distinct too. The marks cannot show that.
+    """
 
     def hashed(batch: Batch) -> Tensor:
-        return _of_rows(_hashes(batch.X, columns))
+        hashes = _hashes(batch.X, columns)
+        return _of_rows(torch.cat([hashes, _hashes(batch.y)], dim=1) if targets else hashes)
 
     def union(seen: Tensor, more: Tensor) -> Tensor:
         return torch.cat([seen, more]).unique() if len(seen) < most else seen

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..rows.distinct import distinct_rows
-from ..rows.source import Rows
+from ..rows.source import Rows, at_hand
 from ..solver.rank import MAX_NOISE
 from ..solver.solution import Solution
 from ..support.tensors import Floats
@@ -78,14 +78,21 @@ class Dependencies:
 
 
 def has_few_rows(solution: Solution, rows: Rows) -> bool:
-    """Tell whether rows are fewer than coefficients, or are copies of far fewer than that."""
-    if rows.count < solution.units.size:
+    """Tell whether rows are fewer than coefficients, once copies are left out.
+
+    Rows that differ only in their targets are the usual thing for nested levels, such as towns in
+    regions. They count as copies only where they are far fewer than the dependent columns.
+    """
+    size = solution.units.size
+    if rows.count < size:
         return True
-    most = int(solution.coordinates.ties[0].any(axis=1).sum()) // 2  # half of the tied columns
-    if solution.coordinates.P.shape[1] > most or not most:  # the rank is a lower bound
-        return False
+    tied = int(solution.coordinates.ties[0].any(axis=1).sum())
+    rank = solution.coordinates.P.shape[1]  # a lower bound on the distinct rows
     columns = torch.arange(rows.schema.columns, device=rows.device)
-    return distinct_rows(rows, columns, most + 1) <= most
+    if 0 < rank <= tied // 2 and distinct_rows(rows, columns, tied // 2 + 1) <= tied // 2:
+        return True
+    may_be_copies = tied > size / 2 and at_hand(rows)
+    return may_be_copies and distinct_rows(rows, columns, size, targets=True) < size
 
 
 def find_dependencies(solution: Solution, few_rows: bool) -> Dependencies:
