@@ -116,6 +116,7 @@ class Survey(NamedTuple):
         chance = _chance(change / spreads[-1] * self.observations**0.5) * (len(means) - 1)
         return bool(change > UNEVEN * means[-1] and chance < BEYOND_CHANCE)
 
+    @quietly
     def decisive_row(self, rank: int, freedom: int, is_squares: bool) -> Row | None:
         """Find a row that decides the fit, or that would if a few rows like it did not mask it."""
         first = {name: rows[0] for name, rows in self.extremes.items()}
@@ -135,6 +136,8 @@ class Survey(NamedTuple):
         if self.observations < 5 * rank:
             return None
         dispersion = max(self.squares / self.observations, 1)  # of counts, if they vary more
+        if 2 * (1 + farthest.twins) * farthest.residual * farthest.residual >= self.squares:
+            dispersion = 1  # it is this row's own doing
         if farthest.distance > VERY_FAR * dispersion and self.observations >= MIN_ROWS:
             return farthest
         return first["leverage"] if first["leverage"].leverage > REMOTE else None
@@ -156,7 +159,7 @@ class Survey(NamedTuple):
     def _unmasked(self, row: Row, freedom: int, is_squares: bool) -> Row:
         """Give the figures that a row would have in a fit without its twins, if they are few."""
         twins = self._twins(row, freedom) if freedom > 2 else []
-        if not 0 < len(twins) < min(max(self.observations // 20, 2), KEPT - 1, freedom - 1):
+        if not 0 < len(twins) < min(max(self.observations // 10, 2), KEPT - 1, freedom - 1):
             return row
         # These are the usual updates for deleting a block of rows from least squares.
         U = np.array([twin.whitened for twin in twins])

@@ -14,6 +14,7 @@ from ..support.tensors import Batch, Floats, to_numpy
 from .neighbours import Neighbours
 from .weights import Weighting
 
+LEAST_VARIANCE = 1e-200  # a smaller one overflows, and cancels in Cook's distance anyway
 ALONE = 1e-9  # from a leverage of 1, within which a row is fitted whatever its target
 
 
@@ -52,6 +53,7 @@ class Residuals:
         copies = self.weighting.copies(batch)
         weights = to_numpy(batch.weigh(1 / copies))[:, 0]  # of one observation
         miss, variance = self.misses(batch, h)
+        variance = np.maximum(variance, LEAST_VARIANCE)
         residual = np.where(miss == 0, 0, miss * np.sqrt(weights / variance)) / self.scale
         found = Figures(Z, h, to_numpy(copies)[:, 0], residual, Z[:, :0], h * np.nan, h * np.nan)
         if self.hat is None:

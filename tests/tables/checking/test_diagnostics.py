@@ -128,6 +128,21 @@ def test_wild_rows_do_not_hide_one_another(rng, as_source, cost, copies, jitter)
     assert f"decides the fit, with {copies - 1} more like it" in notice
 
 
+@pytest.mark.parametrize("copies", [3, 4])
+def test_nor_do_they_in_a_small_table(rng, copies):
+    x, y = rng.normal(size=(2, 50))
+    x[:copies] = 200
+    y[:copies] = 1
+    assert f"with {copies - 1} more like it" in notices_on(x, y)
+
+
+def test_a_row_is_not_hidden_by_the_dispersion_that_it_causes(reference):
+    table = pd.read_csv(reference("real/bike_hour.csv"))
+    table.loc[1, "temp"] = -500
+    result = tl.fit_table(table, formula="cnt ~ temp + hum", cost="poisson")
+    assert any("One row decides the fit: The table, row 2 " in each for each in result.notices)
+
+
 def test_a_masked_outlier_has_the_figures_of_a_fit_without_its_twins(rng):
     x, y = rng.normal(size=(2, 200))
     x[:4], y[:4] = 1.5, 40
@@ -135,7 +150,7 @@ def test_a_masked_outlier_has_the_figures_of_a_fit_without_its_twins(rng):
     figures = (
         f"{alone.hat_matrix_diag[0]:.3g} and a Cook's distance of {alone.cooks_distance[0][0]:.3g}"
     )
-    assert "with 3 more like it: without those, The table, row" in notices_on(x, y)
+    assert "with 3 more like it: The table, row" in notices_on(x, y)
     assert figures in notices_on(x, y)
 
 

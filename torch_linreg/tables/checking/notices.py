@@ -45,8 +45,8 @@ def on_one_row(fit: Fit, row: Row, place: str) -> str:
         remedy = f", or give {option('cost', 'huber')}, which limits an outlier's pull"
     if row.twins:
         return (
-            f"One row decides the fit, with {row.twins} more like it: without those, {place} has a "
-            f"leverage of {row.leverage:.3g}{distance}. Check them{remedy}."
+            f"One row decides the fit, with {row.twins} more like it: {place} would have a "
+            f"leverage of {row.leverage:.3g}{distance} without those. Check them{remedy}."
         )
     return (
         f"One row decides the fit: {place} has a leverage of {row.leverage:.3g}{distance}. "
