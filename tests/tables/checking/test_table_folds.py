@@ -155,3 +155,20 @@ def test_on_two_ranks(rng, command, port, tmp_path, options):
 def test_one_group_makes_no_folds(panel):
     with pytest.raises(tl.InputError, match=r"two folds or more.*whole groups of 'one'"):
         tl.fit_table(panel.assign(one=1), formula="y ~ x", l2="cv", cluster="one")
+
+
+def test_folds_divide_the_clusters_that_are_features(panel):
+    clustered, plain = (
+        tl.fit_table(panel, formula="y ~ x + firm", l2="cv", **options)
+        for options in ({"cluster": "firm"}, {})
+    )
+    assert_allclose(clustered.fit.path.error, plain.fit.path.error)
+
+
+@pytest.mark.parametrize("cost", ["logistic", "poisson"])
+def test_a_random_holdout_leaves_two_positives_to_the_fit(rng, as_source, tmp_path, cost):
+    table = pd.DataFrame({"x": rng.normal(size=300), "y": 1 * (np.arange(300) % 200 == 70)})
+    for seed in range(4):
+        _, rest = held_out(table, as_source(table), tmp_path, cost=cost, holdout=0.5, seed=seed)
+        assert len(rest) >= 148
+        assert not rest.y.any()

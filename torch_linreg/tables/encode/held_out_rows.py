@@ -29,7 +29,7 @@ def first_held_out(order: Ordered, share: float) -> float:
     return min(order.least_above(last_kept), float(last))
 
 
-def parting(starts: Floats, rows: Ordered) -> Floats:
+def dividing(starts: Floats, rows: Ordered) -> Floats:
     """Return the blocks' starts, with one moved if need be so that these rows are in two blocks."""
     first, last = rows.at(np.array([0.0, rows.count - 1]))
     if first == last or ((first < starts) & (starts <= last)).any():

@@ -94,7 +94,7 @@ def select(
     named = {name for variable in formula.named for name in variable.columns}
     formula, left_out = _kept(columns, formula, roles, recipe, by_groups)
     if recipe.holdout and by is None:
-        roles = roles._replace(holdout_by=_implied_holdout(formula, roles))
+        roles = roles._replace(holdout_by=grouping_cluster(formula, roles) or roles.time)
         by_groups = roles.holdout_by in roles.clusters and roles.holdout_by != roles.time
     codes = {*roles.codes, *(variable.name for variable in formula.named if variable.as_levels)}
     typed = {
@@ -124,10 +124,10 @@ def select(
     )
 
 
-def _implied_holdout(formula: Formula, roles: Roles) -> str | None:
-    """Hold out whole clusters, unless the model is of those very ones; or else the latest rows."""
+def grouping_cluster(formula: Formula, roles: Roles) -> str | None:
+    """Name the clusters that are left out whole. A model of those very ones needs rows of each."""
     features = {name for variable in formula.variables for name in variable.columns}
-    return next((name for name in roles.clusters if name not in features), roles.time)
+    return next((name for name in roles.clusters if name not in features), None)
 
 
 def _if_a_level_is_missing(found: Profile, recipe: Recipe) -> str | None:

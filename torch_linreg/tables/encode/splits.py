@@ -14,7 +14,7 @@ from ...costs import Likelihood
 from ...rows.copies import Keys, scrambled
 from ...rows.folds import Folds, dealt, has_classes, how_dealt, numbered, strata
 from ...solver.targets import outside_domain
-from ...support.merging import Add, Value, added, merged
+from ...support.merging import Add, Value, added, added_by_key, merged
 from ...support.tensors import Floats
 from ...support.threads import in_parallel
 from ..cells.columns import Columns
@@ -23,10 +23,10 @@ from ..formula.expressions import evaluate
 from ..options import Recipe
 from ..read.table import FILE_ROWS, CellBatch, Table
 from .groups import NO_GROUP, Census, Copies, GroupFolds, group_keys
-from .held_out_rows import at_random, first_held_out, parting
+from .held_out_rows import at_random, dividing, first_held_out
 from .ordering import Ordered, counted_from, origin_of
 from .outcome import class_numbers
-from .selection import Selection
+from .selection import Selection, grouping_cluster
 from .spellings import level_key
 
 
@@ -76,7 +76,7 @@ class Splits:
         roles = selection.roles
         orders = filter(None, [roles.holdout_by, roles.time])
         self.origins = {name: origin_of(columns.profiles[name]) for name in orders}
-        self.grouped_by = next(iter(roles.clusters), None)
+        self.grouped_by = grouping_cluster(selection.formula, roles)
         if selection.holds_out_groups:
             self.grouped_by = roles.holdout_by
         self.how_folded = ""
@@ -189,12 +189,24 @@ class Splits:
         total = self.file_rows.total()
         drawn = partial(at_random, total=total, share=recipe.holdout, seed=recipe.seed)
 
+        def is_chosen(values: ValueBatch) -> NDArray[np.bool_]:
+            if values.order is None:
+                return np.asarray(self._by_index(values, drawn), dtype=bool)
+            return values.order >= self.first_held_out
+
+        scarce = []  # the classes that a random draw would leave too few rows to fit
+        if isinstance(self.selection.cost, Likelihood) and not self.selection.roles.holdout_by:
+            left = self.total(
+                (_rows_by_class(self._classes(v), ~is_chosen(v)) for v in self._training()),
+                added_by_key,
+            )
+            scarce = [each for each, rows in (left or {}).items() if rows < 2]
+
         def step(split: Split) -> Split:
             values = split.training
-            if values.order is None:
-                held = self._by_index(values, drawn).astype(bool)
-            else:
-                held = values.order >= self.first_held_out
+            held = is_chosen(values)
+            if scarce:
+                held &= ~np.isin(self._classes(values), scarce)
             return split._replace(training=values.where(~held), held_out=values.where(held))
 
         self._then(step)
@@ -244,7 +256,7 @@ class Splits:
             rows = self.total(Counter(self._classes(v).tolist()) for v in self._training())
             rarest = min(sorted(rows), key=rows.__getitem__)
             own = self.ordered(lambda values: order(values)[self._classes(values) == rarest])
-            starts = parting(starts, own)
+            starts = dividing(starts, own)
         self._fold_by(lambda values: starts.searchsorted(order(values), "right"))
 
     def _classes(self, values: ValueBatch) -> Keys:
@@ -330,6 +342,11 @@ class Splits:
         for name, found in keys.items():
             gaps[name] = gaps.get(name, False) | (found == NO_GROUP)
         return gaps
+
+
+def _rows_by_class(classes: Keys, counted: NDArray[np.bool_]) -> dict[int, float]:
+    distinct, at = np.unique(classes, return_inverse=True)
+    return dict(zip(distinct.tolist(), np.bincount(at, counted).tolist(), strict=True))
 
 
 def _as_numbers(values: ValueBatch) -> Floats:
