@@ -23,7 +23,7 @@ from ..support.tensors import Floats, Progress
 from .checking.diagnostics import Diagnostics, diagnose, on_residuals, write_diagnostics
 from .checking.holdout import holdout_error
 from .checking.notices import on_the_holdout
-from .checking.series import check_order
+from .checking.series import check_index, check_order
 from .checking.standard_errors import choose_errors
 from .encode.design import Design, build_design
 from .encode.features import Numeric
@@ -61,6 +61,7 @@ def fit_table(
         raise TypeError(f"fit_table() got an unexpected keyword argument {min(unknown)!r}")
     name = None if target is None else str(target)
     design = build_design(data, name, Recipe(**options), ReadOptions(**reading))
+    check_index(design, data)
     if diagnostics is not None:
         if not isinstance(diagnostics, str | os.PathLike):
             raise bad_option("diagnostics", repr(diagnostics), "Give the path of a file to write")

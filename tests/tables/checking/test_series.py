@@ -85,6 +85,21 @@ def test_rows_out_of_order_are_refused(series, name):
     assert tl.fit_table(shuffled(table), formula="y ~ x", hac=0).converged
 
 
+@pytest.mark.parametrize("index", [pd.date_range, pd.period_range])
+def test_so_are_rows_out_of_the_order_of_their_index(series, index):
+    table = series[["x", "y"]].set_axis(index("2001-01-01", periods=300))
+    with pytest.raises(tl.InputError, match="sort_index"):
+        tl.fit_table(shuffled(table), "y", hac=6)
+    assert not tl.fit_table(table[::-1], "y", hac=6).notices
+
+
+def test_and_shuffled_quarters(classic):
+    table = classic("macrodata")
+    with pytest.raises(tl.InputError, match="order of 'year' and 'quarter'"):
+        tl.fit_table(shuffled(table), formula="infl ~ unemp", hac=4)
+    assert not tl.fit_table(table, formula="infl ~ unemp", hac=4).notices
+
+
 def test_files_out_of_order_are_refused(series, as_source):
     with pytest.raises(tl.InputError, match="not in the order of 'year'"):
         tl.fit_table(as_source(pd.concat([series[50:], series[:50]])), formula="y ~ x", hac=6)

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from ..cells.values import Style, read_values
 from ..encode.design import Design
 from ..encode.groups import Census
 from ..encode.matrix import encoded
+from ..options import Recipe
 from .walking import as_batch
 
 MAX_SUMS = 2**24  # numbers that are held at once, to put them in order
@@ -29,6 +30,7 @@ SHUFFLED = 0.25  # the share of a column's steps that go against the others
 DISTINCT = 0.9  # values for each row: a series may have a few slips
 FIRST_YEAR = 1700
 LAST_YEAR = 2199
+PART_OF_A_YEAR = re.compile("quarter|qtr|month|mnth", re.IGNORECASE)
 
 
 class Times(NamedTuple):
@@ -73,10 +75,28 @@ class Times(NamedTuple):
         return bool(len(self.census.keys) >= DISTINCT * self.census.rows.sum())
 
 
+def check_index(design: Design, data: Any) -> None:
+    """Refuse to count lags in a DataFrame whose index of times is out of order."""
+    index: Any = getattr(data, "index", None)
+    is_a_time = getattr(index, "inferred_type", None) in ("datetime64", "date", "period")
+    if not (_counts_lags_by_row(design.recipe) and is_a_time and index.is_unique):
+        return
+    if not (index.is_monotonic_increasing or index.is_monotonic_decreasing):
+        raise InputError(
+            f"The rows are not in the order of their index, so {option('hac', design.recipe.hac)} "
+            "would not find their neighbours. Call sort_index() first, or name the column that "
+            f"orders them in {option('time')}."
+        )
+
+
+def _counts_lags_by_row(recipe: Recipe) -> bool:
+    return bool(recipe.hac) and recipe.time is None and not recipe.l1 and not recipe.l2
+
+
 def check_order(design: Design) -> list[str]:
     """Refuse to count lags in rows that a column shows to be out of order, or return any doubt."""
     recipe = design.recipe
-    if not recipe.hac or recipe.time is not None or recipe.l1 or recipe.l2:
+    if not _counts_lags_by_row(recipe):
         return []
     columns = design.splits.columns
     found = dict(_times_in(columns, design.target.columns))
@@ -95,7 +115,14 @@ def check_order(design: Design) -> list[str]:
             raise InputError(f"{columns.table.source}: {cause(name)}")
     # A date that repeats may be no time of the rows at all, as a date of birth is not.
     if found and all(times.is_shuffled for times in found.values()):
-        return [cause(next(iter(found)))]
+        name = next(iter(found))
+        for part in filter(PART_OF_A_YEAR.fullmatch, columns.profiles):
+            raise InputError(
+                f"{columns.table.source}: The rows are not in the order of {name!r} and {part!r}, "
+                f"so {option('hac', recipe.hac)} would not find their neighbours. Sort them, or "
+                f"give {option('time')} one column of dates."
+            )
+        return [cause(name)]
     return []
 
 
