@@ -171,6 +171,26 @@ def test_a_table_of_counts(reference):
     assert not any("decides" in notice or "Durbin" in notice for notice in result.notices)
 
 
+def test_the_cells_of_a_table_are_not_left_out_one_by_one(reference):
+    table = pd.read_csv(reference("studies/UCBAdmissions.csv"))
+    options = {"formula": "Admit ~ Gender + Dept", "cost": "logistic", "weights": "Freq"}
+    told = {"formula": "Admit ~ Dept", "weights_are": "counts"}
+    for leaving in {"l2": "cv"}, {"holdout": 0.2}, {"l1": "cv"} | told:
+        with pytest.raises(tl.InputError, match="every observation of a cell"):
+            tl.fit_table(table, **options | leaving)
+    X = pd.get_dummies(table[["Gender", "Dept"]], dtype=float)
+    with pytest.raises(tl.InputError, match="every observation of a cell"):
+        tl.fit(X, table.Admit, cost="logistic", weights=table.Freq, l2="cv")
+    assert tl.fit_table(table, **options, l2="cv", folds="Gender").converged
+    assert tl.fit_table(table, **options, l2="cv", weights_are="sampling").converged
+
+
+def test_whole_weights_on_single_observations_can_be_cross_validated(table, device):
+    weighted = table.assign(v=table.v.round())
+    for rows in weighted, weighted.assign(x=table.x.round(), z=table.z.round()):
+        assert fitted(rows, "logistic", weights="v", l2="cv", device=device).fit.l2 < 1
+
+
 @pytest.mark.parametrize("meaning", ["counts", "sampling", "precision"])
 def test_every_output_says_which(table, command, tmp_path, meaning):
     table.to_csv(data := tmp_path / "t.csv", index=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from ..solver.targets import as_given, find_targets
 from ..stats.any_cost import OfAnyCost
 from ..stats.squares import OfSquares
 from ..stats.variances import Variances
-from ..stats.weights import Weighting, WeightsAre
+from ..stats.weights import Weighting, WeightsAre, refuse_cells
 from ..support.dataframes import require_aligned
 from ..support.devices import Device, Mode, autograd_on, current_mode
 from ..support.native import quietly
@@ -86,6 +87,7 @@ def fit(
         folding = None
         if request.cross_validates:
             folding = Folding(folds, request.cost, ranks, once=isinstance(X, Iterator))
+            request = replace(request, draws_rows=bool(folding.count))
         ranks.require_same(folds=folding and folding.count)
         if y is None and weights is not None:
             raise InputError("With batches, put the weights in each batch: (X, y, weights).")
@@ -124,6 +126,8 @@ def fit_rows(
 
     targets = [] if request.is_squares else find_targets(resident, request.cost, intercept)
     weighting = Weighting.of(resident, request.cost, request.weights_are)
+    if request.draws_rows:
+        refuse_cells(resident, weighting, is_told=request.weights_are is not None)
     penalty, penalties = choose_penalty(resident, request, targets, folds)
     if targets:
         from ..solver.newton.descent import minimise_any

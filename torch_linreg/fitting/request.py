@@ -31,6 +31,7 @@ class Request:
     allow_unconverged: bool
     standardised: bool = False  # whether the penalties are on columns of unit variance
     weights_are: WeightsAre | None = None  # None for the likeliest meaning
+    draws_rows: bool = False  # whether folds or a holdout take rows one by one
 
     def __post_init__(self) -> None:
         require_choice(self.weights_are, "weights_are", *MEANINGS)

@@ -3,16 +3,21 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..costs import Cost, Likelihood
 from ..errors import InputError
+from ..rows.copies import Keys, row_keys
 from ..rows.source import Rows, at_hand
 from ..support.options import option
-from ..support.tensors import Batch
+from ..support.tensors import Batch, to_floats
 
 WeightsAre: TypeAlias = Literal["counts", "sampling", "precision"]
+
+MOST_COMPARED = 2**16  # rows, in looking for the cells of a table of counts
 
 MEANINGS: dict[WeightsAre, str] = {
     "counts": "counts: each row stands for that many identical rows",
@@ -57,6 +62,37 @@ class Weighting:
         if self.meaning == "counts" and batch.weights is not None:
             return batch.weights * self.unit
         return torch.ones((len(batch.X), 1), dtype=torch.float64, device=batch.X.device)
+
+
+def refuse_cells(rows: Rows, weighting: Weighting, is_told: bool) -> None:
+    """Refuse to leave out single rows, if each is all the observations of one cell of a table.
+
+    The rest would then have the same features with only the other outcomes, and predict those.
+    Rows that repeat whole show that the table is not one of counts, unless the user has said so.
+    """
+    if weighting.observations < 2 * rows.count or not at_hand(rows):
+        return
+    stride = rows.count // MOST_COMPARED + 1
+
+    def sampled(batch: Batch) -> list[Keys]:
+        features = row_keys(to_floats(batch.X))
+        whole = features ^ (row_keys(to_floats(batch.y)) >> 1)
+        return [np.stack([features, whole])[:, features % stride == 0]]
+
+    features, whole = np.hstack(rows.total(sampled))
+    cells = _recur(features) if is_told else _recur(features) & ~_recur(whole)
+    if cells.sum() > len(cells) / 2:
+        raise InputError(
+            "The weights are taken as counts, so a fold or a holdout would take every observation "
+            "of a cell away together, and misjudge the model. Repeat each row by its count, or "
+            "give the penalty as a number and hold nothing out. If the weights are a survey's, "
+            f"give {option('weights_are', 'sampling')}."
+        )
+
+
+def _recur(keys: Keys) -> NDArray[np.bool_]:
+    _, at, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    return np.asarray(counts[at] > 1)
 
 
 def _likeliest(rows: Rows, cost: Cost) -> WeightsAre:

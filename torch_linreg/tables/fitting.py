@@ -91,6 +91,7 @@ def fit_design(
         *limits,
         standardised=True,
         weights_are=recipe.weights_are,
+        draws_rows=design.splits.draws_rows,
     )
     result = _fit_terms(Terms(design, slice(None), design.precision), request, device, progress)
     if blurred := _blurred_powers(design, result):

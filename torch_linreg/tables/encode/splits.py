@@ -88,9 +88,8 @@ class Splits:
             self.held = list(self)
         has_folds = roles.folds or self.grouped_by or roles.holdout_by or roles.time
         deals = recipe.cross_validates and not has_folds
-        has_copies = False
-        if deals or (recipe.holdout and not roles.holdout_by):
-            has_copies = self._group_copies()
+        self.draws_rows = bool(deals or (recipe.holdout and not roles.holdout_by))
+        has_copies = self.draws_rows and self._group_copies()
         if recipe.holdout:
             self._hold_out(has_copies)
         if recipe.cross_validates:
