@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 NO_MEMORY = "OutOfMemory|out of memory|allocate memory|not enough memory|bad_alloc|ALLOC_FAILED"
+# A user's layer or cost raises one of these when it cannot take its input.
+REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 
 
 class LinregError(Exception):

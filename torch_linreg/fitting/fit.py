@@ -10,7 +10,7 @@ from torch.utils.data import RandomSampler
 
 from ..costs import Cost, RowCost
 from ..costs import cost as half_mse
-from ..errors import ConvergenceError, InputError, plain_memory_errors
+from ..errors import REFUSALS, ConvergenceError, InputError, plain_memory_errors
 from ..rows.arrays import Arrays
 from ..rows.batches import Batches
 from ..rows.condensed import Condensed
@@ -31,7 +31,6 @@ from ..support.devices import Device, Mode, autograd_on, current_mode
 from ..support.native import quietly
 from ..support.ranks import Ranks
 from ..support.tensors import Array, Batch, Progress
-from ..training.refusals import REFUSALS
 from .classes import numbered_classes
 from .notes import advice_when_stalled
 from .penalties import choose_penalty

@@ -10,15 +10,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..costs import Cost
-from ..errors import plain_memory_errors
+from ..errors import REFUSALS, plain_memory_errors
 from ..support.compat import tree_map_only
 from ..support.devices import CPU
-from ..training.refusals import REFUSALS
 
 FAR = 1e30  # a prediction outside any domain that has an end
 
 
-class Needs(NamedTuple):
+class CostNeeds(NamedTuple):
     host: bool  # whether it must be called on the CPU
     domain: bool  # whether it raises an error for some predictions, as binary_cross_entropy does
 
@@ -34,11 +33,11 @@ class OnHost(TorchFunctionMode):
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedCost:
     """The cost, for h and y on any device. Outside its domain it is NaN, as a logarithm is."""
 
     cost: Cost
-    needs: Needs
+    needs: CostNeeds
     device: torch.device  # of the rows
 
     def __call__(self, h: Tensor, y: Tensor) -> Tensor:
@@ -58,19 +57,21 @@ class Placed:
         return self.cost(h.to(self.device), y.to(self.device))
 
 
-def needs_of(cost: Cost, guesses: list[Tensor], y: Tensor) -> Needs:
+def needs_of(cost: Cost, guesses: list[Tensor], y: Tensor) -> CostNeeds:
     """It is tried on the CPU first. A GPU that fails one assertion fails every call after it."""
 
     def runs(h: Tensor, y: Tensor, on_host: bool = True) -> bool:
         try:
             with torch.enable_grad():
-                Placed(cost, Needs(on_host, False), y.device)(h.clone().requires_grad_(), y.clone())
+                PlacedCost(cost, CostNeeds(on_host, False), y.device)(
+                    h.clone().requires_grad_(), y.clone()
+                )
         except REFUSALS:
             return False
         return True
 
     taken = [h for h in guesses if runs(h, y)]
     if not taken:  # Either y is outside its domain, or it is written for a GPU alone.
-        return Needs(host=runs(guesses[0], torch.zeros_like(y)), domain=False)
+        return CostNeeds(host=runs(guesses[0], torch.zeros_like(y)), domain=False)
     domain = len(taken) < len(guesses) or not all(runs(h * FAR, y) for h in guesses)
-    return Needs(host=domain or not runs(taken[0], y, on_host=False), domain=domain)
+    return CostNeeds(host=domain or not runs(taken[0], y, on_host=False), domain=domain)

@@ -19,7 +19,7 @@ from ..support.merging import added_by_key
 from ..support.native import beside
 from ..support.options import option
 from ..support.tensors import Batch, Floats, to_numpy
-from .placing import Needs, Placed
+from .placing import CostNeeds, PlacedCost
 from .vetting import CostTraits, vet
 
 ONE_CLASS = "The target has only one class. Add rows of another."
@@ -166,8 +166,10 @@ def _vetted(
     found = rows.total(of)
     sizes, directions = np.linalg.eigh(sum(each.slopes for each in found))
     flat = directions[:, sizes < 1e-13 * sizes[-1]]
-    needs = Needs(any(each.needs.host for each in found), any(each.needs.domain for each in found))
-    cost = Placed(target.cost, needs, rows.device)
+    needs = CostNeeds(
+        any(each.needs.host for each in found), any(each.needs.domain for each in found)
+    )
+    cost = PlacedCost(target.cost, needs, rows.device)
     levels_off = any(each.levels_off for each in found)
     vetted = replace(target, cost=cost, flat=flat, levels_off=levels_off)
     return vetted, all(each.by_column for each in found)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ..costs import Cost
-from ..errors import InputError
+from ..errors import REFUSALS, InputError
 from ..support.native import beside
 from ..support.tensors import Floats, to_numpy
-from ..training.refusals import REFUSALS, require_one_number
+from ..training.refusals import require_one_number
 from .derivatives import STRAIGHT, derivatives, totals_of
-from .placing import Needs, Placed, needs_of
+from .placing import CostNeeds, PlacedCost, needs_of
 
 ROWS = 48
 NOT_CONVEX = (
@@ -27,7 +27,7 @@ class CostTraits(NamedTuple):
     by_column: bool  # whether it is the mean of one cost for each column of y
     slopes: Floats  # Σ s sᵀ of some slopes s
     levels_off: bool  # whether any row has no slope left, far away
-    needs: Needs
+    needs: CostNeeds
 
 
 def vet(given: Cost, y: Tensor) -> CostTraits:
@@ -36,7 +36,7 @@ def vet(given: Cost, y: Tensor) -> CostTraits:
     draws = beside(np.random.default_rng(0).uniform(0.1, 0.9, y.shape), y)
     guesses = [draws, y + draws, -draws]
     needs = needs_of(given, guesses, y)
-    cost = Placed(given, needs, y.device)
+    cost = PlacedCost(given, needs, y.device)
     mean = partial(_mean, cost)
     h = next((h for h in guesses if np.isfinite(mean(h, y))), None)
     if h is None:
@@ -97,7 +97,7 @@ def _is_by_column(mean: Callable[[Tensor, Tensor], float], h: Tensor, y: Tensor)
     return bool(abs(np.mean(each) - mean(h, y)) <= 1e-12 * np.abs(each).mean())
 
 
-def _require_convex(cost: Placed, y: Tensor, draws: Tensor, valid: Tensor) -> Floats:
+def _require_convex(cost: PlacedCost, y: Tensor, draws: Tensor, valid: Tensor) -> Floats:
     """Along lines through y and through 0, no row's slope may fall. Gives the slopes, normed.
 
     A cost that refuses some predictions is tried on a short line through a `valid` one instead.

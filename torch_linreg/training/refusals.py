@@ -15,7 +15,6 @@ LONE_ROW = (
     "A batch has one row, and BatchNorm needs at least two to train on. Use another batch_size, "
     "or give the DataLoader drop_last=True."
 )
-REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)  # as layers raise
 
 
 def require_one_number(found: object) -> None:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ..costs import Cost
-from ..errors import InputError, plain_memory_errors
+from ..errors import REFUSALS, InputError, plain_memory_errors
 from ..support.matching import row_by_row
 from ..support.ranks import Ranks
 from ..support.tensors import Batch
 from .modes import evaluating
 from .randomness import draws_undone
-from .refusals import LESS_MEMORY, LONE_ROW, REFUSALS, cannot_take
+from .refusals import LESS_MEMORY, LONE_ROW, cannot_take
 from .targets import DomainCheck
 from .weighing import counting, in_place_of
 

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError
+from ..errors import REFUSALS, InputError
 from ..model import LinearModel
 from ..support.compat import tree_leaves
 from ..support.text import listed
 from .modes import holding, is_plain, modes_restored
 from .randomness import draws_undone
-from .refusals import REFUSALS
 from .task import Task
 
 NUDGE = 0.1  # the most that a trial step moves a number

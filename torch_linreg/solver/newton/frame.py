@@ -24,7 +24,7 @@ from .run import TargetRun
 WILD = 1e4  # times a typical cell's deviation: a larger standard deviation comes from wild cells
 WILDEST = 1e100  # the most that a cell may be in standard units, so that its square is finite
 BULK = 100  # times that deviation: most cells are within it, if any are typical
-MOST_LEEWAY = 1e6  # times: how far a wild row's rounding may loosen the others' tolerance
+MAX_LOOSENING = 1e6  # times: how far a wild row's rounding may loosen the others' tolerance
 ROUNDING = 1e-13  # of a column's sum of squares
 TYPICAL_ROWS = 64  # of a batch
 
@@ -42,7 +42,7 @@ class Frame(NamedTuple):
         problem = Problem(rows, for_targets(units, [target]), penalty)
         # Under a cost that levels off, a wild row can end with no say, and leave only the others.
         coordinates = self.typical if target.levels_off else self.coordinates
-        spread = np.minimum(coordinates.spread, MOST_LEEWAY * self.typical.spread)
+        spread = np.minimum(coordinates.spread, MAX_LOOSENING * self.typical.spread)
         gauge = Gauge(problem, self.coordinates, spread)
         return TargetRun(Reader(rows, units, coordinates, target), penalty, gauge, max_steps)
 

@@ -90,22 +90,26 @@ class GroupFolds:
         return np.where(self.keys[at] == keys, self.folds[at], keys % self.count)
 
 
-class Drawn(NamedTuple):
-    """The rows that have drawn the least lots."""
+class RowSample(NamedTuple):
+    """A random sample, made of the rows with the least of some random priorities."""
 
-    lots: Keys
+    priorities: Keys
     rows: Hashed
 
     @staticmethod
-    def of(rows: Floats, lots: Keys) -> "Drawn":
+    def of(rows: Floats, priorities: Keys) -> "RowSample":
         size = sample_size(rows.shape[1])
-        drawn = lots.argpartition(size)[:size] if size < len(lots) else np.arange(len(lots))
-        return Drawn(lots[drawn], Hashed.of(rows[drawn]))
+        drawn = (
+            priorities.argpartition(size)[:size]
+            if size < len(priorities)
+            else np.arange(len(priorities))
+        )
+        return RowSample(priorities[drawn], Hashed.of(rows[drawn]))
 
-    def merge(self, other: "Drawn") -> "Drawn":
-        lots = np.r_[self.lots, other.lots]
-        drawn = lots.argsort()[: sample_size(self.rows.cells.shape[1])]
-        return Drawn(lots[drawn], self.rows.merge(other.rows).at(drawn))
+    def merge(self, other: "RowSample") -> "RowSample":
+        priorities = np.r_[self.priorities, other.priorities]
+        drawn = priorities.argsort()[: sample_size(self.rows.cells.shape[1])]
+        return RowSample(priorities[drawn], self.rows.merge(other.rows).at(drawn))
 
 
 class Copies(NamedTuple):
@@ -119,12 +123,12 @@ class Copies(NamedTuple):
         """Return None if there are none. `read` gives this rank's rows, and their numbers."""
 
         def add(
-            a: tuple[int, Census, Drawn], b: tuple[int, Census, Drawn]
-        ) -> tuple[int, Census, Drawn]:
+            a: tuple[int, Census, RowSample], b: tuple[int, Census, RowSample]
+        ) -> tuple[int, Census, RowSample]:
             return a[0] + b[0], a[1].merge(b[1]), a[2].merge(b[2])
 
         parts = (
-            (len(rows), Census.of(row_keys(rows)), Drawn.of(rows, scrambled(numbers)))
+            (len(rows), Census.of(row_keys(rows)), RowSample.of(rows, scrambled(numbers)))
             for rows, numbers in read()
         )
         count, census, sample = ranks.merge(merged_in_pairs(parts, add), add)

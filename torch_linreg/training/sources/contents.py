@@ -31,7 +31,7 @@ class Contents(NamedTuple):
     first: Any  # the first item of a reading under fixed seeds, or None if there was none
 
 
-class Sampled(NamedTuple):
+class SourceSample(NamedTuple):
     """The start of one reading."""
 
     digests: dict[str, str]
@@ -52,7 +52,7 @@ def contents_of(source: Any, by_row: bool, device: torch.device) -> Contents:
         return Contents(before.digests() | length, first=None)
     items = _rows_of(source) if by_row else _apart(source)
 
-    def read() -> Sampled:
+    def read() -> SourceSample:
         with _fixed_seeds(before.generators, device):
             return _sample(in_its_own_mode(items, current_mode()))
 
@@ -78,7 +78,7 @@ def contents_of(source: Any, by_row: bool, device: torch.device) -> Contents:
     return Contents(held | found | length | {"known by": manner}, first)
 
 
-def _sample(items: Iterator[Any]) -> Sampled:
+def _sample(items: Iterator[Any]) -> SourceSample:
     """If the rows are random, their targets may not be, or only their order may."""
     rows = hashlib.sha256()
     targets = hashlib.sha256()
@@ -101,7 +101,7 @@ def _sample(items: Iterator[Any]) -> Sampled:
     is_whole = count < MOST_ITEMS and numbers < MOST_NUMBERS
     if is_whole:
         digests["numbers"] = f"{in_any_order % 2**64:x}"
-    return Sampled(digests, count, is_whole)
+    return SourceSample(digests, count, is_whole)
 
 
 def _sum_of_bits(leaf: Any) -> int:

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from ...costs import Cost
-from ...errors import plain_memory_errors
+from ...errors import REFUSALS, plain_memory_errors
 from ...model import LinearModel
 from ...support.compat import tree_leaves
 from ...support.devices import has_float64
 from ..modes import batch_norms, evaluating, is_lazy, is_least_squares
 from ..randomness import draws_undone
-from ..refusals import LESS_MEMORY, REFUSALS, cannot_take, require_one_number
+from ..refusals import LESS_MEMORY, cannot_take, require_one_number
 from ..scoring import cost_of_prediction
 from ..targets import DomainCheck, SoftmaxCheck
 from .feeding import Feed, Pair
