@@ -407,7 +407,7 @@ class Configured(nn.Module):
         {"shift": 1},
         {"sizes": (2,)},
     ],
-    ids=str,
+    ids=" ".join,
 )
 def test_settings_that_a_model_does_not_print(tmp_path, other):
     run = {"X": X, "y": y, "batch_size": 6, "checkpoint": tmp_path / "c"}
