@@ -66,7 +66,7 @@ def identity_of(task: Task) -> dict[str, Any]:
         "data": task.ranks.gather(_digests(task.supply, task.contents)),
         "validation": task.held_out
         and task.ranks.gather(_digests(task.held_out, task.held_out_contents)),
-        "model": re.sub(r" at 0x\w+", "", f"{model} {shapes}"),
+        "model": portable(f"{model} {shapes}"),
         "layers in eval mode": [name for name, part in model.named_modules() if not part.training],
         "autocast": sorted({str(torch.get_autocast_dtype(kind)) for kind in kinds}),
         **held_fixed(task),
@@ -75,6 +75,11 @@ def identity_of(task: Task) -> dict[str, Any]:
         "cost function": name_of(task.cost),
         "targets of that cost": task.ranks.gather(Inventory([b.y for b in first]).digests()),
     }
+
+
+def portable(printed: str) -> str:
+    """Drop from a printed model its addresses, and the `bias=` that only newer torch shows."""
+    return re.sub(r" at 0x\w+|, bias=(True|False)", "", printed)
 
 
 def frozen_in(model: nn.Module) -> list[str]:

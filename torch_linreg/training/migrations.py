@@ -17,7 +17,7 @@ from ..history import History
 from ..support.archives import checksum, section
 from ..support.tensors import as_tensor
 from .backward import FIRST_SCALE
-from .identity import cost_at_a_ramp, frozen_in
+from .identity import cost_at_a_ramp, frozen_in, portable
 from .sources.contents import length_of
 from .sources.indexed import FromDataset, InMemory
 from .sources.inventory import digest_of
@@ -49,7 +49,7 @@ def in_format_2(task: Task) -> dict[str, Any]:
     return {
         "data": hashed(_tensors_in(task.supply)),
         "validation": task.held_out and hashed(_tensors_in(task.held_out)),
-        "model": f"{task.model} {shapes}",
+        "model": portable(f"{task.model} {shapes}"),
         "cost": f"{cost_at_a_ramp(task, task.cost, first):.4g}",
         "targets of that cost": hashed(_numbered([_unmasked(batch.y) for batch in first])),
     }
@@ -63,6 +63,7 @@ def from_format_2(
     asked_in_2: dict[str, Any],
 ) -> dict[str, Any]:
     """Its identity. The rest of the file is as in format 3."""
+    old = old | {"model": portable(old["model"])}
     agreed = [key for key, value in asked_in_2.items() if old[key] == value]
     if "targets of that cost" not in agreed:  # the first batch is random, so the cost is unknown
         agreed.append("cost")
@@ -99,6 +100,7 @@ def from_format_1(
 
 
 def _identity_of_format_1(old: dict[str, Any], task: Task, asked: dict[str, Any]) -> dict[str, Any]:
+    old = old | {"model": portable(old["model"])}
     step = {"step": "sgd", "lr": old["lr"], "momentum": old["momentum"], "weight_decay": 0.0}
     found = old | {key: json.dumps([value]) for key, value in step.items()}
     found |= {"ranks": 1, "validation": None, "frozen parameters": frozen_in(task.model)}
@@ -110,7 +112,7 @@ def _identity_of_format_1(old: dict[str, Any], task: Task, asked: dict[str, Any]
     shapes = [(name, list(p.shape), p.requires_grad) for name, p in task.model.named_parameters()]
     accepted: dict[str, list[Any]] = {
         "data": [checksum("", {"X": form, "y": _unmasked(arrays.y)}) for form in forms],
-        "model": [f"{task.model} {shapes}"],
+        "model": [portable(f"{task.model} {shapes}")],
         "cost": [[f"{task.score(constant=constant).cost:.5g}" for constant in (0.25, 0.75)]],
     }
     return found | {key: asked[key] for key, values in accepted.items() if old[key] in values}
