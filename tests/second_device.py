@@ -239,7 +239,7 @@ def pretend(kind="cuda", count=1):
         if kind == "cuda":
             stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
             stream = mock.Mock(is_capturing=lambda: False)  # which torch.optim asks
-            stack.enter_context(mock.patch("torch.accelerator.current_stream", lambda *_: stream))
+            stack.enter_context(mock.patch("torch.accelerator.current_stream", return_value=stream))
         else:
             reported = {"current_accelerator": lambda check_available=False: torch.device(kind)}
             stack.enter_context(mock.patch.multiple(torch.accelerator, **reported))
