@@ -27,17 +27,18 @@ class Largest(NamedTuple):
 
     @staticmethod
     def of(values: Floats, clusters: NDArray[np.int64]) -> "Largest":
-        columns = np.arange(values.shape[1])
+        """`values` are (columns, rows), which is far quicker to search."""
+        columns = np.arange(len(values))
         clusters = np.broadcast_to(clusters, values.shape)
-        first = values.argmax(axis=0)
-        others = np.where(clusters == clusters[first, columns], -np.inf, values)
-        second = others.argmax(axis=0)
-        largest = np.array([values[first, columns], others[second, columns]])
-        return Largest(largest, clusters[[first, second], columns])
+        first = values.argmax(axis=1)
+        others = np.where(clusters == clusters[columns, first][:, None], -np.inf, values)
+        second = others.argmax(axis=1)
+        largest = np.array([values[columns, first], others[columns, second]])
+        return Largest(largest, clusters[columns, [first, second]])
 
     def merge(self, other: "Largest") -> "Largest":
         values = np.vstack([self.values, other.values])
-        return Largest.of(values, np.vstack([self.clusters, other.clusters]))
+        return Largest.of(values.T, np.vstack([self.clusters, other.clusters]).T)
 
     def outside(self, clusters: NDArray[np.int64]) -> Floats:
         return np.asarray(np.where(self.clusters[0] == clusters, self.values[1], self.values[0]))
@@ -51,7 +52,7 @@ class Spread(NamedTuple):
 
     @staticmethod
     def of(values: Floats, clusters: NDArray[np.int64]) -> "Spread":
-        return Spread(Largest.of(values, clusters[:, None]), Largest.of(-values, clusters[:, None]))
+        return Spread(Largest.of(values, clusters), Largest.of(-values, clusters))
 
     def merge(self, other: "Spread") -> "Spread":
         return Spread(self.most.merge(other.most), self.least.merge(other.least))
@@ -76,7 +77,7 @@ def choose_clustered(design: Design, fit: Fit) -> None:
     def of(batch: Batch, values: ValueBatch) -> Found:
         assert values.clusters is not None
         first_levels = [f.positions(values.labels[name]) == 0 for name, f in factors.items()]
-        columns = np.column_stack([batch.X.numpy(), *first_levels])
+        columns = np.ascontiguousarray(np.vstack([batch.X.numpy().T, *first_levels]))
         spreads = [Spread.of(columns, keys) for keys in values.clusters.T]
         return Clusters.of(values.clusters, scores.of(batch)), spreads
 
