@@ -21,7 +21,8 @@ from ..support.compat import (
     tree_map_only,
     tree_unflatten,
 )
-from .graphs import Node, function_name, lasting_node_of, upstream
+from ..support.upstream import Node, upstream
+from .graphs import function_name, lasting_node_of
 from .modules import layers_of
 from .passes import differentiate
 from .subject import RANDOM, Function, Subject

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ..support.compat import OPERATOR_PREFIX, is_compiled, leaf_of
+from ..support.compat import OPERATOR_PREFIX, is_compiled
+from ..support.upstream import Node, upstream
 from .sandbox import has_changed, put_back
 from .watching import tensors_in
-
-Node = Any  # a grad_fn, or a leaf tensor
 
 
 def node_of(tensor: Tensor) -> Node:
@@ -27,22 +26,6 @@ def lasting_node_of(tensor: Tensor) -> Node:
     """
     with torch.enable_grad():
         return tensor.clone().grad_fn
-
-
-def upstream(nodes: Iterable[Node]) -> set[Node]:
-    """These, and all that a backward pass from them reaches."""
-    seen, pending = set(), list(nodes)
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            edges = () if isinstance(node, Tensor) else node.next_functions
-            pending += [_leaf_or_itself(earlier) for earlier, _ in edges]
-    return seen
-
-
-def _leaf_or_itself(node: Node) -> Node:
-    leaf = leaf_of(node)
-    return node if leaf is None else leaf
 
 
 def custom_nodes(nodes: Iterable[Node]) -> list[Node]:

@@ -11,8 +11,9 @@ from torch.autograd import forward_ad
 
 from ..errors import InputError
 from ..support.tensors import Floats
+from ..support.upstream import upstream
 from .diagnosis import Verdict, not_implemented
-from .graphs import Overwrites, custom_nodes, node_of, upstream
+from .graphs import Overwrites, custom_nodes, node_of
 from .layouts import Layout
 from .subject import Subject, Values, joined
 from .variables import shaped

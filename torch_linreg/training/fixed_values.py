@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ..support.ranks import ALONE
+from ..support.upstream import upstream
 from .holdings import captured_by, name_of
 from .modes import evaluating, holding
 from .randomness import draws_undone
-from .refusals import nodes_of
 from .scoring import cost_of_batch, score
 from .sources.inventory import digest_of
 from .task import Task
@@ -105,11 +105,9 @@ def fixed_differences(
 
 def _outside_the_graph(task: Task, names: list[str]) -> list[str]:
     """Keep the parameters that get no gradient, as opposed to one too small to move them."""
-    reached = set()
     with evaluating(task.model), torch.enable_grad(), draws_undone(task.feed.device):
-        for batch in task.first_batch(task.supply):
-            nodes = nodes_of(cost_of_batch(task.cost, task.model, batch))
-            reached |= {getattr(node, "variable", None) for node in nodes}
+        losses = [cost_of_batch(task.cost, task.model, b) for b in task.first_batch(task.supply)]
+    reached = upstream(loss.grad_fn for loss in losses)
     return [name for name in names if task.model.get_parameter(name) not in reached]
 
 

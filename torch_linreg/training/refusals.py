@@ -9,6 +9,7 @@ from ..costs import Cost
 from ..errors import InputError, LinregError
 from ..support.compat import tree_leaves
 from ..support.tensors import Batch, require_finite
+from ..support.upstream import upstream
 
 LESS_MEMORY = "a smaller batch_size or model"
 LONE_ROW = (
@@ -63,7 +64,8 @@ def refusing_hidden_layers(cost: Cost) -> Cost:
         loss = cost(prediction, y)
         if looks:
             looks -= 1
-            if any(node.name() == "CheckpointFunctionBackward" for node in nodes_of(loss)):
+            kinds = {type(node).__name__ for node in upstream([loss.grad_fn])}
+            if "CheckpointFunctionBackward" in kinds:
                 raise InputError(
                     "The model uses reentrant activation checkpointing, whose layers would not be "
                     "trained. Give torch.utils.checkpoint use_reentrant=False."
@@ -71,13 +73,3 @@ def refusing_hidden_layers(cost: Cost) -> Cost:
         return loss
 
     return checked
-
-
-def nodes_of(loss: Tensor) -> set[Any]:
-    """Return every node of its autograd graph."""
-    seen: set[Any] = set()
-    level: set[Any] = {loss.grad_fn}
-    while level := level - seen - {None}:
-        seen |= level
-        level = {after for node in level for after, _ in node.next_functions}
-    return seen
