@@ -243,6 +243,14 @@ def test_only_the_same_run_resumes(tmp_path, name, fresh):
     assert first_step(model, **run, checkpoint=path) == 4
 
 
+@pytest.mark.parametrize("batches", [2, 3])
+def test_few_batches_are_not_shuffled_alike_by_chance(tmp_path, batches):
+    source = Shuffling(list(zip(X.chunk(batches), y.chunk(batches), strict=True)))
+    for trial in range(25):
+        run = {"X": source, "epochs": 1, "checkpoint": tmp_path / str(trial)}
+        assert len(train(nn.Linear(2, 1), **run)) == len(train(nn.Linear(2, 1), **run)) == batches
+
+
 def test_files_are_known_by_their_rows_and_may_move(tmp_path):
     def saved(folder, X):
         (tmp_path / folder).mkdir(exist_ok=True)

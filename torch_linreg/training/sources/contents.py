@@ -24,6 +24,8 @@ from .inventory import Inventory
 MOST_ITEMS = 1024  # rows of a Dataset, or batches of another source, in one reading
 MOST_NUMBERS = 2**22  # in those items
 FEW_ITEMS = 8  # two readings of fewer could be shuffled alike by chance
+LEAST_READINGS = 4  # of so few, after the first
+ODDS = 10**6  # against all of those being shuffled alike
 
 
 class Contents(NamedTuple):
@@ -63,9 +65,10 @@ def contents_of(source: Any, by_row: bool, device: torch.device) -> Contents:
         return Contents(before.digests() | length | {"known by": "its values"}, first)
 
     sample = read()
-    held = dict(before.digests().items() & Inventory(source).digests().items())
+    held = before.digests()
     found = sample.digests
-    for _ in range(4 if sample.is_whole and sample.items < FEW_ITEMS else 1):
+    for _ in range(_further_readings(sample)):
+        held = dict(held.items() & Inventory(source).digests().items())
         found = dict(found.items() & read().digests.items())
 
     shown = []  # kinds of held value that the reading has shown the effect of
@@ -76,6 +79,15 @@ def contents_of(source: Any, by_row: bool, device: torch.device) -> Contents:
     held = {key: digest for key, digest in held.items() if key.partition(" ")[0] not in shown}
     manner = "a reading" if "rows" in found else "what it holds"
     return Contents(held | found | length | {"known by": manner}, first)
+
+
+def _further_readings(sample: SourceSample) -> int:
+    """Return enough that a shuffle is unlikely to give the same order in all of them."""
+    if not sample.is_whole or sample.items >= FEW_ITEMS:
+        return 1
+    if sample.items < 2:
+        return LEAST_READINGS
+    return max(math.ceil(math.log(ODDS, math.factorial(sample.items))), LEAST_READINGS)
 
 
 def _sample(items: Iterator[Any]) -> SourceSample:
