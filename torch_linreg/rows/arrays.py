@@ -16,8 +16,8 @@ from torch import Tensor
 from ..errors import InputError
 from ..support.blas import one_blas_thread
 from ..support.merging import Add, Value, added, merged, merged_in_pairs, moved
-from ..support.native import Native, in_torch, library, native, on_host, readable
-from ..support.tensors import SIGNED, Batch, Progress, require_finite
+from ..support.native import Native, library, native, on_host, readable, rows_at
+from ..support.tensors import Batch, Progress, require_finite
 from ..support.threads import in_parallel
 from .condensing.exact import exact_sums
 from .condensing.plain import plain_sums
@@ -168,9 +168,7 @@ class Arrays:
         def taken(values: Tensor) -> Tensor:
             if self._present is None:
                 return values[span].to(self.device)
-            bits = values.view(SIGNED[values.itemsize])  # not every type can be indexed
-            found = native(bits)[native(self._present[span].to(values.device))]
-            return in_torch(found).view(values.dtype).to(self.device)
+            return rows_at(values, self._present[span]).to(self.device)
 
         weights = None if self.weights is None else taken(self.weights[:, None])
         return Batch(taken(self.X), taken(self.y), weights)

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from ..costs import Cost, Logistic, Poisson, RowCost, Softmax
 from ..errors import InputError
+from ..support.native import rows_at
 from ..support.options import bad_option, option, require_count
 from ..support.ranks import Ranks
-from ..support.tensors import SIGNED, Batch, Floats, to_floats, to_numpy
+from ..support.tensors import Batch, Floats, to_floats, to_numpy
 from .copies import Frequencies, Hashed, Keys, row_keys, sample_size
 
 Folds: TypeAlias = NDArray[np.int64]
@@ -261,8 +262,7 @@ def _taken(values: Tensor, at: Places) -> Floats:
     """Return the rows at these places, which are in order."""
     if len(at) and at[-1] - at[0] + 1 == len(at):
         return to_floats(values[at[0] : at[-1] + 1])
-    bits = values.view(SIGNED[values.itemsize])  # not every type can be indexed
-    return to_floats(bits[torch.from_numpy(at).to(values.device)].view(values.dtype))
+    return to_floats(rows_at(values, torch.from_numpy(at)))
 
 
 def _of_labels(labels: Any) -> Folds:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .tensors import Floats, to_numpy
+from .tensors import SIGNED, Floats, to_numpy
 
 Native: TypeAlias = Any  # a NumPy array, or a tensor
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,6 +37,13 @@ def on_host(values: Native) -> Floats:
 
 def in_torch(values: Native) -> Tensor:
     return values if isinstance(values, Tensor) else torch.from_numpy(values)
+
+
+def rows_at(values: Tensor, places: Tensor) -> Tensor:
+    """Take some rows by their bits, since not every type can be indexed."""
+    bits = values.view(SIGNED[values.itemsize])
+    found = native(bits)[native(places.to(values.device))]
+    return in_torch(found).view(values.dtype)
 
 
 def readable(values: Tensor) -> Native:
