@@ -23,7 +23,7 @@ from ..support.tensors import Floats, Progress
 from .checking.diagnostics import Diagnostics, diagnose, on_residuals, write_diagnostics
 from .checking.holdout import holdout_error
 from .checking.notices import on_the_holdout
-from .checking.series import check_index, check_order
+from .checking.series import check_index, check_order, needs_ordering
 from .checking.standard_errors import choose_errors
 from .encode.design import Design, build_design
 from .encode.features import Numeric
@@ -101,8 +101,9 @@ def fit_design(
     variances, tally = result.variances, design.tally
     if isinstance(variances, OfSquares):
         variances.log_weights = tally.log_weights  # which spares a reading
-    choose_errors(design, result)
-    diagnostics, on_one_row = diagnose(design, result, check_every_row)
+    by_time = needs_ordering(design)
+    choose_errors(design, result, by_time)
+    diagnostics, on_one_row = diagnose(design, result, check_every_row, by_time)
     model = _model_of(design, result, diagnostics)
     notices = [*design.notices, *_on_classes(design, model), *on_residuals(result, diagnostics)]
     notices += [*on_one_row, *on_the_order]

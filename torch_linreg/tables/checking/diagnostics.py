@@ -49,8 +49,13 @@ class Diagnostics:
         return text + f"   in the first {self.rows:,} rows" * (self.rows < rows_used)
 
 
-def diagnose(design: Design, fit: Fit, every_row: bool) -> tuple[Diagnostics | None, list[str]]:
-    """With the notice on any row that decides the fit."""
+def diagnose(
+    design: Design, fit: Fit, every_row: bool, by_time: bool
+) -> tuple[Diagnostics | None, list[str]]:
+    """Check the residuals, and give the notice on any row that decides the fit.
+
+    With `by_time`, neighbours are those of the time column and not of the rows' own order.
+    """
     variances, width, rare = fit.variances, len(design.terms) + 1, _marks_single_rows(design)
     if not fit.converged or variances.exact.any() or not (residuals := variances.residuals(0)):
         return None, []
@@ -64,9 +69,9 @@ def diagnose(design: Design, fit: Fit, every_row: bool) -> tuple[Diagnostics | N
         return None, []
     farthest = survey.extremes["distance"][0]
     is_known = farthest.distance > 0
-    series = survey._replace(
-        neighbours=neighbours_in_time(design, fit, residuals) or survey.neighbours
-    )
+    series = survey
+    if by_time:
+        series = survey._replace(neighbours=neighbours_in_time(design, fit, residuals))
     has_order = variances.observations == fit.rows_used  # the copies in a count have none
     durbin_watson = series.neighbours.durbin_watson(centred=residuals.off_centre)
     found = Diagnostics(

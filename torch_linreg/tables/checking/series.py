@@ -157,10 +157,8 @@ def by_period(
         yield splits.total([merged_in_pairs(sums(stretch), Clusters.merge)], Clusters.merge).sums
 
 
-def neighbours_in_time(design: Design, fit: Fit, residuals: Residuals) -> Neighbours | None:
-    """Return None if the rows' own order is the one. A period of several rows counts once."""
-    if not needs_ordering(design):
-        return None
+def neighbours_in_time(design: Design, fit: Fit, residuals: Residuals) -> Neighbours:
+    """Compare each period's residual with the next one's. A period of several rows counts once."""
 
     def of(batch: Batch) -> Floats:
         return np.column_stack([residuals.of(batch).residual, np.ones(len(batch.y))])

@@ -10,11 +10,12 @@ from ...support.tensors import Batch
 from ..encode.design import Design
 from ..encode.splits import ValueBatch
 from .clusters import choose_clustered
-from .series import by_period, needs_ordering
+from .series import by_period
 from .walking import file_of, total
 
 
-def choose_errors(design: Design, fit: Fit) -> None:
+def choose_errors(design: Design, fit: Fit, by_time: bool) -> None:
+    """With `by_time`, lags are counted in the time column and not in the rows' own order."""
     variances, recipe = fit.variances, design.recipe
     variances.chosen = variances.kind(recipe.robust)
     if not variances.can_test:
@@ -22,10 +23,10 @@ def choose_errors(design: Design, fit: Fit) -> None:
     if recipe.cluster:
         choose_clustered(design, fit)
     elif recipe.hac is not None:
-        _over_lags(design, fit, recipe.hac)
+        _over_lags(design, fit, recipe.hac, by_time)
 
 
-def _over_lags(design: Design, fit: Fit, lags: int) -> None:
+def _over_lags(design: Design, fit: Fit, lags: int, by_time: bool) -> None:
     if lags >= fit.rows_used:
         raise bad_option("hac", lags, f"Use fewer lags than the {fit.rows_used:,} rows")
     scores = fit.variances.row_scores()
@@ -37,7 +38,7 @@ def _over_lags(design: Design, fit: Fit, lags: int) -> None:
     order = "their order" if time is None else f"the order of {time!r}"
     about = f"Newey and West's, up to lag {lags:,} of the rows in {order}"
     freedom = None
-    if needs_ordering(design):
+    if by_time:
         windows, periods = _over_periods(design, fit, scores, lags)
         if periods < fit.rows_used:
             freedom = periods - 1

@@ -29,7 +29,7 @@ from ..read.wanted import Wanted
 from .counting import Counting
 from .encoding import learn_features, learn_inputs, require_terms
 from .features import Categorical, Feature, Input, factors_of
-from .levels import on_an_id
+from .levels import by_level_key, on_an_id
 from .ordering import origin_of
 from .selection import Roles, Selection, find_all, refuse_too_wide, select
 from .splits import Splits
@@ -160,7 +160,7 @@ def _without_ids(columns: Columns, selection: Selection, recipe: Recipe) -> Sele
     splits = Splits(columns.table, columns, every_row, unsplit)
     own = Tally.of(splits, recipe, selection.formula.target.expression)
     spellings = splits.total([own], Tally.merge).spellings
-    said = {column.name: on_an_id(column, spellings[column.name]) for column in suspects}
+    said = {c.name: on_an_id(c, by_level_key(c, spellings[c.name])) for c in suspects}
     return selection._replace(
         candidates=[column for column in selection.candidates if not said.get(column.name)],
         notices=[*selection.notices, *chain.from_iterable(said.values())],

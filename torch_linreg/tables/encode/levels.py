@@ -45,8 +45,8 @@ def learn_levels(
 ) -> tuple[Categorical | None, list[str]]:
     """The feature and its notices. `choice` is the user's: to keep or merge spellings."""
     name, declared = column.name, column.profile.declared
-    alike = _by_key(column, spellings)
-    if notices := on_an_id(column, spellings):
+    alike = by_level_key(column, spellings)
+    if notices := on_an_id(column, alike):
         return None, notices
 
     weights, rows, merged = dict[str, float](), dict[str, int](), []
@@ -91,11 +91,9 @@ def learn_levels(
     return Categorical(name, levels, shares, reference, verbatim, counts, column.missing), notices
 
 
-def on_an_id(column: Candidate, spellings: Mapping[str, Count]) -> list[str]:
+def on_an_id(column: Candidate, alike: dict[str, dict[str, Count]]) -> list[str]:
     """Return the notice that a column is left out as an id, if it is one. It quotes no cell."""
-    if column.asked_for or column.profile.declared is not None:
-        return []
-    if not _is_an_id(_by_key(column, spellings)):
+    if column.asked_for or column.profile.declared is not None or not _is_an_id(alike):
         return []
     return [
         f"Left out {column.name!r}: its text is nearly unique per row. If it holds numbers, write "
@@ -103,7 +101,7 @@ def on_an_id(column: Candidate, spellings: Mapping[str, Count]) -> list[str]:
     ]
 
 
-def _by_key(column: Candidate, spellings: Mapping[str, Count]) -> dict[str, dict[str, Count]]:
+def by_level_key(column: Candidate, spellings: Mapping[str, Count]) -> dict[str, dict[str, Count]]:
     """Group the spellings that may be one level."""
     alike = defaultdict[str, dict[str, Count]](dict)
     for spelling, count in spellings.items():
