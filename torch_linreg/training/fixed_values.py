@@ -3,7 +3,7 @@
 Which those are is seen by comparing each value at the start of the run with the one that was saved.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from numbers import Real
 from types import FunctionType
@@ -22,6 +22,7 @@ from .sources.inventory import digest_of
 from .task import Task
 
 Digests: TypeAlias = dict[str, str]  # by name
+AsSaved: TypeAlias = Callable[[str], set[str]]  # the digests that a checkpoint has for a name
 
 KINDS = ("frozen parameters", "buffers", "attributes", "trainable parameters")
 DEVICES = ("cpu", "cuda", "mps", "xpu")
@@ -67,40 +68,45 @@ def fixed_differences(
     What the run itself moves, such as a running mean, may start anywhere.
     """
 
-    def changed(kind: str) -> list[str]:
-        return [name for name, digest in asked[kind].items() if digest != saved[kind].get(name)]
-
     def as_saved(name: str) -> set[str]:
         return {digest_of(values[name]) for values in (state, run["best"]) if name in values}
-
-    def is_another(kind: str, name: str) -> bool:
-        start = saved[kind].get(name)
-        later = as_saved(name)
-        is_moved = kind == "buffers" and bool(later - {start})
-        is_new = start is None and not later  # a cache that was made since
-        return asked[kind][name] not in later and not is_moved and not is_new
 
     if list(asked["frozen parameters"]) not in (list(saved["frozen parameters"]), run["frozen"]):
         yield "frozen parameters"
     others = {
-        kind: [name for name in changed(kind) if is_another(kind, name)]
+        kind: list(_other_tensors(saved[kind], asked[kind], as_saved, may_move=kind == "buffers"))
         for kind in ("frozen parameters", "buffers")
     }
     if run["position"]["done"]:  # before the first step, nothing has shown that it moves
-        others["attributes"] = [
-            name
-            for name in changed("attributes")
-            if name in saved["attributes"]
-            and saved["attributes"][name] == run["attributes"].get(name)
-        ]
-        starts = saved["trainable parameters"]
-        still = [n for n in changed("trainable parameters") if as_saved(n) == {starts.get(n)}]
-        still = still and _outside_the_graph(task, still)
-        if still and _bear_on_the_cost(task, state, still):
-            others["untrained parameters"] = still
+        others["attributes"] = _unmoved(
+            saved["attributes"], asked["attributes"], lambda name: {run["attributes"].get(name)}
+        )
+        still = _unmoved(saved["trainable parameters"], asked["trainable parameters"], as_saved)
+        untrained = _outside_the_graph(task, still) if still else []
+        if untrained and _bear_on_the_cost(task, state, untrained):
+            others["untrained parameters"] = untrained
     for kind, names in others.items():
         if names:
             yield f"{kind} (such as {names[0]})"
+
+
+def _other_tensors(
+    starts: Digests, asked: Digests, as_saved: AsSaved, may_move: bool
+) -> Iterator[str]:
+    for name, digest in asked.items():
+        if digest == (start := starts.get(name)):
+            continue
+        later = as_saved(name)
+        is_moved = may_move and bool(later - {start})
+        is_new = start is None and not later  # a cache that was made since
+        if digest not in later and not is_moved and not is_new:
+            yield name
+
+
+def _unmoved(starts: Digests, asked: Digests, as_saved: AsSaved) -> list[str]:
+    """Name the values that differ from the run's start, though the run saved them as they began."""
+    differing = (name for name, digest in asked.items() if digest != starts.get(name, digest))
+    return [name for name in differing if as_saved(name) == {starts[name]}]
 
 
 def _outside_the_graph(task: Task, names: list[str]) -> list[str]:

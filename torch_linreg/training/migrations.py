@@ -63,7 +63,6 @@ def from_format_2(
     asked_in_2: dict[str, Any],
 ) -> dict[str, Any]:
     """Its identity. The rest of the file is as in format 3."""
-    old = old | {"model": portable(old["model"])}
     agreed = [key for key, value in asked_in_2.items() if old[key] == value]
     if "targets of that cost" not in agreed:  # the first batch is random, so the cost is unknown
         agreed.append("cost")
@@ -100,7 +99,6 @@ def from_format_1(
 
 
 def _identity_of_format_1(old: dict[str, Any], task: Task, asked: dict[str, Any]) -> dict[str, Any]:
-    old = old | {"model": portable(old["model"])}
     step = {"step": "sgd", "lr": old["lr"], "momentum": old["momentum"], "weight_decay": 0.0}
     found = old | {key: json.dumps([value]) for key, value in step.items()}
     found |= {"ranks": 1, "validation": None, "frozen parameters": frozen_in(task.model)}

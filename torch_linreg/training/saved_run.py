@@ -19,7 +19,7 @@ from ..support.messages import packed, unpacked
 from .backward import Backward
 from .epochs import Epochs, Position
 from .fixed_values import attributes_of, fixed_differences
-from .identity import differences, frozen_in
+from .identity import differences, frozen_in, portable
 from .migrations import from_format_1, from_format_2, in_format_2
 from .modes import kept_buffers
 from .randomness import random_state, set_random_state
@@ -91,11 +91,12 @@ class Run:
             return task.ranks.gather(None)[0]
 
         _, description, tensors = archive
+        saved = description["identity"]
+        saved["model"] = portable(saved["model"])
         state = section("model/", tensors)
         if version == 1:
             saved, run = from_format_1(description, tensors, task, asked_in_2)
         else:
-            saved = description["identity"]
             run = unpacked(description["run"], section("run/", tensors))
         if version in (1, 2):
             saved = from_format_2(saved, state, run, asked, asked_in_2)
