@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..support.matching import TARGET_CHECK, RefusedStepError
 
 SHARES_SLACK = 0.01  # in their sum, which may have been rounded to 16 bits
-ONE_CLASS = (
+ONE_OUTPUT = (
     "The cost takes a softmax over classes, but the model has one output. Give the model one "
     "output per class, or for two classes use cost=tl.costs.logistic."
 )
@@ -115,18 +115,18 @@ class SoftmaxCheck(TorchFunctionMode):
         elif name in ("softmax", "log_softmax") and self.reshaped and args and args[0].ndim == 1:
             axis = args[1] if len(args) > 1 else options.get("dim")
             if axis != 0:  # which asks for the rows
-                raise InputError(ONE_CLASS)
+                raise InputError(ONE_OUTPUT)
         return func(*args, **options)
 
     def _check_cross_entropy(self, h: Tensor, y: Tensor) -> None:
         axis = min(h.ndim - 1, 1)
         if h.ndim and h.shape[axis] == 1:
-            raise InputError(ONE_CLASS)
+            raise InputError(ONE_OUTPUT)
         if h.shape != y.shape:
             return
         are_shares = bool(((y.sum(dim=axis) - 1).abs() <= SHARES_SLACK).all())
         if self.flat and h.ndim == 1 and (self.reshaped or self.labels or not are_shares):
-            raise InputError(ONE_CLASS)
+            raise InputError(ONE_OUTPUT)
         if self.labels and y.is_floating_point() and not are_shares:
             raise InputError(
                 f"y has the prediction's shape {tuple(h.shape)}, so cross_entropy would take its "

@@ -44,18 +44,18 @@ class Largest(NamedTuple):
         return np.asarray(np.where(self.clusters[0] == clusters, self.values[1], self.values[0]))
 
 
-class Spread(NamedTuple):
+class ColumnRanges(NamedTuple):
     """Enough of some columns to tell which are constant outside one cluster."""
 
     most: Largest
     least: Largest  # of their negatives
 
     @staticmethod
-    def of(values: Floats, clusters: NDArray[np.int64]) -> "Spread":
-        return Spread(Largest.of(values, clusters), Largest.of(-values, clusters))
+    def of(values: Floats, clusters: NDArray[np.int64]) -> "ColumnRanges":
+        return ColumnRanges(Largest.of(values, clusters), Largest.of(-values, clusters))
 
-    def merge(self, other: "Spread") -> "Spread":
-        return Spread(self.most.merge(other.most), self.least.merge(other.least))
+    def merge(self, other: "ColumnRanges") -> "ColumnRanges":
+        return ColumnRanges(self.most.merge(other.most), self.least.merge(other.least))
 
     def constants(self) -> Iterator[tuple[int, float]]:
         """Yield each such column, with the value that it has in all the other clusters."""
@@ -65,7 +65,7 @@ class Spread(NamedTuple):
                 yield int(column), float(most[column])
 
 
-Found: TypeAlias = tuple[Clusters, list[Spread]]  # with a Spread for each column of clusters
+Totals: TypeAlias = tuple[Clusters, list[ColumnRanges]]  # one for each column of clusters
 
 
 def choose_clustered(design: Design, fit: Fit) -> None:
@@ -74,19 +74,19 @@ def choose_clustered(design: Design, fit: Fit) -> None:
     scores = variances.row_scores()
     factors = {f.name: f for f in factors_of(design.features) if isinstance(f, Categorical)}
 
-    def of(batch: Batch, values: ValueBatch) -> Found:
+    def of(batch: Batch, values: ValueBatch) -> Totals:
         assert values.clusters is not None
         first_levels = [f.positions(values.labels[name]) == 0 for name, f in factors.items()]
         columns = np.ascontiguousarray(np.vstack([batch.X.numpy().T, *first_levels]))
-        spreads = [Spread.of(columns, keys) for keys in values.clusters.T]
-        return Clusters.of(values.clusters, scores.of(batch)), spreads
+        ranges = [ColumnRanges.of(columns, keys) for keys in values.clusters.T]
+        return Clusters.of(values.clusters, scores.of(batch)), ranges
 
-    def add(a: Found, b: Found) -> Found:
-        return a[0].merge(b[0]), list(map(Spread.merge, a[1], b[1]))
+    def add(a: Totals, b: Totals) -> Totals:
+        return a[0].merge(b[0]), list(map(ColumnRanges.merge, a[1], b[1]))
 
-    clusters, spreads = total(design, fit, of, add)
+    clusters, ranges = total(design, fit, of, add)
     inner, sizes = clusters.covariance(scores.to_moves)
-    lost = set(_resting_on_one_cluster(design, list(factors), spreads))
+    lost = set(_resting_on_one_cluster(design, list(factors), ranges))
     terms = [INTERCEPT, *design.terms] if fit.has_intercept else design.terms
     unjudged = tuple(at for at, term in enumerate(terms) if term in lost)
 
@@ -102,15 +102,15 @@ def choose_clustered(design: Design, fit: Fit) -> None:
 
 
 def _resting_on_one_cluster(
-    design: Design, factors: list[str], spreads: list[Spread]
+    design: Design, factors: list[str], ranges: list[ColumnRanges]
 ) -> Iterator[str]:
     """Yield the terms with which the model can fit rows of one cluster apart from the rest.
 
     The residuals cancel there, so that cluster's noise is missing from those terms' errors.
-    `spreads` are of the terms, and then of each factor's first level.
+    `ranges` are of the terms, and then of each factor's first level.
     """
     count = len(design.terms)
-    for column, constant in chain.from_iterable(spread.constants() for spread in spreads):
+    for column, constant in chain.from_iterable(each.constants() for each in ranges):
         if column >= count:
             if constant == 0:
                 yield from _relative_to_the_first_level(design, factors[column - count])

@@ -61,7 +61,7 @@ class Split(NamedTuple):
     labels: dict[str, Labels]  # of every row that has weight, used or not
 
 
-Step: TypeAlias = Callable[[Split], Split]
+Stage: TypeAlias = Callable[[Split], Split]
 
 
 class Splits:
@@ -81,8 +81,8 @@ class Splits:
             self.grouped_by = roles.holdout_by
         self.how_folded = ""
 
-        # Each step sees the rows as the earlier ones have left them.
-        self._steps: list[Step] = []
+        # Each stage sees the rows as the earlier ones have left them.
+        self._stages: list[Stage] = []
         self.held: list[Split] | None = None
         if not self.cells.overflowed:
             self.held = list(self)
@@ -135,16 +135,16 @@ class Splits:
         first = int(places[0])
         return places - first + self.in_the_table(first) + 1
 
-    def _then(self, step: Step) -> None:
-        self._steps.append(step)
+    def _then(self, stage: Stage) -> None:
+        self._stages.append(stage)
         if self.held is not None:
             for at, split in enumerate(self.held):
-                self.held[at] = step(split)
+                self.held[at] = stage(split)
 
     def _split(self, batch: CellBatch) -> Split:
         split = self._read(batch)
-        for step in self._steps:
-            split = step(split)
+        for stage in self._stages:
+            split = stage(split)
         return split
 
     def _training(self) -> Iterator[ValueBatch]:
@@ -168,7 +168,7 @@ class Splits:
         if (copies := Copies.find(read, self.table.ranks)) is None:
             return False
 
-        def step(split: Split) -> Split:
+        def stage(split: Split) -> Split:
             values = split.training
             keys = copies.keys(_as_numbers(values), self._indices(values), self.recipe.seed)
             if values.order is None:
@@ -177,7 +177,7 @@ class Splits:
                 values = values._replace(groups=keys)
             return split._replace(training=values)
 
-        self._then(step)
+        self._then(stage)
         return True
 
     def _hold_out(self, has_copies: bool) -> None:
@@ -201,14 +201,14 @@ class Splits:
             )
             scarce = [each for each, rows in (left or {}).items() if rows < 2]
 
-        def step(split: Split) -> Split:
+        def stage(split: Split) -> Split:
             values = split.training
             held = is_chosen(values)
             if scarce:
                 held &= ~np.isin(self._classes(values), scarce)
             return split._replace(training=values.where(~held), held_out=values.where(held))
 
-        self._then(step)
+        self._then(stage)
 
     def _make_folds(self, has_copies: bool) -> str:
         """Give each training row its fold, and return how, in words."""
@@ -231,10 +231,10 @@ class Splits:
         return how_dealt(False, False)
 
     def _fold_by(self, of: Callable[[ValueBatch], Folds]) -> None:
-        def step(split: Split) -> Split:
+        def stage(split: Split) -> Split:
             return split._replace(training=split.training._replace(folds=of(split.training)))
 
-        self._then(step)
+        self._then(stage)
 
     def _fold_groups(self) -> bool:
         """Deal out the groups, or else single rows. Return whether there are several classes."""
