@@ -12,6 +12,18 @@ from second_device import pretend
 from torch_linreg.cli.launch import joined, launched_device
 
 
+def launch(monkeypatch, rank, ranks, options="", has_nccl=True):
+    """Set up as torchrun would, and return the mock that stands for joining the group."""
+    monkeypatch.setattr(sys, "argv", ["torch-linreg", "fit", "data", *options.split()])
+    monkeypatch.setenv("LOCAL_RANK", str(rank))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    monkeypatch.setattr(dist, "init_process_group", join := mock.Mock())
+    monkeypatch.setattr(dist, "destroy_process_group", mock.Mock())
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: has_nccl)
+    monkeypatch.setattr(dist, "is_initialized", lambda: join.called)
+    return join
+
+
 @pytest.mark.parametrize(
     ("gpus", "has_nccl", "options", "backend", "gpu", "auto"),
     [
@@ -25,13 +37,7 @@ from torch_linreg.cli.launch import joined, launched_device
     ],
 )
 def test_the_last_of_four_ranks(monkeypatch, gpus, has_nccl, options, backend, gpu, auto):
-    monkeypatch.setattr(sys, "argv", ["torch-linreg", "fit", "data", *options.split()])
-    monkeypatch.setenv("LOCAL_RANK", "3")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    monkeypatch.setattr(dist, "init_process_group", join := mock.Mock())
-    monkeypatch.setattr(dist, "destroy_process_group", mock.Mock())
-    monkeypatch.setattr(dist, "is_nccl_available", lambda: has_nccl)
-    monkeypatch.setattr(dist, "is_initialized", lambda: join.called)
+    join = launch(monkeypatch, 3, 4, options, has_nccl)
     with pretend(count=gpus), joined():
         assert (join.call_args.args, torch.cuda.current_device()) == ((backend,), gpu)
         assert join.call_args.kwargs["timeout"] >= timedelta(days=1)
@@ -39,13 +45,7 @@ def test_the_last_of_four_ranks(monkeypatch, gpus, has_nccl, options, backend, g
 
 
 def test_gpus_that_torch_has_no_kernels_for_are_passed_over(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["torch-linreg", "fit", "data"])
-    monkeypatch.setenv("LOCAL_RANK", "1")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    monkeypatch.setattr(dist, "init_process_group", join := mock.Mock())
-    monkeypatch.setattr(dist, "destroy_process_group", mock.Mock())
-    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
-    monkeypatch.setattr(dist, "is_initialized", lambda: join.called)
+    join = launch(monkeypatch, 1, 2)
     with pretend(count=2) as gpu:
         gpu.has_kernels = False
         with joined():

@@ -370,7 +370,10 @@ def test_a_run_that_failed_since_its_last_save_resumes_on_the_same_model(tmp_pat
     assert_same_values(model, whole)
 
 
-def test_a_penalty_is_known_whatever_the_start(tmp_path):
+@pytest.mark.parametrize(
+    ("own", "other", "message"), [(0.01, 0.02, "cost"), (1e-8, 1e-7, "cost.size")]
+)
+def test_a_penalty_is_known_whatever_the_start(tmp_path, own, other, message):
     def run(size):
         model = nn.Linear(2, 1)
 
@@ -379,9 +382,9 @@ def test_a_penalty_is_known_whatever_the_start(tmp_path):
 
         return {"model": model, "X": [(X, y)] * 2, "cost": cost, "checkpoint": tmp_path / "c"}
 
-    interrupt(**run(0.01))
-    assert_refused(message="cost", **run(0.02))
-    assert first_step(**run(0.01)) == 4
+    interrupt(**run(own))
+    assert_refused(message=message, **run(other))
+    assert first_step(**run(own)) == 4
 
 
 class Configured(nn.Module):
@@ -425,20 +428,6 @@ def test_settings_that_a_model_does_not_print(tmp_path, other):
     for model in Configured(), used:
         run["checkpoint"].write_bytes(interrupted)
         assert first_step(model, **run) == 4
-
-
-def test_a_sweep_of_faint_penalties(tmp_path):
-    def run(size):
-        model = nn.Linear(2, 1)
-
-        def cost(h, y):
-            return tl.cost(h, y) + size * model.weight.square().sum()
-
-        return {"model": model, "X": [(X, y)] * 2, "cost": cost, "checkpoint": tmp_path / "c"}
-
-    interrupt(**run(1e-8))
-    assert_refused(message="cost.size", **run(1e-7))
-    assert first_step(**run(1e-8)) == 4
 
 
 def test_another_cost_on_random_targets(tmp_path):
