@@ -14,9 +14,16 @@ from .fitting.result import expected
 from .solver.targets import ONE_CLASS
 from .stats.dependencies import Dependencies, Rounding
 from .support.compat import check_sample_weight
-from .support.dataframes import NamedColumns, column_names, column_precision, require_aligned
 from .support.devices import Device
-from .support.tensors import Array, Floats, as_tensor
+from .support.tensors import (
+    Array,
+    Floats,
+    NamedColumns,
+    as_tensor,
+    column_names,
+    column_precision,
+    require_aligned,
+)
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from torch_linreg.support.lending import lent
+from torch_linreg.support.ranks import lent
 
 # Gloo's threads run only when nothing else can, and Python never hands them the GIL.
 STARVED = """

@@ -9,7 +9,7 @@ import torch
 
 import torch_linreg as tl
 from torch_linreg.support.double_double import Wide
-from torch_linreg.support.messages import from_bytes, to_bytes
+from torch_linreg.support.ranks import from_bytes, to_bytes
 from torch_linreg.tables.cells.profile import Cell, Profile
 
 VALUES = [

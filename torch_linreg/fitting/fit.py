@@ -26,11 +26,10 @@ from ..stats.any_cost import OfAnyCost
 from ..stats.squares import OfSquares
 from ..stats.variances import Variances
 from ..stats.weights import Weighting, WeightsAre, refuse_cells
-from ..support.dataframes import require_aligned
 from ..support.devices import Device, Mode, autograd_on, current_mode
 from ..support.native import quietly
 from ..support.ranks import Ranks
-from ..support.tensors import Array, Batch, Progress
+from ..support.tensors import Array, Batch, Progress, require_aligned
 from .classes import numbered_classes
 from .notes import advice_when_stalled
 from .penalties import choose_penalty

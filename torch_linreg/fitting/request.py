@@ -12,9 +12,8 @@ from ..errors import InputError
 from ..rows.schema import Schema
 from ..solver.tuning.path import Strength
 from ..stats.weights import MEANINGS, WeightsAre
-from ..support.dataframes import column_names, select_columns
 from ..support.options import bad_option, require_choice, require_count
-from ..support.tensors import Array, as_tensor, non_negative, to_numpy
+from ..support.tensors import Array, as_tensor, column_names, non_negative, select_columns, to_numpy
 
 Asked: TypeAlias = float | Literal["cv"] | Array  # a penalty
 

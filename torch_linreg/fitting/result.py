@@ -21,9 +21,19 @@ from ..stats.dependencies import Rounding
 from ..stats.intervals import BY_TERM, CoefficientTable
 from ..stats.joint import JointTest
 from ..stats.variances import Robust, Variances
-from ..support.dataframes import column_names, column_precision, require_aligned, select_columns
 from ..support.devices import Device, autograd_on, choose_device
-from ..support.tensors import Array, Floats, as_tensor, require_finite, to_floats, to_numpy
+from ..support.tensors import (
+    Array,
+    Floats,
+    as_tensor,
+    column_names,
+    column_precision,
+    require_aligned,
+    require_finite,
+    select_columns,
+    to_floats,
+    to_numpy,
+)
 from ..support.text import unknown_column
 from .classes import classes_of, likeliest
 from .notes import notes_on, notes_on_errors, on_weights

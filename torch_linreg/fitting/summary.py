@@ -13,10 +13,19 @@ from ..stats.any_cost import OfAnyCost
 from ..stats.intervals import CoefficientTable
 from ..stats.squares import OfSquares
 from ..stats.variances import CLASSICAL, ErrorKind, Variances
-from ..support.markup import as_latex, as_markdown
 from ..support.native import quietly
 from ..support.tensors import Floats
-from ..support.text import NO_NUMBER, Grid, counted, number, p_value, printable, prints_anywhere
+from ..support.text import (
+    NO_NUMBER,
+    Grid,
+    as_latex,
+    as_markdown,
+    counted,
+    number,
+    p_value,
+    printable,
+    prints_anywhere,
+)
 from .penalties import Penalties
 
 

@@ -14,14 +14,15 @@ from torch.overrides import TorchFunctionMode
 
 from ..support.compat import (
     OPERATOR_PREFIX,
+    Node,
     in_a_function,
     is_compiler_loaded,
     tree_flatten,
     tree_leaves,
     tree_map_only,
     tree_unflatten,
+    upstream,
 )
-from ..support.upstream import Node, upstream
 from .graphs import function_name, lasting_node_of
 from .modules import layers_of
 from .passes import differentiate

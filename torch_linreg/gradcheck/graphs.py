@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ..support.compat import OPERATOR_PREFIX, is_compiled
-from ..support.upstream import Node, upstream
+from ..support.compat import OPERATOR_PREFIX, Node, is_compiled, upstream
 from .sandbox import has_changed, put_back
 from .watching import tensors_in
 

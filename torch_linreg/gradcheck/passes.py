@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..errors import InputError
+from ..support.compat import upstream
 from ..support.tensors import Floats
-from ..support.upstream import upstream
 from .diagnosis import Verdict, not_implemented
 from .graphs import Overwrites, custom_nodes, node_of
 from .layouts import Layout

@@ -15,8 +15,7 @@ from ..fitting.fit import fit
 from ..fitting.result import Fit, expected
 from ..history import History
 from ..model import LinearModel
-from ..support.dataframes import column_names
-from ..support.tensors import Array, Floats, as_rows, require_finite, to_floats
+from ..support.tensors import Array, Floats, as_rows, column_names, require_finite, to_floats
 from ..training.modes import evaluating
 from ..training.train import train
 from . import style

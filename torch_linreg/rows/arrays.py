@@ -14,11 +14,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.blas import one_blas_thread
-from ..support.merging import Add, Value, added, merged, merged_in_pairs, moved
 from ..support.native import Native, library, native, on_host, readable, rows_at
+from ..support.parallel import (
+    Add,
+    Value,
+    added,
+    in_parallel,
+    merged,
+    merged_in_pairs,
+    moved,
+    one_blas_thread,
+)
 from ..support.tensors import Batch, Progress, require_finite
-from ..support.threads import in_parallel
 from .condensing.exact import exact_sums
 from .condensing.plain import plain_sums
 from .condensing.threaded import threaded_sums

@@ -10,7 +10,7 @@ import torch
 
 from ..errors import InputError
 from ..support.devices import Device, Mode
-from ..support.merging import Add, Value, merged, merged_in_pairs
+from ..support.parallel import Add, Value, merged, merged_in_pairs
 from ..support.tensors import Progress
 from .arrays import Arrays
 from .fingerprint import Fingerprint

@@ -7,8 +7,8 @@ import torch
 from ..errors import InputError, plain_memory_errors
 from ..support.devices import CPU, autograd_on
 from ..support.double_double import Wide
-from ..support.merging import merged
 from ..support.native import quietly
+from ..support.parallel import merged
 from ..support.tensors import Array
 from .given import batch_to_arrays
 from .scan import Scan, extended

@@ -4,9 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..support.dataframes import FLOAT32
 from ..support.native import on_host
-from ..support.tensors import Batch, to_numpy
+from ..support.tensors import FLOAT32, Batch, to_numpy
 from .arrays import Arrays
 from .scan import Scan
 from .units import Scaling

@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.dataframes import column_names, column_precision, require_aligned
 from ..support.devices import Device
-from ..support.tensors import Array, Progress, as_rows, as_tensor, non_negative
+from ..support.tensors import (
+    Array,
+    Progress,
+    as_rows,
+    as_tensor,
+    column_names,
+    column_precision,
+    non_negative,
+    require_aligned,
+)
 from .arrays import Arrays
 from .schema import Schema
 from .source import device_for

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor
 
-from ..support.merging import Value
+from ..support.parallel import Value
 from ..support.tensors import Batch, Floats, to_numpy
 from .source import Rows
 

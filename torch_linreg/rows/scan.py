@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..support.devices import CPU
-from ..support.merging import merged
+from ..support.parallel import merged
 from .arrays import Arrays
 from .condensing.exact import exact_sums
 from .distinct import marks_of

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..support.devices import CPU, Device, choose_device
 from ..support.double_double import MAX_TERMS
-from ..support.merging import Add, Value, added
+from ..support.parallel import Add, Value, added
 from ..support.tensors import SHORT_SUM, Batch
 from .schema import Extent, Schema
 from .sums import Sums

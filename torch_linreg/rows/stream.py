@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..support.devices import CPU, Device, choose_device
-from ..support.merging import Add, Value, added, merged, moved
+from ..support.parallel import Add, Value, added, merged, moved
 from ..support.ranks import Ranks
 from ..support.tensors import Progress
 from .arrays import Arrays

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..support.blas import one_blas_thread
 from ..support.devices import CPU
 from ..support.double_double import EPSILON, Wide, two_sum, widen
 from ..support.native import beside, in_torch, native, on_host
+from ..support.parallel import one_blas_thread
 from ..support.tensors import SHORT_SUM, Floats
 from .schema import Extent
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg.lapack import dpotrf, dpstrf, dtrtrs
 
-from ..support.blas import one_blas_thread
+from ..support.parallel import one_blas_thread
 from ..support.tensors import Floats
 
 Indices = NDArray[np.intp]

@@ -15,9 +15,9 @@ from ..costs import Cost, Huber, Likelihood, OfResiduals, RowCost, Softmax
 from ..errors import InputError, NoMinimumError
 from ..rows.order import median
 from ..rows.source import Rows
-from ..support.merging import added_by_key
 from ..support.native import beside
 from ..support.options import option
+from ..support.parallel import added_by_key
 from ..support.tensors import Batch, Floats, to_numpy
 from .placing import CostNeeds, PlacedCost
 from .vetting import CostTraits, vet

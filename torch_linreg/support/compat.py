@@ -2,11 +2,13 @@
 
 Any release may change these. tests/support/test_compat.py holds each to the meaning given here,
 and test_private_names.py fails if another file uses one. Add one only if no public name will do.
+
+Walk autograd's graph back from a result, for the gradient checker and for `train`.
 """
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pickle import UnpicklingError
 from types import FrameType
@@ -18,8 +20,6 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
-
-# Nested lists, tuples and dicts, with whatever containers other libraries have taught to torch.
 from torch.utils._pytree import KeyPath as KeyPath
 from torch.utils._pytree import key_get as key_get
 from torch.utils._pytree import keystr as keystr
@@ -29,6 +29,8 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+# Nested lists, tuples and dicts, with whatever containers other libraries have taught to torch.
 
 # Operations, as torch's dispatcher sees them
 
@@ -180,3 +182,22 @@ def check_sample_weight(weights: Any, X: Any, dtype: type) -> Any:
     from sklearn.utils.validation import _check_sample_weight
 
     return _check_sample_weight(weights, X, dtype=dtype)
+
+
+Node = Any  # a grad_fn, or a leaf tensor
+
+
+def upstream(nodes: Iterable[Node]) -> set[Node]:
+    """These, and all that a backward pass from them reaches."""
+    seen, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            edges = () if isinstance(node, Tensor) else node.next_functions
+            pending += [_leaf_or_itself(earlier) for earlier, _ in edges]
+    return seen
+
+
+def _leaf_or_itself(node: Node) -> Node:
+    leaf = leaf_of(node)
+    return node if leaf is None else leaf

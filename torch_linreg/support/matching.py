@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from .dataframes import require_aligned
 from .devices import autocasting, has_float64
-from .tensors import Array, as_tensor, within_reach_of_float64
+from .tensors import Array, as_tensor, require_aligned, within_reach_of_float64
 
 HALVES = (torch.float16, torch.bfloat16)
 

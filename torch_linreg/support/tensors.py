@@ -1,9 +1,15 @@
-"""Turn what users pass into tensors, sharing memory where torch can, and say what is wrong."""
+"""Turn what users pass into tensors, sharing memory where torch can, and say what is wrong.
+
+What a DataFrame says beside its numbers: row labels, column names and column types.
+"""
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
+from itertools import combinations
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,8 +19,8 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from ..errors import InputError
-from .dataframes import column_names, require_aligned
 from .devices import has_float64
+from .text import unknown_column
 
 Array: TypeAlias = Any  # a tensor, a NumPy array, a DataFrame of numbers, or nested lists
 Floats: TypeAlias = NDArray[np.float64]
@@ -158,3 +164,80 @@ def flattened(X: NDArray[Any]) -> tuple[NDArray[Any], int, int]:
     down, across = (stride // X.itemsize for stride in X.strides)
     extent = (len(X) - 1) * down + (X.shape[1] - 1) * across + 1
     return np.lib.stride_tricks.as_strided(X, (extent,), (X.itemsize,)), down, across
+
+
+FLOAT32 = 2.0**-23
+# Relative spacings, by the names of types in NumPy, pandas and Polars, then in Arrow.
+NARROW = {"float32": FLOAT32, "float16": 2.0**-10, "float": FLOAT32, "halffloat": 2.0**-10}
+
+
+@dataclass(frozen=True)
+class NamedColumns:
+    """Numbers taken out of a table, with what `fit` would have learned from the table itself."""
+
+    values: NDArray[Any]
+    column_names: list[str] | None
+    precision: NDArray[np.float64]
+
+    def __array__(self, *_: Any, **__: Any) -> NDArray[Any]:
+        return self.values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+def require_aligned(named: Mapping[str, Any]) -> None:
+    """Rows are paired by position. Refuse pandas indexes that would pair them otherwise."""
+    indexes = [(name, data.index) for name, data in named.items() if hasattr(data, "iloc")]
+    for (name, one), (other_name, other) in combinations(indexes, 2):
+        if len(one) != len(other) or one.equals(other):
+            continue
+        a, b = one.to_flat_index().astype(object), other.to_flat_index().astype(object)
+        shared, moved = a.isin(b), np.flatnonzero(a != b)
+        if len(moved) and (shared.all() or (shared.any() and not (_split(a, b) or _split(b, a)))):
+            row = moved[0]
+            raise InputError(
+                f"The index of {name} does not match the index of {other_name}: row {row} is "
+                f"labelled {a[row]} in one and {b[row]} in the other. Put them in one order, as "
+                "with b.loc[a.index], or pass .to_numpy() to pair the rows by position."
+            )
+
+
+def _split(one: Any, other: Any) -> bool:
+    """A shuffled part, as from train_test_split, beside an array wrapped afresh as 0, 1, 2, …"""
+    return bool((one == np.arange(len(one))).all() and not other.is_monotonic_increasing)
+
+
+def column_names(data: Any) -> list[str] | None:
+    """The column names of a DataFrame or Arrow table; None for a plain array."""
+    names = getattr(data, "column_names", getattr(data, "columns", None))
+    return None if names is None else [str(name) for name in names]
+
+
+def select_columns(data: Any, wanted: list[str]) -> Any:
+    """A table's columns in the wanted order. A plain array has no names, and is taken as it is."""
+    if hasattr(data, "iloc") and data.ndim == 1 and set(wanted) <= set(map(str, data.index)):
+        data = data.to_frame().T  # one row, labelled
+    names = column_names(data)
+    if names is None or names == wanted:
+        return data
+    for name in wanted:
+        if name not in names:
+            raise unknown_column(name, names)
+        if names.count(name) > 1 or wanted.count(name) > 1:
+            raise InputError(f"Several columns are named {name!r}. Give each its own name.")
+    positions = [names.index(name) for name in wanted]
+    return data.iloc[:, positions] if hasattr(data, "iloc") else data.select(wanted)
+
+
+def column_precision(data: Any, X: Tensor) -> NDArray[np.float64]:
+    """The relative spacing of the numbers in each column as the user stored them; 0 if exact."""
+    if isinstance(data, NamedColumns):
+        return data.precision
+    spacing = torch.finfo(X.dtype).eps if X.is_floating_point() else 0.0
+    # A DataFrame's narrow columns keep their rounding errors when widened to a common type.
+    kinds = getattr(data, "dtypes", None) if column_names(data) else []
+    kinds = getattr(getattr(data, "schema", None), "types", []) if kinds is None else kinds
+    words = (re.findall(r"\w+", str(kind).lower()) for kind in kinds)
+    each = [max(NARROW.get(word, spacing) for word in name) for name in words]
+    return np.array(each) if each else np.full(X.shape[1], spacing)

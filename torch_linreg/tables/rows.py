@@ -14,11 +14,10 @@ from ..rows.given import to_arrays
 from ..rows.scan import Scan
 from ..rows.source import Rows, device_for
 from ..rows.stream import Stream
-from ..support.dataframes import NamedColumns
 from ..support.devices import CPU, Device
-from ..support.merging import Add, Value, merged, merged_in_pairs
+from ..support.parallel import Add, Value, merged, merged_in_pairs
 from ..support.ranks import Ranks
-from ..support.tensors import Floats, Progress
+from ..support.tensors import Floats, NamedColumns, Progress
 from .encode.design import Design
 from .encode.features import Categorical
 from .encode.matrix import TermBatch, encoded, encoded_whole

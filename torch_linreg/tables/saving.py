@@ -16,8 +16,7 @@ from ..fitting.result import Line
 from ..fitting.summary import Summary
 from ..stats.dependencies import Dependencies
 from ..stats.intervals import CoefficientTable, Uncertainty
-from ..support.archives import read_archive, write_archive
-from ..support.files import PathLike
+from ..support.files import PathLike, read_archive, write_archive
 from ..support.text import Grid
 from .encode.features import Categorical, Input, Numeric, Product, Spline
 from .formula.expressions import columns_of

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from ..support.compat import upstream
 from ..support.ranks import ALONE
-from ..support.upstream import upstream
 from .holdings import captured_by, name_of
 from .modes import evaluating, holding
 from .randomness import draws_undone

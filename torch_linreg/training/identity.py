@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from ..costs import Cost
 from ..steps import Clipped, Rule, Step, rate_at
-from ..support.archives import checksum
 from ..support.devices import autocasting
+from ..support.files import checksum
 from ..support.tensors import Batch
 from .fixed_values import KINDS, digests_of, held_fixed, trainable_in
 from .holdings import captured_by, held_by, name_of, rules_in

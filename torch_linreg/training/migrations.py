@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler, Subset, TensorDataset
 
 from ..history import History
-from ..support.archives import checksum, section
+from ..support.files import checksum, section
 from ..support.tensors import as_tensor
 from .backward import FIRST_SCALE
 from .identity import cost_at_a_ramp, frozen_in, portable

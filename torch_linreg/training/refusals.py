@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ..costs import Cost
 from ..errors import InputError, LinregError
-from ..support.compat import tree_leaves
+from ..support.compat import tree_leaves, upstream
 from ..support.tensors import Batch, require_finite
-from ..support.upstream import upstream
 
 LESS_MEMORY = "a smaller batch_size or model"
 LONE_ROW = (

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..history import History
-from ..support.archives import read_archive, section, write_archive
-from ..support.files import PathLike
-from ..support.messages import packed, unpacked
+from ..support.files import PathLike, read_archive, section, write_archive
+from ..support.ranks import packed, unpacked
 from .backward import Backward
 from .epochs import Epochs, Position
 from .fixed_values import attributes_of, fixed_differences

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..steps import Step
-from ..support.merging import moved
+from ..support.parallel import moved
 from .holdings import rules_in
 from .task import Task
 

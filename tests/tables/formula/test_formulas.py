@@ -9,7 +9,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import torch_linreg as tl
-from torch_linreg.support.archives import read_archive, write_archive
+from torch_linreg.support.files import read_archive, write_archive
 
 BIKE = "cnt ~ yr + C(season) + C(hr)*workingday + C(weathersit) + temp + hum + windspeed"
 

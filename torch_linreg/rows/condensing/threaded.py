@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...support.double_double import Wide, widen
-from ...support.merging import merged_in_pairs
 from ...support.native import readable
+from ...support.parallel import merged_in_pairs
 from ...support.tensors import SHORT_SUM, Batch, Floats, flattened
 from ..schema import LONG_INTEGERS, Extent
 from ..source import Rows

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from ...errors import ConvergenceError
 from ...rows.units import Units
-from ...support.dataframes import FLOAT32
-from ...support.tensors import Floats
+from ...support.tensors import FLOAT32, Floats
 
 L1_DECADES, L1_POINTS = 3, 33  # below the penalty that zeroes everything; and points in each
 FEW_POINTS = 8  # where each costs more

@@ -14,8 +14,8 @@ from scipy.linalg.lapack import dtrtri
 from ...rows.source import Rows
 from ...rows.sums import Sums
 from ...rows.units import Units, survey
+from ...support.parallel import in_parallel
 from ...support.tensors import Floats, to_numpy
-from ...support.threads import in_parallel
 from ..moments import moments_of
 from ..quadratic import DAMPING, FEW, Quadratic, unthreaded
 from .path import L1_POINTS, Strength, Terrain, Walked, like_rounding

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ...errors import InputError
 from ...support.options import option
-from ...support.threads import in_parallel
+from ...support.parallel import in_parallel
 from ..options import ReadOptions
 from ..read.body import empty_table
 from ..read.store import Store

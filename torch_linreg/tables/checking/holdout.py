@@ -14,7 +14,7 @@ from ...fitting.result import Fit
 from ...solver.targets import as_given
 from ...stats.any_cost import OfAnyCost
 from ...stats.measures import compared
-from ...support.merging import added_by_key
+from ...support.parallel import added_by_key
 from ...support.tensors import Floats
 from ...support.text import prints_anywhere
 from ..encode.design import Design

@@ -14,8 +14,8 @@ from ...rows.copies import Keys
 from ...stats.neighbours import Neighbours
 from ...stats.residuals import Residuals
 from ...stats.sandwiches import Clusters
-from ...support.merging import merged, merged_in_pairs
 from ...support.options import option
+from ...support.parallel import merged, merged_in_pairs
 from ...support.tensors import Batch, Floats
 from ..cells.columns import Columns
 from ..cells.values import Style, read_values

@@ -4,8 +4,8 @@ from ...fitting.result import Fit
 from ...stats.sandwiches import Scores
 from ...stats.variances import ErrorKind
 from ...stats.windows import Windows
-from ...support.merging import merged
 from ...support.options import bad_option
+from ...support.parallel import merged
 from ...support.tensors import Batch
 from ..encode.design import Design
 from ..encode.splits import ValueBatch

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from ...fitting.result import Fit
-from ...support.merging import Add, Value, merged_in_pairs
+from ...support.parallel import Add, Value, merged_in_pairs
 from ...support.tensors import Batch, Floats
 from ..encode.design import Design
 from ..encode.matrix import encoded

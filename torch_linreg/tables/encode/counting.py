@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
 from ...errors import InputError
-from ...support.merging import Value
 from ...support.options import option
+from ...support.parallel import Value
 from ...support.text import listed
 from ..options import Recipe
 from .selection import Selection

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...rows.copies import Frequencies, Hashed, Keys, row_keys, sample_size, scrambled
 from ...rows.folds import Folds, numbered
-from ...support.merging import merged, merged_in_pairs
+from ...support.parallel import merged, merged_in_pairs
 from ...support.ranks import Ranks
 from ...support.tensors import Floats
 from ..cells.values import read_labels

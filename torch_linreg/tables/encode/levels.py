@@ -12,8 +12,8 @@ import numpy as np
 
 from ...errors import InputError
 from ...support.options import option
+from ...support.parallel import Item
 from ...support.text import listed, quoted
-from ...support.threads import Item
 from ..read.table import shown, tidy
 from .features import Candidate, Categorical
 from .spellings import (

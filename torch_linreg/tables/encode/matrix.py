@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ...support.parallel import in_parallel
 from ...support.tensors import Floats
-from ...support.threads import in_parallel
 from ..read.store import spilling
 from .design import Design
 from .features import Numeric, encode

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...rows.order import MAX_HELD, OfValues, least_reaching
-from ...support.merging import Add, Value, added, merged
+from ...support.parallel import Add, Value, added, merged
 from ...support.ranks import Ranks
 from ...support.tensors import Floats
 from ..cells.profile import Profile

@@ -14,9 +14,8 @@ from ...costs import Likelihood
 from ...rows.copies import Keys, scrambled
 from ...rows.folds import Folds, dealt, has_classes, how_dealt, numbered, strata
 from ...solver.targets import outside_domain
-from ...support.merging import Add, Value, added, added_by_key, merged
+from ...support.parallel import Add, Value, added, added_by_key, in_parallel, merged
 from ...support.tensors import Floats
-from ...support.threads import in_parallel
 from ..cells.columns import Columns
 from ..cells.values import Labels, read_labels, read_values
 from ..formula.expressions import evaluate

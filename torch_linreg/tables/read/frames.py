@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...errors import InputError
-from ...support.dataframes import require_aligned
+from ...support.tensors import require_aligned
 
 
 def from_frame(frame: Any) -> pa.Table:

@@ -9,9 +9,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ...errors import InputError
-from ...support.dataframes import column_names
 from ...support.ranks import Ranks
-from ...support.tensors import paired_rows, require_finite
+from ...support.tensors import column_names, paired_rows, require_finite
 from .contents import Contents, contents_of
 from .feeding import is_number
 from .indexed import FromDataset, InMemory

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from ...support.archives import checksum
+from ...support.files import checksum
 from ..holdings import captured_by
 
 DEPTH = 12  # of references followed from the source

@@ -1,0 +1,122 @@
+"""Work on a stream of items in threads.
+
+Hold BLAS to one thread while NumPy or a kernel runs inside threads of our own.
+
+Its threads would also go on spinning afterwards, in the way of torch's.
+
+Add up values that come in parts, and move them between devices.
+"""
+
+import sys
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from functools import cache, reduce
+from typing import Any, TypeAlias, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from .compat import tree_map_only
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_IN_A_THREAD = ContextVar("in_a_thread", default=False)
+
+
+def in_parallel(
+    work: Callable[[Item], Result], items: Iterable[Item], max_threads: int = 8
+) -> Iterator[Result]:
+    """`map(work, items)`, in order, holding one item per thread and one more. Not nested."""
+    if _IN_A_THREAD.get():
+        yield from map(work, items)
+        return
+
+    def run(item: Item) -> Result:
+        _IN_A_THREAD.set(True)
+        return work(item)
+
+    threads = min(torch.get_num_threads(), max_threads)
+    with ThreadPoolExecutor(threads) as pool:
+        running: deque[Future[Result]] = deque()
+        for item in items:
+            running.append(pool.submit(copy_context().run, run, item))
+            if len(running) > threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+TINY = 2**12  # numbers, for which BLAS starts no threads
+
+_LOCK = threading.Lock()
+_USERS = Counter[str]()  # the limit is global, so the last to need it puts it back
+_BEFORE: dict[str, int] = {}
+
+
+@contextmanager
+def one_blas_thread(numbers: int) -> Iterator[None]:
+    held = _libraries("scipy.linalg" in sys.modules) if numbers > TINY else []
+    with _LOCK:
+        for blas in held:
+            if not _USERS[blas.filepath]:
+                _BEFORE[blas.filepath] = blas.num_threads
+                blas.set_num_threads(1)
+            _USERS[blas.filepath] += 1
+    try:
+        yield
+    finally:
+        with _LOCK:
+            for blas in held:
+                _USERS[blas.filepath] -= 1
+                if not _USERS[blas.filepath]:
+                    blas.set_num_threads(_BEFORE[blas.filepath])
+
+
+@cache
+def _libraries(with_scipy: bool) -> list[Any]:
+    """Those that are loaded. SciPy brings one of its own."""
+    from threadpoolctl import ThreadpoolController
+
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+Value = TypeVar("Value")
+Add: TypeAlias = Callable[[Value, Value], Value]
+
+
+def added(a: Any, b: Any) -> Any:
+    """a += b, or that for each of their items if they are tuples."""
+    if isinstance(a, tuple):
+        return tuple(map(added, a, b))
+    a += b
+    return a
+
+
+def added_by_key(a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: a.get(key, 0) + b.get(key, 0) for key in a | b}
+
+
+def merged(parts: Iterable[Value | None], add: Add[Value] = added) -> Value:
+    """The sum of the parts that are not None; None if all are."""
+    present = (part for part in parts if part is not None)
+    return reduce(add, present, cast(Value, next(present, None)))
+
+
+def merged_in_pairs(parts: Iterable[Value], add: Add[Value] = added) -> Value:
+    """The same by halves, so that rounding grows only with the logarithm of their number."""
+    pending: list[Value] = []
+    for count, part in enumerate((part for part in parts if part is not None), 1):
+        while count % 2 == 0:
+            part, count = add(pending.pop(), part), count // 2
+        pending.append(part)
+    return merged(pending, add)
+
+
+def moved(value: Value, device: torch.device | str) -> Value:
+    """With every tensor in it on the device."""
+    return cast(Value, tree_map_only(Tensor, lambda t: t.detach().to(device), value))
