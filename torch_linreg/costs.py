@@ -166,7 +166,8 @@ class Huber(OfResiduals):
             require_positive(self.delta, "Huber's delta", 1.0)
 
     def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
-        size, delta = (h - y).abs(), self._delta(h - y)
+        size = (h - y).abs()
+        delta = self._delta(h - y)
         return torch.where(size <= delta, half_square(h, y), delta * (size - delta / 2))
 
     def slope(self, h: Tensor, y: Tensor) -> Tensor:
@@ -196,8 +197,12 @@ class Quantile(OfResiduals):
         return 0.5 - self.q + (h - y).sign() / 2
 
 
-squares, logistic, softmax, poisson = Squares(), Logistic(), Softmax(), Poisson()
-huber, quantile = Huber, Quantile
+squares = Squares()
+logistic = Logistic()
+softmax = Softmax()
+poisson = Poisson()
+huber = Huber
+quantile = Quantile
 
 
 def named(text: str) -> RowCost:

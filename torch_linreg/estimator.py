@@ -51,9 +51,13 @@ class OverFit(BaseEstimator):  # type: ignore[misc]
         named = NamedColumns(features, column_names(X), precision)
         settings = {"l1": self.l1, "l2": l2, "folds": self.folds, "device": self.device}
         result = fit(named, y, weights=weights, cost=cost, intercept=self.fit_intercept, **settings)
-        self.coef_, self.intercept_ = result.coef, result.intercept
-        self.rank_, self.n_iter_ = result.rank - bool(self.fit_intercept), result.steps
-        self.l1_, self.l2_, self.path_ = result.l1, result.l2, result.path
+        self.coef_ = result.coef
+        self.intercept_ = result.intercept
+        self.rank_ = result.rank - bool(self.fit_intercept)
+        self.n_iter_ = result.steps
+        self.l1_ = result.l1
+        self.l2_ = result.l2
+        self.path_ = result.path
         self._centre = self._dependencies = None
         dependencies = result.variances.dependencies
         if result.dependent and not dependencies.few_rows:  # whose mean and span give them away
@@ -170,7 +174,8 @@ class LinearClassifier(ClassifierMixin, OverFit):  # type: ignore[misc]
             if self.l2 is not None:
                 raise
             self._fit(X, features, places, given, cost, 1 / weights.sum())
-        self.coef_, self.intercept_ = np.atleast_2d(self.coef_), np.atleast_1d(self.intercept_)
+        self.coef_ = np.atleast_2d(self.coef_)
+        self.intercept_ = np.atleast_1d(self.intercept_)
         return self
 
     def decision_function(self, X: Array) -> Floats:

@@ -31,8 +31,10 @@ class History:
 
     def __init__(self, parameters: Mapping[str, Tensor], whole: bool = False) -> None:
         """The parameters' paths are kept if they are small, or wanted `whole`."""
-        self._offered, self._whole = dict(parameters), whole
-        self._costs, self._paths = _Series(), {name: _Series() for name in parameters}
+        self._offered = dict(parameters)
+        self._whole = whole
+        self._costs = _Series()
+        self._paths = {name: _Series() for name in parameters}
         self._now: dict[str, Tensor] = {}
 
     @cached_property
@@ -59,7 +61,8 @@ class History:
     def mark(self) -> None:
         """Note where the parameters are, as the end of their paths so far."""
         if self._costs.length > self._longest:
-            self._offered, self._paths = {}, {}
+            self._offered = {}
+            self._paths = {}
         self._now = {name: tensor.detach().clone() for name, tensor in self._offered.items()}
         for outdated in "cost", "parameters", "final_cost", "score":
             vars(self).pop(outdated, None)
@@ -106,7 +109,8 @@ class _Series:
     """A growing array. Its values stay on their device until read, so no step waits for a GPU."""
 
     def __init__(self, *read: Floats) -> None:
-        self.read, self.length = list(read), sum(map(len, read))
+        self.read = list(read)
+        self.length = sum(map(len, read))
         self.blocks: list[Tensor] = []
         self.recent: list[Tensor] = []
 

@@ -22,7 +22,8 @@ class LinearModel(nn.Module):
         super().__init__()
         require_count(in_features, "in_features", least=0)
         require_count(out_features, "out_features")
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features = in_features
+        self.out_features = out_features
         start = torch.randn if random else torch.zeros
         self.weight = nn.Parameter(start(out_features, in_features))
         self.bias = nn.Parameter(start(out_features)) if bias else None

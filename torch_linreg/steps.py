@@ -103,7 +103,8 @@ class Rule:
         lr: float | Schedule,
         **settings: Any,
     ) -> None:
-        self.update, self.settings = update, settings
+        self.update = update
+        self.settings = settings
         self.lr = lr if callable(lr) else require_positive(lr, "The learning rate", example=0.01)
         self.states: dict[Tensor, State] = defaultdict(dict)
         self.taken = 0

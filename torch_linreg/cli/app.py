@@ -14,7 +14,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-MODEL, READING = "The model", "Reading the file (each is worked out if not given)"
+MODEL = "The model"
+READING = "Reading the file (each is worked out if not given)"
 TABLE_HELP = "Text (also compressed), Parquet, Feather, Excel, or a folder of them; - for stdin."
 CASE_HELP = "A table, or module:function returning (fn, inputs) and perhaps a formula."
 TablePath = Annotated[str, argument(TABLE_HELP, "DATA")]

@@ -42,7 +42,8 @@ def show_json(result: dict[str, Any]) -> None:
 
 def write_out(content: bytes) -> None:
     """All of it, or an error. Unbuffered, stdout may take a part and report only how much."""
-    stream, rest = sys.stdout.buffer, memoryview(content)
+    stream = sys.stdout.buffer
+    rest = memoryview(content)
     try:
         while rest:
             rest = rest[stream.write(rest) :]
@@ -71,12 +72,15 @@ def progress_bar(round_name: str, unit: str) -> Iterator[Callable[[int, int], No
     """A callback for (done, total). Each time `done` starts over is a new numbered round."""
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-    task, rounds, previous = bar.add_task(""), 0, math.inf
+    task = bar.add_task("")
+    rounds = 0
+    previous = math.inf
     show_from = time.monotonic() + QUIET_SECONDS
 
     def report(done: int, total: int) -> None:
         nonlocal rounds, previous, show_from
-        rounds, previous = rounds + (done <= previous), done
+        rounds = rounds + (done <= previous)
+        previous = done
         if time.monotonic() > show_from:
             show_from = time.monotonic() + 0.1
             label = f"{round_name.format(rounds)}: {done:,} of {total:,} {unit}"

@@ -10,7 +10,9 @@ from ..support.text import Grid
 from ..training.train import train
 from .console import show
 
-LEARNING_RATE, STEPS, NEW_AREA = 0.01, 100, 2.8
+LEARNING_RATE = 0.01
+STEPS = 100
+NEW_AREA = 2.8
 
 
 def run_example() -> None:
@@ -20,7 +22,8 @@ def run_example() -> None:
 
     model = LinearModel(1)
     history = train(model, X, y, lr=LEARNING_RATE, epochs=STEPS)
-    w, b = history.parameters["weight"].ravel(), history.parameters["bias"].ravel()
+    w = history.parameters["weight"].ravel()
+    b = history.parameters["bias"].ravel()
     costs = [*history.cost, history.final_cost]
     path = [[str(i), f"{w[i]:.6f}", f"{b[i]:.6f}", f"{costs[i]:.6f}"] for i in (0, 1, 2, 10, STEPS)]
     title = f"1. Train: w ← w − α ∂Cost/∂w and b ← b − α ∂Cost/∂b, with α = {LEARNING_RATE}"
@@ -36,7 +39,8 @@ def run_example() -> None:
     show("")
     show(Grid(["", "autograd", "formula"], gradients, f"2. Check the gradients at step {STEPS}"))
 
-    exact, new_house = fit(X, y), torch.tensor([[NEW_AREA]], dtype=torch.float64)
+    exact = fit(X, y)
+    new_house = torch.tensor([[NEW_AREA]], dtype=torch.float64)
     models = {f"train, {STEPS} steps": model, f"fit, {exact.steps} steps": exact.model}
     prices = [
         [name, *(f"{p.item():.6f}" for p in m.parameters()), f"${m(new_house).item() * 1e4:,.2f}"]

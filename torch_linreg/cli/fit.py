@@ -36,8 +36,10 @@ def run_fit(
     loop: LoopOptions,
     output: Outputs,
 ) -> None:
-    out, report = output.out, output.report
-    ranks, device = launched_ranks(), launched_device(loop.device)
+    out = output.out
+    report = output.report
+    ranks = launched_ranks()
+    device = launched_device(loop.device)
     _require_compatible(recipe, loop, output)
     if ranks.size > 1 and (report or output.diagnostics or data == "-"):
         raise InputError(
@@ -88,7 +90,8 @@ def run_fit(
 
 
 def _require_compatible(recipe: Recipe, loop: LoopOptions, output: Outputs) -> None:
-    penalised, plain = recipe.l1 or recipe.l2, as_cost(recipe.cost) == squares
+    penalised = recipe.l1 or recipe.l2
+    plain = as_cost(recipe.cost) == squares
     if loop.lr is not None and (penalised or recipe.weights or not plain):
         raise InputError(
             "--lr runs the plain cost, without --cost, --l1, --l2 or --weights. Leave one out."
@@ -136,7 +139,8 @@ def _summary(result: TableFit, tests: dict[str, JointTest], caveats: bool) -> Su
 
 
 def _write_covariance(result: TableFit, path: str) -> None:
-    terms, classes = result.inference().terms, result.fit.targets
+    terms = result.inference().terms
+    classes = result.fit.targets
     matrix = result.fit.covariance()
     names = [f"{of}: {term}" for of in classes for term in terms] if classes else terms
     names = names[-len(matrix) :]  # a reference class has none

@@ -14,7 +14,8 @@ from ..tables.result import TableFit
 
 
 def as_json(result: TableFit, recipe: Recipe, tests: dict[str, JointTest]) -> dict[str, Any]:
-    fit, table = result.fit, result.fit.inference()
+    fit = result.fit
+    table = result.fit.inference()
     known = 1.0 if result.at_fit else math.nan
 
     def by_class(values: Any) -> Any:
@@ -37,7 +38,8 @@ def as_json(result: TableFit, recipe: Recipe, tests: dict[str, JointTest]) -> di
         "coefficients": result.model.coefficients,
     }
     for key in ("stderr", "t", "p", "lower", "upper"):
-        values, first = getattr(table, key) * known, int(fit.has_intercept)
+        values = getattr(table, key) * known
+        first = int(fit.has_intercept)
         report[f"intercept_{key}"] = by_class(values[..., 0].tolist()) if first else None
         report[key] = by_term(values[..., first:])
     path = fit.path and {

@@ -111,7 +111,9 @@ def fit_rows(
     rows: Rows, ranks: Ranks, request: Request, labels: Array | None = None, folds: str = ""
 ) -> Fit:
     """`labels` name the classes that y has as 0, 1, 2 and so on. `folds` says how any were made."""
-    intercept, max_steps, cost = request.intercept, request.max_steps, built_in(request.cost)
+    intercept = request.intercept
+    max_steps = request.max_steps
+    cost = built_in(request.cost)
     if not rows.schema.columns and not intercept:
         raise InputError("There are no columns and no intercept. Give the model one of them.")
     if rows.shared:
@@ -152,7 +154,8 @@ def _known_by(cost: Cost, schema: Schema) -> str:
     if isinstance(cost, RowCost):
         return str(cost)
     h = torch.tensor([[0.3], [-0.7], [3.0], [300.0]], dtype=torch.float64, device="cpu")
-    h, values = h.expand(-1, schema.outputs), []
+    h = h.expand(-1, schema.outputs)
+    values = []
     for at in h.split(1):
         with suppress(*REFUSALS):
             values.append(f"{as_given(cost, schema.targets is None, at, torch.ones_like(at)):.9g}")

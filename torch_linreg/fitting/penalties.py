@@ -52,8 +52,11 @@ def choose_penalty(
         return Penalty(none, none), Penalties(np.zeros(count), np.zeros(count), None, False)
     if request.standardised:
         deviations = rows.sums().deviations[: rows.schema.columns]
-        l1, l2 = Strength(l1.value, deviations), Strength(l2.value, deviations**2)
-    path, l1s, l2s = None, np.full(count, l1.value), np.full(count, l2.value)
+        l1 = Strength(l1.value, deviations)
+        l2 = Strength(l2.value, deviations**2)
+    path = None
+    l1s = np.full(count, l1.value)
+    l2s = np.full(count, l2.value)
     if request.cross_validates:
         if len(rows.fold_sums) < 2:
             raise InputError(

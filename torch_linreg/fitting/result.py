@@ -85,25 +85,35 @@ class Fit:
         targets: list[Target],
         labels: Array | None,
     ) -> None:
-        solution, rows = variances.sums.solution, variances.sums.rows
-        units, first = solution.units, int(solution.units.intercept)
-        weight, bias = solution.weight, solution.bias
+        solution = variances.sums.solution
+        rows = variances.sums.rows
+        units = solution.units
+        first = int(solution.units.intercept)
+        weight = solution.weight
+        bias = solution.bias
         level = units.y_shift + units.y_scale * solution.theta.high[:, :first].sum(axis=1)
-        self.line, self._bias = Line(units.shift, level, weight), bias
+        self.line = Line(units.shift, level, weight)
+        self._bias = bias
 
-        self.cost, self.penalties = cost, penalties  # the cost is None if it was the user's own
+        self.cost = cost
+        self.penalties = penalties  # the cost is None if it was the user's own
         self.classes = classes_of(cost, targets, labels, rows.schema.targets)
-        self.targets, self.has_intercept = rows.schema.targets, units.intercept
+        self.targets = rows.schema.targets
+        self.has_intercept = units.intercept
         if self.classes is not None and not isinstance(cost, Logistic):
             self.targets = list(map(str, self.classes))
         self._apart = bool(self.targets) and len(penalties.l1) == len(weight)  # a penalty for each
         self.l1, self.l2 = self._by_penalty(penalties.l1), self._by_penalty(penalties.l2)
         self.names = rows.schema.names or [f"x{j}" for j in range(weight.shape[1])]
         self.coef, self.intercept = self._shaped(weight), self._shaped(bias)
-        self.history, self.evidence, self.device = solution.history, solution.evidence, rows.device
-        self.converged, self.steps = self.evidence.status == "converged", len(self.history)
+        self.history = solution.history
+        self.evidence = solution.evidence
+        self.device = rows.device
+        self.converged = self.evidence.status == "converged"
+        self.steps = len(self.history)
         self.variances = variances
-        self.rows_used, self.rank = rows.count, self.variances.rank
+        self.rows_used = rows.count
+        self.rank = self.variances.rank
         self.weights_are = variances.weighting.meaning  # None if there are no weights
         self.degrees_of_freedom = self.variances.degrees_of_freedom
         self._match_by_name = rows.schema.names is not None
@@ -113,9 +123,11 @@ class Fit:
         """The same minimum as another run found it. With dependent columns there are many."""
         other = copy(self)
         vars(other).pop("model", None)
-        other.line, other._bias = line, bias
+        other.line = line
+        other._bias = bias
         other._is_a_plain_run = True
-        other.coef, other.intercept = self._shaped(line.coef), self._shaped(bias)
+        other.coef = self._shaped(line.coef)
+        other.intercept = self._shaped(bias)
         return other
 
     @cached_property
@@ -191,13 +203,15 @@ class Fit:
 
     @property
     def durbin_watson(self) -> Any:
-        rows, each = self.variances.sums.rows, self.variances.of_each_target()
+        rows = self.variances.sums.rows
+        each = self.variances.of_each_target()
         return self._by_penalty(np.array([r.durbin_watson(rows) if r else np.nan for r in each]))
 
     @property
     @plain_memory_errors()
     def _influence(self) -> Floats:
-        rows, each = self.variances.sums.rows, self.variances.of_each_target()
+        rows = self.variances.sums.rows
+        each = self.variances.of_each_target()
         return np.array([r.of_all(rows) if r else np.full((2, rows.count), np.nan) for r in each])
 
     @property
@@ -224,7 +238,8 @@ class Fit:
         dtype = dtype or (given if given.is_floating_point else torch.get_default_dtype())
         if not getattr(dtype, "is_floating_point", False):
             raise InputError(f"A layer cannot be {dtype}. Give a type such as torch.float32.")
-        coef, centre = torch.from_numpy(self.line.coef), torch.from_numpy(self.line.centre)
+        coef = torch.from_numpy(self.line.coef)
+        centre = torch.from_numpy(self.line.centre)
         weight = coef.to(dtype, copy=True)
         bias = torch.from_numpy(self._bias) + (coef - weight.double()) @ centre
         if not (weight.isfinite().all() and bias.to(dtype).isfinite().all()):
@@ -306,13 +321,15 @@ class Fit:
         own = None if weights is None else to_floats(as_tensor(weights, "weights")).ravel()
         if own is not None and (len(own) not in (1, len(centred)) or not (own > 0).all()):
             raise InputError(f"weights must be {len(centred)} positive numbers, one per new row.")
-        middle, margin = self.line.at(centred), uncertainty.half_width(centred, level, own)
+        middle = self.line.at(centred)
+        margin = uncertainty.half_width(centred, level, own)
         margin[self.variances.dependencies.broken(centred, rounding)] = np.nan
         return self._by_row(middle - margin), self._by_row(middle + margin)
 
     @plain_memory_errors()
     def summary(self, level: float = 0.95, robust: Robust = None) -> Summary:
-        table, kind = self._table(level, robust), self.variances.kind(robust)
+        table = self._table(level, robust)
+        kind = self.variances.kind(robust)
         notes = (
             on_weights(self.variances) + self.notes + notes_on_errors(self.variances, kind, table)
         )

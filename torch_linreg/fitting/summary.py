@@ -63,7 +63,8 @@ def grids_of(
     penalties: Penalties,
 ) -> Iterator[Grid]:
     """The classes of softmax share one footer, and a reference class has no grid."""
-    tail, intercept = 50 * (1 - level), variances.units.intercept
+    tail = 50 * (1 - level)
+    intercept = variances.units.intercept
     outputs = len(targets) // len(penalties.l1)
     for at, title in list(enumerate(targets))[variances.has_reference :]:
         digits = _digits_apart(table.estimate[at], table.upper[at])
@@ -82,7 +83,8 @@ def grids_of(
             if name == "coefficient" or set(cells) != {NO_NUMBER}
         }
         rows = list(map(list, zip(table.terms, *shown.values(), strict=True)))
-        target, lines = at // outputs, []
+        target = at // outputs
+        lines = []
         if (at + 1) % outputs == 0:
             coef = table.estimate[at + 1 - outputs : at + 1, intercept:]
             lines = _footer(table, variances, target)

@@ -59,7 +59,8 @@ class Call:
 
 def calls_made(subject: Subject) -> list[Call]:
     """In the order that a backward pass meets them, and each before the module that made it."""
-    recorder, tensors = _Recorder(), subject.tensors({})
+    recorder = _Recorder()
+    tensors = subject.tensors({})
     grad_outputs = subject.like_outputs(subject.weights[RANDOM])
 
     def forward_and_back() -> None:
@@ -108,12 +109,14 @@ class _Recorder(TorchFunctionMode):
         name = f"{path} ({type(layer).__name__})" if path else type(layer).__name__
 
         def enter(_: nn.Module, args: Any, kwargs: Any) -> None:
-            again, parameters = partial(torch.func.functional_call, layer), layer.named_parameters()
+            again = partial(torch.func.functional_call, layer)
+            parameters = layer.named_parameters()
             call = self._note(f"the module {name}", again, dict(parameters), args, kwargs)
             self.running.append(call)
 
         def leave(_: nn.Module, __: Any, returned: Any) -> Any:
-            call, (outputs, structure) = self.running.pop(), tree_flatten(returned)
+            call = self.running.pop()
+            (outputs, structure) = tree_flatten(returned)
             for k, y in enumerate(outputs if call.tensors and torch.is_grad_enabled() else ()):
                 if isinstance(y, Tensor) and is_inexact(y.dtype) and y.layout == torch.strided:
                     outputs[k] = y + self.tap

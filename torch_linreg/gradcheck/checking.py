@@ -81,21 +81,24 @@ def check_module(
 
     The batch is (X, y). X may be a tuple of the module's arguments, or a dict of its keywords.
     """
-    modules, parameters = modules_of([module, cost]), _parameters(module)
+    modules = modules_of([module, cost])
+    parameters = _parameters(module)
     device = next(iter(parameters.values())).device
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         raise InputError("The batch must be (X, y), where X may be a tuple or dict of inputs.")
     *inputs, y = batch
     args, kwargs = _arguments(module, _data(inputs[0], "X")) if len(inputs) == 1 else (inputs, {})
     data = _placed((tuple(args), kwargs | keywords, _data(y, "y")), device)
-    scored, paths = _Scored(module, cost), [f"module.{name}" for name in parameters]
+    scored = _Scored(module, cost)
+    paths = [f"module.{name}" for name in parameters]
 
     def loss(*arguments: Any) -> Any:
         values = dict(zip(paths, arguments[:-1], strict=True))
         with Aliases(dict(zip(map(id, parameters.values()), values.values(), strict=True))):
             return torch.func.functional_call(scored, values, arguments[-1])
 
-    arguments, names = [*parameters.values(), data], [*parameters, "batch"]
+    arguments = [*parameters.values(), data]
+    names = [*parameters, "batch"]
     return check(Case(loss, arguments, names, modules, order=order, forward=forward))
 
 
@@ -154,7 +157,8 @@ class _Scored(nn.Module):
 
     def __init__(self, module: nn.Module, cost: Cost) -> None:
         super().__init__()
-        self.module, self.cost = module, cost
+        self.module = module
+        self.cost = cost
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], y: Any) -> Tensor:
         return self.cost(self.module(*args, **kwargs), y)

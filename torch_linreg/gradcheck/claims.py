@@ -48,7 +48,8 @@ class Autograd:
     """The backward passes that a check may need. Each serves every input, and runs at most once."""
 
     def __init__(self, subject: Subject) -> None:
-        self.subject, self.weights = subject, subject.weights[RANDOM]
+        self.subject = subject
+        self.weights = subject.weights[RANDOM]
         self.ask = partial(backward, subject)
         self.plain = self.ask(self.weights)
 
@@ -172,7 +173,9 @@ def _rearranged(
 
 
 def _differ(one: Tensor, other: Tensor) -> bool:
-    a, b, noise = flat(one), flat(other), max(1e-14, 4 * epsilon(one.dtype))
+    a = flat(one)
+    b = flat(other)
+    noise = max(1e-14, 4 * epsilon(one.dtype))
     return not np.all(np.abs(a - b) <= 1e-9 * np.abs(b) + noise * np.abs(a).max(initial=0.0))
 
 

@@ -56,7 +56,8 @@ def one_factor(
     if not claimed.any():
         return Verdict("missing", MISSING, 0.0)
     known = np.isfinite(tolerance) & (tolerance > 0)
-    claimed, true = claimed[known] / tolerance[known], true[known] / tolerance[known]
+    claimed = claimed[known] / tolerance[known]
+    true = true[known] / tolerance[known]
     error = length(claimed - true)
     if np.all(np.abs(claimed + true) <= 1) and length(claimed + true) < error / 4:
         return Verdict("sign", f"It is minus {truth}: is a difference the wrong way round?", -1.0)

@@ -42,7 +42,8 @@ class Case:
 @autograd_on()
 @np.errstate(all="ignore")
 def examine(case: Case) -> list[Ruling]:
-    inputs, look = Inputs(case.arguments), None
+    inputs = Inputs(case.arguments)
+    look = None
     opening = partial(opened, case.fn, inputs, case.modules)
     if case.reference is not None:
         with opening(AS_GIVEN) as subject:
@@ -98,7 +99,8 @@ def _rulings(case: Case, subject: Subject) -> list[Ruling]:
 
 
 def _ruling(case: Case, subject: Subject, index: int, source: str, verdict: Verdict) -> Ruling:
-    position, within = subject.inputs.position(index), keystr(subject.inputs.paths[index][1:])
+    position = subject.inputs.position(index)
+    within = keystr(subject.inputs.paths[index][1:])
     if verdict.elements and source != FORMULA and len(subject.centre) == 1:
         weight = float(subject.weights[RANDOM, 0]) or 1.0  # a scalar's are given without it
         elements = [Element(e.index, e.claimed / weight, e.true / weight) for e in verdict.elements]
@@ -124,7 +126,8 @@ def _first_order(case: Case, subject: Subject) -> Iterator[Ruling]:
 
     formula = None if case.analytic is None else Analytic(subject, case.analytic)
     for index in subject.inputs.checked:
-        judge, ruling = judge_of(index), partial(_ruling, case, subject, index)
+        judge = judge_of(index)
+        ruling = partial(_ruling, case, subject, index)
         yield ruling(AUTOGRAD, verdict := autograd.verdict(index, judge))
         if formula:
             yield ruling(FORMULA, formula.verdict(index, judge))
@@ -154,7 +157,8 @@ def _second_order(case: Case, subject: Subject) -> list[Ruling]:
 
 def _located(case: Case, subject: Subject, rulings: list[Ruling]) -> list[Ruling]:
     def alone(fn: Function, tensors: list[Tensor], source: str) -> list[Ruling]:
-        order, names = 2 if source == SECOND_ORDER else 1, [""] * len(tensors)
+        order = 2 if source == SECOND_ORDER else 1
+        names = [""] * len(tensors)
         part = Case(fn, tensors, names, case.modules, order=order, forward=source == JVP)
         with suppress(Exception):  # out of its place, a call may not work at all
             return examine(replace(part, locate=False))

@@ -45,7 +45,8 @@ class Overwrites:
     """
 
     def __init__(self, node: Node) -> None:
-        self.node, self.saved = node, tensors_in(vars(node).values())
+        self.node = node
+        self.saved = tensors_in(vars(node).values())
         with suppress(RuntimeError):  # the backward pass will raise it again, if it matters
             self.saved += tensors_in(node.saved_tensors)
         self.saved_before: list[tuple[Tensor, Tensor]] = []

@@ -21,13 +21,15 @@ def laid_out_like(values: Tensor, model: Tensor, layout: Layout) -> Tensor:
         return values.clone(memory_format=torch.contiguous_format)
     repeated = [layout == "given" and step == 0 for step in model.stride()]
     sizes = [1 if same else size for same, size in zip(repeated, model.shape, strict=True)]
-    strides, offset = [0] * model.ndim, _shortened(int(model.storage_offset()))
+    strides = [0] * model.ndim
+    offset = _shortened(int(model.storage_offset()))
     extent = models_extent = 1
     for axis in sorted(range(model.ndim), key=model.stride):
         gap = sizes[axis] > 1 and model.stride(axis) != models_extent
         strides[axis] = extent + (gap and (_shortened(model.stride(axis) - extent) or ALIGNMENT))
         if sizes[axis] > 1:
-            extent, models_extent = strides[axis] * sizes[axis], model.stride(axis) * sizes[axis]
+            extent = strides[axis] * sizes[axis]
+            models_extent = model.stride(axis) * sizes[axis]
     storage = values.new_full((offset + max(extent, values.numel()),), FILLER)
     copy = storage.as_strided(sizes, strides, offset)
     copy.copy_(values[tuple(slice(size) for size in sizes)])

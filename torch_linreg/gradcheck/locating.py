@@ -29,7 +29,8 @@ def located(rulings: list[Ruling], subject: Subject, check: Check) -> list[Rulin
         return [r.verdict for r in check(call.as_used, tensors, source) if r.source == source]
 
     def traced(ruling: Ruling) -> Ruling:
-        verdict, source = ruling.verdict, ruling.source
+        verdict = ruling.verdict
+        source = ruling.source
         if source not in (AUTOGRAD, JVP, SECOND_ORDER) or (verdict.finite and not verdict.kind):
             return ruling
         unjudged = []

@@ -114,6 +114,7 @@ def prepare(layers: list[nn.Module], width: int) -> None:
                     copies[x] = x.to(wider(x.dtype, width), copy=True)
                 table[name] = copies.get(x)
         if isinstance(layer, nn.RNNBase) and not layer.training:
-            layer.training, layer.dropout = True, 0.0  # the same, but cuDNN has a backward for it
+            layer.training = True
+            layer.dropout = 0.0  # the same, but cuDNN has a backward for it
         if is_spectral_norm(layer):
             layer.training = False  # spectral norm's gradient takes its iteration as finished

@@ -64,7 +64,8 @@ def noise_of(subject: Subject) -> Noise:
     centre = subject.centre[~subject.marked]
     if np.isnan(centre).any() or (len(centre) and np.isinf(centre).all()):
         raise InconclusiveError(NOT_FINITE)
-    spread, notes = require_repeatable(subject), subject.sandbox.notes
+    spread = require_repeatable(subject)
+    notes = subject.sandbox.notes
     path = _Path(subject)
     near = path.changes(2.0**-20, 3)
     values = (subject.centre + near)[:, ~subject.ignored]
@@ -92,7 +93,8 @@ class _Path:
     """A line from the point towards zero, which few functions' domains end on."""
 
     def __init__(self, subject: Subject) -> None:
-        self.subject, self.moves = subject, {}
+        self.subject = subject
+        self.moves = {}
         rng = np.random.default_rng(1)
         for index in subject.inputs.checked:
             x = np.nan_to_num(subject.point(index), posinf=0.0, neginf=0.0)
@@ -108,7 +110,8 @@ class _Path:
         return np.array([self.subject.change(self.moved(distance)) for distance in distances])
 
     def coarseness(self) -> Coarseness:
-        weights, strays = self.subject.weights[RANDOM], {}
+        weights = self.subject.weights[RANDOM]
+        strays = {}
         points = filter(self.subject.is_defined_at, (self.moved(k * 2.0**-20) for k in range(4)))
         passes = [backward(self.subject, weights, point) for point in points]
         for index in self.moves:

@@ -27,7 +27,8 @@ ROUGH = (
 
 class NumericalJudge:
     def __init__(self, prober: Prober) -> None:
-        self.prober, self.subject = prober, prober.subject
+        self.prober = prober
+        self.subject = prober.subject
         self.everything = np.arange(len(prober.sizes))
 
     def gradient(self, claimed: Floats, row: int) -> Verdict:
@@ -77,7 +78,8 @@ class NumericalJudge:
         return None if known or not (claim or slope) else ROUGH
 
     def _by_elements(self, probes: list[Probe], probe: Callable[[Elements], Probe]) -> Verdict:
-        n, sample = len(self.everything), probes
+        n = len(self.everything)
+        sample = probes
         in_blocks = any(len(part.elements) > 1 for part in probes)
         if in_blocks and _share(probes) >= 1 / 4:  # a block is wrong if any element is
             chosen = np.random.default_rng(0).choice(n, min(n, SAMPLED), replace=False)
@@ -110,7 +112,9 @@ class NumericalJudge:
 
 def _confirms(found: Probe, probe: Callable[[Elements], Probe]) -> bool:
     """Whether one line bears out the claim, and then others through the terms too faint for it."""
-    slope, sizes, scale = found.slope, np.abs(found.terms), length(found.terms)
+    slope = found.slope
+    sizes = np.abs(found.terms)
+    scale = length(found.terms)
     if slope.doubt or abs(found.claim - slope.value) > slope.margin + 1e-9 * scale:
         return False
     faint = sizes < 1e4 * slope.margin / max(1.0, math.sqrt(len(sizes) / ONE_BY_ONE))

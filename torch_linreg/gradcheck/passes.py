@@ -130,7 +130,8 @@ def require_arguments_used(subject: Subject, index: int) -> None:
 
 def jvp(subject: Subject, index: int, direction: Floats, moved: Values | None = None) -> Floats:
     """The outputs' derivatives along a direction through one input, in forward mode."""
-    variable, moved = subject.variables[index], moved or {}
+    variable = subject.variables[index]
+    moved = moved or {}
     with forward_ad.dual_level():
         values = moved.get(index, variable.values)
         with warnings.catch_warnings():  # the first call loads a part of torch that uses torch.jit

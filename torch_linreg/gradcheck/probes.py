@@ -47,7 +47,9 @@ class Prober:
     """Remembers each response, so that a second claim costs few further calls."""
 
     def __init__(self, subject: Subject, index: int, noise: Noise) -> None:
-        self.subject, self.index, self.noise = subject, index, noise
+        self.subject = subject
+        self.index = index
+        self.noise = noise
         self.sizes = np.abs(subject.point(index))
         self.sizes[~np.isfinite(self.sizes)] = 0.0
         # Random signs and lengths, so that errors cannot cancel.
@@ -76,7 +78,8 @@ class Prober:
                 known[step] = self._respond(move(), step)
             return known[step][claim.row]
 
-        terms, size = claim.terms(elements, direction), float(sizes.max())
+        terms = claim.terms(elements, direction)
+        size = float(sizes.max())
         if self.noise.coarse:
             slope = measure_coarsely(respond, size)
         else:
@@ -99,7 +102,8 @@ class Prober:
         return whole
 
     def _respond(self, move: Tensor, step: float) -> list[Response]:
-        subject, steps = self.subject, (step, -step)
+        subject = self.subject
+        steps = (step, -step)
         changes = np.array(
             [subject.change({self.index: self.values.add(move, alpha=h)}) for h in steps]
         )

@@ -35,14 +35,18 @@ class Reference:
     """The yardsticks for a kernel's outputs and derivatives."""
 
     def __init__(self, kernel: Subject, plain: Function, rows: list[int], forward: bool) -> None:
-        self.kernel, self.rows, self.rng = kernel, rows, np.random.default_rng(2)
+        self.kernel = kernel
+        self.rows = rows
+        self.rng = np.random.default_rng(2)
         checked = {i: kernel.variables[i].values for i in kernel.inputs.checked}
         self.directions = {i: self._direction(x) for i, x in checked.items() if forward}
         self.tensors = [*checked.values(), *kernel.outputs]
         self.epsilon = max(EPSILON32, *(epsilon(x.dtype) for x in self.tensors))
         self.outputs = kernel.per_output(kernel.value({}))  # unwatched, and so as compiled
 
-        inputs, modules, own = kernel.inputs, kernel.sandbox.modules, {}
+        inputs = kernel.inputs
+        modules = kernel.sandbox.modules
+        own = {}
         # First, so that whatever it caches has the user's type. That type may lack an operation.
         with suppress(Exception), opened(plain, inputs, modules, AS_GIVEN) as narrow:
             own = self._read(narrow)
@@ -126,13 +130,13 @@ class Reference:
 
 class ReferenceJudge:
     def __init__(self, reference: Reference, index: int) -> None:
-        self.reference, self.kernel, self.index = reference, reference.kernel, index
+        self.reference = reference
+        self.kernel = reference.kernel
+        self.index = index
 
     def gradient(self, claimed: Floats, row: int) -> Verdict:
-        yardstick, variable = (
-            self.reference.yardstick((row, self.index)),
-            self.kernel.variables[self.index],
-        )
+        yardstick = self.reference.yardstick((row, self.index))
+        variable = self.kernel.variables[self.index]
         return yardstick.verdict(claimed, self.kernel, variable.index, GRADIENT)
 
     def jvp(self) -> Verdict:

@@ -75,7 +75,9 @@ def report_on(rulings: list[Ruling], against: str) -> Report:
     report = Report([], [], {}, against)
     doubted: dict[str, dict[str, None]] = {}  # each doubt, and the names that it is about
     for ruling in sorted(rulings, key=lambda ruling: SOURCES.index(ruling.source)):
-        name, source, verdict = ruling.name, ruling.source, ruling.verdict
+        name = ruling.name
+        source = ruling.source
+        verdict = ruling.verdict
         outcome = verdict.kind or ("inconclusive" if verdict.doubt else "ok")
         report.outcomes.setdefault(name, {})[source] = outcome
         if verdict.kind:

@@ -26,8 +26,11 @@ class Sandbox:
         cuda = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
         devices = {*(x.device for x in tensors), *(torch.device("cuda", i) for i in cuda)}
         self.gpus = [device for device in devices if device.type != "cpu"]
-        self.notes, self.hold, self.rehearse = Watch(), Hold(), Rehearse()
-        self.widen, self.may_compile = Widen(width), False
+        self.notes = Watch()
+        self.hold = Hold()
+        self.rehearse = Rehearse()
+        self.widen = Widen(width)
+        self.may_compile = False
 
     @property
     def width(self) -> int:
@@ -111,7 +114,8 @@ def put_back(overwritten: list[tuple[Tensor, Tensor]]) -> None:
 
 
 def has_changed(tensor: Tensor, before: Tensor) -> bool:
-    now, before = tensor.to_dense(), before.to_dense()
+    now = tensor.to_dense()
+    before = before.to_dense()
     if now.shape != before.shape:
         return True
     return not torch.equal(now, before) and bool(((now != before) & (before == before)).any())

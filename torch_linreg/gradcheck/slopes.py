@@ -56,12 +56,14 @@ class Ladder:
     def __init__(self, respond: Callable[[float], Response], top: float, rungs: int, ratio: float):
         h = np.array([_on_grid(top / ratio**rung) for rung in range(rungs)])
         forward, backward, rounding = np.array([respond(float(step)) for step in h]).T
-        slope, bend = (forward - backward) / (2 * h), (forward + backward) / h
+        slope = (forward - backward) / (2 * h)
+        bend = (forward + backward) / h
         shrink = h[1:] / h[:-1]
         # A smooth function's one-sided slopes close up in step with h. Across a kink they do not.
         kink = np.abs(bend[1:] - shrink * bend[:-1])
         unsteady = np.abs(np.diff(slope)) + kink
-        self.h, self.kink = h[2:], kink[1:]
+        self.h = h[2:]
+        self.kink = kink[1:]
         self.value = slope[2:] + np.diff(slope)[1:] * shrink[1:] ** 2 / (1 - shrink[1:] ** 2)
         self.rounding = rounding[2:] / h[2:]
         self.unsteady = np.maximum(unsteady[:-1] * shrink[1:], unsteady[1:])
@@ -69,14 +71,16 @@ class Ladder:
         # What a claim gains from the rounding of the point itself.
         self.conditioning = 64 * EPSILON * np.abs(bend / h)[2:]
         change = np.fmax(np.abs(forward), np.abs(backward))
-        self.change, self.flat = change[2:], ((forward == 0) & (backward == 0))[2:]
+        self.change = change[2:]
+        self.flat = ((forward == 0) & (backward == 0))[2:]
         one_sided = change / h
         self.steepness = next(iter(one_sided[np.isfinite(one_sided)]), 0.0)
         self.steepest = one_sided[np.isfinite(one_sided) & (h > 1e-2)].max(initial=0.0)
 
     def jumps(self) -> bool:
         """Whether the function leaps by far more than rounding, however short the step."""
-        leaps, rounding = (self.unsteady * self.h)[-3:], (self.rounding * self.h)[-1]
+        leaps = (self.unsteady * self.h)[-3:]
+        rounding = (self.rounding * self.h)[-1]
         return bool(leaps[-1] > max(1e-9, 1e6 * rounding, leaps[0] / 2, 1e-9 * self.steepness))
 
     def has_stairs(self) -> bool:
@@ -108,7 +112,8 @@ class Ladder:
         error: Floats = self.error + noise / self.h
         if not np.isfinite(error).any():
             return Slope(0.0, math.inf, EDGE)
-        rung, negligible = self.steadiest(error), 1e-12 * self.steepness
+        rung = self.steadiest(error)
+        negligible = 1e-12 * self.steepness
         # A kink keeps its size down to the finest steps that can show it. Curvature fades.
         finest = self.kink[self.kink > 10 * (self.rounding + noise / self.h)][-2:]
         lasts = len(finest) == 2 and finest.max() < min(2 * finest.min(), 3 * error[rung])

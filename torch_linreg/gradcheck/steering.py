@@ -23,7 +23,8 @@ class Widen:
     """Widens what a function closes over, creates or casts. torch's default type is untouched."""
 
     def __init__(self, width: int) -> None:
-        self.width, self.needed = width, False
+        self.width = width
+        self.needed = False
 
     def __call__(self, proceed: Proceed, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         shares_memory = func.is_view or is_mutating(func)
@@ -52,7 +53,8 @@ class Hold:
     def __init__(self) -> None:
         # For each such operation of the first call: its result's shape, and how to correct it.
         self.corrections: list[tuple[Any, torch.Size, Correction]] = []
-        self.recording, self.position = True, 0  # how many of those this call has passed
+        self.recording = True
+        self.position = 0  # how many of those this call has passed
 
     @property
     def needed(self) -> bool:

@@ -21,7 +21,8 @@ from .variables import InputTensor, count, epsilon, flat, is_inexact, shaped
 
 Function: TypeAlias = Callable[..., Any]
 Values: TypeAlias = dict[int, Tensor]  # by index
-RANDOM, SUMMED = 0, 1  # the rows of a subject's weights
+RANDOM = 0
+SUMMED = 1  # the rows of a subject's weights
 
 
 class Inputs:
@@ -29,7 +30,8 @@ class Inputs:
 
     def __init__(self, arguments: Sequence[Any]) -> None:
         found, self.structure = tree_flatten_with_path(list(arguments))
-        self.paths, self.leaves = [path for path, _ in found], [leaf for _, leaf in found]
+        self.paths = [path for path, _ in found]
+        self.leaves = [leaf for _, leaf in found]
         self.tensors = {i: x for i, x in enumerate(self.leaves) if isinstance(x, Tensor)}
         self.checked = [i for i, x in self.tensors.items() if x.requires_grad]
         self.is_flat = all(path[1:] == () for path in self.paths) and len(found) == len(arguments)
@@ -100,7 +102,9 @@ class Subject:
     """Every call gets copies of the inputs, which the function is free to overwrite."""
 
     def __init__(self, fn: Function, inputs: Inputs, sandbox: Sandbox) -> None:
-        self.fn, self.inputs, self.sandbox = fn, inputs, sandbox
+        self.fn = fn
+        self.inputs = inputs
+        self.sandbox = sandbox
         self.variables = {i: InputTensor(x, sandbox.width) for i, x in inputs.tensors.items()}
         arguments = inputs.with_tensors(self.tensors({}))
         outputs = sandbox.watch(lambda: outputs_of(fn(*arguments)))
@@ -161,7 +165,8 @@ class Subject:
     @cached_property
     def weights(self) -> Floats:
         """Two weighted sums of the outputs stand for them all: a random one, and the plain one."""
-        rng, n = np.random.default_rng(0), len(self.centre)
+        rng = np.random.default_rng(0)
+        n = len(self.centre)
         # Weights other than 1, the first negative, show up a backward that mishandles them.
         random = rng.uniform(0.6, 0.9, n) * np.where(rng.random(n) < 0.5, -1, 1)
         random[:1] = -np.abs(random[:1])

@@ -11,8 +11,11 @@ from ..support.tensors import Floats, real_numbers
 from .layouts import Layout, laid_out_like
 
 # A width is the least number of bytes that a real number is given.
-DOUBLE, SINGLE, AS_GIVEN = 8, 4, 0
-EPSILON, EPSILON32 = 2.0**-52, 2.0**-23
+DOUBLE = 8
+SINGLE = 4
+AS_GIVEN = 0
+EPSILON = 2.0**-52
+EPSILON32 = 2.0**-23
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -63,7 +66,8 @@ class InputTensor:
     """An input tensor. Its `values` are dense: of a sparse tensor, those that it stores."""
 
     def __init__(self, original: Tensor, width: int) -> None:
-        self.original, values = original, original.detach().to(wider(original.dtype, width))
+        self.original = original
+        values = original.detach().to(wider(original.dtype, width))
         self.sparse = None if original.layout == torch.strided else _as_coordinates(values)
         values = values if self.sparse is None else self.sparse.values()
         self.values = values.clone(memory_format=torch.contiguous_format)

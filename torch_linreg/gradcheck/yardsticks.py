@@ -16,7 +16,8 @@ from .variables import dot, length
 Mask: TypeAlias = NDArray[np.bool_]
 Index: TypeAlias = Callable[[int], tuple[int, ...]]  # of a position among the flat numbers
 
-LARGEST, MEAN = 6.0, 2.0  # how many times the expected error a kernel may have
+LARGEST = 6.0
+MEAN = 2.0  # how many times the expected error a kernel may have
 NOT_FINITE = (
     "It is NaN or infinite where the reference is not, or the reverse: does a step overflow in "
     "this type, or divide by zero?"
@@ -56,8 +57,10 @@ class Yardstick:
         judged = finite & ~self.flips
         if unseen := int(self.flips.sum()) // 50:  # among so many, a few will have gone unnoticed
             judged[np.where(judged, np.abs(claimed - self.true), 0.0).argsort()[-unseen:]] = False
-        found, true = np.where(judged, claimed, 0.0), np.where(judged, self.true, 0.0)
-        rounding, sensitivity = self.epsilon * np.abs(true), self.sensitivity * judged
+        found = np.where(judged, claimed, 0.0)
+        true = np.where(judged, self.true, 0.0)
+        rounding = self.epsilon * np.abs(true)
+        sensitivity = self.sensitivity * judged
         if _is_within(found, true, rounding, sensitivity):
             return Verdict()
 
@@ -81,7 +84,8 @@ class Yardstick:
 
 def _is_within(found: Floats, true: Floats, rounding: Floats, expected: Floats) -> bool:
     """By the largest error, by the total error, and by the bias, in which rounding cancels."""
-    error, spread = found - true, rounding / 2 + expected
+    error = found - true
+    spread = rounding / 2 + expected
     if not error.any():
         return True
     beyond = np.maximum(np.abs(error) - rounding / 2, 0.0)

@@ -60,11 +60,13 @@ def plot_surface(X: Array, y: Array, history: History) -> go.Figure:
     best = fit(x, target)
 
     def cost_at(w: Floats, b: Floats) -> Floats:
-        offset, tilt = w * x.mean() + b - target.mean(), w - best.coef[0]
+        offset = w * x.mean() + b - target.mean()
+        tilt = w - best.coef[0]
         return np.asarray((offset**2 + x.var() * tilt**2) / 2 + best.history.final_cost)
 
     w, b = (history.parameters[name].ravel() for name in ("weight", "bias"))
-    ws, bs = _around(w, best.coef[0]), _around(b, best.intercept)
+    ws = _around(w, best.coef[0])
+    bs = _around(b, best.intercept)
     heights = cost_at(ws, bs[:, None])
     shading = {"colorscale": style.DEEP_SHADES, "showscale": False, "opacity": 0.8}
     surface = go.Surface(x=ws, y=bs, z=heights, **shading)
@@ -96,9 +98,11 @@ def plot_rates(X: Array, y: Array, rates: Sequence[float], epochs: int = 50) -> 
 def plot_snapshots(X: Array, y: Array, start: tuple[float, float] = (0.0, 25.0)) -> go.Figure:
     """The line at `start` (w, b), midway down, and at the best fit."""
     x, target = _one_feature(X, y)
-    model, best = LinearModel(1).double(), fit(x, target)
+    model = LinearModel(1).double()
+    best = fit(x, target)
     # Trained on the standardised feature, so that any units get midway in the same few steps.
-    mean, spread = x.mean(), x.std() or 1.0
+    mean = x.mean()
+    spread = x.std() or 1.0
     standard = [start[0] * spread, start[1] + start[0] * mean]
     tilt, height = torch.tensor(standard, dtype=torch.float64)
     model.load_state_dict({"weight": tilt.view(1, 1), "bias": height.view(1)})
@@ -147,7 +151,8 @@ def _titles(X: Array, y: Array) -> list[str]:
 
 
 def _fit_traces(x: Floats, y: Floats, predict: Any) -> list[go.Scatter]:
-    along, gaps = np.linspace(x.min(), x.max(), 200), np.full(len(x), np.nan)
+    along = np.linspace(x.min(), x.max(), 200)
+    gaps = np.full(len(x), np.nan)
     bars = np.c_[x, x, gaps].ravel(), np.c_[y, predict(x), gaps].ravel()
     residuals = style.stroke(*bars, style.RED, 0.4 if len(x) > 100 else 2)
     return [residuals, style.stroke(along, predict(along), style.INK), style.dots(x, y)]
@@ -162,7 +167,8 @@ def _curve(run: History) -> tuple[Floats, Floats]:
 
 
 def _costs(runs: dict[str, tuple[Floats, Floats]]) -> go.Figure:
-    colours, curves = (style.AMBER, style.BLUE, style.SOFT, style.RED, style.INK), []
+    colours = (style.AMBER, style.BLUE, style.SOFT, style.RED, style.INK)
+    curves = []
     for index, (name, (steps, costs)) in enumerate(runs.items()):
         shown = _thinned(len(costs))
         curve = style.stroke(steps[shown], costs[shown], colours[index % 5])

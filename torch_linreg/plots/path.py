@@ -23,7 +23,11 @@ def plot_path(result: Fit, target: int = 0) -> go.Figure:
     result = getattr(result, "fit", result)  # that of a table will do
     if (path := result.path) is None:
         raise InputError("This fit has no path. Fit with l1='cv' or l2='cv'.")
-    l1, l2, error, stderr, coef = path.l1, path.l2, path.error, path.stderr, path.coef
+    l1 = path.l1
+    l2 = path.l2
+    error = path.error
+    stderr = path.stderr
+    coef = path.coef
     if not 0 <= target < len(np.atleast_2d(error)):
         raise InputError(f"There is no target {target}. Give its place in y, counting from 0.")
     if error.ndim > 1:
@@ -31,7 +35,8 @@ def plot_path(result: Fit, target: int = 0) -> go.Figure:
     (best,) = least_errors(error[None])
     name, penalty = ("l1", l1) if np.ptp(l1) else ("l2", l2)
     shown = l2 == l2[best] if name == "l1" else np.ones(len(l2), bool)
-    x, coef = penalty[shown], (coef[shown] * result.variances.deviations).reshape(shown.sum(), -1)
+    x = penalty[shown]
+    coef = (coef[shown] * result.variances.deviations).reshape(shown.sum(), -1)
     by_class = path.coef.ndim > path.error.ndim + 1
     classes = [f"{name}: " for name in result.targets or ()] if by_class else [""]
     names = [of + name for of in classes for name in result.names]

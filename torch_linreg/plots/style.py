@@ -7,7 +7,11 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-BLUE, RED, AMBER, INK, SOFT = "#2563c9", "#d1342f", "#e07b00", "#1c2433", "#5a6577"
+BLUE = "#2563c9"
+RED = "#d1342f"
+AMBER = "#e07b00"
+INK = "#1c2433"
+SOFT = "#5a6577"
 OTHERS = ["#7b3fb8", "#0b8457", "#c2185b", "#00838f", "#6d4c41"]  # for lines to tell apart
 SHADES = [[0, "#f4f8ff"], [0.5, "#a9c4ef"], [1, "#3f6fc4"]]
 DEEP_SHADES = [[0, "#b9d0f5"], [0.3, "#6f9be3"], [1, "#1d3f85"]]  # for a surface, on white

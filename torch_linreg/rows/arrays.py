@@ -203,6 +203,7 @@ class Arrays:
     def every(self, stride: int) -> "Arrays":
         """A sample that shares the rows' memory."""
         weights = None if self.weights is None else self.weights[::stride]
-        X, y = self.X[::stride], self.y[::stride]
+        X = self.X[::stride]
+        y = self.y[::stride]
         subset = None if self.subset is None else self.subset[self.subset % stride == 0] // stride
         return replace(self, X=X, y=y, weights=weights, progress=None, folds=None, subset=subset)

@@ -31,8 +31,11 @@ class Batches:
         folding: Folding | None,
     ) -> None:
         """The source runs in `mode`. `check` may refuse its columns before more of it is used."""
-        self.mode, self.check, self.folding = mode, check, folding
-        self.source, self.once = source, isinstance(source, Iterator)
+        self.mode = mode
+        self.check = check
+        self.folding = folding
+        self.source = source
+        self.once = isinstance(source, Iterator)
         self.where = "In" if rank is None else f"On rank {rank}, in"
         self.held: list[Arrays] | None = []  # a copy of the rows, while they are few
         self.first: Scan | None = None
@@ -69,7 +72,8 @@ class Batches:
     ) -> Iterator[Value]:
         count = 0
         for run in gathered(self.source, self.mode, self.folding):
-            part, before = joined(run), count
+            part = joined(run)
+            before = count
             count += part.count
             if not before:
                 self.check(part.schema)
@@ -94,7 +98,8 @@ class Batches:
             before += batch.count
 
     def _again(self, device: torch.device, progress: Progress | None) -> Iterator[Arrays]:
-        first, count = cast(Scan, self.first), 0
+        first = cast(Scan, self.first)
+        count = 0
         fingerprint = Fingerprint(first)
         for part in map(joined, gathered(self.source, self.mode, self.folding)):
             first.schema.merge(part.schema)  # or an error

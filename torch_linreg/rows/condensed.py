@@ -88,9 +88,11 @@ class Condensed:
             raise InputError("These condensed rows are from a later version. Upgrade torch_linreg.")
         self.scan = None
         if "sums" in state:
-            (kind, precision, *names), (rows, unit, marks, extent) = state["schema"], state["rows"]
+            (kind, precision, *names) = state["schema"]
+            (rows, unit, marks, extent) = state["rows"]
             shift, scale, products, squares, rounding = state["sums"]
-            dtype, d = getattr(torch, kind.removeprefix("torch.")), len(precision)
+            dtype = getattr(torch, kind.removeprefix("torch."))
+            d = len(precision)
             schema = Schema(d, len(shift) - d, dtype, precision, names[0], names[1], CPU)
             sums = Sums(Extent(*extent), shift, scale, Wide(*products), Wide(*squares), rounding)
             schema = schema._replace(weighted=sums.extent.weight * unit != rows)

@@ -17,12 +17,17 @@ class Fingerprint:
     """For each target, the root mean square of its sum with a random mix of the columns."""
 
     def __init__(self, scan: Scan) -> None:
-        sums, (d, k) = scan.sums, scan.schema[:2]
-        self.unit, self.weight, self.total = scan.weight_unit, sums.extent.weight, np.zeros(k)
-        self.scaling, spread = Scaling.of(sums.shift, sums.scale, d), sums.deviations / sums.scale
+        sums = scan.sums
+        (d, k) = scan.schema[:2]
+        self.unit = scan.weight_unit
+        self.weight = sums.extent.weight
+        self.total = np.zeros(k)
+        self.scaling = Scaling.of(sums.shift, sums.scale, d)
+        spread = sums.deviations / sums.scale
         draws = np.random.default_rng(0).standard_normal(d) / max(d, 1) ** 0.5
         per_spread = 1 / np.where(spread > 0, spread, 1.0)
-        self.mix, self.own = np.append(0, draws * per_spread[:d]), per_spread[d:]
+        self.mix = np.append(0, draws * per_spread[:d])
+        self.own = per_spread[d:]
 
         mixed = self.mix @ on_host(sums.products.high)
         targets = (2 * mixed[1 + d :] + sums.squares.high * self.own) * self.own

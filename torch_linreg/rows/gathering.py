@@ -31,11 +31,13 @@ def gathered(source: Iterable[Any], mode: Mode, folding: Folding | None) -> Iter
         large = len(batch.X) >= enough
         if waiting and (large or _kind(batch) != _kind(waiting[0])):
             yield waiting
-            waiting, rows = [], 0
+            waiting = []
+            rows = 0
         waiting.append(batch if large else replace(batch, X=batch.X.clone(), y=batch.y.clone()))
         if (rows := rows + len(batch.X)) >= enough:
             yield waiting
-            waiting, rows = [], 0
+            waiting = []
+            rows = 0
     if waiting:
         yield waiting
 
@@ -48,7 +50,8 @@ def enough_rows(batch: Arrays) -> int:
 def joined(run: list[Arrays]) -> Arrays:
     if len(run) == 1:
         return run[0]
-    X, y = torch.cat([batch.X for batch in run]), torch.cat([batch.y for batch in run])
+    X = torch.cat([batch.X for batch in run])
+    y = torch.cat([batch.y for batch in run])
     part = replace(run[0], X=X, y=y, schema=reduce(Schema.merge, (batch.schema for batch in run)))
     if part.folds is not None:
         part.folds = np.concatenate([cast(Folds, batch.folds) for batch in run])

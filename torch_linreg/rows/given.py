@@ -31,7 +31,8 @@ def to_arrays(
     features, target = as_rows(X, y)
     require_aligned({"X": X, "y": y, "weights": weights})
     _check_shapes(features, target)
-    (m, d), k = features.shape, target[0].numel()
+    (m, d) = features.shape
+    k = target[0].numel()
     row_weights, unit = (None, 1.0) if weights is None else _scaled_weights(weights, m)
     targets = None if target.ndim == 1 else column_names(y) or [f"y{i}" for i in range(k)]
     precision = column_precision(X, features)

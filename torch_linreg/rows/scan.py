@@ -39,12 +39,15 @@ class Scan(NamedTuple):
 
     def merge(self, later: "Scan") -> "Scan":
         """On a GPU, if either is."""
-        schema, unit = self.schema.merge(later.schema), max(self.weight_unit, later.weight_unit)
+        schema = self.schema.merge(later.schema)
+        unit = max(self.weight_unit, later.weight_unit)
         device = later.device if self.device.type == "cpu" else self.device
-        a, b = self.to(device), later.to(device)
+        a = self.to(device)
+        b = later.to(device)
         sums = a.sums.weighed(a.weight_unit / unit).merge(b.sums.weighed(b.weight_unit / unit))
         marks = None if a.marks is None or b.marks is None else a.marks | b.marks
-        ours, theirs = a.folds or {}, b.folds or {}
+        ours = a.folds or {}
+        theirs = b.folds or {}
         folds = {at: merged([ours.get(at), theirs.get(at)], Scan.merge) for at in ours | theirs}
         require_few(len(folds))
         return Scan(schema, a.rows + b.rows, unit, sums, marks, folds)
@@ -55,7 +58,8 @@ def extended(scan: Scan | None, part: Arrays) -> Scan:
     if scan:
         scan.schema.merge(part.schema)  # or an error
     earlier = scan.sums if scan and scan.weight_unit == part.weight_unit else None
-    sums, marks = exact_sums(part, earlier), marks_of(part.spread(MARKED_ROWS).X)
+    sums = exact_sums(part, earlier)
+    marks = marks_of(part.spread(MARKED_ROWS).X)
     own = Scan(part.schema, part.count, part.weight_unit, sums, marks, _folds(part))
     return merged([scan, own], Scan.merge)
 

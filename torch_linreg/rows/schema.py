@@ -31,7 +31,8 @@ class Schema(NamedTuple):
                 f"{self.targets or 1}, then {later.names or later.columns} with "
                 f"{later.targets or 1}. Give every batch and rank the same ones, in the same order."
             )
-        dtypes, dtype = {self.dtype, later.dtype}, self.dtype
+        dtypes = {self.dtype, later.dtype}
+        dtype = self.dtype
         if all(kind.is_floating_point for kind in dtypes):
             dtype = torch.promote_types(self.dtype, later.dtype)
         elif len(dtypes) > 1:
@@ -56,7 +57,8 @@ class Extent(NamedTuple):
 
     def merge(self, other: "Extent") -> "Extent":
         weight = self.weight + other.weight
-        least, most = np.minimum(self.least, other.least), np.maximum(self.most, other.most)
+        least = np.minimum(self.least, other.least)
+        most = np.maximum(self.most, other.most)
         mean = self.mean + (other.mean - self.mean) * (other.weight / weight)
         return Extent(least, most, mean, self.whole & other.whole, weight)
 

@@ -52,7 +52,8 @@ class AlreadyRead:
     """A source of which only the scan is left."""
 
     found: Scan | None
-    once, at_hand = True, False
+    once = True
+    at_hand = False
 
     def scan(self, *_: Any) -> Scan | None:
         return self.found
@@ -74,7 +75,9 @@ class Stream:
         self, source: Source, ranks: Ranks, device: Device, progress: Progress | None
     ) -> None:
         choose_device(device, CPU, worth_a_gpu=False)  # so that an absent one costs no rows
-        self.source, self.ranks, self.progress = source, ranks, progress
+        self.source = source
+        self.ranks = ranks
+        self.progress = progress
         self.once = any(ranks.gather(source.once))
         own = source.scan(self.once, device, progress)
         if not (scan := self._of_all_ranks(own)):
@@ -87,7 +90,8 @@ class Stream:
         self.device = (
             choose_device("cuda", CPU, True) if len(set(kinds)) > 1 and chosen == CPU else chosen
         )
-        self.scan, self.marks = scan.to(self.device), cast(NDArray[np.bool_] | None, None)
+        self.scan = scan.to(self.device)
+        self.marks = cast(NDArray[np.bool_] | None, None)
         if not all(at_hand):
             self._let_go()
 
@@ -135,13 +139,15 @@ class Stream:
 
     @property
     def fold_sums(self) -> dict[int, Sums]:
-        folds, unit = self.scan.folds or {}, self.weight_unit
+        folds = self.scan.folds or {}
+        unit = self.weight_unit
         return {at: scan.sums.weighed(scan.weight_unit / unit) for at, scan in folds.items()}
 
     def beside_fold(self, fold: int, inside: bool) -> "Stream":
         scans = (scan for at, scan in (self.scan.folds or {}).items() if (at == fold) == inside)
         some = copy.copy(self)
-        some.scan, some._chosen = merged(scans, Scan.merge).to(self.device), (fold, inside)
+        some.scan = merged(scans, Scan.merge).to(self.device)
+        some._chosen = (fold, inside)
         return some
 
     def kept(self) -> "Stream":
@@ -153,7 +159,8 @@ class Stream:
         return kept
 
     def _let_go(self) -> None:
-        self.source, self.marks = AlreadyRead(None), self.scan.marks
+        self.source = AlreadyRead(None)
+        self.marks = self.scan.marks
 
     def _of_all_ranks(self, own: Scan | None) -> Scan | None:
         if not self.shared:

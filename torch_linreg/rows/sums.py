@@ -73,12 +73,14 @@ class Sums(NamedTuple):
             return other.merge(self)
         extent = self.extent.merge(other.extent)
         scale = extent.scale(self.shift)
-        a, b = self._rescaled(scale), other.about(self.shift, scale)
+        a = self._rescaled(scale)
+        b = other.about(self.shift, scale)
         if a.exact and b.exact:
             products = a.products.plus(b.products)
         else:
             products = Wide(a.products.high + b.products.high, None)
-        squares, rounding = a.squares.plus(b.squares), np.hypot(a.rounding, b.rounding)
+        squares = a.squares.plus(b.squares)
+        rounding = np.hypot(a.rounding, b.rounding)
         return Sums(extent, self.shift, scale, products, squares, rounding)
 
     def weighed(self, factor: float) -> "Sums":
@@ -110,15 +112,18 @@ class Sums(NamedTuple):
         if (scale == self.scale).all():
             return self
         ratio = np.concatenate([[1.0], np.minimum(self.scale / scale, MAX_RATIO)])
-        p, by = len(self.products.high), beside(ratio, self.products.high)
+        p = len(self.products.high)
+        by = beside(ratio, self.products.high)
         products = self.products.map(lambda part: imul(part * by[:p, None], by))
         squares = self.squares.map(lambda part: part * ratio[p:] ** 2)
         return Sums(self.extent, self.shift, scale, products, squares, self.rounding * ratio)
 
 
 def _moved(sums: Sums, gaps: Wide) -> tuple[Wide, Wide]:
-    products, gap = sums.products.high, gaps.high
-    p, before = len(products), on_host(products[0])
+    products = sums.products.high
+    gap = gaps.high
+    p = len(products)
+    before = on_host(products[0])
     after = before + gap * before[0]
     left, right = beside(np.array([[gap, before], [after, gap]]), products)
     with one_blas_thread(p * p):
@@ -129,7 +134,8 @@ def _moved(sums: Sums, gaps: Wide) -> tuple[Wide, Wide]:
 
 def _moved_exactly(sums: Sums, gap: Wide) -> tuple[Wide, Wide]:
     products = sums.products
-    p, before = len(products.high), products.map(lambda part: on_host(part[0]))
+    p = len(products.high)
+    before = products.map(lambda part: on_host(part[0]))
     after = before.plus(gap.times(before.map(lambda part: part[0])))
 
     def outer(a: Wide, b: Wide) -> Wide:

@@ -40,7 +40,8 @@ class Scaling:
 
     def shifted(self, X: Native, y: Native) -> Native:
         """The same, in the library of X and y."""
-        (high, low), (shift, scale) = widened(X, y, self.intercept), self._beside(X)
+        (high, low) = widened(X, y, self.intercept)
+        (shift, scale) = self._beside(X)
         high -= shift
         if low is not None:
             high += low
@@ -58,8 +59,10 @@ class Scaling:
 
     def unrounded(self, batch: Batch) -> Wide:
         """(z, t) without any rounding, in native arrays."""
-        X, y = readable(batch.X), readable(batch.y)
-        (high, low), (shift, scale) = widened(X, y, self.intercept), self._beside(X)
+        X = readable(batch.X)
+        y = readable(batch.y)
+        (high, low) = widened(X, y, self.intercept)
+        (shift, scale) = self._beside(X)
         shifted = two_sum(high, -shift) if low is None else Wide(high, low).plus(widen(-shift))
         for part in shifted:
             part /= scale
@@ -124,7 +127,9 @@ class Units(Scaling):
 
 def survey(extent: Extent, schema: Schema, intercept: bool, least_scale: Floats) -> Units:
     """Choose the units for the columns and the targets."""
-    d, (least, most, mean, whole, _), largest = schema.columns, extent, extent.largest
+    d = schema.columns
+    (least, most, mean, whole, _) = extent
+    largest = extent.largest
     shift = extent.centre if intercept else np.zeros_like(mean)
     scale = extent.scale(shift, np.concatenate([least_scale, np.zeros(schema.outputs)]))
     if (np.abs(np.log2(scale[d:, None]) - np.log2(scale[:d])) > 1000).any():
@@ -141,7 +146,9 @@ def survey(extent: Extent, schema: Schema, intercept: bool, least_scale: Floats)
 
 def widened(X: Native, y: Native, ones: bool) -> tuple[Native, Native | None]:
     """(1, x, y) in float64, and what that rounds off any long integers."""
-    xp, p, low = library(X), ones + X.shape[1], None
+    xp = library(X)
+    p = ones + X.shape[1]
+    low = None
     if xp is np:  # its loops are quickest along the longer axis
         high = np.empty((len(X), p + y.shape[1]), order="F" if p < 64 else "C")
     else:
@@ -149,8 +156,10 @@ def widened(X: Native, y: Native, ones: bool) -> tuple[Native, Native | None]:
     high[:, :ones] = 1
     for values, at in (X, slice(int(ones), p)), (y, slice(p, None)):
         if values.dtype in (xp.int64, xp.uint64):
-            bits, low = values.view(xp.int64), xp.zeros_like(high) if low is None else low
-            high[:, at], low[:, at] = (bits & ~0x7FF).view(values.dtype), bits & 0x7FF
+            bits = values.view(xp.int64)
+            low = xp.zeros_like(high) if low is None else low
+            high[:, at] = (bits & ~0x7FF).view(values.dtype)
+            low[:, at] = bits & 0x7FF
             high[:, at], low[:, at] = two_sum(high[:, at], low[:, at])
         else:
             high[:, at] = values

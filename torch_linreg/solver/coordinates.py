@@ -82,7 +82,9 @@ def unrotated(spread: Floats, device: torch.device) -> Coordinates:
 def by_cholesky(problem: Problem, moments: Moments) -> Factor | None:
     """None unless the columns are far from dependent. Columns of zeros are set aside."""
     diagonal = on_host(native(moments.gram).diagonal()) + problem.penalty.l2
-    spread, zero, hessian = np.sqrt(diagonal), diagonal == 0, moments.gram
+    spread = np.sqrt(diagonal)
+    zero = diagonal == 0
+    hessian = moments.gram
     if problem.penalty or zero.any():
         hessian = hessian.diagonal_scatter(beside(diagonal + zero, hessian))
     if (R := cholesky(hessian)) is None:
@@ -103,8 +105,10 @@ def by_cholesky(problem: Problem, moments: Moments) -> Factor | None:
 def by_qr(problem: Problem, triangle: Triangle) -> Coordinates:
     """Steps are confined to what the data determines, so from zero they reach the minimum norm."""
     units = problem.units
-    R, centred = triangle.R, triangle.below(units.intercept).R
-    spread, deviation = R.norm(dim=0), centred.norm(dim=0)
+    R = triangle.R
+    centred = triangle.below(units.intercept).R
+    spread = R.norm(dim=0)
+    deviation = centred.norm(dim=0)
     noise, tied, constant, nullity, *_ = find_rank(triangle, problem)
     dependent = tied | constant
     dependent[: units.intercept] = False
@@ -119,7 +123,8 @@ def by_qr(problem: Problem, triangle: Triangle) -> Coordinates:
         metric = _metric(deviation[tied], beside(problem.penalty.l2, R)[tied].sqrt())
         row_space = (block / metric).T @ U[:, : block.shape[1] - nullity]
         Q = torch.linalg.qr(row_space).Q
-        basis[tied, len(free) :], back[:, tied] = Q / metric[:, None], Q.T * metric
+        basis[tied, len(free) :] = Q / metric[:, None]
+        back[:, tied] = Q.T * metric
     P = basis @ inverse(torch.linalg.qr(R @ basis, mode="r").R)
     ties = to_numpy(basis[:, len(free) :].clone()), to_numpy(back)
     return Coordinates("qr", P, to_numpy(spread), dependent.cpu().numpy(), ties)

@@ -39,7 +39,8 @@ def _of_a_mean(cost: Cost, h: Tensor, y: Tensor, weights: Tensor | None) -> tupl
 @torch.no_grad()
 def _by_binary_digits(cost: Cost, h: Tensor, y: Tensor, weights: Tensor) -> Tensor:
     """A function that gives only a mean is asked for the rows whose weight has each digit."""
-    total, largest = h.new_zeros(()), weights.max()
+    total = h.new_zeros(())
+    largest = weights.max()
     left = weights[:, 0] / largest
     for place in range(53):
         rows = (left >= 2.0**-place).nonzero()[:, 0]

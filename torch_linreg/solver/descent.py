@@ -29,7 +29,8 @@ def minimise(rows: Rows, intercept: bool, penalty: Penalty, max_steps: int) -> S
         return solution
 
     factor = factorise(rows, intercept, penalty)
-    run, moments = Descent(factor, max_steps), factor.moments
+    run = Descent(factor, max_steps)
+    moments = factor.moments
     condensed = condensed_pass(factor.triangle, moments.roundoff if moments else 0.0)
     if max_steps > 1:
         run.leap(condensed, factor.problem, sgd(lr=1.0))
@@ -46,7 +47,8 @@ def minimise(rows: Rows, intercept: bool, penalty: Penalty, max_steps: int) -> S
 def _from_a_sample(rows: Rows, sample: Sample, max_steps: int) -> Solution | None:
     """None if the sample's factor proves too poor for all the rows."""
     run = Descent(sample._replace(problem=sample.problem._replace(rows=rows)), max_steps)
-    evaluate, momentum = quickest_pass(rows), sample.momentum
+    evaluate = quickest_pass(rows)
+    momentum = sample.momentum
     run.model.load_state_dict({"weight": sample.start})
     if max_steps > 1:  # one minibatch step, nearly to the sample's own minimum
         run.leap(evaluate, sample.problem, sgd(lr=1 - SHORTFALL))
@@ -58,7 +60,8 @@ class Descent:
     """A model in standard units on its way down."""
 
     def __init__(self, factor: Factor | Sample, max_steps: int) -> None:
-        self.problem, self.coordinates = factor.problem, factor.coordinates
+        self.problem = factor.problem
+        self.coordinates = factor.coordinates
         self.max_steps = max_steps
         self.model, self.history = model_at_zero(self.problem.rows.schema.outputs, self.coordinates)
         self.low = self.coordinates.P.new_zeros(self.model.weight.shape)
@@ -78,7 +81,8 @@ class Descent:
 
     def go(self, evaluate: Pass, step: Step) -> bool:
         """Steps on all rows, until they settle, stall or run out. True if the run is over."""
-        stopper, whitened = self.stopper, Whitened(self.coordinates, step)
+        stopper = self.stopper
+        whitened = Whitened(self.coordinates, step)
         batches = stopper.batches(evaluate, whitened, self.costs, self.max_steps)
         descend(self.model, partial(self.objective, evaluate), batches, whitened, self.history)
         converged = stopper.evidence.status == "converged" and stopper.knows_the_cost(evaluate)
@@ -86,6 +90,7 @@ class Descent:
 
     def solution(self, moments: Moments | None) -> Solution:
         costs = np.array([*map(to_numpy, self.costs), self.stopper.cost])
-        path, low = self.history.parameters["theta"], to_numpy(self.low)
+        path = self.history.parameters["theta"]
+        low = to_numpy(self.low)
         trail = Trail(path, costs, low, self.stopper.evidence)
         return solution_of(trail, self.problem, self.coordinates, moments)

@@ -25,9 +25,12 @@ class Gauge:
     ) -> None:
         """`typical` has the spreads that effects are measured by, if wild cells count for less."""
         self.typical = coordinates.spread if typical is None else typical
-        self.problem, self.units, P = problem, problem.units, native(coordinates.P)
+        self.problem = problem
+        self.units = problem.units
+        P = native(coordinates.P)
         # How far each coefficient moves per unit of whitened gradient, and per unit of effect.
-        self.spread, self.reach = coordinates.spread, coordinates.reach.copy()
+        self.spread = coordinates.spread
+        self.reach = coordinates.reach.copy()
         self.per_effect = 1 / np.where(self.spread > 0, self.spread, np.inf)
         with one_blas_thread(len(P) ** 2):
             if self.units.intercept:

@@ -43,16 +43,22 @@ class Moments:
 
 
 def moments_of(given: Sums, units: Units) -> Moments:
-    shift, scale = np.append(units.shift, units.y_shift), np.append(units.scale, units.y_scale)
-    sums, first, p = given.about(shift, scale), 1 - units.intercept, units.size
-    products, weight = sums.products.map(lambda part: part[first:, first:]), sums.extent.weight
-    errors, varies = sums.rounding[1:] ** 2, sums.extent.least < sums.extent.most
+    shift = np.append(units.shift, units.y_shift)
+    scale = np.append(units.scale, units.y_scale)
+    sums = given.about(shift, scale)
+    first = 1 - units.intercept
+    p = units.size
+    products = sums.products.map(lambda part: part[first:, first:])
+    weight = sums.extent.weight
+    errors = sums.rounding[1:] ** 2
+    varies = sums.extent.least < sums.extent.most
     relative = errors / np.maximum(sums.diagonal[1:], errors)
     roundoff = float(
         relative.max(where=varies & (errors > 0), initial=EXACT if sums.exact else LEAST_ROUGH)
     )
     gram, cross = (in_torch(part / weight) for part in (products.high[:, :p], products.high[:, p:]))
-    means, exact = on_host(sums.products.high[0, first:]) / weight, None
+    means = on_host(sums.products.high[0, first:]) / weight
+    exact = None
     if sums.exact:
         exact = ExactSums(products, sums.squares.map(partial(beside, other=products.high)), weight)
     return Moments(gram, cross, sums.squares.high / weight, roundoff, means, exact)

@@ -45,7 +45,8 @@ class Proximal:
         return min(quadratic.least_pivot for quadratic in self.quadratics)
 
     def __call__(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        theta, gradient = to_numpy(parameters[0]), to_numpy(gradients[0])
+        theta = to_numpy(parameters[0])
+        gradient = to_numpy(gradients[0])
         each = zip(self.quadratics, theta, gradient, self.penalties, strict=True)
         with unthreaded(theta.shape[1]):
             self.move = np.array([bowl.step(at, slope, own.l1)[0] for bowl, at, slope, own in each])
@@ -63,9 +64,11 @@ def minimise_proximal(rows: Rows, intercept: bool, penalty: Penalty, max_steps: 
         over = run.go(quickest_pass(rows))
     if not over:
         moments = moments_of(rows.sums(exact=True), problem.units)
-        low, sums = torch.zeros_like(run.model.weight), cast(ExactSums, moments.exact)
+        low = torch.zeros_like(run.model.weight)
+        sums = cast(ExactSums, moments.exact)
         run.go(compensated_sums(low, sums, moments.roundoff))
-    path, costs = run.history.parameters["theta"], np.array([*run.costs, run.costs[-1]])
+    path = run.history.parameters["theta"]
+    costs = np.array([*run.costs, run.costs[-1]])
     trail = Trail(path, costs, np.zeros_like(path[0]), run.evidence)
     return solution_of(trail, problem, run.coordinates, moments)
 
@@ -76,10 +79,14 @@ class ProximalDescent:
     evidence: Evidence
 
     def __init__(self, problem: Problem, moments: Moments, max_steps: int) -> None:
-        self.problem, self.moments, self.max_steps = problem, moments, max_steps
-        gram, targets = to_numpy(moments.gram), problem.rows.schema.outputs
+        self.problem = problem
+        self.moments = moments
+        self.max_steps = max_steps
+        gram = to_numpy(moments.gram)
+        targets = problem.rows.schema.outputs
         self.coordinates = unrotated(np.sqrt(gram.diagonal()), problem.rows.device)
-        self.gauge, self.tolerance = Gauge(problem, self.coordinates), tolerance_for(problem.rows)
+        self.gauge = Gauge(problem, self.coordinates)
+        self.tolerance = tolerance_for(problem.rows)
         self.step = Proximal(gram, problem.penalty, targets)
         self.model, self.history = model_at_zero(targets, self.coordinates)
         self.costs: list[Floats] = []
@@ -91,7 +98,8 @@ class ProximalDescent:
 
     def sums_will_do(self) -> bool:
         """For the coefficients, and for the cost, which from sums is a difference."""
-        roundoff, effects = self.moments.roundoff, self.gauge.effects(to_numpy(self.model.weight))
+        roundoff = self.moments.roundoff
+        effects = self.gauge.effects(to_numpy(self.model.weight))
         in_the_cost = roundoff * (effects[:, 0] ** 2 + self.moments.squares)
         precise = roundoff / self.step.least_pivot <= max(self.tolerance, ROUGHEST)
         return precise and bool((in_the_cost <= COST_TOLERANCE * self.costs[-1]).all())
@@ -102,10 +110,13 @@ class ProximalDescent:
         return each.sum()
 
     def _batches(self, evaluate: Pass) -> Iterator[Pass]:
-        previous, tolerance, spread = np.inf, self.tolerance, np.sqrt(self.moments.squares)[:, None]
+        previous = np.inf
+        tolerance = self.tolerance
+        spread = np.sqrt(self.moments.squares)[:, None]
         while len(self.costs) < self.max_steps:
             yield evaluate
-            theta, noise = to_numpy(self.model.weight), np.sqrt(2 * self.costs[-1])[:, None]
+            theta = to_numpy(self.model.weight)
+            noise = np.sqrt(2 * self.costs[-1])[:, None]
             error = self.gauge.relative(self.step.move, theta, noise, tolerance)
             left = np.nan_to_num(abs(self.step.violation) * self.gauge.per_effect / spread).max()
             stalled = error > previous / 2

@@ -44,9 +44,13 @@ class Quadratic:
         return float(self.R.diagonal()[: len(self.active)].min(initial=1.0) ** 2)
 
     def _descend(self, start: Floats, first_gradient: Floats, l1: Floats) -> tuple[Floats, Floats]:
-        kinked, move, gradient = l1 > 0, np.zeros(len(start)), first_gradient
+        kinked = l1 > 0
+        move = np.zeros(len(start))
+        gradient = first_gradient
         limit = l1 + MARGIN * np.abs(gradient).max()
-        signs, solved, doubtful = np.sign(start), False, False
+        signs = np.sign(start)
+        solved = False
+        doubtful = False
         self._keep((signs != 0) | ~kinked)
         for _ in range(20 * len(start) + 20):  # only rounding could go round in a circle
             excess = np.abs(gradient) - limit
@@ -81,7 +85,8 @@ class Quadratic:
                 self._drop(zeroed)
             if not kinked.any():
                 return move, np.zeros(len(move))
-            solved, gradient = share == 1, first_gradient + self.hessian @ move
+            solved = share == 1
+            gradient = first_gradient + self.hessian @ move
         return move, gradient
 
     def _solve(self, values: Floats) -> Floats:
@@ -100,7 +105,8 @@ class Quadratic:
     def _drop(self, leaving: NDArray[np.bool_]) -> None:
         """Those before the first to leave keep their rows of the factor."""
         if leaving.any():
-            first, R = int(leaving.argmax()), self.R
+            first = int(leaving.argmax())
+            R = self.R
             places = first + np.flatnonzero(~leaving[first:])
             self.active, later = self.active[:first], self.active[places]
             self._append(later, R[:first, places])
@@ -136,8 +142,10 @@ class Quadratic:
         return np.asarray(own - above.T @ above) if len(above) else own
 
     def _extend(self, more: Indices, above: Floats, corner: Floats) -> None:
-        first, end = len(self.active), len(self.active) + len(more)
-        self.R[:first, first:end], self.R[first:end, first:end] = above, corner
+        first = len(self.active)
+        end = len(self.active) + len(more)
+        self.R[:first, first:end] = above
+        self.R[first:end, first:end] = corner
         self.active = np.concatenate([self.active, more])
 
 

@@ -29,7 +29,8 @@ class RankDecision(NamedTuple):
 
 def find_rank(triangle: Triangle, problem: Problem) -> RankDecision:
     """By the columns' noise, which is lowered for as long as it hides what a target needs."""
-    spread, centred = triangle.R.norm(dim=0), triangle.below(problem.units.intercept)
+    spread = triangle.R.norm(dim=0)
+    centred = triangle.below(problem.units.intercept)
     arithmetic = ARITHMETIC_NOISE * max(1.0, len(spread) / 100) * spread
     rank = _at_noise(
         centred.R, beside(input_noise(to_numpy(spread), problem), spread).hypot(arithmetic)
@@ -45,7 +46,8 @@ def find_rank(triangle: Triangle, problem: Problem) -> RankDecision:
 
 def input_noise(spread: Floats, problem: Problem) -> Floats:
     """How much of each column may be rounding. A penalised column has one answer regardless."""
-    units, unpenalised = problem.units, problem.penalty.l2 == 0
+    units = problem.units
+    unpenalised = problem.penalty.l2 == 0
     size_as_given = np.hypot(spread, units.origin)
     # Columns that were computed together, as by a LayerNorm, share a rounding, which adds up.
     shared = np.minimum(units.precision, FLOAT32) * len(units.precision) ** 0.5 / 3

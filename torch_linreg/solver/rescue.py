@@ -20,7 +20,8 @@ def needed_by_a_target(
 
     Directions are tested together from the largest down, since many may each add a little.
     """
-    rows, units = problem.rows, problem.units
+    rows = problem.rows
+    units = problem.units
 
     def unexplained(values: Tensor) -> Tensor:
         return values - kept @ (kept.T @ values)
@@ -33,7 +34,8 @@ def needed_by_a_target(
     unit_columns = (centred.R / spread).nan_to_num()
     U, sizes, turn = svd(unexplained(unit_columns @ basis))
     residual = unexplained(centred.targets)
-    left, gains = residual.square().sum(dim=0) + centred.rest, (U.T @ residual).square()
+    left = residual.square().sum(dim=0) + centred.rest
+    gains = (U.T @ residual).square()
     material = MATERIAL**2 * (centred.targets.square().sum(dim=0) + centred.rest)
     precision = max([0.0, *units.precision.tolist()])
     chance = max(CHANCE, precision) / len(left)
@@ -47,7 +49,8 @@ def needed_by_a_target(
         p = betainc(min(freedom, EVIDENCE_ROWS) / 2, directions / 2, share)
         return bool((p < chance).any())
 
-    first, spare = 0, rows.count - units.intercept - kept.shape[1]
+    first = 0
+    spare = rows.count - units.intercept - kept.shape[1]
     for end, size in enumerate(sizes[sizes > 2 * floor].tolist(), 1):
         gain = gains[first:end].sum(dim=0)
         if passes(gain, end - first, spare - end):

@@ -80,7 +80,8 @@ def _random_start(coordinates: Coordinates, trusted: Tensor, most_overweight: fl
     are then too short, and an error looks that much smaller than it is. The planted error would
     stay, and even so understated would keep the gradient at about ten times `trusted`.
     """
-    generator, size = torch.Generator().manual_seed(0), (len(trusted), len(coordinates.P))
+    generator = torch.Generator().manual_seed(0)
+    size = (len(trusted), len(coordinates.P))
     signs = torch.randint(2, size, generator=generator, device="cpu") * 2 - 1
     lengths = 0.5 + torch.rand(size, generator=generator, dtype=trusted.dtype, device="cpu")
     distance = 10 * trusted[:, None] * most_overweight / SHORTFALL

@@ -50,15 +50,20 @@ def model_at_zero(outputs: int, coordinates: Coordinates) -> tuple[LinearModel, 
 def solution_of(
     trail: Trail, problem: Problem, coordinates: Coordinates, moments: Moments | None
 ) -> Solution:
-    (_, units, penalty), history = problem, History({})
+    (_, units, penalty) = problem
+    history = History({})
     each = trail.costs * units.y_scale * units.y_scale
     costs = each.sum(axis=1) / each.shape[1]
-    theta, (weights, biases) = Wide(trail.theta[-1], trail.low), units.coefficients(trail.theta)
-    history.cost, history.final_cost = costs[:-1], float(costs[-1])
+    theta = Wide(trail.theta[-1], trail.low)
+    (weights, biases) = units.coefficients(trail.theta)
+    history.cost = costs[:-1]
+    history.final_cost = float(costs[-1])
     history.parameters = {"weight": weights}
     if units.intercept:
         biases[-1], history.parameters["bias"] = units.exact_bias(theta), biases
-    weight, bias, cost = weights[-1].copy(), biases[-1].copy(), trail.costs[-1]
+    weight = weights[-1].copy()
+    bias = biases[-1].copy()
+    cost = trail.costs[-1]
     return Solution(
         units, penalty, coordinates, moments, weight, bias, theta, cost, history, trail.evidence
     )

@@ -30,7 +30,8 @@ def carrying(low: Tensor) -> Step:
     """θ ← θ − direction, keeping in `low` what is too small for float64 to add to θ."""
 
     def step(parameters: Sequence[Tensor], directions: Sequence[Tensor]) -> None:
-        theta, kept = native(parameters[0]), native(low)
+        theta = native(parameters[0])
+        kept = native(low)
         theta[:], kept[:] = two_sum(theta, kept - native(directions[0]))
 
     return step

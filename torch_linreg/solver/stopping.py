@@ -47,22 +47,28 @@ class Stopper:
     first_gradient: Floats
 
     def __init__(self, theta: Tensor, factor: Factor | Sample) -> None:
-        self.theta, self.factor, self.steps = theta.detach(), factor, 0
-        self.gauge, rows = Gauge(factor.problem, factor.coordinates), factor.problem.rows
-        self.last_digits, self.tolerance = is_small(rows), tolerance_for(rows)
+        self.theta = theta.detach()
+        self.factor = factor
+        self.steps = 0
+        self.gauge = Gauge(factor.problem, factor.coordinates)
+        rows = factor.problem.rows
+        self.last_digits = is_small(rows)
+        self.tolerance = tolerance_for(rows)
 
     def batches(
         self, evaluate: Pass, step: Whitened, costs: list[Tensor], most: int
     ) -> Iterator[Problem]:
         """Until `most` steps have been taken in all. `costs` gains each target's at every step."""
-        previous, method = np.full(len(self.theta), np.inf), self.factor.coordinates.method
+        previous = np.full(len(self.theta), np.inf)
+        method = self.factor.coordinates.method
         while self.steps < most:
             yield self.factor.problem
             gradient = self.note(costs[-1], step)
             move = np.abs(self.gauge.as_reported(to_numpy(step.direction)))
             error, settled = self._assess(evaluate, self._error_left(move, gradient, previous))
             stalled = not (gradient < MIN_PROGRESS * previous)[~settled].any()
-            short, largest = "stalled" if stalled else "out of steps", float(gradient.max())
+            short = "stalled" if stalled else "out of steps"
+            largest = float(gradient.max())
             status = "converged" if error <= self.tolerance else short
             precise = evaluate.compensated
             self.evidence = Evidence(status, error, self.tolerance, largest, method, precise)
@@ -72,9 +78,11 @@ class Stopper:
 
     def note(self, cost_before: Tensor, step: Whitened) -> Floats:
         """Count a step. Returns the length of each target's whitened gradient."""
-        cost, gradient = to_numpy(cost_before), lengths(to_numpy(step.gradient))
+        cost = to_numpy(cost_before)
+        gradient = lengths(to_numpy(step.gradient))
         if not self.steps:
-            self.first_cost, self.first_gradient = cost, gradient
+            self.first_cost = cost
+            self.first_gradient = gradient
         self.steps += 1
         # In whitened coordinates a full step lowers the cost by half its squared length.
         self.cost = np.maximum(cost - gradient**2 / 2, 0)
@@ -93,7 +101,8 @@ class Stopper:
 
     def _error_left(self, move: Floats, gradient: Floats, previous: Floats) -> Floats:
         """In each coefficient, after a step. Its move is the error that there was before it."""
-        factor, reach = self.factor, self.gauge.reach
+        factor = self.factor
+        reach = self.gauge.reach
         if isinstance(factor, Sample):
             return np.maximum(move, factor.error_left(gradient, previous)[:, None] * reach)
         # The factor is trusted only as far as the steps so far have borne it out.

@@ -82,7 +82,8 @@ def find_targets(rows: Rows, cost: Cost, intercept: bool) -> list[Target]:
 
 
 def outside_domain(cost: RowCost, value: float) -> str:
-    needs, advice = "of zero or more", "Correct it, or use another cost"
+    needs = "of zero or more"
+    advice = "Correct it, or use another cost"
     if cost.domain[1] == 1:
         needs = "from 0 to 1"
         advice = f"Code no as 0 and yes as 1, or give classes to {option('cost', 'softmax')}"
@@ -177,7 +178,8 @@ def _vetted(
 
 def as_given(cost: Cost, flat: bool, h: Tensor, y: Tensor) -> Tensor:
     """In the shapes that `train` would use, and on copies, which the cost may write to."""
-    h, y = h.clone(), y.clone()
+    h = h.clone()
+    y = y.clone()
     found = cost(h[:, 0], y[:, 0]) if flat else cost(h, y)
     return found.squeeze() if isinstance(found, Tensor) else found
 

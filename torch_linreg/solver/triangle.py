@@ -41,7 +41,9 @@ def triangle_of_sums(sums: ExactSums, problem: Problem) -> Triangle:
 
     A ridge at the level of the sums' rounding takes it past dependent columns.
     """
-    products, p, xp = sums.products, problem.units.size, library(sums.products.high)
+    products = sums.products
+    p = problem.units.size
+    xp = library(sums.products.high)
     penalty = beside(problem.penalty.l2 * sums.weight, products.high)
     ridge = p * EPSILON**2 / 4
     identity = beside(np.eye(*products.high.shape, dtype=bool), products.high)
@@ -83,7 +85,8 @@ def _reciprocal(spread: Tensor) -> Tensor:
 
 
 def _of_rows(rows: Rows, units: Units, transform: Callable[[Tensor], Tensor]) -> Triangle:
-    p, k = units.size, len(units.y_shift)
+    p = units.size
+    k = len(units.y_shift)
     zeros = torch.zeros((), dtype=torch.float64, device=rows.device).new_zeros
 
     def tall(batch: Batch) -> Triangle:
@@ -97,7 +100,8 @@ def _of_rows(rows: Rows, units: Units, transform: Callable[[Tensor], Tensor]) ->
 
 
 def _stacked(a: Triangle, b: Triangle) -> Triangle:
-    R, targets = torch.cat([a.R, b.R]), torch.cat([a.targets, b.targets])
+    R = torch.cat([a.R, b.R])
+    targets = torch.cat([a.targets, b.targets])
     return _reduced(Triangle(R, targets, a.rest + b.rest))
 
 

@@ -44,7 +44,8 @@ def vet(given: Cost, y: Tensor) -> CostTraits:
             "The cost is not finite at any prediction that was tried. Check that y is within its "
             "domain."
         )
-    few, whole = ROWS // 4, mean(h, y)
+    few = ROWS // 4
+    whole = mean(h, y)
     parts = mean(h[:few], y[:few]) / 4, mean(h[few:], y[few:]) * 3 / 4
     if not abs(sum(parts) - whole) <= 1e-6 * sum(map(abs, parts)):
         raise InputError(
@@ -104,7 +105,8 @@ def _require_convex(cost: PlacedCost, y: Tensor, draws: Tensor, valid: Tensor) -
     """
     spread = float((y - y.mean(dim=0)).abs().max()) or 1.0
     near = spread * 2.0 ** -np.arange(-1, 30)
-    direction, found = draws * (draws * 1e4).sin().sign(), []
+    direction = draws * (draws * 1e4).sin().sign()
+    found = []
     lines = [(y, np.r_[-near, near[::-1]]), (0 * y, np.linspace(-4, 4, 32))]
     if cost.needs.domain:
         lines = [(valid, np.linspace(-0.1, 0.1, 32))]

@@ -87,7 +87,8 @@ class OfAnyCost(Variances):
         for reader, theta in self._fits():
             covariance = Covariance(reader, theta, self.weighting)
             inner = covariance.usual() if kind == CLASSICAL else covariance.sandwich()
-            reported, classes = reader.P.copy(), np.eye(len(theta))
+            reported = reader.P.copy()
+            classes = np.eye(len(theta))
             if self.units.intercept:
                 reported[0] = self.units.origin @ reader.P
             if self.has_reference:
@@ -113,13 +114,16 @@ class OfAnyCost(Variances):
 
     @autograd_on()
     def residuals(self, at: int) -> Residuals | None:
-        (reader, theta), cost, rows = self._fits()[at], self.costs[at], self.sums.rows
+        (reader, theta) = self._fits()[at]
+        cost = self.costs[at]
+        rows = self.sums.rows
         if len(theta) > 1:
             return None
 
         @autograd_on()
         def misses(batch: Batch, h: Floats) -> tuple[Floats, Floats | float]:
-            y, predicted = reader.target.of(batch), torch.from_numpy(h[:, None])
+            y = reader.target.of(batch)
+            predicted = torch.from_numpy(h[:, None])
             if isinstance(cost, OfResiduals):
                 return to_numpy(y - predicted)[:, 0], 1.0
             totals = totals_of(reader.target.cost)
@@ -140,7 +144,8 @@ class OfAnyCost(Variances):
                 has_distance=False,
                 off_centre=off_centre,
             )
-        hat, unit = None, self.weighting.unit**0.5
+        hat = None
+        unit = self.weighting.unit**0.5
         if not self.obstacle and np.isfinite(inner := self.factored(CLASSICAL)[at].inner).all():
             hat = reader.P @ np.linalg.cholesky(inner) * unit
         return Residuals(
@@ -149,7 +154,8 @@ class OfAnyCost(Variances):
 
     def _typical_miss(self, at: int) -> float:
         """The standard deviation of normal residuals that have this error."""
-        cost, (error, _) = self.costs[at], next(iter(self.scores[at].values()))
+        cost = self.costs[at]
+        (error, _) = next(iter(self.scores[at].values()))
         if isinstance(cost, Quantile):
             return error / NORMAL.pdf(NORMAL.inv_cdf(cost.q))
         return error / (2 * NORMAL.pdf(0)) if cost else 1.0
@@ -185,7 +191,9 @@ class OfAnyCost(Variances):
 
     def _fits(self) -> list[tuple[Reader, Floats]]:
         """Large arrays are not copied, so this also checks that they still give the fit's cost."""
-        rows, solution, found = self.sums.rows, self.sums.solution, []
+        rows = self.sums.rows
+        solution = self.sums.solution
+        found = []
         thetas = np.split(solution.theta.high, len(self._targets))
         for at, (target, theta) in enumerate(zip(self._targets, thetas, strict=True)):
             reader = Reader(rows, self.units, solution.coordinates, target)

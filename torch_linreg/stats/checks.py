@@ -16,12 +16,16 @@ from ..support.tensors import Floats
 from .neighbours import Neighbours
 from .residuals import ALONE, Figures
 
-SERIAL, BEYOND_CHANCE = 1e-3, 1e-4  # p values
-ALIKE, OPPOSED = 0.25, -0.6  # correlations of neighbours. Demeaned pairs are opposed by a half.
+SERIAL = 1e-3
+BEYOND_CHANCE = 1e-4  # p values
+ALIKE = 0.25
+OPPOSED = -0.6  # correlations of neighbours. Demeaned pairs are opposed by a half.
 UNEVEN = 0.15  # of the mean size of a residual: its change for one standard deviation of a term
-CAPPED, TYPICAL = 2.5, 0.8  # sizes of a standardised residual
+CAPPED = 2.5
+TYPICAL = 0.8  # sizes of a standardised residual
 OUTLYING = 0.002  # the chance that any row is as far out
-FAR, VERY_FAR = 0.5, 2.0  # Cook's distances
+FAR = 0.5
+VERY_FAR = 2.0  # Cook's distances
 REMOTE = 0.85  # a leverage
 MIN_ROWS = 20  # with fewer, a very far row is too often chance
 KEPT = 12  # rows by each criterion, among which those that mask one another are looked for

@@ -17,11 +17,13 @@ from .dependencies import Dependencies, find_dependencies, has_few_rows
 class Collinearity:
     def __init__(self, sums: ColumnSums) -> None:
         solution = sums.solution
-        self.sums, self.units = sums, solution.units
+        self.sums = sums
+        self.units = solution.units
         self.scale = self.units.lead(self.units.scale, 1.0)
         self.penalised = bool(solution.penalty)
         self.dependent = solution.coordinates.dependent
-        self.count, self.rank = sums.rows.count, solution.coordinates.P.shape[1]
+        self.count = sums.rows.count
+        self.rank = solution.coordinates.P.shape[1]
         self._few_rows = has_few_rows(solution, sums.rows)
 
     @property
@@ -52,8 +54,10 @@ class Collinearity:
         to_given = torch.diag(scale)  # (1, x) = z · to_given
         if self.units.intercept:
             to_given[0, 1:] = beside(self.units.shift, scale)
-        size, root = to_given.abs().max(), self.sums.reported_root / scale[:, None]
-        to_given, root_size = to_given / size, root.abs().max()  # squares must not overflow
+        size = to_given.abs().max()
+        root = self.sums.reported_root / scale[:, None]
+        to_given = to_given / size
+        root_size = root.abs().max()  # squares must not overflow
         largest = torch.linalg.eigvalsh(to_given.T @ self.sums.gram @ to_given)[-1]
         inverse_smallest = torch.linalg.eigvalsh((root / root_size) @ (root / root_size).T)[-1]
         return float((largest * inverse_smallest).sqrt() * size * root_size)

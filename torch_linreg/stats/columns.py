@@ -23,7 +23,9 @@ CHANGED = (
 
 class ColumnSums:
     def __init__(self, solution: Solution, rows: Rows) -> None:
-        self.solution, self.units, self.P = solution, solution.units, solution.coordinates.P
+        self.solution = solution
+        self.units = solution.units
+        self.P = solution.coordinates.P
         self._rows: Rows | None = rows
 
     def __getstate__(self) -> dict[str, Any]:
@@ -45,7 +47,8 @@ class ColumnSums:
         return self.solution.moments or self._condense()
 
     def _condense(self) -> Moments:
-        sums, d = self.rows.sums(), len(self.units.shift)
+        sums = self.rows.sums()
+        d = len(self.units.shift)
         return moments_of(sums, replace(self.units, y_shift=sums.shift[d:], y_scale=sums.scale[d:]))
 
     @property

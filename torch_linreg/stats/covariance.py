@@ -28,8 +28,11 @@ class Covariance:
 
     def __init__(self, reader: Reader, theta: Floats, weighting: Weighting) -> None:
         self.weighting = weighting
-        self.reader, self.theta, self.cost = reader, theta, reader.target.cost
-        self.rows, self.totals = reader.rows, totals_of(reader.target.cost)
+        self.reader = reader
+        self.theta = theta
+        self.cost = reader.target.cost
+        self.rows = reader.rows
+        self.totals = totals_of(reader.target.cost)
         if isinstance(self.cost, Quantile):
             self._balance = self._pulls_on_line(self.cost.q)
 
@@ -63,7 +66,8 @@ class Covariance:
         y = self.reader.target.of(batch)
         if not isinstance(self.cost, Quantile):
             return batch.weigh(derivatives(self.totals, h, y)[1])
-        Z, on_line = in_torch(self.reader.units.standardised(batch)), self._on_line(y - h)
+        Z = in_torch(self.reader.units.standardised(batch))
+        on_line = self._on_line(y - h)
         above = torch.where(on_line, Z @ beside(self._balance, Z), y - h) > 0
         return batch.weigh((~above).double() - self.cost.q)
 
@@ -108,7 +112,8 @@ class Covariance:
 
     @cached_property
     def _bread(self) -> Floats:
-        hessian, flat = np.asarray(self.at_minimum.hessian), self.reader.target.flat
+        hessian = np.asarray(self.at_minimum.hessian)
+        flat = self.reader.target.flat
         held = np.kron(flat @ flat.T, np.eye(len(hessian) // len(flat))) * hessian.diagonal().mean()
         return _inverse(hessian + held)
 
@@ -137,8 +142,10 @@ class Covariance:
         reader = self.reader
 
         def pulls(batch: Batch, Z: Native, h: Tensor) -> tuple[Native, Native]:
-            r, U = reader.target.of(batch) - h, in_torch(Z) @ reader.coordinates.P
-            on_line, V = self._on_line(r), batch.weigh(U)
+            r = reader.target.of(batch) - h
+            U = in_torch(Z) @ reader.coordinates.P
+            on_line = self._on_line(r)
+            V = batch.weigh(U)
             return (V * on_line).T @ U, V.T @ ((q - (r < 0).double()) * ~on_line)
 
         together, others = map(on_host, reader.total(self.theta, pulls))

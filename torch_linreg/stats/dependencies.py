@@ -97,17 +97,24 @@ def has_few_rows(solution: Solution, rows: Rows) -> bool:
 
 def find_dependencies(solution: Solution, few_rows: bool) -> Dependencies:
     """A penalty chooses among dependent columns, so those it reaches are not here."""
-    units, coordinates = solution.units, solution.coordinates
+    units = solution.units
+    coordinates = solution.coordinates
     chosen = bool(solution.penalty.l2[..., coordinates.dependent].any())
     at = np.flatnonzero(coordinates.dependent & (not chosen))
-    (forth, back), scale = coordinates.ties, units.lead(units.scale, 1.0)
-    spread, offset = coordinates.spread[at], np.abs(units.origin[at])
-    size, tied, scale = np.hypot(spread, offset), forth[at].any(axis=1), scale[at]
+    (forth, back) = coordinates.ties
+    scale = units.lead(units.scale, 1.0)
+    spread = coordinates.spread[at]
+    offset = np.abs(units.origin[at])
+    size = np.hypot(spread, offset)
+    tied = forth[at].any(axis=1)
+    scale = scale[at]
     rounding = units.lead(units.precision + 1e-15, 0.0)[at] * size
     # One column's rounding shows in all those tied to it, so the coarsest sets their share.
     own = min((rounding[tied] / spread[tied]).max(initial=1e-9), MAX_NOISE)
     printed = min((SIX_DIGITS * size[tied] / spread[tied]).max(initial=0), MAX_PRINTING)
     slack = np.where(tied, (printed + 4 * own) * spread, SIX_DIGITS * size + 8 * rounding)
-    forth, back = forth[at] / scale[:, None], back[:, at] * scale
-    slack, drift = slack * scale, tied * own * spread * scale
+    forth = forth[at] / scale[:, None]
+    back = back[:, at] * scale
+    slack = slack * scale
+    drift = tied * own * spread * scale
     return Dependencies(at - units.intercept, forth, back, slack, drift, few_rows)

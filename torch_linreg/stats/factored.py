@@ -33,7 +33,8 @@ class Factored:
 
     def wald(self, contrasts: Floats, estimates: Floats) -> float:
         """The statistic for q independent combinations (q, p) of the estimates (m, p) being 0."""
-        rows, values = contrasts @ self.reported, contrasts @ estimates.T
+        rows = contrasts @ self.reported
+        values = contrasts @ estimates.T
         if not np.ndim(self.inner):  # the same in all directions, so no axes are needed
             effects = np.linalg.solve(np.transpose(np.linalg.qr(rows.T, mode="r")), values)
             return float(np.square(effects).sum() / self.inner) if self.inner > 0 else math.nan

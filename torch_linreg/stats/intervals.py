@@ -51,9 +51,12 @@ class CoefficientTable:
         from scipy.special import stdtr
 
         spread = np.where(stderr > 0, stderr, np.nan)  # an exact fit has errors of zero
-        t, margin = estimate / spread, t_quantile(level, freedom) * spread
+        t = estimate / spread
+        margin = t_quantile(level, freedom) * spread
         p = 2 * stdtr(freedom, -np.abs(t))
-        lower, upper, no_test = estimate - margin, estimate + margin, np.full(len(t), np.nan)
+        lower = estimate - margin
+        upper = estimate + margin
+        no_test = np.full(len(t), np.nan)
         return CoefficientTable(terms, estimate, stderr, t, p, lower, upper, no_test, no_test)
 
 

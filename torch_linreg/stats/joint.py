@@ -43,7 +43,8 @@ def testable(solution: Solution, terms: NDArray[np.intp]) -> Floats:
 
     Testing those is the same as comparing the fit with one that lacks the terms.
     """
-    units, dependent = solution.units, solution.coordinates.dependent
+    units = solution.units
+    dependent = solution.coordinates.dependent
     chosen: Floats = (terms[:, None] == np.arange(units.size)).astype(float)
     if not dependent.any():
         return chosen
@@ -51,7 +52,8 @@ def testable(solution: Solution, terms: NDArray[np.intp]) -> Floats:
     if units.intercept:
         of_theta[terms == 0] = units.origin
     forth, back = solution.coordinates.ties
-    sizes, tied = np.linalg.norm(of_theta, axis=1, keepdims=True), of_theta[:, dependent]
+    sizes = np.linalg.norm(of_theta, axis=1, keepdims=True)
+    tied = of_theta[:, dependent]
     leaning = (tied @ forth[dependent] @ back[:, dependent] - tied) / sizes
     combinations, strengths, _ = np.linalg.svd(leaning)
     return np.asarray(combinations.T[(strengths > UNTIED).sum() :] @ (chosen / sizes))

@@ -59,7 +59,8 @@ class OfSquares(Variances):
     def exact(self) -> NDArray[np.bool_]:
         residual, total = self.sums.squares
         # Large columns that cancel in the target leave their own rounding behind.
-        units, theta = self.units, self.sums.solution.theta.high
+        units = self.units
+        theta = self.sums.solution.theta.high
         spacing = units.lead(np.minimum(units.precision, EPSILON), 0.0)
         of_columns = np.abs(theta) @ (spacing * (1 + np.abs(units.origin)))
         rounding = EPSILON * np.abs(units.y_shift) / self.y_scale + of_columns
@@ -127,7 +128,8 @@ class OfSquares(Variances):
         return replace(table, f=f, f_p=fdtrc(slopes, self.freedom(kind), f))
 
     def _factor(self, kind: ErrorKind) -> list[Factored]:
-        reported, lone = to_numpy(self.sums.reported_root), None
+        reported = to_numpy(self.sums.reported_root)
+        lone = None
         if kind == CLASSICAL:
             inners = (self.row_sd / self.y_scale) ** 2 / self.observations
         else:
@@ -145,7 +147,8 @@ class OfSquares(Variances):
         return Scores(of, to_numpy(self.sums.root) / self.sums.rows.total_weight)
 
     def residuals(self, at: int) -> Residuals:
-        weight, theta = self.sums.rows.total_weight, self.sums.solution.theta.high[at]
+        weight = self.sums.rows.total_weight
+        theta = self.sums.solution.theta.high[at]
         squares = math.nan if self.exact[at] else self.sums.squares[0][at] * weight
         scale = math.sqrt(
             squares / (self.observations if self.obstacle else self.degrees_of_freedom)

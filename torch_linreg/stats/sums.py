@@ -63,7 +63,8 @@ class RowSums(ColumnSums):
             U = batch.weigh(self._whiten(batch), power=0.5)
             return [U.T @ U]
 
-        known, P = self.solution.moments, self.P
+        known = self.solution.moments
+        P = self.P
         if not self.small and self._gram_will_do():
             if known:  # P is from that very matrix
                 return None
@@ -94,7 +95,8 @@ class RowSums(ColumnSums):
             alone = U[:0]
             if by_leverage:
                 room = 1 - U.square().sum(dim=1, keepdim=True) / (copies * self.rows.total_weight)
-                r, alone = torch.where(room < ALONE, 0.0, r / room), U[room[:, 0] < ALONE]
+                r = torch.where(room < ALONE, 0.0, r / room)
+                alone = U[room[:, 0] < ALONE]
             yield alone.T @ alone
             for column in r.T:
                 scores = U * column[:, None]
@@ -119,7 +121,8 @@ class RowSums(ColumnSums):
 
         Large arrays are not copied, so it also checks that they still give the fit's cost.
         """
-        theta, evidence = self.solution.theta, self.solution.evidence
+        theta = self.solution.theta
+        evidence = self.solution.evidence
         wide = theta.T.map(partial(beside, other=native(self.P)))
 
         def with_cost(batch: Batch) -> tuple[Tensor, ...]:

@@ -30,9 +30,11 @@ class Windows(NamedTuple):
         return Windows(lags, _products(rows, lags), {file: _ends(rows, rows, lags)})
 
     def merge(self, later: "Windows") -> "Windows":
-        total, ends = self.total + later.total, self.ends | later.ends
+        total = self.total + later.total
+        ends = self.ends | later.ends
         for file in self.ends.keys() & later.ends.keys():
-            (head, before), (after, tail) = self.ends[file], later.ends[file]
+            (head, before) = self.ends[file]
+            (after, tail) = later.ends[file]
             total += _products(np.r_[before, after], self.lags)
             total -= _products(before, self.lags) + _products(after, self.lags)
             ends[file] = _ends(np.r_[head, after], np.r_[before, tail], self.lags)

@@ -189,7 +189,8 @@ Node = Any  # a grad_fn, or a leaf tensor
 
 def upstream(nodes: Iterable[Node]) -> set[Node]:
     """These, and all that a backward pass from them reaches."""
-    seen, pending = set(), list(nodes)
+    seen = set()
+    pending = list(nodes)
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)

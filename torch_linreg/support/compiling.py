@@ -52,12 +52,14 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 @compiled(reorder_sums=False)
 def add_and_clear(total: Floats, part: Floats) -> None:
     """Add to total[0], keeping the rounding errors in total[1]."""
-    high, low = total[0], total[1]
+    high = total[0]
+    low = total[1]
     for j in range(len(part)):
         added = high[j] + part[j]
         kept = added - high[j]
         low[j] += (high[j] - (added - kept)) + (part[j] - kept)
-        high[j], part[j] = added, 0.0
+        high[j] = added
+        part[j] = 0.0
 
 
 @compiled(reorder_sums=True)

@@ -120,7 +120,8 @@ def in_its_own_mode(items: Iterable[Item], mode: Mode) -> Iterator[Item]:
     pending = chain.from_iterable([items])  # so that even `iter` is called in the mode
     while True:
         with torch.inference_mode(mode[0]), torch.set_grad_enabled(mode[1]):
-            found, mode = list(islice(pending, 1)), current_mode()
+            found = list(islice(pending, 1))
+            mode = current_mode()
         if not found:
             return
         yield found[0]

@@ -29,7 +29,8 @@ class Wide(NamedTuple):
     def times(self, factor: "Native | Wide") -> "Wide":
         """Dekker's product: halves of 26 bits multiply exactly."""
         main = factor.high if isinstance(factor, Wide) else factor
-        (a, a_rest), (b, b_rest) = _halves(self.high), _halves(main)
+        (a, a_rest) = _halves(self.high)
+        (b, b_rest) = _halves(main)
         high = self.high * main
         low = ((a * b - high) + a * b_rest + a_rest * b) + a_rest * b_rest + self.low * main
         return two_sum(high, low + self.high * factor.low if isinstance(factor, Wide) else low)
@@ -109,7 +110,8 @@ def product(
     first = multiply(a[0], b[0])
     second = multiply(a[0], b[1]) + multiply(a[1], b[0])
     third = multiply(a[0], b[2]) + multiply(a[1], b[1]) + multiply(a[2], b[0])
-    tail, b_rest = multiply(a[0], b[3]), b[3]
+    tail = multiply(a[0], b[3])
+    b_rest = b[3]
     for i in (1, 2, 3):
         b_rest = b_rest + b[3 - i]
         tail = tail + multiply(a[i], b_rest)
@@ -142,7 +144,8 @@ def inverse_root(square: Wide) -> Wide:
 
 def cholesky_rows(rows: Wide) -> Wide:
     """[A B] as [R R⁻ᵀB], where A is square and RᵀR = A. A zero in A's diagonal gives zeros."""
-    n, half = len(rows.high), len(rows.high) // 2
+    n = len(rows.high)
+    half = len(rows.high) // 2
     if n == 1:
         return rows.times(inverse_root(rows.map(lambda part: part[:, :1])))
     top = cholesky_rows(rows.map(lambda part: part[:half]))
@@ -151,5 +154,6 @@ def cholesky_rows(rows: Wide) -> Wide:
     bottom = cholesky_rows(rows.map(lambda part: part[half:, half:]).plus(-explained))
     found = rows.map(library(rows.high).zeros_like)
     for whole, upper, lower in zip(found, top, bottom, strict=True):
-        whole[:half], whole[half:, half:] = upper, lower
+        whole[:half] = upper
+        whole[half:, half:] = lower
     return found

@@ -23,7 +23,8 @@ class RefusedStepError(InputError):
 
 def features_for(weight: Tensor, X: Array) -> Tensor:
     """X beside a linear model's weight, in the more precise of their two types."""
-    features, columns = as_tensor(X, "X"), weight.shape[1]
+    features = as_tensor(X, "X")
+    columns = weight.shape[1]
     if features.ndim == 1 and columns == 1:
         features = features[:, None]
     if features.shape[-1:] != (columns,):
@@ -38,7 +39,8 @@ def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
     """Both in one shape. Left to broadcasting, (m, 1) − (m,) would be an m × m matrix."""
     if not isinstance(y, Tensor):
         require_aligned({"the prediction": prediction, "y": y})
-    h, target = as_tensor(prediction, "prediction"), as_tensor(y, "y")
+    h = as_tensor(prediction, "prediction")
+    target = as_tensor(y, "y")
     if h.shape != target.shape:
         if {h.shape, target.shape} != {(h.numel(),), (h.numel(), 1)}:
             raise InputError(
@@ -53,7 +55,8 @@ def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
 
 def matched_classes(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
     """One column per class, beside each row's class as an index, or beside its shares of them."""
-    h, target = as_tensor(prediction, "prediction"), as_tensor(y, "y")
+    h = as_tensor(prediction, "prediction")
+    target = as_tensor(y, "y")
     if h.ndim != 2 or h.shape[1] < 2:
         raise InputError(
             f"The prediction has shape {tuple(h.shape)}. For softmax, give the model one output "
@@ -95,7 +98,8 @@ def _beside(values: Tensor, other: Tensor) -> Tensor:
     """On the other's device, and in the more precise of their types that it has."""
     if values.dtype == other.dtype and values.device == other.device:
         return values
-    dtype, device = torch.promote_types(values.dtype, other.dtype), other.device
+    dtype = torch.promote_types(values.dtype, other.dtype)
+    device = other.device
     if dtype == torch.float64 and not has_float64(device):
         return values.float().to(device)
     return values.to(device).to(dtype)

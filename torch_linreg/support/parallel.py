@@ -112,7 +112,8 @@ def merged_in_pairs(parts: Iterable[Value], add: Add[Value] = added) -> Value:
     pending: list[Value] = []
     for count, part in enumerate((part for part in parts if part is not None), 1):
         while count % 2 == 0:
-            part, count = add(pending.pop(), part), count // 2
+            part = add(pending.pop(), part)
+            count = count // 2
         pending.append(part)
     return merged(pending, add)
 

@@ -252,11 +252,13 @@ class Ranks:
         """A short message takes one collective. The rest of a long one is sent by itself."""
         whole = np.frombuffer(bytearray(len(message).to_bytes(8) + message).ljust(FRAME), np.uint8)
         own = torch.from_numpy(whole[:FRAME]).to(self._carrier(CPU))
-        frames, messages = own.new_empty(self.size, FRAME), []
+        frames = own.new_empty(self.size, FRAME)
+        messages = []
         with _reaching_the_others():
             dist.all_gather(lent(*frames), lent(own)[0], self.group)
         for rank, frame in enumerate(frames.cpu().numpy()):
-            end, rest = 8 + int.from_bytes(frame[:8].tobytes()), whole[:0]
+            end = 8 + int.from_bytes(frame[:8].tobytes())
+            rest = whole[:0]
             if end > FRAME:
                 rest = whole[FRAME:] if rank == self.index else np.empty(end - FRAME, np.uint8)
                 self.copy_from(rank, torch.from_numpy(rest))

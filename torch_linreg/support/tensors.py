@@ -84,7 +84,8 @@ def as_rows(X: Array, y: Array) -> tuple[Tensor, Tensor]:
 def paired_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Tensor]:
     """X and y as tensors with the same, non-zero number of rows."""
     require_aligned({"X": X, "y": y})
-    features, target = as_tensor(X, "X").detach(), as_tensor(y, "y").detach()
+    features = as_tensor(X, "X").detach()
+    target = as_tensor(y, "y").detach()
     if features.ndim == 0 or target.ndim == 0:
         raise InputError("X and y need one entry per row, but one is a single value. Pass arrays.")
     if len(features) != len(target):
@@ -192,8 +193,10 @@ def require_aligned(named: Mapping[str, Any]) -> None:
     for (name, one), (other_name, other) in combinations(indexes, 2):
         if len(one) != len(other) or one.equals(other):
             continue
-        a, b = one.to_flat_index().astype(object), other.to_flat_index().astype(object)
-        shared, moved = a.isin(b), np.flatnonzero(a != b)
+        a = one.to_flat_index().astype(object)
+        b = other.to_flat_index().astype(object)
+        shared = a.isin(b)
+        moved = np.flatnonzero(a != b)
         if len(moved) and (shared.all() or (shared.any() and not (_split(a, b) or _split(b, a)))):
             row = moved[0]
             raise InputError(

@@ -98,7 +98,8 @@ def fit_design(
         exact = np.where(np.isin(design.terms, blurred), 0.0, design.precision)
         result = _fit_terms(Terms(design, slice(None), exact), request, device, progress)
 
-    variances, tally = result.variances, design.tally
+    variances = result.variances
+    tally = design.tally
     if isinstance(variances, OfSquares):
         variances.log_weights = tally.log_weights  # which spares a reading
     by_time = needs_ordering(design)
@@ -124,7 +125,8 @@ def fit_design(
 
 
 def _model_of(design: Design, result: Fit, diagnostics: Diagnostics | None) -> TableModel:
-    variances, table = result.variances, design.splits.table
+    variances = result.variances
+    table = design.splits.table
     return TableModel(
         target=design.target.name,
         formula=design.recipe.formula,

@@ -24,8 +24,10 @@ def run_literally(design: Design, exact: TableFit, **settings: Any) -> TableFit:
     model = LinearModel(X.shape[1], bias=design.recipe.intercept)
     settings |= {"seed": design.recipe.seed, "device": exact.fit.device, "group": design.group}
     history = train(model, X, y, **settings)
-    intercept, coef = 0.0 if model.bias is None else model.bias.item(), to_numpy(model.weight)
-    minimum, best = exact.fit, exact.fit.line
+    intercept = 0.0 if model.bias is None else model.bias.item()
+    coef = to_numpy(model.weight)
+    minimum = exact.fit
+    best = exact.fit.line
     line = Line(best.centre, intercept + coef @ best.centre, coef)
 
     # Both the predictions and each determined coefficient's effect must match the minimum's.

@@ -192,7 +192,9 @@ class Predictor:
         wanted = Wanted(needed, predicting=True, by_place=bool(model.places))
         table = open_table(data, replace(options, na=[*options.na, *model.na]), wanted)
         _require_the_same_places(model, table)
-        self.model, self.table, self.interval = model, table, interval
+        self.model = model
+        self.table = table
+        self.interval = interval
         precision = model.precision_column
         self.weights = precision if interval and table.has(precision or "") else None
         self.splines = {f.name: f.knots for f in factors if isinstance(f, Spline)}
@@ -217,7 +219,8 @@ class Predictor:
         each = (columns.profiles[self.names[column.name]].precision for column in model.inputs)
         coarsest = np.full(len(model.line.centre), max(each, default=0.0))
         self.rounding = Rounding(coarsest, model.line.centre)
-        self.batches, self.na = columns.batches, columns.na
+        self.batches = columns.batches
+        self.na = columns.na
         self.reading = [*columns.notices, *(n for s in self.styles.values() for n in s.notices)]
         self.reading += [n for found in self.respellings.values() for n in found.notices]
         self.unseen: dict[str, dict[str, None]] = {}
@@ -260,7 +263,8 @@ class Predictor:
         return model.expected(np.hstack([prediction, prediction - margin, prediction + margin]))
 
     def _with_derived(self, columns: dict[str, Floats], batch: CellBatch) -> dict[str, Floats]:
-        every, fault = np.ones(len(batch.cells), dtype=bool), self.table.errors_from(batch.start)
+        every = np.ones(len(batch.cells), dtype=bool)
+        fault = self.table.errors_from(batch.start)
         derived = self.model.derived.items()
         found = {name: evaluate(name, how, columns, every, fault) for name, how in derived}
         for name, (least, *_, most) in self.splines.items():

@@ -81,7 +81,8 @@ class TableFit(Exportable):
         self.model.save(path)
 
     def summary(self, *, robust: Robust = None, caveats: bool = True) -> Summary:
-        found, known = self._findings(robust) if robust else self.model.summary(), self.caveats
+        found = self._findings(robust) if robust else self.model.summary()
+        known = self.caveats
         if caveats:
             return replace(found, notes=list(dict.fromkeys(found.notes + known)))
         return replace(found, notes=[note for note in found.notes if note not in known])

@@ -38,7 +38,8 @@ class Terms:
     design: Design
     at: slice
     precision: Floats  # of all the terms
-    once, at_hand = False, True
+    once = False
+    at_hand = True
 
     def rows(self, device: Device, progress: Progress | None) -> Rows:
         design = self.design

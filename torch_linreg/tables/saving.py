@@ -170,8 +170,10 @@ def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None
             feature |= {"centre": 0.0, "complement": False}
             written = {key: feature.pop(key) for key in ("kind", "style", "unit")}
             description["inputs"].append({"name": feature["name"], "bounds": [], **written})
-    none, scalars = np.empty((0, 0)), description["uncertainty"]
-    root, back = arrays.get("root", none), arrays.get("back", none)
+    none = np.empty((0, 0))
+    scalars = description["uncertainty"]
+    root = arrays.get("root", none)
+    back = arrays.get("back", none)
     slack = arrays.get("slack", np.empty(0))
     tied = np.flatnonzero(np.isfinite(slack))
     arrays |= {"columns": tied - 1, "forth": root[tied], "back": back[:, tied]}

@@ -10,7 +10,9 @@ from ..loop import in_use
 from ..support.devices import autocasting, outside_autocast
 from ..support.tensors import real_numbers
 
-FIRST_SCALE, LARGEST, SMALLEST = 2.0**16, 2.0**24, 2.0**-24
+FIRST_SCALE = 2.0**16
+LARGEST = 2.0**24
+SMALLEST = 2.0**-24
 CALM_STEPS = 200  # without an overflow, after which the scale is doubled
 
 
@@ -23,21 +25,24 @@ class Backward:
     def __init__(self, device: torch.device) -> None:
         self.is_scaled = torch.float16 in map(torch.get_autocast_dtype, autocasting(device))
         self.full_precision = outside_autocast(device)
-        self.scale, self.calm = FIRST_SCALE, 0
+        self.scale = FIRST_SCALE
+        self.calm = 0
 
     def __call__(self, loss: Tensor, model: nn.Module) -> dict[Tensor, Tensor]:
         """The gradient of each parameter that has one."""
         if not self.is_scaled:
             return self._gradients(loss, model)
         if self.calm == CALM_STEPS:
-            self.scale, self.calm = min(2 * self.scale, LARGEST), 0
+            self.scale = min(2 * self.scale, LARGEST)
+            self.calm = 0
         while True:
             found = self._gradients(loss * self.scale, model)
             finite = [real_numbers(gradient).isfinite().all() for gradient in found.values()]
             if torch.stack(finite).all() or self.scale <= SMALLEST:
                 self.calm += 1
                 return {parameter: gradient / self.scale for parameter, gradient in found.items()}
-            self.scale, self.calm = self.scale / 4, 0
+            self.scale = self.scale / 4
+            self.calm = 0
 
     def _gradients(self, loss: Tensor, model: nn.Module) -> dict[Tensor, Tensor]:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -46,7 +46,8 @@ class Bowl:
             rows = torch.nn.functional.pad(part.double(), (0, int(self.bias)), value=1.0)
             hessian = hessian + rows.T @ rows / self.rows
             steepest = torch.cat([steepest[None], rows.square().sum(dim=1)]).max()
-        hessian, steepest_row = self.ranks.merge(hessian), self.ranks.merge(float(steepest), max)
+        hessian = self.ranks.merge(hessian)
+        steepest_row = self.ranks.merge(float(steepest), max)
         if not hessian.isfinite().all():
             return 0.0
         largest = float(torch.linalg.eigvalsh(hessian)[-1])
@@ -60,7 +61,9 @@ def find_bowl(task: Task) -> Bowl | None:
     """By what the model and the cost compute, whatever their types."""
     if (arrays := task.arrays) is None:
         return None
-    own, X, y = dict(task.model.named_parameters()), arrays.X, arrays.y
+    own = dict(task.model.named_parameters())
+    X = arrays.X
+    y = arrays.y
     shaped = own.keys() - {"bias"} == {"weight"} and own["weight"].shape[1:] == X.shape[1:]
     shaped = shaped and X.ndim == 2 and X.is_floating_point()
     if not all(task.ranks.gather(shaped)) or list(task.model.buffers()):
@@ -77,7 +80,8 @@ def find_bowl(task: Task) -> Bowl | None:
 
 def _multiple(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | None:
     """c, if cost(model(X), y) is c times half the mean square of X wᵀ + b − y, near and far."""
-    own, generator = dict(model.named_parameters()), torch.Generator().manual_seed(0)
+    own = dict(model.named_parameters())
+    generator = torch.Generator().manual_seed(0)
     ratios = []
     try:
         with torch.no_grad(), outside_autocast(X.device)():

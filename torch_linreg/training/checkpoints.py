@@ -77,7 +77,8 @@ class Checkpoint:
 
     def between(self, batches: Iterable[Item]) -> Iterator[Item]:
         """Pass the batches on, saving between steps: now and then, at the end, and on Ctrl-C."""
-        due, ranks = time.monotonic() + INTERVAL, self.run.task.ranks
+        due = time.monotonic() + INTERVAL
+        ranks = self.run.task.ranks
         for batch in batches:
             yield batch
             start = time.monotonic()

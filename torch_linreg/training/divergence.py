@@ -26,8 +26,11 @@ def is_within_bounds(start: float, end: float) -> bool:
 
 def divergence(parts: Parts, task: Task, start: float, overflowed: bool) -> DivergenceError | None:
     """A run may have diverged without getting as far as overflow."""
-    history, end, step = parts.history, parts.history.final_cost, task.settings.step
-    finite, rate = math.isfinite(end) and not overflowed, None
+    history = parts.history
+    end = parts.history.final_cost
+    step = task.settings.step
+    finite = math.isfinite(end) and not overflowed
+    rate = None
     # Jitter multiplies a cost that starts near 0, but stays below that of predicting 0.
     grew = finite and not is_within_bounds(start, end)
     diverged = not finite or (grew and not end <= task.score(constant=0).cost)
@@ -57,8 +60,10 @@ def _of_plain_descent(
     parts: Parts, task: Task, start: float, blew_up: bool, finite: bool, lr: float, momentum: float
 ) -> tuple[bool, float | None]:
     """Whether it diverged, and the stable rate. At a constant rate more can be said, and sooner."""
-    costs, rate = np.append(parts.history.cost, parts.history.final_cost), None
-    full_batch, rose = task.supply.steps == 1, costs[-1] > start
+    costs = np.append(parts.history.cost, parts.history.final_cost)
+    rate = None
+    full_batch = task.supply.steps == 1
+    rose = costs[-1] > start
     if not (full_batch or rose or blew_up):
         return False, None
     if (bowl := find_bowl(task)) is None:

@@ -28,7 +28,8 @@ class Epochs:
     position: Position = field(default_factory=Position)
 
     def __iter__(self) -> Iterator[Batch | None]:
-        supply, at = self.task.supply, self.position
+        supply = self.task.supply
+        at = self.position
         while at.epoch < self.epochs and not at.stopped:
             for batch in supply.epoch(at.epoch, skip=at.within):
                 at.within += 1
@@ -43,5 +44,6 @@ class Epochs:
                     "once. Pass a list of its batches, or an object whose __iter__ starts afresh."
                 )
             supply.steps = supply.steps or at.within
-            at.epoch, at.within = at.epoch + 1, 0
+            at.epoch = at.epoch + 1
+            at.within = 0
             at.stopped = self.review()

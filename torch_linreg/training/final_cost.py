@@ -19,7 +19,8 @@ def final_cost_of(task: Task) -> Callable[[], float]:
     """It waits to be asked for, except on several ranks, which cannot ask one by one."""
     if task.ranks.group is not None:
         return partial(float, task.score().cost)
-    tensors, device = tensors_of(task.model), task.feed.device
+    tensors = tensors_of(task.model)
+    device = task.feed.device
     values = {name: (t.detach().to("cpu", copy=True), t.device) for name, t in tensors.items()}
     precisions = [(kind, torch.get_autocast_dtype(kind)) for kind in autocasting(device)]
 

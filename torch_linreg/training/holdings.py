@@ -25,7 +25,8 @@ def rules_in(step: Step) -> list[Rule]:
 
 def stores_in(step: Step, model: nn.Module) -> dict[object, int]:
     """Its rules, and the tensors outside them, each with a count of its changes in place."""
-    own, found = set(tensors_of(model).values()), dict[object, int]()
+    own = set(tensors_of(model).values())
+    found = dict[object, int]()
     for held in held_by(step):
         if isinstance(held, Rule):
             found[held] = 0

@@ -33,7 +33,8 @@ RATES = 256  # of a schedule, at evenly spaced steps
 
 def describe_step(task: Task) -> dict[str, str]:
     """What all ranks and any checkpoint must agree on. A schedule is known by a few rates."""
-    step, steps = task.settings.step, _steps(task)
+    step = task.settings.step
+    steps = _steps(task)
     found: dict[str, list[Any]] = defaultdict(list)
     if not isinstance(step, Rule | Clipped):
         found["step"].append(name_of(step))

@@ -30,12 +30,14 @@ def of_all_ranks(task: Task, cost: Cost, backward: Backward) -> Objective[nn.Mod
     A step takes one short message, in which a rank can also report a fault, and one all_reduce.
     """
     _start_alike(task)
-    ranks, device = task.ranks, task.feed.device
+    ranks = task.ranks
+    device = task.feed.device
     bits: dict[Tensor, int] = {p: 1 << number for number, p in enumerate(task.model.parameters())}
 
     def objective(model: nn.Module, batch: Batch | None) -> Tensor:
         counts: list[Tensor] = []
-        own, gradients = Score(0.0, 0), {}
+        own = Score(0.0, 0)
+        gradients = {}
         if batch is not None:
             loss = cost_of_batch(counting(cost, counts), model, batch)
             gradients = backward(loss, model)

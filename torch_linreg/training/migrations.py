@@ -82,7 +82,8 @@ def from_format_1(
     description: dict[str, Any], tensors: dict[str, Tensor], task: Task, asked_in_2: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its identity and its run, as of format 2. It was of `sgd` on arrays, in one process."""
-    identity, done = description["identity"], description["step"]
+    identity = description["identity"]
+    done = description["step"]
     epoch, within = divmod(done, task.supply.steps or 1)
     states = {name: {"t": done, "v": v} for name, v in section("momentum/", tensors).items()}
     own = {"buffers": {}, "loss scale": [FIRST_SCALE, 0], "supply": tensors["shuffle"]}

@@ -40,7 +40,8 @@ def _with_scaled_backward(cost: Cost, backward: Backward, model: nn.Module, batc
 def _is_a_long_run_of_a_line(task: Task) -> bool:
     if task.arrays is None or not is_least_squares(task.model, task.cost):
         return False
-    X, y = task.arrays.X, task.arrays.y
+    X = task.arrays.X
+    y = task.arrays.y
     matched = y.ndim <= X.ndim == 2 and X.dtype == y.dtype and not autocasting(X.device)
     return matched and (task.arrays.steps or 0) >= MANY_STEPS
 
@@ -50,7 +51,8 @@ def _half_mean_square(line: Any) -> Objective[nn.Module, Batch]:
 
     Huber's cost is r²/2 for residuals up to a limit, here infinite, and is one node and not four.
     """
-    weight, bias = line.weight, line.bias
+    weight = line.weight
+    bias = line.bias
 
     def objective(_: nn.Module, batch: Batch) -> Tensor:
         y = batch.y if batch.y.ndim == 2 else batch.y[:, None]

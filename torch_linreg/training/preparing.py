@@ -121,7 +121,8 @@ def _place(model: nn.Module, request: Device | None, worth_a_gpu: bool) -> torch
 
 def _connect(model: nn.Module, cost: Cost, supply: Supply, ranks: Ranks) -> Feed:
     """Fit the model and the data to each other. A LinearModel widens to hold float64 data."""
-    first, device = supply.first, next(model.parameters()).device
+    first = supply.first
+    device = next(model.parameters()).device
     wide = first is not None and getattr(first[0], "dtype", None) in (torch.float64, torch.int64)
     if any(ranks.gather(wide)) and isinstance(model, LinearModel) and has_float64(device):
         model.double()

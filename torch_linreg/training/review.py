@@ -25,7 +25,9 @@ OnEpoch: TypeAlias = Callable[[Any, History], object]  # of the model and the hi
 
 class Review:
     def __init__(self, task: Task, history: History, on_epoch: OnEpoch | None) -> None:
-        self.task, self.history, self.on_epoch = task, history, on_epoch
+        self.task = task
+        self.history = history
+        self.on_epoch = on_epoch
         self.best: dict[str, Any] = {}  # the model's state at the lowest validation cost
         if not callable(on_epoch) and on_epoch is not None:
             raise bad_option("on_epoch", repr(on_epoch), "Give a function of (model, history)")

@@ -39,7 +39,8 @@ class Run:
 
     def write(self, path: PathLike, identity: dict[str, Any]) -> None:
         """Every rank calls this, and the first writes the file."""
-        model, history = self.task.model, self.history
+        model = self.task.model
+        history = self.history
         ranks = self.task.ranks.gather(self._of_this_rank())
         if self.task.ranks.index:
             return
@@ -111,7 +112,9 @@ class Run:
         return task.ranks.gather((saved, state, run))[0]
 
     def restore(self, state: dict[str, Tensor], run: dict[str, Any]) -> None:
-        task, model, history = self.task, self.task.model, self.history
+        task = self.task
+        model = self.task.model
+        history = self.history
         own = run["ranks"][task.ranks.index]
         model.load_state_dict(state | own["buffers"])
         for name, parameter in model.named_parameters():

@@ -46,7 +46,8 @@ def score_of(cost: float, count: float) -> Score:
 
 def mean_of(scores: Iterable[Score]) -> Score:
     scored = [found for found in scores if found.targets]
-    total, targets = sum(cost * n for cost, n in scored), sum(n for _, n in scored)
+    total = sum(cost * n for cost, n in scored)
+    targets = sum(n for _, n in scored)
     return Score(total / targets if targets else math.nan, targets)
 
 

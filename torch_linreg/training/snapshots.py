@@ -37,7 +37,8 @@ def load_rules(step: Step, model: nn.Module, saved: list[dict[str, Any]]) -> Non
 
 def snapshot(task: Task) -> Callable[[], None]:
     """A function that rolls the model and the step back to what they are now."""
-    model, step = task.model, task.settings.step
+    model = task.model
+    step = task.settings.step
     values, rules = copy.deepcopy((model.state_dict(), state_of_rules(step, model)))
 
     def roll_back() -> None:

@@ -53,7 +53,8 @@ class _ClassWeights(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         if func in (cross_entropy, nll_loss) and options["weight"] is not None:
-            labels, weight = args[1], options["weight"].detach()
+            labels = args[1]
+            weight = options["weight"].detach()
             if options["reduction"] == "mean" and not labels.is_floating_point():
                 kept = labels != options["ignore_index"]
                 wide = weight.to(widest_float(weight.device))

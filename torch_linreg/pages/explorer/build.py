@@ -38,7 +38,8 @@ def explorer_page(design: Design, fill: bool, credit: str = "") -> str:
     features = [_on_its_own(feature, fill) for feature in design.features]
     terms = [term for feature in features for term in feature.terms]
     X, y, _ = encoded_whole(replace(design, features=features, terms=terms))
-    lows, highs = np.nanmin(X, axis=0), np.nanmax(X, axis=0)
+    lows = np.nanmin(X, axis=0)
+    highs = np.nanmax(X, axis=0)
     if max(highs.max(), -lows.min(), np.abs(y).max()) > MAX_SIZE:
         raise InputError(f"The explorer takes numbers up to {MAX_SIZE:g}. Use larger units.")
     varying = {terms[at]: X[:, at] for at in np.flatnonzero(lows < highs)}
@@ -61,7 +62,8 @@ def explorer_page(design: Design, fill: bool, credit: str = "") -> str:
         "notices": notices,
         "credit": credit,
     }
-    title, body = f"Watch a line learn: {design.target.name}", asset("explorer/explorer.html")
+    title = f"Watch a line learn: {design.target.name}"
+    body = asset("explorer/explorer.html")
     return page(title, body, data, "explorer", SCRIPTS)
 
 
@@ -90,7 +92,8 @@ def _strength(x: Floats, y: Floats) -> float:
 def _feature(column: Floats, target: Floats, pool: NDArray[np.intp]) -> dict[str, Any]:
     """The means, the variance and the best line give the cost of any line over all its rows."""
     x, y = _known(column, target)
-    best, drawn = fit(x, y, device="cpu"), _drawn(x, y)
+    best = fit(x, y, device="cpu")
+    drawn = _drawn(x, y)
     least = 0.0 if best.variances.exact.all() else best.history.final_cost
     return {
         "rows": len(x),

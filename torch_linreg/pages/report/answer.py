@@ -42,12 +42,14 @@ def _outcome(result: TableFit) -> str:
 
 
 def _how_well(result: TableFit, sets: dict[str, Holdout]) -> str:
-    model, (kind, scored) = result.model, list(sets.items())[-1]
+    model = result.model
+    (kind, scored) = list(sets.items())[-1]
     name = next(name for name in HEADLINES if name in _measures(scored))
     own, baseline = (_written(name, value) for value in _measures(scored)[name])
     units = "" if model.classes else f" in the units of {_units_of(name, result)}"
     against = f"against {baseline} with no features"
-    rows, weighted = counted(scored.rows, f"{kind} row"), "weighted " * bool(model.weights)
+    rows = counted(scored.rows, f"{kind} row")
+    weighted = "weighted " * bool(model.weights)
     return f"On the {rows} the {weighted}{name} is {own}{units}, {against}."
 
 
@@ -62,7 +64,8 @@ def _what_matters(ranking: list[Contribution]) -> str:
 
 
 def _facts(design: Design, result: TableFit, status: str) -> dict[str, str]:
-    model, fit = result.model, result.fit
+    model = result.model
+    fit = result.fit
     source = "standard input" if design.path in (None, "-") else Path(design.path).resolve().name
     used = set(columns_in(model, model.features))
     others = [c for c in design.splits.table.columns if c and c not in columns_of(model.outcome)]

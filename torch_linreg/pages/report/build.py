@@ -25,7 +25,8 @@ CHANGED = {"logistic": "the log odds", "softmax": "a class's log odds", "poisson
 def report_page(design: Design, result: TableFit, summary: Summary) -> str:
     title = f"A linear model of {result.model.target}"
     changed = CHANGED.get(str(result.fit.cost), result.model.target)
-    ranking, sample = ranked(design, result), sample_of(design, result)
+    ranking = ranked(design, result)
+    sample = sample_of(design, result)
     drawn = list(charts(design, result, sample))
     sections = {
         "Notices": _notices(result, summary),

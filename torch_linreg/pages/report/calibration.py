@@ -29,7 +29,8 @@ def calibration(design: Design, model: TableModel, held_out: bool) -> Calibratio
     """Under softmax it is of each row's likeliest class."""
     bins = np.zeros((5, len(EDGES) + 1))
     for X, part in scorable(design, model, held_out):
-        each, v = model.expected(model.line.predict(X)), part.weights
+        each = model.expected(model.line.predict(X))
+        v = part.weights
         chance = each.max(axis=1)
         y = part.y == each.argmax(axis=1) if model.is_softmax else part.y
         at = np.searchsorted(EDGES, logit(chance))

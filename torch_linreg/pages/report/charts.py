@@ -60,7 +60,8 @@ def residual_name(result: TableFit) -> str:
 
 
 def _against(result: TableFit, sample: Plotted) -> Chart:
-    points, cost = sample.points, result.model.cost
+    points = sample.points
+    cost = result.model.cost
     ends = [points.actual.min(), points.actual.max()]
     titles = f"actual {result.model.target}", "predicted"
     figure = _scatter(points, sample.named, points.actual, points.predicted, *titles)
@@ -116,9 +117,12 @@ def _by_leverage(result: TableFit, fitted: Points, named: Points) -> Chart:
 
 
 def _calibration(design: Design, result: TableFit) -> Chart:
-    model, traces, top = result.model, [], 0.0
+    model = result.model
+    traces = []
+    top = 0.0
     for held_out in (False, True) if result.tested else (False,):
-        found, (name, colour) = calibration(design, model, held_out), KINDS[held_out]
+        found = calibration(design, model, held_out)
+        (name, colour) = KINDS[held_out]
         bars = {"array": found.upper - found.observed, "arrayminus": found.observed - found.lower}
         curve = style.stroke(found.predicted, found.observed, colour, 1.5)
         traces.append(curve.update(name=name, mode="lines+markers", error_y=bars | {"width": 0}))
@@ -138,7 +142,8 @@ def _calibration(design: Design, result: TableFit) -> Chart:
 
 def _scatter(points: Points, named: Points, x: Floats, y: Floats, *titles: str) -> go.Figure:
     """Any point gives its row under the pointer. Those that stand out are red, and labelled."""
-    hover, traces = "row %{customdata}: %{x:.4~g}, %{y:.4~g}<extra></extra>", []
+    hover = "row %{customdata}: %{x:.4~g}, %{y:.4~g}<extra></extra>"
+    traces = []
     for held_out, (_, colour) in KINDS.items():
         own = points.held_out == held_out
         dots = style.dots(x, y).update(x=x[own], y=y[own], marker_color=colour)

@@ -21,7 +21,8 @@ MAX_NAMES = 12  # for one bar
 
 def effects(result: TableFit, ranking: list[Contribution], changed: str) -> str:
     """`changed` is what h is, in words."""
-    shown, rest = ranking[:MAX_BARS], ranking[MAX_BARS:]
+    shown = ranking[:MAX_BARS]
+    rest = ranking[MAX_BARS:]
     bounds = _bounds(result)
     whiskers = [_whisker(result, each, bounds) for each in shown]
     longest = max([each.size for each in shown] + [high for _, high in filter(None, whiskers)]) or 1
@@ -64,7 +65,8 @@ def _bounds(result: TableFit) -> dict[int, Interval]:
     """Of each term that has one coefficient and an interval."""
     if not result.at_fit or result.model.is_softmax:
         return {}
-    table, first = result.inference(), int(result.model.has_intercept)
+    table = result.inference()
+    first = int(result.model.has_intercept)
     pairs = np.c_[table.lower, table.upper][first:].tolist()
     return {at: (low, high) for at, (low, high) in enumerate(pairs) if math.isfinite(low)}
 
@@ -78,7 +80,8 @@ def _whisker(result: TableFit, each: Contribution, bounds: dict[int, Interval]) 
 
 
 def _details(result: TableFit, each: Contribution, bounds: dict[int, Interval]) -> Iterator[str]:
-    coef, (at, *others) = result.model.line.coef, each.terms
+    coef = result.model.line.coef
+    (at, *others) = each.terms
     if result.fit.variances.penalised and not coef[:, each.terms].any():
         yield "The penalty leaves it out."
     elif each.undetermined:

@@ -47,14 +47,17 @@ class Contribution:
 
 def ranked(design: Design, result: TableFit) -> list[Contribution]:
     """The largest first."""
-    model, fit = result.model, result.fit
-    owners, sources = [f for f in model.features for _ in f.terms], list(_sources(model))
+    model = result.model
+    fit = result.fit
+    owners = [f for f in model.features for _ in f.terms]
+    sources = list(_sources(model))
     tied = [[name for at in tie for name in sources[at]] for tie in _ties(model)]
     groups = _joined([*sources, *tied])
     places = [[at for at, own in enumerate(sources) if own[0] in group] for group in groups]
     can_test = result.at_fit and fit.variances.can_test
     sizes = _sizes(design, model, fit.variances.means, places)
-    negligible, found = ROUNDING * max(sizes, default=0), []
+    negligible = ROUNDING * max(sizes, default=0)
+    found = []
     for terms, size in zip(places, sizes, strict=True):
         features = list({owners[at].name: owners[at] for at in terms}.values())
         is_testable = can_test and not any(map(_stands_for_the_intercept, features))
@@ -118,7 +121,8 @@ def _sizes(
 
     Softmax depends only on the differences between classes, and gets the mean over them.
     """
-    coef, weight = model.line.coef, design.tally.weight
+    coef = model.line.coef
+    weight = design.tally.weight
     coef = coef - coef.mean(axis=0) if model.is_softmax else coef
     sizes = np.zeros(len(places))
     for X, _, weights in encoded_batches(design):

@@ -50,8 +50,10 @@ class Plotted(NamedTuple):
 
 
 def sample_of(design: Design, result: TableFit) -> Plotted:
-    sums, length = np.zeros((3, STRETCHES)), max(design.splits.file_rows.total() / STRETCHES, 1)
-    kept, named = list[Points](), list[Points]()
+    sums = np.zeros((3, STRETCHES))
+    length = max(design.splits.file_rows.total() / STRETCHES, 1)
+    kept = list[Points]()
+    named = list[Points]()
     for held_out in (False, True) if result.tested else (False,):
         own = list[Points]()
         for points in _all_points(design, result, held_out):
@@ -60,7 +62,8 @@ def sample_of(design: Design, result: TableFit) -> Plotted:
             own = [_worth_keeping(_together([*own, points]))]
         kept += own
         named.append(_standing_out(own[0], result))
-    points, (counts, rows, residuals) = _together(kept), sums[:, sums[0] > 0]
+    points = _together(kept)
+    (counts, rows, residuals) = sums[:, sums[0] > 0]
     trend = rows / counts, residuals / counts
     return Plotted(points.at(np.argsort(points.row)), _together(named), trend)
 
@@ -82,11 +85,15 @@ def shares_below(residuals: Floats, rows: int) -> Floats:
 
 
 def _all_points(design: Design, result: TableFit, held_out: bool) -> Iterator[Points]:
-    model, fit, tally = result.model, result.fit, design.tally
+    model = result.model
+    fit = result.fit
+    tally = design.tally
     of_the_fit = fit.variances.residuals(0) if result.converged or fit.cost != squares else None
-    mean_weight, lots = tally.weight / tally.used, np.random.default_rng(int(held_out))
+    mean_weight = tally.weight / tally.used
+    lots = np.random.default_rng(int(held_out))
     for X, part in scorable(design, model, held_out):
-        y, each = part.y, expected(model.line.predict(X), model.cost)
+        y = part.y
+        each = expected(model.line.predict(X), model.cost)
         predicted = each[np.arange(len(y)), y.astype(int)] if model.is_softmax else each[:, 0]
         figures = of_the_fit.of(as_batch(fit, X, part)) if of_the_fit else None
         if model.is_softmax:
@@ -99,7 +106,8 @@ def _all_points(design: Design, result: TableFit, held_out: bool) -> Iterator[Po
                 residual *= (part.weights / mean_weight) ** 0.5
         leverage = distance = np.full(len(y), np.nan)
         if figures and not held_out:
-            leverage, distance = figures.leverage, figures.distance
+            leverage = figures.leverage
+            distance = figures.distance
         points = Points(
             row=design.splits.row_numbers(part.places),
             held_out=np.full(len(y), held_out),

@@ -14,8 +14,10 @@ FEW = 12  # rows, which need no filter
 
 def tables(result: TableFit, summary: Summary) -> str:
     """There is a grid of terms for each class that has coefficients, and may be one of columns."""
-    model, variances = result.model, result.fit.variances
-    count, notes = len(model.line.coef) - variances.has_reference, _on_levels(result)
+    model = result.model
+    variances = result.fit.variances
+    count = len(model.line.coef) - variances.has_reference
+    notes = _on_levels(result)
     undetermined = set(compress(summary.table.terms, variances.undetermined))
     of_terms = (_table(grid, notes, undetermined) for grid in summary.grids[:count])
     heading = "<h2>Columns with several terms or levels</h2>"

@@ -60,7 +60,10 @@ def _products(slices: Slices, p: int) -> Wide:
         one_way = a[:, :p].T @ b
         return one_way + library(a).hstack([one_way[:, :p].T, b[:, :p].T @ a[:, p:]])
 
-    first, second, third, rest = square(a), both_ways(a, b), square(b), c + d
+    first = square(a)
+    second = both_ways(a, b)
+    third = square(b)
+    rest = c + d
     if library(a) is np and not (fine := rest.any(axis=1)).all():  # most float32 rows end with b
         a, b, c, d, rest = (part[fine] for part in (a, b, c, d, rest))
     tail = both_ways(a, d) + both_ways(b + rest / 2, rest)

@@ -29,7 +29,8 @@ def condense(
     BLAS sums so many `terms` at a time into sums[2], which joins the compensated total in sums[:2]
     after a few of those, unless the rows end first. Each is the upper triangle of a flat matrix.
     """
-    m, width = X[3], len(tile)
+    m = X[3]
+    width = len(tile)
     for start in range(0, m, SHORT_SUM):
         n = min(SHORT_SUM, m - start)
         _stage(X, start, n, tile, 0, noted)
@@ -54,9 +55,12 @@ def condense(
 @compiled(reorder_sums=False)
 def _stage(values: Strided, start: int, n: int, tile: Floats, first: int, noted: Noted) -> None:
     """A column has QUARTER leasts and mosts, to vectorise. Past the end, its first row repeats."""
-    (x, down, across, _, d), (shift, least, most, whole) = values, noted
+    (x, down, across, _, d) = values
+    (shift, least, most, whole) = noted
     for j in range(first, first + d):
-        top, centre, is_whole = start * down + (j - first) * across, shift[j], whole[j]
+        top = start * down + (j - first) * across
+        centre = shift[j]
+        is_whole = whole[j]
         # The next tile loads meanwhile: this column of it, or if stored by rows, a like share.
         ahead = (
             top + SHORT_SUM if down == 1 else (start + SHORT_SUM) * down + (j - first) * SHORT_SUM
@@ -72,8 +76,11 @@ def _stage(values: Strided, start: int, n: int, tile: Floats, first: int, noted:
         for i in range(n, SHORT_SUM):
             tile[1 + j, i] = x[top]
         for i in range(QUARTER):
-            a, b, lane = tile[1 + j, i], tile[1 + j, i + QUARTER], uint64(j * QUARTER + i)
-            c, e = tile[1 + j, i + 2 * QUARTER], tile[1 + j, i + 3 * QUARTER]
+            a = tile[1 + j, i]
+            b = tile[1 + j, i + QUARTER]
+            lane = uint64(j * QUARTER + i)
+            c = tile[1 + j, i + 2 * QUARTER]
+            e = tile[1 + j, i + 3 * QUARTER]
             least[lane] = min(min(min(a, b), min(c, e)), least[lane])
             most[lane] = max(max(max(a, b), max(c, e)), most[lane])
         for i in range(n * is_whole):

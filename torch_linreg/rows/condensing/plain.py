@@ -10,16 +10,19 @@ from ..units import Scaling
 
 def plain_sums(rows: Rows) -> Sums:
     extent = rows.extent()
-    shift, scale = extent.centre, extent.scale(extent.centre)
+    shift = extent.centre
+    scale = extent.scale(extent.centre)
     scaling = Scaling.of(shift, scale, rows.schema.columns)
 
     # Each block has a matrix of its own. Together these should not be much larger than the rows.
     short_sums = 1 + scaling.size // (2 * SHORT_SUM)
 
     def sums(batch: Batch) -> tuple[Wide, Wide]:
-        values, p = batch.weigh(scaling.rounded(batch), power=0.5), scaling.size
+        values = batch.weigh(scaling.rounded(batch), power=0.5)
+        p = scaling.size
         blocks = in_blocks(values, short_sums * SHORT_SUM)
-        products, squares = blocks[..., :p].mT @ blocks, blocks[..., p:].square().sum(dim=1)
+        products = blocks[..., :p].mT @ blocks
+        squares = blocks[..., p:].square().sum(dim=1)
         return widen(products.sum(dim=0)), widen(squares.sum(dim=0))
 
     products, squares = rows.total(sums, each_plus)

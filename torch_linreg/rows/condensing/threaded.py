@@ -32,7 +32,8 @@ class Partial(NamedTuple):
     whole: NDArray[np.bool_]
 
     def merge(self, other: "Partial") -> "Partial":
-        least, most = np.minimum(self.least, other.least), np.maximum(self.most, other.most)
+        least = np.minimum(self.least, other.least)
+        most = np.maximum(self.most, other.most)
         gram = np.add(self.gram, other.gram, out=self.gram)
         return Partial(gram, least, most, self.whole & other.whole)
 
@@ -44,7 +45,8 @@ def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
     weights = np.ones(len(values)) if sample.weights is None else sample.weights.numpy()[:, 0]
     shift = np.minimum(np.maximum(weights @ values / weights.sum(), values.min(0)), values.max(0))
     candidates = (values == np.rint(values)).all(axis=0)
-    work, terms = partial(_by_numpy, shift, candidates), SHORT_SUM
+    work = partial(_by_numpy, shift, candidates)
+    terms = SHORT_SUM
     if compiled:
         import_module("scipy.linalg")  # whose BLAS the kernel calls, so that it too is held
         # Shorter sums take a tenth longer, and often spare float64 a second pass.
@@ -63,14 +65,18 @@ def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
     if not plain.all() or not np.isfinite(gram.diagonal()).all():
         return None
     squares = gram.diagonal()[1 + d :]
-    products, roundoff = Wide(gram[: 1 + d], None), ROUGH * terms / SHORT_SUM
+    products = Wide(gram[: 1 + d], None)
+    roundoff = ROUGH * terms / SHORT_SUM
     return Sums.fresh(extent, shift, np.ones_like(shift), products, widen(squares), roundoff)
 
 
 def _by_numpy(shift: Floats, whole: NDArray[np.bool_], batch: Batch) -> Partial:
-    n, (tile, _) = len(batch.X), widened(readable(batch.X), readable(batch.y), ones=True)
-    values, whole = tile[:, 1:], whole.copy()
-    least, most = values.min(axis=0), values.max(axis=0)
+    n = len(batch.X)
+    (tile, _) = widened(readable(batch.X), readable(batch.y), ones=True)
+    values = tile[:, 1:]
+    whole = whole.copy()
+    least = values.min(axis=0)
+    most = values.max(axis=0)
     if whole.any():
         candidates = values[:, whole]
         whole[whole.copy()] = (candidates == np.rint(candidates)).all(axis=0)
@@ -84,12 +90,17 @@ def _by_numpy(shift: Floats, whole: NDArray[np.bool_], batch: Batch) -> Partial:
 def _by_kernel(shift: Floats, whole: NDArray[np.bool_], terms: int, batch: Batch) -> Partial:
     from .kernel import QUARTER, condense
 
-    X, y = readable(batch.X), np.asarray(readable(batch.y), float)
-    X, size = X if X.dtype in ("f4", "f8") else X.astype(float), 1 + len(shift)
+    X = readable(batch.X)
+    y = np.asarray(readable(batch.y), float)
+    X = X if X.dtype in ("f4", "f8") else X.astype(float)
+    size = 1 + len(shift)
     roots = np.empty(0) if batch.weights is None else np.sqrt(batch.weights.numpy()).ravel()
-    least, most, whole = shift.repeat(QUARTER), shift.repeat(QUARTER), whole.copy()
+    least = shift.repeat(QUARTER)
+    most = shift.repeat(QUARTER)
+    whole = whole.copy()
     width = size + -size % 4  # on which BLAS is quickest
-    tile, sums = np.zeros((width, SHORT_SUM)), np.zeros((3, width**2))
+    tile = np.zeros((width, SHORT_SUM))
+    sums = np.zeros((3, width**2))
     strided = [(*flattened(values), len(values), values.shape[1]) for values in (X, y)]
     condense(strided[0], strided[1], roots, tile, (shift, least, most, whole), terms, sums)
     total = sums[::-1].sum(axis=0) if sums[0, 0] else sums[2]

@@ -46,12 +46,14 @@ def _minimise(
     samples: list[Arrays],
 ) -> tuple[Solution, list[Target]]:
     frame = frame_of(rows, intercept, penalty, samples)
-    runs, evidence = [], []
+    runs = []
+    evidence = []
     for at, target in enumerate(targets):
         run = frame.run(target, frame.problem.penalty.of_target(at), max_steps)
         start_on(run, samples)
         outcome = settle(run, AIM)
-        gradient, method = run.newton.aim.gradient, frame.coordinates.method
+        gradient = run.newton.aim.gradient
+        method = frame.coordinates.method
         evidence.append(Evidence(outcome, run.error, PASSABLE, gradient, method, False))
         runs.append(run)
 
@@ -74,6 +76,7 @@ def _padded(run: TargetRun, steps: int) -> tuple[Floats, Floats]:
         final = run.reader.read(totals_of(run.cost), run.theta, curved=False).cost
         final += run.newton.penalty(run.theta).sum()
     run.history.mark()
-    path, costs = run.history.parameters["theta"], np.append(run.history.cost, final)
+    path = run.history.parameters["theta"]
+    costs = np.append(run.history.cost, final)
     at = np.minimum(np.arange(steps + 1), len(costs) - 1)
     return path[at], costs[at]

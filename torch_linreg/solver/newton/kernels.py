@@ -18,11 +18,14 @@ def predict(
     flat: NDArray[Any], down: int, across: int, shift: Floats, w: Floats, h: Floats
 ) -> None:
     """h += (X − shift)·w."""
-    m, d = len(h), len(shift)
+    m = len(h)
+    d = len(shift)
     quarter = m // 4 if across == 1 else 0
     for i in range(quarter):
-        x0, x1 = flat[i * down :], flat[(i + quarter) * down :]
-        x2, x3 = flat[(i + 2 * quarter) * down :], flat[(i + 3 * quarter) * down :]
+        x0 = flat[i * down :]
+        x1 = flat[(i + quarter) * down :]
+        x2 = flat[(i + 2 * quarter) * down :]
+        x3 = flat[(i + 3 * quarter) * down :]
         h0, h1, h2, h3 = four_products(x0, x1, x2, x3, shift, w)
         h[i] += h0
         h[i + quarter] += h1
@@ -30,7 +33,9 @@ def predict(
         h[i + 3 * quarter] += h3
     rest = h[4 * quarter :]
     for j in range(d):
-        x, centre, weight = flat[4 * quarter * down + j * across :], shift[j], w[j]
+        x = flat[4 * quarter * down + j * across :]
+        centre = shift[j]
+        weight = w[j]
         if down == 1:
             for i in range(len(rest)):
                 rest[i] += (x[i] - centre) * weight
@@ -42,18 +47,26 @@ def predict(
 @compiled(reorder_sums=True)
 def gather(flat: NDArray[Any], down: int, across: int, shift: Floats, s: Floats, g: Floats) -> None:
     """g += (X − shift)ᵀ·s."""
-    m, d = len(s), len(shift)
+    m = len(s)
+    d = len(shift)
     quarter = m // 4 if across == 1 else 0
     for i in range(quarter):
-        x0, x1 = flat[i * down :], flat[(i + quarter) * down :]
-        x2, x3 = flat[(i + 2 * quarter) * down :], flat[(i + 3 * quarter) * down :]
-        s0, s1, s2, s3 = s[i], s[i + quarter], s[i + 2 * quarter], s[i + 3 * quarter]
+        x0 = flat[i * down :]
+        x1 = flat[(i + quarter) * down :]
+        x2 = flat[(i + 2 * quarter) * down :]
+        x3 = flat[(i + 3 * quarter) * down :]
+        s0 = s[i]
+        s1 = s[i + quarter]
+        s2 = s[i + 2 * quarter]
+        s3 = s[i + 3 * quarter]
         for j in range(d):
             first_two = s0 * (x0[j] - shift[j]) + s1 * (x1[j] - shift[j])
             g[j] += first_two + s2 * (x2[j] - shift[j]) + s3 * (x3[j] - shift[j])
     rest = s[4 * quarter :]
     for j in range(d):
-        x, centre, total = flat[4 * quarter * down + j * across :], shift[j], 0.0
+        x = flat[4 * quarter * down + j * across :]
+        centre = shift[j]
+        total = 0.0
         if down == 1:
             for i in range(len(rest)):
                 total += (x[i] - centre) * rest[i]

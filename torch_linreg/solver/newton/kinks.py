@@ -17,7 +17,8 @@ from ..targets import Target, centred
 from .run import TargetRun
 from .stopping import PASSABLE, Centring, Outcome, relative
 
-BOLD, CAUTIOUS = 0.1, 0.5  # shares of the last width, after a stage that was easy or not
+BOLD = 0.1
+CAUTIOUS = 0.5  # shares of the last width, after a stage that was easy or not
 CLOSE = 0.02  # of the width: how near its minimum a stage comes, or nearer if rounding allows
 RESIDUAL_ROUNDING = 1e-13  # of the target's spread
 FLAT = 1e-5  # of a row's slope over that spread: the bends' tails give this much curvature
@@ -55,16 +56,20 @@ def _rounded_by_search(
     def slope(u: Tensor) -> Tensor:
         return cost.slope(u, y) if isinstance(cost, RowCost) else derivatives(totals, u, y)[1]
 
-    at, high = h.detach(), reach + 2 * y.abs()
+    at = h.detach()
+    high = reach + 2 * y.abs()
     low = -high
-    left, right = slope(low), slope(high)
-    middle, half = (left + right) / 2, (right - left) / 2
+    left = slope(low)
+    right = slope(high)
+    middle = (left + right) / 2
+    half = (right - left) / 2
     for _ in range(72):
         u = (low + high) / 2
         beyond = slope(u) > middle + half * (at - u) / (
             width + torch.sqrt((at - u) ** 2 + width**2)
         )
-        low, high = torch.where(beyond, low, u), torch.where(beyond, u, high)
+        low = torch.where(beyond, low, u)
+        high = torch.where(beyond, u, high)
 
     # At a kink u stays still as h moves. Elsewhere the two curvatures share the move.
     size = torch.sqrt((at - u) ** 2 + width**2)
@@ -72,14 +77,17 @@ def _rounded_by_search(
     own = cast(Tensor, derivatives(totals, u, y, second=True)[2]).view(u.shape)
     smooth = slope(high) - slope(low) <= 1e-6 * half
     u = u + torch.where(smooth, turning / (turning + own), 0.0).nan_to_num(1.0) * (h - at)
-    (value, total), rest = totals(u, y, weights), bend(h - u, left, right, width)
+    (value, total) = totals(u, y, weights)
+    rest = bend(h - u, left, right, width)
     return value + (rest if weights is None else rest * weights).sum().detach(), total + rest.sum()
 
 
 def through_the_kinks(run: TargetRun, aim: float) -> Outcome:
     """Two narrow stages that point to the same θ have found it. Rounding may end them sooner."""
     target = run.target if run.target.of_residuals else centred(run.reader.rows, run.target, True)
-    error, best, last = math.inf, None, None
+    error = math.inf
+    best = None
+    last = None
     for limit in _limits(run, aim, target):
         spread = _spread(run, target)
         # A bend can hold a coefficient at zero, until it is narrower still.
@@ -88,7 +96,8 @@ def through_the_kinks(run: TargetRun, aim: float) -> Outcome:
             moves = limit - last, _where_it_matters(run, limit - last, spread)
             change = min(relative(run, move, 1e-4 * spread) for move in moves)
             if change <= max(error, aim):
-                error, best = change, limit
+                error = change
+                best = limit
             if change <= aim and run.width <= enough:
                 break
         last = limit
@@ -110,7 +119,8 @@ def _where_it_matters(run: TargetRun, move: Floats, spread: float) -> Floats:
 
     The median of a level with two rows is one. A coefficient that l2 holds has none.
     """
-    newton, reader = run.newton, run.reader
+    newton = run.newton
+    reader = run.reader
     unresolved = 100 * DAMPING * newton.hessian.diagonal().max()
     flat = reader.P @ newton.collapsed(FLAT * newton.slope / spread + unresolved)
     scale = reader.coordinates.spread
@@ -128,7 +138,9 @@ def _limits(run: TargetRun, aim: float, target: Target) -> Iterator[Floats]:
     spread = _spread(run, target)
     widest = max(spread, abs(target.mean[0] - target.shift))
     width = min(100 * max(run.width, aim * spread), widest) if run.width else widest
-    sparse, before, shrink = run.newton.penalty.l1 > 0, None, BOLD
+    sparse = run.newton.penalty.l1 > 0
+    before = None
+    shrink = BOLD
     while width > NARROWEST * max(target.spread, run.size):
         spread = _spread(run, target)
         exactly = aim < PASSABLE and width <= 10 * PASSABLE * spread
@@ -136,11 +148,13 @@ def _limits(run: TargetRun, aim: float, target: Target) -> Iterator[Floats]:
         centring = Centring(run, width, share * width, CLOSE * width)
         if centring.of(rounded(run.cost, width, widest)) != "converged":
             return
-        theta, run.width = run.theta, width
+        theta = run.theta
+        run.width = width
         rest = 0 * theta if before is None else (theta - before) * shrink / (1 - shrink)
         rest[sparse & (theta == 0)] = 0
         falls_to_zero = sparse & (np.abs(theta + rest) < 0.1 * np.abs(rest))
         yield np.where(falls_to_zero, 0.0, theta + rest)
-        before, shrink = theta, BOLD if len(centring.lengths) <= EASY else CAUTIOUS
+        before = theta
+        shrink = BOLD if len(centring.lengths) <= EASY else CAUTIOUS
         run.move_to(theta + rest * (1 - shrink))
         width *= shrink

@@ -71,7 +71,8 @@ def _with_its_own_scale(run: TargetRun, aim: float) -> Outcome:
             if shortfall(further) * gap < 0:
                 fit_at(brentq(shortfall, at, further, xtol=aim / 100))
                 break
-            at, boldness = further, 2 * boldness
+            at = further
+            boldness = 2 * boldness
     except Unsettled as stopped:
         return cast(Outcome, stopped.args[0])
     return "converged"

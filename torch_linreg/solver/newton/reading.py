@@ -38,7 +38,10 @@ class Reading(NamedTuple):
 
 class Reader:
     def __init__(self, rows: Rows, units: Units, coordinates: Coordinates, target: Target) -> None:
-        self.rows, self.units, self.coordinates, self.target = rows, units, coordinates, target
+        self.rows = rows
+        self.units = units
+        self.coordinates = coordinates
+        self.target = target
         self.rotates = coordinates.method != "diagonal"
         self._suits_kernels = suits_kernels(rows) and target.outputs == 1
         self._rotates_rows = self.rotates and (
@@ -65,7 +68,8 @@ class Reader:
         def sums(batch: Batch) -> tuple[Native, ...]:
             Z = None if compiled else self.units.standardised(batch)
             h = self._predict(batch, theta) if Z is None else Z @ beside(theta.T, Z)
-            y, weights = self.target.of(batch), batch.weights
+            y = self.target.of(batch)
+            weights = batch.weights
             value, slope, curvature = derivatives(totals, in_torch(h), y, weights, curved)
             s = native(batch.weigh(slope))
             gradient = self._gather(batch, s) if Z is None else s.T @ Z
@@ -105,7 +109,8 @@ class Reader:
 
     def products(self, Z: Native, c: Native) -> Native:
         """(k, k, ·, ·), Σ c z zᵀ for the rows' symmetric c (n, k, k). `whitened` finishes it."""
-        U, k = Z @ native(self.coordinates.P) if self._rotates_rows else Z, c.shape[1]
+        U = Z @ native(self.coordinates.P) if self._rotates_rows else Z
+        k = c.shape[1]
         blocks = {}
         for a, b in combinations_with_replacement(range(k), 2):
             if a == b:

@@ -28,7 +28,9 @@ class TargetRun:
     """A model in standard units, and what each of its descents leaves for the next."""
 
     def __init__(self, reader: Reader, penalty: Penalty, gauge: Gauge, max_steps: int) -> None:
-        self.newton, self.gauge, self.max_steps = Newton(reader, penalty), gauge, max_steps
+        self.newton = Newton(reader, penalty)
+        self.gauge = gauge
+        self.max_steps = max_steps
         self.target = reader.target
         self.model, self.history = model_at_zero(self.target.outputs, reader.coordinates)
         self.cost = self.target.cost  # which for Huber's comes to have a δ
@@ -58,7 +60,8 @@ class TargetRun:
 
     def go_on_with(self, penalty: Penalty) -> None:
         """With its steps counted afresh, and no path kept."""
-        self.newton.penalty, self.history = penalty, History({})
+        self.newton.penalty = penalty
+        self.history = History({})
 
     def go(self, totals: Totals, batches: Iterable[bool]) -> None:
         """Each batch is all the rows, and says whether to find their Hessian too."""

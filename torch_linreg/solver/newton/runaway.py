@@ -22,16 +22,21 @@ class Runaway:
     """The steps then keep their length, while the curvature along them fades."""
 
     def __init__(self, newton: Newton) -> None:
-        self.newton, self.first_curvature = newton, math.nan
-        self.fall, self.streak, self.overflows = math.inf, 0, 0
+        self.newton = newton
+        self.first_curvature = math.nan
+        self.fall = math.inf
+        self.streak = 0
+        self.overflows = 0
         self.march: Floats | None = None  # its direction
 
     def check(self) -> None:
         """After each step."""
-        newton, aim = self.newton, self.newton.aim
+        newton = self.newton
+        aim = self.newton.aim
         if math.isnan(self.first_curvature):
             self.first_curvature = newton.curvature
-        fading, self.fall = 0.05 * self.fall < aim.fall < 0.9 * self.fall, aim.fall
+        fading = 0.05 * self.fall < aim.fall < 0.9 * self.fall
+        self.fall = aim.fall
         collapsed = aim.curvature <= COLLAPSED * self.first_curvature and aim.fall > 0
         self.streak = self.streak + 1 if fading and collapsed else 0
         if self.streak >= MARCH and not self._is_held(aim.move):
@@ -63,12 +68,15 @@ class Runaway:
 
     def _is_held(self, move: Floats) -> bool:
         """Whether a penalty will stop it in the end."""
-        penalty, effects = self.newton.penalty, np.abs(move * self.newton.reader.coordinates.spread)
+        penalty = self.newton.penalty
+        effects = np.abs(move * self.newton.reader.coordinates.spread)
         return bool((effects * (penalty.l1 + penalty.l2 > 0)).max() > 1e-3 * effects.max())
 
     def _look_along(self, move: Floats, length: float) -> None:
         """Raise if the cost has not risen even a long way off."""
-        newton, base, target = self.newton, self.newton.base, self.newton.reader.target
+        newton = self.newton
+        base = self.newton.base
+        target = self.newton.reader.target
         if target.of_residuals or (isinstance(target.cost, Likelihood) and self._is_held(move)):
             return
         far = base.theta + move * (newton.far(base.theta) / length)
@@ -81,7 +89,8 @@ class Runaway:
 
     def _error(self, move: Floats) -> NoMinimumError:
         reader = self.newton.reader
-        first, names = int(reader.units.intercept), reader.rows.schema.names
+        first = int(reader.units.intercept)
+        names = reader.rows.schema.names
         effects = np.abs(move * reader.coordinates.spread).max(axis=0)
         order = [j for j in np.argsort(-effects[first:]) if effects[first + j] > effects.max() / 50]
         if not order:

@@ -63,7 +63,9 @@ def start_on(run: TargetRun, samples: list[Arrays]) -> None:
 
 def start_level(run: TargetRun) -> None:
     """At the best of a few constant predictions, so that nothing overflows on the way there."""
-    target, theta, mean = run.target, np.zeros_like(run.theta), run.target.mean
+    target = run.target
+    theta = np.zeros_like(run.theta)
+    mean = run.target.mean
     run.newton.forget()
     run.width = 0.0
     run.move_to(theta)
@@ -74,7 +76,8 @@ def start_level(run: TargetRun) -> None:
     levels -= levels @ target.flat @ target.flat.T
 
     def costs(batch: Batch) -> Tensor:
-        y, totals = target.of(batch), totals_of(target.cost)
+        y = target.of(batch)
+        totals = totals_of(target.cost)
         each = (totals(h.expand(len(y), -1), y, batch.weights)[0] for h in beside(levels, y))
         return torch.stack(list(each))
 

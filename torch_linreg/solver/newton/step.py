@@ -44,7 +44,8 @@ class Newton:
     aim: Aim
 
     def __init__(self, reader: Reader, penalty: Penalty) -> None:
-        self.reader, self.penalty = reader, penalty
+        self.reader = reader
+        self.penalty = penalty
         self.forget()
 
     def forget(self) -> None:
@@ -55,7 +56,9 @@ class Newton:
 
     def restart(self) -> None:
         """For another cost or other rows, whose values cannot be compared with the last."""
-        self.share, self.setbacks, self.radius = math.nan, 0, math.nan
+        self.share = math.nan
+        self.setbacks = 0
+        self.radius = math.nan
 
     def __call__(self, parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         theta = to_numpy(parameters[0]).copy()
@@ -98,7 +101,8 @@ class Newton:
         return np.asarray(directions[:, sizes < least])
 
     def _is_better(self, here: Point) -> bool:
-        expected, slope = self.share * self.aim.fall, self._slope_at(here)
+        expected = self.share * self.aim.fall
+        slope = self._slope_at(here)
         if not math.isfinite(here.cost + slope):
             return False
         if expected > COST_ROUNDING * abs(self.base.cost):
@@ -116,40 +120,50 @@ class Newton:
         return min(crossing if crossing > 0.1 else 0.1, 0.5) / math.pow(2, self.setbacks - 1)
 
     def _set_out_from(self, here: Point) -> None:
-        reading, first = self.reading, math.isnan(self.share)
+        reading = self.reading
+        first = math.isnan(self.share)
         self.slope = reading.slope
         if not first:
             self.travelled += self.share * self._whitened_move
         if reading.hessian is not None:
-            self.hessian, self.curvature = reading.hessian, reading.curvature
+            self.hessian = reading.hessian
+            self.curvature = reading.curvature
         elif not first:
             self._correct(here)
         if first:
             self.radius = min(10 * self.noise or math.inf, self.far(here.theta))
         else:
             self.radius = 2 * self.share * self.aim.length if self.setbacks else 4 * self.radius
-        self.base, self.share, self.setbacks = here, 1.0, 0
+        self.base = here
+        self.share = 1.0
+        self.setbacks = 0
         self.aim = self._aim()
 
     def _correct(self, here: Point) -> None:
         """BFGS: make the Hessian agree with how the gradient changed over the last step."""
-        moved, step = here.theta - self.base.theta, self.share * self._whitened_move
+        moved = here.theta - self.base.theta
+        step = self.share * self._whitened_move
         found = self.reader.whiten(here.gradient - self.base.gradient - self.penalty.l2 * moved)
-        found, expected = found.ravel(), self.hessian @ step
+        found = found.ravel()
+        expected = self.hessian @ step
         if found @ step > 0 and expected @ step > 0:
             gained = np.outer(found, found / (found @ step))
             self.hessian = self.hessian + gained - np.outer(expected, expected / (expected @ step))
 
     def _aim(self) -> Aim:
-        (theta, _, gradient), reader, l1 = self.base, self.reader, self.penalty.l1
+        (theta, _, gradient) = self.base
+        reader = self.reader
+        l1 = self.penalty.l1
         broken = reader.whiten(violation(theta, gradient, l1)).ravel()
         left = float(np.linalg.norm(broken / self.magnification))
-        hessian, slope = self._with_penalty(), reader.whiten(gradient).ravel()
+        hessian = self._with_penalty()
+        slope = reader.whiten(gradient).ravel()
         # As in Levenberg's method, a step where there is little curvature stays within the radius.
         damped = hessian + np.diag(np.full(len(slope), left / self.radius if left else 0.0))
         if l1.any():
             scale = np.tile(reader.P.diagonal(), len(theta))
-            start, kinks = theta.ravel() / scale, np.tile(l1, len(theta)) * scale
+            start = theta.ravel() / scale
+            kinks = np.tile(l1, len(theta)) * scale
         else:
             start = kinks = np.zeros(len(slope))
         step = self._whitened_move = Quadratic(damped).step(start, slope, kinks)[0]
@@ -159,12 +173,15 @@ class Newton:
 
         crosses = np.sign(theta) != np.sign(theta + move)
         growth = np.where(crosses, abs(theta + move) - abs(theta), np.sign(theta) * move)
-        fall, length = -float(slope @ step + (l1 * growth).sum()), float(np.linalg.norm(step))
+        fall = -float(slope @ step + (l1 * growth).sum())
+        length = float(np.linalg.norm(step))
         return Aim(move, length, fall, float(step @ hessian @ step) / (length**2 or 1.0), left)
 
     def _with_penalty(self) -> Floats:
         """And with a curvature along what the cost ignores, so that nothing drifts there."""
-        reader, flat, k = self.reader, self.reader.target.flat, len(self.base.theta)
+        reader = self.reader
+        flat = self.reader.target.flat
+        k = len(self.base.theta)
         hessian = self.hessian
         if self.penalty.l2.any():
             ridge = reader.whiten(reader.whiten(np.diag(self.penalty.l2)).T)

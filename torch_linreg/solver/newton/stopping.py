@@ -30,11 +30,15 @@ class Settling:
     """The batches of one descent, which end when a step would change next to nothing."""
 
     def __init__(self, run: TargetRun, aim: float) -> None:
-        self.run, self.newton, self.aim = run, run.newton, aim
+        self.run = run
+        self.newton = run.newton
+        self.aim = aim
         self.runaway = Runaway(run.newton)
         self.outcome: Outcome = "out of steps"
         self.lengths: list[float] = []  # of the steps from each point that was kept
-        self.setbacks, self.idle, self.least_error = 0, 0, math.inf
+        self.setbacks = 0
+        self.idle = 0
+        self.least_error = math.inf
         self.least_magnified = math.inf
 
     def of(self, totals: Totals) -> Outcome:
@@ -77,7 +81,8 @@ class Settling:
 
     def _note_a_step(self) -> bool:
         """Whether it was the last that is needed."""
-        base, aim = self.newton.base, self.newton.aim
+        base = self.newton.base
+        aim = self.newton.aim
         if not math.isfinite(base.cost + aim.gradient):
             self.run.reader.rows.extent()  # which locates a number that is not finite
             raise InputError(
@@ -160,7 +165,8 @@ class Centring(Settling):
         return True
 
     def _has_arrived(self) -> bool:
-        newton, fall = self.newton, self.newton.aim.fall
+        newton = self.newton
+        fall = self.newton.aim.fall
         creeping = fall > self.last_fall / 2 and not self._is_held_back()
         self.last_fall = fall
         only_rounding = newton.aim.length <= STEP_ROUNDING * self.run.size

@@ -29,7 +29,8 @@ def suits_kernels(rows: Rows) -> bool:
 
 def finer_passes(factor: Factor, low: Tensor) -> Iterator[Pass]:
     """After the condensed rows. Each is dearer than the last, or more careful."""
-    (rows, units, _), moments = factor.problem, factor.moments
+    (rows, units, _) = factor.problem
+    moments = factor.moments
     small = is_small(rows)
     if moments and moments.exact and not (small and at_hand(rows)):
         yield compensated_sums(low, moments.exact, moments.roundoff)

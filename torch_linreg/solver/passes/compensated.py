@@ -41,7 +41,8 @@ def _at_wide(low: Tensor, total: Callable[[Problem, Wide], Share]) -> Costs:
     """At θ + low. The penalty's gradient takes part in the cancellation."""
 
     def read(problem: Problem, high: Tensor) -> tuple[Tensor, Tensor]:
-        theta, weight = Wide(native(high), native(low)), problem.rows.total_weight
+        theta = Wide(native(high), native(low))
+        weight = problem.rows.total_weight
         costs, gradient = total(problem, theta)
         if penalty := problem.penalty:
             gradient = gradient.plus(penalty.wide_gradient(theta).times(weight))
@@ -52,7 +53,9 @@ def _at_wide(low: Tensor, total: Callable[[Problem, Wide], Share]) -> Costs:
 
 
 def _read_rows(problem: Problem, theta: Wide) -> Share:
-    rows, units, theta_slices = problem.rows, problem.units, cut(theta.T, 0)
+    rows = problem.rows
+    units = problem.units
+    theta_slices = cut(theta.T, 0)
 
     def share(batch: Batch) -> Share:
         Z, target = units.unrounded_apart(batch)

@@ -19,9 +19,12 @@ MIN_ROW = 10  # columns: shorter rows do not fill the vector units
 def _read(problem: Problem, theta: Tensor) -> tuple[Tensor, Tensor]:
     from . import kernels
 
-    rows, units = problem.rows, problem.units
-    first, d = int(units.intercept), len(units.shift)
-    W, b = theta.numpy()[:, first:] / units.scale, theta.numpy()[:, :first].sum(axis=1)
+    rows = problem.rows
+    units = problem.units
+    first = int(units.intercept)
+    d = len(units.shift)
+    W = theta.numpy()[:, first:] / units.scale
+    b = theta.numpy()[:, :first].sum(axis=1)
     shift = units.shift
     targets = Scaling(False, np.empty(0), np.empty(0), units.y_shift, units.y_scale)
 

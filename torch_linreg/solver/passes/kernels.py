@@ -27,30 +27,44 @@ def by_rows(flat: NDArray[Any], stride: int, given: Given, totals: Floats) -> No
     They come from the four quarters of X, because memory serves four streams faster than one.
     """
     shift, W, b, T, v = given
-    m, d, line = len(T), len(shift), CACHE_LINE // flat.itemsize
-    part, quarter, head = np.zeros(d + 2), (m + 3) // 4, d if d < 4 * PIECE else d % PIECE
+    m = len(T)
+    d = len(shift)
+    line = CACHE_LINE // flat.itemsize
+    part = np.zeros(d + 2)
+    quarter = (m + 3) // 4
+    head = d if d < 4 * PIECE else d % PIECE
     ahead = stride * max(1, PREFETCH // d)
     for start in range(0, quarter, ROWS // 4):
         for k in range(len(W)):
             w = W[k]
             for i in range(start, min(start + ROWS // 4, quarter)):
                 # Past the end, a row repeats the last one and counts for nothing.
-                i1, i2 = min(i + quarter, m - 1), min(i + 2 * quarter, m - 1)
+                i1 = min(i + quarter, m - 1)
+                i2 = min(i + 2 * quarter, m - 1)
                 i3 = min(i + 3 * quarter, m - 1)
-                x0, x1 = flat[i * stride :], flat[i1 * stride :]
-                x2, x3 = flat[i2 * stride :], flat[i3 * stride :]
+                x0 = flat[i * stride :]
+                x1 = flat[i1 * stride :]
+                x2 = flat[i2 * stride :]
+                x3 = flat[i3 * stride :]
                 h0, h1, h2, h3 = four_products(x0, x1, x2, x3, shift, w)
                 for j in range(ahead, ahead + head, line):  # the rows to come load meanwhile
                     prefetch(x0, j)
                     prefetch(x1, j)
                     prefetch(x2, j)
                     prefetch(x3, j)
-                r0, r1 = h0 + b[k] - T[i, k], h1 + b[k] - T[i1, k]
-                r2, r3 = h2 + b[k] - T[i2, k], h3 + b[k] - T[i3, k]
-                u0, u1 = r0, r1 * (i + quarter < m)
-                u2, u3 = r2 * (i + 2 * quarter < m), r3 * (i + 3 * quarter < m)
+                r0 = h0 + b[k] - T[i, k]
+                r1 = h1 + b[k] - T[i1, k]
+                r2 = h2 + b[k] - T[i2, k]
+                r3 = h3 + b[k] - T[i3, k]
+                u0 = r0
+                u1 = r1 * (i + quarter < m)
+                u2 = r2 * (i + 2 * quarter < m)
+                u3 = r3 * (i + 3 * quarter < m)
                 if len(v):
-                    u0, u1, u2, u3 = u0 * v[i], u1 * v[i1], u2 * v[i2], u3 * v[i3]
+                    u0 = u0 * v[i]
+                    u1 = u1 * v[i1]
+                    u2 = u2 * v[i2]
+                    u3 = u3 * v[i3]
                 for j in range(head):
                     s = shift[j]
                     first_two = u0 * (x0[j] - s) + u1 * (x1[j] - s)
@@ -74,12 +88,17 @@ def by_rows(flat: NDArray[Any], stride: int, given: Given, totals: Floats) -> No
 def by_columns(flat: NDArray[Any], down: int, across: int, given: Given, totals: Floats) -> None:
     """For X stored by columns, as in a DataFrame, or with rows too short for the vector units."""
     shift, W, b, T, v = given
-    m, d = len(T), len(shift)
-    part, r, Z = np.zeros(d + 2), np.empty(COLUMN_ROWS), np.empty((d, COLUMN_ROWS))
+    m = len(T)
+    d = len(shift)
+    part = np.zeros(d + 2)
+    r = np.empty(COLUMN_ROWS)
+    Z = np.empty((d, COLUMN_ROWS))
     for start in range(0, m, COLUMN_ROWS):
         n = min(COLUMN_ROWS, m - start)
         for j in range(d):
-            x, z, s = flat[start * down + j * across :], Z[j], shift[j]
+            x = flat[start * down + j * across :]
+            z = Z[j]
+            s = shift[j]
             if down == 1:
                 for i in range(0, n, CACHE_LINE // flat.itemsize):
                     prefetch(x, across + i)
@@ -91,18 +110,24 @@ def by_columns(flat: NDArray[Any], down: int, across: int, given: Given, totals:
         for k in range(len(W)):
             r[:] = b[k]
             for j in range(d):
-                z, w = Z[j], W[k, j]
+                z = Z[j]
+                w = W[k, j]
                 for i in range(n):
                     r[i] += z[i] * w
-            t, weights, total, squares = T[start:, k], v[start:], 0.0, 0.0
+            t = T[start:, k]
+            weights = v[start:]
+            total = 0.0
+            squares = 0.0
             for i in range(n):
                 residual = r[i] - t[i]
                 r[i] = residual * weights[i] if len(v) else residual
                 total += r[i]
                 squares += r[i] * residual
-            part[d], part[d + 1] = total, squares
+            part[d] = total
+            part[d + 1] = squares
             for j in range(d):
-                z, total = Z[j], 0.0
+                z = Z[j]
+                total = 0.0
                 for i in range(n):
                     total += r[i] * z[i]
                 part[j] = total

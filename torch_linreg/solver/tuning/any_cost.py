@@ -27,7 +27,8 @@ def terrain_of_any(
 ) -> Terrain:
     none = np.zeros(rows.schema.columns)
     frame = unrotated_frame(rows, intercept, Penalty(none, none))
-    units, folds = frame.problem.units, sorted(rows.fold_sums)
+    units = frame.problem.units
+    folds = sorted(rows.fold_sums)
     if rows.streamed:
         _require_the_same_order(rows, folds[0])
 
@@ -98,7 +99,8 @@ def _at_zero(run: TargetRun) -> tuple[Floats, float]:
     units = run.reader.units
     holding_all = units.lead(np.full(len(units.scale), 1e100), 0.0)
     _reaches(run, Penalty(holding_all, np.zeros(units.size)))
-    newton, target = run.newton, run.target
+    newton = run.newton
+    target = run.target
     gradient = np.abs(newton.base.gradient).max(axis=0)
     if run.width:  # with a kink, a penalty that only just holds them at zero allows others too
         return 1.1 * gradient, newton.slope / target.spread
@@ -113,7 +115,8 @@ def _require_the_same_order(rows: Rows, fold: int) -> None:
         return to_numpy(batch.weigh(values).sum(dim=0))
 
     inside = rows.beside_fold(fold, inside=True)
-    extent, found = inside.extent(), inside.total(sums) / inside.total_weight
+    extent = inside.extent()
+    found = inside.total(sums) / inside.total_weight
     allowed = 1e-6 * (extent.most - extent.least) + 1e-6 * extent.largest
     if (np.abs(found - extent.mean) > allowed).any():
         raise InputError(

@@ -13,7 +13,8 @@ from ...errors import ConvergenceError
 from ...rows.units import Units
 from ...support.tensors import FLOAT32, Floats
 
-L1_DECADES, L1_POINTS = 3, 33  # below the penalty that zeroes everything; and points in each
+L1_DECADES = 3
+L1_POINTS = 33  # below the penalty that zeroes everything; and points in each
 FEW_POINTS = 8  # where each costs more
 L2_POINTS = 4
 MAX_DECADES = 16
@@ -71,7 +72,8 @@ class Range(NamedTuple):
 
 def find_path(terrain: Terrain, l1: Strength, l2: Strength) -> Path:
     """Where both are to be chosen, l1 has a path at every decade of l2."""
-    shares, found = terrain.weights / terrain.weights.sum(), list[tuple[Floats, ...]]()
+    shares = terrain.weights / terrain.weights.sum()
+    found = list[tuple[Floats, ...]]()
 
     def go_down(span: Range, points: int, pair: Callable[[Floats], Stretch]) -> None:
         """And on, a decade at a time, for as long as the error is still falling."""
@@ -139,7 +141,8 @@ def _l1_range(terrain: Terrain, l1: Strength) -> Range:
     pull = np.abs(terrain.gradient[:, varies]) / l1.columns[varies]
     if not varies.any():
         return Range(np.ones(len(pull)), L1_DECADES, np.empty(0))
-    units, tops = np.sqrt(terrain.curvature[varies]) / l1.columns[varies], pull.max(axis=1)
+    units = np.sqrt(terrain.curvature[varies]) / l1.columns[varies]
+    tops = pull.max(axis=1)
     later = np.nan_to_num(np.log10(tops / (pull / units).max(axis=1))[:, None] - np.log10(units))
     ends = L1_DECADES + later.max(axis=0).round()
     return _range(np.where(tops > 0, tops, 1.0), ends, terrain.faint[varies], MAX_DECADES)

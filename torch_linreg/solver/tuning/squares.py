@@ -41,10 +41,12 @@ def terrain_of_squares(rows: Rows, intercept: bool, l1: Strength, l2: Strength) 
     def without(at: int, l1s: Floats, l2s: Floats) -> Floats:
         """That fold's errors; or past the last, the θ of all the rows."""
         rest = Products._make(map(sub, total, folds[at])) if at < len(folds) else total
-        gram, cross = rest.gram / rest.weight, rest.cross / rest.weight
+        gram = rest.gram / rest.weight
+        cross = rest.cross / rest.weight
         if l1s.any():
             each = l1s[..., None] * kinks[:, None]
-            theta, axes = _by_steps(gram, cross, reached[at], each, l2s[0], ridge), None
+            theta = _by_steps(gram, cross, reached[at], each, l2s[0], ridge)
+            axes = None
         else:
             theta, axes = _by_eigenvalues(gram, cross, l2s[0], ridge)
         if at < len(folds):
@@ -78,8 +80,10 @@ def terrain_of_squares(rows: Rows, intercept: bool, l1: Strength, l2: Strength) 
 
 
 def _products(sums: Sums, units: Units) -> Products:
-    moments, weight = moments_of(sums, units), sums.extent.weight
-    gram, cross = to_numpy(moments.gram) * weight, to_numpy(moments.cross) * weight
+    moments = moments_of(sums, units)
+    weight = sums.extent.weight
+    gram = to_numpy(moments.gram) * weight
+    cross = to_numpy(moments.cross) * weight
     return Products(gram, cross, moments.squares * weight, weight)
 
 
@@ -104,7 +108,8 @@ def _by_steps(
         for at, l2 in enumerate(l2s):
             if not at or l2 != l2s[at - 1]:
                 hessian = gram + np.diag(l2 * ridge)
-                quadratic, gradient = Quadratic(hessian), hessian @ theta - pull
+                quadratic = Quadratic(hessian)
+                gradient = hessian @ theta - pull
             move, gradient = quadratic.step(theta, gradient, kinks[at])
             path[at] = theta = theta + move
     reached[:] = found[:, -1]
@@ -124,5 +129,6 @@ def _by_eigenvalues(
     whitening = dtrtri(np.linalg.cholesky(hessian), lower=True)[0]
     penalty = whitening * np.sqrt(middle * ridge)
     shares, axes = np.linalg.eigh(penalty @ penalty.T)
-    curvature, axes = 1 + np.outer(l2s / middle - 1, shares.clip(0, 1)), whitening.T @ axes
+    curvature = 1 + np.outer(l2s / middle - 1, shares.clip(0, 1))
+    axes = whitening.T @ axes
     return (cross.T @ axes)[:, None] / curvature, axes

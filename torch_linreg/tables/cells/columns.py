@@ -44,10 +44,14 @@ class Columns:
         verbatim: Collection[str] = (),
         unchanged: bool = False,
     ) -> None:
-        self.table, self.verbatim, self.unchanged = table, set(verbatim), unchanged
-        self.na, self.not_na = by_column(options.na, table), by_column(options.not_na, table)
+        self.table = table
+        self.verbatim = set(verbatim)
+        self.unchanged = unchanged
+        self.na = by_column(options.na, table)
+        self.not_na = by_column(options.not_na, table)
         self.given = {"number": options.decimal, "date": options.dates}
-        self.batches, self.file_rows = Store(self._again if table.again else None), Counter[int]()
+        self.batches = Store(self._again if table.again else None)
+        self.file_rows = Counter[int]()
         # Files with different delimiters have different origins, and prove nothing of each other.
         own: dict[str, Profiles] = {}
         for start, rows, found in self._scan():
@@ -82,7 +86,9 @@ class Columns:
             yield ranges.start, rows, found
 
     def _profile(self, batch: CellBatch) -> tuple[CellBatch, dict[str, Profile]]:
-        found, kept, cells = {}, {}, blanked(batch.cells, self.na)
+        found = {}
+        kept = {}
+        cells = blanked(batch.cells, self.na)
         for name, column in zip(cells.column_names, cells.columns, strict=True):
             found[name], numbers = profile(column, batch.start)
             as_written = self.unchanged or name in self.verbatim or found[name].declared is not None

@@ -11,8 +11,10 @@ NAME = (
     "(?P<month>jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|"
     r"sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
 )
-DAY, MONTH = r"(?P<day>\d\d?)", r"(?P<month>\d\d?)"
-YEAR, ANY_YEAR = r"(?P<year>\d{4})", r"(?P<year>\d{4}|\d\d)"
+DAY = r"(?P<day>\d\d?)"
+MONTH = r"(?P<month>\d\d?)"
+YEAR = r"(?P<year>\d{4})"
+ANY_YEAR = r"(?P<year>\d{4}|\d\d)"
 MONTHS_YEAR = r"(?P<year>1[7-9]\d\d|2[01]\d\d)"  # with no day, 1/4000 and 1234-01 are not dates
 TIME = (
     r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:\.\d+)?))?"
@@ -53,7 +55,9 @@ def _days(parts: pa.StructArray) -> Floats:
 
     named = pc.index_in(pc.utf8_slice_codeunits(parts.field("month"), 0, 3), pa.array(MONTHS))
     month = np.asarray(pc.add(named, 1)) if named.null_count == 0 else number("month")
-    year, day, hour = number("year"), number("day", absent="1"), number("hour")
+    year = number("year")
+    day = number("day", absent="1")
+    hour = number("hour")
     short = np.asarray(pc.utf8_length(parts.field("year"))) == 2
     year = year + short * np.where(year < 69, 2000, 1900)  # as POSIX does
     months = ((year - 1970) * 12 + month - 1).astype("int64").astype("datetime64[M]")

@@ -40,7 +40,8 @@ def numbers_among(values: Iterable[str]) -> list[float]:
 def blanked(cells: pa.Table, declared: Declared) -> pa.Table:
     """With nulls for those values. Text matches in any case; `read_values` sees to 9.0 for 9."""
     for name in declared.keys() & set(cells.column_names):
-        at, column = cells.column_names.index(name), cells[name]
+        at = cells.column_names.index(name)
+        column = cells[name]
         if pa.types.is_floating(column.type):
             with np.errstate(over="ignore"):
                 codes = np.array(numbers_among(declared[name]), f"f{column.type.byte_width}")

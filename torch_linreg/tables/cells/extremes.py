@@ -37,11 +37,13 @@ class Extremes:
                 values = values[values != end]
             if not (finite := values[np.isfinite(values)]).size:
                 return Extremes(codes)
-            least, most = finite.min(), finite.max()
+            least = finite.min()
+            most = finite.max()
         return Extremes(codes, float(least), float(most))
 
     def merge(self, other: "Extremes") -> "Extremes":
-        least, most = min(self.least, other.least), max(self.most, other.most)
+        least = min(self.least, other.least)
+        most = max(self.most, other.most)
         return Extremes(self.codes + other.codes, least, most)
 
     def without(self, codes: Collection[float]) -> "Extremes":
@@ -58,13 +60,16 @@ class Extremes:
 
     def suspects(self, is_varied: bool) -> list[float]:
         """The codes that repeat, far outside the rest. Those near it become part of it."""
-        least, most, left = self.least, self.most, set(self.codes)
+        least = self.least
+        most = self.most
+        left = set(self.codes)
         while left:
             gap, code = min((max(least - code, code - most), code) for code in left)
             is_far = 0 < (most - least) * (1 if gap >= WIDE else 3) < gap
             if is_far or (is_varied and _has_the_wrong_sign(code, least)):
                 break
-            least, most = min(least, code), max(most, code)
+            least = min(least, code)
+            most = max(most, code)
             left.remove(code)
         return sorted(code for code in left if self.codes[code] > 1)
 

@@ -66,10 +66,12 @@ class Profile:
     @property
     def kind(self) -> Kind:
         """What the cells hold, whatever the column's type declares."""
-        numbers, dates = self.count((*NUMBER_KINDS, "duration")), self.count(DATE_KINDS)
+        numbers = self.count((*NUMBER_KINDS, "duration"))
+        dates = self.count(DATE_KINDS)
         words = self.counts["word"] if self.has_words else 0
         if self.units and not are_one_unit(self.suffixes, len(self.numbers), bool(words)):
-            numbers, words = numbers - self.counts["suffixed"], words + self.counts["suffixed"]
+            numbers = numbers - self.counts["suffixed"]
+            words = words + self.counts["suffixed"]
             if words > numbers + dates:
                 return "text"
         # One word such as "unknown" in most rows does not make varied numbers into levels.

@@ -36,7 +36,8 @@ def _declared_levels(column: pa.ChunkedArray) -> list[str] | None:
 
 def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | None]:
     """The column's profile; and its text as numbers or dates, if they can stand in for it."""
-    cells, result = simplest(column), Profile(declared=_declared_levels(column))
+    cells = simplest(column)
+    result = Profile(declared=_declared_levels(column))
     if is_temporal(cells):
         kind = "duration" if pa.types.is_duration(cells.type) else "date"
         result.add(kind, _mask(cells.is_valid()), cells, start)
@@ -58,12 +59,15 @@ def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | No
 
 
 def _add_plain(result: Profile, values: NDArray[Any], cells: pa.Array, start: int) -> None:
-    least, most = values.min(), values.max()
+    least = values.min()
+    most = values.max()
     if np.isfinite(least) and np.isfinite(most):
-        result.counts["number"], result.first["number"] = len(values), Cell.at(0, cells, start)
+        result.counts["number"] = len(values)
+        result.first["number"] = Cell.at(0, cells, start)
     else:
         result.add("number", np.isfinite(values), cells, start)
-        least, most = np.fmin.reduce(values), np.fmax.reduce(values)
+        least = np.fmin.reduce(values)
+        most = np.fmax.reduce(values)
         if np.isinf(least) or np.isinf(most):
             result.add("infinite", np.isinf(values), cells, start)
     if "number" not in result.first:
@@ -104,7 +108,8 @@ def _note_points(result: Profile, cells: pa.Array, numbers: pa.Array, start: int
 def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
     """The slow way, taken once for each distinct text."""
     encoded = cells.dictionary_encode(null_encoding="encode")
-    text, indices = without_marks(encoded.dictionary), np.asarray(encoded.indices)
+    text = without_marks(encoded.dictionary)
+    indices = np.asarray(encoded.indices)
     symbols = _mask(pc.match_substring_regex(text, f"^(?:{SYMBOLS})$"))
     result.add("symbol", symbols[indices], cells, start)
     text = pc.if_else(symbols, None, text)
@@ -113,14 +118,17 @@ def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
         result.words = set(text.drop_null()[:MAX_EXAMPLES].to_pylist())
         return
     rest, suffix = split_suffixes(text)
-    bare, sign = undecorated(rest), signs(rest).fill_null("")
+    bare = undecorated(rest)
+    sign = signs(rest).fill_null("")
     point, comma = (np.asarray(read_numbers(bare, decimal)) for decimal in ("point", "comma"))
-    by_point, by_comma = ~np.isnan(point), ~np.isnan(comma)
+    by_point = ~np.isnan(point)
+    by_comma = ~np.isnan(comma)
     number = by_point | by_comma
     day_first, month_first = np.full((2, len(text)), np.nan)
     day_first[~number] = read_dates(text.filter(~number), "day-first")
     month_first[~number] = read_dates(text.filter(~number), "month-first")
-    by_day, by_month = ~np.isnan(day_first), ~np.isnan(month_first)
+    by_day = ~np.isnan(day_first)
+    by_month = ~np.isnan(month_first)
     has_comma = _mask(pc.match_substring(bare, ","))
     in_dollars = _mask(pc.match_substring_regex(text, r"^[-+(]?[$£]"))  # $1,234 has no decimals
 

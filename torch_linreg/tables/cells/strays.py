@@ -58,7 +58,8 @@ def on_mixed_units(found: Profile) -> str | None:
 
 def doubt_about_the_unit(found: Profile, fitted: str) -> Doubt:
     """At prediction. `fitted` is as Profile.unit gives it."""
-    (sign, _, unit), own_sign = fitted.partition(" "), found.unit.partition(" ")[0]
+    (sign, _, unit) = fitted.partition(" ")
+    own_sign = found.unit.partition(" ")[0]
     signs = {sign, own_sign} - {""}
     if len(signs) == 2 and ("%" in signs or "fraction" not in signs):
         cells = list(found.signs.values() or found.first.values())

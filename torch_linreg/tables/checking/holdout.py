@@ -68,7 +68,8 @@ class Holdout:
         return unseen + unscored
 
     def _compared(self, name: str) -> str:
-        own, baseline = self.measures[name], self.baselines[name]
+        own = self.measures[name]
+        baseline = self.baselines[name]
         is_a_score = name in (next(iter(self.measures)), "accuracy") and math.isfinite(baseline)
         against = f", against {baseline:.6g} with no features" * is_a_score
         return f"the {name} is {own:.6g}{against}"
@@ -130,8 +131,11 @@ def _sums(
     design: Design, model: TableModel, fit: Fit, X: Floats, part: ValueBatch
 ) -> tuple[Floats, dict[str, Floats]]:
     """Counts of the rows scored; and for each measure, the totals of the model and the constant."""
-    cost, centred = model.cost or partial(as_given, design.cost, True), model.line.centred(X)
-    y, h, weights = part.y[:, None], model.line.at(centred), part.weights
+    cost = model.cost or partial(as_given, design.cost, True)
+    centred = model.line.centred(X)
+    y = part.y[:, None]
+    h = model.line.at(centred)
+    weights = part.weights
 
     unseen = model.has_unseen_level(part.labels)
     covered = math.nan
@@ -142,7 +146,8 @@ def _sums(
         covered = float(np.sum((np.abs(y - h) <= margin)[:, 0] & ~unseen))
     counts = np.array([len(y), weights.sum(), covered, unseen.sum()])
 
-    actual, mean = undone(model.outcome, y), design.tally.target_sum / design.tally.weight
+    actual = undone(model.outcome, y)
+    mean = design.tally.target_sum / design.tally.weight
     totals = {RMSE: weights @ np.c_[model.expected(h)[:, :1] - actual, mean - actual] ** 2}
     if cost == squares and inside(model.outcome) != model.outcome:
         totals[f"{RMSE} of {model.target}"] = np.append(weights @ (y - h) ** 2, np.nan)
@@ -156,7 +161,8 @@ def _sums(
 
 
 def _how_chosen(design: Design) -> str:
-    selection, first = design.splits.selection, design.splits.first_held_out
+    selection = design.splits.selection
+    first = design.splits.first_held_out
     if (by := selection.roles.holdout_by) is None:
         return "at random"
     if selection.holds_out_groups:

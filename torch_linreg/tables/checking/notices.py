@@ -56,8 +56,11 @@ def on_one_row(fit: Fit, row: Row, place: str) -> str:
 
 def on_the_holdout(design: Design, dependent: bool) -> Iterator[str]:
     """If its rows may have neighbours in the fit, as new rows will not."""
-    selection, columns = design.splits.selection, design.splits.columns
-    by, clusters, dates = selection.roles.holdout_by, selection.roles.clusters, _dates(columns)
+    selection = design.splits.selection
+    columns = design.splits.columns
+    by = selection.roles.holdout_by
+    clusters = selection.roles.clusters
+    dates = _dates(columns)
     if (
         by is None
         and design.recipe.holdout

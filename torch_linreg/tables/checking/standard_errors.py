@@ -16,7 +16,8 @@ from .walking import file_of, total
 
 def choose_errors(design: Design, fit: Fit, by_time: bool) -> None:
     """With `by_time`, lags are counted in the time column and not in the rows' own order."""
-    variances, recipe = fit.variances, design.recipe
+    variances = fit.variances
+    recipe = design.recipe
     variances.chosen = variances.kind(recipe.robust)
     if not variances.can_test:
         return

@@ -28,7 +28,8 @@ def scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan:
     X = np.zeros((len(batch.y), is_number.sum()), order="F")
     encode(numeric, batch.numbers, batch.labels, X)
     part = to_arrays(X, batch.y, batch.weights if design.weights else None, "cpu", None)
-    dense, (rows,) = part.sums(exact=True), part.batches(part.count)
+    dense = part.sums(exact=True)
+    (rows,) = part.batches(part.count)
     levels = _indicators(design, batch)
 
     values = Scaling.of(dense.shift, dense.scale, X.shape[1]).unrounded(rows)
@@ -38,7 +39,8 @@ def scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan:
     together = added_up([(levels.multiply(piece[:, 0]) @ levels.T).toarray() for piece in slices])
 
     # The columns are now 1, the numbers, the target and the levels. Put them as the terms are.
-    p, d = 1 + X.shape[1], len(is_number)
+    p = 1 + X.shape[1]
+    d = len(is_number)
     order = np.r_[0, np.where(is_number, is_number.cumsum(), p + (~is_number).cumsum()), p]
 
     def arranged(own: Floats, totals: Floats, together: Floats) -> Native:
@@ -48,7 +50,8 @@ def scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan:
     def with_levels(own: NDArray[Any], of_levels: Any) -> Native:
         return np.append(own, np.broadcast_to(of_levels, len(totals.high))).take(order[1:] - 1)
 
-    sizes, weight = levels.sum(axis=1), dense.extent.weight
+    sizes = levels.sum(axis=1)
+    weight = dense.extent.weight
     found = sizes == len(X), sizes > 0, totals.high[:, 0] / weight, True
     extent = Extent._make([*map(with_levels, dense.extent[:4], found), weight])
     products = Wide(*map(arranged, dense.products, totals, together))

@@ -21,7 +21,8 @@ def coded(formula: Formula, factors: dict[Variable, Factor], intercept: bool) ->
     for interaction in formula.interactions:
         present = [variable for variable in interaction if variable in factors]
         text = [variable for variable in present if variable.has_levels]
-        numbers, parts = frozenset(present) - set(text), list[Part]()
+        numbers = frozenset(present) - set(text)
+        parts = list[Part]()
         for subset in _subsets(text) if present else ():
             if numbers.union(subset) not in spanned:
                 spanned.add(numbers.union(subset))

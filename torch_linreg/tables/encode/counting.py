@@ -20,7 +20,8 @@ class Counting:
 
     def each(self, work: Callable[[ValueBatch], Value], threads: bool) -> Iterator[Value]:
         """`work` on this rank's training rows, a batch at a time."""
-        own, wanted = Tally(), self._own is None
+        own = Tally()
+        wanted = self._own is None
 
         def counted(split: Split) -> tuple[Value, Tally]:
             return work(split.training), self._tally([split] * wanted)

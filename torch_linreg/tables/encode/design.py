@@ -104,7 +104,8 @@ def build_design(
     data = rereadable(data)
     wanted = Wanted(_names(target, recipe))
     table = open_table(data, options, wanted, ranks)
-    formula, roles = _formula_of(table, target, recipe), Roles.of(table, recipe)
+    formula = _formula_of(table, target, recipe)
+    roles = Roles.of(table, recipe)
     recipe = replace(recipe, intercept=recipe.intercept and formula.intercept)
     as_levels = [v.name for v in (formula.target, *formula.variables) if v.as_levels]
     verbatim = [*roles.codes, *roles.clusters, *as_levels, *filter(None, [roles.folds])]

@@ -33,9 +33,11 @@ def learn_features(
     """In the formula's order, and their notices."""
     formula = selection.formula
     tally = counting.tally if _has_to_learn(selection, recipe) else Tally()
-    found, notices = dict[Variable, Factor](), []
+    found = dict[Variable, Factor]()
+    notices = []
     for column in selection.levels:
-        counts, reference = tally.spellings[column.name], recipe.intercept or bool(found)
+        counts = tally.spellings[column.name]
+        reference = recipe.intercept or bool(found)
         levels, said = learn_levels(column, counts, recipe.spellings, reference)
         if levels:
             first = formula.references.get(column.name)
@@ -63,9 +65,12 @@ def learn_features(
 
 def learn_inputs(columns: Iterable[Candidate]) -> tuple[list[Input], list[str]]:
     """How each column of numbers or dates is written, and their notices."""
-    inputs, notices = [], []
+    inputs = []
+    notices = []
     for column in columns:
-        name, found, (kind, style, _, gaps) = column.name, column.profile, cast(Style, column.style)
+        name = column.name
+        found = column.profile
+        (kind, style, _, gaps) = cast(Style, column.style)
         if kind == "date":
             text = cast(Cell, found.earliest(DATE_KINDS)).text
             days = read_dates(pa.array([text.strip()]), style or "day-first")[0]
@@ -94,7 +99,9 @@ def require_terms(
 ) -> list[str]:
     widest = sorted(features, key=lambda feature: -feature.width)[:3]
     largest = listed([f"{feature.name!r} ({feature.width:,})" for feature in widest])
-    drop, choose, width = option("drop"), option("features"), sum(f.width for f in features)
+    drop = option("drop")
+    choose = option("features")
+    width = sum(f.width for f in features)
     refuse_too_wide(width, source, f"Use {drop} or {choose}; the widest are {largest}")
     terms = [term for feature in features for term in feature.terms]
     for term, count in Counter(terms).most_common(1):
@@ -109,10 +116,12 @@ def require_terms(
 def _numeric(name: str, tally: Tally, recipe: Recipe, has_constant: bool) -> Numeric:
     """Only beside a constant term do powers about any centre give the same curves."""
     weight, total = tally.sums.get(name, np.ones(2))
-    mean, values = float(total / weight), tally.values.get(name, {0.0})
+    mean = float(total / weight)
+    values = tally.values.get(name, {0.0})
     # The powers of a column with two values, such as a flag, would only repeat it.
     degree = recipe.degree if len(values) > 2 else 1
-    least, most = min(values), max(values)
+    least = min(values)
+    most = max(values)
     if not (abs(mean) < 1e300 and max(-least, most) < 1e300 ** (1 / degree)):
         raise InputError(
             f"Powers of {name!r} overflow. Give a lower {option('degree')}, or use larger units."
@@ -124,7 +133,8 @@ def _numeric(name: str, tally: Tally, recipe: Recipe, has_constant: bool) -> Num
 
 def _spline(plain: Numeric, basis: Basis, splits: Splits) -> Spline:
     """A knot at either end would only add a dependent term."""
-    name, order = plain.name, splits.ordered(lambda batch: batch.numbers[plain.name])
+    name = plain.name
+    order = splits.ordered(lambda batch: batch.numbers[plain.name])
     count, given = (basis.knots, ()) if isinstance(basis.knots, int) else (0, basis.knots)
     least, *inner, most = order.at(np.linspace(0, order.count - 1, count + 2)).tolist()
     if least == most or not all(least < knot < most for knot in given):

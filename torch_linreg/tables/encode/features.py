@@ -102,7 +102,8 @@ class Spline:
     def encode(self, values: Floats, out: Floats) -> None:
         from scipy.interpolate import BSpline
 
-        missing, size = np.isnan(values), self.width - self.indicator
+        missing = np.isnan(values)
+        size = self.width - self.indicator
         curves = BSpline(
             np.pad(self.knots, self.degree, "edge"), np.eye(size + 1)[:, 1:], self.degree
         )

@@ -44,12 +44,15 @@ def learn_levels(
     column: Candidate, spellings: Mapping[str, Count], choice: str | None, reference: bool
 ) -> tuple[Categorical | None, list[str]]:
     """The feature and its notices. `choice` is the user's: to keep or merge spellings."""
-    name, declared = column.name, column.profile.declared
+    name = column.name
+    declared = column.profile.declared
     alike = by_level_key(column, spellings)
     if notices := on_an_id(column, alike):
         return None, notices
 
-    weights, rows, merged = dict[str, float](), dict[str, int](), []
+    weights = dict[str, float]()
+    rows = dict[str, int]()
+    merged = []
     verbatim = declared is not None or choice == "keep"
     careless = any(case_is_careless(group) for group in alike.values() if len(group) > 1)
     for group in alike.values():
@@ -62,7 +65,8 @@ def learn_levels(
                 rows[commonest] = sum(count.used for count in level.values())
                 merged += [" and ".join(map(shown, sorted(level)))] * (len(level) > 1)
     if merged and choice is None:
-        keep, some = option("spellings", "keep"), listed(sorted(merged), 3)
+        keep = option("spellings", "keep")
+        some = listed(sorted(merged), 3)
         notices.append(f"Each of these is one level of {name!r}, unless you give {keep}: {some}.")
     if (uncounted := len(spellings) > MAX_SPELLINGS) or len(weights) > MAX_LEVELS:
         raise InputError(
@@ -85,7 +89,8 @@ def learn_levels(
         )
     place = {level: at for at, level in enumerate([*(declared or ()), MISSING])}
     order = place.__getitem__ if weights.keys() <= place.keys() else _level_order
-    levels, total = sorted(weights, key=order), sum(weights.values())
+    levels = sorted(weights, key=order)
+    total = sum(weights.values())
     shares = [weights[level] / total for level in levels]
     counts = [rows[level] for level in levels]
     return Categorical(name, levels, shares, reference, verbatim, counts, column.missing), notices
@@ -125,14 +130,17 @@ def led_by(feature: Categorical, reference: str | None) -> Categorical:
     def moved(values: Sequence[Item]) -> list[Item]:
         return [values[first], *values[:first], *values[first + 1 :]]
 
-    levels, shares, counts = moved(feature.levels), moved(feature.shares), moved(feature.counts)
+    levels = moved(feature.levels)
+    shares = moved(feature.shares)
+    counts = moved(feature.counts)
     return replace(feature, levels=levels, shares=shares, counts=counts)
 
 
 def _is_an_id(alike: Mapping[str, Mapping[str, Count]]) -> bool:
     """Nearly a value for each row, with no sign that those which repeat are groups."""
     filled = [reduce(Count.plus, group.values()) for key, group in alike.items() if key != MISSING]
-    sizes, rows = Counter(count.rows for count in filled), sum(count.rows for count in filled)
+    sizes = Counter(count.rows for count in filled)
+    rows = sum(count.rows for count in filled)
     if len(filled) <= max(20, rows / 2):
         return 2 < len(alike) == rows == len(filled)
     a_panel = any(groups >= sizes[1] for size, groups in sizes.items() if size > 1)
@@ -169,7 +177,8 @@ def _are_distinct(
     rows = sorted(count.rows for count in group.values())
     a_slip = sum(rows[:-1]) == 1 < rows[-1] and (not by_case or len(min(group)) == 1)
     if (by_case or zeros_may_matter(group)) and not a_slip:
-        spelled, how = listed(list(map(shown, sorted(group)))), "case" if by_case else "zeros"
+        spelled = listed(list(map(shown, sorted(group))))
+        how = "case" if by_case else "zeros"
         raise InputError(
             f"{column.source}, column {column.name!r}: {spelled} differ only in {how}, "
             f"and could be distinct codes. Give {option('spellings', 'keep')} for a level each, or "

@@ -42,7 +42,9 @@ def respelling(feature: Categorical, name: str, table: Table, batches: Store) ->
         return levels[0]
 
     by_number = _by_number(feature.levels)
-    found, first_null, spelled_out = Respelling(), None, False
+    found = Respelling()
+    first_null = None
+    spelled_out = False
     nulled = [level for level in feature.levels if level in NULLED and table.from_pandas]
     for start, batch in batches if nulled or by_number else ():
         cells = simplest(batch[name])

@@ -74,8 +74,11 @@ def select(
     def is_text(name: str) -> bool:
         return name in roles.codes or columns.kind(name) == "text"
 
-    target, by = formula.target, roles.holdout_by
-    classes, notices, styles = None, list[str](), dict[str, Style]()
+    target = formula.target
+    by = roles.holdout_by
+    classes = None
+    notices = list[str]()
+    styles = dict[str, Style]()
     coded = target.as_levels or target.name in roles.codes
     _refuse_the_target(formula, roles, misused=coded and not is_classifier(cost))
     if coded or (target.is_a_column and columns.profiles[target.name].kind == "text"):
@@ -153,7 +156,8 @@ def _kept(
     columns: Columns, formula: Formula, roles: Roles, recipe: Recipe, by_groups: bool
 ) -> tuple[Formula, list[str]]:
     """Less the columns that are dropped or empty; and unless named, those with another job."""
-    table, dropped = columns.table, find_all(columns.table, recipe.drop)
+    table = columns.table
+    dropped = find_all(columns.table, recipe.drop)
     names = [n for v in formula.variables for n in v.columns if n not in dropped]
     unnamed = {v.name for v in formula.variables if v not in formula.named}.intersection(names)
     jobs = {roles.folds: "the folds", roles.holdout_by if by_groups else None: "the groups"}
@@ -199,7 +203,8 @@ def _require_own_names(formula: Formula, styles: dict[str, Style]) -> None:
 def _must_be_numbers(
     columns: Columns, name: str, role: str, codes: bool = False, dates: bool = False
 ) -> Style:
-    found, holds = columns.profiles[name], "no values"
+    found = columns.profiles[name]
+    holds = "no values"
     # By its cells, so that a categorical of numbers will do.
     if found.kind == "number" or (dates and found.kind == "date"):
         return columns.style(name, found.kind, codes=codes)

@@ -69,9 +69,13 @@ class Splits:
     def __init__(
         self, table: Table, columns: Columns, selection: Selection, recipe: Recipe
     ) -> None:
-        self.table, self.selection, self.recipe = table, selection, recipe
-        self.cells, self.file_rows = columns.batches, columns.file_rows
-        self.columns, self.first_held_out = columns, math.inf
+        self.table = table
+        self.selection = selection
+        self.recipe = recipe
+        self.cells = columns.batches
+        self.file_rows = columns.file_rows
+        self.columns = columns
+        self.first_held_out = math.inf
         roles = selection.roles
         orders = filter(None, [roles.holdout_by, roles.time])
         self.origins = {name: origin_of(columns.profiles[name]) for name in orders}
@@ -262,9 +266,12 @@ class Splits:
 
     def _read(self, batch: CellBatch) -> Split:
         """Type a batch's cells, and take every row that can be used for training."""
-        selection, size = self.selection, len(batch.cells)
-        formula, roles = selection.formula, selection.roles
-        target, fault = formula.target, self.table.errors_from(batch.start)
+        selection = self.selection
+        size = len(batch.cells)
+        formula = selection.formula
+        roles = selection.roles
+        target = formula.target
+        fault = self.table.errors_from(batch.start)
         columns = read_values(batch.cells, selection.styles)
         if selection.classes:
             columns[target.name] = class_numbers(
@@ -275,8 +282,10 @@ class Splits:
             message = f"the weight {weights[row]:g} is negative. Use zero or more."
             raise fault(int(row), roles.weights or "", message)
 
-        keys, weighted = self._keys(batch), weights != 0
-        usable, missing = weighted.copy(), Counter[str]()
+        keys = self._keys(batch)
+        weighted = weights != 0
+        usable = weighted.copy()
+        missing = Counter[str]()
         labels = {own.name: read_labels(batch.cells[own.name]) for own in selection.levels}
         for name, gaps in self._gaps(columns, labels, keys).items():
             usable &= ~gaps
@@ -287,7 +296,8 @@ class Splits:
             for row in np.flatnonzero(((y < low) | (y > high)) & weighted)[:1]:
                 raise fault(int(row), target.name, outside_domain(cost, y[row]))
 
-        numbers, order = {}, None
+        numbers = {}
+        order = None
         for own in formula.variables:
             if not own.as_levels:
                 numbers[own.name] = evaluate(own.name, own.expression, columns, usable, fault)
@@ -330,7 +340,8 @@ class Splits:
         keys: dict[str, NDArray[np.int64]],
     ) -> dict[str, NDArray[np.bool_]]:
         """In the columns that no row can do without."""
-        formula, roles = self.selection.formula, self.selection.roles
+        formula = self.selection.formula
+        roles = self.selection.roles
         always = {*formula.target.columns, roles.weights, roles.holdout_by, roles.time}
         needed = [name for name in columns if name in always or self.recipe.missing != "fill"]
         gaps = {name: np.isnan(columns[name]) for name in needed if np.isnan(columns[name].min())}

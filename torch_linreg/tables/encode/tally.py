@@ -52,7 +52,8 @@ class Tally:
         if recipe.missing == "fill" or recipe.degree > 1:
             for name, column in training.numbers.items():
                 known = ~np.isnan(column)
-                values, weights = column[known], training.weights[known]
+                values = column[known]
+                weights = training.weights[known]
                 self.filled[name] += len(column) - len(values)
                 with np.errstate(over="ignore", invalid="ignore"):
                     sums = np.array([weights.sum(), weights @ values])
@@ -66,7 +67,8 @@ class Tally:
 
     def _counts(self, name: str, split: Split) -> Iterable[tuple[str, Count]]:
         """Of one batch, less the spellings that `_count` would have no room for."""
-        training, seen = split.training, self.spellings.get(name, {})
+        training = split.training
+        seen = self.spellings.get(name, {})
         spellings, indices = training.labels[name]
         size = len(spellings)
         rows = np.bincount(split.labels[name].indices, minlength=size)
@@ -90,7 +92,8 @@ class Tally:
             "log_weights",
         ):
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.missing, self.filled = self.missing + other.missing, self.filled + other.filled
+        self.missing = self.missing + other.missing
+        self.filled = self.filled + other.filled
         for name, sums in other.sums.items():
             self.sums[name] = self.sums.get(name, 0) + sums
             self.values[name] = self.values.get(name, set()) | other.values[name]

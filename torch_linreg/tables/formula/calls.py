@@ -35,7 +35,9 @@ class Calls:
     """Each name and string becomes a placeholder, so that none can mean anything to a parser."""
 
     def __init__(self, formula: str, table: Table) -> None:
-        self.table, self.words, self.references = table, list[str](), dict[str, str]()
+        self.table = table
+        self.words = list[str]()
+        self.references = dict[str, str]()
         self.masked = PIECES.sub(self._mask, formula).replace("^", "**")
 
     def _mask(self, piece: re.Match[str]) -> str:

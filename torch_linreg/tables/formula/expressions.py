@@ -80,9 +80,11 @@ def evaluate(
         return columns[expression]
     if isinstance(expression, float):
         return np.full(len(wanted), expression)
-    function, arguments = expression[0], expression[1:]
+    function = expression[0]
+    arguments = expression[1:]
     given = [evaluate(name, argument, columns, wanted, fault) for argument in arguments]
-    found, missing = (FUNCTIONS | OPERATORS)[function](*given), np.isnan(given).any(axis=0)
+    found = (FUNCTIONS | OPERATORS)[function](*given)
+    missing = np.isnan(given).any(axis=0)
     for row in np.flatnonzero(~np.isfinite(found) & ~missing & wanted)[:1]:
         cause = _why_no_value(function, [f"{values[row]:g}" for values in given])
         column = next(iter(columns_of(expression)), name)
@@ -147,7 +149,8 @@ def applied(function: str, *arguments: Expression) -> Expression:
 def written(expression: Expression) -> str:
     if isinstance(expression, str | float):
         return expression if isinstance(expression, str) else f"{expression:g}"
-    function, parts = expression[0], list(map(written, expression[1:]))
+    function = expression[0]
+    parts = list(map(written, expression[1:]))
     return (
         f"({f' {function} '.join(parts)})" if function in OPERATORS else f"{function}({parts[0]})"
     )

@@ -37,7 +37,8 @@ def _parsed(calls: Calls) -> Formula:
             f"A formula has one target, then ~ and its terms, as in {EXAMPLE!r}. Put arithmetic "
             "inside I(), and backticks round a name with spaces or signs."
         )
-    target, placeholders = calls.variable(targets[0].token), dict[Variable, str]()
+    target = calls.variable(targets[0].token)
+    placeholders = dict[Variable, str]()
 
     def placeholder(variable: Variable) -> str:
         return placeholders.setdefault(variable, f"v{len(placeholders)}")
@@ -47,7 +48,8 @@ def _parsed(calls: Calls) -> Formula:
             return placeholder(calls.variable(token.token))
         return ":" if token.token == "in" else str(token.token)
 
-    plain, named = " ".join(map(spelled, tokenize(right))), set(placeholders)
+    plain = " ".join(map(spelled, tokenize(right)))
+    named = set(placeholders)
     rest = [Variable.of(name) for name in calls.table.columns if name not in target.columns]
     products = _multiplied_out(plain, list(map(placeholder, rest)))
     variables = {text: variable for variable, text in placeholders.items()}
@@ -64,7 +66,8 @@ def _is_a_variable(token: Any) -> bool:
 
 def _multiplied_out(plain: str, dot: list[str]) -> list[list[str]]:
     parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.TWOSIDED)
-    text, context = f"y ~ {plain or '~'}", {"__formulaic_variables_available__": dot}
+    text = f"y ~ {plain or '~'}"
+    context = {"__formulaic_variables_available__": dot}
     if _most_products(parser.get_ast(text, context=context), len(dot)) > MAX_PRODUCTS:
         raise InputError(
             f"The formula multiplies out to over {MAX_PRODUCTS:,} products. Use a lower power, or "
@@ -76,7 +79,8 @@ def _multiplied_out(plain: str, dot: list[str]) -> list[list[str]]:
 
 def _most_products(node: Any, dot: int) -> int:
     """Counted on the tree, since forming them could take for ever."""
-    total, waiting = 0, [node]
+    total = 0
+    waiting = [node]
     while waiting:
         node = waiting.pop()
         symbol = node.operator.symbol if hasattr(node, "operator") else None

@@ -114,7 +114,8 @@ class Body:
 
     def _refuse_totals(self, parts: Sequence[Part], below: int) -> None:
         """A row of totals would be fitted as one huge outlier. A level of that name would recur."""
-        start, foot = parts[0].start, pa.concat_tables(part.cells for part in parts)
+        start = parts[0].start
+        foot = pa.concat_tables(part.cells for part in parts)
         rows = np.concatenate([part.start - start + part.filled for part in parts])
         for from_foot in range(min(FOOT_ROWS, len(rows) - 1), 0, -1):
             index = int(rows[-from_foot])
@@ -128,7 +129,8 @@ class Body:
 
 
 def like_totals(from_foot: int, below: int) -> str:
-    skip, keep = option("skip_footer", from_foot + below), option("skip_footer", below)
+    skip = option("skip_footer", from_foot + below)
+    keep = option("skip_footer", below)
     return (
         f"looks like a row of totals, or a note. Leave it out with {skip}, or keep it with {keep}."
     )

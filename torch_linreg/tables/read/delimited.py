@@ -54,7 +54,8 @@ class Delimited:
     options: ReadOptions
 
     def __post_init__(self) -> None:
-        self.end, self._met_a_ragged_row = End(), False
+        self.end = End()
+        self._met_a_ragged_row = False
 
     def notices(self) -> list[str]:
         """Those on the end of the table come once it is read."""
@@ -68,7 +69,8 @@ class Delimited:
 
     def batches(self) -> Iterator[pa.Table]:
         """The cells as text, under names that are their positions."""
-        kept, start = None, 0
+        kept = None
+        start = 0
         for batch in self._parsed():
             if not kept and self._is_unsure_of(batch):
                 kept = self._survey()
@@ -132,7 +134,8 @@ class Delimited:
 
     def _settings(self) -> tuple[Any, Any, Any]:
         names = [str(at) for at in range(len(self.layout.names))]
-        is_spaced, is_single = isinstance(self.text.separator, Spaces), len(names) == 1
+        is_spaced = isinstance(self.text.separator, Spaces)
+        is_single = len(names) == 1
 
         def on_ragged_row(row: arrow_csv.InvalidRow) -> str:
             text = row.text.replace(self.text.delimiter, "").replace('""', "")

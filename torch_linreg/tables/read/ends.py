@@ -35,7 +35,8 @@ def find_end(
     check: Callable[[Record], None] = lambda _: None,
 ) -> End:
     """From the lines under the header, unless skip_footer says. `check` sees each row in turn."""
-    end, unwanted = End(below=options.skip_footer or 0), deque[Record]()
+    end = End(below=options.skip_footer or 0)
+    unwanted = deque[Record]()
     lines = _less_the_last(end.below, with_marks(records, declared_marks(options.na)), unwanted)
     doubtful = list[Record]()  # the lines since the last that was surely a row
 
@@ -59,7 +60,8 @@ def find_end(
         elif doubtful and (top := _another_table([*doubtful, record], layout)):
             end.line = next(line for line in doubtful if not line.blank).line
             end.below += 1 + _count(doubtful) + _count(lines)
-            skip, on = option("skip_rows", top.line - 1), option("skip_footer", 0)
+            skip = option("skip_rows", top.line - 1)
+            on = option("skip_footer", 0)
             end.on_the_rest = [
                 f"Left out a second table, from row {end.line}. {skip} reads it, or {on} reads on."
             ]
@@ -117,7 +119,8 @@ def _repeats_the_header(line: Record, layout: Layout) -> bool:
 
 def _another_table(lines: list[Record], layout: Layout) -> Record | None:
     """Its first line, if these are a break, a header and a row. A title can stand for a header."""
-    shape, (*between, row) = layout.shape, lines
+    shape = layout.shape
+    (*between, row) = lines
     gap = titled = False
     for line in between:
         if line.blank:

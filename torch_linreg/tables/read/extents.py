@@ -12,7 +12,8 @@ from ...errors import InputError
 
 MAX_SPARSE = 2**22  # cells from A1 to the last row and column, if so few of them are filled:
 SPARSE = 0.01
-LETTERS, DIGITS = string.ascii_uppercase.encode(), string.digits.encode()
+LETTERS = string.ascii_uppercase.encode()
+DIGITS = string.digits.encode()
 CELL = re.compile(rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]{1,3}\d+)["'][^>]*(?<!/)>(?!</)""")
 ODS_TAG = re.compile(rb"<table:(table|table-row|(?:covered-)?table-cell)([\s/][^>]*|)>")
 
@@ -39,11 +40,14 @@ def require_compact_ods(source: str, archive: zipfile.ZipFile) -> None:
                 _require_compact(source, rows, columns, filled)
                 rows = columns = filled = row = 0
             elif tag == b"table-row":
-                row, column = row + count, 0
+                row = row + count
+                column = 0
             else:
                 column += count
                 if b"value-type" in attributes:
-                    rows, columns, filled = row, max(columns, column), filled + 1
+                    rows = row
+                    columns = max(columns, column)
+                    filled = filled + 1
     _require_compact(source, rows, columns, filled)
 
 

@@ -38,7 +38,9 @@ def _fault(text: Text, layout: Layout, record: Record, position: int, message: s
 
 def _advice(text: Text, layout: Layout, record: Record) -> str:
     """The cause may lie above the row: in the header, or in a note that was taken for a row."""
-    width, found, mark = len(layout.names), len(record.cells), text.delimiter
+    width = len(layout.names)
+    found = len(record.cells)
+    mark = text.delimiter
     quotes = f"quotes around a value that contains {mark!r}"
     if layout.header and found == layout.shape.width:  # as most rows have
         line = layout.header.line

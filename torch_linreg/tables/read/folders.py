@@ -25,13 +25,16 @@ def open_table(data: Data, options: ReadOptions, wanted: Wanted, ranks: Ranks = 
         files, notices = files_in(path)
         within = [file.relative_to(path) for file in files]
     elif ranks.size > 1:
-        files, notices, within = [data], [], [Path(path.name if path else "")]
+        files = [data]
+        notices = []
+        within = [Path(path.name if path else "")]
     else:
         return read_table(data, options, wanted)
     ranks.require_same(files=list(map(str, within)))
     if len(files) < ranks.size:
         notices += [f"Only {len(files)} of {ranks.size} ranks have a file. Split the data further."]
-    own, opened = range(ranks.index, len(files), ranks.size), dict[int, Table]()
+    own = range(ranks.index, len(files), ranks.size)
+    opened = dict[int, Table]()
 
     def tables() -> Iterator[tuple[int, Table]]:
         for number in own:
@@ -49,7 +52,8 @@ def open_table(data: Data, options: ReadOptions, wanted: Wanted, ranks: Ranks = 
 
     def alike() -> Iterator[tuple[int, Table]]:
         for number, table in tables():
-            expected, found = Counter(map(fold, columns)), Counter(map(fold, table.columns))
+            expected = Counter(map(fold, columns))
+            found = Counter(map(fold, table.columns))
             if differing := (expected - found) + (found - expected):
                 raise InputError(
                     f"{table.source} and {files[first]} disagree on columns: only one has "

@@ -41,7 +41,8 @@ def rereadable(data: Data) -> Data:
     """Standard input or a pipe is held in memory, so that it can be read again and again."""
     if not isinstance(data, str | os.PathLike):
         return data
-    source, path = os.fspath(data), Path(data).expanduser()
+    source = os.fspath(data)
+    path = Path(data).expanduser()
     with _reading(source):
         if source == "-":
             return Piped("Standard input", sys.stdin.buffer.read())
@@ -51,9 +52,11 @@ def rereadable(data: Data) -> Data:
 def read_table(data: Data, options: ReadOptions, wanted: Wanted) -> Table:
     data = rereadable(data)
     if isinstance(data, Piped):
-        source, open_bytes = data.source, cast(Opener, partial(io.BytesIO, data.content))
+        source = data.source
+        open_bytes = cast(Opener, partial(io.BytesIO, data.content))
     elif isinstance(data, str | os.PathLike):
-        source, open_bytes = os.fspath(data), lambda: Path(data).expanduser().open("rb")
+        source = os.fspath(data)
+        open_bytes = partial(Path(data).expanduser().open, "rb")
     else:
         cells = from_frame(data)
         table = _typed("The table", cells.schema, partial(_frame_batches, cells), options)
@@ -111,7 +114,9 @@ def _untyped(
 def _from_parquet(source: str, open_bytes: Opener, options: ReadOptions) -> Table:
     with open_bytes() as stream:
         footer = parquet.ParquetFile(stream)
-        schema, rows, ends = footer.schema_arrow, footer.metadata.num_rows, ranges(footer)
+        schema = footer.schema_arrow
+        rows = footer.metadata.num_rows
+        ends = ranges(footer)
     stamp = _stamp(source)
 
     def read() -> Table:

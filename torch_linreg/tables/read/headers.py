@@ -25,7 +25,8 @@ def is_a_header(line: Record, below: Shape, wanted: Wanted) -> bool:
 
 def _are_names(line: Record, below: Shape, wanted: Wanted) -> bool:
     """Whether numbers above numbers are names: pandas' 0, 1, 2, years, or a wanted series."""
-    recurs, corner = below.recurs(line), line.kinds[0] == BLANK and BLANK not in below.seen[0]
+    recurs = below.recurs(line)
+    corner = line.kinds[0] == BLANK and BLANK not in below.seen[0]
     valued = [at for at in below.valued if at or not corner]
     if not valued or any(line.kinds[at] != NUMBER for at in valued):
         return False

@@ -44,7 +44,8 @@ def find_layout(head: Iterable[Record], wanted: Wanted, given: ReadOptions) -> L
     start, has_header = find_start(lines, wanted, given)
     notices = on_skipped(lines[:start], "above the table")
     if not has_header:
-        shape, line = Shape(run_from(lines[start:])), lines[start].line
+        shape = Shape(run_from(lines[start:]))
+        line = lines[start].line
         if given.header is None:
             notices.append(
                 f"Row {line} is data, so the columns are named by their places, from 1. If it is "
@@ -52,7 +53,8 @@ def find_layout(head: Iterable[Record], wanted: Wanted, given: ReadOptions) -> L
             )
         return Layout(None, places(shape.width), shape, line - 1, notices)
 
-    header, rest = lines[start], lines[start + 1 :]
+    header = lines[start]
+    rest = lines[start + 1 :]
     own = uncommented(written[start], wanted)
     watched = [at for at, name in enumerate(own) if wanted.predicting and wanted.among([name])]
     units = under_the_header(rest, watched)
@@ -73,7 +75,8 @@ def on_skipped(lines: Sequence[Record], where: str) -> list[str]:
 
 def _on_the_header(header: Record, names: list[str], wanted: Wanted) -> Iterator[str]:
     """Where a name may lead to another column than was meant."""
-    other, own = option("header", False), places(len(names))
+    other = option("header", False)
+    own = places(len(names))
     if len(names) > len(header.cells) and not names[0]:
         yield "The header is one name short, so each row's first field is taken for the row's name."
     moved = [name for name, place in zip(names, own, strict=True) if name != place]

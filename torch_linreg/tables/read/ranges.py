@@ -10,7 +10,8 @@ from .frames import as_pandas_meant
 
 def ranges(file: parquet.ParquetFile) -> pa.Table | None:
     """Two rows: each column's least and most. None unless all hold plain, finite numbers."""
-    schema, metadata = file.schema_arrow, file.metadata
+    schema = file.schema_arrow
+    metadata = file.metadata
     if not all(
         pa.types.is_integer(kind) or kind in (pa.float32(), pa.float64()) for kind in schema.types
     ):

@@ -53,7 +53,8 @@ def _may_be_too_long(column: pa.Array) -> bool:
 
 def _may_hold_the_header(batch: pa.RecordBatch, layout: Layout) -> bool:
     """By its first word or its last two cells. One of words alone is met as a note is."""
-    header, shape = layout.header, layout.shape
+    header = layout.header
+    shape = layout.shape
     if header is None or (shape.valued and not shape.has_values(header)):
         return False
     if header.kinds[0] == WORD and pc.any(pc.equal(batch[0], header.cells[0])).as_py():

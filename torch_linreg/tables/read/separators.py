@@ -21,7 +21,8 @@ DELIMITERS = "\t;|,"  # the rarer first, as they are less often there by chance
 NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 MAX_COMMENTS = 10_000  # lines above the table
 LINED_UP = 5000  # rows from which columns that are lined up are measured
-ENOUGH, FEW_ROWS = 2**18, 10  # past so many characters, so many rows will do
+ENOUGH = 2**18
+FEW_ROWS = 10  # past so many characters, so many rows will do
 
 
 class Merit(NamedTuple):
@@ -45,7 +46,8 @@ def separated(text: Text, wanted: Wanted, options: ReadOptions) -> tuple[Text, L
     declared = re.fullmatch(r'"?sep=(.)"?[,;]*\s*', first, re.IGNORECASE)
     skip += bool(declared)
     given = _checked(options.delimiter or (declared[1] if declared else ""))
-    tried, faults = list[tuple[Merit, Text, Layout | None]](), list[InputError]()
+    tried = list[tuple[Merit, Text, Layout | None]]()
+    faults = list[InputError]()
     for separator in _separators(text, skip, given, wanted, options):
         each = replace(text, separator=separator)
         try:

@@ -10,7 +10,11 @@ from itertools import chain, repeat
 from ..options import scope_of
 from .marks import FLAGS, MARKS, SYMBOLS
 
-BLANK, MARK, NUMBER, FIGURES, WORD = "blank", "mark", "number", "figures", "word"
+BLANK = "blank"
+MARK = "mark"
+NUMBER = "number"
+FIGURES = "figures"
+WORD = "word"
 VALUES = NUMBER, FIGURES
 SIGNS = r"[<>]?[-+−(]?[$€£¥₹]? ?[-−]?"
 DIGITS = r"(?:\d+(?:[.,' ]\d{3})*(?:\.\d*|,\d+)?|\.\d+)(?:[eE][-+]?\d+)?|[iI]nf"
@@ -79,7 +83,8 @@ class Shape:
     """
 
     def __init__(self, run: Sequence[Record], watched: Collection[int] = ()) -> None:
-        self.run, self.watched = run, set(watched)
+        self.run = run
+        self.watched = set(watched)
         valued = [record for record in run if record.values and not record.has_a_hash]
         widths = Counter(len(record.cells) for record in valued or run)
         self.width = max(widths, key=widths.__getitem__, default=0)

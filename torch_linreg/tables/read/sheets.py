@@ -15,7 +15,8 @@ Rows: TypeAlias = dict[int, list[Any]]  # by the number that the spreadsheet sho
 
 class Book:
     def __init__(self, source: str, stream: IO[bytes]) -> None:
-        self.source, self.archive = source, zipfile.is_zipfile(stream) and zipfile.ZipFile(stream)
+        self.source = source
+        self.archive = zipfile.is_zipfile(stream) and zipfile.ZipFile(stream)
         if self.archive and "content.xml" in self.archive.namelist():
             require_compact_ods(source, self.archive)
         stream.seek(0)
@@ -41,7 +42,8 @@ class Book:
     def fill_merged(self, sheet: calamine.CalamineSheet, rows: Rows) -> None:
         """Cells merged downward hold the top one's value, in rows that have any of their own."""
         try:
-            ranges, (_, first) = sheet.merged_cell_ranges, sheet.start or (0, 0)
+            ranges = sheet.merged_cell_ranges
+            (_, first) = sheet.start or (0, 0)
         except calamine.MergedCellsNotSupported:
             return self._refuse_merges()
         for (top, left), (bottom, _) in ranges:

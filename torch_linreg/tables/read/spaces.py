@@ -44,7 +44,8 @@ def aligned(header: str, rows: Sequence[str]) -> Spaces | None:
     lines = [header, *rows]
     if not any("  " in line for line in lines) or any("\t" in line for line in lines):
         return None
-    named, used = _places([header]), _places(rows)
+    named = _places([header])
+    used = _places(rows)
     taken = named | used
     starts, stops = (sorted(at for at in taken if at + step not in taken) for step in (-1, 1))
     spans = [range(start, last + 1) for start, last in zip(starts, stops, strict=True)]

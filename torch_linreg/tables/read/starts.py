@@ -17,9 +17,11 @@ RULE = re.compile(r"[-=_+|: ]{5,}|(\d+[sdn]){3,}")  # dashes, or the widths of a
 def find_start(lines: list[Record], wanted: Wanted, given: ReadOptions) -> tuple[int, bool]:
     """Which line the table starts with, and whether that is its header."""
     if given.skip_rows is not None:
-        start, has_header = 0, is_a_header(lines[0], _shape_from(1, lines), wanted)
+        start = 0
+        has_header = is_a_header(lines[0], _shape_from(1, lines), wanted)
     elif given.header is not False and (named := _by_name(lines, wanted)) is not None:
-        start, has_header = named, True
+        start = named
+        has_header = True
     else:
         comments = next((at for at, line in enumerate(lines) if not line.has_a_hash), 0)
         start, has_header = _by_shape(lines[comments:], wanted)
@@ -36,7 +38,8 @@ def _by_name(lines: list[Record], wanted: Wanted) -> int | None:
     ranks = {}
     naming = (at for at, line in enumerate(lines) if wanted_words(line, wanted))
     for at in islice(naming, MAX_HEADERS):
-        line, units = lines[at], under_the_header(lines[at + 1 :])
+        line = lines[at]
+        units = under_the_header(lines[at + 1 :])
         shape = _shape_from(at + 1 + len(units), lines)
         is_placed = _spans(line, shape) or (shape.valued and not units)
         is_no_row = shape.misfits(line) or shape.rules_out(line) or not shape.valued
@@ -99,7 +102,8 @@ def _spans(line: Record, shape: Shape) -> bool:
 def under_the_header(lines: Sequence[Record], watched: Collection[int] = ()) -> list[Record]:
     """The lines between a header and its rows: units, descriptions, comments or a rule."""
     first = next((at for at, line in enumerate(lines) if line.values), len(lines))
-    shape, everything = Shape(run_from(lines[first:]), watched), _shape_from(0, lines)
+    shape = Shape(run_from(lines[first:]), watched)
+    everything = _shape_from(0, lines)
 
     def is_a_note(line: Record) -> bool:
         if RULE.fullmatch("".join(line.filled)) or shape.is_a_comment(line):

@@ -19,7 +19,8 @@ class Store:
     """A Parquet table is read `again`. Text is parsed once, and spilled in Arrow's format."""
 
     def __init__(self, again: Callable[[], Iterator[CellBatch]] | None) -> None:
-        self.again, self.room = again, MEMORY // 3 if again else MEMORY
+        self.again = again
+        self.room = MEMORY // 3 if again else MEMORY
         self.held: list[CellBatch] = []
         self.spilled: list[tuple[int, int, int]] = []  # first row, offset and length
         self.file: IO[bytes] | None = None

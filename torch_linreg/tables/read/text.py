@@ -83,7 +83,8 @@ class Text:
 
 class _Joined(io.RawIOBase):
     def __init__(self, pieces: Iterator[bytes]) -> None:
-        self.pieces, self.ready = pieces, bytearray()
+        self.pieces = pieces
+        self.ready = bytearray()
 
     def readable(self) -> bool:
         return True
@@ -92,7 +93,8 @@ class _Joined(io.RawIOBase):
         while len(self.ready) < len(buffer) and (piece := next(self.pieces, b"")):
             self.ready += piece
         size = min(len(buffer), len(self.ready))
-        buffer[:size], self.ready = self.ready[:size], self.ready[size:]
+        buffer[:size] = self.ready[:size]
+        self.ready = self.ready[size:]
         return size
 
 

@@ -69,7 +69,8 @@ def read_sheet(source: str, stream: IO[bytes], wanted: Wanted, options: ReadOpti
     sure = _sure_rows(rows, layout) - (options.skip_footer or 0)
     end = find_end(source, _records(islice(rows.items(), max(sure - 1, 0), None)), layout, options)
     last = max((number for number in rows if number < end.line), default=0)
-    comments, empty = {record.line for record in end.comments}, [""] * len(layout.names)
+    comments = {record.line for record in end.comments}
+    empty = [""] * len(layout.names)
     if not (kept := [n for n in range(layout.above + 1, last + 1) if n not in comments]):
         raise empty_table(source)
     columns = zip(*(rows.get(number, empty) for number in kept), strict=True)
@@ -81,7 +82,9 @@ def read_sheet(source: str, stream: IO[bytes], wanted: Wanted, options: ReadOpti
 
 def _tables(book: Book, names: list[str], wanted: Wanted, options: ReadOptions) -> Iterator[Opened]:
     """The sheets that hold one. Hidden sheets count only if no other does."""
-    hidden, found, skip = book.hidden, False, options.skip_rows or 0
+    hidden = book.hidden
+    found = False
+    skip = options.skip_rows or 0
     for name in sorted(names, key=hidden.__contains__):
         if found and name in hidden:
             return

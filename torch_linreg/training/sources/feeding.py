@@ -35,7 +35,8 @@ class Feed:
             given = value.dtype
             dtype = self.floats if given.is_floating_point else whole or given
             if dtype != given and not given.is_complex:  # first, as the device may lack the type
-                value, copy = value.to(dtype), False
+                value = value.to(dtype)
+                copy = False
             value = value.detach() if value.requires_grad else value
             # Autograd refuses to save a tensor that was made in inference mode.
             return value.to(self.device, copy=copy or value.is_inference())
@@ -52,7 +53,8 @@ def as_pair(batch: Any) -> Pair:
             f"Each batch must be a pair (X, y), but one is a {type(batch).__name__}{size}. Give y "
             "beside X. For several inputs, make X a tuple or a dict, which the model gets whole."
         )
-    X, y = _with_tensors(batch[0], "X"), _with_tensors(batch[1], "y")
+    X = _with_tensors(batch[0], "X")
+    y = _with_tensors(batch[1], "y")
     if is_number(y):
         raise InputError(
             "A batch's y is a single value, so this source gives rows and not batches. Wrap it in "

@@ -28,7 +28,9 @@ class Indexed(ABC):
     steps: int | None
 
     def __init__(self, count: int, batch_size: int | None, seed: int, ranks: Ranks) -> None:
-        self.count, self.rows, self.ranks = count, ranks.merge(count), ranks
+        self.count = count
+        self.rows = ranks.merge(count)
+        self.ranks = ranks
         if not self.rows:
             raise InputError("The data is empty. Pass at least one row with a target.")
         self.batch_size = min(int(batch_size or self.rows), self.rows)
@@ -65,7 +67,8 @@ class Indexed(ABC):
         self.state = state
 
     def in_order(self, size: int = 0) -> Iterator[Batch]:
-        rows, size = range(self.count), max(size, self.batch_size)
+        rows = range(self.count)
+        size = max(size, self.batch_size)
         return (self.take(rows[start : start + size]) for start in rows[::size])
 
 
@@ -76,7 +79,8 @@ class InMemory(Indexed):
         self, X: Tensor, y: Tensor, batch_size: int | None, seed: int, ranks: Ranks
     ) -> None:
         super().__init__(len(X), batch_size, seed, ranks)
-        self.X, self.y = X, y
+        self.X = X
+        self.y = y
         self.first = (X[: self.batch_size], y[: self.batch_size]) if len(X) else None
 
     def connect(self, feed: Feed, copy: bool) -> None:
@@ -84,7 +88,8 @@ class InMemory(Indexed):
         self.copy = copy
 
     def take(self, rows: range) -> Batch:
-        X, y = self.X[rows.start : rows.stop], self.y[rows.start : rows.stop]
+        X = self.X[rows.start : rows.stop]
+        y = self.y[rows.start : rows.stop]
         return Batch(X.clone() if self.copy else X, y.clone())
 
     def shuffled(self, order: Tensor, skip: int) -> Iterator[Batch | None]:
@@ -92,11 +97,13 @@ class InMemory(Indexed):
 
         Skipping moves no block, since a product's last bits can depend on where its rows lie.
         """
-        order, edges = order.to(self.X.device), [0, *self.edges, self.count]
+        order = order.to(self.X.device)
+        edges = [0, *self.edges, self.count]
         together = max(GATHERED * len(self.edges) // max(self.X.numel(), 1), 1)
         for at in range(skip - skip % together, len(edges) - 1, together):
             block = edges[at : at + together + 1]
-            rows, sizes = order[block[0] : block[-1]], [b - a for a, b in pairwise(block)]
+            rows = order[block[0] : block[-1]]
+            sizes = [b - a for a, b in pairwise(block)]
             gathered = self.X.index_select(0, rows), self.y.index_select(0, rows)
             # Autograd does not take these pieces for views, so a layer may change one in place.
             pieces = (values.unsafe_split_with_sizes(sizes) for values in gathered)

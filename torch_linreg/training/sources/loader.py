@@ -31,7 +31,9 @@ class Loader:
     """The source is read once per epoch. `first` is a look at the start of the first reading."""
 
     def __init__(self, source: Any, device: torch.device, ranks: Ranks) -> None:
-        self.source, self.device, self.ranks = source, device, ranks
+        self.source = source
+        self.device = device
+        self.ranks = ranks
         batch_sampler = getattr(source, "batch_sampler", None)
         samplers = getattr(source, "sampler", None), getattr(batch_sampler, "sampler", None)
         self.holders = source, batch_sampler, *samplers
@@ -133,7 +135,8 @@ def _stacks_rows(source: Any) -> bool:
 
 def _quickest(loader: DataLoader[Any]) -> DataLoader[Any]:
     """The same batches from the same draws. A TensorDataset can give one without stacking rows."""
-    rows, numbers = loader.dataset, loader.batch_sampler
+    rows = loader.dataset
+    numbers = loader.batch_sampler
     if type(rows) is not TensorDataset or numbers is None or loader.num_workers:
         return loader
     return DataLoader(

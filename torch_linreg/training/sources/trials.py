@@ -65,7 +65,8 @@ def _feeds(model: nn.Module, X: Any, arrays: bool) -> Iterator[Feed]:
     An array's go first as int64, which holds any value that its own type would wrap round.
     """
     like = next(model.parameters())
-    device, dtype = like.device, like.dtype
+    device = like.device
+    dtype = like.dtype
     if not isinstance(X, Tensor):
         yield Feed(device, dtype)
         return
