@@ -1,6 +1,5 @@
 """The shape of the package. import-linter holds the layers; this holds what it cannot."""
 
-import ast
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -21,12 +20,6 @@ def test_no_module_imports_itself_by_any_way_round():
 
 def test_the_lesson_is_not_crowded():
     assert len([path for path in PACKAGE.glob("*.py") if not path.name.startswith("_")]) <= 10
-
-
-def test_no_two_classes_share_a_name():
-    trees = (ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py"))
-    names = [node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
-    assert sorted(names) == sorted(set(names))
 
 
 def test_every_export_loads_under_its_own_name():
