@@ -12,6 +12,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from second_device import pretend
 
+from torch_linreg.support.limits import LIMITS
+
 os.environ["SCIPY_ARRAY_API"] = "1"  # without it scikit-learn skips one of its estimator checks
 settings.register_profile(
     "seeded",
@@ -90,6 +92,17 @@ def command(monkeypatch, capsys):
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def limits(monkeypatch):
+    """Change some of the package's limits, until the test ends."""
+
+    def change(**values):
+        for name, value in values.items():
+            monkeypatch.setattr(LIMITS, name, value)
+
+    return change
 
 
 @pytest.fixture

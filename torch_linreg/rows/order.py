@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from torch import Tensor
 
+from ..support.limits import LIMITS
 from ..support.parallel import Value
 from ..support.tensors import Batch, Floats, to_numpy
 from .source import Rows
@@ -13,7 +14,6 @@ from .source import Rows
 OfRows: TypeAlias = Callable[[Batch], Tensor]  # (n, 1), in float64
 OfValues: TypeAlias = Callable[[Floats, Floats], Value]  # of some values and their weights
 
-MAX_HELD = 2**20  # values
 TIE = 1e-12  # of the total weight, which rounding in its sum cannot reach
 
 
@@ -25,7 +25,9 @@ def median(rows: Rows, of: OfRows) -> float:
 def quantiles(rows: Rows, of: OfRows, shares: Sequence[float]) -> Floats:
     """For each share, the least value that has so much of the weight at or below it."""
     wanted = np.array(shares) * rows.total_weight
-    few = rows.count <= MAX_HELD and not rows.shared  # ranks exchange counts, never values
+    few = (
+        rows.count <= LIMITS.sorted_values and not rows.shared
+    )  # ranks exchange counts, never values
     return least_reaching(lambda each: rows.total(lambda b: each(*_read(b, of))), wanted, few)
 
 
@@ -43,7 +45,8 @@ def least_reaching(total: Callable[[OfValues[Any]], Any], wanted: Floats, few: b
 
         def counts(values: Floats, weights: Floats, place: int = place) -> Floats:
             leading = _in_order(values.view(np.uint64)) >> np.uint64(place)
-            digits, earlier = (leading & np.uint64(0xFFFF)).astype(int), leading >> np.uint64(16)
+            digits = (leading & np.uint64(0xFFFF)).astype(int)
+            earlier = leading >> np.uint64(16)
             alike = (earlier == start for start in found)
             return np.stack(
                 [np.bincount(digits[at], weights[at], 2**16) for at in alike], dtype=float

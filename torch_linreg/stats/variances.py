@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..rows.source import at_hand
+from ..support.limits import LIMITS
 from ..support.native import quietly
 from ..support.tensors import Floats
 from .collinearity import Collinearity
@@ -24,7 +25,6 @@ from .weights import Weighting
 
 Robust: TypeAlias = Literal["classical", "HC0", "HC1", "HC3"] | None  # None for the fit's own
 
-QUICK_ROBUST = 1e10  # rows × columns² × targets: a second or two
 CANCELLED = 1e-16  # of the usual variance: what is left where scores add up to zero
 MANY = 1e12  # degrees of freedom, at which t is normal
 
@@ -64,7 +64,7 @@ class Variances(Collinearity, ABC):
         self.chosen = HC0 if weighting.meaning == "sampling" else CLASSICAL
         self._factored = dict[ErrorKind, list[Factored]]()
         work = self.count * len(self.scale) ** 2 * len(self.units.y_scale)
-        self._robust_is_quick = not rows.shared and at_hand(rows) and work <= QUICK_ROBUST
+        self._robust_is_quick = not rows.shared and at_hand(rows) and work <= LIMITS.quick_robust
         if rows.shared:  # all ranks must take part in a pass, and only one may ask later
             self._read_for_the_summary()
 
@@ -161,7 +161,8 @@ class Variances(Collinearity, ABC):
         """Make these the fit's own errors, from the covariance of its whitened coefficients."""
         (usual,) = self.factored(CLASSICAL)
         floor = CANCELLED * np.nan_to_num(np.atleast_2d(usual.inner).diagonal().mean())
-        self.chosen, self._factored[kind] = kind, [replace(usual, inner=inner, floor=floor)]
+        self.chosen = kind
+        self._factored[kind] = [replace(usual, inner=inner, floor=floor)]
 
     def of_each_target(self) -> list[Residuals | None]:
         """For a later reading of the fit's own rows."""
@@ -200,7 +201,8 @@ class Variances(Collinearity, ABC):
         self, terms: NDArray[np.intp], estimate: Floats, kind: ErrorKind
     ) -> list[JointTest]:
         """For each target, that these terms' coefficients are zero in all its classes."""
-        contrasts, targets = testable(self.sums.solution, terms), len(self.sums.solution.cost)
+        contrasts = testable(self.sums.solution, terms)
+        targets = len(self.sums.solution.cost)
         each = np.split((estimate / self._to_given)[self.has_reference :], targets)
         walds = [math.nan] * targets
         if len(contrasts) and kind.can_test(contrasts) and not self.obstacle:

@@ -13,6 +13,7 @@ from sklearn.linear_model import LogisticRegression, PoissonRegressor, QuantileR
 
 import torch_linreg as tl
 from torch_linreg import costs
+from torch_linreg.support.limits import LIMITS
 
 FAMILIES = {"logistic": sm.families.Binomial(), "poisson": sm.families.Poisson()}
 EVERY = ["logistic", "softmax", "poisson", "huber", "huber:20", "quantile:0.3"]
@@ -362,7 +363,7 @@ def test_robust_errors_of_a_quantile_allow_unequal_variances(rng):
 def test_medians_by_counting_give_the_same_fit(rng, cost, monkeypatch):
     X, y = made_for(cost, rng)
     expected = tl.fit(X, y, cost=cost).inference()
-    monkeypatch.setattr("torch_linreg.rows.order.MAX_HELD", 0)
+    monkeypatch.setattr(LIMITS, "sorted_values", 0)
     monkeypatch.setattr("torch_linreg.rows.arrays.batch_size", lambda rows: 100)
     found = tl.fit(X, y, cost=cost).inference()
     assert_allclose([found.estimate, found.stderr], [expected.estimate, expected.stderr], rtol=1e-8)

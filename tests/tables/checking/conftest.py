@@ -3,6 +3,8 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 
+from torch_linreg.support.limits import LIMITS
+
 
 @pytest.fixture
 def panel(rng):
@@ -35,5 +37,5 @@ def as_source(request, monkeypatch, tmp_path):
         return lambda table: table
     monkeypatch.setattr("torch_linreg.tables.read.store.MEMORY", 1024)
     monkeypatch.setattr("torch_linreg.tables.read.formats._batch_rows", lambda columns: 83)
-    monkeypatch.setattr("torch_linreg.tables.encode.ordering.MAX_HELD", 0)
+    monkeypatch.setattr(LIMITS, "sorted_values", 0)
     return folder

@@ -8,6 +8,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import torch_linreg as tl
+from torch_linreg.support.limits import LIMITS
 
 BIKE = "cnt ~ yr + C(season) + C(hr)*workingday + C(weathersit) + temp + hum + windspeed"
 
@@ -169,7 +170,7 @@ def test_a_row_far_from_the_others(rng, write):
 
 
 def test_a_slow_table_is_checked_on_its_first_rows_unless_asked(panel, monkeypatch, tmp_path):
-    monkeypatch.setattr("torch_linreg.tables.checking.diagnostics.QUICK_ROBUST", 0)
+    monkeypatch.setattr(LIMITS, "quick_robust", 0)
     monkeypatch.setattr("torch_linreg.tables.checking.diagnostics.LEADING", 0)
     result = tl.fit_table(panel, formula="y ~ x")
     expected = sm.stats.durbin_watson(smf.ols("y ~ x", panel).fit().resid[:500])

@@ -10,8 +10,8 @@ from ...costs import OfResiduals, squares
 from ...errors import InputError
 from ...fitting.result import Fit
 from ...stats.checks import Row, Survey
-from ...stats.variances import QUICK_ROBUST
 from ...support.files import PathLike, replacing
+from ...support.limits import LIMITS
 from ...support.options import option
 from ...support.tensors import Batch
 from ...support.text import number
@@ -56,14 +56,16 @@ def diagnose(
 
     With `by_time`, neighbours are those of the time column and not of the rows' own order.
     """
-    variances, width, rare = fit.variances, len(design.terms) + 1, _marks_single_rows(design)
+    variances = fit.variances
+    width = len(design.terms) + 1
+    rare = _marks_single_rows(design)
     if not fit.converged or variances.exact.any() or not (residuals := variances.residuals(0)):
         return None, []
 
     def of(batch: Batch, values: ValueBatch) -> Survey:
         return Survey.of(residuals.of(batch), values.places, file_of(values), rare)
 
-    slow = design.splits.is_read_again or fit.rows_used * width**2 > QUICK_ROBUST
+    slow = design.splits.is_read_again or fit.rows_used * width**2 > LIMITS.quick_robust
     rows = max(LEADING // width, MIN_LEADING) if slow and not every_row else None
     if not (survey := total(design, fit, of, Survey.merge, rows)):
         return None, []
@@ -102,10 +104,12 @@ def _marks_single_rows(design: Design) -> bool:
 
 
 def _place(design: Design, row: Row) -> str:
-    table, own = design.splits.table, ""
+    table = design.splits.table
+    own = ""
     with suppress(InputError):  # only the rank that read it knows
         own = table.place(row.place)
-    place, counted = table.ranks.merge(own, max), design.splits.in_the_table(row.place) + 1
+    place = table.ranks.merge(own, max)
+    counted = design.splits.in_the_table(row.place) + 1
     return place if place.endswith(f"row {counted}") else f"{place} (data row {counted:,})"
 
 
@@ -116,6 +120,7 @@ def write_diagnostics(design: Design, fit: Fit, path: PathLike) -> None:
     with replacing(path) as stream:
         stream.write(HEADER)
         for batch, values in walk(design, fit):
-            found, rows = residuals.of(batch), design.splits.row_numbers(values.places)
+            found = residuals.of(batch)
+            rows = design.splits.row_numbers(values.places)
             columns = rows, found.standardised, found.leverage, found.distance
             stream.write(csv_lines([pa.chunked_array([c]) for c in columns], False))

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import pyarrow as pa
 
-from ...rows.order import MAX_HELD, OfValues, least_reaching
+from ...rows.order import OfValues, least_reaching
+from ...support.limits import LIMITS
 from ...support.parallel import Add, Value, added, merged
 from ...support.ranks import Ranks
 from ...support.tensors import Floats
@@ -31,13 +32,14 @@ def counted_from(origin: int, column: pa.ChunkedArray, values: Floats) -> Floats
 class Ordered:
     def __init__(self, read: Callable[[], Iterable[Floats]], ranks: Ranks) -> None:
         """`read` gives this rank's values in batches, each time it is called. NaN is left out."""
-        self.read, self.ranks = read, ranks
+        self.read = read
+        self.ranks = ranks
         self.count = self._total(lambda values, _: len(values)) or 0
 
     def at(self, places: Floats) -> Floats:
         """Counted from 0. A place between two is interpolated."""
         wanted = np.r_[np.floor(places), np.ceil(places)] + 0.5
-        few = self.count <= MAX_HELD and self.ranks.size == 1
+        few = self.count <= LIMITS.sorted_values and self.ranks.size == 1
         below, above = least_reaching(self._total, wanted, few).reshape(2, -1)
         return np.asarray(below + places % 1 * (above - below))
 

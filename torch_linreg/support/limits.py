@@ -1,0 +1,34 @@
+"""The sizes at which the package changes its method, in one object.
+
+No answer depends on these. Tests lower them, to take the paths of large data with small data.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Limits:
+    """Each limit is read when it is needed, so a change takes effect at once."""
+
+    # Tables
+    text_block: int = 6 * 2**20  # bytes parsed at a time, and so the longest row of a narrow table
+    stored_cells: int = 384 * 2**20  # bytes of cells that are kept in memory
+    dense_design: int = 384 * 2**20  # bytes of X that are kept in memory; more is streamed
+    encoded_batch: int = 2**22  # numbers encoded at a time
+    counted_groups: int = 2**17  # groups of each class that are counted
+    counted_spellings: int = 100_000  # spellings of a column that are counted
+    ordered_sums: int = 2**24  # numbers that are held at once, to put them in order of time
+    checked_numbers: int = 2**20  # numbers checked, where checking all would outlast the fit
+    level_gain: int = 5  # terms for each numeric column, above which sums are taken by level
+
+    # Training
+    gpu_numbers: int = 2**24  # numbers in X, above which `train` uploads it
+    checkpoint_interval: float = 1.0  # seconds between saves, at least
+    history_numbers: int = 10_000_000  # numbers in the path of parameters that a history keeps
+
+    # Fitting
+    sorted_values: int = 2**20  # values that are held at once, to find their quantiles
+    quick_robust: float = 1e10  # rows × columns² × targets for which robust errors take a second
+
+
+LIMITS = Limits()
