@@ -56,7 +56,7 @@ def read_table(data: Data, options: ReadOptions, wanted: Wanted) -> Table:
         open_bytes = cast(Opener, partial(io.BytesIO, data.content))
     elif isinstance(data, str | os.PathLike):
         source = os.fspath(data)
-        open_bytes = partial(Path(data).expanduser().open, "rb")
+        open_bytes = cast(Opener, partial(Path(data).expanduser().open, "rb"))
     else:
         cells = from_frame(data)
         table = _typed("The table", cells.schema, partial(_frame_batches, cells), options)
