@@ -13,8 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from torch_linreg.tables.encode.design import build_design
-from torch_linreg.tables.encode.matrix import encoded_whole
+from torch_linreg.tables.encode.design import build_design, encoded_whole
 from torch_linreg.tables.options import ReadOptions, Recipe
 
 ROWS, COLUMNS, BYTES, REPEATS = 100_000, 20, 200e6, 5

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from torch_linreg.tables.encode.design import build_design
-from torch_linreg.tables.encode.matrix import encoded_whole
+from torch_linreg.tables.encode.design import build_design, encoded_whole
 from torch_linreg.tables.options import ReadOptions, Recipe
 
 

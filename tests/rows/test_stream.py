@@ -12,8 +12,9 @@ from oracles import assert_same_report, conditioned, digits, exact_fit, refined_
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_linreg as tl
+from torch_linreg.tables import table as store
 from torch_linreg.tables.encode import design
-from torch_linreg.tables.read import delimited, formats, store
+from torch_linreg.tables.read import delimited, formats
 
 
 def test_batches_of_any_size_and_weight(rng, device):

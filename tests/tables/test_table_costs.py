@@ -171,7 +171,7 @@ def test_l1_is_on_standardised_columns(table):
 def test_folds_from_a_column(table, monkeypatch, way):
     if way == "streamed":
         monkeypatch.setattr("torch_linreg.tables.encode.design.MAX_DENSE", 0)
-        monkeypatch.setattr("torch_linreg.tables.encode.matrix.BATCH", 0)
+        monkeypatch.setattr("torch_linreg.tables.encode.design.BATCH", 0)
     if way == "by level":
         monkeypatch.setattr("torch_linreg.tables.rows.MIN_GAIN", 0)
     table.loc[3, "x"] = np.nan

@@ -65,7 +65,7 @@ def predict(
 @with_flags("outputs", Outputs, "Output", only=["format"])
 def show(model: ModelPath, outputs: Outputs) -> None:
     """Print what a saved model is, with its statistics."""
-    from .show import run_show
+    from .predict import run_show
 
     run_show(model, outputs.format)
 

@@ -1,12 +1,17 @@
-"""The explore command."""
+"""The explore command.
+
+The data for a command that works on the eight houses unless it is given a table.
+"""
 
 from dataclasses import replace
 
-from ..pages.explorer.build import HOUSES_CREDIT, explorer_page
+from ..errors import InputError
+from ..houses import AREA, PRICE
+from ..pages.explorer import HOUSES_CREDIT, explorer_page
 from ..support.files import replacing, require_writable
+from ..tables.encode.design import Design, build_design
 from ..tables.options import ReadOptions, Recipe
 from .console import say
-from .data import design_of
 
 
 def run_explore(
@@ -18,3 +23,11 @@ def run_explore(
     with replacing(out) as stream:
         stream.write(page.encode())
     say(f"Wrote {out}. Open it in a browser.")
+
+
+def design_of(data: str | None, target: str | None, recipe: Recipe, reading: ReadOptions) -> Design:
+    if data is None:
+        return build_design({"area": AREA, "price": PRICE}, target or "price", recipe, reading)
+    if target is None:
+        raise InputError(f"Give --target, the column of {data} to predict.")
+    return build_design(data, target, recipe, reading)

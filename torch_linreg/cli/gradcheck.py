@@ -20,11 +20,10 @@ from ..gradcheck.probes import numerical_gradients
 from ..gradcheck.report import Report
 from ..model import LinearModel
 from ..support.text import Grid, number
-from ..tables.encode.design import Design
-from ..tables.encode.matrix import encoded_batches
+from ..tables.encode.design import Design, encoded_batches
 from ..tables.options import ReadOptions, Recipe
 from .console import say, show, show_json
-from .data import design_of
+from .explore import design_of
 
 MAX_ROWS = 2000  # a formula that is right on these is right on the rest
 SOURCES = ("formula", "autograd", "numerical")

@@ -1,4 +1,7 @@
-"""The predict command."""
+"""The predict command.
+
+The show command, and a summary in the form that was asked for.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -10,12 +13,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..errors import InputError
+from ..fitting.summary import Summary
 from ..support.files import replacing, require_writable
+from ..tables.exports import as_csv, csv_lines
 from ..tables.model import Predictions, Predictor, load
 from ..tables.options import ReadOptions
-from ..tables.read.table import Table
-from ..tables.writing import csv_lines
-from .console import say, write_out
+from ..tables.table import Table
+from .console import say, show, write_out
 
 
 def run_predict(
@@ -64,3 +68,19 @@ def _out_of_the_way(name: str, added: list[str], table: Table) -> str:
         free += "_"
     say(f"The input's column {name!r} is written as {free!r}.")
     return free
+
+
+def run_show(model: str, form: str) -> None:
+    show_summary(load(model).summary(), form)
+
+
+def show_summary(summary: Summary, form: str) -> None:
+    """A form that is meant for a file is in UTF-8, whatever the terminal's encoding."""
+    if form == "text":
+        show(summary)
+    elif form == "csv":
+        for note in summary.notes:
+            say(note)
+        write_out(as_csv(summary, sys.stdout.isatty()).encode())
+    else:
+        write_out((summary.to_latex() if form == "latex" else summary.to_markdown()).encode())

@@ -1,8 +1,11 @@
-"""`fit_table`: from a path or a DataFrame to a model, by the target's name."""
+"""`fit_table`: from a path or a DataFrame to a model, by the target's name.
+
+Run plain gradient descent on a table, and measure how far it ends from the minimum.
+"""
 
 import os
-from dataclasses import fields
-from typing import Any
+from dataclasses import fields, replace
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,7 +13,8 @@ from ..costs import Logistic, squares
 from ..errors import InputError, NoMinimumError, plain_memory_errors
 from ..fitting.fit import fit_rows
 from ..fitting.request import MAX_STEPS, Request
-from ..fitting.result import Fit
+from ..fitting.result import Fit, Line
+from ..model import LinearModel
 from ..stats.squares import OfSquares
 from ..stats.variances import CLASSICAL
 from ..support.devices import Device, autograd_on
@@ -19,13 +23,18 @@ from ..support.files import PathLike, require_writable
 from ..support.native import quietly
 from ..support.options import bad_option, option
 from ..support.ranks import Ranks
-from ..support.tensors import Floats, Progress
-from .checking.diagnostics import Diagnostics, diagnose, on_residuals, write_diagnostics
+from ..support.tensors import Floats, Progress, to_numpy
+from .checking.diagnostics import (
+    Diagnostics,
+    diagnose,
+    on_residuals,
+    on_the_holdout,
+    write_diagnostics,
+)
 from .checking.holdout import holdout_error
-from .checking.notices import on_the_holdout
 from .checking.series import check_index, check_order, needs_ordering
 from .checking.standard_errors import choose_errors
-from .encode.design import Design, build_design
+from .encode.design import Design, build_design, encoded_batches, encoded_whole
 from .encode.features import Numeric
 from .model import TableModel
 from .options import ReadOptions, Recipe
@@ -203,3 +212,38 @@ def _blurred_powers(design: Design, result: Fit) -> list[str]:
             if dependent(at, design.precision):
                 blurred += powers
     return blurred
+
+
+TOLERANCE = 1e-6
+
+
+def run_literally(design: Design, exact: TableFit, **settings: Any) -> TableFit:
+    """Train from zeros on the columns as they are, with the settings of `train`."""
+    from ..training.train import train
+
+    X, y, _ = encoded_whole(design)
+    model = LinearModel(X.shape[1], bias=design.recipe.intercept)
+    settings |= {"seed": design.recipe.seed, "device": exact.fit.device, "group": design.group}
+    history = train(model, X, y, **settings)
+    intercept = 0.0 if model.bias is None else model.bias.item()
+    coef = to_numpy(model.weight)
+    minimum = exact.fit
+    best = exact.fit.line
+    line = Line(best.centre, intercept + coef @ best.centre, coef)
+
+    # Both the predictions and each determined coefficient's effect must match the minimum's.
+    effects = (coef[0] - minimum.coef) * minimum.variances.spreads
+    worst = np.abs(effects[~np.isin(design.terms, minimum.dependent)]).max(initial=0)
+    gaps = (np.abs(line.predict(X) - best.predict(X)).max() for X, _, _ in encoded_batches(design))
+    spread = cast(OfSquares, minimum.variances).target_sd.item() or abs(best.level[0])
+    converged = bool(max(worst, design.splits.total(gaps, max)) <= TOLERANCE * spread)
+
+    trained = replace(exact.model, intercept=intercept, line=line)
+    if converged:
+        minimum = minimum.reached_at(line, np.array([intercept]))
+    else:
+        trained = replace(trained, uncertainty=None, obstacle="the fit has not converged")
+    ended = replace(
+        exact, model=trained, fit=minimum, history=history, converged=converged, literal=True
+    )
+    return replace(ended, holdout=holdout_error(design, trained, minimum)).summarised()

@@ -21,20 +21,18 @@ from ..support.files import PathLike
 from ..support.options import option
 from ..support.tensors import Floats
 from ..support.text import Grid, listed, prints_anywhere
-from .cells.codes import refuse_codes
-from .cells.columns import Columns
-from .cells.declared import applies_to, blanked
+from .cells.columns import Columns, refuse_codes
+from .cells.missing_codes import applies_to, blanked
 from .cells.values import Labels, read_values
 from .encode.features import Categorical, Feature, Input, Spline, encode, factors_of
-from .encode.respelling import respelling
+from .encode.levels import respelling
 from .exports import Exportable
 from .formula.expressions import Expression, columns_of, evaluate, undone
 from .options import ReadOptions
 from .read.folders import open_table
 from .read.formats import Data
-from .read.table import CellBatch, Table, shown
-from .read.wanted import Wanted
 from .saving import read_model, write_model
+from .table import CellBatch, Table, Wanted, shown
 
 
 @prints_anywhere

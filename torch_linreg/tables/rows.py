@@ -1,27 +1,41 @@
-"""A design's terms as the rows that `fit` reads."""
+"""A design's terms as the rows that `fit` reads.
+
+Condense a table's rows without writing out its indicator columns.
+
+A level's sums are those of the other terms over its rows, and with another level, a count.
+
+A table's training rows in their order, as the statistics take them.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from ..fitting.result import Fit
 from ..rows.arrays import MAX_THREADED, Arrays
 from ..rows.folds import Folds, require_few
 from ..rows.given import to_arrays
 from ..rows.scan import Scan
+from ..rows.schema import Extent
 from ..rows.source import Rows, device_for
 from ..rows.stream import Stream
+from ..rows.sums import EXACT, Sums
+from ..rows.units import Scaling
 from ..support.devices import CPU, Device
+from ..support.double_double import Wide, added_up, cut
+from ..support.native import Native, native
 from ..support.parallel import Add, Value, merged, merged_in_pairs
 from ..support.ranks import Ranks
-from ..support.tensors import Floats, NamedColumns, Progress
-from .encode.design import Design
-from .encode.features import Categorical
-from .encode.matrix import TermBatch, encoded, encoded_whole
+from ..support.tensors import Batch, Floats, NamedColumns, Progress
+from .encode.design import Design, TermBatch, encoded, encoded_whole
+from .encode.features import Categorical, encode
 from .encode.splits import ValueBatch
+from .table import FILE_ROWS
 
 MIN_GAIN = 5  # terms for each number: exact sums of the numbers cost about its square times more
 
@@ -75,7 +89,6 @@ class Terms:
         return (merged_in_pairs if threaded else merged)(found, add)
 
     def _by_level(self, batch: ValueBatch) -> Scan:
-        from .encode.by_level import scan_by_level
 
         if batch.folds is None:
             return scan_by_level(self.design, batch, self.precision)
@@ -115,3 +128,86 @@ class Terms:
         columns = NamedColumns(X[:, self.at], self.design.terms[self.at], self.precision[self.at])
         found = to_arrays(columns, y, weights if self.design.weights else None, device, progress)
         return replace(found, among=self._expected, folds=folds)
+
+
+def scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan:
+    numeric = [f for f in design.features if not isinstance(f, Categorical)]
+    is_number = np.array([not isinstance(f, Categorical) for f in design.features for _ in f.terms])
+    X = np.zeros((len(batch.y), is_number.sum()), order="F")
+    encode(numeric, batch.numbers, batch.labels, X)
+    part = to_arrays(X, batch.y, batch.weights if design.weights else None, "cpu", None)
+    dense = part.sums(exact=True)
+    (rows,) = part.batches(part.count)
+    levels = _indicators(design, batch)
+
+    values = Scaling.of(dense.shift, dense.scale, X.shape[1]).unrounded(rows)
+    values = values if rows.weights is None else values.times(native(rows.weights))
+    slices = cut(values, 0)  # each of which adds up without rounding
+    totals = added_up([levels @ piece for piece in slices])
+    together = added_up([(levels.multiply(piece[:, 0]) @ levels.T).toarray() for piece in slices])
+
+    # The columns are now 1, the numbers, the target and the levels. Put them as the terms are.
+    p = 1 + X.shape[1]
+    d = len(is_number)
+    order = np.r_[0, np.where(is_number, is_number.cumsum(), p + (~is_number).cumsum()), p]
+
+    def arranged(own: Floats, totals: Floats, together: Floats) -> Native:
+        whole = np.block([[np.pad(own, ((0, 1), (0, 0))), totals.T], [totals, together]])
+        return whole.take(order[:-1], axis=0).take(order, axis=1)
+
+    def with_levels(own: NDArray[Any], of_levels: Any) -> Native:
+        return np.append(own, np.broadcast_to(of_levels, len(totals.high))).take(order[1:] - 1)
+
+    sizes = levels.sum(axis=1)
+    weight = dense.extent.weight
+    found = sizes == len(X), sizes > 0, totals.high[:, 0] / weight, True
+    extent = Extent._make([*map(with_levels, dense.extent[:4], found), weight])
+    products = Wide(*map(arranged, dense.products, totals, together))
+    units = with_levels(dense.shift, 0.0), with_levels(dense.scale, 1.0)
+    sums = Sums.fresh(extent, *units, products, dense.squares, EXACT)
+    schema = part.schema._replace(columns=d, precision=precision, names=design.terms)
+    return Scan(schema, part.count, part.weight_unit, sums, None)
+
+
+def _indicators(design: Design, batch: ValueBatch) -> Any:
+    """Sparse, with a row for each term of the text columns and a column for each of their rows."""
+    from scipy import sparse
+
+    blocks = []
+    for feature in design.features:
+        if isinstance(feature, Categorical):
+            positions = feature.positions(batch.labels[feature.name])
+            entries = np.ones(len(positions)), positions, np.arange(len(positions) + 1)
+            block = sparse.csc_array(entries, shape=(len(feature.levels), len(positions)))
+            blocks.append(block.tocsr()[int(feature.reference) :])
+    return sparse.vstack(blocks, format="csr")
+
+
+def walk(design: Design, fit: Fit, rows: int | None = None) -> Iterator[tuple[Batch, ValueBatch]]:
+    """This rank's, with the values they came from. With `rows`, those among the first so many."""
+    splits = design.splits
+    for values in (split.training for split in splits) if rows is None else splits.leading(rows):
+        for X, part in encoded(design, values):
+            yield as_batch(fit, X, part), part
+
+
+def as_batch(fit: Fit, X: Floats, values: ValueBatch) -> Batch:
+    unit = fit.variances.sums.rows.weight_unit
+    y, weights = (torch.tensor(v[:, None]) for v in (values.y, values.weights / unit))
+    return Batch(torch.from_numpy(X), y, weights)
+
+
+def total(
+    design: Design,
+    fit: Fit,
+    of: Callable[[Batch, ValueBatch], Value],
+    add: Add[Value],
+    rows: int | None = None,
+) -> Value:
+    """Over all ranks."""
+    own = merged_in_pairs((of(*each) for each in walk(design, fit, rows)), add)
+    return design.splits.total([own], add)
+
+
+def file_of(values: ValueBatch) -> int:
+    return int(values.places[0] // FILE_ROWS)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from reading import read
 
 import torch_linreg as tl
-from torch_linreg.tables.read import store
+from torch_linreg.tables import table as store
 
 MARKS = [
     "***",

@@ -35,7 +35,7 @@ def as_source(request, monkeypatch, tmp_path):
 
     if request.param == "held":
         return lambda table: table
-    monkeypatch.setattr("torch_linreg.tables.read.store.MEMORY", 1024)
+    monkeypatch.setattr("torch_linreg.tables.table.MEMORY", 1024)
     monkeypatch.setattr("torch_linreg.tables.read.formats._batch_rows", lambda columns: 83)
     monkeypatch.setattr(LIMITS, "sorted_values", 0)
     return folder

@@ -18,7 +18,7 @@ import torch_linreg as tl
 from torch_linreg.tables.options import ReadOptions
 from torch_linreg.tables.read.delimited import Delimited
 from torch_linreg.tables.read.formats import read_table
-from torch_linreg.tables.read.wanted import Wanted
+from torch_linreg.tables.table import Wanted
 
 ROWS = [[1, 3], [2, 5], [4, 9]]
 BODY = "1,3\n2,5\n4,9\n"

@@ -16,7 +16,7 @@ from pyarrow import dataset
 from reading import read
 
 import torch_linreg as tl
-from torch_linreg.tables.read import store
+from torch_linreg.tables import table as store
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet", "feather"])

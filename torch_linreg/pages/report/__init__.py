@@ -1,1 +1,285 @@
-"""The report on a fitted table."""
+"""The report on a fitted table.
+
+The report's parts, in their order.
+
+The report's opening: what was fitted, how well it predicts, and which columns matter.
+
+The tables of coefficients, with what to know about each term beside its name.
+"""
+
+import json
+import math
+from html import escape
+from itertools import compress, islice
+from pathlib import Path
+
+import numpy as np
+
+from ...costs import squares
+from ...fitting.summary import Summary
+from ...stats.variances import CLASSICAL
+from ...support.text import Grid, counted, listed
+from ...tables.checking.holdout import LEVEL, RMSE, Holdout, fitted_error
+from ...tables.encode.design import Design
+from ...tables.formula.expressions import columns_of, inside, written
+from ...tables.result import TableFit, text_columns
+from .. import amount, breakable, page, prose
+from .charts import Chart, charts, residual_name
+from .ranking import Contribution, columns_in, effects, ranked
+from .sample import Points, has_residuals, sample_of
+
+CHANGED = {"logistic": "the log odds", "softmax": "a class's log odds", "poisson": "the log rate"}
+
+
+def report_page(design: Design, result: TableFit, summary: Summary) -> str:
+    title = f"A linear model of {result.model.target}"
+    changed = CHANGED.get(str(result.fit.cost), result.model.target)
+    ranking = ranked(design, result)
+    sample = sample_of(design, result)
+    drawn = list(charts(design, result, sample))
+    sections = {
+        "Notices": _notices(result, summary),
+        "Which columns matter": effects(result, ranking, changed) if ranking else "",
+        "How it fits": _charts(result, drawn, sample.points),
+        "Rows that stand out": _rows(result, sample.named) if has_residuals(result) else "",
+        "Coefficients": _about_coefficients(result, changed) + tables(result, summary),
+    }
+    body = f"<h1>{escape(title)}</h1>{answer(design, result, ranking, summary.status)}"
+    body += "".join(f"<h2>{name}</h2>{html}" for name, html in sections.items() if html)
+    data = {"figures": [json.loads(chart.figure.to_json()) for chart in drawn]}
+    return page(title, body, data, "report", ["terms"])
+
+
+def _notices(result: TableFit, summary: Summary) -> str:
+    """The holdout has a table of its own, and a page to share need not say where the file lies."""
+    on_the_holdout = result.holdout and result.holdout.describe()
+    notices = [text for text in result.caveats + summary.notes if text != on_the_holdout]
+    if result.path and (name := Path(result.path).name):
+        notices = [text.replace(str(result.path), name) for text in notices]
+    items = "".join(f"<li>{prose(text)}</li>" for text in notices)
+    return items and f'<ul id="notices">{items}</ul>'
+
+
+def _charts(result: TableFit, drawn: list[Chart], points: Points) -> str:
+    cards = "".join(
+        f'<div class="card"><h3>{title}</h3><p>{prose(advice)}</p>'
+        f'<div class="plot" id="figure-{at}" role="img" aria-label="{title}" '
+        f'style="height: {figure.layout.height or 320}px"></div></div>'
+        for at, (title, advice, figure) in enumerate(drawn)
+    )
+    rows = result.rows_used + (result.holdout.rows if result.holdout else 0)
+    about = [f"The points are all {rows:,} rows."]
+    if len(points.row) < rows:
+        about = [
+            f"The points are {len(points.row):,} of the {rows:,} rows: the most extreme and "
+            "influential, and the rest at random."
+        ]
+    if result.tested:
+        about.append("Blue ones were fitted, and amber ones held out.")
+    if has_residuals(result):
+        about.append("Red ones are in the table below, and numbered where there is room.")
+    return f'<p>{" ".join(about)}</p><div class="grid">{cards}</div>'
+
+
+def _rows(result: TableFit, points: Points) -> str:
+    classes = result.model.classes
+    numbers = {
+        "actual": points.actual,
+        "its probability" if result.model.is_softmax else "predicted": points.predicted,
+        residual_name(result): points.residual,
+        "leverage": points.leverage,
+        "Cook's distance": points.distance,
+    }
+    columns = {"data row": list(map(str, points.row))}
+    if result.tested:
+        columns["use"] = ["held out" if held_out else "fitted" for held_out in points.held_out]
+    columns |= {name: list(map(amount, v)) for name, v in numbers.items() if np.isfinite(v).any()}
+    if classes and np.array_equal(points.actual, points.actual.round()):
+        columns["actual"] = [classes[int(at)] for at in points.actual]
+    grid = Grid(list(columns), list(map(list, zip(*columns.values(), strict=True))))
+    alone = ""
+    if points.alone.any():
+        alone = " A term rests on each row of leverage 1, and only one of those is here."
+    return (
+        "<p>Those with the largest residuals, and those most unlike the others. Every table has "
+        "some, so look for one that is far beyond the rest. Row 1 is the first under the header."
+        f'{alone}</p><div class="card" id="rows">'
+        f'<div class="scroll" tabindex="0">{grid.html()}</div></div>'
+    )
+
+
+def _about_coefficients(result: TableFit, changed: str) -> str:
+    text = f"Each is the change in {changed} for one unit of its term, with the others held fixed."
+    if result.at_fit and np.isfinite(result.fit.vif).any():
+        text += " A variance inflation factor (VIF) above 10 means that it largely repeats others."
+    return f"<p>{escape(text)}</p>"
+
+
+HEADLINES = "accuracy", "mean absolute error", "pinball loss", RMSE  # the first that there is
+SHARES = "accuracy", "share below"
+
+
+def answer(design: Design, result: TableFit, ranking: list[Contribution], status: str) -> str:
+    sets = {"fitted": fitted_error(design, result.model, result.fit)}
+    if result.tested:
+        sets["held-out"] = result.tested
+    lead = [_outcome(result), _how_well(result, sets), _r2(result), _what_matters(ranking)]
+    facts = "".join(
+        f"<dt>{name}</dt><dd>{escape(text)}</dd>"
+        for name, text in _facts(design, result, status).items()
+    )
+    return f"""
+<p id="lead">{escape(" ".join(filter(None, lead)))}</p>
+<div class="grid">
+<div class="card"><h3>What was fitted</h3><dl id="facts">{facts}</dl></div>
+<div class="card" id="scores"><h3>How well it predicts</h3>{_scores(result, sets).html()}
+<p>{prose(_on_the_holdout(result.holdout))}</p></div>
+</div>"""
+
+
+def _outcome(result: TableFit) -> str:
+    return "" if result.converged else "The run has not converged: all below is of where it ended."
+
+
+def _how_well(result: TableFit, sets: dict[str, Holdout]) -> str:
+    model = result.model
+    (kind, scored) = list(sets.items())[-1]
+    name = next(name for name in HEADLINES if name in _measures(scored))
+    own, baseline = (_written(name, value) for value in _measures(scored)[name])
+    units = "" if model.classes else f" in the units of {_units_of(name, result)}"
+    against = f"against {baseline} with no features"
+    rows = counted(scored.rows, f"{kind} row")
+    weighted = "weighted " * bool(model.weights)
+    return f"On the {rows} the {weighted}{name} is {own}{units}, {against}."
+
+
+def _what_matters(ranking: list[Contribution]) -> str:
+    if not any(each.size for each in ranking):
+        return "The prediction is the same for every row."
+    sure = (each.names for each in ranking if each.size > 0 and not each.may_be_chance)
+    if not (clear := list(islice(sure, 3))):
+        return "No column has an effect that is clear of chance."
+    first = (listed(names, 4) + " together" * (len(names) > 1) for names in clear)
+    return f"The predictions depend most on {'; then '.join(first)}."
+
+
+def _facts(design: Design, result: TableFit, status: str) -> dict[str, str]:
+    model = result.model
+    fit = result.fit
+    source = "standard input" if design.path in (None, "-") else Path(design.path).resolve().name
+    used = set(columns_in(model, model.features))
+    others = [c for c in design.splits.table.columns if c and c not in columns_of(model.outcome)]
+    terms = counted(len(fit.names), "term")
+    columns = f"{len(used):,} of the {len(others):,} besides the target, as {terms}"
+    facts = {"Data": source, "Target": model.target}
+    if model.formula:
+        facts["Formula"] = model.formula
+    facts["Columns"] = columns + ("." if model.has_intercept else ", with no intercept.")
+    if unused := [name for name in others if name not in used]:
+        facts["Not features"] = listed(unused, 12)
+    return facts | {
+        "Cost": str(fit.cost),
+        "Penalty": fit.penalties.describe(0, model.line.coef) or "none",
+        "Weights": f"{model.weights}, taken as {model.weights_are}" if model.weights else "none",
+        "Errors": _errors(result),
+        "Run": "Plain gradient descent. " * result.literal + status,
+    }
+
+
+def _errors(result: TableFit) -> str:
+    variances = result.fit.variances
+    if obstacle := variances.obstacle if result.at_fit else result.model.obstacle:
+        return f"none, since {obstacle}"
+    if not variances.can_test:
+        return "none, since the fit is exact"
+    if variances.chosen == CLASSICAL:
+        return "classical, which trust the rows to be independent and to vary as the cost assumes"
+    return variances.chosen.about or f"{variances.chosen.name}, which allow unequal variances"
+
+
+def _scores(result: TableFit, sets: dict[str, Holdout]) -> Grid:
+    outcome = result.model.outcome
+    found = [_measures(each) for each in sets.values()]
+    rows = [["rows", *(f"{each.rows:,}" for each in sets.values())]]
+    for name, (_, baseline) in found[0].items():
+        is_plain = inside(outcome) == outcome or name.startswith(f"{RMSE} of")
+        title = name if is_plain else f"{name} of {_units_of(name, result)}"
+        rows.append([title, *(_written(name, each[name][0]) for each in found)])
+        if math.isfinite(baseline) and name not in ("dispersion", "share below"):
+            rows.append(["… with no features", *(_written(name, each[name][1]) for each in found)])
+    return Grid(["", *sets], rows)
+
+
+def _on_the_holdout(held_out: Holdout | None) -> str:
+    if not held_out:
+        return "No rows were held out, so new ones may do worse. --holdout 0.2 tests on a fifth."
+    said = [f"Held out: {held_out.chosen}.", *held_out.caveats]
+    if math.isfinite(held_out.coverage):
+        said.append(f"The {LEVEL:.0%} prediction intervals cover {held_out.coverage:.1%}.")
+    return " ".join(said)
+
+
+def _measures(scored: Holdout) -> dict[str, tuple[float, float]]:
+    """Each with that of the best constant."""
+    found = {name: (value, scored.baselines[name]) for name, value in scored.measures.items()}
+    return found if "accuracy" in found else {RMSE: (scored.rmse, scored.baseline_rmse)} | found
+
+
+def _units_of(measure: str, result: TableFit) -> str:
+    """A target such as log(y) is turned back to y for the one measure."""
+    return written(inside(result.model.outcome)) if measure == RMSE else result.model.target
+
+
+def _written(name: str, value: float) -> str:
+    return f"{value:.1%}" if name in SHARES else amount(value)
+
+
+def _r2(result: TableFit) -> str:
+    kind = "" if result.model.has_intercept else "uncentred "
+    if result.fit.cost != squares:
+        kind = "pseudo-"
+    return f"The {kind}R² of the fit is {result.r2:z.3f}." if math.isfinite(result.r2) else ""
+
+
+FEW = 12  # rows, which need no filter
+
+
+def tables(result: TableFit, summary: Summary) -> str:
+    """There is a grid of terms for each class that has coefficients, and may be one of columns."""
+    model = result.model
+    variances = result.fit.variances
+    count = len(model.line.coef) - variances.has_reference
+    notes = _on_levels(result)
+    undetermined = set(compress(summary.table.terms, variances.undetermined))
+    of_terms = (_table(grid, notes, undetermined) for grid in summary.grids[:count])
+    heading = "<h2>Columns with several terms or levels</h2>"
+    of_columns = (heading + _table(grid, {}, set()) for grid in summary.grids[count:])
+    return "".join([*of_terms, *of_columns])
+
+
+def _on_levels(result: TableFit) -> dict[str, str]:
+    notes = {}
+    for factor in text_columns(result.model).values():
+        against = f", against {factor.levels[0]}" if factor.reference else ""
+        for term, rows in zip(factor.terms, factor.counts[factor.reference :], strict=True):
+            notes[term] = counted(rows, "row") + against
+    return notes
+
+
+def _table(grid: Grid, notes: dict[str, str], undetermined: set[str]) -> str:
+    def row(name: str, *cells: str) -> str:
+        kind = "undetermined" if name in undetermined else ""
+        note = escape(", ".join(filter(None, [kind, notes.get(name)])))
+        heading = f'<th scope="row"><span>{breakable(name)}</span> <small>{note}</small></th>'
+        numbers = "".join(f"<td>{escape(cell)}</td>" for cell in cells)
+        return f'<tr class="{kind}">{heading}{numbers}</tr>'
+
+    titles = ["name", *grid.header[1:]]
+    head = "".join(f'<th scope="col"><button>{escape(title)}</button></th>' for title in titles)
+    hidden = "hidden" if len(grid.rows) <= FEW else ""
+    title = f"<h3>{escape(grid.title)}</h3>" * bool(grid.title)
+    footer = "".join(f"<p>{escape(line)}</p>" for line in grid.footer.splitlines())
+    return f"""<div class="card terms">{title}
+<label {hidden}>Filter <input type="search" autocomplete="off"> <output></output></label>
+<div class="scroll" tabindex="0"><table><thead><tr>{head}</tr></thead>
+<tbody>{"".join(row(*cells) for cells in grid.rows)}</tbody></table></div>{footer}</div>"""

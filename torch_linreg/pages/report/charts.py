@@ -8,13 +8,11 @@ import plotly.graph_objects as go
 from scipy.special import ndtri
 
 from ...costs import Likelihood, Quantile, squares
-from ...plots import plot_cost, style
-from ...plots.path import plot_path
+from ...plots import plot_cost, plot_path, style
 from ...support.tensors import Floats
 from ...tables.encode.design import Design
 from ...tables.result import TableFit
-from .calibration import calibration
-from .sample import Plotted, Points, has_residuals, shares_below
+from .sample import Plotted, Points, calibration, has_residuals, shares_below
 
 KINDS = {False: ("fitted rows", style.BLUE), True: ("held-out rows", style.AMBER)}
 

@@ -1,26 +1,38 @@
-"""Decide what each column holds and how it is written, refusing to guess."""
+"""Decide what each column holds and how it is written, refusing to guess.
+
+Cells that do not belong among a column's numbers or dates: words, and other units.
+
+With `or_levels`, the column could be fitted as levels instead.
+
+Refuse to fit, or predict from, a number that may be a code for a missing value.
+"""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import TypeAlias
 
 import pyarrow as pa
 
 from ...errors import InputError
-from ...support.options import option
+from ...support.options import option, repeated
 from ...support.parallel import in_parallel
+from ...support.text import listed
+from ..find.body import empty_table
 from ..options import ReadOptions
-from ..read.body import empty_table
-from ..read.store import Store
-from ..read.table import FILE_ROWS, CellBatch, Table, shown
-from .declared import blanked, by_column, numbers_among
-from .extremes import is_like_a_code
-from .lookalikes import doubt_about_dates, may_be_lists
-from .profile import Cell, Kind, Profile
-from .profiling import profile
-from .strays import doubt_about_the_unit, mixed_units, on_suffixes, stray
-from .values import Style, is_numeric
+from ..table import FILE_ROWS, CellBatch, Store, Table, shown
+from .missing_codes import Extremes, blanked, by_column, is_like_a_code, numbers_among, written
+from .profile import (
+    DATE_KINDS,
+    NUMBER_KINDS,
+    Cell,
+    Kind,
+    Profile,
+    doubt_about_dates,
+    may_be_lists,
+    profile,
+)
+from .values import VARIED, Style, are_mixed_units, is_numeric, may_be_omitted, unit_of
 
 Profiles: TypeAlias = dict[str, Profile]
 
@@ -209,3 +221,103 @@ def _merged(first: Profiles, second: Profiles) -> Profiles:
 
 def _by_delimiter(first: dict[str, Profiles], second: dict[str, Profiles]) -> dict[str, Profiles]:
     return first | {mark: _merged(first.get(mark, {}), found) for mark, found in second.items()}
+
+
+Doubt: TypeAlias = tuple[Cell, str] | None  # with the rest of a sentence about it
+
+
+def stray(found: Profile, kind: str, or_levels: bool) -> Doubt:
+    kinds: tuple[str, ...] = "infinite", *(DATE_KINDS if kind == "number" else NUMBER_KINDS)
+    if found.has_words:
+        kinds += ("word",)
+    # A unit on a few numbers alone is as likely a slip of the finger.
+    are_few = 2 * found.counts["suffixed"] <= found.count(NUMBER_KINDS)
+    if found.units and "" in found.suffixes and are_few:
+        kinds += ("suffixed",)
+    if not (cell := found.earliest(kinds)):
+        return None
+    more = f" ({found.count(kinds):,} such cells)" * (found.count(kinds) > 1)
+    what = "finite number" if cell == found.first.get("infinite") else kind
+    advice = f"Correct the cell, or give {option('na', cell.text.strip())} if it marks a gap"
+    advice += f", or {option('categorical')} if the column holds codes" * or_levels
+    return cell, f"is not a {what}{more}. {advice}"
+
+
+def mixed_units(found: Profile, or_levels: bool) -> Doubt:
+    """A bare number may share the others' unit, but not beside 50% or 5k, nor 50p beside £1."""
+    signs = [
+        cell for sign, cell in found.signs.items() if sign or "%" in found.signs or found.units
+    ]
+    units = list(found.units.values())
+    if "" in found.suffixes and not all(map(may_be_omitted, found.units)):
+        units.append(found.suffixes[""])
+    mixed = sorted(signs if len(signs) > 1 else units)
+    if len(mixed) < 2:
+        return None
+    advice = "Write the whole column in one"
+    advice += f", or leave it out with {option('drop')}" * or_levels
+    return mixed[1], f"and the earlier {shown(mixed[0].text)} are in different units. {advice}"
+
+
+def on_mixed_units(found: Profile) -> str | None:
+    """For a column of text that is measurements in several."""
+    if found.counts["word"] > found.counts["suffixed"] or len(found.units) < 2:
+        return None
+    if not are_mixed_units(found.suffixes, len(found.numbers)):
+        return None
+    one, other, *_ = (shown(cell.text) for cell in found.units.values())
+    return f"has numbers in different units, such as {one} and {other}"
+
+
+def doubt_about_the_unit(found: Profile, fitted: str) -> Doubt:
+    """At prediction. `fitted` is as Profile.unit gives it."""
+    (sign, _, unit) = fitted.partition(" ")
+    own_sign = found.unit.partition(" ")[0]
+    signs = {sign, own_sign} - {""}
+    if len(signs) == 2 and ("%" in signs or "fraction" not in signs):
+        cells = list(found.signs.values() or found.first.values())
+    elif unit or found.units:
+        fitting = {unit, ""} if may_be_omitted(unit) else {unit}
+        cells = [cell for suffix, cell in found.suffixes.items() if unit_of(suffix) not in fitting]
+    else:
+        return None
+    had = {"fraction": "fractions", "": "none"}.get(fitted, fitted.strip())
+    what = f"may be in another unit than the fitted table, which had {had}. Write it the same way"
+    return (min(cells), what) if cells else None
+
+
+def on_suffixes(name: str, found: Profile, or_levels: bool) -> list[str]:
+    if not (cell := found.first.get("suffixed")):
+        return []
+    if found.units:
+        advice = f" If they are levels, give {option('categorical')}." * or_levels
+        return [f"{name!r} is read as numbers with a unit, like {shown(cell.text)}.{advice}"]
+    count = found.counts["suffixed"]
+    return [f"Flags dropped from numbers in {name!r}, as in {shown(cell.text.strip())}: {count:,}."]
+
+
+def refuse_codes(columns: Columns, used: Mapping[str, Sequence[float]]) -> None:
+    """Each column that is `used` comes with bounds within which numbers are real, if any."""
+    found = [(name, code) for name in used for code in _suspects(columns, name, used[name])]
+    if not found:
+        return
+    (name, code), *others = found
+    codes = list(dict.fromkeys(written(code) for _, code in found))
+    more = listed([f"{written(code)} in {name!r}" for name, code in others], 5)
+    rows = columns.profiles[name].extremes.codes[code]
+    raise InputError(
+        f"{columns.table.source}, column {name!r}: {written(code)} is in {rows:,} rows, far "
+        f"outside the other values, so it may be a code for a gap.{f' So may {more}.' * bool(more)}"
+        f" Give {repeated('na', codes)} to read it as missing, or {repeated('not_na', codes)} if "
+        "it is real."
+    )
+
+
+def _suspects(columns: Columns, name: str, bounds: Sequence[float]) -> list[float]:
+    found = columns.profiles[name]
+    if "" not in found.signs or "" not in found.suffixes:  # $999 is a price
+        return []
+    rest = found.extremes.without(numbers_among(columns.na.get(name, ())))
+    rest = rest.merge(Extremes(Counter(), *bounds))
+    real = numbers_among(columns.not_na.get(name, ()))
+    return [code for code in rest.suspects(len(found.numbers) >= VARIED) if code not in real]

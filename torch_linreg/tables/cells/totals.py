@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from ...support.tensors import Floats
-from ..read.body import FOOT_ROWS, like_totals
-from ..read.table import FILE_ROWS, Table, fold
+from ..find.body import FOOT_ROWS, like_totals
+from ..table import FILE_ROWS, Table, fold
 from .columns import Columns
 from .values import Style, read_labels, read_values
 

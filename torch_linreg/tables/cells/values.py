@@ -1,7 +1,20 @@
-"""Cells as numbers or labels, once it is known how their column is written."""
+"""Numbers as people write them: decimal commas, thousands separators, currency and % signs.
 
-from collections.abc import Callable, Mapping, Sequence
+Dates and times as days since 1970-01-01, in UTC where they give a time zone.
+
+Numbers and dates as a program writes them, which Arrow can read without our help.
+
+What follows a number: a unit as in 1248 CC, a flag as in 5 p, or the rest of a code as in 4WD.
+
+A suffix starts with a space if one sets it apart. A number that has none has the suffix "".
+
+Cells as numbers or labels, once it is known how their column is written.
+"""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +23,231 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ...support.tensors import Floats
-from .dates import read_dates, temporal_days
-from .numbers import read_numbers, undecorated, without_marks
-from .plain import plain_numbers
-from .suffixes import split_suffixes
+from ..table import FLAGS, MARKS, SYMBOLS, ending_in_no_digit
+
+CURRENCY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|SEK|NOK|DKK|PLN|kr\.?|zł)"
+VARIED = 10  # distinct numbers, which are seldom codes or levels
+SPACE = r"[\s\p{Zs}]"
+
+
+def _grammar(decimal: str, group: str) -> str:
+    indian = rf"[1-9]\d?({group}\d\d)+{group}\d{{3}}"  # 1,23,456
+    grouped = rf"[1-9]\d{{0,2}}({group}\d{{3}})+|{indian}"
+    return rf"^[-+]?((\d+|{grouped})({decimal}\d*)?|{decimal}\d+)([eE][-+]?\d+)?$"
+
+
+GRAMMAR = {"point": _grammar(r"\.", ","), "comma": _grammar(",", r"\.")}
+
+
+def without_marks(text: pa.Array) -> pa.Array:
+    """Trimmed text, null where it is one of the marks for a missing number."""
+    text = pc.utf8_trim_whitespace(text)
+    return pc.if_else(pc.match_substring_regex(text, f"^{MARKS}?$"), None, text)
+
+
+def signs(text: pa.Array) -> pa.Array:
+    """Each cell's currency or percent sign, or null."""
+    return pc.struct_field(pc.extract_regex(text, rf"(?P<sign>{CURRENCY}|%)"), "sign")
+
+
+def undecorated(text: pa.Array) -> pa.Array:
+    """Only the minus sign, digits, points and commas of each number. 12% is 12."""
+    rewrites = [
+        ("[−–]", "-"),
+        (rf"^([-+(]?){SPACE}*{CURRENCY}{SPACE}*", r"\1"),
+        (rf"{SPACE}*(?:{CURRENCY}|%)(\)?)$", r"\1"),
+        (r"^\((.*)\)$", r"-\1"),  # accountants' negatives
+        (r"^(.*\d)-$", r"-\1"),
+        ("^-$", "0"),  # and their zero, $ -
+    ]
+    for pattern, replacement in rewrites:
+        text = pc.replace_substring_regex(text, pattern, replacement, max_replacements=1)
+    gap = r"[\p{Zs}'’]"
+    spaced = pc.match_substring_regex(text, rf"^[-+]?\d{{1,3}}({gap}\d{{3}})+([.,]\d+)?$")
+    return pc.if_else(spaced, pc.replace_substring_regex(text, gap, ""), text)
+
+
+def read_numbers(bare: pa.Array, decimal: str) -> pa.Array:
+    """Undecorated text as float64, with a decimal "point" or "comma"; null where it is not that."""
+    text = pc.if_else(pc.match_substring_regex(bare, GRAMMAR[decimal]), bare, None)
+    text = pc.replace_substring(text, "," if decimal == "point" else ".", "")
+    return pc.cast(pc.replace_substring(text, ",", "."), pa.float64())
+
+
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+NAME = (
+    "(?P<month>jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|"
+    r"sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
+)
+DAY = r"(?P<day>\d\d?)"
+MONTH = r"(?P<month>\d\d?)"
+YEAR = r"(?P<year>\d{4})"
+ANY_YEAR = r"(?P<year>\d{4}|\d\d)"
+MONTHS_YEAR = r"(?P<year>1[7-9]\d\d|2[01]\d\d)"  # with no day, 1/4000 and 1234-01 are not dates
+TIME = (
+    r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:\.\d+)?))?"
+    r" *(?P<half>[ap]m)? *(?:z|utc|(?P<zone_hours>[-+]\d\d):?(?P<zone_minutes>\d\d)?)?)?"
+)
+UNAMBIGUOUS = (
+    f"{YEAR}[-/.]{MONTH}[-/.]{DAY}",
+    rf"{DAY}(?:st|nd|rd|th|\.)?[- ]{NAME}[-, ]+{ANY_YEAR}",
+    f"{NAME} {DAY}(?:st|nd|rd|th)?,? {YEAR}",
+    rf"{MONTHS_YEAR}[-/](?P<month>\d\d)(?P<day>)",
+    rf"(?P<month>\d\d?)/{MONTHS_YEAR}(?P<day>)",
+    f"{NAME}[- ]{YEAR}(?P<day>)",
+)
+BY_ORDER = {
+    "day-first": f"{DAY}[-/.]{MONTH}[-/.]{ANY_YEAR}",
+    "month-first": f"{MONTH}[-/.]{DAY}[-/.]{ANY_YEAR}",
+}
+
+
+def read_dates(text: pa.Array, order: str) -> Floats:
+    """Days, reading 01/02/2024 "day-first" or "month-first"; NaN where a cell is not a date."""
+    text, days = pc.ascii_lower(text), np.full(len(text), np.nan)
+    for pattern in (*UNAMBIGUOUS, BY_ORDER[order]):
+        unread = np.flatnonzero(np.isnan(days))
+        parts = pc.extract_regex(text.take(unread), f"^{pattern}{TIME}$")
+        if len(matched := unread[parts.is_valid().to_numpy(zero_copy_only=False)]):
+            days[matched] = _days(parts.drop_null())
+    return days
+
+
+def _days(parts: pa.StructArray) -> Floats:
+    def number(name: str, absent: str = "0") -> Floats:
+        digits = parts.field(name)
+        return np.asarray(pc.cast(pc.if_else(pc.equal(digits, ""), absent, digits), pa.float64()))
+
+    def is_(name: str, start: str) -> pa.Array:
+        return np.asarray(pc.starts_with(parts.field(name), start))
+
+    named = pc.index_in(pc.utf8_slice_codeunits(parts.field("month"), 0, 3), pa.array(MONTHS))
+    month = np.asarray(pc.add(named, 1)) if named.null_count == 0 else number("month")
+    year = number("year")
+    day = number("day", absent="1")
+    hour = number("hour")
+    short = np.asarray(pc.utf8_length(parts.field("year"))) == 2
+    year = year + short * np.where(year < 69, 2000, 1900)  # as POSIX does
+    months = ((year - 1970) * 12 + month - 1).astype("int64").astype("datetime64[M]")
+    first, following = (m.astype("datetime64[D]").astype("int64") for m in (months, months + 1))
+    real = (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first) & (hour <= 24)
+
+    hour = np.where(is_("half", "a"), hour % 12, np.where(is_("half", "p"), hour % 12 + 12, hour))
+    zone_sign = np.where(is_("zone_hours", "-"), -1, 1)
+    minutes = (hour - number("zone_hours")) * 60 + number("minute")
+    seconds = (minutes - zone_sign * number("zone_minutes")) * 60 + number("second")
+    return np.where(real, first + day - 1 + seconds / 86400, np.nan)
+
+
+def two_digit_years(text: pa.Array, days: Floats) -> set[int]:
+    """The years that were chosen for those of the dates that have no century."""
+    in_full = np.asarray(pc.match_substring_regex(text, r"^[^:]*\d{4}").fill_null(True))
+    short = days[~np.isnan(days) & ~in_full]
+    years = short.astype("int64").astype("datetime64[D]").astype("datetime64[Y]")
+    return set((np.unique(years).astype("int64") + 1970).tolist())
+
+
+def temporal_days(values: pa.Array) -> Floats:
+    """The same for Arrow's dates and timestamps, and the length in days of its durations."""
+    times = values.to_numpy(zero_copy_only=False)
+    since = times - np.datetime64(0, "D") if times.dtype.kind == "M" else times
+    whole = since.astype("timedelta64[D]")
+    days: Floats = whole / np.timedelta64(1, "D") + (since - whole) / np.timedelta64(1, "D")
+    return days
+
+
+LIKE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
+IS_MISSING = re.compile(rf"\s*(?:{MARKS}|{SYMBOLS})?\s*")
+TRIAL = 8  # cells that are tried first, as a cast that fails is slow to say so
+
+
+def plain_numbers(text: pa.Array) -> pa.Array | None:
+    """As float64, if every cell is such a number or a mark for a missing one."""
+    return _cast(text, pa.float64(), float)
+
+
+def plain_dates(text: pa.Array) -> pa.Array | None:
+    """The same for the likes of 2024-01-31 and 2024-01-31 12:00, with no time zone."""
+    return _cast(text, pa.timestamp("us"), datetime.fromisoformat)
+
+
+def _cast(text: pa.Array, kind: pa.DataType, trial: Callable[[str], object]) -> pa.Array | None:
+    head = [cell for cell in text[:TRIAL].to_pylist() if cell and not IS_MISSING.fullmatch(cell)]
+    with suppress(ValueError):
+        list(map(trial, map(str.strip, head)))
+        is_padded = any(cell != cell.strip() for cell in head)
+        return _without_marks(pc.utf8_trim_whitespace(text) if is_padded else text).cast(kind)
+    return None
+
+
+def _without_marks(text: pa.Array) -> pa.Array:
+    """Only the few cells that end in no digit are looked at, and no text is copied."""
+    odd = ending_in_no_digit(text)
+    if not len(odd):
+        return text
+    encoded = text.take(odd).fill_null("").dictionary_encode()
+    marks = np.array([bool(IS_MISSING.fullmatch(cell)) for cell in encoded.dictionary.to_pylist()])
+    valid = np.ones(text.offset + len(text), dtype=bool)
+    valid[text.offset + odd] = ~marks[np.asarray(encoded.indices)]
+    buffers = [pa.py_buffer(np.packbits(valid, bitorder="little")), *text.buffers()[1:]]
+    return pa.Array.from_buffers(text.type, len(text), buffers, offset=text.offset)
+
+
+UNIT = r"(?:(?:sq|cu)\.? ?)?(?:[\pL°][\pL°/·²³]*\.?|[\pL/]*(?:m|ft|s)\^?[23]|\pL+/\d+ ?\pL+)|[*#]"
+NO_UNIT = rf"^ ?(?:{CURRENCY}|(?i:st|nd|rd|th|[ap]\.?m\.?|{NAME}))$"
+MEASURE = (  # units that are known, and so need no space to be told from a code
+    r"(?i)[kcmµ]?m([23²³]|/[hs])?|[kmµ]?g|m?l|[km]?w|kwh|[kmgt]b|[kmg]?hz|°[cf]?|ms|min|sec|hr?s?|"
+    r"in|ft|sq ?ft|lbs?|oz|cc|b?hp|nm|rpm|mph|kph|mpg|kmpl|psi|bar|k?pa|k?cal|k|v|yrs?|"
+    r"(year|month|week|day|hour|minute|second|mile)s?"
+)
+FEW_UNITS = 4
+
+
+def split_suffixes(text: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """Each cell less its suffix, and that."""
+    found = pc.extract_regex(text, rf"^(?P<rest>.*?[\d.])(?P<gap>{SPACE}*)(?P<unit>{UNIT})$")
+    rest, gap, unit = found.flatten()
+    suffix = pc.binary_join_element_wise(pc.if_else(pc.equal(gap, ""), "", " "), unit, "")
+    suffix = pc.if_else(pc.match_substring_regex(suffix, NO_UNIT), None, suffix)
+    return pc.if_else(suffix.is_valid(), rest, text), suffix.fill_null("")
+
+
+def are_flags(suffixes: Collection[str]) -> bool:
+    """With no bare number beside them, 5 s and 3 d are seconds and days."""
+    could_be = all(re.fullmatch(f"({FLAGS})?", suffix) for suffix in suffixes)
+    could_be &= not {" bn", " cr"}.intersection(suffixes)  # billions and crores
+    return could_be and ("" in suffixes or set("".join(suffixes)) <= set(" bepru"))
+
+
+def unit_of(suffix: str) -> str:
+    """The same for a plural, and in any case but where that matters: mW and MW, Mb and MB."""
+    unit = re.sub(r"(?<=\w\w)s$", "", suffix.strip(" ."))
+    return unit if re.search("^([mM][gW]?|[mM][A-Z][a-z]*|[kKMGT][bB])$", unit) else unit.casefold()
+
+
+def are_one_unit(suffixes: Collection[str], numbers: int, has_words: bool) -> bool:
+    """Whether a column with so many distinct numbers is of quantities, and not of levels."""
+    written = [suffix for suffix in suffixes if suffix]
+    is_apart = any(suffix.startswith(" ") for suffix in written)
+    fewest = 2 if is_apart else 3 if any(map(_is_known, written)) else VARIED
+    return len(set(map(unit_of, written))) == 1 and numbers >= (VARIED if has_words else fewest)
+
+
+def are_mixed_units(suffixes: Collection[str], numbers: int) -> bool:
+    """And not a few sizes, the words of addresses, or the letters of seats."""
+    written = [suffix for suffix in suffixes if suffix]
+    are_few = 1 < len(set(map(unit_of, written))) <= FEW_UNITS
+    are_words = all(len(suffix) > 1 or suffix.islower() for suffix in written)
+    return numbers >= VARIED and are_few and are_words and any(map(_is_known, written))
+
+
+def _is_known(suffix: str) -> bool:
+    return bool(re.fullmatch(MEASURE, suffix.strip()))
+
+
+def may_be_omitted(unit: str) -> bool:
+    """As cc may, but not k, million, or one that is unknown and could multiply likewise."""
+    return unit.lower() not in ("k", "m", "mm") and _is_known(unit)
 
 
 class Style(NamedTuple):

@@ -17,8 +17,7 @@ from ...stats.measures import compared
 from ...support.parallel import added_by_key
 from ...support.tensors import Floats
 from ...support.text import prints_anywhere
-from ..encode.design import Design
-from ..encode.matrix import encoded
+from ..encode.design import Design, encoded
 from ..encode.splits import ValueBatch
 from ..formula.expressions import inside, undone
 from ..model import TableModel

@@ -19,11 +19,10 @@ from ...support.parallel import merged, merged_in_pairs
 from ...support.tensors import Batch, Floats
 from ..cells.columns import Columns
 from ..cells.values import Style, read_values
-from ..encode.design import Design
+from ..encode.design import Design, encoded
 from ..encode.groups import Census
-from ..encode.matrix import encoded
 from ..options import Recipe
-from .walking import as_batch
+from ..rows import as_batch
 
 MAX_SUMS = 2**24  # numbers that are held at once, to put them in order
 SHUFFLED = 0.25  # the share of a column's steps that go against the others

@@ -1,17 +1,27 @@
-"""Give a table's fit the kind of standard errors that was asked for."""
+"""Give a table's fit the kind of standard errors that was asked for.
+
+Clustered errors for a table's fit, and the terms that they cannot judge.
+"""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ...fitting.result import Fit
-from ...stats.sandwiches import Scores
+from ...stats.sandwiches import Clusters, Scores
 from ...stats.variances import ErrorKind
 from ...stats.windows import Windows
 from ...support.options import bad_option
 from ...support.parallel import merged
-from ...support.tensors import Batch
+from ...support.tensors import Batch, Floats
 from ..encode.design import Design
+from ..encode.features import Categorical, factors_of
 from ..encode.splits import ValueBatch
-from .clusters import choose_clustered
+from ..rows import file_of, total
 from .series import by_period
-from .walking import file_of, total
 
 
 def choose_errors(design: Design, fit: Fit, by_time: bool) -> None:
@@ -68,3 +78,116 @@ def _over_periods(design: Design, fit: Fit, scores: Scores, lags: int) -> tuple[
             f"It needs more times than lags, and at least two: {time!r} has {periods:,}",
         )
     return windows, periods
+
+
+INTERCEPT = "(intercept)"
+
+
+class Largest(NamedTuple):
+    """Each column's largest value, and the largest outside the cluster of that one."""
+
+    values: Floats  # (2, columns)
+    clusters: NDArray[np.int64]  # (2, columns)
+
+    @staticmethod
+    def of(values: Floats, clusters: NDArray[np.int64]) -> "Largest":
+        """`values` are (columns, rows), which is far quicker to search."""
+        columns = np.arange(len(values))
+        clusters = np.broadcast_to(clusters, values.shape)
+        first = values.argmax(axis=1)
+        others = np.where(clusters == clusters[columns, first][:, None], -np.inf, values)
+        second = others.argmax(axis=1)
+        largest = np.array([values[columns, first], others[columns, second]])
+        return Largest(largest, clusters[columns, [first, second]])
+
+    def merge(self, other: "Largest") -> "Largest":
+        values = np.vstack([self.values, other.values])
+        return Largest.of(values.T, np.vstack([self.clusters, other.clusters]).T)
+
+    def outside(self, clusters: NDArray[np.int64]) -> Floats:
+        return np.asarray(np.where(self.clusters[0] == clusters, self.values[1], self.values[0]))
+
+
+class ColumnRanges(NamedTuple):
+    """Enough of some columns to tell which are constant outside one cluster."""
+
+    most: Largest
+    least: Largest  # of their negatives
+
+    @staticmethod
+    def of(values: Floats, clusters: NDArray[np.int64]) -> "ColumnRanges":
+        return ColumnRanges(Largest.of(values, clusters), Largest.of(-values, clusters))
+
+    def merge(self, other: "ColumnRanges") -> "ColumnRanges":
+        return ColumnRanges(self.most.merge(other.most), self.least.merge(other.least))
+
+    def constants(self) -> Iterator[tuple[int, float]]:
+        """Yield each such column, with the value that it has in all the other clusters."""
+        for clusters in self.most.clusters[0], self.least.clusters[0]:
+            most = self.most.outside(clusters)
+            for column in np.flatnonzero(most == -self.least.outside(clusters)):
+                yield int(column), float(most[column])
+
+
+Totals: TypeAlias = tuple[Clusters, list[ColumnRanges]]  # one for each column of clusters
+
+
+def choose_clustered(design: Design, fit: Fit) -> None:
+    """Make clustered errors the fit's own, in one pass over the rows."""
+    variances = fit.variances
+    scores = variances.row_scores()
+    factors = {f.name: f for f in factors_of(design.features) if isinstance(f, Categorical)}
+
+    def of(batch: Batch, values: ValueBatch) -> Totals:
+        assert values.clusters is not None
+        first_levels = [f.positions(values.labels[name]) == 0 for name, f in factors.items()]
+        columns = np.ascontiguousarray(np.vstack([batch.X.numpy().T, *first_levels]))
+        ranges = [ColumnRanges.of(columns, keys) for keys in values.clusters.T]
+        return Clusters.of(values.clusters, scores.of(batch)), ranges
+
+    def add(a: Totals, b: Totals) -> Totals:
+        return a[0].merge(b[0]), list(map(ColumnRanges.merge, a[1], b[1]))
+
+    clusters, ranges = total(design, fit, of, add)
+    inner, sizes = clusters.covariance(scores.to_moves)
+    lost = set(_resting_on_one_cluster(design, list(factors), ranges))
+    terms = [INTERCEPT, *design.terms] if fit.has_intercept else design.terms
+    unjudged = tuple(at for at, term in enumerate(terms) if term in lost)
+
+    names = design.splits.selection.roles.clusters
+    each = (f"{name!r} ({size:,} clusters)" for name, size in zip(names, sizes, strict=True))
+    freedom = min(sizes) - 1
+    about = f"clustered by {' and '.join(each)}"
+    if not variances.is_normal:
+        about += f", and the tests have {freedom:,} degrees of freedom"
+    kind = ErrorKind("clustered", about, freedom, allows_dependence=True, unjudged=unjudged)
+    rows = variances.observations
+    variances.choose(kind, inner * (rows - 1) / max(rows - variances.coefficients, 1))
+
+
+def _resting_on_one_cluster(
+    design: Design, factors: list[str], ranges: list[ColumnRanges]
+) -> Iterator[str]:
+    """Yield the terms with which the model can fit rows of one cluster apart from the rest.
+
+    The residuals cancel there, so that cluster's noise is missing from those terms' errors.
+    `ranges` are of the terms, and then of each factor's first level.
+    """
+    count = len(design.terms)
+    for column, constant in chain.from_iterable(each.constants() for each in ranges):
+        if column >= count:
+            if constant == 0:
+                yield from _relative_to_the_first_level(design, factors[column - count])
+        elif constant == 0:
+            yield design.terms[column]
+        elif design.recipe.intercept:
+            yield from (design.terms[column], INTERCEPT)
+
+
+def _relative_to_the_first_level(design: Design, name: str) -> Iterator[str]:
+    by_names = {frozenset(f.name for f in factors_of([each])): each for each in design.features}
+    for names, feature in by_names.items():
+        own = (f for f in factors_of([feature]) if isinstance(f, Categorical) and f.name == name)
+        if any(factor.reference for factor in own):
+            base = by_names.get(names - {name})  # which is the effect at the reference level
+            yield from feature.terms + (base.terms if base else [INTERCEPT])

@@ -1,10 +1,14 @@
-"""All that is learned from a table before it is fitted: read, typed, selected and encoded."""
+"""All that is learned from a table before it is fitted: read, typed, selected and encoded.
+
+A design's rows as X, y and weights.
+"""
 
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,26 +18,23 @@ from ...fitting.request import as_cost
 from ...support.double_double import EPSILON
 from ...support.files import PathLike
 from ...support.options import option
+from ...support.parallel import in_parallel
 from ...support.ranks import ALONE, Ranks
 from ...support.tensors import Floats
-from ..cells.codes import refuse_codes
-from ..cells.columns import Columns
+from ..cells.columns import Columns, refuse_codes
 from ..cells.totals import refuse_sums
-from ..formula.expressions import Expression
-from ..formula.terms import Formula, Variable
+from ..formula.expressions import Expression, Formula, Variable
 from ..options import ReadOptions, Recipe
 from ..read.folders import open_table
 from ..read.formats import Data, rereadable
-from ..read.table import Table
-from ..read.wanted import Wanted
-from .counting import Counting
+from ..table import Table, Wanted, spilling
 from .encoding import learn_features, learn_inputs, require_terms
-from .features import Categorical, Feature, Input, factors_of
+from .features import Categorical, Feature, Input, Numeric, encode, factors_of
+from .groups import origin_of
 from .levels import by_level_key, on_an_id
-from .ordering import origin_of
 from .selection import Roles, Selection, find_all, refuse_too_wide, select
-from .splits import Splits
-from .tally import Tally
+from .splits import Splits, ValueBatch
+from .tally import Counting, Tally
 
 MAX_DENSE = 384 * 2**20  # bytes of X that are held in memory; more is streamed
 
@@ -171,7 +172,7 @@ def _without_ids(columns: Columns, selection: Selection, recipe: Recipe) -> Sele
 def _names(target: str | None, recipe: Recipe) -> list[str]:
     """What may be names of columns, the target first. There is no table yet to check them by."""
     if target is None:
-        from ..formula.calls import names_in
+        from ..formula.expressions import names_in
 
         return names_in(str(recipe.formula))
     entries = [recipe.features] if isinstance(recipe.features, str) else map(str, recipe.features)
@@ -201,3 +202,52 @@ def _precision(feature: Feature, columns: Columns, derived: dict[str, Expression
     numbers = (f.name for f in factors_of([feature]) if not isinstance(f, Categorical))
     each = (EPSILON if name in derived else columns.profiles[name].precision for name in numbers)
     return max(each, default=0.0)
+
+
+TermBatch: TypeAlias = tuple[Floats, Floats, Floats]
+
+BATCH = 2**22  # numbers encoded at a time
+
+
+def encoded(design: Design, whole: ValueBatch) -> Iterator[tuple[Floats, ValueBatch]]:
+    """X with the values that it was made from, a bounded number of rows at a time."""
+    size = max(BATCH // (len(design.terms) or 1), 256)
+    blank = np.empty if all(isinstance(f, Numeric) for f in design.features) else np.zeros
+    for start in range(0, len(whole.y), size):
+        part = whole.at(slice(start, start + size))
+        X = blank((len(part.y), len(design.terms)), order="F")
+        encode(design.features, part.numbers, part.labels, X)
+        yield X, part
+
+
+def encoded_batches(design: Design) -> Iterator[TermBatch]:
+    """This rank's training rows."""
+    for split in design.splits:
+        for X, part in encoded(design, split.training):
+            yield X, part.y, part.weights
+
+
+def encoded_whole(design: Design) -> TermBatch:
+    """This rank's training rows at once: mapped from a nameless file if they are large."""
+    _ = design.tally  # which refuses too few rows
+    if design.streamed:
+        with spilling(), tempfile.TemporaryFile() as file:
+            rest = []
+            for X, y, weights in encoded_batches(design):
+                file.write(X.tobytes())
+                rest.append((y.copy(), weights.copy()))
+            file.flush()
+            flat = np.memmap(file, np.float64, "r") if rest else np.empty(0)
+        X = flat.reshape(-1, len(design.terms))
+    else:
+        batches = [split.training for split in design.splits]
+        X = np.zeros((sum(len(batch.y) for batch in batches), len(design.terms)), order="F")
+        places = np.split(X, np.cumsum([len(batch.y) for batch in batches], dtype=int)[:-1])
+
+        def fill(at: int) -> None:
+            encode(design.features, batches[at].numbers, batches[at].labels, places[at])
+
+        list(in_parallel(fill, range(len(batches))))
+        rest = [(batch.y, batch.weights) for batch in batches]
+    y, weights = np.concatenate([np.empty((2, 0)), *rest], axis=1)
+    return X, y, weights

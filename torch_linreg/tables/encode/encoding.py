@@ -1,8 +1,18 @@
-"""Learn the encoding from the training rows: levels, their shares, and means to fill gaps with."""
+"""Learn the encoding from the training rows: levels, their shares, and means to fill gaps with.
 
+Choose which text columns of each interaction go without their reference level.
+
+An interaction spans a part for each subset of its text columns. It gets terms only for the parts
+that no earlier one has spanned, so that the formula itself makes no dependent columns.
+
+Take a column's powers about a centre where those about zero would lose the curve.
+"""
+
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import combinations
 from typing import cast
 
 import numpy as np
@@ -10,21 +20,18 @@ import pyarrow as pa
 
 from ...errors import InputError
 from ...support.options import option
+from ...support.tensors import Floats
 from ...support.text import listed
-from ..cells.dates import read_dates
 from ..cells.profile import DATE_KINDS, Cell
-from ..cells.values import Style
-from ..formula.terms import Basis, Variable
+from ..cells.values import Style, read_dates
+from ..formula.expressions import Basis, Formula, Variable
 from ..options import Recipe
-from ..read.table import shown
-from .coding import coded
-from .counting import Counting
-from .features import Candidate, Factor, Feature, Input, Numeric, Spline
+from ..table import shown
+from .features import Candidate, Categorical, Factor, Feature, Input, Numeric, Product, Spline
 from .levels import learn_levels, led_by
-from .powers import centre_for, with_means
 from .selection import Selection, refuse_too_wide
-from .splits import Splits
-from .tally import Tally
+from .splits import Splits, ValueBatch
+from .tally import Counting, Tally
 
 
 def learn_features(
@@ -144,3 +151,70 @@ def _spline(plain: Numeric, basis: Basis, splits: Splits) -> Spline:
         )
     knots = [least, *(knot for knot in given or inner if least < knot < most), most]
     return Spline(name, knots, basis.degree, plain.fill[0] if plain.fill else None, plain.indicator)
+
+
+Part = dict[Variable, bool]  # for each of its text columns, whether that has a reference level
+
+
+def coded(formula: Formula, factors: dict[Variable, Factor], intercept: bool) -> list[Feature]:
+    """A variable that is not among the factors has been left out."""
+    spanned: set[frozenset[Variable]] = {frozenset()} if intercept else set()
+    features: list[Feature] = []
+    for interaction in formula.interactions:
+        present = [variable for variable in interaction if variable in factors]
+        text = [variable for variable in present if variable.has_levels]
+        numbers = frozenset(present) - set(text)
+        parts = list[Part]()
+        for subset in _subsets(text) if present else ():
+            if numbers.union(subset) not in spanned:
+                spanned.add(numbers.union(subset))
+                _add(parts, dict.fromkeys(subset, True))
+        for part in parts:
+            own = [_with(factors[v], part.get(v)) for v in present if v in part or v in numbers]
+            features.append(own[0] if len(own) == 1 else Product(own))
+    return [feature for feature in features if feature.width]
+
+
+def _subsets(text: list[Variable]) -> Iterator[tuple[Variable, ...]]:
+    for size in range(len(text) + 1):
+        yield from combinations(text, size)
+
+
+def _add(parts: list[Part], new: Part) -> None:
+    """A part, and the same with the contrasts of one more column, are that with all its levels."""
+    for part in parts:
+        more = [variable for variable in new if variable not in part]
+        if len(more) == 1 and new == part | {more[0]: True}:
+            parts.remove(part)
+            return _add(parts, part | {more[0]: False})
+    parts.append(new)
+
+
+def _with(factor: Factor, reference: bool | None) -> Factor:
+    """`reference` is None for a plain number."""
+    if isinstance(factor, Categorical):
+        return replace(factor, reference=bool(reference))
+    return replace(factor, complement=reference is False) if isinstance(factor, Numeric) else factor
+
+
+LEAST_SHARE = 1e-10  # of the top power that is not in the lower ones: six digits survive rounding
+
+
+def centre_for(least: float, most: float, mean: float, degree: int) -> float:
+    """Zero, or else a round number near the mean. The share is Chebyshev's bound."""
+    if degree == 1 or 2 * ((most - least) / 4 / max(-least, most)) ** degree >= LEAST_SHARE:
+        return 0.0
+    return round(mean, 1 - math.floor(math.log10(most - least)))
+
+
+def with_means(features: list[Numeric], splits: Splits) -> list[Numeric]:
+    """The features with each power's mean to fill their gaps, once their centres are known."""
+
+    def sums(feature: Numeric, batch: ValueBatch) -> Floats:
+        known = ~np.isnan(batch.numbers[feature.name])
+        terms = np.ones((int(known.sum()), feature.degree + 1))
+        replace(feature, fill=None).encode(batch.numbers[feature.name][known], terms[:, 1:])
+        return batch.weights[known] @ terms
+
+    totals = splits.total(tuple(sums(f, split.training) for f in features) for split in splits)
+    return [replace(f, fill=(t[1:] / t[0]).tolist()) for f, t in zip(features, totals, strict=True)]

@@ -1,24 +1,38 @@
-"""Learn a text column's levels from its spellings, or leave it out."""
+"""Learn a text column's levels from its spellings, or leave it out.
+
+A target of text: classes for a classifier, or under any other cost, true and false.
+
+Find the level of a cell whose spelling was lost on its way into a typed column.
+"""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import add
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from ...costs import Cost
 from ...errors import InputError
+from ...fitting.classes import is_classifier, require_classes
 from ...support.options import option
 from ...support.parallel import Item
+from ...support.tensors import Floats
 from ...support.text import listed, quoted
-from ..read.table import shown, tidy
-from .features import Candidate, Categorical
-from .spellings import (
+from ..cells.columns import Columns
+from ..cells.values import Labels, as_text, is_numeric, plain_numbers, read_labels, simplest
+from ..options import Recipe
+from ..table import ERRORS, Store, Table, shown, tidy
+from .features import (
     MISSING,
     NULLED,
+    Candidate,
+    Categorical,
     case_is_careless,
     case_may_matter,
     level_key,
@@ -193,3 +207,115 @@ def _level_order(level: str) -> tuple[int, float, str, str]:
     if re.fullmatch(r"-?\d+(\.\d+)?", key):
         return 0, float(key), key, level
     return 1 + (key == MISSING), 0.0, key, level
+
+
+BOOLEANS = ["false", "true"]
+GAPS = (NULLED - {"None"}) | {"?"}  # None is as likely to be an outcome
+
+
+def learn_classes(
+    table: Table, columns: Columns, name: str, recipe: Recipe, cost: Cost
+) -> tuple[Categorical, list[str]]:
+    """Its levels, in the order in which they are numbered, and the notices on them."""
+    counts = _spellings(table, columns, name)
+    if {level_key(spelling) for spelling in counts} <= set(BOOLEANS) and not is_classifier(cost):
+        notice = f"{name!r} counts true as 1 and false as 0."
+        return Categorical(name, BOOLEANS, [0.5, 0.5], False), [notice]
+    if not is_classifier(cost):
+        kind = "logistic" if len(set(map(level_key, counts))) == 2 else "softmax"
+        raise InputError(
+            f"{table.source}: the target {name!r} must be numbers, but it holds text, such as "
+            f"{shown(next(iter(counts)))}. If those are classes, give {option('cost', kind)}. "
+            "Otherwise choose a column of numbers, or code this one as numbers."
+        )
+    if len(counts) > MAX_LEVELS:
+        raise InputError(
+            f"{table.source}: the target {name!r} has over {MAX_LEVELS:,} classes. Group them, or "
+            "choose another target."
+        )
+    column = Candidate(table.source, name, columns.profiles[name], None, True, False)
+    spellings = {spelling: Count(rows, rows, rows) for spelling, rows in counts.items()}
+    found, notices = learn_levels(column, spellings, recipe.spellings, reference=False)
+    assert found
+    require_classes(cost, found.levels)
+    return found, notices
+
+
+def class_numbers(classes: Categorical, labels: Labels) -> Floats:
+    """NaN where the target is missing."""
+    return np.where(labels.where(is_a_gap), np.nan, classes.positions(labels))
+
+
+def _spellings(table: Table, columns: Columns, name: str) -> Counter[str]:
+    counts = Counter[str]()
+    for batch in columns.batches:
+        if len(counts) <= MAX_LEVELS:
+            spellings, indices = read_labels(batch.cells[name])
+            found = zip(spellings, np.bincount(indices).tolist(), strict=False)
+            counts.update({text: rows for text, rows in found if not is_a_gap(text)})
+    return table.ranks.merge(counts)
+
+
+def is_a_gap(spelling: str) -> bool:
+    return (
+        level_key(spelling) == MISSING
+        or spelling.strip() in GAPS
+        or bool(re.fullmatch(ERRORS, spelling.strip(), re.I))
+    )
+
+
+@dataclass
+class Respelling:
+    """pandas.read_csv turns the level None into a null, and the level 3.10 into the number 3.1."""
+
+    null: str = ""  # the level that a null stands for
+    numbers: dict[str, str] = field(default_factory=dict)  # and those that numbers stand for
+    notices: Sequence[str] = ()
+
+    def labels(self, column: pa.ChunkedArray) -> Labels:
+        spellings, indices = read_labels(column, self.null)
+        known = self.numbers if self.numbers and is_numeric(simplest(column)) else {}
+        return Labels([known.get(spelling, spelling) for spelling in spellings], indices)
+
+
+def respelling(feature: Categorical, name: str, table: Table, batches: Store) -> Respelling:
+    """Refuses a cell that could stand for more than one of the feature's levels."""
+
+    def only(levels: list[str], what: str, row: int, advice: str) -> str:
+        if len(levels) > 1:
+            choices = listed(["blank" if level == MISSING else shown(level) for level in levels])
+            cause = f"{what} could be any of the fitted levels {choices}"
+            raise table.error(row, name, f"{cause}. Pass the file, or {advice}.")
+        return levels[0]
+
+    by_number = _by_number(feature.levels)
+    found = Respelling()
+    first_null = None
+    spelled_out = False
+    nulled = [level for level in feature.levels if level in NULLED and table.from_pandas]
+    for start, batch in batches if nulled or by_number else ():
+        cells = simplest(batch[name])
+        spellings, indices = read_labels(batch[name])
+        spelled_out |= not NULLED.isdisjoint(spellings)
+        if first_null is None and pc.any(nulls := cells.is_null(nan_is_null=True)).as_py():
+            first_null = start + int(np.argmax(nulls))
+        for at, number in enumerate(spellings if is_numeric(cells) else ()):
+            if len(levels := by_number.get(number, [])):
+                row = start + int(np.argmax(indices == at))
+                found.numbers[number] = only(levels, number, row, "read the column as text")
+
+    if nulled and first_null is not None and not spelled_out:
+        advice = "read it with keep_default_na=False, so that a blank is '' and text stays text"
+        levels = nulled + [MISSING] * (MISSING in feature.levels)
+        found.null = only(levels, "a null, as pandas reads such cells,", first_null, advice)
+        found.notices = [f"Took the nulls in {name!r} for the level {found.null!r}."]
+    return found
+
+
+def _by_number(levels: list[str]) -> dict[str, list[str]]:
+    """The levels that are numbers, by how a typed column writes them, where that is not enough."""
+    alike = defaultdict[str, list[str]](list)
+    for level in levels:
+        if level[-1].isdigit() and (number := plain_numbers(pa.array([level]))):
+            alike[as_text(number)[0].as_py()].append(level)
+    return {number: found for number, found in alike.items() if found != [number]}

@@ -10,16 +10,14 @@ from ...fitting.classes import is_classifier
 from ...rows.given import MAX_COLUMNS
 from ...support.options import option
 from ...support.text import quoted
-from ..cells.columns import Columns
+from ..cells.columns import Columns, on_mixed_units
 from ..cells.profile import Profile
-from ..cells.strays import on_mixed_units
 from ..cells.values import Style
-from ..formula.terms import Formula, Variable
+from ..formula.expressions import Formula, Variable
 from ..options import Recipe
-from ..read.table import Table, shown
+from ..table import Table, shown
 from .features import Candidate, Categorical
-from .levels import led_by
-from .outcome import learn_classes
+from .levels import learn_classes, led_by
 
 
 class Roles(NamedTuple):

@@ -20,13 +20,23 @@ from ..cells.columns import Columns
 from ..cells.values import Labels, read_labels, read_values
 from ..formula.expressions import evaluate
 from ..options import Recipe
-from ..read.table import FILE_ROWS, CellBatch, Table
-from .groups import NO_GROUP, Census, Copies, GroupFolds, group_keys
-from .held_out_rows import at_random, dividing, first_held_out
-from .ordering import Ordered, counted_from, origin_of
-from .outcome import class_numbers
+from ..table import FILE_ROWS, CellBatch, Table
+from .features import level_key
+from .groups import (
+    NO_GROUP,
+    Census,
+    Copies,
+    GroupFolds,
+    Ordered,
+    at_random,
+    counted_from,
+    dividing,
+    first_held_out,
+    group_keys,
+    origin_of,
+)
+from .levels import class_numbers
 from .selection import Selection, grouping_cluster
-from .spellings import level_key
 
 
 class ValueBatch(NamedTuple):

@@ -7,9 +7,8 @@ from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.algos.tokenize import tokenize
 
 from ...errors import InputError
-from ..read.table import Table, shown
-from .calls import Calls
-from .terms import Formula, Interaction, Variable
+from ..table import Table, shown
+from .expressions import Calls, Formula, Interaction, Variable
 
 MAX_PRODUCTS = 100_000  # that the operators may form, before repeats are merged
 MAX_ORDER = 8  # variables in one interaction

@@ -1,13 +1,22 @@
-"""Choose the sheet of a workbook that holds the table, and read it."""
+"""Choose the sheet of a workbook that holds the table, and read it.
+
+A workbook's sheets as rows of values, of which the empty ones are left out.
+
+Refuse a sheet that a stray cell stretches, before calamine makes room for all its empty ones.
+"""
 
 import datetime
 import math
+import re
+import string
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from itertools import islice
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeAlias
+from xml.etree import ElementTree
 from xml.etree.ElementTree import ParseError
 
 import pyarrow as pa
@@ -16,14 +25,69 @@ import python_calamine as calamine
 from ...errors import InputError
 from ...support.options import option
 from ...support.text import listed
+from ..find.body import empty_table
+from ..find.ends import End, find_end
+from ..find.layout import HEAD_ROWS, Layout, find_layout
+from ..find.shapes import Record
 from ..options import ReadOptions
-from .body import empty_table
-from .ends import End, find_end
-from .layout import HEAD_ROWS, Layout, find_layout
-from .shapes import Record
-from .sheets import Book, Rows, rows_of
-from .table import fold
-from .wanted import Wanted
+from ..table import Wanted, fold
+
+MAX_SPARSE = 2**22  # cells from A1 to the last row and column, if so few of them are filled:
+SPARSE = 0.01
+LETTERS = string.ascii_uppercase.encode()
+DIGITS = string.digits.encode()
+CELL = re.compile(rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]{1,3}\d+)["'][^>]*(?<!/)>(?!</)""")
+ODS_TAG = re.compile(rb"<table:(table|table-row|(?:covered-)?table-cell)([\s/][^>]*|)>")
+
+
+Rows: TypeAlias = dict[int, list[Any]]  # by the number that the spreadsheet shows beside each
+
+
+class Book:
+    def __init__(self, source: str, stream: IO[bytes]) -> None:
+        self.source = source
+        self.archive = zipfile.is_zipfile(stream) and zipfile.ZipFile(stream)
+        if self.archive and "content.xml" in self.archive.namelist():
+            require_compact_ods(source, self.archive)
+        stream.seek(0)
+        self.book = calamine.CalamineWorkbook.from_filelike(stream)
+
+    @property
+    def names(self) -> list[str]:
+        return self.book.sheet_names
+
+    @property
+    def hidden(self) -> set[str]:
+        visible = calamine.SheetVisibleEnum.Visible
+        return {sheet.name for sheet in self.book.sheets_metadata if sheet.visible != visible}
+
+    def open(self, name: str) -> calamine.CalamineSheet:
+        if self.archive and "xl/workbook.xml" in self.archive.namelist():
+            require_compact_xlsx(self.source, self.archive, name)
+        try:
+            return self.book.get_sheet_by_name(name, load_merged_cells=True)
+        except calamine.MergedCellsNotSupported:  # the library lists them only in Excel's formats
+            return self.book.get_sheet_by_name(name, load_merged_cells=False)
+
+    def fill_merged(self, sheet: calamine.CalamineSheet, rows: Rows) -> None:
+        """Cells merged downward hold the top one's value, in rows that have any of their own."""
+        try:
+            ranges = sheet.merged_cell_ranges
+            (_, first) = sheet.start or (0, 0)
+        except calamine.MergedCellsNotSupported:
+            return self._refuse_merges()
+        for (top, left), (bottom, _) in ranges:
+            if 0 <= left - first < len(rows.get(top + 1, ())):
+                for below in filter(rows.__contains__, range(top + 2, bottom + 2)):
+                    rows[below][left - first] = rows[top + 1][left - first]
+
+    def _refuse_merges(self) -> None:
+        content = self.archive.read("content.xml") if self.archive else b""
+        if re.search(rb'number-rows-spanned="(?!1")', content):
+            raise InputError(
+                f"{self.source} has cells merged downward, which cannot be read from an "
+                "OpenDocument file. Save it as .xlsx."
+            )
 
 
 @dataclass(frozen=True)
@@ -148,3 +212,84 @@ def _text(value: Any) -> str:
         text = repr(value).removesuffix(".0")
         return text + "0" * (text[-4:-3] == "." and text[-3:].isdigit())
     return str(value)
+
+
+def rows_of(sheet: calamine.CalamineSheet) -> Iterator[tuple[int, list[Any]]]:
+    """Those that are not empty, from the first column that is used."""
+    for number, row in enumerate(sheet.iter_rows() if sheet.height else (), 1):
+        if row.count("") < len(row) and any(not isinstance(c, str) or c.strip() for c in row):
+            yield number, row
+
+
+def require_compact_xlsx(source: str, archive: zipfile.ZipFile, name: str) -> None:
+    rows = columns = filled = 0
+    for part in _parts_of(archive, name):
+        for cells in _found(archive.open(part), CELL):
+            names = b" ".join(cells)
+            rows = max(rows, *map(int, set(names.translate(None, LETTERS).split())))
+            columns = max(columns, *map(_column_number, set(names.translate(None, DIGITS).split())))
+            filled += len(cells)
+    _require_compact(f"{source}, sheet {name!r},", rows, columns, filled)
+
+
+def require_compact_ods(source: str, archive: zipfile.ZipFile) -> None:
+    """All of its sheets, as they are read together. A row or a cell may stand for many."""
+    rows = columns = filled = row = column = 0
+    for tags in _found(archive.open("content.xml"), ODS_TAG):
+        for tag, attributes in tags:
+            repeated = re.search(rb'-repeated="(\d+)', attributes)
+            count = int(repeated[1]) if repeated else 1
+            if tag == b"table":
+                _require_compact(source, rows, columns, filled)
+                rows = columns = filled = row = 0
+            elif tag == b"table-row":
+                row = row + count
+                column = 0
+            else:
+                column += count
+                if b"value-type" in attributes:
+                    rows = row
+                    columns = max(columns, column)
+                    filled = filled + 1
+    _require_compact(source, rows, columns, filled)
+
+
+def _require_compact(source: str, rows: int, columns: int, filled: int) -> None:
+    if rows * columns > max(MAX_SPARSE, filled / SPARSE):
+        raise InputError(
+            f"{source} reaches to {_column_letters(columns)}{rows} with only {filled:,} cells "
+            f"filled, and the limit for so sparse a sheet is {MAX_SPARSE:,} cells. Delete the rows "
+            "and columns beyond the table, or copy it to a new workbook."
+        )
+
+
+def _parts_of(archive: zipfile.ZipFile, name: str) -> list[str]:
+    """The file in the archive that holds a sheet."""
+    book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    sheets = (sheet for sheet in book.iterfind(".//{*}sheet") if sheet.get("name") == name)
+    ids = {value for sheet in sheets for key, value in sheet.items() if key.endswith("}id")}
+    targets = tuple(
+        link.get("Target", "").lstrip("/").lower() for link in links if link.get("Id") in ids
+    )
+    return [part for part in archive.namelist() if part.lower().endswith(targets)]
+
+
+def _found(stream: IO[bytes], tag: re.Pattern[bytes]) -> Iterator[list[Any]]:
+    """The groups of each match, a block at a time."""
+    with stream:
+        rest = b""
+        while block := stream.read(2**22):
+            whole, bracket, tail = (rest + block).rpartition(b"<")
+            rest = bracket + tail
+            if found := tag.findall(whole):
+                yield found
+
+
+def _column_number(letters: bytes) -> int:
+    return reduce(lambda number, letter: 26 * number + letter - ord("A") + 1, letters, 0)
+
+
+def _column_letters(number: int) -> str:
+    before, last = divmod(number - 1, 26)
+    return _column_letters(before) + chr(ord("A") + last) if number else ""

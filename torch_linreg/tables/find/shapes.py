@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain, repeat
 
 from ..options import scope_of
-from .marks import FLAGS, MARKS, SYMBOLS
+from ..table import FLAGS, MARKS, SYMBOLS
 
 BLANK = "blank"
 MARK = "mark"

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from ...errors import InputError
 from ...support.options import option
+from ..table import fold, tidy
 from .shapes import NUMBER, kind
-from .table import fold, tidy
 
 FOOT_ROWS = 10  # how far up a row of totals may be
 TOTAL = re.compile(

@@ -1,0 +1,1 @@
+"""Find a table among the titles and notes around it."""

@@ -1,0 +1,313 @@
+"""Find where a table starts, on a sheet or in a file.
+
+It is a run of lines that agree in shape and type. Its header is the line above them, if that could
+not be one of them. The rest is notes.
+
+Find the line on which a table starts, and any notes between its header and its rows.
+
+Whether a line is a header, and what names it gives.
+"""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise, takewhile, zip_longest
+from statistics import median
+
+from ...support.options import option
+from ..options import ReadOptions
+from ..table import Wanted, fold, shown
+from .shapes import (
+    BLANK,
+    FIGURES,
+    NUMBER,
+    WORD,
+    Record,
+    Shape,
+    declared_marks,
+    kind,
+    run_from,
+    with_marks,
+)
+
+HEAD_ROWS = 200  # how far down the table may start, not counting comments above it
+
+
+@dataclass(frozen=True)
+class Layout:
+    header: Record | None
+    names: list[str]
+    shape: Shape
+    above: int  # the lines before its first row
+    notices: list[str]
+
+    @property
+    def fits(self) -> bool:
+        """Whether there is a name for each column of the rows, but for an index."""
+        unnamed = {at for at, name in enumerate(self.names) if at and not name.strip()}
+        return len(self.names) == self.shape.width and unnamed.isdisjoint(self.shape.used)
+
+    def has(self, name: str) -> bool:
+        return fold(name) in map(fold, self.names)
+
+
+def find_layout(head: Iterable[Record], wanted: Wanted, given: ReadOptions) -> Layout | None:
+    """From the first lines that are not blank. None if there are none."""
+    if not (written := list(head)):
+        return None
+    lines = list(with_marks(written, declared_marks(given.na)))
+    start, has_header = find_start(lines, wanted, given)
+    notices = on_skipped(lines[:start], "above the table")
+    if not has_header:
+        shape = Shape(run_from(lines[start:]))
+        line = lines[start].line
+        if given.header is None:
+            notices.append(
+                f"Row {line} is data, so the columns are named by their places, from 1. If it is "
+                f"the header, give {option('header', True)}."
+            )
+        return Layout(None, places(shape.width), shape, line - 1, notices)
+
+    header = lines[start]
+    rest = lines[start + 1 :]
+    own = uncommented(written[start], wanted)
+    watched = [at for at, name in enumerate(own) if wanted.predicting and wanted.among([name])]
+    units = under_the_header(rest, watched)
+    shape = Shape(run_from(rest[len(units) :]), watched)
+    names = fitted_to(shape, header, own)
+    notices += on_skipped(units, "under the header")
+    if given.header is None and not wanted.predicting:
+        notices += _on_the_header(header, names, wanted)
+    return Layout(header, names, shape, [header, *units][-1].last_line, notices)
+
+
+def on_skipped(lines: Sequence[Record], where: str) -> list[str]:
+    if not lines:
+        return []
+    count = f"{len(lines):,} rows from " * (len(lines) > 1)
+    return [f"Skipped {count}row {lines[0].line} ({shown(' '.join(lines[0].filled))}), {where}."]
+
+
+def _on_the_header(header: Record, names: list[str], wanted: Wanted) -> Iterator[str]:
+    """Where a name may lead to another column than was meant."""
+    other = option("header", False)
+    own = places(len(names))
+    if len(names) > len(header.cells) and not names[0]:
+        yield "The header is one name short, so each row's first field is taken for the row's name."
+    moved = [name for name, place in zip(names, own, strict=True) if name != place]
+    if hidden := wanted.among(moved).intersection(own):
+        yield (
+            f"Row {header.line} is the header, so {min(hidden)!r} is a name in it and not a "
+            f"column's place. If the row is data, give {other}."
+        )
+    if header.cells[0].startswith("# ") and header.cells[0] not in names:
+        yield f"The comment in row {header.line} is the header. If it is none, give {other}."
+
+
+MAX_HEADERS = 10  # lines that are weighed as one
+RULE = re.compile(r"[-=_+|: ]{5,}|(\d+[sdn]){3,}")  # dashes, or the widths of a USGS file
+
+
+def find_start(lines: list[Record], wanted: Wanted, given: ReadOptions) -> tuple[int, bool]:
+    """Which line the table starts with, and whether that is its header."""
+    if given.skip_rows is not None:
+        start = 0
+        has_header = is_a_header(lines[0], _shape_from(1, lines), wanted)
+    elif given.header is not False and (named := _by_name(lines, wanted)) is not None:
+        start = named
+        has_header = True
+    else:
+        comments = next((at for at, line in enumerate(lines) if not line.has_a_hash), 0)
+        start, has_header = _by_shape(lines[comments:], wanted)
+        start += comments
+    return start, has_header if given.header is None else given.header
+
+
+def _shape_from(start: int, lines: Sequence[Record]) -> Shape:
+    return Shape(run_from(lines[start:]))
+
+
+def _by_name(lines: list[Record], wanted: Wanted) -> int | None:
+    """The header of the first table that has the most of the names, and more than one row."""
+    ranks = {}
+    naming = (at for at, line in enumerate(lines) if wanted_words(line, wanted))
+    for at in islice(naming, MAX_HEADERS):
+        line = lines[at]
+        units = under_the_header(lines[at + 1 :])
+        shape = _shape_from(at + 1 + len(units), lines)
+        is_placed = _spans(line, shape) or (shape.valued and not units)
+        is_no_row = shape.misfits(line) or shape.rules_out(line) or not shape.valued
+        if shape.rows and is_placed and is_no_row:
+            # Of two lines above the same rows, the upper is a note only if it is a key and a value.
+            may_be_keys = shape.width == 2
+            ranks[at] = (
+                len(shape.rows) > 1,
+                wanted_words(line, wanted),
+                len(fitted_to(shape, line, list(line.cells))) == shape.width,
+                -shape.run[0].line,
+                not line.has_a_hash,
+                at if may_be_keys else -at,
+            )
+    return max(ranks, key=ranks.__getitem__, default=None)
+
+
+def _by_shape(lines: list[Record], wanted: Wanted) -> tuple[int, bool]:
+    """From the first line with about as many values as most, or their levels; then upward."""
+    valued = Shape([line for line in lines if line.values])
+    usual = median([line.values for line in valued.rows] or [0])
+    full = (line for line in valued.rows if 2 * line.values > usual or valued.shares_levels(line))
+    first = next(map(lines.index, full), len(lines))
+    if not (shape := _shape_from(first, lines)).valued:  # nothing but text: the fullest line
+        first = max(range(len(lines)), key=lambda at: len(lines[at].filled))
+        return first, is_a_header(lines[first], _shape_from(first + 1, lines), wanted)
+
+    is_header = is_a_header(lines[first], _shape_from(first + 1, lines), wanted)
+    if is_header and is_needed_as_header(lines[first], wanted):
+        return first, True
+    start = first
+    while start and _goes_with(lines[start - 1], lines[start], shape, wanted):
+        start -= 1
+    top = start
+    while top and _could_head(lines[top - 1], lines[top], shape):
+        top -= 1
+    return top, top < start or (start == first and is_header)
+
+
+def _goes_with(line: Record, row: Record, shape: Shape, wanted: Wanted) -> bool:
+    """Whether the line above a row is one too. A broken one is, so that its fault is named."""
+    if len(line.cells) != shape.width:  # as years are, above rows that have names
+        is_broken = shape.has_values(line) and row.follows(line)
+        return is_broken and not is_needed_as_header(line, wanted)
+    is_a_title = len(line.filled) == 1 < len(shape.used) and not any(shape.recurs(line))
+    return not shape.rules_out(line) and (shape.has_values(line) or not is_a_title)
+
+
+def _could_head(line: Record, following: Record, shape: Shape) -> bool:
+    is_placed = following.follows(line) and len(line.filled) <= shape.width and _spans(line, shape)
+    return is_placed and shape.rules_out(line)
+
+
+def _spans(line: Record, shape: Shape) -> bool:
+    """Whether it has a cell for each column but an index, as a header has and a title has not."""
+    beside_an_index = not fitted_to(shape, line, list(line.cells))[0].strip()
+    return len(line.filled) + beside_an_index >= len(shape.used)
+
+
+def under_the_header(lines: Sequence[Record], watched: Collection[int] = ()) -> list[Record]:
+    """The lines between a header and its rows: units, descriptions, comments or a rule."""
+    first = next((at for at, line in enumerate(lines) if line.values), len(lines))
+    shape = Shape(run_from(lines[first:]), watched)
+    everything = _shape_from(0, lines)
+
+    def is_a_note(line: Record) -> bool:
+        if RULE.fullmatch("".join(line.filled)) or shape.is_a_comment(line):
+            return True
+        if len(line.cells) != shape.width:
+            return not line.values and len(line.lines) < 2  # several may be an unclosed quote
+        is_names = shape.width > 1 and shape.could_be_names(line)
+        return is_names and not everything.shares_levels(line)
+
+    return list(takewhile(is_a_note, lines)) if everything.valued or shape.valued else []
+
+
+YEAR = re.compile(r"(1[7-9]|2[01])\d\d")
+ROW_NAME = re.compile(r"(?i)(.*[_ .])?id|i|n[or]?\.?|num|obs|row|case|index|rank|name|subject")
+
+
+def is_a_header(line: Record, below: Shape, wanted: Wanted) -> bool:
+    """Whether a table's first line could not be one of its rows."""
+    if not below.rows:
+        return not line.values
+    if wanted_words(line, wanted):
+        return True
+    if below.rules_out(line):
+        return WORD in line.kinds or FIGURES in line.kinds
+    if wanted.predicting:
+        return not wanted.by_place and bool(wanted.among(line.cells))
+    return _are_names(line, below, wanted) if below.valued else not all(below.recurs(line))
+
+
+def _are_names(line: Record, below: Shape, wanted: Wanted) -> bool:
+    """Whether numbers above numbers are names: pandas' 0, 1, 2, years, or a wanted series."""
+    recurs = below.recurs(line)
+    corner = line.kinds[0] == BLANK and BLANK not in below.seen[0]
+    valued = [at for at in below.valued if at or not corner]
+    if not valued or any(line.kinds[at] != NUMBER for at in valued):
+        return False
+    numbers = [line.cells[at].strip() for at in valued]
+    is_labelled = corner or (bool(recurs) and not any(recurs))
+    has_all = wanted.among(line.cells) == wanted.keys
+    if counted := [cells for cells in (line.filled, numbers) if _count_from(0, cells)]:
+        return (len(counted[0]) > 2 and not any(recurs)) or corner or has_all
+    if is_needed_as_header(line, wanted) or (has_all and is_labelled and _count_from(1, numbers)):
+        return is_labelled or are_years(numbers) or _rise(numbers)
+    under = [row.cells[at].strip() for row in below.rows for at in valued]
+    are_rare = 2 * len(list(filter(YEAR.fullmatch, under))) < len(under)
+    return are_years(numbers) and are_rare and not any(recurs)
+
+
+def places(count: int, first: int = 1) -> list[str]:
+    return [str(first + at) for at in range(count)]
+
+
+def _count_from(first: int, cells: list[str]) -> bool:
+    return cells == places(len(cells), first)
+
+
+def are_years(cells: list[str]) -> bool:
+    ordered = sorted(set(cells))
+    return all(map(YEAR.fullmatch, cells)) and cells in (ordered, ordered[::-1])
+
+
+def _rise(cells: list[str]) -> bool:
+    """As ages, doses or wavelengths do along a header."""
+    numbers = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
+    return len(numbers) == len(cells) > 2 and all(a < b for a, b in pairwise(numbers))
+
+
+def wanted_words(line: Record, wanted: Wanted) -> int:
+    """How many of the names it has. Numbers do not count, as any row may hold one."""
+    cells = zip_longest(uncommented(line, wanted), line.kinds)
+    return len(wanted.among([cell for cell, known in cells if (known or kind(cell)) != NUMBER]))
+
+
+def is_needed_as_header(line: Record, wanted: Wanted) -> bool:
+    """Whether it has a wanted name that no column would have without a header."""
+    return not wanted.among(line.cells).issubset(places(len(line.cells)))
+
+
+def uncommented(header: Record, wanted: Wanted) -> list[str]:
+    """NumPy writes a header as a comment, but a column may well be called "# of rooms"."""
+    first, *rest = header.cells
+    bare = first.lstrip("# ")
+    is_spaced = (
+        first.startswith("# ") and header.lines and not re.search("[,;|\t]", header.lines[0])
+    )
+    is_a_comment = header.has_a_hash and (is_spaced or wanted.among([bare]))
+    return [bare if is_a_comment and not wanted.among([first]) else first, *rest]
+
+
+def fitted_to(shape: Shape, header: Record, names: list[str]) -> list[str]:
+    """The names, less a label such as "Data:"; or with an empty one for a field that is plain.
+
+    R's write.table starts each row with its name. Other programs end each with a separator.
+    """
+    if shape.width == len(names) - 1 and names[0].endswith(":"):
+        return names[1:]
+    if shape.width != len(names) + 1:
+        return names
+    firsts = [row.cells[0] for row in shape.rows]
+    are_distinct = len(set(firsts)) == len(firsts)
+    named = are_distinct and all(row.lines[0].startswith('"') for row in [header, *shape.rows])
+    if any(row.cells[-1] for row in shape.rows):
+        # With commas, a field too many may be half of a number or of a name.
+        is_spaced = not re.search("[,;]", header.lines[0] + shape.rows[0].lines[0])
+        only_text = are_distinct and shape.valued == [*range(1, len(shape.kinds))]
+        is_plain = only_text or _count_from(0, firsts) or _count_from(1, firsts)
+        is_unnamed = is_plain and len(names) > 1 and not ROW_NAME.fullmatch(names[0].strip())
+        return ["", *names] if named or (is_spaced and is_unnamed) else names
+    # A program that quotes every field is not R, which leaves numbers bare.
+    all_quoted = all(row.lines[0].count('"') >= 2 * len(names) for row in shape.rows)
+    if not named or (all_quoted and len(names) > 1):
+        return [*names, ""]
+    return ["", *names] if _count_from(1, firsts) else names
