@@ -81,7 +81,7 @@ def test_beyond_what_sums_can_tell(rng):
 )
 @pytest.mark.parametrize("form", [condensed, generator, lambda *a: list(generator(*a))])
 def test_the_first_batch_says_nothing_of_the_rest(monkeypatch, form, x):
-    monkeypatch.setattr("torch_linreg.rows.gathering.enough_rows", lambda batch: 1)
+    monkeypatch.setattr("torch_linreg.rows.batches.enough_rows", lambda batch: 1)
     y = np.sin(np.arange(40.0)) + np.arange(40)
     assert digits(tl.fit(form(x, y)).coef, exact_fit(x, y)[0]) >= 14
 

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from torch_linreg.rows.condensing.exact import exact_sums
-from torch_linreg.rows.condensing.plain import plain_sums
-from torch_linreg.rows.condensing.threaded import threaded_sums
-from torch_linreg.rows.given import to_arrays
+from torch_linreg.rows.arrays import to_arrays
+from torch_linreg.rows.condensing import exact_sums, plain_sums, threaded_sums
 
 WAYS = {
     "torch": plain_sums,

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from torch_linreg.rows.arrays import to_arrays
 from torch_linreg.rows.folds import dealt
-from torch_linreg.rows.given import to_arrays
 from torch_linreg.rows.order import median, quantiles
 from torch_linreg.support.limits import LIMITS
 

@@ -145,7 +145,7 @@ class Counted:
 def unheld(monkeypatch):
     for module in "batches", "source":
         monkeypatch.setattr(f"torch_linreg.rows.{module}.SMALL", 0)
-    monkeypatch.setattr("torch_linreg.rows.gathering.enough_rows", lambda batch: 100)
+    monkeypatch.setattr("torch_linreg.rows.batches.enough_rows", lambda batch: 100)
 
 
 @pytest.mark.parametrize("penalty", ["l1", "l2"])

@@ -11,14 +11,12 @@ from torch.utils.data import RandomSampler
 from ..costs import Cost, RowCost
 from ..costs import cost as half_mse
 from ..errors import REFUSALS, ConvergenceError, InputError, plain_memory_errors
-from ..rows.arrays import Arrays
+from ..rows.arrays import Arrays, to_arrays
 from ..rows.batches import Batches
-from ..rows.condensed import Condensed
 from ..rows.folds import Folding
-from ..rows.given import to_arrays
-from ..rows.schema import Schema
 from ..rows.source import Rows, at_hand
-from ..rows.stream import AlreadyRead, Source, Stream
+from ..rows.stream import AlreadyRead, Condensed, Source, Stream
+from ..rows.units import Schema
 from ..solver.descent import minimise
 from ..solver.stopping import Evidence
 from ..solver.targets import as_given, find_targets

@@ -9,7 +9,7 @@ import numpy as np
 from .. import costs
 from ..costs import Cost, RowCost
 from ..errors import InputError
-from ..rows.schema import Schema
+from ..rows.units import Schema
 from ..solver.tuning.path import Strength
 from ..stats.weights import MEANINGS, WeightsAre
 from ..support.options import bad_option, require_choice, require_count

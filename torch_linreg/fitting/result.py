@@ -14,7 +14,7 @@ from torch import nn
 from ..costs import Logistic, RowCost
 from ..errors import InputError, plain_memory_errors
 from ..model import LinearModel
-from ..rows.schema import LONG_INTEGERS
+from ..rows.units import LONG_INTEGERS
 from ..solver.targets import Target
 from ..solver.tuning.path import Path
 from ..stats.dependencies import Rounding

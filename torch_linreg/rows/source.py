@@ -11,8 +11,8 @@ from ..support.devices import CPU, Device, choose_device
 from ..support.double_double import MAX_TERMS
 from ..support.parallel import Add, Value, added
 from ..support.tensors import SHORT_SUM, Batch
-from .schema import Extent, Schema
 from .sums import Sums
+from .units import Extent, Schema
 
 OfBatch: TypeAlias = Callable[[Batch], Value]  # what one batch adds to a total
 

@@ -13,7 +13,7 @@ from ..support.double_double import EPSILON, Wide, two_sum, widen
 from ..support.native import beside, in_torch, native, on_host
 from ..support.parallel import one_blas_thread
 from ..support.tensors import SHORT_SUM, Floats
-from .schema import Extent
+from .units import Extent
 
 ROUGH = SHORT_SUM / 8 * EPSILON  # the error of a short sum, with no credit for averaging
 LEAST_ROUGH = ROUGH / 4  # however short the sums are, for the arithmetic that follows them

@@ -6,9 +6,8 @@ from typing import NamedTuple, TypeVar, cast
 import numpy as np
 from torch import Tensor
 
-from ..rows.schema import Extent
 from ..rows.source import Rows
-from ..rows.units import Units, survey
+from ..rows.units import Extent, Units, survey
 from ..support.double_double import Wide
 from ..support.native import beside
 from ..support.tensors import Floats

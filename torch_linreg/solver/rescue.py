@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..rows.distinct import distinct_rows
+from ..rows.copies import distinct_rows
 from .linalg import svd
 from .problem import Problem
 from .triangle import Triangle

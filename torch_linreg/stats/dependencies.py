@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..rows.distinct import distinct_rows
+from ..rows.copies import distinct_rows
 from ..rows.source import Rows, at_hand
 from ..solver.rank import MAX_NOISE
 from ..solver.solution import Solution

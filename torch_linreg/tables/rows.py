@@ -17,15 +17,12 @@ import torch
 from numpy.typing import NDArray
 
 from ..fitting.result import Fit
-from ..rows.arrays import MAX_THREADED, Arrays
+from ..rows.arrays import MAX_THREADED, Arrays, to_arrays
 from ..rows.folds import Folds, require_few
-from ..rows.given import to_arrays
-from ..rows.scan import Scan
-from ..rows.schema import Extent
 from ..rows.source import Rows, device_for
-from ..rows.stream import Stream
+from ..rows.stream import Scan, Stream
 from ..rows.sums import EXACT, Sums
-from ..rows.units import Scaling
+from ..rows.units import Extent, Scaling
 from ..support.devices import CPU, Device
 from ..support.double_double import Wide, added_up, cut
 from ..support.native import Native, native

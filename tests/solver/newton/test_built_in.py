@@ -168,7 +168,7 @@ def test_dependent_columns_share_their_effect(rng, cost):
 @pytest.mark.parametrize("cost", EVERY)
 def test_a_stream_gives_what_the_arrays_do(rng, cost, monkeypatch):
     monkeypatch.setattr("torch_linreg.rows.batches.SMALL", 0)
-    monkeypatch.setattr("torch_linreg.rows.gathering.enough_rows", lambda batch: 1)
+    monkeypatch.setattr("torch_linreg.rows.batches.enough_rows", lambda batch: 1)
     (X, y), weights = made_for(cost, rng), np.geomspace(1, 100, 300)
     batches = [(X[i : i + 110], y[i : i + 110], weights[i : i + 110]) for i in (0, 110, 220)]
     streamed, whole = tl.fit(batches, cost=cost), tl.fit(X, y, weights=weights, cost=cost)

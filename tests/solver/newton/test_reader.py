@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from peers import made_for
 
 from torch_linreg import costs
-from torch_linreg.rows.given import to_arrays
+from torch_linreg.rows.arrays import to_arrays
 from torch_linreg.solver.derivatives import totals_of
 from torch_linreg.solver.newton.frame import frame_of
 from torch_linreg.solver.newton.reading import Reader

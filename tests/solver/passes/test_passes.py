@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torch_linreg as tl
-from torch_linreg.rows.given import to_arrays
+from torch_linreg.rows.arrays import to_arrays
 from torch_linreg.solver.coordinates import by_cholesky
 from torch_linreg.solver.moments import moments_of
 from torch_linreg.solver.passes.compensated import compensated_pass, compensated_sums

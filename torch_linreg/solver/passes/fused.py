@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...rows.schema import LONG_INTEGERS
-from ...rows.units import Scaling
+from ...rows.units import LONG_INTEGERS, Scaling
 from ...support.double_double import EPSILON
 from ...support.native import readable
 from ...support.tensors import Batch, Floats, flattened

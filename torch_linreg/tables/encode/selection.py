@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...costs import Cost
 from ...errors import InputError
 from ...fitting.classes import is_classifier
-from ...rows.given import MAX_COLUMNS
+from ...rows.arrays import MAX_COLUMNS
 from ...support.options import option
 from ...support.text import quoted
 from ..cells.columns import Columns, on_mixed_units

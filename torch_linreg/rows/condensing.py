@@ -1,6 +1,13 @@
-"""Sums in float64 on a CPU, in one read of the rows.
+"""Sums in float64 on any device: one batched matrix product for each batch of rows.
+
+Sums in float64 on a CPU, in one read of the rows.
 
 Each thread shifts some rows into its cache, notes their extent there, and multiplies.
+
+Sums to 32 digits, for rows that are nearly dependent or cannot be read again.
+
+Their rounding costs the coefficients about u²κ², which is less than the uκ of a QR factorisation.
+Unlike its triangles, they merge by addition.
 """
 
 from functools import partial
@@ -10,14 +17,45 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...support.double_double import Wide, widen
-from ...support.native import readable
-from ...support.parallel import merged_in_pairs
-from ...support.tensors import SHORT_SUM, Batch, Floats, flattened
-from ..schema import LONG_INTEGERS, Extent
-from ..source import Rows
-from ..sums import ROUGH, Sums
-from ..units import widened
+from ..support.double_double import (
+    Slices,
+    Wide,
+    added_up,
+    column_dots,
+    cut,
+    each_plus,
+    inverse_root,
+    widen,
+)
+from ..support.native import Native, library, native, readable
+from ..support.parallel import merged_in_pairs
+from ..support.tensors import SHORT_SUM, Batch, Floats, flattened, in_blocks
+from .source import Rows, sliced_batch_size
+from .sums import EXACT, ROUGH, Sums
+from .units import LONG_INTEGERS, Extent, Scaling, widened
+
+
+def plain_sums(rows: Rows) -> Sums:
+    extent = rows.extent()
+    shift = extent.centre
+    scale = extent.scale(extent.centre)
+    scaling = Scaling.of(shift, scale, rows.schema.columns)
+
+    # Each block has a matrix of its own. Together these should not be much larger than the rows.
+    short_sums = 1 + scaling.size // (2 * SHORT_SUM)
+
+    def sums(batch: Batch) -> tuple[Wide, Wide]:
+        values = batch.weigh(scaling.rounded(batch), power=0.5)
+        p = scaling.size
+        blocks = in_blocks(values, short_sums * SHORT_SUM)
+        products = blocks[..., :p].mT @ blocks
+        squares = blocks[..., p:].square().sum(dim=1)
+        return widen(products.sum(dim=0)), widen(squares.sum(dim=0))
+
+    products, squares = rows.total(sums, each_plus)
+    rough = Wide(native(products.high), None)
+    return Sums.fresh(extent, shift, scale, rough, squares, short_sums * ROUGH)
+
 
 TASK = 2**22  # numbers that a thread takes at a time, whatever the number of threads
 MIN_TASK_ROWS = 8192  # each task makes a matrix, which for many columns takes time
@@ -88,7 +126,7 @@ def _by_numpy(shift: Floats, whole: NDArray[np.bool_], batch: Batch) -> Partial:
 
 
 def _by_kernel(shift: Floats, whole: NDArray[np.bool_], terms: int, batch: Batch) -> Partial:
-    from .kernel import QUARTER, condense
+    from .kernels import QUARTER, condense
 
     X = readable(batch.X)
     y = np.asarray(readable(batch.y), float)
@@ -106,3 +144,51 @@ def _by_kernel(shift: Floats, whole: NDArray[np.bool_], terms: int, batch: Batch
     total = sums[::-1].sum(axis=0) if sums[0, 0] else sums[2]
     gram = total.reshape(width, width)[:size, :size]
     return Partial(gram, least.reshape(-1, QUARTER).min(1), most.reshape(-1, QUARTER).max(1), whole)
+
+
+SHIFT_BITS = 16  # a shift as short as this leaves data of a narrow type in few slices
+
+
+def exact_sums(rows: Rows, earlier: Sums | None = None) -> Sums:
+    """About the shift of `earlier` rows if those weigh more, so that adding the two is cheap."""
+    extent = rows.extent()
+    grid = np.maximum(extent.scale(extent.centre) * 2.0**-SHIFT_BITS, np.finfo(float).tiny)
+    shift = extent._replace(mean=np.round(extent.centre / grid) * grid).centre
+    shift = earlier.shift if earlier and earlier.extent.weight >= extent.weight else shift
+    scale = extent.scale(shift)
+    scaling = Scaling.of(shift, scale, rows.schema.columns)
+
+    def sums(batch: Batch) -> tuple[Wide, Wide]:
+        values = scaling.unrounded(batch)
+        if batch.weights is not None:
+            weights = native(batch.weights)
+            values = values.times(inverse_root(widen(weights)).times(weights))
+        slices = cut(values, 0, bits=min((52 - (len(batch.X) - 1).bit_length()) // 2, 22))
+        targets = [scaling.split(part)[1] for part in slices]
+        return _products(slices, scaling.size), column_dots(targets, targets)
+
+    size = sliced_batch_size(rows, min(4 * len(shift), 4096))  # more rows than the matrices have
+    products, squares = rows.total(sums, each_plus, size=size, threaded=True)
+    return Sums.fresh(extent, shift, scale, products, squares, EXACT)
+
+
+def _products(slices: Slices, p: int) -> Wide:
+    """The first p rows of AᵀA: as `product` does it, less the half that symmetry gives."""
+    a, b, c, d = slices
+    few_targets = a.shape[1] <= 2 * p
+
+    def square(a: Native) -> Native:
+        return (a.T @ a)[:p] if few_targets else a[:, :p].T @ a
+
+    def both_ways(a: Native, b: Native) -> Native:
+        one_way = a[:, :p].T @ b
+        return one_way + library(a).hstack([one_way[:, :p].T, b[:, :p].T @ a[:, p:]])
+
+    first = square(a)
+    second = both_ways(a, b)
+    third = square(b)
+    rest = c + d
+    if library(a) is np and not (fine := rest.any(axis=1)).all():  # most float32 rows end with b
+        a, b, c, d, rest = (part[fine] for part in (a, b, c, d, rest))
+    tail = both_ways(a, d) + both_ways(b + rest / 2, rest)
+    return added_up([first, second, third + both_ways(a, c), tail])

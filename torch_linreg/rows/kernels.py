@@ -10,8 +10,8 @@ import numpy as np
 from numpy import uint64
 from numpy.typing import NDArray
 
-from ...support.compiling import CACHE_LINE, add_and_clear, compiled, dsyrk, prefetch
-from ...support.tensors import SHORT_SUM, Floats
+from ..support.compiling import CACHE_LINE, add_and_clear, compiled, dsyrk, prefetch
+from ..support.tensors import SHORT_SUM, Floats
 
 Strided: TypeAlias = tuple[NDArray[Any], int, int, int, int]  # flat, down, across, rows and columns
 Noted: TypeAlias = tuple[Floats, Floats, Floats, NDArray[np.bool_]]  # shift, least, most and whole
