@@ -79,7 +79,7 @@ def _of_plain_descent(
 def _keeps_rising(parts: Parts, task: Task, costs: Floats) -> bool:
     """A full-batch run too short to tell is taken further, and then put back where it ended."""
     if len(costs) <= STEADY_RISE and (costs[1:] > costs[:-1]).all():
-        roll_back = snapshot(task)
+        roll_back = snapshot(task.model, task.settings.step)
         further = Epochs(task, STEADY_RISE + 2 - len(costs), None, review=lambda: False)
         trial = descend(*parts._replace(batches=further, history=History({})))
         roll_back()

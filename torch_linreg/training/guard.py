@@ -29,7 +29,7 @@ def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Itera
     start = task.glance()
     if task.arrays or start.targets:
         _require_a_cost(start, task)
-    roll_back = snapshot(task)
+    roll_back = snapshot(task.model, task.settings.step)
     undo = restore_best
     try:
         yield parts._replace(batches=_while_finite(parts.batches, history, task))
@@ -59,7 +59,7 @@ def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Itera
 def _over_all_rows(task: Task, roll_back: Callable[[], None]) -> tuple[Score, Score]:
     """At the start and at the end. If the start has no cost, the model is left there."""
     end = task.score()
-    return_to_the_end = snapshot(task)
+    return_to_the_end = snapshot(task.model, task.settings.step)
     roll_back()
     start = task.score()
     _require_a_cost(start, task)

@@ -9,7 +9,6 @@ from torch import nn
 from ..steps import Step
 from ..support.parallel import moved
 from .holdings import rules_in
-from .task import Task
 
 
 def state_of_rules(step: Step, model: nn.Module) -> list[dict[str, Any]]:
@@ -35,10 +34,8 @@ def load_rules(step: Step, model: nn.Module, saved: list[dict[str, Any]]) -> Non
                 rule.states[parameter] = moved(kept["states"][name], parameter.device)
 
 
-def snapshot(task: Task) -> Callable[[], None]:
+def snapshot(model: nn.Module, step: Step) -> Callable[[], None]:
     """A function that rolls the model and the step back to what they are now."""
-    model = task.model
-    step = task.settings.step
     values, rules = copy.deepcopy((model.state_dict(), state_of_rules(step, model)))
 
     def roll_back() -> None:
