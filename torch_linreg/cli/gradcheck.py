@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from ..costs import analytic_gradients, cost
 from ..errors import InputError, LinregError
 from ..gradcheck.checking import check, check_gradients, check_module
-from ..gradcheck.examining import Case
-from ..gradcheck.probes import numerical_gradients
+from ..gradcheck.numerical import numerical_gradients
+from ..gradcheck.procedure import Case
 from ..gradcheck.report import Report
 from ..model import LinearModel
 from ..support.text import Grid, number

@@ -15,11 +15,10 @@ from ..errors import InputError
 from ..support.compat import tree_leaves, tree_map
 from ..support.devices import autograd_on
 from ..support.tensors import Array, as_tensor
-from .aliases import Aliases
-from .examining import Case, examine
-from .modules import modules_of
-from .precision import full_float32
+from .interception import Aliases
+from .procedure import Case, examine
 from .report import Report, report_on
+from .sandbox import full_float32, modules_of
 from .subject import Function
 
 

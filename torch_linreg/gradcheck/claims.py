@@ -13,11 +13,10 @@ from torch import Tensor
 from ..errors import InputError
 from ..support.compat import KeyPath, key_get
 from ..support.tensors import Floats, as_tensor
-from .diagnosis import Verdict, not_implemented
-from .layouts import scattered
-from .passes import Gradients, backward, require_arguments_used
+from .autodiff import Gradients, backward, require_arguments_used
+from .report import Verdict, not_implemented
 from .subject import RANDOM, SUMMED, Function, Inputs, Subject, Values
-from .variables import InputTensor, epsilon, flat
+from .tensors import InputTensor, epsilon, flat, scattered
 
 NESTS = (list, tuple, Mapping)
 MAX_PARTS = 16  # further outputs share a backward pass with one of these
@@ -177,6 +176,9 @@ def _differ(one: Tensor, other: Tensor) -> bool:
     b = flat(other)
     noise = max(1e-14, 4 * epsilon(one.dtype))
     return not np.all(np.abs(a - b) <= 1e-9 * np.abs(b) + noise * np.abs(a).max(initial=0.0))
+
+
+# Gradients from a formula
 
 
 class Analytic:

@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
-from .calls import Call, calls_made
-from .diagnosis import Verdict
-from .graphs import function_name
+from ..support.compat import is_compiler_loaded
+from .autodiff import differentiate
+from .interception import Call, Recorder, function_name, reporting_functions
 from .noise import TOO_COARSE
-from .report import AUTOGRAD, FORWARD_PASS, JVP, SECOND_ORDER, Ruling
-from .subject import Function, Subject
+from .report import AUTOGRAD, FORWARD_PASS, JVP, SECOND_ORDER, Ruling, Verdict
+from .sandbox import layers_of
+from .subject import RANDOM, Function, Subject
 
 Check: TypeAlias = Callable[[Function, list[Tensor], str], list[Ruling]]  # up to this source
 
@@ -63,3 +66,34 @@ def _sharpened(verdict: Verdict, local: Verdict) -> Verdict:
     if verdict.kind not in ("partial", "mismatch") or local.cause == verdict.cause:
         return verdict
     return replace(verdict, cause=re.sub("^It ", "At its source, it ", local.cause))
+
+
+def calls_made(subject: Subject) -> list[Call]:
+    """In the order that a backward pass meets them, and each before the module that made it."""
+    recorder = Recorder()
+    tensors = subject.tensors({})
+    grad_outputs = subject.like_outputs(subject.weights[RANDOM])
+
+    def forward_and_back() -> None:
+        with ExitStack() as undo:
+            if is_compiler_loaded():  # or it would trace the recorder too
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            undo.enter_context(reporting_functions(recorder.note_function))
+            undo.enter_context(recorder)
+            layers = set(layers_of(subject.sandbox.modules))
+            for root in subject.sandbox.modules:
+                for path, layer in root.named_modules():
+                    if layer in layers:
+                        layers.remove(layer)
+                        undo.enter_context(recorder.hooked_to(layer, path))
+            outputs = subject.call(tensors)
+        differentiate(list(zip(outputs, grad_outputs, strict=True)), [recorder.tap])
+
+    with suppress(RuntimeError):  # the backward pass reached what is at fault, and failed there
+        subject.sandbox.run(forward_and_back)
+    return [call for call in reversed(recorder.calls) if call.function or _has_an_effect(call)]
+
+
+def _has_an_effect(call: Call) -> bool:
+    gradients = call.grad_outputs.values()
+    return any(g.any() for g in gradients) and all(g.isfinite().all() for g in gradients)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from ..support.tensors import Floats
-from .passes import backward
+from .autodiff import backward
 from .subject import RANDOM, Subject, Values
-from .variables import AS_GIVEN, DOUBLE, EPSILON, EPSILON32, epsilon, flat, length, shaped
+from .tensors import AS_GIVEN, DOUBLE, EPSILON, EPSILON32, epsilon, flat, length, shaped
 
 NO_OUTPUT = "returns no floating-point numbers, so it has no gradient. Return a tensor."
 NOT_FINITE = "is NaN or infinite here. Check at another point."
@@ -36,27 +36,6 @@ class Coarseness(NamedTuple):
 class Noise(NamedTuple):
     level: Floats  # how far each output strays, beside the rounding of its own value
     coarse: Coarseness | None = None
-
-
-def require_repeatable(subject: Subject) -> Floats:
-    """How much the outputs vary between calls, as they may where sums are taken in any order."""
-    if not subject.outputs:
-        raise InconclusiveError(NO_OUTPUT)
-    state = subject.sandbox.torch_random_state()
-    spread: Floats = np.maximum(np.abs(subject.change({})), np.abs(subject.change({})))
-    if state != subject.sandbox.torch_random_state():
-        raise InconclusiveError(IS_RANDOM)
-    if spread.any() and not spread.max() <= _most_by_rounding(subject):
-        raise InconclusiveError(IS_RANDOM)
-    return spread
-
-
-def _most_by_rounding(subject: Subject) -> float:
-    """Of the outputs, or of the inputs where the outputs are all that is left of them."""
-    own = max(epsilon(part.dtype) for part in subject.outputs)
-    point = np.abs(np.concatenate([subject.point(index) for index in subject.inputs.checked]))
-    by_inputs = 256 * min(own, EPSILON32) * point[np.isfinite(point)].max(initial=0.0)
-    return float(max(256 * EPSILON32, 4 * own) * subject.sizes.max() + by_inputs)
 
 
 def noise_of(subject: Subject) -> Noise:
@@ -87,6 +66,27 @@ def noise_of(subject: Subject) -> Noise:
         if floor < length(long) < min(4 * length(short), travel / 300):
             return Noise(spread + long, path.coarseness())
     return Noise(spread)
+
+
+def require_repeatable(subject: Subject) -> Floats:
+    """How much the outputs vary between calls, as they may where sums are taken in any order."""
+    if not subject.outputs:
+        raise InconclusiveError(NO_OUTPUT)
+    state = subject.sandbox.torch_random_state()
+    spread: Floats = np.maximum(np.abs(subject.change({})), np.abs(subject.change({})))
+    if state != subject.sandbox.torch_random_state():
+        raise InconclusiveError(IS_RANDOM)
+    if spread.any() and not spread.max() <= _most_by_rounding(subject):
+        raise InconclusiveError(IS_RANDOM)
+    return spread
+
+
+def _most_by_rounding(subject: Subject) -> float:
+    """Of the outputs, or of the inputs where the outputs are all that is left of them."""
+    own = max(epsilon(part.dtype) for part in subject.outputs)
+    point = np.abs(np.concatenate([subject.point(index) for index in subject.inputs.checked]))
+    by_inputs = 256 * min(own, EPSILON32) * point[np.isfinite(point)].max(initial=0.0)
+    return float(max(256 * EPSILON32, 4 * own) * subject.sizes.max() + by_inputs)
 
 
 class _Path:

@@ -1,9 +1,17 @@
-"""What a gradient check found."""
+"""Name the mistake, given claimed numbers beside the true ones.
 
+What a gradient check found.
+"""
+
+import math
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from ..support.tensors import Floats
 from ..support.text import Grid, printable, prints_anywhere
-from .diagnosis import Element, Verdict
+from .subject import Subject
+from .tensors import dot, length
 
 SOURCES = FORWARD_PASS, AUTOGRAD, FORMULA, JVP, SECOND_ORDER = (
     "forward pass",
@@ -12,6 +20,25 @@ SOURCES = FORWARD_PASS, AUTOGRAD, FORMULA, JVP, SECOND_ORDER = (
     "jvp",
     "second order",
 )
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    claimed: float
+    true: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A mistake (`kind`), a `doubt`, or neither."""
+
+    kind: str | None = None
+    cause: str = ""
+    factor: float | None = None
+    elements: list[Element] = field(default_factory=list)
+    doubt: str | None = None
+    finite: bool = True  # whether the claim was
 
 
 @dataclass(frozen=True)
@@ -91,3 +118,70 @@ def report_on(rulings: list[Ruling], against: str) -> Report:
         everywhere = len(names) == len(report.outcomes)
         report.inconclusive.append(doubt if everywhere else f"in {', '.join(names)}, {doubt}")
     return report
+
+
+# Naming a mistake from the claimed and the true numbers
+
+
+MAX_LISTED = 5
+GRADIENT = "the true gradient"
+MISSING = (
+    "It is absent or zero, yet the output depends on this input: is there a detach, .item() or "
+    "NumPy call on the way?"
+)
+NONFINITE = (
+    "It is NaN or infinite where the function is smooth: does the unused branch of a torch.where, "
+    "or a product like 0 × ∞, reach the gradient?"
+)
+PARTIAL = "Only some elements are wrong: is an index off by one, or a special case left out?"
+MISMATCH = (
+    "It follows no simple pattern: look for a missing or extra term, or a broadcast such as "
+    "(m, 1) − (m,)."
+)
+
+
+def not_implemented(error: NotImplementedError) -> Verdict:
+    return Verdict("missing", f"It is not implemented: {error}", 0.0)
+
+
+def one_factor(
+    claimed: Floats, true: Floats, tolerance: Floats, subject: Subject, truth: str = GRADIENT
+) -> Verdict | None:
+    """The mistake, if a single factor explains every claim, and far better than none does."""
+    if not claimed.any():
+        return Verdict("missing", MISSING, 0.0)
+    known = np.isfinite(tolerance) & (tolerance > 0)
+    claimed = claimed[known] / tolerance[known]
+    true = true[known] / tolerance[known]
+    error = length(claimed - true)
+    if np.all(np.abs(claimed + true) <= 1) and length(claimed + true) < error / 4:
+        return Verdict("sign", f"It is minus {truth}: is a difference the wrong way round?", -1.0)
+    if not length(true) > 5 or not (factor := dot(claimed, true) / dot(true, true)):
+        return None
+    gaps = claimed / factor - true
+    if np.abs(gaps).max() > 2 or length(factor * gaps) > error / 2:
+        return None
+    accuracy = max(1e-6, 0.25 / np.abs(true).max())
+    digits = min(6, max(3, 1 - math.floor(math.log10(accuracy))))
+    guess = _guess(abs(factor), accuracy, subject, len(claimed))
+    return Verdict("scale", f"It is {factor:.{digits}g} times {truth}: {guess}", factor)
+
+
+def by_share(wrong: float, elements: list[Element]) -> Verdict:
+    """For a claim that no factor explains, by the share of its elements that are wrong."""
+    kind, cause = ("partial", PARTIAL) if wrong < 1 / 4 else ("mismatch", MISMATCH)
+    return Verdict(kind, cause, elements=sorted(elements, key=lambda element: element.index))
+
+
+def _guess(factor: float, accuracy: float, subject: Subject, elements: int) -> str:
+    guesses = {2.0: "was the ½ dropped?", 0.5: "is there an extra ½, or a missing 2?"}
+    tensors = [*subject.outputs, *subject.inputs.tensors.values()]
+    for m in sorted({m for x in tensors for m in (*x.shape, x.numel()) if m > 2}):
+        guesses.setdefault(m, f"is it a sum where a mean over {m} is meant?")
+        guesses.setdefault(1 / m, f"is it a mean over {m} where a sum is meant?")
+        guesses.setdefault(m / (m - 1), f"does it divide by {m} − 1 where {m} is meant?")
+        guesses.setdefault((m - 1) / m, f"does it divide by {m} where {m} − 1 is meant?")
+    nearest = min(guesses, key=lambda guess: abs(factor / guess - 1))
+    if abs(factor / nearest - 1) < min(accuracy, abs(nearest - 1) / 4):
+        return guesses[nearest]
+    return "is a constant factor wrong" + (", or a term?" if elements == 1 else "?")

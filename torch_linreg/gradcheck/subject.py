@@ -14,10 +14,8 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..support.compat import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
 from ..support.tensors import Floats
-from .layouts import Layout
-from .modules import held_by
-from .sandbox import Sandbox
-from .variables import InputTensor, count, epsilon, flat, is_inexact, shaped
+from .sandbox import Sandbox, held_by
+from .tensors import InputTensor, Layout, count, epsilon, flat, is_inexact, shaped
 
 Function: TypeAlias = Callable[..., Any]
 Values: TypeAlias = dict[int, Tensor]  # by index

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..support.tensors import Floats
-from .variables import EPSILON, EPSILON32
+from .tensors import EPSILON, EPSILON32
 
 RELATIVE = 1e-6  # a claim this close to the slope is right
 NO_SLOPE = 1e-12  # a claim this small passes where the function shows no slope at all
@@ -21,6 +21,11 @@ SAFETY = 4.0  # times the estimated error
 GRID = 2.0**-42  # steps are multiples of this, so that adding one to the input does not round
 FIRST_STEP = 3e-4
 RATIO = 3.7  # between rungs; not a power of two, which would line up with rounding
+
+
+KINK = "has a kink or a jump here, so it has no gradient. Check at a nearby point."
+EDGE = "is not defined on both sides of this point. Check further from the edge."
+NOISE = "changes by too little beside its rounding errors. Remove a large constant from it."
 
 
 class Response(NamedTuple):
@@ -45,9 +50,80 @@ class Slope:
         return abs(claim - self.value) <= self.tolerance
 
 
-KINK = "has a kink or a jump here, so it has no gradient. Check at a nearby point."
-EDGE = "is not defined on both sides of this point. Check further from the edge."
-NOISE = "changes by too little beside its rounding errors. Remove a large constant from it."
+def measure(respond: Callable[[float], Response], size: float, claim: float, scale: float) -> Slope:
+    """The slope at step 0, for an input of this size, in the fewest calls that test the claim.
+
+    It is enough to confirm the claim to six digits of `scale`.
+    """
+    unit = _unit(size)
+    if quick := _guess(respond, claim, scale, unit):
+        return quick
+    slope = _judge(ladder := _ladder(respond, 0.4 * unit), claim)
+    if slope.doubt != NOISE or abs(slope.value) > max(10 * slope.margin, 1e3 * ladder.steepness):
+        return slope
+
+    # The function barely moved, so step much further.
+    ladder = _ladder(respond, 4e6 * unit)
+    further = _judge(ladder, claim)
+    sharper = further.doubt is None and further.tolerance < slope.tolerance
+    if sharper and slope.allows(further.value):
+        return further
+    saturated = slope.tolerance < RELATIVE * ladder.steepest  # level here, beside slopes elsewhere
+    if abs(claim) * unit < NO_SLOPE:
+        return Slope(slope.value, max(slope.margin, 0.0 if slope.value else abs(claim)))
+    return Slope(slope.value, slope.margin) if saturated else slope
+
+
+def measure_coarsely(respond: Callable[[float], Response], size: float) -> Slope:
+    """The same in float32, where few steps are of any use and errors must be taken generously."""
+    top = 0.4 * min(_unit(size), 1e3)
+    ladder = Ladder(respond, top, math.ceil(math.log(top * 2**15, 2.3)), 2.3)
+    # Rounding within a function can exceed that of its value, but not by just any amount.
+    noise = min(ladder.noise(), 64 * EPSILON32) if not ladder.flat.all() else EPSILON32
+    rounding = ladder.rounding + noise / ladder.h
+    # What unsettles a finer step, beyond its rounding, is a kink or pole that coarser ones blur.
+    unexplained = np.fmax.accumulate((ladder.unsteady - SAFETY * rounding)[::-1])[::-1]
+    unsteady = np.maximum(ladder.unsteady, np.append(ladder.unsteady[1:], 0.0))
+    error = np.fmin(np.maximum(unsteady, unexplained) + rounding, np.inf)
+    if not np.isfinite(error).any():
+        return Slope(0.0, math.inf, EDGE)
+    rung = ladder.steadiest(error)
+    return ladder.slope(rung, error[rung] + 1e-5 * abs(ladder.value[rung]))
+
+
+def _guess(
+    respond: Callable[[float], Response], claim: float, scale: float, unit: float
+) -> Slope | None:
+    """By three steps that suit most functions, then by the finest three that rounding allows."""
+    first = Ladder(respond, FIRST_STEP, 3, RATIO)
+    if (slope := first.precise(scale)) and slope.allows(claim):
+        return slope
+    if (slope := first.slope(0, first.error[0])).allows(claim) and scale < 1e3 * slope.margin:
+        far = respond(_on_grid(0.4 * unit))  # the claim is of little or no slope: beside what?
+        change = max(abs(far.forward), abs(far.backward))
+        if max(change, scale * unit) < NO_SLOPE and change <= 100 * far.rounding:
+            return slope
+        if first.error[0] < 1e-9 * change / (0.4 * unit) < math.inf:
+            return slope
+    slope = first.precise()
+    rounding = (
+        respond(0.0).rounding if np.isnan(first.rounding[0]) else first.rounding[0] * first.h[0]
+    )
+    expected = abs(slope.value) if slope else scale
+    top = max(30 * rounding / (RELATIVE * expected) if expected else math.inf, 2 * GRID) * RATIO**2
+    if not top < 0.4 * unit:
+        return None
+    top = FIRST_STEP * RATIO ** round(math.log(top / FIRST_STEP, RATIO))  # to meet known steps
+    aimed = Ladder(respond, top, 3, RATIO)
+    if (found := aimed.precise(scale)) is None:
+        return None
+    borne_out = abs(found.value - first.value[0]) <= found.tolerance + SAFETY * first.error[0]
+    if top > FIRST_STEP and not borne_out:
+        return None
+    return found if found.allows(claim) or (borne_out and aimed.precise()) else None
+
+
+# Richardson extrapolation over many steps
 
 
 class Ladder:
@@ -127,88 +203,6 @@ class Ladder:
         return Slope(float(self.value[rung]), float(margin), doubt)
 
 
-def measure(respond: Callable[[float], Response], size: float, claim: float, scale: float) -> Slope:
-    """The slope at step 0, for an input of this size, in the fewest calls that test the claim.
-
-    It is enough to confirm the claim to six digits of `scale`.
-    """
-    unit = _unit(size)
-    if quick := _guess(respond, claim, scale, unit):
-        return quick
-    slope = _judge(ladder := _ladder(respond, 0.4 * unit), claim)
-    if slope.doubt != NOISE or abs(slope.value) > max(10 * slope.margin, 1e3 * ladder.steepness):
-        return slope
-
-    # The function barely moved, so step much further.
-    ladder = _ladder(respond, 4e6 * unit)
-    further = _judge(ladder, claim)
-    sharper = further.doubt is None and further.tolerance < slope.tolerance
-    if sharper and slope.allows(further.value):
-        return further
-    saturated = slope.tolerance < RELATIVE * ladder.steepest  # level here, beside slopes elsewhere
-    if abs(claim) * unit < NO_SLOPE:
-        return Slope(slope.value, max(slope.margin, 0.0 if slope.value else abs(claim)))
-    return Slope(slope.value, slope.margin) if saturated else slope
-
-
-def _on_grid(step: float) -> float:
-    return round(step / GRID) * GRID
-
-
-def _unit(size: float) -> float:
-    """The step that moves the input by its size, or by 1 if that is more."""
-    return min(max(1.0, 1 / size), 1e30)
-
-
-def _guess(
-    respond: Callable[[float], Response], claim: float, scale: float, unit: float
-) -> Slope | None:
-    """By three steps that suit most functions, then by the finest three that rounding allows."""
-    first = Ladder(respond, FIRST_STEP, 3, RATIO)
-    if (slope := first.precise(scale)) and slope.allows(claim):
-        return slope
-    if (slope := first.slope(0, first.error[0])).allows(claim) and scale < 1e3 * slope.margin:
-        far = respond(_on_grid(0.4 * unit))  # the claim is of little or no slope: beside what?
-        change = max(abs(far.forward), abs(far.backward))
-        if max(change, scale * unit) < NO_SLOPE and change <= 100 * far.rounding:
-            return slope
-        if first.error[0] < 1e-9 * change / (0.4 * unit) < math.inf:
-            return slope
-    slope = first.precise()
-    rounding = (
-        respond(0.0).rounding if np.isnan(first.rounding[0]) else first.rounding[0] * first.h[0]
-    )
-    expected = abs(slope.value) if slope else scale
-    top = max(30 * rounding / (RELATIVE * expected) if expected else math.inf, 2 * GRID) * RATIO**2
-    if not top < 0.4 * unit:
-        return None
-    top = FIRST_STEP * RATIO ** round(math.log(top / FIRST_STEP, RATIO))  # to meet known steps
-    aimed = Ladder(respond, top, 3, RATIO)
-    if (found := aimed.precise(scale)) is None:
-        return None
-    borne_out = abs(found.value - first.value[0]) <= found.tolerance + SAFETY * first.error[0]
-    if top > FIRST_STEP and not borne_out:
-        return None
-    return found if found.allows(claim) or (borne_out and aimed.precise()) else None
-
-
-def measure_coarsely(respond: Callable[[float], Response], size: float) -> Slope:
-    """The same in float32, where few steps are of any use and errors must be taken generously."""
-    top = 0.4 * min(_unit(size), 1e3)
-    ladder = Ladder(respond, top, math.ceil(math.log(top * 2**15, 2.3)), 2.3)
-    # Rounding within a function can exceed that of its value, but not by just any amount.
-    noise = min(ladder.noise(), 64 * EPSILON32) if not ladder.flat.all() else EPSILON32
-    rounding = ladder.rounding + noise / ladder.h
-    # What unsettles a finer step, beyond its rounding, is a kink or pole that coarser ones blur.
-    unexplained = np.fmax.accumulate((ladder.unsteady - SAFETY * rounding)[::-1])[::-1]
-    unsteady = np.maximum(ladder.unsteady, np.append(ladder.unsteady[1:], 0.0))
-    error = np.fmin(np.maximum(unsteady, unexplained) + rounding, np.inf)
-    if not np.isfinite(error).any():
-        return Slope(0.0, math.inf, EDGE)
-    rung = ladder.steadiest(error)
-    return ladder.slope(rung, error[rung] + 1e-5 * abs(ladder.value[rung]))
-
-
 def _ladder(respond: Callable[[float], Response], top: float) -> Ladder:
     span = top / (2 * GRID)
     rungs = min(math.ceil(math.log(span, RATIO)), 48)
@@ -229,3 +223,12 @@ def _judge(ladder: Ladder, claim: float) -> Slope:
     if slope.doubt == KINK and hidden > slope.tolerance / 100:
         return slope
     return Slope(0.0, float(hidden), None if claim == 0 and rung else NOISE)
+
+
+def _on_grid(step: float) -> float:
+    return round(step / GRID) * GRID
+
+
+def _unit(size: float) -> float:
+    """The step that moves the input by its size, or by 1 if that is more."""
+    return min(max(1.0, 1 / size), 1e30)
