@@ -123,7 +123,7 @@ def test_float64_data_on_a_device_without_it():
 
 def test_a_gpu_that_torch_has_no_kernels_for(rng, monkeypatch):
     monkeypatch.setattr("torch_linreg.rows.source.GPU_WORK", 0)
-    monkeypatch.setattr("torch_linreg.training.preparing.WORTH_A_GPU", 0)
+    monkeypatch.setattr("torch_linreg.training.train.WORTH_A_GPU", 0)
     X, y = rng.normal(size=(30, 2)), rng.normal(size=30)
     with pretend() as gpu:
         assert tl.fit(X, y).device.type == "cuda"

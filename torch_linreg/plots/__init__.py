@@ -21,7 +21,7 @@ from ..history import History
 from ..model import LinearModel
 from ..solver.tuning.path import least_errors
 from ..support.tensors import Array, Floats, as_rows, column_names, require_finite, to_floats
-from ..training.modes import evaluating
+from ..training.state import evaluating
 from ..training.train import train
 from . import style
 

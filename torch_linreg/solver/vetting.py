@@ -12,7 +12,7 @@ from ..costs import Cost
 from ..errors import REFUSALS, InputError
 from ..support.native import beside
 from ..support.tensors import Floats, to_numpy
-from ..training.refusals import require_one_number
+from ..training.scoring import require_one_number
 from .derivatives import STRAIGHT, derivatives, totals_of
 from .placing import CostNeeds, PlacedCost, needs_of
 

@@ -1,23 +1,150 @@
-"""Tell a run that diverged from one that is only noisy, and find the rate that would be stable."""
+"""Score the start and the end of a run, and undo one that has diverged.
+
+Tell a run that diverged from one that is only noisy, and find the rate that would be stable.
+
+The quadratic cost of a linear model, and the learning rate at which descent on it is stable.
+
+The cost over all of a source's rows where a run ended, which takes one more reading.
+"""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-from ..errors import DivergenceError
+from ..costs import Cost
+from ..costs import cost as half_mse
+from ..errors import DivergenceError, InputError
 from ..history import History
-from ..loop import descend
+from ..loop import Item, descend
 from ..steps import Rule, Step
-from ..support.tensors import Floats
-from .bowl import find_bowl
-from .epochs import Epochs
-from .holdings import rules_in
-from .snapshots import snapshot
-from .task import Parts, Task
+from ..support.devices import autocasting, autograd_on, outside_autocast
+from ..support.matching import RefusedStepError
+from ..support.ranks import Ranks
+from ..support.tensors import Batch, Floats, within_reach_of_float64
+from .scoring import Score, cost_of_batch, require_finite_batches
+from .state import batch_norms, has_overflowed, holding, rules_in, seeded, snapshot, tensors_of
+from .task import Epochs, Parts, Task
+
+STEPS_BETWEEN_CHECKS = 16  # for overflow
+
 
 BLOW_UP = 10  # a cost this many times its start is beyond minibatch noise
 STEADY_RISE = 10  # so are this many rises in a row, in a full-batch run
 CHEAP_COLUMNS = 100  # up to here the stable rate costs about as much as a few steps
+
+
+PROBE_ROWS = 256
+
+
+@contextmanager
+def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Iterator[Parts]:
+    """However the loop ends, patience's best values are restored. They are what is judged.
+
+    Only a fault that spoils the steps themselves puts back the starting values instead.
+    """
+    history = parts.history
+    start = task.glance()
+    if task.arrays or start.targets:
+        _require_a_cost(start, task)
+    roll_back = snapshot(task.model, task.settings.step)
+    undo = restore_best
+    try:
+        yield parts._replace(batches=_while_finite(parts.batches, history, task))
+        task.checked_cost.verify()
+        overflowed = has_overflowed(task.model)
+    except RefusedStepError:
+        undo = roll_back
+        raise
+    finally:
+        undo()
+
+    history.mark()
+    end = task.glance()
+    if not task.arrays:  # one batch can clear a run, but it takes all the rows to condemn it
+        if not overflowed and is_within_bounds(start.cost, end.cost):
+            history.score = final_cost_of(task)
+            return
+        start, end = _over_all_rows(task, roll_back)
+    history.final_cost = end.cost
+    if error := divergence(parts, task, start.cost, overflowed):
+        roll_back()
+        if overflowed and end.cost < start.cost:  # patience had found something better
+            restore_best()
+        raise error
+
+
+def _over_all_rows(task: Task, roll_back: Callable[[], None]) -> tuple[Score, Score]:
+    """At the start and at the end. If the start has no cost, the model is left there."""
+    end = task.score()
+    return_to_the_end = snapshot(task.model, task.settings.step)
+    roll_back()
+    start = task.score()
+    _require_a_cost(start, task)
+    return_to_the_end()
+    return start, end
+
+
+def _require_a_cost(start: Score, task: Task) -> None:
+    if not math.isfinite(start.cost):
+        require_finite_batches(task.supply.in_order())
+        task.ranks.gather(None)  # another rank may have found the cause
+        if not (start.targets and batch_norms(task.model)):  # whose statistics are not yet learnt
+            raise InputError(
+                f"The cost is {start.cost} before the first step. Check the model's starting "
+                "values, the cost function and that it has labels to score, or scale the data down."
+            )
+
+
+def _while_finite(batches: Iterable[Item], history: History, task: Task) -> Iterator[Item]:
+    """Reading a cost makes the host wait for a GPU, so there it is read at most once an epoch.
+
+    A cost alone proves nothing: it is also NaN for a batch whose labels are all ignored.
+    """
+    epoch = 0 if task.feed.device.type == "cpu" else task.supply.steps or 0
+    between_checks = max(STEPS_BETWEEN_CHECKS, epoch)
+    for steps, batch in enumerate(batches, start=1):
+        yield batch
+        if steps % between_checks == 0:
+            task.checked_cost.verify()
+            if not math.isfinite(history.latest_cost()) and has_overflowed(task.model):
+                return
+
+
+def final_cost_of(task: Task) -> Callable[[], float]:
+    """It waits to be asked for, except on several ranks, which cannot ask one by one."""
+    if task.ranks.group is not None:
+        return partial(float, task.score().cost)
+    tensors = tensors_of(task.model)
+    device = task.feed.device
+    values = {name: (t.detach().to("cpu", copy=True), t.device) for name, t in tensors.items()}
+    precisions = [(kind, torch.get_autocast_dtype(kind)) for kind in autocasting(device)]
+
+    def cost(measure: Callable[[], Score]) -> float:
+        with autograd_on(), outside_autocast(device)(), seeded(0, device), ExitStack() as stack:
+            for kind, dtype in precisions:
+                stack.enter_context(torch.autocast(kind, dtype))
+            return measure().cost
+
+    def later() -> float:
+        with holding(task.model, {name: t.to(place) for name, (t, place) in values.items()}):
+            if not np.isclose(cost(task.glance), first_batch, rtol=1e-4, atol=0, equal_nan=True):
+                raise InputError(
+                    "The model's layers or the cost function have changed since this run, so its "
+                    "final_cost cannot be found now. Read it as soon as train returns."
+                )
+            return cost(task.score)
+
+    first_batch = cost(task.glance)
+    return later
+
+
+# Divergence, told from noise
 
 
 def is_within_bounds(start: float, end: float) -> bool:
@@ -96,3 +223,88 @@ def _advice(lr: float | None, rate: float | None) -> str:
         f"On this data the rate is stable below {rate:.{digits}g}. Try {rate / 2:.2g}, or use fit "
         "without a rate: it needs none"
     )
+
+
+# The stable learning rate of a linear model
+
+
+@dataclass(frozen=True)
+class Bowl:
+    """The quadratic cost of a linear model, as far as its trainable parameters see it."""
+
+    X: Tensor  # (m, d), without columns if the weight is frozen
+    bias: bool
+    rows: int  # on all ranks
+    ranks: Ranks
+    divisor: float  # the Hessian is XᵀX/m over this
+
+    def is_surely_stable(self, lr: float) -> bool:
+        """The Hessian's trace bounds its eigenvalues, and costs one read, not a Gram matrix."""
+        norms = torch.stack([part.norm() for part in self.X.split(4096)])
+        squares = float(norms.cpu().double().square().sum())
+        return lr * (self.ranks.merge(squares) / self.rows + self.bias) < 1.9 * self.divisor
+
+    def stable_rate(self, lr: float, momentum: float, batch_size: int) -> float:
+        """2(1 + β)/λ for the Hessian's largest eigenvalue λ: beyond it every run diverges.
+
+        Minibatches can diverge below that, so if `lr` is below it they get a rate that is safe.
+        """
+        X = within_reach_of_float64(self.X)
+        hessian = steepest = torch.zeros((), dtype=torch.float64, device=X.device)
+        for part in X.split(4096):
+            rows = torch.nn.functional.pad(part.double(), (0, int(self.bias)), value=1.0)
+            hessian = hessian + rows.T @ rows / self.rows
+            steepest = torch.cat([steepest[None], rows.square().sum(dim=1)]).max()
+        hessian = self.ranks.merge(hessian)
+        steepest_row = self.ranks.merge(float(steepest), max)
+        if not hessian.isfinite().all():
+            return 0.0
+        largest = float(torch.linalg.eigvalsh(hessian)[-1])
+        limit = 2 * (1 + momentum) * self.divisor / largest if largest else math.inf
+        if lr > limit or batch_size >= self.rows or not largest:
+            return limit
+        return 2 * (1 - momentum) * self.divisor / (largest + (steepest_row - largest) / batch_size)
+
+
+def find_bowl(task: Task) -> Bowl | None:
+    """By what the model and the cost compute, whatever their types."""
+    if (arrays := task.arrays) is None:
+        return None
+    own = dict(task.model.named_parameters())
+    X = arrays.X
+    y = arrays.y
+    shaped = own.keys() - {"bias"} == {"weight"} and own["weight"].shape[1:] == X.shape[1:]
+    shaped = shaped and X.ndim == 2 and X.is_floating_point()
+    if not all(task.ranks.gather(shaped)) or list(task.model.buffers()):
+        return None
+    probe = task.model, X[:PROBE_ROWS], y[:PROBE_ROWS], task.cost
+    found = task.ranks.merge([_multiple(*probe)] if len(X) else [])
+    if not all(found):
+        return None
+    trainable = {name for name, parameter in own.items() if parameter.requires_grad}
+    divisor = len(own["weight"]) / (found[0] or 1)
+    columns = X if "weight" in trainable else X[:, :0]
+    return Bowl(columns, "bias" in trainable, arrays.rows, task.ranks, divisor)
+
+
+def _multiple(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | None:
+    """c, if cost(model(X), y) is c times half the mean square of X wᵀ + b − y, near and far."""
+    own = dict(model.named_parameters())
+    generator = torch.Generator().manual_seed(0)
+    ratios = []
+    try:
+        with torch.no_grad(), outside_autocast(X.device)():
+            # A sum over the rows is no fixed multiple of their mean, so their number varies too.
+            for size, rows in (0.01, len(X)), (1.0, 2), (100.0, len(X)), (-1e4, len(X)):
+                draw = partial(torch.randn, generator=generator, device="cpu")
+                values = {name: size * draw(p.shape).to(p) for name, p in own.items()}
+                values["weight"] /= X.abs().sum(dim=1).mean().clamp(min=1)
+                prediction = nn.functional.linear(X[:rows], values["weight"], values.get("bias"))
+                if (squares := half_mse(prediction, y[:rows])).isfinite():
+                    batch = Batch(X[:rows].clone(), y[:rows].clone())
+                    with holding(model, values):
+                        ratios.append(float(cost_of_batch(cost, model, batch) / squares))
+    except Exception:  # whatever cannot take these rows and values is something else
+        return None
+    alike = all(math.isclose(ratio, ratios[0], rel_tol=1e-5) for ratio in ratios)
+    return ratios[0] if alike and ratios and 0 < ratios[0] < math.inf else None

@@ -1,52 +1,46 @@
-"""What tells one run from another, for ranks to agree on and a checkpoint to be held to."""
+"""What tells one run from another, for ranks to agree on and a checkpoint to be held to.
+
+The values in a model and a cost that a run does not move, and so must be the same to resume.
+
+Which those are is seen by comparing each value at the start of the run with the one that was saved.
+"""
 
 import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from numbers import Real
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from ..costs import Cost
 from ..steps import Clipped, Rule, Step, rate_at
+from ..support.compat import upstream
 from ..support.devices import autocasting
 from ..support.files import checksum
+from ..support.ranks import ALONE
 from ..support.tensors import Batch
-from .fixed_values import KINDS, digests_of, held_fixed, trainable_in
-from .holdings import captured_by, held_by, name_of, rules_in
-from .modes import holding
-from .scoring import score
-from .sources.contents import Contents, are_same_rows
-from .sources.feeding import as_pair
-from .sources.indexed import Indexed, InMemory
-from .sources.inventory import Inventory
-from .sources.protocol import Supply
+from .feeding import as_pair
+from .fingerprints import Contents, Inventory, are_same_rows, digest_of
+from .scoring import cost_of_batch, score
+from .sources import Indexed, InMemory, Supply
+from .state import captured_by, draws_undone, evaluating, held_by, holding, name_of, rules_in
 from .task import Task
 
 RATES = 256  # of a schedule, at evenly spaced steps
 
 
-def describe_step(task: Task) -> dict[str, str]:
-    """What all ranks and any checkpoint must agree on. A schedule is known by a few rates."""
-    step = task.settings.step
-    steps = _steps(task)
-    found: dict[str, list[Any]] = defaultdict(list)
-    if not isinstance(step, Rule | Clipped):
-        found["step"].append(name_of(step))
-    for part in held_by(step):
-        if isinstance(part, Clipped):
-            found["max_norm"].append(float(part.max_norm))
-        if isinstance(part, Rule):
-            taken = sorted({0, steps // 8, steps // 2, max(steps - 1, 0)})
-            rates = [rate_at(part.lr, t) for t in taken] if callable(part.lr) else part.lr
-            for key, value in ({"step": name_of(part.update), "lr": rates} | part.settings).items():
-                found[key].append(value)
-    return {key: json.dumps(values, default=str) for key, values in found.items()}
+Digests: TypeAlias = dict[str, str]  # by name
+AsSaved: TypeAlias = Callable[[str], set[str]]  # the digests that a checkpoint has for a name
+
+KINDS = ("frozen parameters", "buffers", "attributes", "trainable parameters")
+DEVICES = ("cpu", "cuda", "mps", "xpu")
+SHORT = 16  # items in a list of settings
 
 
 def identity_of(task: Task) -> dict[str, Any]:
@@ -78,15 +72,6 @@ def identity_of(task: Task) -> dict[str, Any]:
     }
 
 
-def portable(printed: str) -> str:
-    """Drop from a printed model its addresses, and the `bias=` that only newer torch shows."""
-    return re.sub(r" at 0x\w+|, bias=(True|False)", "", printed)
-
-
-def frozen_in(model: nn.Module) -> list[str]:
-    return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
-
-
 def differences(saved: dict[str, Any], asked: dict[str, Any], floats: torch.dtype) -> list[str]:
     """The keys in which two identities differ, but for those that fixed_values.py compares."""
     tests: dict[str, Callable[[Any, Any], bool]] = {
@@ -114,11 +99,37 @@ def _but_for_rounding(floats: torch.dtype, saved: str, asked: str) -> bool:
     return math.isclose(float(saved), float(asked), rel_tol=max(1e-5, 2 * torch.finfo(floats).eps))
 
 
+def portable(printed: str) -> str:
+    """Drop from a printed model its addresses, and the `bias=` that only newer torch shows."""
+    return re.sub(r" at 0x\w+|, bias=(True|False)", "", printed)
+
+
 def _digests(supply: Supply, contents: Contents | None) -> dict[str, str]:
     if contents is not None:
         return contents.digests
     assert isinstance(supply, InMemory)
     return {"known by": "its arrays", "rows": checksum("", {"X": supply.X, "y": supply.y})}
+
+
+# The step
+
+
+def describe_step(task: Task) -> dict[str, str]:
+    """What all ranks and any checkpoint must agree on. A schedule is known by a few rates."""
+    step = task.settings.step
+    steps = _steps(task)
+    found: dict[str, list[Any]] = defaultdict(list)
+    if not isinstance(step, Rule | Clipped):
+        found["step"].append(name_of(step))
+    for part in held_by(step):
+        if isinstance(part, Clipped):
+            found["max_norm"].append(float(part.max_norm))
+        if isinstance(part, Rule):
+            taken = sorted({0, steps // 8, steps // 2, max(steps - 1, 0)})
+            rates = [rate_at(part.lr, t) for t in taken] if callable(part.lr) else part.lr
+            for key, value in ({"step": name_of(part.update), "lr": rates} | part.settings).items():
+                found[key].append(value)
+    return {key: json.dumps(values, default=str) for key, values in found.items()}
 
 
 def _steps(task: Task) -> int:
@@ -145,6 +156,19 @@ def _numbers_in(step: Step) -> list[str]:
     return sorted(str(value) for value in found if isinstance(value, float))
 
 
+# The cost function
+
+
+def cost_at_a_ramp(task: Task, cost: Cost, batches: list[Batch]) -> float:
+    return score(task.model, cost, batches, task.ranks, instead=_ramp).cost
+
+
+def _ramp(like: Tensor) -> Tensor:
+    """Values that could be probabilities, and differ from class to class."""
+    steps = torch.arange(like.numel(), device=like.device) % 7
+    return (0.125 + steps / 8).to(like.dtype).view(like.shape)
+
+
 def _first_batch(task: Task) -> list[Batch]:
     """Of a shuffled source, the one that it gives under fixed seeds, whatever the model's start."""
     if task.contents is None or task.contents.first is None:
@@ -167,11 +191,149 @@ def _at_fixed_values(model: nn.Module, cost: Cost) -> Cost:
     return fixed
 
 
-def cost_at_a_ramp(task: Task, cost: Cost, batches: list[Batch]) -> float:
-    return score(task.model, cost, batches, task.ranks, instead=_ramp).cost
+# Values that the run does not move
 
 
-def _ramp(like: Tensor) -> Tensor:
-    """Values that could be probabilities, and differ from class to class."""
-    steps = torch.arange(like.numel(), device=like.device) % 7
-    return (0.125 + steps / 8).to(like.dtype).view(like.shape)
+def held_fixed(task: Task) -> dict[str, Digests]:
+    """Return a digest of each value that no step moves."""
+    frozen = {name: p for name, p in task.model.named_parameters() if not p.requires_grad}
+    return {
+        "frozen parameters": digests_of(frozen),
+        "buffers": digests_of(_buffers_in(task.model)),
+        "attributes": attributes_of(task),
+    }
+
+
+def digests_of(tensors: Mapping[str, Tensor]) -> Digests:
+    return {name: digest_of(t) for name, t in tensors.items() if not nn.parameter.is_lazy(t)}
+
+
+def frozen_in(model: nn.Module) -> list[str]:
+    return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+
+
+def trainable_in(model: nn.Module) -> dict[str, Tensor]:
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
+def _buffers_in(model: nn.Module) -> dict[str, Tensor]:
+    """Leave out those of torch's parametrizations, which are part of a parameter's random start."""
+    return {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if type(model.get_submodule(name.rpartition(".")[0])).__module__
+        != nn.utils.parametrizations.__name__
+    }
+
+
+def attributes_of(task: Task) -> Digests:
+    """Describe the settings of each layer and of the cost, which their printed form may omit."""
+    found = {}
+    for name, value in [*_named_in("model", task.model), *_named_in("cost", task.cost)]:
+        if (text := _described(value)) is not None:
+            found[name] = text
+    return found
+
+
+def _named_in(place: str, holder: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the public values that an object, its layers or a function's closure hold."""
+    named = dict(getattr(holder, "__dict__", {}))
+    if isinstance(holder, FunctionType):
+        named = captured_by(holder)
+    elif isinstance(holder, partial):
+        named = dict(holder.keywords)
+        yield from _named_in(place, holder.func)
+    for name, value in named.items():
+        if not name.startswith("_") and name != "training":
+            yield f"{place}.{name}", value
+    if isinstance(holder, nn.Module):
+        for name, layer in holder.named_children():
+            yield from _named_in(f"{place}.{name}", layer)
+
+
+def _described(value: Any) -> str | None:
+    """Return None for what may differ between processes, such as a path, a device or a logger."""
+    if isinstance(value, Tensor):
+        return None if value.requires_grad else digest_of(value)
+    if isinstance(value, list | tuple):
+        parts = list(map(_described, value[: SHORT + 1]))
+        return None if len(parts) > SHORT or None in parts else str(parts)
+    if isinstance(value, str):
+        return value if value.isidentifier() and value not in DEVICES else None
+    if isinstance(value, Real):
+        return str(float(value))
+    if value is None:
+        return "None"
+    return name_of(value) if callable(value) else None
+
+
+def fixed_differences(
+    task: Task,
+    saved: dict[str, Any],
+    asked: dict[str, Any],
+    state: Mapping[str, Tensor],
+    run: dict[str, Any],
+) -> Iterator[str]:
+    """Yield the kinds of value that are neither as the run began nor as it saved them.
+
+    What the run itself moves, such as a running mean, may start anywhere.
+    """
+
+    def as_saved(name: str) -> set[str]:
+        return {digest_of(values[name]) for values in (state, run["best"]) if name in values}
+
+    if list(asked["frozen parameters"]) not in (list(saved["frozen parameters"]), run["frozen"]):
+        yield "frozen parameters"
+    others = {
+        kind: list(_other_tensors(saved[kind], asked[kind], as_saved, may_move=kind == "buffers"))
+        for kind in ("frozen parameters", "buffers")
+    }
+    if run["position"]["done"]:  # before the first step, nothing has shown that it moves
+        others["attributes"] = _unmoved(
+            saved["attributes"], asked["attributes"], lambda name: {run["attributes"].get(name)}
+        )
+        still = _unmoved(saved["trainable parameters"], asked["trainable parameters"], as_saved)
+        untrained = _outside_the_graph(task, still) if still else []
+        if untrained and _bear_on_the_cost(task, state, untrained):
+            others["untrained parameters"] = untrained
+    for kind, names in others.items():
+        if names:
+            yield f"{kind} (such as {names[0]})"
+
+
+def _other_tensors(
+    starts: Digests, asked: Digests, as_saved: AsSaved, may_move: bool
+) -> Iterator[str]:
+    for name, digest in asked.items():
+        if digest == (start := starts.get(name)):
+            continue
+        later = as_saved(name)
+        is_moved = may_move and bool(later - {start})
+        is_new = start is None and not later  # a cache that was made since
+        if digest not in later and not is_moved and not is_new:
+            yield name
+
+
+def _unmoved(starts: Digests, asked: Digests, as_saved: AsSaved) -> list[str]:
+    """Name the values that differ from the run's start, though the run saved them as they began."""
+    differing = (name for name, digest in asked.items() if digest != starts.get(name, digest))
+    return [name for name in differing if as_saved(name) == {starts[name]}]
+
+
+def _outside_the_graph(task: Task, names: list[str]) -> list[str]:
+    """Keep the parameters that get no gradient, as opposed to one too small to move them."""
+    with evaluating(task.model), torch.enable_grad(), draws_undone(task.feed.device):
+        losses = [cost_of_batch(task.cost, task.model, b) for b in task.first_batch(task.supply)]
+    reached = upstream(loss.grad_fn for loss in losses)
+    return [name for name in names if task.model.get_parameter(name) not in reached]
+
+
+def _bear_on_the_cost(task: Task, state: Mapping[str, Tensor], names: list[str]) -> bool:
+    """Tell a backbone that runs under `no_grad` from a layer that is simply not used."""
+    model = task.model
+    saved = {n: state[n].to(p.device) for n, p in model.named_parameters() if n in state}
+    costs = []
+    for values in saved, {name: value for name, value in saved.items() if name not in names}:
+        with holding(model, values):
+            costs.append(score(model, task.cost, task.first_batch(task.supply), ALONE).cost)
+    return abs(costs[0] - costs[1]) > 1e-6 * abs(costs[0])

@@ -16,13 +16,10 @@ from torch.utils.data import DataLoader, SequentialSampler, Subset, TensorDatase
 from ..history import History
 from ..support.files import checksum, section
 from ..support.tensors import as_tensor
-from .backward import FIRST_SCALE
+from .fingerprints import digest_of, length_of
 from .identity import cost_at_a_ramp, frozen_in, portable
-from .sources.contents import length_of
-from .sources.indexed import FromDataset, InMemory
-from .sources.inventory import digest_of
-from .sources.loader import Loader
-from .sources.protocol import Supply
+from .objective import FIRST_SCALE
+from .sources import FromDataset, InMemory, Loader, Supply
 from .task import Task
 
 NEW_IN_3 = (

@@ -12,12 +12,10 @@ import torch
 from ..errors import InputError
 from ..history import History
 from ..support.options import bad_option
-from .lockstep import agreed, share_buffers
-from .modes import has_overflowed, modes_restored
-from .randomness import draws_undone
-from .refusals import require_finite_batches
-from .scoring import Score
-from .sources.protocol import Supply
+from .objective import agreed, share_buffers
+from .scoring import Score, require_finite_batches
+from .sources import Supply
+from .state import draws_undone, has_overflowed, modes_restored
 from .task import Task
 
 OnEpoch: TypeAlias = Callable[[Any, History], object]  # of the model and the history

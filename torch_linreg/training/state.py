@@ -1,0 +1,276 @@
+"""Set and put back a model's state: its values, its layers' modes, and autocast's cache.
+
+Keep the state of a model and its step, and put it back.
+
+Find what a step or a cost holds, however it was made of rules, wrappers and functions.
+
+The shuffles and dropout of `train`: decided by the seed, and never the same twice running.
+"""
+
+import copy
+import dis
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..costs import Cost
+from ..costs import cost as half_mse
+from ..model import LinearModel
+from ..steps import Rule, Step
+from ..support.compat import has_hooks, is_batch_norm, version_of
+from ..support.devices import widest_float
+from ..support.parallel import moved
+
+# The modes and values of the model
+
+
+@contextmanager
+def modes_restored(model: nn.Module) -> Iterator[None]:
+    """Each layer's mode is put back, and autocast forgets the copies it has made of the weights."""
+    modes = {layer: layer.training for layer in model.modules()}
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+        for layer, mode in modes.items():
+            layer.training = mode
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No gradients, no dropout, and no running statistic moves."""
+    mha = torch.backends.mha
+    with modes_restored(model), torch.no_grad(), ExitStack() as stack:
+        if torch.is_autocast_enabled("cpu"):  # where attention's path for inference fails
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
+        model.eval()
+        yield
+
+
+@contextmanager
+def in_training_mode(model: nn.Module) -> Iterator[None]:
+    """Training mode. Where only some layers are in eval mode, those have been frozen on purpose."""
+    with modes_restored(model):
+        layers = (layer for layer in model.modules() if not any(True for _ in layer.children()))
+        if not model.training or not any(layer.training for layer in layers):
+            model.train()
+        yield
+
+
+@contextmanager
+def holding(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
+    """The model computes with these values for a while. Its own are set aside untouched."""
+    own = {name: tensor for name, tensor in tensors_of(model).items() if name in values}
+    before = {name: tensor.data for name, tensor in own.items()}
+    try:
+        for name, tensor in own.items():
+            tensor.data = values[name]
+        yield
+    finally:
+        for name, tensor in own.items():
+            tensor.data = before[name]
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+def kept_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Those in its state_dict. The others are caches, which may differ even in size."""
+    buffers = dict(model.named_buffers())
+    return {name: buffers[name] for name in model.state_dict() if name in buffers}
+
+
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [layer for layer in model.modules() if is_batch_norm(layer) and layer.training]
+
+
+def has_overflowed(model: nn.Module) -> bool:
+    return any(bool(parameter.isnan().any()) for parameter in model.parameters())
+
+
+def is_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, tensors_of(model).values()))
+
+
+def is_plain(model: nn.Module) -> bool:
+    """Such a model computes X wᵀ + b and no more. Any other may, for one, change X in place."""
+    hooked = has_hooks(model)
+    return type(model) in (LinearModel, nn.Linear) and not hooked and "forward" not in vars(model)
+
+
+def is_least_squares(model: nn.Module, cost: Cost) -> bool:
+    """Then nothing of the user's runs: no batch is changed, and its size makes no difference."""
+    return is_plain(model) and cost is half_mse
+
+
+# The state of the step
+
+
+def snapshot(model: nn.Module, step: Step) -> Callable[[], None]:
+    """A function that rolls the model and the step back to what they are now."""
+    values, rules = copy.deepcopy((model.state_dict(), state_of_rules(step, model)))
+
+    def roll_back() -> None:
+        model.load_state_dict(values)
+        load_rules(step, model, copy.deepcopy(rules))
+
+    return roll_back
+
+
+def state_of_rules(step: Step, model: nn.Module) -> list[dict[str, Any]]:
+    """What each rule in the step remembers of this model, by the parameters' names."""
+    return [
+        {
+            "lr": None if callable(rule.lr) else rule.lr,  # which on_epoch may have changed
+            "taken": rule.taken,
+            "states": {k: rule.states[p] for k, p in model.named_parameters() if p in rule.states},
+        }
+        for rule in rules_in(step)
+    ]
+
+
+def load_rules(step: Step, model: nn.Module, saved: list[dict[str, Any]]) -> None:
+    """A state goes to its parameter's device. A rule that has not met the model counts from 0."""
+    for rule, kept in zip(rules_in(step), saved, strict=False):
+        rule.lr = rule.lr if kept["lr"] is None else kept["lr"]
+        rule.taken = kept["taken"] if kept["states"] else 0
+        for name, parameter in model.named_parameters():
+            rule.states.pop(parameter, None)
+            if name in kept["states"]:
+                rule.states[parameter] = moved(kept["states"][name], parameter.device)
+
+
+def rules_in(step: Step) -> list[Rule]:
+    return [found for found in held_by(step) if isinstance(found, Rule)]
+
+
+def stores_in(step: Step, model: nn.Module) -> dict[object, int]:
+    """Its rules, and the tensors outside them, each with a count of its changes in place."""
+    own = set(tensors_of(model).values())
+    found = dict[object, int]()
+    for held in held_by(step):
+        if isinstance(held, Rule):
+            found[held] = 0
+        elif isinstance(held, Tensor) and held not in own and not held.is_inference():
+            found[held] = version_of(held)
+    return found
+
+
+DEPTH = 8  # of references followed from the step
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def held_by(function: object) -> Iterator[object]:
+    seen: set[int] = set()
+    level: list[object] = [function]
+    for _ in range(DEPTH):
+        level = list({id(found): found for found in level if id(found) not in seen}.values())
+        seen.update(map(id, level))
+        yield from level
+        level = [inner for found in level for inner in _inside(found)]
+
+
+def captured_by(function: FunctionType) -> dict[str, object]:
+    """The defaults, globals and enclosing variables that it reads and does not assign."""
+    code = function.__code__
+    defaults = zip(
+        code.co_varnames[: code.co_argcount][::-1],
+        (function.__defaults__ or ())[::-1],
+        strict=False,
+    )
+    found = dict(defaults) | (function.__kwdefaults__ or {})
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable has no value yet
+            found[name] = cell.cell_contents
+    uses = [(use.opname, use.argval) for use in dis.get_instructions(code)]
+    found |= {name: function.__globals__.get(name) for how, name in uses if how == "LOAD_GLOBAL"}
+    assigned = {name for how, name in uses if how in ("STORE_GLOBAL", "STORE_DEREF")}
+    return {name: value for name, value in found.items() if name not in assigned}
+
+
+def _inside(value: object) -> list[object]:
+    if isinstance(value, Rule):
+        return [value.update]
+    if isinstance(value, FunctionType):
+        named = [value.__globals__.get(name) for name in _names(value.__code__)]
+        return [*(value.__closure__ or ()), value.__defaults__, vars(value), *named]
+    return [] if isinstance(value, Tensor | type | ModuleType) else gc.get_referents(value)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
+# The random generators
+
+
+_STARTS = WeakIdKeyDictionary()  # model → seed → the starting values of its calls, numbered
+
+
+def seed_for_call(model: nn.Module, seed: int) -> int:
+    """The seed itself for a model's first call, and another for each new start after that.
+
+    So successive calls differ, a script repeats, and so does a run from a restored snapshot.
+    """
+    starts = _STARTS.setdefault(model, {}).setdefault(seed, {})
+    call = starts.setdefault(_fingerprint(model), len(starts))
+    return int(np.random.default_rng([seed, call]).integers(2**62)) if call else seed
+
+
+@torch.no_grad()
+def _fingerprint(model: nn.Module) -> int:
+    known = (p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
+    wide = (p.to(torch.promote_types(p.dtype, widest_float(p.device))) for p in known)
+    return hash(tuple(size.item() for p in wide for size in (p.sum(), p.norm())))
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed what the model and a loader draw, and restore the caller's random state."""
+    count = 0 if device.type == "cpu" else torch.get_device_module(device).device_count()
+    with torch.random.fork_rng(range(count), device_type=device.type):
+        if device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.manual_seed(seed)  # the one call that reaches every kind of accelerator
+        yield
+
+
+def random_state(device: torch.device) -> dict[str, Tensor]:
+    """Of the host's generator and the device's, by kind."""
+    state = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu" and (module := torch.get_device_module(device)).device_count():
+        state[device.type] = module.get_rng_state(device)
+    return state
+
+
+def set_random_state(state: Mapping[str, Tensor], device: torch.device) -> None:
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+@contextmanager
+def draws_undone(device: torch.device) -> Iterator[None]:
+    state = random_state(device)
+    try:
+        yield
+    finally:
+        set_random_state(state, device)
