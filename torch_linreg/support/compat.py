@@ -97,14 +97,34 @@ def storage_id(tensor: Tensor) -> int:
 OPERATOR_PREFIX = "GeneratedBackwardFor_"
 
 
-def in_a_function() -> bool:
-    """Tell whether an autograd.Function's forward is running. `no_grad` alone does not count."""
-    return not torch._C._is_fwd_grad_enabled()
+Node = Any  # a grad_fn, or a leaf tensor
+
+
+def upstream(nodes: Iterable[Node]) -> set[Node]:
+    """These, and all that a backward pass from them reaches."""
+    seen = set()
+    pending = list(nodes)
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            edges = () if isinstance(node, Tensor) else node.next_functions
+            pending += [_leaf_or_itself(earlier) for earlier, _ in edges]
+    return seen
+
+
+def _leaf_or_itself(node: Node) -> Node:
+    leaf = leaf_of(node)
+    return node if leaf is None else leaf
 
 
 def leaf_of(node: Any) -> Tensor | None:
     """Return the tensor whose `.grad` this node of the graph fills, if it fills one."""
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def in_a_function() -> bool:
+    """Tell whether an autograd.Function's forward is running. `no_grad` alone does not count."""
+    return not torch._C._is_fwd_grad_enabled()
 
 
 def is_compiled(node: Any) -> bool:
@@ -182,23 +202,3 @@ def check_sample_weight(weights: Any, X: Any, dtype: type) -> Any:
     from sklearn.utils.validation import _check_sample_weight
 
     return _check_sample_weight(weights, X, dtype=dtype)
-
-
-Node = Any  # a grad_fn, or a leaf tensor
-
-
-def upstream(nodes: Iterable[Node]) -> set[Node]:
-    """These, and all that a backward pass from them reaches."""
-    seen = set()
-    pending = list(nodes)
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            edges = () if isinstance(node, Tensor) else node.next_functions
-            pending += [_leaf_or_itself(earlier) for earlier, _ in edges]
-    return seen
-
-
-def _leaf_or_itself(node: Node) -> Node:
-    leaf = leaf_of(node)
-    return node if leaf is None else leaf

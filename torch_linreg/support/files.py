@@ -30,31 +30,6 @@ class FileInUseError(InputError):
     """A file was written, but could not be put in its place."""
 
 
-def require_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
-    """Refuse, before any work is done, a path that cannot be written or is one of the inputs."""
-    target = Path(path).expanduser()
-    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
-        cause = "it is not a regular file" if target.exists() else "its folder does not exist"
-        raise InputError(f"Cannot write {path}: {cause}. Choose another path.")
-    for source in inputs:
-        source = Path("/dev/stdin" if source == "-" else source).expanduser()
-        # In a folder of tables, any file but a model, checkpoint or page may be one of them.
-        if source.is_dir() and target.suffix not in OUTPUTS and target.parent.samefile(source):
-            raise InputError(f"{path} would be among the input's files. Choose another folder.")
-        inside = source.iterdir() if source.is_dir() else ()
-        tables = [source, *(file for file in inside if file.suffix not in OUTPUTS)]
-        if target.exists() and any(table.exists() and target.samefile(table) for table in tables):
-            raise InputError(f"{path} is an input, and would be overwritten. Choose another path.")
-
-
-def require_distinct_outputs(paths: Iterable[PathLike | None], inputs: Sequence[PathLike]) -> None:
-    given = [path for path in paths if path is not None]
-    for path in given:
-        require_writable(path, inputs)
-    if len({Path(path).expanduser().resolve() for path in given}) < len(given):
-        raise InputError("Two outputs have the same path. Give each its own.")
-
-
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """A stream whose contents replace `path` once they are all on disk."""
@@ -95,6 +70,34 @@ def patiently(change: Callable[[], object]) -> None:
     change()
 
 
+def require_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
+    """Refuse, before any work is done, a path that cannot be written or is one of the inputs."""
+    target = Path(path).expanduser()
+    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
+        cause = "it is not a regular file" if target.exists() else "its folder does not exist"
+        raise InputError(f"Cannot write {path}: {cause}. Choose another path.")
+    for source in inputs:
+        source = Path("/dev/stdin" if source == "-" else source).expanduser()
+        # In a folder of tables, any file but a model, checkpoint or page may be one of them.
+        if source.is_dir() and target.suffix not in OUTPUTS and target.parent.samefile(source):
+            raise InputError(f"{path} would be among the input's files. Choose another folder.")
+        inside = source.iterdir() if source.is_dir() else ()
+        tables = [source, *(file for file in inside if file.suffix not in OUTPUTS)]
+        if target.exists() and any(table.exists() and target.samefile(table) for table in tables):
+            raise InputError(f"{path} is an input, and would be overwritten. Choose another path.")
+
+
+def require_distinct_outputs(paths: Iterable[PathLike | None], inputs: Sequence[PathLike]) -> None:
+    given = [path for path in paths if path is not None]
+    for path in given:
+        require_writable(path, inputs)
+    if len({Path(path).expanduser().resolve() for path in given}) < len(given):
+        raise InputError("Two outputs have the same path. Give each its own.")
+
+
+# Archives
+
+
 def write_archive(
     path: PathLike, kind: str, version: int, description: Any, tensors: Mapping[str, Tensor]
 ) -> None:
@@ -108,14 +111,6 @@ def write_archive(
     }
     with replacing(path) as stream:
         stream.write(safetensors.torch.save(copies, metadata))
-
-
-def storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """As safetensors takes them: on the host, contiguous, and sharing no memory."""
-    return {
-        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in tensors.items()
-    }
 
 
 def read_archive(path: PathLike, kind: str, version: int) -> tuple[int, Any, dict[str, Tensor]]:
@@ -146,6 +141,14 @@ def read_archive(path: PathLike, kind: str, version: int) -> tuple[int, Any, dic
     if metadata.get("sha256") != checksum(metadata.get("description", ""), tensors):
         raise damaged("its checksum does not match")
     return int(found), json.loads(metadata["description"]), tensors
+
+
+def storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As safetensors takes them: on the host, contiguous, and sharing no memory."""
+    return {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
 
 
 def checksum(text: str, tensors: Mapping[str, Tensor]) -> str:

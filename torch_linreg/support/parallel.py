@@ -25,6 +25,10 @@ from .compat import tree_map_only
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+
+Value = TypeVar("Value")
+Add: TypeAlias = Callable[[Value, Value], Value]
+
 _IN_A_THREAD = ContextVar("in_a_thread", default=False)
 
 
@@ -49,6 +53,9 @@ def in_parallel(
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+# The threads of BLAS
 
 
 TINY = 2**12  # numbers, for which BLAS starts no threads
@@ -85,8 +92,7 @@ def _libraries(with_scipy: bool) -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
-Value = TypeVar("Value")
-Add: TypeAlias = Callable[[Value, Value], Value]
+# Adding up the results
 
 
 def added(a: Any, b: Any) -> Any:

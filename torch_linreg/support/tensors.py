@@ -42,6 +42,9 @@ class Batch(NamedTuple):
         return values if self.weights is None else values * self.weights**power
 
 
+# From what users pass to tensors
+
+
 def as_tensor(data: Array, name: str) -> Tensor:
     """`data` as a real, dense tensor. It may share memory with `data`: never write to it."""
     if isinstance(data, Tensor):
@@ -75,12 +78,6 @@ def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | No
             )
 
 
-def as_rows(X: Array, y: Array) -> tuple[Tensor, Tensor]:
-    """`paired_rows`, with a flat X as one column."""
-    features, target = paired_rows(X, y)
-    return (features[:, None] if features.ndim == 1 else features), target
-
-
 def paired_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Tensor]:
     """X and y as tensors with the same, non-zero number of rows."""
     require_aligned({"X": X, "y": y})
@@ -96,6 +93,47 @@ def paired_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor,
     if target.numel() == 0 and not may_be_empty:
         raise InputError("The data is empty. Pass at least one row with a target.")
     return features, target
+
+
+def as_rows(X: Array, y: Array) -> tuple[Tensor, Tensor]:
+    """`paired_rows`, with a flat X as one column."""
+    features, target = paired_rows(X, y)
+    return (features[:, None] if features.ndim == 1 else features), target
+
+
+def non_negative(data: Array, name: str) -> Tensor:
+    values = within_reach_of_float64(as_tensor(data, name).detach()).double()
+    if values.numel() and not 0 <= float(values.min()) <= float(values.max()) < math.inf:
+        require_finite(values, name)
+        first = int((values.flatten() < 0).nonzero()[0])
+        place = f" at position {first}" if values.ndim else ""
+        raise InputError(
+            f"{name} has the negative value {values.flatten()[first]:g}{place}. Use zero or more."
+        )
+    return values
+
+
+def require_finite(values: Tensor, name: str, columns: Sequence[str] | None = None) -> None:
+    """Raise an error that locates the first NaN or infinity, if there is one."""
+    if not values.is_floating_point() or values.sum().isfinite():
+        return
+    bad = ~values.isfinite()
+    if bad.any():
+        first = np.unravel_index(int(bad.flatten().byte().argmax()), values.shape)
+        value = float(values[tuple(map(int, first))])
+        raise InputError(
+            f"{name} has {'NaN' if math.isnan(value) else 'infinity'}{_place(first, columns)} "
+            f"(counting from 0; {int(bad.sum())} in all). Drop those rows or fill them in."
+        )
+
+
+def _place(index: Sequence[Any], columns: Sequence[str] | None) -> str:
+    if len(index) != 2:
+        return f" at row {index[0]}" if index else ""
+    return f" at row {index[0]}, column {repr(columns[index[1]]) if columns else index[1]}"
+
+
+# Conversions
 
 
 def to_numpy(values: Tensor) -> Floats:
@@ -119,38 +157,6 @@ def within_reach_of_float64(values: Tensor) -> Tensor:
     return values if has_float64(values.device) else values.cpu()
 
 
-def require_finite(values: Tensor, name: str, columns: Sequence[str] | None = None) -> None:
-    """Raise an error that locates the first NaN or infinity, if there is one."""
-    if not values.is_floating_point() or values.sum().isfinite():
-        return
-    bad = ~values.isfinite()
-    if bad.any():
-        first = np.unravel_index(int(bad.flatten().byte().argmax()), values.shape)
-        value = float(values[tuple(map(int, first))])
-        raise InputError(
-            f"{name} has {'NaN' if math.isnan(value) else 'infinity'}{_place(first, columns)} "
-            f"(counting from 0; {int(bad.sum())} in all). Drop those rows or fill them in."
-        )
-
-
-def _place(index: Sequence[Any], columns: Sequence[str] | None) -> str:
-    if len(index) != 2:
-        return f" at row {index[0]}" if index else ""
-    return f" at row {index[0]}, column {repr(columns[index[1]]) if columns else index[1]}"
-
-
-def non_negative(data: Array, name: str) -> Tensor:
-    values = within_reach_of_float64(as_tensor(data, name).detach()).double()
-    if values.numel() and not 0 <= float(values.min()) <= float(values.max()) < math.inf:
-        require_finite(values, name)
-        first = int((values.flatten() < 0).nonzero()[0])
-        place = f" at position {first}" if values.ndim else ""
-        raise InputError(
-            f"{name} has the negative value {values.flatten()[first]:g}{place}. Use zero or more."
-        )
-    return values
-
-
 def in_blocks(rows: Tensor, size: int = SHORT_SUM) -> Tensor:
     """(n, p) as (blocks, at most `size`, p), padded with zeros, to be summed block by block."""
     if len(rows) <= size:
@@ -165,6 +171,9 @@ def flattened(X: NDArray[Any]) -> tuple[NDArray[Any], int, int]:
     down, across = (stride // X.itemsize for stride in X.strides)
     extent = (len(X) - 1) * down + (X.shape[1] - 1) * across + 1
     return np.lib.stride_tricks.as_strided(X, (extent,), (X.itemsize,)), down, across
+
+
+# What a DataFrame says beside its numbers
 
 
 FLOAT32 = 2.0**-23

@@ -19,6 +19,49 @@ from ..errors import InputError
 NO_NUMBER = "–"
 LEAST_P = 1e-300  # float64 holds little below this
 
+
+# Numbers and names in messages
+
+
+def number(value: float, style: str) -> str:
+    """Whole digits are written out up to a billion: 38380 reads better than 3.838e+04."""
+    text = format(value, style) if math.isfinite(value) else NO_NUMBER
+    return f"{value:.0f}" if "e+" in text and abs(value) < 1e9 else text
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'s' * (count != 1)}"
+
+
+def p_value(p: float) -> str:
+    return f"<{LEAST_P:g}" if p < LEAST_P else number(p, ".2g")
+
+
+def printable(text: str) -> str:
+    """Text with control characters spelled out, so that a terminal shows them and does not obey."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def listed(items: Sequence[str], most: int = 20) -> str:
+    """Items for a message, cut short if there are many."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def quoted(names: Iterable[str]) -> str:
+    return listed(list(map(repr, names)))
+
+
+def unknown_column(name: str, columns: Sequence[str], source: str = "The data") -> InputError:
+    folded = {column.casefold(): column for column in columns}
+    advice = f"Its columns are {quoted(columns)}."
+    if nearest := get_close_matches(name.casefold(), folded, n=1):
+        advice = f"Did you mean {folded[nearest[0]]!r}?"
+    return InputError(f"{source} has no column {name!r}. {advice}")
+
+
+# Terminals that lack a character
+
+
 SPELLED_OUT = "torch_linreg.spelled_out"  # names an error handler, for `encode` or a text stream
 IN_ASCII = {
     "─": "-",
@@ -72,6 +115,9 @@ def prints_anywhere(kind: Class) -> Class:
     return kind
 
 
+# Tables
+
+
 @prints_anywhere
 @dataclass(frozen=True)
 class Grid:
@@ -106,40 +152,18 @@ class Grid:
         )
 
 
-def number(value: float, style: str) -> str:
-    """Whole digits are written out up to a billion: 38380 reads better than 3.838e+04."""
-    text = format(value, style) if math.isfinite(value) else NO_NUMBER
-    return f"{value:.0f}" if "e+" in text and abs(value) < 1e9 else text
+def as_markdown(grids: Sequence[Grid], lines: Sequence[str]) -> str:
+    def text(words: str) -> str:
+        return re.sub(r"[\\`*_\[\]<>|&~$#@^]|(?<=\w):(?=/)|^[-+=]\s", r"\\\g<0>", printable(words))
 
-
-def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
-
-
-def p_value(p: float) -> str:
-    return f"<{LEAST_P:g}" if p < LEAST_P else number(p, ".2g")
-
-
-def printable(text: str) -> str:
-    """Text with control characters spelled out, so that a terminal shows them and does not obey."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def listed(items: Sequence[str], most: int = 20) -> str:
-    """Items for a message, cut short if there are many."""
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
-
-
-def quoted(names: Iterable[str]) -> str:
-    return listed(list(map(repr, names)))
-
-
-def unknown_column(name: str, columns: Sequence[str], source: str = "The data") -> InputError:
-    folded = {column.casefold(): column for column in columns}
-    advice = f"Its columns are {quoted(columns)}."
-    if nearest := get_close_matches(name.casefold(), folded, n=1):
-        advice = f"Did you mean {folded[nearest[0]]!r}?"
-    return InputError(f"{source} has no column {name!r}. {advice}")
+    blocks = []
+    for grid in grids:
+        rule = [":--", *["--:"] * (len(grid.header) - 1)]
+        rows = [map(text, grid.header), rule, *(map(text, row) for row in grid.rows)]
+        blocks += [f"**{text(grid.title)}**"] * bool(grid.title)
+        blocks += ["\n".join(f"| {' | '.join(row)} |" for row in rows)]
+        blocks += map(text, grid.footer.splitlines())
+    return "\n\n".join([*blocks, *map(text, lines)]) + "\n"
 
 
 IN_LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"} | {
@@ -160,20 +184,6 @@ IN_LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"} | {
     "χ": r"$\chi$",
     "δ": r"$\delta$",
 }
-
-
-def as_markdown(grids: Sequence[Grid], lines: Sequence[str]) -> str:
-    def text(words: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$#@^]|(?<=\w):(?=/)|^[-+=]\s", r"\\\g<0>", printable(words))
-
-    blocks = []
-    for grid in grids:
-        rule = [":--", *["--:"] * (len(grid.header) - 1)]
-        rows = [map(text, grid.header), rule, *(map(text, row) for row in grid.rows)]
-        blocks += [f"**{text(grid.title)}**"] * bool(grid.title)
-        blocks += ["\n".join(f"| {' | '.join(row)} |" for row in rows)]
-        blocks += map(text, grid.footer.splitlines())
-    return "\n\n".join([*blocks, *map(text, lines)]) + "\n"
 
 
 def as_latex(grids: Sequence[Grid], lines: Sequence[str]) -> str:
