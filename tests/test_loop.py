@@ -37,8 +37,8 @@ def test_a_history_that_has_been_read_goes_on():
 
 
 @pytest.mark.parametrize(("columns", "steps", "kept"), [(999, 5, 2), (999, 6, 0), (1000, 1, 0)])
-def test_only_small_paths_are_kept(monkeypatch, columns, steps, kept):
-    monkeypatch.setattr("torch_linreg.history.MAX_PATH", 5000)
+def test_only_small_paths_are_kept(limits, columns, steps, kept):
+    limits(history_numbers=5000)
     batch = torch.ones(1, columns), torch.ones(1)
     history = tl.descend(tl.LinearModel(columns), objective, [batch] * steps, tl.sgd(1e-4))
     assert (len(history), len(history.parameters)) == (steps, kept)

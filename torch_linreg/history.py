@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .support.limits import LIMITS
 from .support.tensors import Floats, to_floats
 
 MAX_WATCHED = 1000  # parameters in a model whose path is kept
-MAX_PATH = 10_000_000  # numbers in that path
 
 
 class History:
@@ -86,7 +86,7 @@ class History:
         if any(is_lazy(t) or t.is_complex() or t.is_sparse for t in self._offered.values()):
             return -1
         size = sum(tensor.numel() for tensor in self._offered.values())
-        return MAX_PATH / size if 0 < size <= MAX_WATCHED else -1
+        return LIMITS.history_numbers / size if 0 < size <= MAX_WATCHED else -1
 
     def __len__(self) -> int:
         """Counting does not read the costs, which would take longer with every epoch."""

@@ -121,9 +121,9 @@ def test_float64_data_on_a_device_without_it():
         assert tl.fit(X, y, device="mps").coef[0] == pytest.approx(1670 / 129, rel=1e-13)
 
 
-def test_a_gpu_that_torch_has_no_kernels_for(rng, monkeypatch):
+def test_a_gpu_that_torch_has_no_kernels_for(rng, monkeypatch, limits):
     monkeypatch.setattr("torch_linreg.rows.source.GPU_WORK", 0)
-    monkeypatch.setattr("torch_linreg.training.train.WORTH_A_GPU", 0)
+    limits(gpu_numbers=0)
     X, y = rng.normal(size=(30, 2)), rng.normal(size=30)
     with pretend() as gpu:
         assert tl.fit(X, y).device.type == "cuda"

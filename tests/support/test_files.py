@@ -48,8 +48,8 @@ def test_a_brief_refusal_is_waited_out(tmp_path, refusing):
     assert_finished(tmp_path / "c")
 
 
-def test_a_run_outlasts_a_longer_one(tmp_path, refusing, monkeypatch):
-    monkeypatch.setattr("torch_linreg.training.checkpoints.INTERVAL", 0)
+def test_a_run_outlasts_a_longer_one(tmp_path, refusing, limits):
+    limits(checkpoint_interval=0)
     refusing(range(1, 12))
     with pytest.warns(UserWarning, match="The run goes on"):
         run(tmp_path / "c")

@@ -56,7 +56,7 @@ def test_the_command_survives_sigkill(command, houses_csv, tmp_path):
     path = tmp_path / "c"
     fit = ["fit", houses_csv, "--target", "price", "--json", "--lr", 1e-5, "--epochs", 2000]
     fit += ["--batch-size", 3, "--momentum", 0.5]
-    script = "from torch_linreg.training import checkpoints; checkpoints.INTERVAL = 0.05\n"
+    script = "from torch_linreg.support.limits import LIMITS; LIMITS.checkpoint_interval = 0.05\n"
     script += "from torch_linreg.cli import main; main()"
     line = [sys.executable, "-c", script, *map(str, fit), "--checkpoint", path]
     with subprocess.Popen(line) as process:

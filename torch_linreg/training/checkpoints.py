@@ -31,6 +31,7 @@ from ..support.files import (
     section,
     write_archive,
 )
+from ..support.limits import LIMITS
 from ..support.ranks import packed, unpacked
 from .identity import (
     attributes_of,
@@ -58,7 +59,6 @@ from .validation import Review
 FORMAT_VERSION = 3
 
 
-INTERVAL = 1.0  # seconds between saves, at least
 OVERHEAD = 0.05  # the share of the time that saving may take
 
 # A run that fails may have moved buffers, or unfrozen parameters, since it was last saved.
@@ -111,7 +111,7 @@ class Checkpoint:
 
     def between(self, batches: Iterable[Item]) -> Iterator[Item]:
         """Pass the batches on, saving between steps: now and then, at the end, and on Ctrl-C."""
-        due = time.monotonic() + INTERVAL
+        due = time.monotonic() + LIMITS.checkpoint_interval
         ranks = self.run.task.ranks
         for batch in batches:
             yield batch
@@ -122,7 +122,8 @@ class Checkpoint:
                 raise self._interruption()
             if late:
                 self._save_unless_in_use()
-                due = time.monotonic() + max(INTERVAL, (time.monotonic() - start) / OVERHEAD)
+                saving = time.monotonic() - start
+                due = time.monotonic() + max(LIMITS.checkpoint_interval, saving / OVERHEAD)
         self.save()
         if any(ranks.gather(self.interrupted)):
             raise self._interruption()

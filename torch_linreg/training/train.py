@@ -24,6 +24,7 @@ from ..steps import Schedule, Step
 from ..support.compat import tree_leaves
 from ..support.devices import Device, autograd_on, choose_device, has_float64
 from ..support.files import PathLike
+from ..support.limits import LIMITS
 from ..support.ranks import Ranks
 from ..support.tensors import Array, Progress
 from ..support.text import listed
@@ -51,9 +52,6 @@ from .state import (
 )
 from .task import Epochs, Parts, Settings, Task, step_from
 from .validation import OnEpoch, Review, about_validation
-
-WORTH_A_GPU = 2**24  # numbers in X
-
 
 NUDGE = 0.1  # the most that a trial step moves a number
 
@@ -125,7 +123,7 @@ def prepared(
     _refuse_what_is_too_sparse(model, asked, ranks)
     ranks.require_same(**asked.summary(), validation=validation is not None)
     given = checked_data(X, y, asked.batch_size, ranks)
-    is_large = given.size > WORTH_A_GPU
+    is_large = given.size > LIMITS.gpu_numbers
     may_move = asked.device == "auto" and is_large and not _holds_host_tensors(cost, model)
     device = _place(model, asked.device, may_move)
     seed = seed_for_call(model, asked.short_seed + ranks.index)
