@@ -118,9 +118,5 @@ def port():
 
 
 @pytest.fixture
-def blocks_of(monkeypatch):
-    def use(size):
-        for module in "text", "delimited":
-            monkeypatch.setattr(f"torch_linreg.tables.read.{module}.BLOCK", size)
-
-    return use
+def blocks_of(limits):
+    return lambda size: limits(text_block=size)

@@ -12,9 +12,7 @@ from oracles import assert_same_report, conditioned, digits, exact_fit, refined_
 from torch.utils.data import DataLoader, TensorDataset
 
 import torch_linreg as tl
-from torch_linreg.tables import table as store
-from torch_linreg.tables.encode import design
-from torch_linreg.tables.read import delimited, formats
+from torch_linreg.tables.read import formats
 
 
 def test_batches_of_any_size_and_weight(rng, device):
@@ -160,12 +158,11 @@ def table(rng):
 
 
 @pytest.fixture
-def little_memory(monkeypatch, tmp_path):
+def little_memory(monkeypatch, limits, tmp_path):
     def shrink():
         (tmp_path / "spill").mkdir()
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "spill"))
-        for module, name in (store, "MEMORY"), (design, "MAX_DENSE"), (delimited, "BLOCK"):
-            monkeypatch.setattr(module, name, 4096)
+        limits(stored_cells=4096, dense_design=4096, text_block=4096)
 
     return shrink
 

@@ -168,12 +168,12 @@ def test_l1_is_on_standardised_columns(table):
 
 
 @pytest.mark.parametrize("way", ["whole", "streamed", "by level"])
-def test_folds_from_a_column(table, monkeypatch, way):
+def test_folds_from_a_column(table, limits, way):
     if way == "streamed":
-        monkeypatch.setattr("torch_linreg.tables.encode.design.MAX_DENSE", 0)
-        monkeypatch.setattr("torch_linreg.tables.encode.design.BATCH", 0)
+        limits(dense_design=0)
+        limits(encoded_batch=0)
     if way == "by level":
-        monkeypatch.setattr("torch_linreg.tables.rows.MIN_GAIN", 0)
+        limits(level_gain=0)
     table.loc[3, "x"] = np.nan
     result = tl.fit_table(table[["x", "g", "grade", "amount"]], "amount", l1="cv", folds="grade")
     table = table.dropna()

@@ -12,6 +12,8 @@ class Limits:
 
     # Tables
     text_block: int = 6 * 2**20  # bytes parsed at a time, and so the longest row of a narrow table
+    batch_cells: int = 2**21  # cells that are read at a time from a typed table
+    batch_rows: int = 4096  # rows that are read at a time from a typed table, at least
     stored_cells: int = 384 * 2**20  # bytes of cells that are kept in memory
     dense_design: int = 384 * 2**20  # bytes of X that are kept in memory; more is streamed
     encoded_batch: int = 2**22  # numbers encoded at a time

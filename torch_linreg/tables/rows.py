@@ -25,6 +25,7 @@ from ..rows.sums import EXACT, Sums
 from ..rows.units import Extent, Scaling
 from ..support.devices import CPU, Device
 from ..support.double_double import Wide, added_up, cut
+from ..support.limits import LIMITS
 from ..support.native import Native, native
 from ..support.parallel import Add, Value, merged, merged_in_pairs
 from ..support.ranks import Ranks
@@ -34,12 +35,11 @@ from .encode.features import Categorical, encode
 from .encode.splits import ValueBatch
 from .table import FILE_ROWS
 
-MIN_GAIN = 5  # terms for each number: exact sums of the numbers cost about its square times more
-
 
 def pays_by_level(design: Design) -> bool:
     numbers = sum(f.width for f in design.features if not isinstance(f, Categorical))
-    return len(design.terms) > MIN_GAIN * (numbers + 2)
+    # Exact sums of the numeric columns cost about the square of this gain times more.
+    return len(design.terms) > LIMITS.level_gain * (numbers + 2)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..errors import InputError
+from ..support.limits import LIMITS
 from ..support.options import option
 from ..support.ranks import ALONE, Ranks
 from ..support.text import quoted, unknown_column
@@ -153,15 +154,12 @@ class Wanted:
         return self.keys.intersection(map(fold, cells))
 
 
-MEMORY = 384 * 2**20  # bytes of cells
-
-
 class Store:
     """A Parquet table is read `again`. Text is parsed once, and spilled in Arrow's format."""
 
     def __init__(self, again: Callable[[], Iterator[CellBatch]] | None) -> None:
         self.again = again
-        self.room = MEMORY // 3 if again else MEMORY
+        self.room = LIMITS.stored_cells // 3 if again else LIMITS.stored_cells
         self.held: list[CellBatch] = []
         self.spilled: list[tuple[int, int, int]] = []  # first row, offset and length
         self.file: IO[bytes] | None = None

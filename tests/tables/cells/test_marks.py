@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 from reading import read
 
 import torch_linreg as tl
-from torch_linreg.tables import table as store
 
 MARKS = [
     "***",
@@ -121,13 +120,13 @@ def with_code(rest, code, times=2):
     ],
 )
 @pytest.mark.parametrize("form", ["csv", "comma", "frame", "float32", "streamed"])
-def test_a_code_stops_the_fit_and_both_ways_on_work(tmp_path, monkeypatch, rest, code, form):
+def test_a_code_stops_the_fit_and_both_ways_on_work(tmp_path, limits, rest, code, form):
     frame = data = with_code(list(rest), code).astype("f4" if form == "float32" else "f8")
     if form in ("csv", "comma"):
         style = {"sep": ";", "decimal": ","} if form == "comma" else {}
         frame.to_csv(data := tmp_path / "a", index=False, float_format="%.8g", **style)
     elif form == "streamed":
-        monkeypatch.setattr(store, "MEMORY", 0)
+        limits(stored_cells=0)
         frame.to_parquet(data := tmp_path / "a")
     with pytest.raises(tl.InputError, match=r"'x': .* is in 2 rows.*code") as raised:
         tl.fit_table(data, "y")

@@ -3,8 +3,6 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 
-from torch_linreg.support.limits import LIMITS
-
 
 @pytest.fixture
 def panel(rng):
@@ -24,7 +22,7 @@ def classic():
 
 
 @pytest.fixture(params=["held", "streamed"])
-def as_source(request, monkeypatch, tmp_path):
+def as_source(request, limits, tmp_path):
     """The table itself, or a folder of uneven files that is read in small batches."""
 
     def folder(table):
@@ -35,7 +33,5 @@ def as_source(request, monkeypatch, tmp_path):
 
     if request.param == "held":
         return lambda table: table
-    monkeypatch.setattr("torch_linreg.tables.table.MEMORY", 1024)
-    monkeypatch.setattr("torch_linreg.tables.read.formats._batch_rows", lambda columns: 83)
-    monkeypatch.setattr(LIMITS, "sorted_values", 0)
+    limits(stored_cells=1024, batch_cells=0, batch_rows=83, sorted_values=0)
     return folder

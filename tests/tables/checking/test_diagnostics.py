@@ -8,7 +8,6 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import torch_linreg as tl
-from torch_linreg.support.limits import LIMITS
 
 BIKE = "cnt ~ yr + C(season) + C(hr)*workingday + C(weathersit) + temp + hum + windspeed"
 
@@ -169,9 +168,8 @@ def test_a_row_far_from_the_others(rng, write):
     assert "row 12 (data row 11) has a leverage of 1." in tl.fit_table(path, "y").notices[0]
 
 
-def test_a_slow_table_is_checked_on_its_first_rows_unless_asked(panel, monkeypatch, tmp_path):
-    monkeypatch.setattr(LIMITS, "quick_robust", 0)
-    monkeypatch.setattr("torch_linreg.tables.checking.diagnostics.LEADING", 0)
+def test_a_slow_table_is_checked_on_its_first_rows_unless_asked(panel, limits, tmp_path):
+    limits(quick_robust=0, checked_numbers=0)
     result = tl.fit_table(panel, formula="y ~ x")
     expected = sm.stats.durbin_watson(smf.ols("y ~ x", panel).fit().resid[:500])
     assert result.diagnostics.durbin_watson == pytest.approx(expected)

@@ -26,9 +26,9 @@ def shuffled(table):
 
 
 @pytest.fixture(params=["at once", "in stretches"])
-def stretches(request, monkeypatch):
+def stretches(request, limits):
     if request.param == "in stretches":
-        monkeypatch.setattr("torch_linreg.tables.checking.series.MAX_SUMS", 200)
+        limits(ordered_sums=200)
 
 
 @pytest.mark.parametrize("order", [shuffled, lambda table: table[::-1], lambda table: table])

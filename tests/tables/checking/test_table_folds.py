@@ -101,8 +101,8 @@ def test_two_positives_are_never_in_one_fold(rng, options):
         assert np.isfinite(result.fit.path.error).all()
 
 
-def test_more_groups_than_are_counted(rng, as_source, monkeypatch):
-    monkeypatch.setattr("torch_linreg.tables.encode.groups.MAX_COUNTED", 7)
+def test_more_groups_than_are_counted(rng, as_source, limits):
+    limits(counted_groups=7)
     table = subjects(rng, 0)
     for options in {"cluster": "subject"}, {"drop": "subject"}:
         found = tl.fit_table(as_source(table), "y", l2="cv", **options).fit.path.error

@@ -11,8 +11,6 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import scale
 
 import torch_linreg as tl
-from torch_linreg.tables.encode import levels, tally
-from torch_linreg.tables.read import delimited
 
 
 def table_of(spellings, repeats=3):
@@ -94,8 +92,8 @@ def test_declared_categories_keep_their_spelling_and_order(tmp_path, order, form
 
 
 @pytest.mark.parametrize("piped", [False, True])
-def test_codes_that_were_first_taken_for_numbers_are_not_merged(write, monkeypatch, piped):
-    monkeypatch.setattr(delimited, "BLOCK", 2**12)
+def test_codes_that_were_first_taken_for_numbers_are_not_merged(write, monkeypatch, limits, piped):
+    limits(text_block=2**12)
     path = write("k,y\n" + "3.1,0\n3.10,1\n" * 500 + "low,2\nhigh,3\n" * 900)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(path.read_bytes())))
     found = tl.fit_table("-" if piped else path, "y").model.coefficients
@@ -126,9 +124,8 @@ def test_a_declared_category_is_never_an_id(panel):
     assert len(tl.fit_table(once, "y").fit.names) == 100
 
 
-def test_too_many_groups_are_refused_not_left_out(panel, monkeypatch):
-    for module in levels, tally:
-        monkeypatch.setattr(module, "MAX_SPELLINGS", 50)
+def test_too_many_groups_are_refused_not_left_out(panel, limits):
+    limits(counted_spellings=50)
     with pytest.raises(tl.InputError, match="levels or more"):
         tl.fit_table(panel, "y")
     assert tl.fit_table(panel[::2], "y").fit.names == ["x"]
@@ -183,8 +180,8 @@ def test_a_code_that_pandas_turns_into_a_number(write):
 
 @pytest.mark.parametrize("options", [{}, {"weights": "v"}, {"intercept": False}, {"l2": 0.01}])
 @pytest.mark.parametrize("rows", [600, 30_000])
-def test_sums_by_level_match_the_indicator_columns(rng, device, monkeypatch, options, rows):
-    monkeypatch.setattr("torch_linreg.tables.read.formats._batch_rows", lambda columns: rows // 3)
+def test_sums_by_level_match_the_indicator_columns(rng, device, limits, options, rows):
+    limits(batch_cells=0, batch_rows=rows // 3)
     shop, day = np.sort(rng.integers(0, 90, rows)), rng.integers(0, 7, rows)
     table = pd.DataFrame(
         {"shop": [f"s{i:02}" for i in shop], "x": 1e6 + shop + rng.normal(size=rows)}

@@ -16,7 +16,7 @@ from pyarrow import dataset
 from reading import read
 
 import torch_linreg as tl
-from torch_linreg.tables import table as store
+from torch_linreg.support.limits import LIMITS
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet", "feather"])
@@ -77,9 +77,9 @@ def panel(rng):
 
 
 @pytest.mark.parametrize("form", ["parquet", "feather", "csv", "polars"])
-@pytest.mark.parametrize("memory", [0, store.MEMORY])
-def test_the_keys_of_partitions_are_columns(panel, tmp_path, monkeypatch, form, memory):
-    monkeypatch.setattr(store, "MEMORY", memory)
+@pytest.mark.parametrize("memory", [0, LIMITS.stored_cells])
+def test_the_keys_of_partitions_are_columns(panel, tmp_path, limits, form, memory):
+    limits(stored_cells=memory)
     keys = ["year", "site"]
     if form == "polars":  # which stores them in the files as well
         pl.from_pandas(panel).write_parquet(tmp_path, partition_by=keys)

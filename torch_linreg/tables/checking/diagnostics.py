@@ -30,7 +30,6 @@ from ..rows import file_of, total, walk
 from ..table import shown
 from .series import neighbours_in_time
 
-LEADING = 2**20  # numbers that are checked, where checking all would take longer than the fit
 MIN_LEADING = 500  # rows
 FEW = 5  # rows
 HEADER = b"row,standardised_residual,leverage,cooks_distance\n"
@@ -73,7 +72,7 @@ def diagnose(
         return Survey.of(residuals.of(batch), values.places, file_of(values), rare)
 
     slow = design.splits.is_read_again or fit.rows_used * width**2 > LIMITS.quick_robust
-    rows = max(LEADING // width, MIN_LEADING) if slow and not every_row else None
+    rows = max(LIMITS.checked_numbers // width, MIN_LEADING) if slow and not every_row else None
     if not (survey := total(design, fit, of, Survey.merge, rows)):
         return None, []
     farthest = survey.extremes["distance"][0]

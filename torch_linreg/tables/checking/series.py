@@ -14,6 +14,7 @@ from ...rows.copies import Keys
 from ...stats.neighbours import Neighbours
 from ...stats.residuals import Residuals
 from ...stats.sandwiches import Clusters
+from ...support.limits import LIMITS
 from ...support.options import option
 from ...support.parallel import merged, merged_in_pairs
 from ...support.tensors import Batch, Floats
@@ -24,7 +25,6 @@ from ..encode.groups import Census
 from ..options import Recipe
 from ..rows import as_batch
 
-MAX_SUMS = 2**24  # numbers that are held at once, to put them in order
 SHUFFLED = 0.25  # the share of a column's steps that go against the others
 DISTINCT = 0.9  # values for each row: a series may have a few slips
 FIRST_YEAR = 1700
@@ -143,7 +143,7 @@ def by_period(
     """
     splits = design.splits
     starts = np.empty(0)
-    if (stretches := math.ceil(fit.rows_used * width / MAX_SUMS)) > 1:
+    if (stretches := math.ceil(fit.rows_used * width / LIMITS.ordered_sums)) > 1:
         starts = splits.ordered(lambda batch: cast(Floats, batch.time)).block_starts(stretches)
 
     def sums(stretch: int) -> Iterator[Clusters]:

@@ -17,6 +17,7 @@ from ...errors import InputError
 from ...fitting.request import as_cost
 from ...support.double_double import EPSILON
 from ...support.files import PathLike
+from ...support.limits import LIMITS
 from ...support.options import option
 from ...support.parallel import in_parallel
 from ...support.ranks import ALONE, Ranks
@@ -35,8 +36,6 @@ from .levels import by_level_key, on_an_id
 from .selection import Roles, Selection, find_all, refuse_too_wide, select
 from .splits import Splits, ValueBatch
 from .tally import Counting, Tally
-
-MAX_DENSE = 384 * 2**20  # bytes of X that are held in memory; more is streamed
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,9 @@ class Design:
     @property
     def streamed(self) -> bool:
         """Whether X is too large to hold."""
-        return self.splits.held is None or self.tally.used * len(self.terms) * 8 > MAX_DENSE
+        return (
+            self.splits.held is None or self.tally.used * len(self.terms) * 8 > LIMITS.dense_design
+        )
 
 
 def build_design(
@@ -206,12 +207,10 @@ def _precision(feature: Feature, columns: Columns, derived: dict[str, Expression
 
 TermBatch: TypeAlias = tuple[Floats, Floats, Floats]
 
-BATCH = 2**22  # numbers encoded at a time
-
 
 def encoded(design: Design, whole: ValueBatch) -> Iterator[tuple[Floats, ValueBatch]]:
     """X with the values that it was made from, a bounded number of rows at a time."""
-    size = max(BATCH // (len(design.terms) or 1), 256)
+    size = max(LIMITS.encoded_batch // (len(design.terms) or 1), 256)
     blank = np.empty if all(isinstance(f, Numeric) for f in design.features) else np.zeros
     for start in range(0, len(whole.y), size):
         part = whole.at(slice(start, start + size))

@@ -28,7 +28,6 @@ from .features import case_may_matter, level_key
 from .levels import is_a_gap
 
 NO_GROUP = -1
-MAX_COUNTED = 2**17  # groups of each class
 
 
 def group_keys(column: pa.ChunkedArray, recipe: Recipe) -> Keys:
@@ -68,7 +67,7 @@ class Census(NamedTuple):
         starts = np.flatnonzero(np.r_[True, (np.diff(keys) != 0) | (np.diff(classes) != 0)])
         counts = np.add.reduceat(np.ones_like(keys) if rows is None else rows[order], starts)
         own = classes[starts]
-        kept = np.arange(len(own)) - own.searchsorted(own) < MAX_COUNTED
+        kept = np.arange(len(own)) - own.searchsorted(own) < LIMITS.counted_groups
         return Census(keys[starts][kept], own[kept], counts[kept])
 
     def merge(self, other: "Census") -> "Census":

@@ -20,6 +20,7 @@ import pyarrow.compute as pc
 from ...costs import Cost
 from ...errors import InputError
 from ...fitting.classes import is_classifier, require_classes
+from ...support.limits import LIMITS
 from ...support.options import option
 from ...support.parallel import Item
 from ...support.tensors import Floats
@@ -40,7 +41,6 @@ from .features import (
 )
 
 MAX_LEVELS = 2000
-MAX_SPELLINGS = 100_000  # counted per column; any further ones are not
 
 
 class Count(NamedTuple):
@@ -82,7 +82,7 @@ def learn_levels(
         keep = option("spellings", "keep")
         some = listed(sorted(merged), 3)
         notices.append(f"Each of these is one level of {name!r}, unless you give {keep}: {some}.")
-    if (uncounted := len(spellings) > MAX_SPELLINGS) or len(weights) > MAX_LEVELS:
+    if (uncounted := len(spellings) > LIMITS.counted_spellings) or len(weights) > MAX_LEVELS:
         raise InputError(
             f"{column.source}, column {name!r}: {len(weights):,} levels{' or more' * uncounted}, "
             f"and the limit is {MAX_LEVELS:,}. Group the rare ones, or leave it out with "

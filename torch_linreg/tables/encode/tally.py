@@ -12,13 +12,14 @@ from itertools import compress
 import numpy as np
 
 from ...errors import InputError
+from ...support.limits import LIMITS
 from ...support.options import option
 from ...support.parallel import Value
 from ...support.tensors import Floats
 from ...support.text import listed
 from ..formula.expressions import Expression, undone
 from ..options import Recipe
-from .levels import MAX_SPELLINGS, Count
+from .levels import Count
 from .selection import Selection
 from .splits import Split, Splits, ValueBatch
 
@@ -84,7 +85,9 @@ class Tally:
             summed = None, training.weights, training.y, training.y**2
         totals = [rows, *(np.bincount(indices, values, size) for values in summed)]
         wanted = np.fromiter(map(seen.__contains__, spellings), bool, size)
-        wanted[np.flatnonzero(~wanted & (rows > 0))[: MAX_SPELLINGS + 1 - len(seen)]] = True
+        wanted[np.flatnonzero(~wanted & (rows > 0))[: LIMITS.counted_spellings + 1 - len(seen)]] = (
+            True
+        )
         counts = map(Count, *(total[wanted].tolist() for total in totals))
         return zip(compress(spellings, wanted), counts, strict=True)
 
@@ -123,7 +126,7 @@ class Tally:
         for spelling, count in counts:
             if spelling in seen:
                 seen[spelling] = seen[spelling].plus(count)
-            elif count.rows and len(seen) <= MAX_SPELLINGS:
+            elif count.rows and len(seen) <= LIMITS.counted_spellings:
                 seen[spelling] = count
 
 

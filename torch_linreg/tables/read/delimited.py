@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from pyarrow import csv as arrow_csv
 
 from ...errors import InputError
+from ...support.limits import LIMITS
 from ...support.options import option
 from ..find.body import empty_table
 from ..find.ends import End, find_end, may_hold_more_than_rows
@@ -30,7 +31,7 @@ from ..find.layout import Layout
 from ..find.shapes import Record, declared_marks
 from ..options import ReadOptions
 from ..table import MAX_FIELD, Opener, Wanted, looks_numeric, shown
-from .text import BLOCK, TOO_LONG, UNIT_SEPARATOR, Spaces, Text, find_encoding, separated
+from .text import TOO_LONG, UNIT_SEPARATOR, Spaces, Text, find_encoding, separated
 
 
 class Kept(NamedTuple):
@@ -145,7 +146,7 @@ class Delimited:
                 column_names=names,
                 skip_rows=0 if is_spaced else self.layout.above,
                 encoding="utf-8" if is_spaced else self.text.encoding,
-                block_size=BLOCK * min(1 + len(names) // 256, 16),
+                block_size=LIMITS.text_block * min(1 + len(names) // 256, 16),
                 use_threads=False,
             ),
             arrow_csv.ParseOptions(

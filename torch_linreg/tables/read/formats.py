@@ -19,6 +19,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from ...errors import InputError, plain_memory_errors
+from ...support.limits import LIMITS
 from ...support.options import option
 from ..find.body import Body, empty_table, name_columns
 from ..options import ReadOptions
@@ -218,7 +219,7 @@ def _typed(source: str, schema: pa.Schema, read: ReadColumns, options: ReadOptio
 
 
 def _batch_rows(columns: int) -> int:
-    return max(2**21 // max(columns, 1), 4096)
+    return max(LIMITS.batch_cells // max(columns, 1), LIMITS.batch_rows)
 
 
 def _in_batches(cells: pa.Table) -> Iterator[pa.Table]:

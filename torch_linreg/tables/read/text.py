@@ -17,13 +17,13 @@ from itertools import islice, takewhile
 from typing import IO, Any, NamedTuple, TypeAlias
 
 from ...errors import InputError
+from ...support.limits import LIMITS
 from ...support.options import bad_option, option
 from ..find.layout import HEAD_ROWS, Layout, find_layout, places
 from ..find.shapes import FIGURES, NUMBER, Record, kind
 from ..options import ReadOptions
 from ..table import MAX_FIELD, Opener, Wanted
 
-BLOCK = 6 * 2**20  # bytes parsed at a time, and so the longest row; wide tables get more
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # among all there are, names get misread
 SEARCHED = 2**28  # bytes in which one that tells the encoding is looked for
 UNIT_SEPARATOR = "\x1f"
@@ -80,8 +80,8 @@ class Text:
     def lines(self) -> Generator[str, None, None]:
         with io.TextIOWrapper(self.open(), self.encoding, newline="") as stream:
             try:
-                yield stream.readline(BLOCK).removeprefix("\ufeff")
-                yield from iter(lambda: stream.readline(BLOCK), "")
+                yield stream.readline(LIMITS.text_block).removeprefix("\ufeff")
+                yield from iter(lambda: stream.readline(LIMITS.text_block), "")
             except UnicodeError:
                 raise InputError(
                     f"{self.source} is not {self.encoding} text. Give {option('encoding')}, or "
@@ -147,12 +147,12 @@ def find_encoding(source: str, open_bytes: Opener, given: str | None) -> str:
         except LookupError:
             raise InputError(f"Unknown {option('encoding', given)}. Try utf-8 or cp1252.") from None
     with open_bytes() as stream:
-        size = BLOCK // 32  # which stays in the processor's cache
+        size = LIMITS.text_block // 32  # which stays in the processor's cache
         blocks = islice(iter(lambda: stream.read(size), b""), SEARCHED // size)
         sample = next((block for block in blocks if not block.isascii()), b"")
-        sample += stream.read(BLOCK if sample else 0)
+        sample += stream.read(LIMITS.text_block if sample else 0)
     found = chardet.detect(
-        sample, max_bytes=2 * BLOCK, include_encodings=ENCODINGS, no_match_encoding=None
+        sample, max_bytes=2 * LIMITS.text_block, include_encodings=ENCODINGS, no_match_encoding=None
     )
     if found["encoding"] is None:
         raise InputError(
