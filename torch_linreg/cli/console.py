@@ -79,7 +79,8 @@ def progress_bar(round_name: str, unit: str) -> Iterator[Callable[[int, int], No
 
     def report(done: int, total: int) -> None:
         nonlocal rounds, previous, show_from
-        rounds = rounds + (done <= previous)
+        if done <= previous:
+            rounds += 1
         previous = done
         if time.monotonic() > show_from:
             show_from = time.monotonic() + 0.1

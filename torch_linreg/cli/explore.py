@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from ..errors import InputError
 from ..houses import AREA, PRICE
-from ..pages.explorer import HOUSES_CREDIT, explorer_page
 from ..support.files import replacing, require_writable
 from ..tables.encode.design import Design, build_design
 from ..tables.options import ReadOptions, Recipe
@@ -17,6 +16,8 @@ from .console import say
 def run_explore(
     data: str | None, target: str | None, recipe: Recipe, reading: ReadOptions, out: str
 ) -> None:
+    from ..pages.explorer import HOUSES_CREDIT, explorer_page  # gradcheck needs no Plotly
+
     require_writable(out, [data] if data else [])
     design = design_of(data, target, replace(recipe, missing="fill"), reading)
     page = explorer_page(design, recipe.missing == "fill", "" if data else HOUSES_CREDIT)

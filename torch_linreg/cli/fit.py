@@ -140,7 +140,7 @@ def _summary(result: TableFit, tests: dict[str, JointTest], caveats: bool) -> Su
     lines = [
         f"Test of {names}: {test.describe()}, p {p_value(test.p)}." for names, test in tests.items()
     ]
-    return replace(summary, notes=summary.notes + lines * result.at_fit)
+    return replace(summary, notes=summary.notes + lines) if result.at_fit else summary
 
 
 def _write_covariance(result: TableFit, path: str) -> None:
@@ -156,7 +156,7 @@ def _write_covariance(result: TableFit, path: str) -> None:
 def as_json(result: TableFit, recipe: Recipe, tests: dict[str, JointTest]) -> dict[str, Any]:
     fit = result.fit
     table = result.fit.inference()
-    known = 1.0 if result.at_fit else math.nan
+    known = 1.0 if result.at_fit else math.nan  # a factor, which turns the statistics into null
 
     def by_class(values: Any) -> Any:
         return dict(zip(fit.targets, values, strict=True)) if fit.targets else values

@@ -81,7 +81,9 @@ def _check_own_case(name: str) -> Report:
             if not (len(case) in (2, 3) and callable(case[0])):
                 raise InputError(f"{name} must return {CONTRACT}.")
             of_module = len(case) == 3 and isinstance(case[0], nn.Module) and callable(case[1])
-            return (check_module if of_module else check_gradients)(*case, **options)
+            if of_module:
+                return check_module(*case, **options)
+            return check_gradients(*case, **options)
     except LinregError:
         raise
     except Exception as error:

@@ -63,7 +63,8 @@ def argument(text: str, metavar: str) -> Any:
 
 
 def as_flag(name: str, value: object) -> str:
-    spelled = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+    prefix = "--no-" if value is False else "--"
+    spelled = prefix + name.replace("_", "-")
     if value is None or isinstance(value, bool):
         return spelled
     values = value if isinstance(value, list) else [value]
@@ -76,19 +77,28 @@ def with_flags(
     """The command gets a flag for each field of `settings`, and takes them together as `name`."""
     flags = {}
     for each in fields(settings):
-        kind, text, metavar, *_ = *get_args(each.type), None
-        kind, default = (list[str] | None, None) if kind == Names else (kind, each.default)
-        kind, default = (str | None, None) if kind is Flexible else (kind, default)
-        if each.name in only or not only:
-            names = [as_flag(each.name, True)] * (default is False)  # a switch, with no --no- form
-            about = flag(text, metavar, *names, rich_help_panel=panel, case_sensitive=False)
-            hint = cast(Any, Annotated)[kind, about]
-            flags[each.name] = Parameter(each.name, NAMED, default=default, annotation=hint)
+        if only and each.name not in only:
+            continue
+        kind, text, *placeholder = get_args(each.type)
+        default = each.default
+        if kind == Names:
+            kind = list[str] | None
+            default = None
+        elif kind is Flexible:
+            kind = str | None
+            default = None
+        metavar = placeholder[0] if placeholder else None
+        # A switch that is off by default is named outright, so that it has no --no- form.
+        names = [as_flag(each.name, True)] if default is False else []
+        about = flag(text, metavar, *names, rich_help_panel=panel, case_sensitive=False)
+        hint = cast(Any, Annotated)[kind, about]
+        flags[each.name] = Parameter(each.name, NAMED, default=default, annotation=hint)
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def run(**given: Any) -> None:
-            chosen = {key: value for key in flags if (value := given.pop(key)) is not None}
+            values = {key: given.pop(key) for key in flags}
+            chosen = {key: value for key, value in values.items() if value is not None}
             command(**given, **{name: settings(**chosen)})
 
         own = [p for p in signature(command).parameters.values() if p.name != name]

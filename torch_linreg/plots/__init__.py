@@ -65,8 +65,8 @@ def plot_surface(X: Array, y: Array, history: History) -> go.Figure:
 
     def cost_at(w: Floats, b: Floats) -> Floats:
         offset = w * x.mean() + b - target.mean()
-        tilt = w - best.coef[0]
-        return np.asarray((offset**2 + x.var() * tilt**2) / 2 + best.history.final_cost)
+        slope_error = w - best.coef[0]
+        return np.asarray((offset**2 + x.var() * slope_error**2) / 2 + best.history.final_cost)
 
     w, b = (history.parameters[name].ravel() for name in ("weight", "bias"))
     ws = _around(w, best.coef[0])
@@ -108,8 +108,8 @@ def plot_snapshots(X: Array, y: Array, start: tuple[float, float] = (0.0, 25.0))
     mean = x.mean()
     spread = x.std() or 1.0
     standard = [start[0] * spread, start[1] + start[0] * mean]
-    tilt, height = torch.tensor(standard, dtype=torch.float64)
-    model.load_state_dict({"weight": tilt.view(1, 1), "bias": height.view(1)})
+    weight, bias = torch.tensor(standard, dtype=torch.float64)
+    model.load_state_dict({"weight": weight.view(1, 1), "bias": bias.view(1)})
     train(model, (x - mean) / spread, target, lr=0.1, epochs=7)
     slope, level = (parameter.item() for parameter in model.parameters())
     lines = {
@@ -151,7 +151,9 @@ def _titles(X: Array, y: Array) -> list[str]:
         (column_names(data) or [str(getattr(data, "name", None) or default)])[0]
         for data, default in ((X, "x"), (y, "y"))
     )
-    return [x_title + f" (a sample of {MAX_POINTS:,} rows)" * (len(y) > MAX_POINTS), y_title]
+    if len(y) > MAX_POINTS:
+        x_title += f" (a sample of {MAX_POINTS:,} rows)"
+    return [x_title, y_title]
 
 
 def _fit_traces(x: Floats, y: Floats, predict: Any) -> list[go.Scatter]:
@@ -165,7 +167,7 @@ def _fit_traces(x: Floats, y: Floats, predict: Any) -> list[go.Scatter]:
 def _curve(run: History) -> tuple[Floats, Floats]:
     """A final cost is left out if it would take a reading, or is from an earlier, better epoch."""
     at_the_end = run.score is None and not len(run.validation)
-    costs = np.append(run.cost, [run.final_cost] * at_the_end)
+    costs = np.append(run.cost, [run.final_cost] if at_the_end else [])
     steps = np.flatnonzero(~np.isnan(costs))
     return steps.astype(np.float64), costs[steps]
 
@@ -206,7 +208,8 @@ def plot_path(result: Fit, target: int = 0) -> go.Figure:
     Where both were chosen, it shows l1 at the chosen l2. The largest coefficients are named.
     """
     result = getattr(result, "fit", result)  # that of a table will do
-    if (path := result.path) is None:
+    path = result.path
+    if path is None:
         raise InputError("This fit has no path. Fit with l1='cv' or l2='cv'.")
     l1 = path.l1
     l2 = path.l2
@@ -218,8 +221,14 @@ def plot_path(result: Fit, target: int = 0) -> go.Figure:
     if error.ndim > 1:
         l1, l2, error, stderr, coef = (each[target] for each in (l1, l2, error, stderr, coef))
     (best,) = least_errors(error[None])
-    name, penalty = ("l1", l1) if np.ptp(l1) else ("l2", l2)
-    shown = l2 == l2[best] if name == "l1" else np.ones(len(l2), bool)
+    if np.ptp(l1):
+        name = "l1"
+        penalty = l1
+        shown = l2 == l2[best]
+    else:
+        name = "l2"
+        penalty = l2
+        shown = np.ones(len(l2), bool)
     x = penalty[shown]
     coef = (coef[shown] * result.variances.deviations).reshape(shown.sum(), -1)
     by_class = path.coef.ndim > path.error.ndim + 1
@@ -241,7 +250,7 @@ def plot_path(result: Fit, target: int = 0) -> go.Figure:
     figure.update_xaxes(type="log", exponentformat="power", minorloglabels="none")
     figure.update_xaxes(title=f"{name} (least error at {penalty[best]:.3g})", row=2)
     figure.update_yaxes(title=style.wrapped(f"held-out {path.measure}"), row=1)
-    largest = f"<br>(the {MAX_LINES} largest)" * (coef.shape[1] > MAX_LINES)
+    largest = f"<br>(the {MAX_LINES} largest)" if coef.shape[1] > MAX_LINES else ""
     figure.update_yaxes(title=f"coefficient × its column's s.d.{largest}", row=2)
     legend = {"orientation": "h", "x": 0, "y": -0.16, "yanchor": "top"}
     return figure.update_layout(height=600, showlegend=True, legend=legend)

@@ -45,8 +45,8 @@ def figure(traces: Sequence[Any], x_title: str, y_title: str) -> go.Figure:
 
 
 def dots(x: Any, y: Any) -> go.Scatter:
-    size, opacity = (5, 0.4) if len(x) > 100 else (9, 0.9)
-    marker = {"color": BLUE, "size": size, "opacity": opacity}
+    are_many = len(x) > 100
+    marker = {"color": BLUE, "size": 5 if are_many else 9, "opacity": 0.4 if are_many else 0.9}
     return go.Scatter(x=x, y=y, mode="markers", marker=marker)
 
 

@@ -90,21 +90,21 @@ def fit_design(
     check_every_row: bool,
 ) -> TableFit:
     recipe = design.recipe
-    on_the_order = check_order(design)
-    limits = max_steps, allow_unconverged
+    order_notices = check_order(design)
     request = Request(
         bool(recipe.intercept),
         design.cost,
         recipe.l1,
         recipe.l2,
-        *limits,
+        max_steps,
+        allow_unconverged,
         standardised=True,
         weights_are=recipe.weights_are,
         draws_rows=design.splits.draws_rows,
     )
     result = _fit_terms(Terms(design, slice(None), design.precision), request, device, progress)
-    if blurred := _blurred_powers(design, result):
-        exact = np.where(np.isin(design.terms, blurred), 0.0, design.precision)
+    if rounded := _blurred_powers(design, result):
+        exact = np.where(np.isin(design.terms, rounded), 0.0, design.precision)
         result = _fit_terms(Terms(design, slice(None), exact), request, device, progress)
 
     variances = result.variances
@@ -113,10 +113,10 @@ def fit_design(
         variances.log_weights = tally.log_weights  # which spares a reading
     by_time = needs_ordering(design)
     choose_errors(design, result, by_time)
-    diagnostics, on_one_row = diagnose(design, result, check_every_row, by_time)
+    diagnostics, row_notices = diagnose(design, result, check_every_row, by_time)
     model = _model_of(design, result, diagnostics)
     notices = [*design.notices, *_on_classes(design, model), *on_residuals(result, diagnostics)]
-    notices += [*on_one_row, *on_the_order]
+    notices += [*row_notices, *order_notices]
     notices += on_the_holdout(design, bool(diagnostics and diagnostics.dependent))
     return TableFit(
         model=model,
@@ -194,7 +194,7 @@ def _blurred_powers(design: Design, result: Fit) -> list[str]:
         one_step = Request(result.has_intercept, squares, 0.0, 0.0, 1, allow_unconverged=True)
         return _fit_terms(terms, one_step, result.device, None).dependent
 
-    blurred = []
+    rounded = []
     for feature in design.features:
         powers = feature.terms[: feature.degree] if isinstance(feature, Numeric) else []
         if len(powers) < 2 or len(design.tally.values[feature.name]) <= len(powers):
@@ -210,11 +210,11 @@ def _blurred_powers(design: Design, result: Fit) -> list[str]:
                     f"{len(powers)}. Give a lower {option('degree')}, or {other}."
                 )
             if dependent(at, design.precision):
-                blurred += powers
-    return blurred
+                rounded += powers
+    return rounded
 
 
-TOLERANCE = 1e-6
+TOLERANCE = 1e-6  # of the target's spread, within which plain descent has reached the minimum
 
 
 def run_literally(design: Design, exact: TableFit, **settings: Any) -> TableFit:

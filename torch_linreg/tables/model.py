@@ -99,14 +99,15 @@ class TableModel(Exportable):
     def predictions(self, values: Floats, notices: list[str]) -> Predictions:
         """From what a Predictor yields."""
         if self.classes is None:
-            lower, upper = values.T[1:] if values.shape[1] > 1 else (None, None)
+            has_bounds = values.shape[1] > 1
+            lower = values[:, 1] if has_bounds else None
+            upper = values[:, 2] if has_bounds else None
             return Predictions(values[:, 0], lower, upper, notices, None, None)
         chosen = np.array(self.classes, dtype=object)[likeliest(values, self.cost)[:, 0]]
         chosen[np.isnan(values[:, 0])] = None
         several = values.shape[1] > 1
-        each = dict(
-            zip(self.classes, values.T if several else np.c_[1 - values, values].T, strict=True)
-        )
+        probabilities = values if several else np.c_[1 - values, values]
+        each = dict(zip(self.classes, probabilities.T, strict=True))
         return Predictions(chosen if several else values[:, 0], None, None, notices, chosen, each)
 
     def has_unseen_level(self, labels: dict[str, Labels]) -> NDArray[np.bool_]:
@@ -130,8 +131,11 @@ class TableModel(Exportable):
 
     def bare_table(self) -> CoefficientTable:
         """With no statistics."""
-        terms = ["(intercept)"] * self.has_intercept + self.terms
-        estimate = np.append(self.intercept, self.line.coef)[1 - self.has_intercept :]
+        terms = ["(intercept)", *self.terms]
+        estimate = np.append(self.intercept, self.line.coef)
+        if not self.has_intercept:
+            terms = terms[1:]
+            estimate = estimate[1:]
         return CoefficientTable.of(terms, estimate, estimate * np.nan, np.nan, 0.95)
 
     def save(self, path: PathLike) -> None:
@@ -163,7 +167,8 @@ def _require_the_same_places(model: TableModel, table: Table) -> None:
     """With no names to go by, a column more or less may have moved the others."""
     target_was_last = list(columns_of(model.outcome)) == [str(model.places)]
     width = len(table.columns)
-    if model.places and table.by_place and not 0 <= model.places - width <= target_was_last:
+    is_alike = width == model.places or (target_was_last and width == model.places - 1)
+    if model.places and table.by_place and not is_alike:
         raise InputError(
             f"{table.source} has {width:,} columns and no header, and the fitted table had "
             f"{model.places:,}. Keep every column in its place, if only as an empty one, or add a "
@@ -196,6 +201,7 @@ class Predictor:
         precision = model.precision_column
         self.weights = precision if interval and table.has(precision or "") else None
         self.splines = {f.name: f.knots for f in factors if isinstance(f, Spline)}
+
         typed = {column.name: (column.kind, column.style) for column in model.inputs}
         if self.weights:
             typed.setdefault(self.weights, ("number", None))
@@ -221,9 +227,12 @@ class Predictor:
         self.na = columns.na
         self.reading = [*columns.notices, *(n for s in self.styles.values() for n in s.notices)]
         self.reading += [n for found in self.respellings.values() for n in found.notices]
+
         self.unseen: dict[str, dict[str, None]] = {}
         self.beyond = Counter[str]()  # the rows outside each spline's range
-        self.empty = self.unbounded = self.broken = 0
+        self.empty = 0  # rows with a missing value
+        self.unbounded = 0  # rows with no positive weight
+        self.broken = 0  # rows that break a dependency
         self.breached: set[int] = set()  # the terms in which rows broke a dependency
 
     def __iter__(self) -> Iterator[tuple[CellBatch, Floats]]:
@@ -247,10 +256,10 @@ class Predictor:
         self.empty += int(np.isnan(prediction[:, 0]).sum())
         breaches = model.dependencies.breaches(centred, self.rounding)
         broken = np.asarray(breaches.any(axis=1))
-        withheld = broken & (not model.dependencies.few_rows)
         self.broken += int(broken.sum())
         self.breached.update(model.dependencies.columns[breaches.any(axis=0)].tolist())
-        prediction[withheld] = np.nan
+        if not model.dependencies.few_rows:
+            prediction[broken] = np.nan
         self._note_unseen(labels, ~np.isnan(prediction[:, 0]))
         if self.interval is None or model.uncertainty is None:
             return model.expected(prediction)
@@ -309,6 +318,9 @@ class Predictor:
             )
         if self.unbounded:
             notices.append(f"Rows with no positive weight, and so no interval: {self.unbounded:,}.")
-        if self.interval and (weights := self.model.precision_column) and not self.weights:
+        weights = self.model.precision_column
+        if self.interval and weights and not self.weights:
             notices.append(f"Without {weights!r}, intervals are for rows of mean weight.")
-        return notices + [on_intervals()] * bool(self.interval and self.model.uneven)
+        if self.interval and self.model.uneven:
+            notices.append(on_intervals())
+        return notices

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
-from typing import Annotated, Any, Literal, TypeAlias, cast
+from typing import Annotated, Any, Literal, TypeAlias
 
 from ..errors import InputError
 from ..support.options import bad_option, option, require_choice, require_count
@@ -135,7 +135,8 @@ class Recipe:
             object.__setattr__(self, "cluster", () if self.cluster is None else str(self.cluster))
         if not isinstance(self.cluster, Sequence):
             raise bad_option("cluster", "not a name", "Give the name of a column, or a list of two")
-        if bool(self.robust) + bool(self.cluster) + (self.hac is not None) > 1:
+        kinds_of_error = [bool(self.robust), bool(self.cluster), self.hac is not None]
+        if kinds_of_error.count(True) > 1:
             raise InputError(
                 f"Give one of {option('robust')}, {option('cluster')} and {option('hac')}. The "
                 "last two allow unequal variances as well."
@@ -158,14 +159,19 @@ def scope_of(entry: str) -> tuple[str | None, str]:
 
 
 def _as_texts(name: str, given: Any) -> tuple[str, ...]:
-    values = () if given is None else [given] if isinstance(given, str | Real) else given
+    if given is None:
+        return ()
+    values = [given] if isinstance(given, str | Real) else given
     if isinstance(values, Mapping) or not isinstance(values, Iterable):
         raise bad_option(name, repr(given), "Give a value or a list, with 'age=-99' for one column")
     return tuple(map(str, values))
 
 
 def _penalty(name: str, given: Any) -> float | str:
+    if isinstance(given, str) and given == "cv":
+        return given
     with suppress(TypeError, ValueError):
-        if (isinstance(given, str) and given == "cv") or 0 <= (given := float(given)) < math.inf:
-            return cast(float | str, given)
+        given = float(given)
+        if 0 <= given < math.inf:
+            return float(given)
     raise bad_option(name, repr(given), "Use zero or a positive number, or cv")

@@ -192,7 +192,7 @@ def subject(model: TableModel) -> str:
     what = (
         f"formula {' '.join(model.formula.split())}" if model.formula else f"target {model.target}"
     )
-    return what + f"   weights {model.weights}" * bool(model.weights)
+    return f"{what}   weights {model.weights}" if model.weights else what
 
 
 def seen_once(model: TableModel) -> list[str]:
@@ -207,7 +207,8 @@ def seen_once(model: TableModel) -> list[str]:
 def notes_on_model(model: TableModel) -> Iterator[str]:
     if rare := seen_once(model):
         yield f"Levels seen only once, whose effects rest on that row: {listed(rare, MAX_RARE)}."
-    if (own := inside(model.outcome)) != model.outcome:
+    own = inside(model.outcome)
+    if own != model.outcome:
         kind = "quantile" if isinstance(model.cost, Quantile) else "median, not a mean"
         yield (
             f"The coefficients and statistics are of {model.target}. Predictions are turned back "

@@ -83,10 +83,9 @@ class Terms:
 
         threads = threaded and device == CPU and len(self.design.terms) <= MAX_THREADED
         found = self._each(of_batch, threads, progress)
-        return (merged_in_pairs if threaded else merged)(found, add)
+        return merged_in_pairs(found, add) if threaded else merged(found, add)
 
     def _by_level(self, batch: ValueBatch) -> Scan:
-
         if batch.folds is None:
             return scan_by_level(self.design, batch, self.precision)
         present = np.unique(batch.folds).tolist()
@@ -116,7 +115,8 @@ class Terms:
         for rows, found in self.design.counting.each(counted, threads):
             yield from found
             if progress:
-                progress(done := done + rows, max(done, self._expected))
+                done += rows
+                progress(done, max(done, self._expected))
 
     def _arrays(
         self, batch: TermBatch, folds: Folds | None, device: Device, progress: Progress | None
@@ -176,14 +176,15 @@ def _indicators(design: Design, batch: ValueBatch) -> Any:
             positions = feature.positions(batch.labels[feature.name])
             entries = np.ones(len(positions)), positions, np.arange(len(positions) + 1)
             block = sparse.csc_array(entries, shape=(len(feature.levels), len(positions)))
-            blocks.append(block.tocsr()[int(feature.reference) :])
+            blocks.append(block.tocsr()[feature.first_term :])
     return sparse.vstack(blocks, format="csr")
 
 
 def walk(design: Design, fit: Fit, rows: int | None = None) -> Iterator[tuple[Batch, ValueBatch]]:
     """This rank's, with the values they came from. With `rows`, those among the first so many."""
     splits = design.splits
-    for values in (split.training for split in splits) if rows is None else splits.leading(rows):
+    batches = (split.training for split in splits) if rows is None else splits.leading(rows)
+    for values in batches:
         for X, part in encoded(design, values):
             yield as_batch(fit, X, part), part
 

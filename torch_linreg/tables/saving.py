@@ -130,8 +130,9 @@ def _entries(stored: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
 def _feature(stored: dict[str, Any]) -> Any:
     if "factors" in stored:
         return Product(list(map(_feature, stored["factors"])))
-    kind = Categorical if "levels" in stored else Spline if "knots" in stored else Numeric
-    return _built(kind, stored, {})
+    if "levels" in stored:
+        return _built(Categorical, stored, {})
+    return _built(Spline if "knots" in stored else Numeric, stored, {})
 
 
 def _summary(stored: dict[str, Any], arrays: Mapping[str, Any]) -> Summary:
@@ -181,5 +182,7 @@ def _migrate_from_1(description: dict[str, Any], arrays: dict[str, Any]) -> None
     # Its `back` came through a Gram matrix, whose rounding grows as the condition number squared.
     spread = np.linalg.norm(back, axis=0)
     rounding = 1e-14 * np.square(spread[:, None] * root).sum() * spread[tied] / max(rows, 1) ** 0.5
-    arrays["slack"] = arrays["drift"] = slack[tied] + rounding
-    description["few_rows"] = rows < len(arrays["centre"]) + bool(root[:1].any())
+    arrays["slack"] = slack[tied] + rounding
+    arrays["drift"] = arrays["slack"]
+    intercepts = 1 if root[:1].any() else 0
+    description["few_rows"] = rows < len(arrays["centre"]) + intercepts

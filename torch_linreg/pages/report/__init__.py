@@ -54,7 +54,8 @@ def _notices(result: TableFit, summary: Summary) -> str:
     """The holdout has a table of its own, and a page to share need not say where the file lies."""
     on_the_holdout = result.holdout and result.holdout.describe()
     notices = [text for text in result.caveats + summary.notes if text != on_the_holdout]
-    if result.path and (name := Path(result.path).name):
+    name = Path(result.path).name if result.path else ""
+    if name:
         notices = [text.replace(str(result.path), name) for text in notices]
     items = "".join(f"<li>{prose(text)}</li>" for text in notices)
     return items and f'<ul id="notices">{items}</ul>'
@@ -143,13 +144,13 @@ def _outcome(result: TableFit) -> str:
 
 def _how_well(result: TableFit, sets: dict[str, Holdout]) -> str:
     model = result.model
-    (kind, scored) = list(sets.items())[-1]
+    kind, scored = list(sets.items())[-1]
     name = next(name for name in HEADLINES if name in _measures(scored))
     own, baseline = (_written(name, value) for value in _measures(scored)[name])
     units = "" if model.classes else f" in the units of {_units_of(name, result)}"
     against = f"against {baseline} with no features"
     rows = counted(scored.rows, f"{kind} row")
-    weighted = "weighted " * bool(model.weights)
+    weighted = "weighted " if model.weights else ""
     return f"On the {rows} the {weighted}{name} is {own}{units}, {against}."
 
 
@@ -157,9 +158,10 @@ def _what_matters(ranking: list[Contribution]) -> str:
     if not any(each.size for each in ranking):
         return "The prediction is the same for every row."
     sure = (each.names for each in ranking if each.size > 0 and not each.may_be_chance)
-    if not (clear := list(islice(sure, 3))):
+    clear = list(islice(sure, 3))
+    if not clear:
         return "No column has an effect that is clear of chance."
-    first = (listed(names, 4) + " together" * (len(names) > 1) for names in clear)
+    first = (listed(names, 4) + (" together" if len(names) > 1 else "") for names in clear)
     return f"The predictions depend most on {'; then '.join(first)}."
 
 
@@ -175,20 +177,22 @@ def _facts(design: Design, result: TableFit, status: str) -> dict[str, str]:
     if model.formula:
         facts["Formula"] = model.formula
     facts["Columns"] = columns + ("." if model.has_intercept else ", with no intercept.")
-    if unused := [name for name in others if name not in used]:
+    unused = [name for name in others if name not in used]
+    if unused:
         facts["Not features"] = listed(unused, 12)
     return facts | {
         "Cost": str(fit.cost),
         "Penalty": fit.penalties.describe(0, model.line.coef) or "none",
         "Weights": f"{model.weights}, taken as {model.weights_are}" if model.weights else "none",
         "Errors": _errors(result),
-        "Run": "Plain gradient descent. " * result.literal + status,
+        "Run": f"Plain gradient descent. {status}" if result.literal else status,
     }
 
 
 def _errors(result: TableFit) -> str:
     variances = result.fit.variances
-    if obstacle := variances.obstacle if result.at_fit else result.model.obstacle:
+    obstacle = variances.obstacle if result.at_fit else result.model.obstacle
+    if obstacle:
         return f"none, since {obstacle}"
     if not variances.can_test:
         return "none, since the fit is exact"
@@ -248,7 +252,9 @@ def tables(result: TableFit, summary: Summary) -> str:
     """There is a grid of terms for each class that has coefficients, and may be one of columns."""
     model = result.model
     variances = result.fit.variances
-    count = len(model.line.coef) - variances.has_reference
+    count = len(model.line.coef)
+    if variances.has_reference:
+        count -= 1
     notes = _on_levels(result)
     undetermined = set(compress(summary.table.terms, variances.undetermined))
     of_terms = (_table(grid, notes, undetermined) for grid in summary.grids[:count])
@@ -261,7 +267,7 @@ def _on_levels(result: TableFit) -> dict[str, str]:
     notes = {}
     for factor in text_columns(result.model).values():
         against = f", against {factor.levels[0]}" if factor.reference else ""
-        for term, rows in zip(factor.terms, factor.counts[factor.reference :], strict=True):
+        for term, rows in zip(factor.terms, factor.counts[factor.first_term :], strict=True):
             notes[term] = counted(rows, "row") + against
     return notes
 
@@ -277,7 +283,7 @@ def _table(grid: Grid, notes: dict[str, str], undetermined: set[str]) -> str:
     titles = ["name", *grid.header[1:]]
     head = "".join(f'<th scope="col"><button>{escape(title)}</button></th>' for title in titles)
     hidden = "hidden" if len(grid.rows) <= FEW else ""
-    title = f"<h3>{escape(grid.title)}</h3>" * bool(grid.title)
+    title = f"<h3>{escape(grid.title)}</h3>" if grid.title else ""
     footer = "".join(f"<p>{escape(line)}</p>" for line in grid.footer.splitlines())
     return f"""<div class="card terms">{title}
 <label {hidden}>Filter <input type="search" autocomplete="off"> <output></output></label>

@@ -120,7 +120,7 @@ def _calibration(design: Design, result: TableFit) -> Chart:
     top = 0.0
     for held_out in (False, True) if result.tested else (False,):
         found = calibration(design, model, held_out)
-        (name, colour) = KINDS[held_out]
+        name, colour = KINDS[held_out]
         bars = {"array": found.upper - found.observed, "arrayminus": found.observed - found.lower}
         curve = style.stroke(found.predicted, found.observed, colour, 1.5)
         traces.append(curve.update(name=name, mode="lines+markers", error_y=bars | {"width": 0}))

@@ -204,7 +204,7 @@ def _whisker(result: TableFit, each: Contribution, bounds: dict[int, Interval]) 
 
 def _details(result: TableFit, each: Contribution, bounds: dict[int, Interval]) -> Iterator[str]:
     coef = result.model.line.coef
-    (at, *others) = each.terms
+    at, *others = each.terms
     if result.fit.variances.penalised and not coef[:, each.terms].any():
         yield "The penalty leaves it out."
     elif each.undetermined:
@@ -215,7 +215,8 @@ def _details(result: TableFit, each: Contribution, bounds: dict[int, Interval]) 
         change = ("+" if coef[0, at] > 0 else "") + amount(coef[0, at])
         yield f"{change} {_per(result, result.fit.names[at])}{interval}."
     elif others:
-        yield f"{len(each.terms):,} terms{' together' * (len(each.names) > 1)}."
+        together = " together" if len(each.names) > 1 else ""
+        yield f"{len(each.terms):,} terms{together}."
     references = dict.fromkeys(
         f"{factor.name}={factor.levels[0]} ({counted(factor.counts[0], 'row')})"
         for factor in factors_of(each.features)

@@ -32,7 +32,7 @@ class Points(NamedTuple):
 
     row: NDArray[np.int64]  # counting the table's from 1
     held_out: NDArray[np.bool_]
-    at_random: NDArray[np.bool_]  # whether it was drawn by lot
+    at_random: NDArray[np.bool_]  # whether it was drawn at random
     actual: Floats  # under softmax, the place of its class
     predicted: Floats  # and the probability of that class
     residual: Floats  # times the root of its relative precision; Pearson's under a likelihood
@@ -68,7 +68,7 @@ def sample_of(design: Design, result: TableFit) -> Plotted:
         kept += own
         named.append(_standing_out(own[0], result))
     points = _together(kept)
-    (counts, rows, residuals) = sums[:, sums[0] > 0]
+    counts, rows, residuals = sums[:, sums[0] > 0]
     trend = rows / counts, residuals / counts
     return Plotted(points.at(np.argsort(points.row)), _together(named), trend)
 
@@ -95,28 +95,29 @@ def _all_points(design: Design, result: TableFit, held_out: bool) -> Iterator[Po
     tally = design.tally
     of_the_fit = fit.variances.residuals(0) if result.converged or fit.cost != squares else None
     mean_weight = tally.weight / tally.used
-    lots = np.random.default_rng(int(held_out))
+    rng = np.random.default_rng(int(held_out))
     for X, part in scorable(design, model, held_out):
         y = part.y
         each = expected(model.line.predict(X), model.cost)
         predicted = each[np.arange(len(y)), y.astype(int)] if model.is_softmax else each[:, 0]
-        figures = of_the_fit.of(as_batch(fit, X, part)) if of_the_fit else None
+        influence = of_the_fit.of(as_batch(fit, X, part)) if of_the_fit else None
         if model.is_softmax:
             residual = np.sqrt((1 - predicted) / np.maximum(predicted, 1e-300))
-        elif figures and isinstance(model.cost, Likelihood):
-            residual = figures.residual
+        elif influence and isinstance(model.cost, Likelihood):
+            residual = influence.residual
         else:
             residual = y - predicted
             if model.precision_column:
                 residual *= (part.weights / mean_weight) ** 0.5
-        leverage = distance = np.full(len(y), np.nan)
-        if figures and not held_out:
-            leverage = figures.leverage
-            distance = figures.distance
+        leverage = np.full(len(y), np.nan)
+        distance = np.full(len(y), np.nan)
+        if influence and not held_out:
+            leverage = influence.leverage
+            distance = influence.distance
         points = Points(
             row=design.splits.row_numbers(part.places),
             held_out=np.full(len(y), held_out),
-            at_random=lots.random(len(y)) < MAX_POINTS / (tally.used + tally.held_out),
+            at_random=rng.random(len(y)) < MAX_POINTS / (tally.used + tally.held_out),
             actual=y,
             predicted=predicted,
             residual=residual,
@@ -181,10 +182,10 @@ def calibration(design: Design, model: TableModel, held_out: bool) -> Calibratio
     for X, part in scorable(design, model, held_out):
         each = model.expected(model.line.predict(X))
         v = part.weights
-        chance = each.max(axis=1)
+        probability = each.max(axis=1)
         y = part.y == each.argmax(axis=1) if model.is_softmax else part.y
-        at = np.searchsorted(EDGES, logit(chance))
-        summed = None, v, v * chance, v * y, v * v
+        at = np.searchsorted(EDGES, logit(probability))
+        summed = None, v, v * probability, v * y, v * v
         bins += [np.bincount(at, own, len(EDGES) + 1) for own in summed]
 
     bins = bins[:, bins[0] > 0]
@@ -195,7 +196,7 @@ def calibration(design: Design, model: TableModel, held_out: bool) -> Calibratio
     )
     size = weight**2 / squares if model.weights_are == "sampling" else weight  # Kish's, of a survey
     share = observed / weight
-    pull = Z**2 / size
-    middle = (share + pull / 2) / (1 + pull)
-    margin = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    shrinkage = Z**2 / size
+    middle = (share + shrinkage / 2) / (1 + shrinkage)
+    margin = np.sqrt(shrinkage * share * (1 - share) + shrinkage**2 / 4) / (1 + shrinkage)
     return Calibration(predicted / weight, share, middle - margin, middle + margin)

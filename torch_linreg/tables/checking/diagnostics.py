@@ -30,8 +30,8 @@ from ..rows import file_of, total, walk
 from ..table import shown
 from .series import neighbours_in_time
 
-MIN_LEADING = 500  # rows
-FEW = 5  # rows
+MIN_CHECKED = 500  # rows, where only the first are checked
+FEW = 5  # rows, of a level or a gap that counts as rare
 HEADER = b"row,standardised_residual,leverage,cooks_distance\n"
 
 
@@ -52,7 +52,9 @@ class Diagnostics:
                 f"   largest Cook's distance {self.cooks_distance:.3g} "
                 f"(data row {self.row:,}, leverage {self.leverage:.3g})"
             )
-        return text + f"   in the first {self.rows:,} rows" * (self.rows < rows_used)
+        if self.rows < rows_used:
+            text += f"   in the first {self.rows:,} rows"
+        return text
 
 
 def diagnose(
@@ -65,15 +67,19 @@ def diagnose(
     variances = fit.variances
     width = len(design.terms) + 1
     rare = _marks_single_rows(design)
-    if not fit.converged or variances.exact.any() or not (residuals := variances.residuals(0)):
+    if not fit.converged or variances.exact.any():
+        return None, []
+    residuals = variances.residuals(0)
+    if not residuals:
         return None, []
 
     def of(batch: Batch, values: ValueBatch) -> Survey:
         return Survey.of(residuals.of(batch), values.places, file_of(values), rare)
 
     slow = design.splits.is_read_again or fit.rows_used * width**2 > LIMITS.quick_robust
-    rows = max(LIMITS.checked_numbers // width, MIN_LEADING) if slow and not every_row else None
-    if not (survey := total(design, fit, of, Survey.merge, rows)):
+    rows = max(LIMITS.checked_numbers // width, MIN_CHECKED) if slow and not every_row else None
+    survey = total(design, fit, of, Survey.merge, rows)
+    if not survey:
         return None, []
     farthest = survey.extremes["distance"][0]
     is_known = farthest.distance > 0
@@ -99,8 +105,12 @@ def diagnose(
 
 def on_residuals(fit: Fit, found: Diagnostics | None) -> list[str]:
     """These notices quote nothing from the table, and so can be saved with the model."""
-    notices = list(on_dependence(fit, found.durbin_watson)) if found and found.dependent else []
-    return notices + (list(on_unequal_variance(fit)) if found and found.unequal_variance else [])
+    notices = list[str]()
+    if found and found.dependent:
+        notices += on_dependence(fit, found.durbin_watson)
+    if found and found.unequal_variance:
+        notices += on_unequal_variance(fit)
+    return notices
 
 
 def _marks_single_rows(design: Design) -> bool:
@@ -121,7 +131,8 @@ def _place(design: Design, row: Row) -> str:
 
 def write_diagnostics(design: Design, fit: Fit, path: PathLike) -> None:
     """A line of CSV for each fitted row."""
-    if not (residuals := fit.variances.residuals(0)):
+    residuals = fit.variances.residuals(0)
+    if not residuals:
         raise InputError(f"This cost has no single residual. Leave out {option('diagnostics')}.")
     with replacing(path) as stream:
         stream.write(HEADER)
@@ -132,7 +143,7 @@ def write_diagnostics(design: Design, fit: Fit, path: PathLike) -> None:
             stream.write(csv_lines([pa.chunked_array([c]) for c in columns], False))
 
 
-PULLED_THROUGH = 0.5  # a leverage, beyond which a robust cost too follows the row
+HIGH_LEVERAGE = 0.5  # beyond which a robust cost too follows the row
 
 
 def on_dependence(fit: Fit, durbin_watson: float) -> Iterator[str]:
@@ -159,7 +170,7 @@ def on_unequal_variance(fit: Fit) -> Iterator[str]:
 def on_one_row(fit: Fit, row: Row, place: str) -> str:
     distance = f" and a Cook's distance of {row.distance:.3g}" if row.distance else ""
     remedy = ""
-    if row.leverage > PULLED_THROUGH:
+    if row.leverage > HIGH_LEVERAGE:
         remedy = f", or take the logarithm of a skewed column in {option('formula', 'TEXT')}"
     elif fit.cost == squares:
         remedy = f", or give {option('cost', 'huber')}, which limits an outlier's pull"
@@ -181,11 +192,8 @@ def on_the_holdout(design: Design, dependent: bool) -> Iterator[str]:
     by = selection.roles.holdout_by
     clusters = selection.roles.clusters
     dates = _dates(columns)
-    if (
-        by is None
-        and design.recipe.holdout
-        and (dates or clusters or dependent or design.recipe.hac)
-    ):
+    has_neighbours = dates or clusters or dependent or design.recipe.hac
+    if by is None and design.recipe.holdout and has_neighbours:
         column = next(iter(dates + clusters), "COL")
         is_an_id = column in clusters and columns.kind(column) == "number"
         as_codes = f", with {option('categorical', column)} for groups" if is_an_id else ""

@@ -43,34 +43,41 @@ class Holdout:
         return self.describe()
 
     def describe(self) -> str:
-        rmse = (
-            f"the root mean squared error is {self.rmse:.6g}, against {self.baseline_rmse:.6g} for "
-            "predicting the mean"
-        )
-        scores = [rmse] * math.isfinite(self.rmse) + list(map(self._compared, self.measures))
+        if not self.rows:
+            return " ".join(self.caveats)
+        scores = []
+        if math.isfinite(self.rmse):
+            scores.append(
+                f"the root mean squared error is {self.rmse:.6g}, against "
+                f"{self.baseline_rmse:.6g} for predicting the mean"
+            )
+        scores += map(self._compared, self.measures)
         if math.isfinite(self.coverage):
             which = "those that have one" if self.unseen else "them"
             scores.append(f"the {LEVEL:.0%} intervals cover {self.coverage:.1%} of {which}")
         scored = f"On {self.rows:,} held-out rows ({self.chosen}) {'; '.join(scores)}."
-        return " ".join([scored] * bool(self.rows) + self.caveats)
+        return " ".join([scored, *self.caveats])
 
     @property
     def caveats(self) -> list[str]:
-        rest = (
-            "Held-out rows that break a dependency or have an unseen class, and so are not scored"
-        )
-        unscored = [f"{rest}: {self.unpredicted:,}."] * bool(self.unpredicted)
-        blended = (
-            "have a level that the fit never saw, and get the mean of the known levels' effects"
-        )
-        unseen = [f"Of those, {self.unseen:,} {blended}."] * bool(self.unseen)
-        return unseen + unscored
+        caveats = []
+        if self.unseen:
+            caveats.append(
+                f"Of those, {self.unseen:,} have a level that the fit never saw, and get the mean "
+                "of the known levels' effects."
+            )
+        if self.unpredicted:
+            caveats.append(
+                "Held-out rows that break a dependency or have an unseen class, and so are not "
+                f"scored: {self.unpredicted:,}."
+            )
+        return caveats
 
     def _compared(self, name: str) -> str:
         own = self.measures[name]
         baseline = self.baselines[name]
         is_a_score = name in (next(iter(self.measures)), "accuracy") and math.isfinite(baseline)
-        against = f", against {baseline:.6g} with no features" * is_a_score
+        against = f", against {baseline:.6g} with no features" if is_a_score else ""
         return f"the {name} is {own:.6g}{against}"
 
 
@@ -162,7 +169,8 @@ def _sums(
 def _how_chosen(design: Design) -> str:
     selection = design.splits.selection
     first = design.splits.first_held_out
-    if (by := selection.roles.holdout_by) is None:
+    by = selection.roles.holdout_by
+    if by is None:
         return "at random"
     if selection.holds_out_groups:
         return f"whole groups of {by!r}"

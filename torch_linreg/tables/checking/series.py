@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -38,7 +37,7 @@ class Times(NamedTuple):
     rises: int
     falls: int
     ties: int
-    census: Census  # of its values, by their bits
+    counts: Census  # of its values, by their bits
 
     @staticmethod
     def of(columns: Columns, name: str, style: Style) -> "Times":
@@ -55,10 +54,10 @@ class Times(NamedTuple):
                 yield Census.of(values.view(np.int64))
 
         ranks = columns.table.ranks
-        census = Census.total(counted(), ranks)
+        counts = Census.total(counted(), ranks)
         _, firsts, lasts = np.reshape(sorted(ranks.merge(ends)), (-1, 3)).T
         rises, falls, ties = (ranks.merge(steps) + _signs(firsts[1:] - lasts[:-1])).tolist()
-        return Times(rises, falls, ties, census)
+        return Times(rises, falls, ties, counts)
 
     @property
     def in_order(self) -> bool:
@@ -71,7 +70,7 @@ class Times(NamedTuple):
 
     @property
     def is_distinct(self) -> bool:
-        return bool(len(self.census.keys) >= DISTINCT * self.census.rows.sum())
+        return bool(len(self.counts.keys) >= DISTINCT * self.counts.rows.sum())
 
 
 def check_index(design: Design, data: Any) -> None:
@@ -115,7 +114,8 @@ def check_order(design: Design) -> list[str]:
     # A date that repeats may be no time of the rows at all, as a date of birth is not.
     if found and all(times.is_shuffled for times in found.values()):
         name = next(iter(found))
-        for part in filter(PART_OF_A_YEAR.fullmatch, columns.profiles):
+        part = next(filter(PART_OF_A_YEAR.fullmatch, columns.profiles), None)
+        if part:
             raise InputError(
                 f"{columns.table.source}: The rows are not in the order of {name!r} and {part!r}, "
                 f"so {option('hac', recipe.hac)} would not find their neighbours. Sort them, or "
@@ -128,7 +128,8 @@ def check_order(design: Design) -> list[str]:
 def needs_ordering(design: Design) -> bool:
     """Return whether the time that the user named differs from the rows' own order."""
     selection = design.splits.selection
-    if (name := selection.roles.time) is None:
+    name = selection.roles.time
+    if name is None:
         return False
     times = Times.of(design.splits.columns, name, selection.styles[name])
     return bool(times.ties) or not times.in_order
@@ -139,11 +140,12 @@ def by_period(
 ) -> Iterator[Floats]:
     """Yield the sums of `of` over the rows of each time, in order, and alike on every rank.
 
-    `of` gives `width` numbers for each row. A long series takes a reading for each stretch of it.
+    `of` gives `width` numbers for each row. A long series takes a pass for each stretch of it.
     """
     splits = design.splits
     starts = np.empty(0)
-    if (stretches := math.ceil(fit.rows_used * width / LIMITS.ordered_sums)) > 1:
+    stretches = math.ceil(fit.rows_used * width / LIMITS.ordered_sums)
+    if stretches > 1:
         starts = splits.ordered(lambda batch: cast(Floats, batch.time)).block_starts(stretches)
 
     def sums(stretch: int) -> Iterator[Clusters]:
@@ -179,13 +181,14 @@ def _times_in(columns: Columns, skipped: list[str]) -> Iterator[tuple[str, Times
         is_a_time = found.kind == "date" or (found.kind == "number" and is_named)
         if not name or name in skipped or not (is_a_time or (is_plain and digits is not None)):
             continue
-        style = None
-        with suppress(InputError):  # an unused column need not be readable
+        try:
             style = columns.style(name, found.kind)
-        if style and len((times := Times.of(columns, name, style)).census.keys) > 1:
-            values = times.census.keys.view(np.float64)
-            if is_a_time or _are_on_a_calendar(values, digits or 0):
-                yield name, times
+        except InputError:  # an unused column need not be readable
+            continue
+        times = Times.of(columns, name, style)
+        values = times.counts.keys.view(np.float64)
+        if len(values) > 1 and (is_a_time or _are_on_a_calendar(values, digits or 0)):
+            yield name, times
 
 
 def _digits_after_the_year(least: float, most: float) -> int | None:

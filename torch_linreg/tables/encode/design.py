@@ -24,7 +24,7 @@ from ...support.ranks import ALONE, Ranks
 from ...support.tensors import Floats
 from ..cells.columns import Columns, refuse_codes
 from ..cells.totals import refuse_sums
-from ..formula.expressions import Expression, Formula, Variable
+from ..formula.expressions import Expression, Formula, Variable, names_in
 from ..options import ReadOptions, Recipe
 from ..read.folders import open_table
 from ..read.formats import Data, rereadable
@@ -86,9 +86,9 @@ class Design:
     @property
     def streamed(self) -> bool:
         """Whether X is too large to hold."""
-        return (
-            self.splits.held is None or self.tally.used * len(self.terms) * 8 > LIMITS.dense_design
-        )
+        if self.splits.held is None:
+            return True
+        return self.tally.used * len(self.terms) * 8 > LIMITS.dense_design
 
 
 def build_design(
@@ -114,7 +114,8 @@ def build_design(
     columns = Columns(table, options, verbatim)
     orders = filter(None, [roles.holdout_by, roles.time])
     long_numbers = [name for name in orders if origin_of(columns.profiles[name])]
-    if lost := columns.text_kept_as_numbers + long_numbers:
+    lost = columns.text_kept_as_numbers + long_numbers
+    if lost:  # their spellings matter after all, so read them again as they are written
         table = open_table(data, options, wanted, ranks)
         columns = Columns(table, options, [*verbatim, *lost])
 
@@ -173,8 +174,6 @@ def _without_ids(columns: Columns, selection: Selection, recipe: Recipe) -> Sele
 def _names(target: str | None, recipe: Recipe) -> list[str]:
     """What may be names of columns, the target first. There is no table yet to check them by."""
     if target is None:
-        from ..formula.expressions import names_in
-
         return names_in(str(recipe.formula))
     entries = [recipe.features] if isinstance(recipe.features, str) else map(str, recipe.features)
     return [target, *(name for entry in entries for name in entry.split(",") if name.strip())]
@@ -205,7 +204,7 @@ def _precision(feature: Feature, columns: Columns, derived: dict[str, Expression
     return max(each, default=0.0)
 
 
-TermBatch: TypeAlias = tuple[Floats, Floats, Floats]
+TermBatch: TypeAlias = tuple[Floats, Floats, Floats]  # X, y and the weights
 
 
 def encoded(design: Design, whole: ValueBatch) -> Iterator[tuple[Floats, ValueBatch]]:

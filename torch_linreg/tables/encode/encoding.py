@@ -57,9 +57,8 @@ def learn_features(
             notices.append(f"Left out {variable.name!r}: it has no values in the rows used.")
             continue
         own = _numeric(variable.name, tally, recipe, has_constant)
-        if own.indicator and any(
-            _same_gaps(variable, other, tally) for other in (*found, *numeric)
-        ):
+        earlier = [*found, *numeric] if own.indicator else []
+        if any(_same_gaps(variable, other, tally) for other in earlier):
             own = replace(own, indicator=False)
         if variable.basis:
             found[variable] = _spline(own, variable.basis, counting.splits)
@@ -77,7 +76,7 @@ def learn_inputs(columns: Iterable[Candidate]) -> tuple[list[Input], list[str]]:
     for column in columns:
         name = column.name
         found = column.profile
-        (kind, style, _, gaps) = cast(Style, column.style)
+        kind, style, _, gaps = cast(Style, column.style)
         if kind == "date":
             text = cast(Cell, found.earliest(DATE_KINDS)).text
             days = read_dates(pa.array([text.strip()]), style or "day-first")[0]
@@ -142,7 +141,8 @@ def _spline(plain: Numeric, basis: Basis, splits: Splits) -> Spline:
     """A knot at either end would only add a dependent term."""
     name = plain.name
     order = splits.ordered(lambda batch: batch.numbers[plain.name])
-    count, given = (basis.knots, ()) if isinstance(basis.knots, int) else (0, basis.knots)
+    count = basis.knots if isinstance(basis.knots, int) else 0
+    given = () if isinstance(basis.knots, int) else basis.knots
     least, *inner, most = order.at(np.linspace(0, order.count - 1, count + 2)).tolist()
     if least == most or not all(least < knot < most for knot in given):
         raise InputError(
@@ -162,10 +162,12 @@ def coded(formula: Formula, factors: dict[Variable, Factor], intercept: bool) ->
     features: list[Feature] = []
     for interaction in formula.interactions:
         present = [variable for variable in interaction if variable in factors]
+        if not present:
+            continue
         text = [variable for variable in present if variable.has_levels]
         numbers = frozenset(present) - set(text)
         parts = list[Part]()
-        for subset in _subsets(text) if present else ():
+        for subset in _subsets(text):
             if numbers.union(subset) not in spanned:
                 spanned.add(numbers.union(subset))
                 _add(parts, dict.fromkeys(subset, True))

@@ -118,12 +118,16 @@ class Numeric:
         shift = f"{-self.centre:+}".removesuffix(".0")
         base = f"({self.name}{shift})" if self.centre else self.name
         powers = [f"{base}^{power}" for power in range(2, self.degree + 1)]
-        marks = [f"{self.name}={MISSING}"] * self.indicator + [f"not {self.name}"] * self.complement
-        return [self.name, *powers, *marks]
+        terms = [self.name, *powers]
+        if self.indicator:
+            terms.append(f"{self.name}={MISSING}")
+        if self.complement:
+            terms.append(f"not {self.name}")
+        return terms
 
     @property
     def width(self) -> int:
-        return self.degree + self.indicator + self.complement
+        return self.degree + int(self.indicator) + int(self.complement)
 
     def encode(self, values: Floats, out: Floats) -> None:
         out[:, 0] = values
@@ -133,7 +137,8 @@ class Numeric:
         if self.fill is not None:
             missing = np.isnan(values)
             out[missing, : self.degree] = self.fill
-            out[:, self.degree : self.degree + self.indicator] = missing[:, None]
+            if self.indicator:
+                out[:, self.degree] = missing
         if self.complement:
             out[:, -1] = 1 - out[:, 0]
 
@@ -151,7 +156,7 @@ class Spline:
     @property
     def terms(self) -> list[str]:
         curves = [f"{self.name}[{at}]" for at in range(1, len(self.knots) + self.degree - 1)]
-        return curves + [f"{self.name}={MISSING}"] * self.indicator
+        return [*curves, f"{self.name}={MISSING}"] if self.indicator else curves
 
     @property
     def width(self) -> int:
@@ -161,14 +166,14 @@ class Spline:
         from scipy.interpolate import BSpline
 
         missing = np.isnan(values)
-        size = self.width - self.indicator
-        curves = BSpline(
-            np.pad(self.knots, self.degree, "edge"), np.eye(size + 1)[:, 1:], self.degree
-        )
-        out[:, :size] = curves(
-            values if self.fill is None else np.where(missing, self.fill, values)
-        )
-        out[:, size:] = missing[:, None]
+        if self.fill is not None:
+            values = np.where(missing, self.fill, values)
+        size = len(self.knots) + self.degree - 2
+        knots = np.pad(self.knots, self.degree, "edge")
+        curves = BSpline(knots, np.eye(size + 1)[:, 1:], self.degree)
+        out[:, :size] = curves(values)
+        if self.indicator:
+            out[:, size] = missing
 
 
 @dataclass(frozen=True)
@@ -184,12 +189,17 @@ class Categorical:
     missing: str | None = None
 
     @property
+    def first_term(self) -> int:
+        """Return the position of the first level that has a term."""
+        return 1 if self.reference else 0
+
+    @property
     def terms(self) -> list[str]:
-        return [f"{self.name}={level}" for level in self.levels[self.reference :]]
+        return [f"{self.name}={level}" for level in self.levels[self.first_term :]]
 
     @property
     def width(self) -> int:
-        return len(self.levels) - self.reference
+        return len(self.levels) - self.first_term
 
     @cached_property
     def _alike(self) -> dict[str, dict[str, int]]:
@@ -219,9 +229,9 @@ class Categorical:
     def encode(self, labels: Labels, out: Floats) -> None:
         """An unseen level is a blend of the known ones, and so gets the mean of their effects."""
         positions = self.positions(labels)
-        marked = np.flatnonzero(positions >= self.reference)
-        out[marked, positions[marked] - self.reference] = 1
-        out[positions < 0] = self.shares[self.reference :]
+        marked = np.flatnonzero(positions >= self.first_term)
+        out[marked, positions[marked] - self.first_term] = 1
+        out[positions < 0] = self.shares[self.first_term :]
         if self.missing == "drop" and (positions < 0).any():
             out[(positions < 0) & labels.where(marks_no_number)] = np.nan
 
@@ -275,6 +285,7 @@ def _multiplied(
 ) -> Floats:
     found = np.ones((1, rows))
     for factor in feature.factors:
-        encode([factor], numbers, labels, own := np.zeros((rows, factor.width), order="F"))
+        own = np.zeros((rows, factor.width), order="F")
+        encode([factor], numbers, labels, own)
         found = (found[:, None] * own.T).reshape(len(found) * factor.width, rows)
     return found.T

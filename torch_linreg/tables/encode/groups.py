@@ -107,11 +107,10 @@ class RowSample(NamedTuple):
     @staticmethod
     def of(rows: Floats, priorities: Keys) -> "RowSample":
         size = sample_size(rows.shape[1])
-        drawn = (
-            priorities.argpartition(size)[:size]
-            if size < len(priorities)
-            else np.arange(len(priorities))
-        )
+        if size < len(priorities):
+            drawn = priorities.argpartition(size)[:size]
+        else:
+            drawn = np.arange(len(priorities))
         return RowSample(priorities[drawn], Hashed.of(rows[drawn]))
 
     def merge(self, other: "RowSample") -> "RowSample":
@@ -201,7 +200,9 @@ class Ordered:
         )
 
 
-SHUFFLED = 2**16  # rows together, so that the split does not depend on the batches
+SHUFFLED = (
+    2**16
+)  # rows that are shuffled together, so that the split does not depend on the batches
 
 
 def at_random(start: int, size: int, total: int, share: float, seed: int) -> NDArray[np.bool_]:

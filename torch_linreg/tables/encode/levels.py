@@ -72,19 +72,23 @@ def learn_levels(
     for group in alike.values():
         apart = len(group) > 1 and _are_distinct(column, group, choice, careless)
         verbatim |= apart
-        for level in [{text: count} for text, count in group.items()] if apart else [group]:
+        separate = [{text: count} for text, count in group.items()] if apart else [group]
+        for level in separate:
             if any(count.used for count in level.values()):
                 commonest = min(level, key=lambda text: (-level[text].used, text))
                 weights[commonest] = sum(count.weight for count in level.values())
                 rows[commonest] = sum(count.used for count in level.values())
-                merged += [" and ".join(map(shown, sorted(level)))] * (len(level) > 1)
+                if len(level) > 1:
+                    merged.append(" and ".join(map(shown, sorted(level))))
     if merged and choice is None:
         keep = option("spellings", "keep")
         some = listed(sorted(merged), 3)
         notices.append(f"Each of these is one level of {name!r}, unless you give {keep}: {some}.")
-    if (uncounted := len(spellings) > LIMITS.counted_spellings) or len(weights) > MAX_LEVELS:
+    has_uncounted = len(spellings) > LIMITS.counted_spellings
+    if has_uncounted or len(weights) > MAX_LEVELS:
+        or_more = " or more" if has_uncounted else ""
         raise InputError(
-            f"{column.source}, column {name!r}: {len(weights):,} levels{' or more' * uncounted}, "
+            f"{column.source}, column {name!r}: {len(weights):,} levels{or_more}, "
             f"and the limit is {MAX_LEVELS:,}. Group the rare ones, or leave it out with "
             f"{option('drop')}."
         )
@@ -96,7 +100,8 @@ def learn_levels(
             f"{name!r} is fitted as {len(weights):,} levels, like {shown(min(numeric))}. "
             "If it holds numbers, write them in one unit, with no words; or dates as 2024-01-31."
         )
-    if column.missing == "drop" and (kept := sorted(weights.keys() & NULLED - {"None"})):
+    kept = sorted(weights.keys() & (NULLED - {"None"}))
+    if column.missing == "drop" and kept:
         notices.append(
             f"{shown(kept[0])} is a level of {name!r}, so its rows are kept. If it marks a gap, "
             f"give {option('na', f'{name}={kept[0]}')}."
@@ -135,7 +140,8 @@ def by_level_key(column: Candidate, spellings: Mapping[str, Count]) -> dict[str,
 def led_by(feature: Categorical, reference: str | None) -> Categorical:
     if reference is None:
         return feature
-    if (first := feature.position(reference)) < 0:
+    first = feature.position(reference)
+    if first < 0:
         raise InputError(
             f"{feature.name!r} has no level {reference!r} in the rows used. Choose the reference "
             f"from {quoted(feature.levels)}."
@@ -189,8 +195,9 @@ def _are_distinct(
         return True
     by_case &= not (careless and " " in min(group))
     rows = sorted(count.rows for count in group.values())
-    a_slip = sum(rows[:-1]) == 1 < rows[-1] and (not by_case or len(min(group)) == 1)
-    if (by_case or zeros_may_matter(group)) and not a_slip:
+    one_row_differs = sum(rows[:-1]) == 1 and rows[-1] > 1
+    is_a_typo = one_row_differs and (not by_case or len(min(group)) == 1)
+    if (by_case or zeros_may_matter(group)) and not is_a_typo:
         spelled = listed(list(map(shown, sorted(group))))
         how = "case" if by_case else "zeros"
         raise InputError(
@@ -206,7 +213,7 @@ def _level_order(level: str) -> tuple[int, float, str, str]:
     key = level_key(level)
     if re.fullmatch(r"-?\d+(\.\d+)?", key):
         return 0, float(key), key, level
-    return 1 + (key == MISSING), 0.0, key, level
+    return (2 if key == MISSING else 1), 0.0, key, level
 
 
 BOOLEANS = ["false", "true"]
@@ -293,20 +300,26 @@ def respelling(feature: Categorical, name: str, table: Table, batches: Store) ->
     first_null = None
     spelled_out = False
     nulled = [level for level in feature.levels if level in NULLED and table.from_pandas]
-    for start, batch in batches if nulled or by_number else ():
+    if not nulled and not by_number:
+        return found
+    for start, batch in batches:
         cells = simplest(batch[name])
         spellings, indices = read_labels(batch[name])
         spelled_out |= not NULLED.isdisjoint(spellings)
-        if first_null is None and pc.any(nulls := cells.is_null(nan_is_null=True)).as_py():
-            first_null = start + int(np.argmax(nulls))
+        if first_null is None:
+            nulls = cells.is_null(nan_is_null=True)
+            if pc.any(nulls).as_py():
+                first_null = start + int(np.argmax(nulls))
         for at, number in enumerate(spellings if is_numeric(cells) else ()):
-            if len(levels := by_number.get(number, [])):
+            if number in by_number:
                 row = start + int(np.argmax(indices == at))
-                found.numbers[number] = only(levels, number, row, "read the column as text")
+                found.numbers[number] = only(
+                    by_number[number], number, row, "read the column as text"
+                )
 
     if nulled and first_null is not None and not spelled_out:
         advice = "read it with keep_default_na=False, so that a blank is '' and text stays text"
-        levels = nulled + [MISSING] * (MISSING in feature.levels)
+        levels = [*nulled, MISSING] if MISSING in feature.levels else nulled
         found.null = only(levels, "a null, as pandas reads such cells,", first_null, advice)
         found.notices = [f"Took the nulls in {name!r} for the level {found.null!r}."]
     return found
@@ -316,6 +329,7 @@ def _by_number(levels: list[str]) -> dict[str, list[str]]:
     """The levels that are numbers, by how a typed column writes them, where that is not enough."""
     alike = defaultdict[str, list[str]](list)
     for level in levels:
-        if level[-1].isdigit() and (number := plain_numbers(pa.array([level]))):
+        number = plain_numbers(pa.array([level])) if level[-1].isdigit() else None
+        if number:
             alike[as_text(number)[0].as_py()].append(level)
     return {number: found for number, found in alike.items() if found != [number]}

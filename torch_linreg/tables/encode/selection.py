@@ -35,7 +35,8 @@ class Roles(NamedTuple):
         def found(name: object) -> str | None:
             return table.find(name) if isinstance(name, str) else None
 
-        if len(clusters := find_all(table, recipe.cluster)) > 2:
+        clusters = find_all(table, recipe.cluster)
+        if len(clusters) > 2:
             raise InputError(f"{option('cluster')} takes one column or two. Leave the rest out.")
         return Roles(
             codes=find_all(table, recipe.categorical),
@@ -82,8 +83,9 @@ def select(
     if coded or (target.is_a_column and columns.profiles[target.name].kind == "text"):
         classes, notices = learn_classes(table, columns, target.name, recipe, cost)
         classes = led_by(classes, formula.references.get(target.name))
-    for name in () if classes else target.columns:
-        styles[name] = _must_be_numbers(columns, name, "the target", is_classifier(cost))
+    else:
+        for name in target.columns:
+            styles[name] = _must_be_numbers(columns, name, "the target", is_classifier(cost))
     if roles.weights:
         styles[roles.weights] = _must_be_numbers(columns, roles.weights, "the weight column")
     by_groups = by is not None and is_text(by)
@@ -112,10 +114,11 @@ def select(
         is_code = text and name in codes
         if text and not is_code:
             notices += _on_units(columns, name, is_named=name in named)
-        found = columns.profiles[name], None if text else styles[name]
-        missing = _if_a_level_is_missing(columns.profiles[name], recipe) if text else None
+        found = columns.profiles[name]
+        style = None if text else styles[name]
+        missing = _if_a_level_is_missing(found, recipe) if text else None
         asked_for = name in named or is_code
-        candidates.append(Candidate(table.source, name, *found, asked_for, is_code, missing))
+        candidates.append(Candidate(table.source, name, found, style, asked_for, is_code, missing))
     _require_own_names(formula, styles)
     notices += [notice for style in styles.values() for notice in style.notices] + left_out
     durations = (name for name in styles if columns.profiles[name].counts["duration"])
@@ -140,7 +143,8 @@ def _if_a_level_is_missing(found: Profile, recipe: Recipe) -> str | None:
 
 def _on_units(columns: Columns, name: str, is_named: bool) -> list[str]:
     """A column that is asked for by name was meant as a number."""
-    if not (mixed := on_mixed_units(columns.profiles[name])):
+    mixed = on_mixed_units(columns.profiles[name])
+    if not mixed:
         return []
     if is_named:
         raise InputError(
@@ -158,24 +162,26 @@ def _kept(
     dropped = find_all(columns.table, recipe.drop)
     names = [n for v in formula.variables for n in v.columns if n not in dropped]
     unnamed = {v.name for v in formula.variables if v not in formula.named}.intersection(names)
-    jobs = {roles.folds: "the folds", roles.holdout_by if by_groups else None: "the groups"}
-    jobs |= dict.fromkeys(roles.clusters, "the clusters")
-    busy = [name for name in jobs if name in unnamed]
-    notices = [f"Left out {name!r}: it names {jobs[name]}." for name in busy]
+    role_of = {roles.folds: "the folds", roles.holdout_by if by_groups else None: "the groups"}
+    role_of |= dict.fromkeys(roles.clusters, "the clusters")
+    in_a_role = [name for name in role_of if name in unnamed]
+    notices = [f"Left out {name!r}: it names {role_of[name]}." for name in in_a_role]
     if "" in unnamed:
         notices.append("Left out the first column: it has no name, so it is an index.")
-    if index := [n for n in table.index if n and n in unnamed and n not in roles.codes]:
+    index = [n for n in table.index if n and n in unnamed and n not in roles.codes]
+    if index:
         keeps = "Naming it in the formula" if recipe.formula else option("features")
         notices.append(f"Left out the index, {quoted(index)}. {keeps} keeps it.")
-    aside = {Variable.of(name) for name in unnamed & {*busy, *index, "", roles.weights}}
+    left_out = {Variable.of(name) for name in unnamed & {*in_a_role, *index, "", roles.weights}}
     asked = (
-        n for n in dict.fromkeys(names) if Variable.of(n) not in aside and n not in roles.codes
+        n for n in dict.fromkeys(names) if Variable.of(n) not in left_out and n not in roles.codes
     )
-    if empty := [name for name in asked if columns.kind(name) == "empty"]:
+    empty = [name for name in asked if columns.kind(name) == "empty"]
+    if empty:
         notices.append(f"Left out {quoted(empty)}: no values.")
     gone = {*dropped, *empty}
-    aside |= {variable for variable in formula.variables if gone.intersection(variable.columns)}
-    kept = [term for term in formula.interactions if aside.isdisjoint(term)]
+    left_out |= {variable for variable in formula.variables if gone.intersection(variable.columns)}
+    kept = [term for term in formula.interactions if left_out.isdisjoint(term)]
     return replace(formula, interactions=kept), notices
 
 

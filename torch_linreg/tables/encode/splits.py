@@ -129,7 +129,8 @@ class Splits:
     def leading(self, rows: int) -> Iterator[ValueBatch]:
         """This rank's training rows among the table's first so many."""
         for start, cells in self.cells:
-            if (left := rows - self.in_the_table(start)) > 0:
+            left = rows - self.in_the_table(start)
+            if left > 0:
                 yield self._split(CellBatch(start, cells.slice(0, left))).training
             if left <= len(cells):
                 return
@@ -178,7 +179,8 @@ class Splits:
         def read() -> Iterator[tuple[Floats, Keys]]:
             return ((_as_numbers(values), self._indices(values)) for values in self._training())
 
-        if (copies := Copies.find(read, self.table.ranks)) is None:
+        copies = Copies.find(read, self.table.ranks)
+        if copies is None:
             return False
 
         def stage(split: Split) -> Split:
@@ -301,13 +303,13 @@ class Splits:
             usable &= ~gaps
             missing[name] = int((gaps & weighted).sum())
         y = evaluate(target.name, target.expression, columns, usable, fault)
-        if isinstance(cost := selection.cost, Likelihood):
+        cost = selection.cost
+        if isinstance(cost, Likelihood):
             low, high = cost.domain
             for row in np.flatnonzero(((y < low) | (y > high)) & weighted)[:1]:
                 raise fault(int(row), target.name, outside_domain(cost, y[row]))
 
         numbers = {}
-        order = None
         for own in formula.variables:
             if not own.as_levels:
                 numbers[own.name] = evaluate(own.name, own.expression, columns, usable, fault)
@@ -315,6 +317,7 @@ class Splits:
         def ordered_by(name: str) -> Floats:
             return counted_from(self.origins[name], batch.cells[name], columns[name])
 
+        order = None
         if by := roles.holdout_by:
             order = keys[by].astype(float) if selection.holds_out_groups else ordered_by(by)
         values = ValueBatch(

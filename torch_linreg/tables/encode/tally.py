@@ -85,24 +85,20 @@ class Tally:
             summed = None, training.weights, training.y, training.y**2
         totals = [rows, *(np.bincount(indices, values, size) for values in summed)]
         wanted = np.fromiter(map(seen.__contains__, spellings), bool, size)
-        wanted[np.flatnonzero(~wanted & (rows > 0))[: LIMITS.counted_spellings + 1 - len(seen)]] = (
-            True
-        )
+        room = LIMITS.counted_spellings + 1 - len(seen)
+        wanted[np.flatnonzero(~wanted & (rows > 0))[:room]] = True
         counts = map(Count, *(total[wanted].tolist() for total in totals))
         return zip(compress(spellings, wanted), counts, strict=True)
 
     def merge(self, other: "Tally") -> "Tally":
         """Add another rank's tally to this one."""
-        for name in (
-            "used",
-            "held_out",
-            "dropped",
-            "weightless",
-            "weight",
-            "target_sum",
-            "log_weights",
-        ):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.used += other.used
+        self.held_out += other.held_out
+        self.dropped += other.dropped
+        self.weightless += other.weightless
+        self.weight += other.weight
+        self.target_sum += other.target_sum
+        self.log_weights += other.log_weights
         self.missing = self.missing + other.missing
         self.filled = self.filled + other.filled
         for name, sums in other.sums.items():
@@ -115,9 +111,12 @@ class Tally:
     @property
     def notices(self) -> Iterator[str]:
         reasons = [f"{count:,} missing {name!r}" for name, count in self.missing.most_common()]
-        if reasons := reasons + [f"{self.weightless:,} of weight zero"] * bool(self.weightless):
+        if self.weightless:
+            reasons.append(f"{self.weightless:,} of weight zero")
+        if reasons:
             yield f"Rows dropped: {self.dropped:,} ({listed(reasons)})."
-        if filled := [f"{count:,} in {name!r}" for name, count in (+self.filled).most_common()]:
+        filled = [f"{count:,} in {name!r}" for name, count in (+self.filled).most_common()]
+        if filled:
             yield f"Missing values filled with the column's mean: {listed(filled)}."
 
     def _count(self, name: str, counts: Iterable[tuple[str, Count]]) -> None:
@@ -138,12 +137,13 @@ class Counting:
     def each(self, work: Callable[[ValueBatch], Value], threads: bool) -> Iterator[Value]:
         """`work` on this rank's training rows, a batch at a time."""
         own = Tally()
-        wanted = self._own is None
+        is_first = self._own is None
 
         def counted(split: Split) -> tuple[Value, Tally]:
-            return work(split.training), self._tally([split] * wanted)
+            return work(split.training), self._tally([split] if is_first else [])
 
-        for found, tally in self.splits.each(counted) if threads else map(counted, self.splits):
+        results = self.splits.each(counted) if threads else map(counted, self.splits)
+        for found, tally in results:
             own.merge(tally)
             yield found
         self._own = self._own or own
@@ -151,8 +151,9 @@ class Counting:
     @cached_property
     def tally(self) -> Tally:
         """Of all ranks, which must ask together. It refuses too few rows."""
-        own = self._own = self._own or self._tally(self.splits)
-        tally = self.splits.total([own], Tally.merge)
+        if self._own is None:
+            self._own = self._tally(self.splits)
+        tally = self.splits.total([self._own], Tally.merge)
         _require_rows(tally, self.splits.selection, self.splits.recipe)
         return tally
 
@@ -175,7 +176,8 @@ def _require_rows(tally: Tally, selection: Selection, recipe: Recipe) -> None:
         raise InputError(
             f"All weights in {selection.roles.weights!r} are zero. Make some positive."
         )
-    if not tally.used and (by := selection.roles.holdout_by):
+    by = selection.roles.holdout_by
+    if not tally.used and by:
         raise InputError(
             f"{by!r} is the same in every row used, so no rows are left to fit. Give "
             f"{option('holdout_by')} a column that varies."
