@@ -20,7 +20,10 @@ QUIET_SECONDS = 1.0  # shorter work shows no progress bar
 
 
 def spell_out_what_the_streams_lack() -> None:
-    """For all that the command prints, its help included. The library leaves the streams alone."""
+    """Make stdout and stderr spell out the characters that their encoding lacks.
+
+    That covers all that the command prints, its help included. The library leaves them alone.
+    """
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors=SPELLED_OUT)
@@ -41,7 +44,7 @@ def show_json(result: dict[str, Any]) -> None:
 
 
 def write_out(content: bytes) -> None:
-    """All of it, or an error. Unbuffered, stdout may take a part and report only how much."""
+    """Write all of the content or raise. Unbuffered, stdout may take a part and say how much."""
     stream = sys.stdout.buffer
     rest = memoryview(content)
     try:
@@ -69,7 +72,7 @@ def _without_nan(value: Any) -> Any:
 
 @contextmanager
 def progress_bar(round_name: str, unit: str) -> Iterator[Callable[[int, int], None]]:
-    """A callback for (done, total). Each time `done` starts over is a new numbered round."""
+    """Yield a callback for (done, total). Each time `done` starts over is a new numbered round."""
     console = Console(stderr=True)
     bar = Progress(console=console, transient=True, disable=not console.is_terminal)
     task = bar.add_task("")

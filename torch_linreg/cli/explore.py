@@ -1,7 +1,4 @@
-"""The explore command.
-
-The data for a command that works on the eight houses unless it is given a table.
-"""
+"""The explore command, and the design that it and gradcheck work on."""
 
 from dataclasses import replace
 
@@ -27,6 +24,7 @@ def run_explore(
 
 
 def design_of(data: str | None, target: str | None, recipe: Recipe, reading: ReadOptions) -> Design:
+    """Build the design of a table, or of the eight houses if none is given."""
     if data is None:
         return build_design({"area": AREA, "price": PRICE}, target or "price", recipe, reading)
     if target is None:

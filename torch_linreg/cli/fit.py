@@ -1,7 +1,4 @@
-"""The fit command.
-
-What `fit --json` prints.
-"""
+"""The fit command, and the JSON that it prints."""
 
 import math
 import re
@@ -125,7 +122,7 @@ def _terms_in(names: str, result: TableFit) -> list[str]:
 
 
 def _print(result: TableFit, recipe: Recipe, tests: dict[str, JointTest], output: Outputs) -> None:
-    """What stdout has no place for goes to stderr. A document carries its own caveats."""
+    """Print the result, with its caveats on stderr. A document carries them itself as well."""
     for caveat in result.caveats:
         say(caveat)
     if output.json:

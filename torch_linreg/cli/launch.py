@@ -21,6 +21,7 @@ PATIENCE = timedelta(days=7)
 
 @contextmanager
 def joined() -> Iterator[None]:
+    """Join the process group, and silence every rank but the first."""
     gpus = 0 if _asked_device(sys.argv) == "cpu" else torch.cuda.device_count()
     if gpus:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
@@ -41,7 +42,7 @@ def joined() -> Iterator[None]:
 
 
 def _asked_device(arguments: list[str]) -> str:
-    """The ranks join before the options are parsed, so that a bad one is reported only once."""
+    """Find --device by hand: the ranks join before parsing, so a bad option is reported once."""
     asked = re.findall(r"\0--device[\0=]([^\0]*)", "\0".join(arguments))
     return str(asked[-1]) if asked else "auto"
 
@@ -51,12 +52,12 @@ def launched_ranks() -> Ranks:
 
 
 def launched_device(request: str) -> str:
-    """Where each rank has a GPU, "auto" is its own. One that is absent is refused at once."""
+    """Resolve "auto" to this rank's GPU where each has one, and refuse an absent device at once."""
     choose_device(request, torch.device("cpu"), worth_a_gpu=False)
     return "cuda" if request == "auto" and dist.is_initialized() and _one_gpu_each() else request
 
 
 def _one_gpu_each() -> bool:
-    """Whether every rank on this machine has a GPU of its own, and this rank can use its one."""
+    """Return whether every rank on this machine has its own GPU, and this rank can use its one."""
     enough = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= torch.cuda.device_count()
     return enough and has_kernels("cuda")

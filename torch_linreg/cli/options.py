@@ -1,4 +1,4 @@
-"""Flags: made from the fields of a dataclass, and spelled in the library's messages."""
+"""Make flags from the fields of a dataclass, and spell them in the library's messages."""
 
 import shlex
 from collections.abc import Callable, Collection
@@ -74,7 +74,7 @@ def as_flag(name: str, value: object) -> str:
 def with_flags(
     name: str, settings: Any, panel: str, only: Collection[str] = ()
 ) -> Callable[[Command], Command]:
-    """The command gets a flag for each field of `settings`, and takes them together as `name`."""
+    """Give a command a flag for each field of `settings`, which it takes together as `name`."""
     flags = {}
     for each in fields(settings):
         if only and each.name not in only:

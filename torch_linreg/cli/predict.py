@@ -1,7 +1,4 @@
-"""The predict command.
-
-The show command, and a summary in the form that was asked for.
-"""
+"""The commands that use a saved model: predict and show."""
 
 import sys
 from collections.abc import Iterator
@@ -60,7 +57,7 @@ def _columns(found: Predictions) -> dict[str, NDArray[Any]]:
 
 
 def _out_of_the_way(name: str, added: list[str], table: Table) -> str:
-    """An input column keeps its values, under another name if an added column needs its own."""
+    """Return an input column's name in the output, which changes if an added column has it."""
     if name.casefold() not in map(str.casefold, added):
         return name
     free = f"{name}_input"
@@ -75,7 +72,7 @@ def run_show(model: str, form: str) -> None:
 
 
 def show_summary(summary: Summary, form: str) -> None:
-    """A form that is meant for a file is in UTF-8, whatever the terminal's encoding."""
+    """Print a summary. A form that is meant for a file is in UTF-8, whatever the terminal has."""
     if form == "text":
         show(summary)
     elif form == "csv":

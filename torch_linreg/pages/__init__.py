@@ -1,9 +1,4 @@
-"""Self-contained HTML pages: the explorer and the report.
-
-Assemble one HTML file that works offline.
-
-Numbers and text as the report writes them.
-"""
+"""Assemble the explorer and the report as single HTML files that work offline."""
 
 import json
 import re
@@ -28,9 +23,10 @@ def asset(name: str) -> str:
 
 
 def page(title: str, body: str, data: dict[str, Any], name: str, parts: Sequence[str]) -> str:
-    """`body` is trusted HTML. `data` reaches the scripts as DATA, and may hold any text.
+    """Return a whole page. `body` is trusted HTML, and `data` reaches the scripts as DATA.
 
-    The folder `name` has a style sheet and a script of that name, which runs after its `parts`.
+    `data` may hold any text. The folder `name` has a style sheet and a script of that name, which
+    runs after its `parts`.
     """
     data = data | {"style": style.FOR_SCRIPTS}
     as_json = json.dumps(data, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
@@ -59,15 +55,15 @@ def page(title: str, body: str, data: dict[str, Any], name: str, parts: Sequence
 
 
 def amount(value: float) -> str:
-    """To four digits, or with all of its whole ones."""
+    """Format a number to four digits, or with all of its whole ones."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else number(value, "z.4g")
 
 
 def breakable(names: str) -> str:
-    """As HTML, in which median_value or kind=b may go on to a new line after the sign."""
+    """Return HTML in which median_value or kind=b may go on to a new line after the sign."""
     return re.sub("[_=]", r"\g<0><wbr>", escape(names))
 
 
 def prose(text: str) -> str:
-    """As HTML, in which a flag stays on one line."""
+    """Return HTML in which a flag stays on one line."""
     return re.sub(r"(?<!\S)--[a-z][a-z12-]+", r"<code>\g<0></code>", escape(text))

@@ -1,7 +1,4 @@
-"""Figures for notebooks. Each is a Plotly figure, and all but the cost are for one feature.
-
-The figure of a cross-validation.
-"""
+"""Draw Plotly figures for notebooks. Those of the line and the surface are for one feature."""
 
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
@@ -29,7 +26,7 @@ MAX_POINTS = 2000
 
 
 def plot_fit(model: nn.Module | Fit, X: Array, y: Array) -> go.Figure:
-    """The data, the model's line or curve, and the residuals between them."""
+    """Plot the data, the model's line or curve, and the residuals between them."""
     x, target = _one_feature(X, y)
 
     def predict(values: Floats) -> Floats:
@@ -43,7 +40,7 @@ def plot_fit(model: nn.Module | Fit, X: Array, y: Array) -> go.Figure:
 
 
 def plot_cost(history: History | Fit | Mapping[str, History]) -> go.Figure:
-    """The cost at each step and any validation cost, or the costs of several runs by name."""
+    """Plot the cost at each step and any validation cost, or the costs of several runs by name."""
     if isinstance(history, Mapping):
         curves = {style.plain(str(name)): _curve(run) for name, run in history.items()}
         return _costs(curves).update_layout(showlegend=True)
@@ -55,7 +52,7 @@ def plot_cost(history: History | Fit | Mapping[str, History]) -> go.Figure:
 
 
 def plot_surface(X: Array, y: Array, history: History) -> go.Figure:
-    """The cost over every weight and bias, with the path that a run took."""
+    """Plot the cost over every weight and bias, with the path that a run took."""
     x, target = _one_feature(X, y)
     if history.parameters.keys() != {"weight", "bias"} or history.parameters["weight"][0].size != 1:
         raise InputError(
@@ -81,7 +78,7 @@ def plot_surface(X: Array, y: Array, history: History) -> go.Figure:
 
 
 def plot_rates(X: Array, y: Array, rates: Sequence[float], epochs: int = 50) -> go.Figure:
-    """The cost curves of a linear model, trained from zeros at each rate."""
+    """Plot the cost curves of a linear model, trained from zeros at each rate."""
     features, target = as_rows(X, y)
     if not len(rates):
         raise InputError("There are no rates to compare. Give some, such as [0.01, 0.1].")
@@ -100,7 +97,7 @@ def plot_rates(X: Array, y: Array, rates: Sequence[float], epochs: int = 50) -> 
 
 
 def plot_snapshots(X: Array, y: Array, start: tuple[float, float] = (0.0, 25.0)) -> go.Figure:
-    """The line at `start` (w, b), midway down, and at the best fit."""
+    """Plot the line at `start` (w, b), midway down, and at the best fit."""
     x, target = _one_feature(X, y)
     model = LinearModel(1).double()
     best = fit(x, target)
@@ -165,7 +162,10 @@ def _fit_traces(x: Floats, y: Floats, predict: Any) -> list[go.Scatter]:
 
 
 def _curve(run: History) -> tuple[Floats, Floats]:
-    """A final cost is left out if it would take a reading, or is from an earlier, better epoch."""
+    """Return a run's steps and costs.
+
+    A final cost is left out if it would take a pass, or is from an earlier, better epoch.
+    """
     at_the_end = run.score is None and not len(run.validation)
     costs = np.append(run.cost, [run.final_cost] if at_the_end else [])
     steps = np.flatnonzero(~np.isnan(costs))
@@ -187,7 +187,7 @@ def _costs(runs: dict[str, tuple[Floats, Floats]]) -> go.Figure:
 
 
 def _thinned(count: int) -> NDArray[np.intp]:
-    """All of a short curve. Of a long one, the most where it changes fastest: at the start."""
+    """Choose the steps to draw. A long curve keeps most at the start, where it changes fastest."""
     if count <= MAX_POINTS:
         return np.arange(count)
     return np.unique(np.geomspace(1, count, MAX_POINTS).round().astype(np.intp) - 1)
@@ -203,7 +203,7 @@ FAINT = "#b9c1ce"
 
 
 def plot_path(result: Fit, target: int = 0) -> go.Figure:
-    """The held-out error, and below it the coefficients, at each penalty that was tried.
+    """Plot the held-out error, and below it the coefficients, at each penalty that was tried.
 
     Where both were chosen, it shows l1 at the chosen l2. The largest coefficients are named.
     """

@@ -30,12 +30,12 @@ FOR_SCRIPTS |= {"shades": SHADES, "others": OTHERS, "layout": LAYOUT}
 
 
 def plain(text: str) -> str:
-    """Text in which Plotly will find no markup, formula or template."""
+    """Escape text so that Plotly finds no markup, formula or template in it."""
     return re.sub("[&<>$%]", lambda match: f"&#{ord(match[0])};", text)
 
 
 def wrapped(text: str) -> str:
-    """The same on lines that fit a phone, broken between words where it has any."""
+    """Escape text and wrap it to fit a phone, breaking between words where it has any."""
     return "<br>".join(map(plain, textwrap.wrap(text, 34, break_on_hyphens=False)))
 
 

@@ -1,6 +1,6 @@
-"""The forms in which a table's fit, or its model, is handed over.
+"""Export a summary as a DataFrame, Markdown, LaTeX or CSV, and write any columns as CSV.
 
-Write rows as CSV in which the user's text stays text.
+In CSV the user's text stays text: a spreadsheet will not take a cell for a formula.
 """
 
 from abc import ABC, abstractmethod
@@ -17,11 +17,13 @@ from .cells.values import CURRENCY, as_text, simplest
 
 
 class Exportable(ABC):
+    """This base class gives the export methods to anything that has a summary."""
+
     @abstractmethod
     def summary(self) -> Summary: ...
 
     def to_frame(self) -> Any:
-        """A pandas DataFrame with a row for each term, the intercept first."""
+        """Return a pandas DataFrame with a row for each term, the intercept first."""
         return self.summary().table.to_frame()
 
     def to_csv(self) -> str:
@@ -41,7 +43,7 @@ class Exportable(ABC):
 
 
 def as_csv(summary: Summary, terminal: bool) -> str:
-    """With every digit. A p below LEAST_P is written as that bound."""
+    """Return the coefficient table with every digit. A p below LEAST_P is written as that bound."""
     columns = summary.table.columns()
     columns["p"] = np.maximum(columns["p"], LEAST_P)
     return csv_table(list(columns), list(columns.values()), terminal).decode()
@@ -58,7 +60,7 @@ CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 
 def csv_lines(columns: Sequence[pa.ChunkedArray], terminal: bool) -> bytes:
-    """One line per row, in UTF-8. For a terminal, control characters are replaced as well."""
+    """Return a line of UTF-8 for each row. For a terminal, control characters are replaced."""
     lines = pc.binary_join_element_wise(*(_fields(c, terminal) for c in columns), ",")
     return ("\n".join(lines.to_pylist()) + "\n").encode()
 

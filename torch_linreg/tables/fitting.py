@@ -1,6 +1,7 @@
-"""`fit_table`: from a path or a DataFrame to a model, by the target's name.
+"""`fit_table` goes from a path or a DataFrame to a model, by the target's name.
 
-Run plain gradient descent on a table, and measure how far it ends from the minimum.
+It builds the design, fits it, and then checks the fit. The command can also run plain gradient
+descent on the design, and measure how far that ends from the minimum.
 """
 
 import os
@@ -89,6 +90,7 @@ def fit_design(
     progress: Progress | None,
     check_every_row: bool,
 ) -> TableFit:
+    """Fit a design, choose its standard errors, and check its residuals and its holdout."""
     recipe = design.recipe
     order_notices = check_order(design)
     request = Request(
@@ -184,9 +186,10 @@ def _on_classes(design: Design, model: TableModel) -> list[str]:
 
 
 def _blurred_powers(design: Design, result: Fit) -> list[str]:
-    """The powers that only their column's narrow type makes dependent, though taken in float64.
+    """Return the powers that only their column's narrow type makes dependent.
 
-    With more values than powers, nothing but rounding can make a column's own powers dependent.
+    They are taken in float64. With more values than powers, nothing but rounding can make a
+    column's own powers dependent.
     """
 
     def dependent(at: slice, precision: Floats) -> list[str]:

@@ -1,4 +1,4 @@
-"""A fitted encoding and line: all that is needed to predict from a table."""
+"""A table's model holds the fitted encoding and coefficients, and predicts from a new table."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ from .table import CellBatch, Table, Wanted, shown
 
 @prints_anywhere
 class Predictions(NamedTuple):
-    """One entry per input row: NaN or None where there is no answer."""
+    """Each array has an entry for each input row, which is NaN or None if there is no answer."""
 
     prediction: NDArray[Any]  # a value, a probability or a rate; or under softmax, a class
     lower: Floats | None  # with an interval
@@ -49,6 +49,8 @@ class Predictions(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class TableModel(Exportable):
+    """A model holds all that is needed to predict from a table, and is what gets saved."""
+
     target: str
     formula: str | None  # as it was typed, and only to be shown
     outcome: Expression  # what the target is, of the table's columns
@@ -76,17 +78,17 @@ class TableModel(Exportable):
 
     @property
     def precision_column(self) -> str | None:
-        """Name the weight column if it bears on how much a new row varies."""
+        """Return the weight column's name, if it bears on how much a new row varies."""
         return self.weights if self.weights_are == "precision" else None
 
     @property
     def is_softmax(self) -> bool:
-        """Whether it has a line for each class."""
+        """Return whether the model has coefficients for each class."""
         return isinstance(self.cost, Softmax)
 
     @property
     def coefficients(self) -> dict[str, Any]:
-        """Each term's. Under softmax, those of each class."""
+        """Return each term's coefficient. Under softmax there is such a dict for each class."""
         each = [dict(zip(self.terms, row, strict=True)) for row in self.line.coef.tolist()]
         return dict(zip(self.classes or (), each, strict=True)) if len(each) > 1 else each[0]
 
@@ -97,7 +99,7 @@ class TableModel(Exportable):
         return self.predictions(np.concatenate([values for _, values in run]), run.notices)
 
     def predictions(self, values: Floats, notices: list[str]) -> Predictions:
-        """From what a Predictor yields."""
+        """Build the Predictions from the values that a Predictor yields."""
         if self.classes is None:
             has_bounds = values.shape[1] > 1
             lower = values[:, 1] if has_bounds else None
@@ -117,11 +119,11 @@ class TableModel(Exportable):
         return np.asarray(np.any(unseen, axis=0))
 
     def expected(self, h: Floats) -> Floats:
-        """In the target's own units."""
+        """Return the predictions for the linear predictor h, in the target's own units."""
         return undone(self.outcome, expected(h, self.cost))
 
     def summary(self) -> Summary:
-        """What was fitted. A file of format 1 has only the coefficients."""
+        """Return the summary of the fit. A file of format 1 has only the coefficients."""
         if self.findings:
             return self.findings
         table = self.bare_table()
@@ -130,7 +132,7 @@ class TableModel(Exportable):
         return Summary([Grid(["", "coefficient"], rows, self.target)], status, [], table)
 
     def bare_table(self) -> CoefficientTable:
-        """With no statistics."""
+        """Return the table of coefficients with NaN for every statistic."""
         terms = ["(intercept)", *self.terms]
         estimate = np.append(self.intercept, self.line.coef)
         if not self.has_intercept:
@@ -164,7 +166,7 @@ def load(path: PathLike) -> TableModel:
 
 
 def _require_the_same_places(model: TableModel, table: Table) -> None:
-    """With no names to go by, a column more or less may have moved the others."""
+    """Check the width of a table with no header, where a column more or less moves the others."""
     target_was_last = list(columns_of(model.outcome)) == [str(model.places)]
     width = len(table.columns)
     is_alike = width == model.places or (target_was_last and width == model.places - 1)
@@ -177,7 +179,10 @@ def _require_the_same_places(model: TableModel, table: Table) -> None:
 
 
 class Predictor:
-    """Yields each batch with its predictions: (n, 1), (n, 3) with bounds, or one for each class."""
+    """A predictor yields each batch of a table with its predictions, and collects notices.
+
+    The predictions have shape (n, 1), or (n, 3) with bounds, or a column for each class.
+    """
 
     def __init__(
         self, model: TableModel, data: Data, options: ReadOptions, interval: float | None
@@ -270,6 +275,7 @@ class Predictor:
         return model.expected(np.hstack([prediction, prediction - margin, prediction + margin]))
 
     def _with_derived(self, columns: dict[str, Floats], batch: CellBatch) -> dict[str, Floats]:
+        """Add the variables that the formula computes, and count the rows outside each spline."""
         every = np.ones(len(batch.cells), dtype=bool)
         fault = self.table.errors_from(batch.start)
         derived = self.model.derived.items()

@@ -20,7 +20,7 @@ USUAL_HOLDOUT = 0.2
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """Overrides for what is otherwise worked out from the file."""
+    """These options override what is otherwise worked out from the file."""
 
     sheet: Annotated[str | None, "The workbook's sheet.", "NAME"] = None
     encoding: Annotated[str | None, "Such as utf-8 or cp1250.", "NAME"] = None
@@ -51,7 +51,7 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Which columns and rows become which terms, what is minimised, and how it is checked."""
+    """A recipe says which columns and rows are used, what is minimised, and how it is checked."""
 
     formula: Annotated[str | None, "In place of --target: log(y) ~ a + C(b) * c.", "TEXT"] = None
     features: Annotated[Names, "Use only these: a,b,c.", "COLS"] = ()
@@ -153,7 +153,7 @@ class Recipe:
 
 
 def scope_of(entry: str) -> tuple[str | None, str]:
-    """Of an entry of `na` or `not_na`: the column, if it names one, and the value."""
+    """Split an entry of `na` or `not_na` into its column, if it names one, and its value."""
     name, sign, value = entry.partition("=")
     return (name, value.strip()) if name and sign else (None, entry.strip())
 

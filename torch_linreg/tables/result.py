@@ -1,7 +1,4 @@
-"""What fitting a table gives, whether by `fit` or by a literal run of the loop.
-
-What a summary says of a table, beyond what it says of any fit.
-"""
+"""The result of fitting a table, and what its summary says beyond that of any fit."""
 
 import math
 import re
@@ -30,6 +27,8 @@ from .read.formats import Data
 
 @dataclass(frozen=True, repr=False)
 class TableFit(Exportable):
+    """This is what `fit_table` returns: the model, its statistics and the notices on the table."""
+
     model: TableModel  # where the run ended
     history: History
     converged: bool
@@ -45,12 +44,12 @@ class TableFit(Exportable):
 
     @property
     def at_fit(self) -> bool:
-        """Whether the statistics of `fit` are those of `model`."""
+        """Return whether the statistics of `fit` are those of `model`."""
         return self.converged or not self.literal
 
     @property
     def tested(self) -> Holdout | None:
-        """The holdout, if any of its rows was scored."""
+        """Return the holdout, if any of its rows was scored."""
         return self.holdout if self.holdout and self.holdout.rows else None
 
     @property
@@ -62,7 +61,7 @@ class TableFit(Exportable):
 
     @property
     def caveats(self) -> list[str]:
-        """The notices on the table, and then those on the numbers."""
+        """Return the notices on the table, and then those on the numbers."""
         return self.notices + self._on_the_numbers
 
     @property
@@ -74,7 +73,7 @@ class TableFit(Exportable):
         return self.fit.inference(level, robust)
 
     def test(self, terms: str | Sequence[str], robust: Robust = None) -> JointTest:
-        """That these terms are all zero. A column or an interaction stands for all of its own."""
+        """Test that these terms are all zero. A column or interaction stands for all its terms."""
         names = [terms] if isinstance(terms, str) else terms
         chosen = [term for name in names for term in terms_named(self.model, str(name))]
         return cast(JointTest, self.fit.test(chosen, robust))
@@ -94,11 +93,11 @@ class TableFit(Exportable):
         return replace(found, notes=[note for note in found.notes if note not in known])
 
     def summarised(self) -> "TableFit":
-        """With a model that can say what was fitted."""
+        """Return a copy whose model carries the summary, so that it is saved too."""
         return replace(self, model=replace(self.model, findings=self._findings(None)))
 
     def _findings(self, robust: Robust) -> Summary:
-        """They are saved, and so leave out those notices that may quote cells and paths."""
+        """Build the summary to save, which leaves out the notices that may quote cells and paths."""
         found = self._of_the_fit(robust) if self.at_fit else self._short_of_it()
         notes = [self.holdout.describe()] if self.holdout else []
         notes += [*found.notes, *notes_on_model(self.model)]
@@ -120,6 +119,7 @@ class TableFit(Exportable):
         return replace(found, grids=[*others, last, *by_column], notes=notes)
 
     def _short_of_it(self) -> Summary:
+        """Compare the coefficients at which plain descent ended with those at the minimum."""
         table = self.model.bare_table()
         best = self.fit.inference().estimate
         each = zip(table.terms, table.estimate, best, strict=True)
@@ -135,7 +135,7 @@ MAX_RARE = 30  # levels that a note names
 
 
 def groups_of(features: list[Feature]) -> dict[str, list[str]]:
-    """The terms of each variable or interaction that is more than one plain term."""
+    """Return the terms of each variable or interaction that is more than one plain term."""
     groups = dict[str, list[str]]()
     for feature in features:
         groups.setdefault(feature.name, []).extend(feature.terms)
@@ -143,32 +143,33 @@ def groups_of(features: list[Feature]) -> dict[str, list[str]]:
 
 
 def terms_named(model: TableModel, name: str) -> list[str]:
-    """A term's own, or all those of a variable or interaction. As in a formula, or as printed."""
+    """Return the terms of a term, variable or interaction, named as in a formula or as printed."""
     known = {term: [term] for term in model.terms} | groups_of(model.features)
     alike = [own for own in known if _plainly(own) == _plainly(name)]
     return known.get(alike[0] if len(alike) == 1 else name, [name])
 
 
 def _plainly(name: str) -> list[str]:
+    """Return the factors of a name in a form that does not depend on how it was spelled."""
     text = re.sub(r"[\s`]|\bnp\.", "", name).replace("^", "**")
     return sorted(re.sub(r"^(C|factor)\(([^,]+).*\)$", r"\2", part) for part in text.split(":"))
 
 
 def text_columns(model: TableModel) -> dict[str, Categorical]:
-    """Each as it is coded with a reference level, if it anywhere is."""
+    """Return each text column's coding, preferring one that has a reference level."""
     factors = [f for f in factors_of(model.features) if isinstance(f, Categorical)]
     return {factor.name: factor for factor in sorted(factors, key=lambda f: f.reference)}
 
 
 def column_tests(model: TableModel, fit: Fit, robust: Robust) -> dict[str, JointTest]:
-    """Of the variables and interactions that have several terms, or levels."""
+    """Test each variable or interaction that has levels or several terms."""
     if not fit.variances.can_test:
         return {}
     return {name: fit.test(own, robust) for name, own in groups_of(model.features).items()}
 
 
 def columns_grid(model: TableModel, tests: dict[str, JointTest]) -> Iterator[Grid]:
-    """A line for each: the test of its terms together, and its reference level."""
+    """Yield the grid of each column's joint test and reference level, if any has either."""
     references = {name: f for name, f in text_columns(model).items() if f.reference}
     lines = {name: dict[str, str]() for name in [*tests, *references]}
     for name, test in tests.items():
@@ -196,6 +197,7 @@ def subject(model: TableModel) -> str:
 
 
 def seen_once(model: TableModel) -> list[str]:
+    """Return the levels that only one fitted row has."""
     return [
         f"{name}={level}"
         for name, factor in text_columns(model).items()

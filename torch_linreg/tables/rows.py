@@ -1,10 +1,8 @@
-"""A design's terms as the rows that `fit` reads.
+"""Present a design's training rows to the solver, and afterwards to the statistics.
 
-Condense a table's rows without writing out its indicator columns.
-
-A level's sums are those of the other terms over its rows, and with another level, a count.
-
-A table's training rows in their order, as the statistics take them.
+Where the text columns have many levels, the rows are summed without writing out the indicator
+columns. A level's sums are those of the other terms over its rows, and its product with another
+level is a count.
 """
 
 from collections.abc import Callable, Iterator
@@ -37,6 +35,7 @@ from .table import FILE_ROWS
 
 
 def pays_by_level(design: Design) -> bool:
+    """Return whether summing by level is quicker than writing out the indicator columns."""
     numbers = sum(f.width for f in design.features if not isinstance(f, Categorical))
     # Exact sums of the numeric columns cost about the square of this gain times more.
     return len(design.terms) > LIMITS.level_gain * (numbers + 2)
@@ -44,7 +43,7 @@ def pays_by_level(design: Design) -> bool:
 
 @dataclass(frozen=True)
 class Terms:
-    """Some of a design's terms, as a source. The table sees for itself if a file changes."""
+    """This source gives `fit` some of a design's terms. The table notices if a file changes."""
 
     design: Design
     at: slice
@@ -102,12 +101,14 @@ class Terms:
 
     @property
     def _expected(self) -> int:
-        """About how many rows this rank has."""
+        """Return about how many rows this rank has."""
         return self.design.splits.file_rows.total() // Ranks(self.design.group).size
 
     def _each(
         self, of: Callable[[ValueBatch], Value], threads: bool, progress: Progress | None
     ) -> Iterator[Value]:
+        """Yield `of` each training batch that has rows, and report the progress."""
+
         def counted(batch: ValueBatch) -> tuple[int, list[Value]]:
             return len(batch.y), [of(batch)] if len(batch.y) else []
 
@@ -128,6 +129,7 @@ class Terms:
 
 
 def scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan:
+    """Return the sums of a batch, with those of the indicator columns taken by level."""
     numeric = [f for f in design.features if not isinstance(f, Categorical)]
     is_number = np.array([not isinstance(f, Categorical) for f in design.features for _ in f.terms])
     X = np.zeros((len(batch.y), is_number.sum()), order="F")
@@ -167,7 +169,7 @@ def scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan:
 
 
 def _indicators(design: Design, batch: ValueBatch) -> Any:
-    """Sparse, with a row for each term of the text columns and a column for each of their rows."""
+    """Return the sparse indicators, with a row for each level's term and a column for each row."""
     from scipy import sparse
 
     blocks = []
@@ -181,7 +183,10 @@ def _indicators(design: Design, batch: ValueBatch) -> Any:
 
 
 def walk(design: Design, fit: Fit, rows: int | None = None) -> Iterator[tuple[Batch, ValueBatch]]:
-    """This rank's, with the values they came from. With `rows`, those among the first so many."""
+    """Yield this rank's training batches in order, each with the values that it came from.
+
+    With `rows`, only those among the table's first so many are given.
+    """
     splits = design.splits
     batches = (split.training for split in splits) if rows is None else splits.leading(rows)
     for values in batches:
@@ -202,10 +207,11 @@ def total(
     add: Add[Value],
     rows: int | None = None,
 ) -> Value:
-    """Over all ranks."""
+    """Apply `of` to each training batch, and add up the results over all ranks."""
     own = merged_in_pairs((of(*each) for each in walk(design, fit, rows)), add)
     return design.splits.total([own], add)
 
 
 def file_of(values: ValueBatch) -> int:
+    """Return the number of the file that a batch came from."""
     return int(values.places[0] // FILE_ROWS)

@@ -96,7 +96,7 @@ def _attributes(part: Any, names: Iterable[str]) -> dict[str, Any]:
 
 
 def read_model(path: PathLike) -> dict[str, Any]:
-    """The arguments of TableModel."""
+    """Read a saved model of any format, and return the arguments of TableModel."""
     version, description, tensors = read_archive(path, "model", FORMAT_VERSION)
     arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in tensors.items()}
     if version == 1:

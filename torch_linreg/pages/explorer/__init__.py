@@ -1,6 +1,6 @@
-"""The explorer: one feature of a table at a time, with the descent running in the page.
+"""The explorer shows one feature of a table at a time, with the descent running in the page.
 
-What the explorer's script is given of a table.
+This module prepares the data for the scripts beside it.
 """
 
 import math
@@ -34,7 +34,7 @@ HOUSES_CREDIT = (
 
 
 def explorer_page(design: Design, fill: bool, credit: str = "") -> str:
-    """The design keeps rows with gaps. Unless they are to be filled, each line skips its own."""
+    """Return the page. The design keeps rows with gaps: without `fill`, each line skips its own."""
     tally = design.tally if fill else replace(design.tally, filled=Counter())
     notices = [*design.column_notices, *tally.notices]
     features = [_on_its_own(feature, fill) for feature in design.features]
@@ -70,7 +70,10 @@ def explorer_page(design: Design, fill: bool, credit: str = "") -> str:
 
 
 def _on_its_own(feature: Feature, fill: bool) -> Feature:
-    """Alone in a line, no level needs to be the reference; but two would be mirror images."""
+    """Recode a feature to stand alone. No level need be the reference, unless there are two.
+
+    The lines of those two would be mirror images.
+    """
     if isinstance(feature, Categorical):
         return replace(feature, reference=len(feature.levels) == 2)
     if isinstance(feature, Numeric) and not fill:
@@ -85,14 +88,14 @@ def _known(x: Floats, y: Floats) -> tuple[Floats, Floats]:
 
 
 def _strength(x: Floats, y: Floats) -> float:
-    """The size of their correlation, shrunk by the share of rows that lack x."""
+    """Return the size of the correlation, shrunk by the share of rows that lack x."""
     own, target = _known(x, y)
     covariance = np.mean((own - own.mean()) / own.std() * (target - target.mean()))
     return float(abs(covariance) / (target.std() or 1) * (len(own) / len(x)) ** 0.5)
 
 
 def _feature(column: Floats, target: Floats, pool: NDArray[np.intp]) -> dict[str, Any]:
-    """The means, the variance and the best line give the cost of any line over all its rows."""
+    """Return a feature's data. Its moments and best line give any line's cost over all its rows."""
     x, y = _known(column, target)
     best = fit(x, y, device="cpu")
     drawn = _drawn(x, y)
@@ -113,7 +116,7 @@ def _feature(column: Floats, target: Floats, pool: NDArray[np.intp]) -> dict[str
 
 
 def _drawn(x: Floats, y: Floats) -> list[int]:
-    """The extremes, which take in a rare level, and then rows at random."""
+    """Choose the rows to draw: the extremes, which take in a rare level, and others at random."""
     count = min(AT_EACH_END, len(x))
     ends = [values.argpartition(count - 1)[:count].copy() for values in (x, -x, y, -y)]
     rows = np.concatenate([*ends, _at_random(MAX_POINTS, len(x))])

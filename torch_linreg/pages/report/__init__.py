@@ -1,11 +1,4 @@
-"""The report on a fitted table.
-
-The report's parts, in their order.
-
-The report's opening: what was fitted, how well it predicts, and which columns matter.
-
-The tables of coefficients, with what to know about each term beside its name.
-"""
+"""Write the report on a fitted table: an overview, and then each section in its order."""
 
 import json
 import math
@@ -51,7 +44,10 @@ def report_page(design: Design, result: TableFit, summary: Summary) -> str:
 
 
 def _notices(result: TableFit, summary: Summary) -> str:
-    """The holdout has a table of its own, and a page to share need not say where the file lies."""
+    """List the notices, less the holdout's, which has its own table.
+
+    The file's path is cut to its name, since a page to share need not say where the file lies.
+    """
     on_the_holdout = result.holdout and result.holdout.describe()
     notices = [text for text in result.caveats + summary.notes if text != on_the_holdout]
     name = Path(result.path).name if result.path else ""
@@ -121,6 +117,7 @@ SHARES = "accuracy", "share below"
 
 
 def answer(design: Design, result: TableFit, ranking: list[Contribution], status: str) -> str:
+    """Return the opening: what was fitted, how well it predicts, and which columns matter."""
     sets = {"fitted": fitted_error(design, result.model, result.fit)}
     if result.tested:
         sets["held-out"] = result.tested
@@ -224,13 +221,13 @@ def _on_the_holdout(held_out: Holdout | None) -> str:
 
 
 def _measures(scored: Holdout) -> dict[str, tuple[float, float]]:
-    """Each with that of the best constant."""
+    """Return each measure, with that of the best constant."""
     found = {name: (value, scored.baselines[name]) for name, value in scored.measures.items()}
     return found if "accuracy" in found else {RMSE: (scored.rmse, scored.baseline_rmse)} | found
 
 
 def _units_of(measure: str, result: TableFit) -> str:
-    """A target such as log(y) is turned back to y for the one measure."""
+    """Name a measure's units. A target such as log(y) is turned back to y for the RMSE alone."""
     return written(inside(result.model.outcome)) if measure == RMSE else result.model.target
 
 
@@ -249,7 +246,10 @@ FEW = 12  # rows, which need no filter
 
 
 def tables(result: TableFit, summary: Summary) -> str:
-    """There is a grid of terms for each class that has coefficients, and may be one of columns."""
+    """Return the tables of coefficients, with what to know about each term beside its name.
+
+    There is a grid of terms for each class that has coefficients, and may be one of columns.
+    """
     model = result.model
     variances = result.fit.variances
     count = len(model.line.coef)

@@ -1,4 +1,4 @@
-"""The report's charts, each with a line on how to read it."""
+"""Draw the report's charts, each with a line on how to read it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -139,7 +139,7 @@ def _calibration(design: Design, result: TableFit) -> Chart:
 
 
 def _scatter(points: Points, named: Points, x: Floats, y: Floats, *titles: str) -> go.Figure:
-    """Any point gives its row under the pointer. Those that stand out are red, and labelled."""
+    """Draw points that give their row under the pointer. Notable ones are red, and labelled."""
     hover = "row %{customdata}: %{x:.4~g}, %{y:.4~g}<extra></extra>"
     traces = []
     for held_out, (_, colour) in KINDS.items():

@@ -1,6 +1,7 @@
-"""Rank the columns by how far each moves the predictions, whatever its reference level.
+"""Rank the columns by how far each moves the predictions, and draw the ranking as bars.
 
-The ranking as bars. They are HTML, so that any name can be read at any width.
+The ranking does not depend on reference levels. The bars are HTML, so that any name can be read at
+any width.
 """
 
 import math
@@ -30,7 +31,7 @@ TIED = 1e-10  # the square of one term's share in another, below which it is rou
 
 @dataclass(frozen=True)
 class Contribution:
-    """Of a column to h; or of several together, where no way to divide it is the right one."""
+    """This is what a column adds to h, or several add together if it cannot be divided."""
 
     names: list[str]  # of columns, or of the terms that mark their gaps
     features: list[Feature]
@@ -41,7 +42,7 @@ class Contribution:
 
     @cached_property
     def p(self) -> float:
-        """Of the test that it is nothing, or NaN. A report needs it for only the largest few."""
+        """Return the p value of the test that it is zero, or NaN. Only the largest few need it."""
         fit = self.tested_by
         return fit.test([fit.names[at] for at in self.terms]).p if fit else math.nan
 
@@ -51,7 +52,7 @@ class Contribution:
 
 
 def ranked(design: Design, result: TableFit) -> list[Contribution]:
-    """The largest first."""
+    """Return the columns' contributions, the largest first."""
     model = result.model
     fit = result.fit
     owners = [f for f in model.features for _ in f.terms]
@@ -84,7 +85,7 @@ def columns_in(model: TableModel, features: list[Feature]) -> list[str]:
 
 
 def _sources(model: TableModel) -> Iterator[list[str]]:
-    """The columns that each term is made from. That a number is missing is a fact of its own."""
+    """Yield the columns that each term is made from. A term that marks gaps is its own source."""
     each = [columns_in(model, [feature]) for feature in model.features]
     uses = Counter(name for columns in each for name in columns)
     for feature, columns in zip(model.features, each, strict=True):
@@ -95,7 +96,10 @@ def _sources(model: TableModel) -> Iterator[list[str]]:
 
 
 def _stands_for_the_intercept(feature: Feature) -> bool:
-    """A term for every level. That they are all zero is not the test that they are all alike."""
+    """Return whether a feature has a term for every level.
+
+    That those are all zero is not the test that they are all alike.
+    """
     return all(
         (isinstance(factor, Categorical) and not factor.reference)
         or (isinstance(factor, Numeric) and factor.complement)
@@ -104,14 +108,14 @@ def _stands_for_the_intercept(feature: Feature) -> bool:
 
 
 def _ties(model: TableModel) -> list[list[int]]:
-    """For each dependent term, those that it can trade its effect with."""
+    """Return for each dependent term those that it can trade its effect with."""
     found = model.dependencies
     shares = found.forth @ found.back
     return [found.columns[row].tolist() for row in np.abs(shares * shares.T) > TIED]
 
 
 def _joined(sets: Iterable[list[str]]) -> list[set[str]]:
-    """Those that overlap become one."""
+    """Merge the sets that overlap."""
     groups = list[set[str]]()
     for new in map(set, filter(None, sets)):
         apart = [group for group in groups if group.isdisjoint(new)]
@@ -122,9 +126,10 @@ def _joined(sets: Iterable[list[str]]) -> list[set[str]]:
 def _sizes(
     design: Design, model: TableModel, means: Floats, places: list[list[int]]
 ) -> list[float]:
-    """A standard deviation would let the one row of a rare level put its column first.
+    """Return each contribution's mean absolute deviation.
 
-    Softmax depends only on the differences between classes, and gets the mean over them.
+    A standard deviation would let the one row of a rare level put its column first. Softmax depends
+    only on the differences between classes, and gets the mean over them.
     """
     coef = model.line.coef
     weight = design.tally.weight
@@ -143,7 +148,7 @@ MAX_NAMES = 12  # for one bar
 
 
 def effects(result: TableFit, ranking: list[Contribution], changed: str) -> str:
-    """`changed` is what h is, in words."""
+    """Return the ranking as bars. `changed` is what h is, in words."""
     shown = ranking[:MAX_BARS]
     rest = ranking[MAX_BARS:]
     bounds = _bounds(result)
@@ -185,7 +190,7 @@ def _track(size: float, whisker: Interval | None, longest: float) -> str:
 
 
 def _bounds(result: TableFit) -> dict[int, Interval]:
-    """Of each term that has one coefficient and an interval."""
+    """Return the interval of each term that has one coefficient and an interval."""
     if not result.at_fit or result.model.is_softmax:
         return {}
     table = result.inference()

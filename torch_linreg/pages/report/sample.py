@@ -1,6 +1,6 @@
-"""The rows that the report draws: some at random, and always the extreme and the influential.
+"""Reduce a table to what the report's charts draw: a sample of rows, and a calibration curve.
 
-How often what a classifier expects comes true, from all of its rows.
+The sample has some rows at random, and always the extreme and the influential ones.
 """
 
 import math
@@ -28,7 +28,7 @@ STRETCHES = 150  # of the table, each with its mean residual
 
 
 class Points(NamedTuple):
-    """Rows of the table. What a fit cannot give is NaN."""
+    """These are some rows of the table. What a fit cannot give is NaN."""
 
     row: NDArray[np.int64]  # counting the table's from 1
     held_out: NDArray[np.bool_]
@@ -44,7 +44,7 @@ class Points(NamedTuple):
 
     @property
     def alone(self) -> NDArray[np.bool_]:
-        """The rows that a term rests on, and so fits whatever their target."""
+        """Mark the rows of leverage 1, which a term fits whatever their target."""
         return self.leverage > 1 - ALONE
 
 
@@ -74,12 +74,12 @@ def sample_of(design: Design, result: TableFit) -> Plotted:
 
 
 def has_residuals(result: TableFit) -> bool:
-    """That are more than rounding."""
+    """Return whether the residuals are more than rounding."""
     return not (result.converged and result.fit.variances.exact.all())
 
 
 def shares_below(residuals: Floats, rows: int) -> Floats:
-    """About what share of so many rows has a lower residual than each of their sample.
+    """Estimate what share of all the rows has a lower residual than each of their sample.
 
     The rows at both ends are all there, and each of the others stands for several.
     """
@@ -147,9 +147,10 @@ def _worth_keeping(points: Points) -> Points:
 
 
 def _standing_out(points: Points, result: TableFit) -> Points:
-    """Rare levels make many rows of leverage 1, so one speaks for them all.
+    """Choose the rows with the largest residuals, Cook's distances and leverages, in turn.
 
-    Where there is no leverage, a prediction far from the others marks a remote row.
+    Rare levels make many rows of leverage 1, so one speaks for them all. Where there is no
+    leverage, a prediction far from the others marks a remote row.
     """
     remoteness = points.leverage.copy()
     remoteness[np.flatnonzero(points.alone)[1:]] = np.nan
@@ -168,7 +169,7 @@ Z = 1.959964  # standard errors, for 95%
 
 
 class Calibration(NamedTuple):
-    """Of groups of about equal weight, from the least probable up."""
+    """Each array has an entry for each group of about equal weight, from the least probable up."""
 
     predicted: Floats
     observed: Floats
@@ -177,7 +178,7 @@ class Calibration(NamedTuple):
 
 
 def calibration(design: Design, model: TableModel, held_out: bool) -> Calibration:
-    """Under softmax it is of each row's likeliest class."""
+    """Compare predicted and observed shares over all rows: under softmax, of the likeliest class."""
     bins = np.zeros((5, len(EDGES) + 1))
     for X, part in scorable(design, model, held_out):
         each = model.expected(model.line.predict(X))

@@ -1,1 +1,1 @@
-"""What another reading of a fitted table says: of its errors, its rows and its holdout."""
+"""Read a fitted table again, for its standard errors, its diagnostics and its holdout."""

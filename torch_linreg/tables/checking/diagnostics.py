@@ -1,7 +1,4 @@
-"""Check a fitted table's residuals, or write them out.
-
-What to tell the user of a table's residuals and of the way it was checked.
-"""
+"""Check a fitted table's residuals, word the notices on them, and write them to a file."""
 
 import math
 import re
@@ -37,6 +34,8 @@ HEADER = b"row,standardised_residual,leverage,cooks_distance\n"
 
 @dataclass(frozen=True)
 class Diagnostics:
+    """These are the findings of the check on the residuals."""
+
     rows: int  # how many were checked
     durbin_watson: float
     row: int | None  # the one with the largest Cook's distance, counting the table's from 1
@@ -104,7 +103,7 @@ def diagnose(
 
 
 def on_residuals(fit: Fit, found: Diagnostics | None) -> list[str]:
-    """These notices quote nothing from the table, and so can be saved with the model."""
+    """Return the notices on the residuals. They quote no cell, so the model can save them."""
     notices = list[str]()
     if found and found.dependent:
         notices += on_dependence(fit, found.durbin_watson)
@@ -114,12 +113,13 @@ def on_residuals(fit: Fit, found: Diagnostics | None) -> list[str]:
 
 
 def _marks_single_rows(design: Design) -> bool:
-    """Whether a term may be there for one row: a level, a gap, or a cell of an interaction."""
+    """Return whether a term may be there for one row: a level, a gap or an interaction's cell."""
     sizes = [min(f.counts) for f in factors_of(design.features) if isinstance(f, Categorical)]
     return min([*sizes, *(+design.tally.filled).values()], default=FEW + 1) <= FEW
 
 
 def _place(design: Design, row: Row) -> str:
+    """Describe where a row is in its file, in the same words on every rank."""
     table = design.splits.table
     own = ""
     with suppress(InputError):  # only the rank that read it knows
@@ -130,7 +130,7 @@ def _place(design: Design, row: Row) -> str:
 
 
 def write_diagnostics(design: Design, fit: Fit, path: PathLike) -> None:
-    """A line of CSV for each fitted row."""
+    """Write a line of CSV for each fitted row."""
     residuals = fit.variances.residuals(0)
     if not residuals:
         raise InputError(f"This cost has no single residual. Leave out {option('diagnostics')}.")
@@ -186,7 +186,7 @@ def on_one_row(fit: Fit, row: Row, place: str) -> str:
 
 
 def on_the_holdout(design: Design, dependent: bool) -> Iterator[str]:
-    """If its rows may have neighbours in the fit, as new rows will not."""
+    """Warn if the held-out rows may have neighbours in the fit, as new rows will not."""
     selection = design.splits.selection
     columns = design.splits.columns
     by = selection.roles.holdout_by

@@ -1,4 +1,4 @@
-"""How well a model does on the rows that were kept out of its fit."""
+"""Measure how well a model does on the rows that were kept out of its fit."""
 
 import math
 from collections.abc import Iterator
@@ -29,6 +29,8 @@ LEVEL = 0.95  # of the intervals whose coverage is counted
 @prints_anywhere
 @dataclass(frozen=True)
 class Holdout:
+    """These are a model's scores on the held-out rows, beside those of the best constant."""
+
     rows: int
     rmse: float  # NaN for classes, and for a user's cost, whose h may not be in y's units
     baseline_rmse: float  # of predicting the training rows' mean
@@ -82,18 +84,19 @@ class Holdout:
 
 
 def holdout_error(design: Design, model: TableModel, fit: Fit) -> Holdout | None:
+    """Score the held-out rows, if there are any."""
     return _error(design, model, fit, held_out=True) if design.tally.held_out else None
 
 
 def fitted_error(design: Design, model: TableModel, fit: Fit) -> Holdout:
-    """The same measures of the rows that it was fitted to, for comparison."""
+    """Score the fitted rows by the same measures, for comparison."""
     return _error(design, replace(model, uncertainty=None), fit, held_out=False)
 
 
 def scorable(
     design: Design, model: TableModel, held_out: bool
 ) -> Iterator[tuple[Floats, ValueBatch]]:
-    """The held-out or the fitted rows that can be scored. Under softmax y is the class's place."""
+    """Yield the held-out or fitted rows that can be scored. Under softmax y is a class index."""
     for split in design.splits:
         for X, part in encoded(design, split.held_out if held_out else split.training):
             if model.is_softmax:
@@ -136,7 +139,7 @@ def _error(design: Design, model: TableModel, fit: Fit, held_out: bool) -> Holdo
 def _sums(
     design: Design, model: TableModel, fit: Fit, X: Floats, part: ValueBatch
 ) -> tuple[Floats, dict[str, Floats]]:
-    """Counts of the rows scored; and for each measure, the totals of the model and the constant."""
+    """Return counts of the rows scored, and each measure's total for the model and the constant."""
     cost = model.cost or partial(as_given, design.cost, True)
     centred = model.line.centred(X)
     y = part.y[:, None]
@@ -183,7 +186,7 @@ def _how_chosen(design: Design) -> str:
 
 
 def _places_of(design: Design, model: TableModel, y: Floats) -> Floats:
-    """Of each row's class among the model's. NaN for one that no training row had."""
+    """Return the index of each row's class in the model, or NaN if no training row had it."""
     places = {name: float(at) for at, name in enumerate(model.classes or ())}
     values, at = np.unique(y, return_inverse=True)
     names = (design.labels[int(v)] if design.labels else f"{v:.17g}" for v in values)

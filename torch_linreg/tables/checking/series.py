@@ -1,4 +1,4 @@
-"""A table's rows as a series: in the order of a column of times, or else in their own."""
+"""Treat a table's rows as a time series: in the order of a column, or else in their own."""
 
 import math
 import re
@@ -32,7 +32,7 @@ PART_OF_A_YEAR = re.compile("quarter|qtr|month|mnth", re.IGNORECASE)
 
 
 class Times(NamedTuple):
-    """How a column goes from each row to the next."""
+    """This counts how often a column rises, falls or ties from each row to the next."""
 
     rises: int
     falls: int
@@ -61,7 +61,7 @@ class Times(NamedTuple):
 
     @property
     def in_order(self) -> bool:
-        """Whether it runs one way. Lags are the same in either direction."""
+        """Return whether the column runs one way. Lags are the same in either direction."""
         return not (self.rises and self.falls)
 
     @property
@@ -200,7 +200,10 @@ def _digits_after_the_year(least: float, most: float) -> int | None:
 
 
 def _are_on_a_calendar(values: Floats, digits: int) -> bool:
-    """Years fill most of their range, at some step. Other whole numbers of that size do not."""
+    """Return whether whole numbers are years, or years followed by valid months and days.
+
+    Years fill most of their range, at some step. Other whole numbers of that size do not.
+    """
     whole = np.sort(values).astype(np.int64)
     if (values % 1).any():
         return False

@@ -1,7 +1,4 @@
-"""Give a table's fit the kind of standard errors that was asked for.
-
-Clustered errors for a table's fit, and the terms that they cannot judge.
-"""
+"""Give a table's fit the standard errors that were asked for: robust, HAC or clustered."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -25,7 +22,7 @@ from .series import by_period
 
 
 def choose_errors(design: Design, fit: Fit, by_time: bool) -> None:
-    """With `by_time`, lags are counted in the time column and not in the rows' own order."""
+    """Set the fit's standard errors. With `by_time`, lags are counted in the time column."""
     variances = fit.variances
     recipe = design.recipe
     variances.chosen = variances.kind(recipe.robust)
@@ -38,6 +35,7 @@ def choose_errors(design: Design, fit: Fit, by_time: bool) -> None:
 
 
 def _over_lags(design: Design, fit: Fit, lags: int, by_time: bool) -> None:
+    """Make HAC errors the fit's own: Newey and West's, or Driscoll and Kraay's for a panel."""
     if lags >= fit.rows_used:
         raise bad_option("hac", lags, f"Use fewer lags than the {fit.rows_used:,} rows")
     scores = fit.variances.row_scores()
@@ -84,14 +82,14 @@ INTERCEPT = "(intercept)"
 
 
 class Largest(NamedTuple):
-    """Each column's largest value, and the largest outside the cluster of that one."""
+    """This holds each column's largest value, and the largest outside the cluster of that one."""
 
     values: Floats  # (2, columns)
     clusters: NDArray[np.int64]  # (2, columns)
 
     @staticmethod
     def of(values: Floats, clusters: NDArray[np.int64]) -> "Largest":
-        """`values` are (columns, rows), which is far quicker to search."""
+        """Search `values` of shape (columns, rows), which is far quicker than the transpose."""
         columns = np.arange(len(values))
         clusters = np.broadcast_to(clusters, values.shape)
         first = values.argmax(axis=1)
@@ -109,7 +107,7 @@ class Largest(NamedTuple):
 
 
 class ColumnRanges(NamedTuple):
-    """Enough of some columns to tell which are constant outside one cluster."""
+    """This holds enough of some columns to tell which are constant outside one cluster."""
 
     most: Largest
     least: Largest  # of their negatives
@@ -185,6 +183,7 @@ def _resting_on_one_cluster(
 
 
 def _relative_to_the_first_level(design: Design, name: str) -> Iterator[str]:
+    """Yield the terms whose coefficients are measured from a factor's reference level."""
     by_names = {frozenset(f.name for f in factors_of([each])): each for each in design.features}
     for names, feature in by_names.items():
         own = (f for f in factors_of([feature]) if isinstance(f, Categorical) and f.name == name)

@@ -1,1 +1,1 @@
-"""From values to terms."""
+"""Turn a table's typed values into the terms of a design matrix."""

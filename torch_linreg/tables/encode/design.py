@@ -1,7 +1,4 @@
-"""All that is learned from a table before it is fitted: read, typed, selected and encoded.
-
-A design's rows as X, y and weights.
-"""
+"""Build a table's design: read, type and select its columns, and encode its rows as X and y."""
 
 import os
 import tempfile
@@ -40,6 +37,8 @@ from .tally import Counting, Tally
 
 @dataclass(frozen=True)
 class Design:
+    """A design holds all that is learned from a table before it is fitted."""
+
     recipe: Recipe
     na: Sequence[str]  # as declared
     inputs: list[Input]
@@ -62,7 +61,7 @@ class Design:
 
     @property
     def weights(self) -> str | None:
-        """The name of their column."""
+        """Return the name of the weight column."""
         return self.splits.selection.roles.weights
 
     @property
@@ -75,7 +74,7 @@ class Design:
 
     @property
     def labels(self) -> list[str] | None:
-        """Of the classes that y has as 0, 1, 2 and so on, if the target is text."""
+        """Return the names of the classes that y has as 0, 1, 2 and so on, if the target is text."""
         classes = self.splits.selection.classes
         return classes.levels if classes else None
 
@@ -85,7 +84,7 @@ class Design:
 
     @property
     def streamed(self) -> bool:
-        """Whether X is too large to hold."""
+        """Return whether X is too large to hold."""
         if self.splits.held is None:
             return True
         return self.tally.used * len(self.terms) * 8 > LIMITS.dense_design
@@ -94,6 +93,7 @@ class Design:
 def build_design(
     data: Data, target: str | None, recipe: Recipe, options: ReadOptions, ranks: Ranks = ALONE
 ) -> Design:
+    """Read a table, choose its columns and rows, and learn how to encode them."""
     if (target is None) == (recipe.formula is None):
         raise InputError(
             f"Give either {option('target')}, the column to predict, or {option('formula')}, which "
@@ -172,7 +172,7 @@ def _without_ids(columns: Columns, selection: Selection, recipe: Recipe) -> Sele
 
 
 def _names(target: str | None, recipe: Recipe) -> list[str]:
-    """What may be names of columns, the target first. There is no table yet to check them by."""
+    """Return what may be names of columns, the target first. No table is open yet to check them."""
     if target is None:
         return names_in(str(recipe.formula))
     entries = [recipe.features] if isinstance(recipe.features, str) else map(str, recipe.features)
@@ -180,6 +180,7 @@ def _names(target: str | None, recipe: Recipe) -> list[str]:
 
 
 def _formula_of(table: Table, target: str | None, recipe: Recipe) -> Formula:
+    """Parse the recipe's formula, or else make one of the target and the features."""
     if target is None:
         from ..formula.parsing import parse
 
@@ -198,7 +199,10 @@ def _formula_of(table: Table, target: str | None, recipe: Recipe) -> Formula:
 
 
 def _precision(feature: Feature, columns: Columns, derived: dict[str, Expression]) -> float:
-    """Arithmetic is done in float64 on the values as they are, whatever their column's type."""
+    """Return a feature's relative rounding error.
+
+    Arithmetic is done in float64 on the values as they are, whatever their column's type.
+    """
     numbers = (f.name for f in factors_of([feature]) if not isinstance(f, Categorical))
     each = (EPSILON if name in derived else columns.profiles[name].precision for name in numbers)
     return max(each, default=0.0)
@@ -208,7 +212,7 @@ TermBatch: TypeAlias = tuple[Floats, Floats, Floats]  # X, y and the weights
 
 
 def encoded(design: Design, whole: ValueBatch) -> Iterator[tuple[Floats, ValueBatch]]:
-    """X with the values that it was made from, a bounded number of rows at a time."""
+    """Yield X with the values that it was made from, a bounded number of rows at a time."""
     size = max(LIMITS.encoded_batch // (len(design.terms) or 1), 256)
     blank = np.empty if all(isinstance(f, Numeric) for f in design.features) else np.zeros
     for start in range(0, len(whole.y), size):
@@ -219,14 +223,14 @@ def encoded(design: Design, whole: ValueBatch) -> Iterator[tuple[Floats, ValueBa
 
 
 def encoded_batches(design: Design) -> Iterator[TermBatch]:
-    """This rank's training rows."""
+    """Yield X, y and the weights of this rank's training rows, in batches."""
     for split in design.splits:
         for X, part in encoded(design, split.training):
             yield X, part.y, part.weights
 
 
 def encoded_whole(design: Design) -> TermBatch:
-    """This rank's training rows at once: mapped from a nameless file if they are large."""
+    """Return all of this rank's training rows. A large X is mapped from a nameless file."""
     _ = design.tally  # which refuses too few rows
     if design.streamed:
         with spilling(), tempfile.TemporaryFile() as file:

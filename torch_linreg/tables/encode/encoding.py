@@ -1,12 +1,4 @@
-"""Learn the encoding from the training rows: levels, their shares, and means to fill gaps with.
-
-Choose which text columns of each interaction go without their reference level.
-
-An interaction spans a part for each subset of its text columns. It gets terms only for the parts
-that no earlier one has spanned, so that the formula itself makes no dependent columns.
-
-Take a column's powers about a centre where those about zero would lose the curve.
-"""
+"""Learn the features from the training rows: levels, centres, knots, and means to fill gaps."""
 
 import math
 from collections import Counter
@@ -37,7 +29,7 @@ from .tally import Counting, Tally
 def learn_features(
     selection: Selection, recipe: Recipe, counting: Counting
 ) -> tuple[list[Feature], list[str]]:
-    """In the formula's order, and their notices."""
+    """Return the features in the formula's order, and the notices on them."""
     formula = selection.formula
     tally = counting.tally if _has_to_learn(selection, recipe) else Tally()
     found = dict[Variable, Factor]()
@@ -70,7 +62,7 @@ def learn_features(
 
 
 def learn_inputs(columns: Iterable[Candidate]) -> tuple[list[Input], list[str]]:
-    """How each column of numbers or dates is written, and their notices."""
+    """Return how each column of numbers or dates is written, and the notices on them."""
     inputs = []
     notices = []
     for column in columns:
@@ -89,13 +81,16 @@ def learn_inputs(columns: Iterable[Candidate]) -> tuple[list[Input], list[str]]:
 
 
 def _same_gaps(one: Variable, other: Variable, tally: Tally) -> bool:
-    """As x and log(x) have, which therefore need only one term to mark them."""
+    """Return whether two variables lack the same rows, as x and log(x) do. One term marks both."""
     nested = set(one.columns) <= set(other.columns) or set(other.columns) <= set(one.columns)
     return nested and not other.as_levels and tally.filled[one.name] == tally.filled[other.name]
 
 
 def _has_to_learn(selection: Selection, recipe: Recipe) -> bool:
-    """Plain numbers are their own terms, so their rows can be counted while they are fitted."""
+    """Return whether the encoding needs a pass over the rows.
+
+    Plain numbers are their own terms, so their rows can be counted while they are fitted.
+    """
     learned = any(variable.as_levels or variable.basis for variable in selection.formula.variables)
     return learned or recipe.missing == "fill" or recipe.degree > 1
 
@@ -103,6 +98,7 @@ def _has_to_learn(selection: Selection, recipe: Recipe) -> bool:
 def require_terms(
     features: list[Feature], source: str, notices: Sequence[str], may_be_none: bool
 ) -> list[str]:
+    """Return the terms' names, or raise if there are too many, none, or two of one name."""
     widest = sorted(features, key=lambda feature: -feature.width)[:3]
     largest = listed([f"{feature.name!r} ({feature.width:,})" for feature in widest])
     drop = option("drop")
@@ -120,7 +116,10 @@ def require_terms(
 
 
 def _numeric(name: str, tally: Tally, recipe: Recipe, has_constant: bool) -> Numeric:
-    """Only beside a constant term do powers about any centre give the same curves."""
+    """Learn a numeric variable's degree, centre and fill.
+
+    Only beside a constant term do powers about any centre give the same curves.
+    """
     weight, total = tally.sums.get(name, np.ones(2))
     mean = float(total / weight)
     values = tally.values.get(name, {0.0})
@@ -138,7 +137,7 @@ def _numeric(name: str, tally: Tally, recipe: Recipe, has_constant: bool) -> Num
 
 
 def _spline(plain: Numeric, basis: Basis, splits: Splits) -> Spline:
-    """A knot at either end would only add a dependent term."""
+    """Place a spline's knots. One at either end is left out, as it would add a dependent term."""
     name = plain.name
     order = splits.ordered(lambda batch: batch.numbers[plain.name])
     count = basis.knots if isinstance(basis.knots, int) else 0
@@ -157,7 +156,12 @@ Part = dict[Variable, bool]  # for each of its text columns, whether that has a 
 
 
 def coded(formula: Formula, factors: dict[Variable, Factor], intercept: bool) -> list[Feature]:
-    """A variable that is not among the factors has been left out."""
+    """Choose which text columns of each interaction go without their reference level.
+
+    An interaction spans a part for each subset of its text columns. It gets terms only for the
+    parts that no earlier one has spanned, so that the formula itself makes no dependent columns. A
+    variable that is not among the factors has been left out.
+    """
     spanned: set[frozenset[Variable]] = {frozenset()} if intercept else set()
     features: list[Feature] = []
     for interaction in formula.interactions:
@@ -183,7 +187,10 @@ def _subsets(text: list[Variable]) -> Iterator[tuple[Variable, ...]]:
 
 
 def _add(parts: list[Part], new: Part) -> None:
-    """A part, and the same with the contrasts of one more column, are that with all its levels."""
+    """Add a part, merging it with an earlier one where possible.
+
+    A part, and the same with the contrasts of one more column, are that with all its levels.
+    """
     for part in parts:
         more = [variable for variable in new if variable not in part]
         if len(more) == 1 and new == part | {more[0]: True}:
@@ -193,7 +200,7 @@ def _add(parts: list[Part], new: Part) -> None:
 
 
 def _with(factor: Factor, reference: bool | None) -> Factor:
-    """`reference` is None for a plain number."""
+    """Return the factor with or without a reference level. For a plain number, pass None."""
     if isinstance(factor, Categorical):
         return replace(factor, reference=bool(reference))
     return replace(factor, complement=reference is False) if isinstance(factor, Numeric) else factor
@@ -203,14 +210,17 @@ LEAST_SHARE = 1e-10  # of the top power that is not in the lower ones: six digit
 
 
 def centre_for(least: float, most: float, mean: float, degree: int) -> float:
-    """Zero, or else a round number near the mean. The share is Chebyshev's bound."""
+    """Return zero, or a round number near the mean if powers about zero would lose the curve.
+
+    The share that is compared with LEAST_SHARE is Chebyshev's bound.
+    """
     if degree == 1 or 2 * ((most - least) / 4 / max(-least, most)) ** degree >= LEAST_SHARE:
         return 0.0
     return round(mean, 1 - math.floor(math.log10(most - least)))
 
 
 def with_means(features: list[Numeric], splits: Splits) -> list[Numeric]:
-    """The features with each power's mean to fill their gaps, once their centres are known."""
+    """Give each feature the means of its powers to fill gaps with, once its centre is known."""
 
     def sums(feature: Numeric, batch: ValueBatch) -> Floats:
         known = ~np.isnan(batch.numbers[feature.name])

@@ -1,6 +1,6 @@
-"""When two spellings are one level.
+"""The kinds of feature, which turn a table's variables into columns of X.
 
-How a table's variables become columns of X.
+The rules for when two spellings are one level are here too, since prediction needs them.
 """
 
 import math
@@ -28,7 +28,7 @@ SHORT_WORDS = {"no", "on", "off", "ok", "na", "n/a"}
 
 
 def level_key(spelling: str) -> str:
-    """The same for spellings that differ in case, or as 020, 20 and 20.0 do in a spreadsheet."""
+    """Return a key that ignores case, and is the same for 020, 20 and 20.0 as a spreadsheet is."""
     key = fold(spelling) or MISSING
     whole = re.fullmatch(r"(-?)0*(\d+)(\.0)?", key)
     return whole[1] + whole[2] if whole else key
@@ -44,13 +44,19 @@ def marks_no_number(spelling: str) -> bool:
 
 
 def case_may_matter(spellings: Collection[str]) -> bool:
-    """For spellings of one key: true of AA and Aa, or Type A and Type a, where no word differs."""
+    """Return whether spellings of one key differ in case, but not within a word.
+
+    That is true of AA and Aa, and of Type A and Type a.
+    """
     differing = _differing(spellings)
     return bool(differing) and not any(map(_is_a_word, differing))
 
 
 def case_is_careless(spellings: Collection[str]) -> bool:
-    """True of Leeds and LEEDS; and of 90Nm at 3500 and 90nm at 3500, a quantity within a phrase."""
+    """Return whether spellings differ in the case of a word, or of a quantity within a phrase.
+
+    That is true of Leeds and LEEDS, and of 90Nm at 3500 and 90nm at 3500.
+    """
     in_phrase = " " in tidy(min(spellings))
     return any(
         _is_a_word(cases) or (in_phrase and min(cases)[0].isdigit())
@@ -59,7 +65,7 @@ def case_is_careless(spellings: Collection[str]) -> bool:
 
 
 def _differing(spellings: Collection[str]) -> list[set[str]]:
-    """For each of their words that they write in different cases, those ways."""
+    """Return the ways in which each word is written, where those differ in case."""
     words = map(set, zip(*(tidy(spelling).split() for spelling in spellings), strict=False))
     return [cases for cases in words if len(cases) > len(set(map(str.casefold, cases)))]
 
@@ -73,12 +79,12 @@ def _is_a_word(cases: set[str]) -> bool:
 
 
 def zeros_may_matter(spellings: Collection[str]) -> bool:
-    """For spellings of one key: true of 01 and 1."""
+    """Return whether spellings of one key differ in leading zeros, as 01 and 1 do."""
     return len({s.removesuffix(".0") for s in spellings if re.fullmatch(r"-?[\d.]+", s)}) > 1
 
 
 class Candidate(NamedTuple):
-    """A column that is to become a feature, with all that is known of it so far."""
+    """This is a column that is to become a feature, with all that is known of it so far."""
 
     source: str
     name: str
@@ -89,13 +95,13 @@ class Candidate(NamedTuple):
     missing: str | None = None  # of levels: see Categorical
 
     def is_missing(self, spelling: str) -> bool:
-        """Among numbers that is any of their marks. In text, NA and None may be levels."""
+        """Return whether a cell is missing. Among text, NA and None may be levels."""
         return marks_no_number(spelling) if self.profile.only_values else is_blank(spelling)
 
 
 @dataclass(frozen=True)
 class Input:
-    """A column of numbers or dates that some feature needs."""
+    """An input is a column of numbers or dates that some feature needs."""
 
     name: str
     kind: str  # "number" or "date"
@@ -106,6 +112,8 @@ class Input:
 
 @dataclass(frozen=True)
 class Numeric:
+    """A numeric feature has a term for each power of its variable."""
+
     name: str  # of a column, or of arithmetic on some
     degree: int
     fill: list[float] | None  # for each power, the mean that stands in for a missing value
@@ -145,7 +153,7 @@ class Numeric:
 
 @dataclass(frozen=True)
 class Spline:
-    """B-splines, less the first. Beyond the outer knots their last polynomials go on."""
+    """A spline has a term for each B-spline but the first, and extrapolates its end polynomials."""
 
     name: str
     knots: list[float]  # the least and the most fitted value, with the inner knots between
@@ -178,6 +186,8 @@ class Spline:
 
 @dataclass(frozen=True)
 class Categorical:
+    """A categorical feature has an indicator term for each level but the reference."""
+
     name: str
     levels: list[str]  # as most often spelled: any chosen reference, then declared or sorted order
     shares: list[float]  # of the fitted rows
@@ -203,7 +213,7 @@ class Categorical:
 
     @cached_property
     def _alike(self) -> dict[str, dict[str, int]]:
-        """Each level's position, under its key and then its spelling."""
+        """Return each level's position, under its key and then its spelling."""
         alike = defaultdict[str, dict[str, int]](dict)
         for position, level in enumerate(self.levels):
             alike[level_key(level)][level] = position
@@ -222,12 +232,12 @@ class Categorical:
         return -1
 
     def positions(self, labels: Labels) -> NDArray[np.int64]:
-        """Each row's level; -1 for one that the fit never saw."""
+        """Return each row's level, or -1 for one that the fit never saw."""
         known = list(map(self.position, labels.spellings))
         return np.array(known, dtype=np.int64)[labels.indices]
 
     def encode(self, labels: Labels, out: Floats) -> None:
-        """An unseen level is a blend of the known ones, and so gets the mean of their effects."""
+        """Write the indicators. An unseen level gets the shares, and so the mean of the effects."""
         positions = self.positions(labels)
         marked = np.flatnonzero(positions >= self.first_term)
         out[marked, positions[marked] - self.first_term] = 1
@@ -241,7 +251,7 @@ Factor: TypeAlias = Numeric | Spline | Categorical
 
 @dataclass(frozen=True)
 class Product:
-    """An interaction: each term of one factor times each of the next."""
+    """A product is an interaction: each term of one factor times each term of the next."""
 
     factors: list[Factor]
 

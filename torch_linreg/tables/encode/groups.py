@@ -1,8 +1,7 @@
-"""Groups of rows that must stay together: those that a column names, and the copies of a row.
+"""Assign rows to the holdout and to folds, in ways that do not depend on batches or ranks.
 
-Find the values at given places in a sorted column, without holding or exchanging the column.
-
-Which rows are held out: some at random, or the last in an order, with their ties.
+Rows go at random, in blocks of an order, or in groups that must stay together: those that a column
+names, and the duplicates of a row.
 """
 
 import math
@@ -31,7 +30,7 @@ NO_GROUP = -1
 
 
 def group_keys(column: pa.ChunkedArray, recipe: Recipe) -> Keys:
-    """A number for each row's group that is as good as random, and the same on every rank."""
+    """Return a key for each row's group that is as good as random, and the same on every rank."""
     spellings, indices = read_labels(column)
     keys = numbered(f"{recipe.seed} {_key(text, recipe.spellings)}" for text in spellings)
     gaps = list(map(is_a_gap, spellings))
@@ -39,13 +38,13 @@ def group_keys(column: pa.ChunkedArray, recipe: Recipe) -> Keys:
 
 
 def _key(spelling: str, choice: str | None) -> str:
-    """Unless the user has chosen, a word is the same in any case, and a code is not."""
+    """Normalise a group's name. By default a word is the same in any case, and a code is not."""
     is_a_code = choice is None and case_may_matter({spelling, spelling.swapcase()})
     return tidy(spelling) if choice == "keep" or is_a_code else level_key(spelling)
 
 
 class Census(NamedTuple):
-    """How many rows each group has of each class.
+    """This counts how many rows each group has of each class.
 
     Of very many groups it keeps those with the least keys. They are a sample, with exact counts,
     that does not depend on how the rows were batched or shared among ranks.
@@ -79,7 +78,7 @@ class Census(NamedTuple):
 
 
 class GroupFolds:
-    """Deals whole groups to the folds: by the rarest class that each has, and the largest first."""
+    """This deals whole groups to the folds, by the rarest class in each, and the largest first."""
 
     def __init__(self, census: Census, count: int) -> None:
         self.count = count
@@ -93,13 +92,13 @@ class GroupFolds:
         self.folds = order.argsort() % count
 
     def of(self, keys: Keys) -> Folds:
-        """Groups beyond the census are so many that their keys share them out evenly."""
+        """Return each row's fold. Uncounted groups are so many that their keys share them evenly."""
         at = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
         return np.where(self.keys[at] == keys, self.folds[at], keys % self.count)
 
 
 class RowSample(NamedTuple):
-    """A random sample, made of the rows with the least of some random priorities."""
+    """This random sample is made of the rows with the least of some random priorities."""
 
     priorities: Keys
     rows: Hashed
@@ -120,14 +119,14 @@ class RowSample(NamedTuple):
 
 
 class Copies(NamedTuple):
-    """Tells which rows of a table would be copies if they repeated."""
+    """This tells which rows of a table would be duplicates if they repeated, and not chance."""
 
     frequencies: Frequencies
     among: int
 
     @staticmethod
     def find(read: Callable[[], Iterable[tuple[Floats, Keys]]], ranks: Ranks) -> "Copies | None":
-        """Return None if there are none. `read` gives this rank's rows, and their numbers."""
+        """Return None if there are no duplicates. `read` gives this rank's rows and their numbers."""
 
         def add(
             a: tuple[int, Census, RowSample], b: tuple[int, Census, RowSample]
@@ -171,14 +170,18 @@ def counted_from(origin: int, column: pa.ChunkedArray, values: Floats) -> Floats
 
 
 class Ordered:
+    """This finds order statistics of a column, without holding it or sending it between ranks.
+
+    `read` gives this rank's values in batches, each time it is called. NaN is left out.
+    """
+
     def __init__(self, read: Callable[[], Iterable[Floats]], ranks: Ranks) -> None:
-        """`read` gives this rank's values in batches, each time it is called. NaN is left out."""
         self.read = read
         self.ranks = ranks
         self.count = self._total(lambda values, _: len(values)) or 0
 
     def at(self, places: Floats) -> Floats:
-        """Counted from 0. A place between two is interpolated."""
+        """Return the values at these places, counted from 0. One between two is interpolated."""
         wanted = np.r_[np.floor(places), np.ceil(places)] + 0.5
         few = self.count <= LIMITS.sorted_values and self.ranks.size == 1
         below, above = least_reaching(self._total, wanted, few).reshape(2, -1)
@@ -206,7 +209,7 @@ SHUFFLED = (
 
 
 def at_random(start: int, size: int, total: int, share: float, seed: int) -> NDArray[np.bool_]:
-    """For `size` rows from `start` on, in a table of `total`."""
+    """Mark the held-out rows among `size` rows from `start` on, in a table of `total`."""
     runs = []
     for first in range(start - start % SHUFFLED, start + size, SHUFFLED):
         rows = min(SHUFFLED, total - first)
@@ -215,7 +218,7 @@ def at_random(start: int, size: int, total: int, share: float, seed: int) -> NDA
 
 
 def first_held_out(order: Ordered, share: float) -> float:
-    """The least value from which on there is no more than the share; or else the last value."""
+    """Return the least value from which on there is no more than the share, or else the last."""
     if not order.count:
         return math.inf
     kept = max(order.count - round(share * order.count), 1)

@@ -1,8 +1,6 @@
-"""Learn a text column's levels from its spellings, or leave it out.
+"""Learn a text column's levels from its spellings, or the classes of a text target.
 
-A target of text: classes for a classifier, or under any other cost, true and false.
-
-Find the level of a cell whose spelling was lost on its way into a typed column.
+At prediction, recover the level of a cell whose spelling was lost in a typed column.
 """
 
 import re
@@ -44,6 +42,8 @@ MAX_LEVELS = 2000
 
 
 class Count(NamedTuple):
+    """These are the counts and sums over the rows that have one spelling."""
+
     rows: int = 0  # in the whole table, so that a holdout or dropped rows decide nothing
     used: int = 0  # the training rows, over which the rest are sums
     weight: float = 0.0
@@ -57,7 +57,7 @@ class Count(NamedTuple):
 def learn_levels(
     column: Candidate, spellings: Mapping[str, Count], choice: str | None, reference: bool
 ) -> tuple[Categorical | None, list[str]]:
-    """The feature and its notices. `choice` is the user's: to keep or merge spellings."""
+    """Return the feature and its notices. `choice` is the user's: to keep or merge spellings."""
     name = column.name
     declared = column.profile.declared
     alike = by_level_key(column, spellings)
@@ -138,6 +138,7 @@ def by_level_key(column: Candidate, spellings: Mapping[str, Count]) -> dict[str,
 
 
 def led_by(feature: Categorical, reference: str | None) -> Categorical:
+    """Return the feature with its reference level moved to the front."""
     if reference is None:
         return feature
     first = feature.position(reference)
@@ -157,7 +158,7 @@ def led_by(feature: Categorical, reference: str | None) -> Categorical:
 
 
 def _is_an_id(alike: Mapping[str, Mapping[str, Count]]) -> bool:
-    """Nearly a value for each row, with no sign that those which repeat are groups."""
+    """Return whether nearly every row has its own value, and those that repeat are no groups."""
     filled = [reduce(Count.plus, group.values()) for key, group in alike.items() if key != MISSING]
     sizes = Counter(count.rows for count in filled)
     rows = sum(count.rows for count in filled)
@@ -168,7 +169,7 @@ def _is_an_id(alike: Mapping[str, Mapping[str, Count]]) -> bool:
 
 
 def _targets_agree(groups: list[Count]) -> bool:
-    """Whether the target is more alike within the groups than chance explains: a one-way F test."""
+    """Return whether a one-way F test finds the target more alike within groups than by chance."""
     from scipy.special import betainc
 
     _, used, _, target, squares = np.array([count for count in groups if count.used] or [Count()]).T
@@ -182,7 +183,7 @@ def _targets_agree(groups: list[Count]) -> bool:
 def _are_distinct(
     column: Candidate, group: Mapping[str, Count], choice: str | None, careless: bool
 ) -> bool:
-    """Whether spellings that differ only in case or in leading zeros are levels of their own.
+    """Return whether spellings that differ only in case or leading zeros are separate levels.
 
     In a column whose case is `careless` elsewhere, so is that of a phrase.
     """
@@ -209,7 +210,7 @@ def _are_distinct(
 
 
 def _level_order(level: str) -> tuple[int, float, str, str]:
-    """Numbers by value, then words, then the missing level."""
+    """Return a key that sorts numbers by value, then words, then the missing level."""
     key = level_key(level)
     if re.fullmatch(r"-?\d+(\.\d+)?", key):
         return 0, float(key), key, level
@@ -223,7 +224,10 @@ GAPS = (NULLED - {"None"}) | {"?"}  # None is as likely to be an outcome
 def learn_classes(
     table: Table, columns: Columns, name: str, recipe: Recipe, cost: Cost
 ) -> tuple[Categorical, list[str]]:
-    """Its levels, in the order in which they are numbered, and the notices on them."""
+    """Return a text target's classes, in the order in which they are numbered, and the notices.
+
+    Under any cost but a classifier's, the only text that a target may have is true and false.
+    """
     counts = _spellings(table, columns, name)
     if {level_key(spelling) for spelling in counts} <= set(BOOLEANS) and not is_classifier(cost):
         notice = f"{name!r} counts true as 1 and false as 0."
@@ -249,7 +253,7 @@ def learn_classes(
 
 
 def class_numbers(classes: Categorical, labels: Labels) -> Floats:
-    """NaN where the target is missing."""
+    """Return the index of each row's class, or NaN where the target is missing."""
     return np.where(labels.where(is_a_gap), np.nan, classes.positions(labels))
 
 
@@ -273,7 +277,10 @@ def is_a_gap(spelling: str) -> bool:
 
 @dataclass
 class Respelling:
-    """pandas.read_csv turns the level None into a null, and the level 3.10 into the number 3.1."""
+    """This maps typed cells back to the levels that they were read from.
+
+    pandas.read_csv turns the level None into a null, and the level 3.10 into the number 3.1.
+    """
 
     null: str = ""  # the level that a null stands for
     numbers: dict[str, str] = field(default_factory=dict)  # and those that numbers stand for
@@ -286,7 +293,7 @@ class Respelling:
 
 
 def respelling(feature: Categorical, name: str, table: Table, batches: Store) -> Respelling:
-    """Refuses a cell that could stand for more than one of the feature's levels."""
+    """Work out which levels the nulls and numbers stand for, and refuse an ambiguous cell."""
 
     def only(levels: list[str], what: str, row: int, advice: str) -> str:
         if len(levels) > 1:
@@ -326,7 +333,7 @@ def respelling(feature: Categorical, name: str, table: Table, batches: Store) ->
 
 
 def _by_number(levels: list[str]) -> dict[str, list[str]]:
-    """The levels that are numbers, by how a typed column writes them, where that is not enough."""
+    """Return the levels that are numbers under their typed spelling, where that is not enough."""
     alike = defaultdict[str, list[str]](list)
     for level in levels:
         number = plain_numbers(pa.array([level])) if level[-1].isdigit() else None

@@ -1,4 +1,4 @@
-"""Which columns of a table go into the fit, and as what."""
+"""Decide which columns of a table go into the fit, and as what."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -21,7 +21,7 @@ from .levels import learn_classes, led_by
 
 
 class Roles(NamedTuple):
-    """The columns that options name."""
+    """These are the columns that options name."""
 
     codes: list[str]
     weights: str | None
@@ -49,6 +49,8 @@ class Roles(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """A selection is the formula and the roles, once checked against the table's columns."""
+
     source: str
     formula: Formula  # less what was left out, and with every text column as levels
     roles: Roles
@@ -61,7 +63,7 @@ class Selection(NamedTuple):
 
     @property
     def levels(self) -> list[Candidate]:
-        """The columns that are read as levels."""
+        """Return the columns that are read as levels."""
         return [column for column in self.candidates if not column.style]
 
 
@@ -135,14 +137,17 @@ def grouping_cluster(formula: Formula, roles: Roles) -> str | None:
 
 
 def _if_a_level_is_missing(found: Profile, recipe: Recipe) -> str | None:
-    """A missing number is missing as a level too. A blank in text is so only on request."""
+    """Return "drop", "fill" or None, for what to do with a row whose level is missing.
+
+    A missing number is missing as a level too. A blank in text is so only on request.
+    """
     if found.only_values:
         return recipe.missing or "drop"
     return "drop" if recipe.missing == "drop" and found.kind != "empty" else None
 
 
 def _on_units(columns: Columns, name: str, is_named: bool) -> list[str]:
-    """A column that is asked for by name was meant as a number."""
+    """Return the notice on mixed units. Raise if the column was named, and so meant as a number."""
     mixed = on_mixed_units(columns.profiles[name])
     if not mixed:
         return []
@@ -157,7 +162,7 @@ def _on_units(columns: Columns, name: str, is_named: bool) -> list[str]:
 def _kept(
     columns: Columns, formula: Formula, roles: Roles, recipe: Recipe, by_groups: bool
 ) -> tuple[Formula, list[str]]:
-    """Less the columns that are dropped or empty; and unless named, those with another job."""
+    """Leave out the columns that are dropped or empty, and unless named, those with another role."""
     table = columns.table
     dropped = find_all(columns.table, recipe.drop)
     names = [n for v in formula.variables for n in v.columns if n not in dropped]
@@ -186,7 +191,7 @@ def _kept(
 
 
 def _refuse_the_target(formula: Formula, roles: Roles, misused: bool) -> None:
-    """A target made of several columns, such as a difference, may share one with a feature."""
+    """Refuse the target as a feature. One made of several columns may share one with a feature."""
     target, *others = formula.target.columns
     used = [name for v in formula.variables for name in v.columns] + [roles.weights]
     if misused or (target in used and not others):
@@ -221,7 +226,7 @@ def _must_be_numbers(
 
 
 def find_all(table: Table, entries: Iterable[str] | str) -> list[str]:
-    """The named columns. An entry is a list with commas, unless a column has that very name."""
+    """Return the named columns. An entry is a list with commas, unless a column has that name."""
     entries = [entries] if isinstance(entries, str) else map(str, entries)
     names = [n for entry in entries for n in ([entry] if table.has(entry) else entry.split(","))]
     return list(dict.fromkeys(table.find(name) for name in names if name.strip()))

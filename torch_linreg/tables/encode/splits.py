@@ -1,4 +1,4 @@
-"""Which rows of a table go into the fit, in which fold, and which are held out."""
+"""Decide which rows of a table go into the fit, in which fold, and which are held out."""
 
 import math
 from collections import Counter
@@ -40,6 +40,8 @@ from .selection import Selection, grouping_cluster
 
 
 class ValueBatch(NamedTuple):
+    """This is a batch of rows once they are typed, and before they are encoded."""
+
     numbers: dict[str, Floats]  # of each variable
     labels: dict[str, Labels]
     y: Floats
@@ -62,6 +64,8 @@ class ValueBatch(NamedTuple):
 
 
 class Split(NamedTuple):
+    """This is a batch divided into training and held-out rows, with counts of the rest."""
+
     training: ValueBatch
     held_out: ValueBatch
     dropped: int
@@ -74,7 +78,7 @@ Stage: TypeAlias = Callable[[Split], Split]
 
 
 class Splits:
-    """Yields a Split for each of this rank's batches. They are made once if the cells are held."""
+    """This yields a Split for each of this rank's batches, made only once if they fit in memory."""
 
     def __init__(
         self, table: Table, columns: Columns, selection: Selection, recipe: Recipe
@@ -112,22 +116,22 @@ class Splits:
         return in_parallel(self._split, self.cells) if self.held is None else iter(self.held)
 
     def each(self, work: Callable[[Split], Value]) -> Iterator[Value]:
-        """In threads, of which each takes a batch all the way from its cells."""
+        """Apply `work` in threads, of which each takes a batch all the way from its cells."""
         if self.held is not None:
             return in_parallel(work, self.held)
         return in_parallel(lambda batch: work(self._split(batch)), self.cells)
 
     def total(self, own: Iterable[Value], add: Add[Value] = added) -> Value:
-        """The sum of what each rank has found in its splits."""
+        """Return the sum of what each rank has found in its splits."""
         return self.table.ranks.merge(merged(own, add), add)
 
     @property
     def is_read_again(self) -> bool:
-        """Whether each pass reads the files themselves."""
+        """Return whether each pass reads the files themselves."""
         return self.cells.overflowed and self.cells.again is not None
 
     def leading(self, rows: int) -> Iterator[ValueBatch]:
-        """This rank's training rows among the table's first so many."""
+        """Yield this rank's training rows among the table's first so many."""
         for start, cells in self.cells:
             left = rows - self.in_the_table(start)
             if left > 0:
@@ -136,16 +140,16 @@ class Splits:
                 return
 
     def ordered(self, of: Callable[[ValueBatch], Floats]) -> Ordered:
-        """A value of each training row."""
+        """Return the order statistics of a value of each training row."""
         return Ordered(lambda: (of(split.training) for split in self), self.table.ranks)
 
     def in_the_table(self, start: int) -> int:
-        """A row's index, counted through all the files."""
+        """Return a row's index, counted through all the files."""
         earlier = sum(n for file, n in self.file_rows.items() if file < start // FILE_ROWS)
         return earlier + start % FILE_ROWS
 
     def row_numbers(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Of some rows of one file, counting the table's from 1."""
+        """Return the numbers of some rows of one file, counting the table's from 1."""
         first = int(places[0])
         return places - first + self.in_the_table(first) + 1
 
@@ -169,7 +173,7 @@ class Splits:
         return self.row_numbers(values.places) - 1 if len(values.y) else values.places
 
     def _by_index(self, values: ValueBatch, of_run: Callable[[int, int], Any]) -> Any:
-        """`of_run` gives something of each of so many rows from a start, dropped or not."""
+        """Pick these rows from `of_run(start, count)`, which covers dropped rows too."""
         at = self._indices(values)
         return of_run(int(at[0]), int(at[-1] - at[0]) + 1)[at - at[0]] if len(at) else at
 
@@ -352,7 +356,7 @@ class Splits:
         labels: dict[str, Labels],
         keys: dict[str, NDArray[np.int64]],
     ) -> dict[str, NDArray[np.bool_]]:
-        """In the columns that no row can do without."""
+        """Mark the missing values in each column that no row can do without."""
         formula = self.selection.formula
         roles = self.selection.roles
         always = {*formula.target.columns, roles.weights, roles.holdout_by, roles.time}

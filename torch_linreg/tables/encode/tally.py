@@ -1,7 +1,4 @@
-"""Sums and counts over a table's rows, from which the encoding is learned.
-
-The tally of a table's rows: taken when it is first needed, or on the way through them.
-"""
+"""Take the sums and counts over a table's rows from which the encoding is learned."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +23,7 @@ from .splits import Split, Splits, ValueBatch
 
 @dataclass
 class Tally:
-    """Sums over the training rows, and a count of the rest."""
+    """A tally holds sums over the training rows, and counts of the other rows."""
 
     used: int = 0
     held_out: int = 0
@@ -75,7 +72,7 @@ class Tally:
             self._count(name, self._counts(name, split))
 
     def _counts(self, name: str, split: Split) -> Iterable[tuple[str, Count]]:
-        """Of one batch, less the spellings that `_count` would have no room for."""
+        """Count one batch's spellings, less those that `_count` would have no room for."""
         training = split.training
         seen = self.spellings.get(name, {})
         spellings, indices = training.labels[name]
@@ -120,7 +117,7 @@ class Tally:
             yield f"Missing values filled with the column's mean: {listed(filled)}."
 
     def _count(self, name: str, counts: Iterable[tuple[str, Count]]) -> None:
-        """Past the limit, the spellings already met go on being counted, as a sample."""
+        """Add to a column's counts. Past the limit only known spellings are counted, as a sample."""
         seen = self.spellings.setdefault(name, {})
         for spelling, count in counts:
             if spelling in seen:
@@ -130,12 +127,14 @@ class Tally:
 
 
 class Counting:
+    """This takes the tally when it is first needed, or during a pass that is made anyway."""
+
     def __init__(self, splits: Splits) -> None:
         self.splits = splits
         self._own: Tally | None = None
 
     def each(self, work: Callable[[ValueBatch], Value], threads: bool) -> Iterator[Value]:
-        """`work` on this rank's training rows, a batch at a time."""
+        """Apply `work` to each of this rank's training batches, and tally them the first time."""
         own = Tally()
         is_first = self._own is None
 
@@ -150,7 +149,7 @@ class Counting:
 
     @cached_property
     def tally(self) -> Tally:
-        """Of all ranks, which must ask together. It refuses too few rows."""
+        """Return the tally of all ranks, which must ask together. Refuse too few rows."""
         if self._own is None:
             self._own = self._tally(self.splits)
         tally = self.splits.total([self._own], Tally.merge)
