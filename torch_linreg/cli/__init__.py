@@ -6,12 +6,12 @@ import sys
 from ..errors import LinregError, plain_memory_errors
 from ..support.options import SPELLING
 from .app import app
-from .console import say, spell_out_what_the_streams_lack
+from .console import escape_unencodable, say
 from .options import as_flag
 
 
 def main() -> None:
-    spell_out_what_the_streams_lack()
+    escape_unencodable()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "TORCHELASTIC_RUN_ID" not in os.environ:
         _run()
     elif sys.argv[1:2] == ["fit"]:

@@ -19,7 +19,7 @@ from ..support.text import SPELLED_OUT, printable
 QUIET_SECONDS = 1.0  # shorter work shows no progress bar
 
 
-def spell_out_what_the_streams_lack() -> None:
+def escape_unencodable() -> None:
     """Make stdout and stderr spell out the characters that their encoding lacks.
 
     That covers all that the command prints, its help included. The library leaves them alone.

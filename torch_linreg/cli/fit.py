@@ -19,7 +19,7 @@ from ..support.text import p_value
 from ..tables.checking.diagnostics import write_diagnostics
 from ..tables.encode.design import Design, build_design
 from ..tables.exports import csv_table
-from ..tables.fitting import fit_design, run_literally
+from ..tables.fitting import fit_design, run_plain_descent
 from ..tables.options import ReadOptions, Recipe
 from ..tables.result import TableFit, column_tests, groups_of, seen_once, text_columns
 from .console import progress_bar, say, show_json
@@ -108,7 +108,7 @@ def _train(design: Design, exact: TableFit, loop: LoopOptions) -> TableFit:
     settings = asdict(loop) | {"epochs": loop.epochs or DEFAULT_EPOCHS}
     try:
         with progress_bar("Training", "steps") as progress:
-            return run_literally(design, exact, **settings, progress=progress)
+            return run_plain_descent(design, exact, **settings, progress=progress)
     except KeyboardInterrupt as interrupt:
         say(f"Interrupted. {interrupt}")
         raise
@@ -126,7 +126,7 @@ def _print(result: TableFit, recipe: Recipe, tests: dict[str, JointTest], output
     for caveat in result.caveats:
         say(caveat)
     if output.json:
-        show_json(as_json(result, recipe, tests))
+        show_json(_as_json(result, recipe, tests))
     else:
         is_a_document = output.format in ("markdown", "latex")
         show_summary(_summary(result, tests, caveats=is_a_document), output.format)
@@ -137,7 +137,7 @@ def _summary(result: TableFit, tests: dict[str, JointTest], caveats: bool) -> Su
     lines = [
         f"Test of {names}: {test.describe()}, p {p_value(test.p)}." for names, test in tests.items()
     ]
-    return replace(summary, notes=summary.notes + lines) if result.at_fit else summary
+    return replace(summary, notes=summary.notes + lines) if result.has_statistics else summary
 
 
 def _write_covariance(result: TableFit, path: str) -> None:
@@ -150,10 +150,12 @@ def _write_covariance(result: TableFit, path: str) -> None:
         stream.write(csv_table(["term", *names], [names, *matrix], terminal=False))
 
 
-def as_json(result: TableFit, recipe: Recipe, tests: dict[str, JointTest]) -> dict[str, Any]:
+def _as_json(result: TableFit, recipe: Recipe, tests: dict[str, JointTest]) -> dict[str, Any]:
     fit = result.fit
     table = result.fit.inference()
-    known = 1.0 if result.at_fit else math.nan  # a factor, which turns the statistics into null
+    known = (
+        1.0 if result.has_statistics else math.nan
+    )  # a factor, which turns the statistics into null
 
     def by_class(values: Any) -> Any:
         return dict(zip(fit.targets, values, strict=True)) if fit.targets else values
@@ -208,10 +210,12 @@ def as_json(result: TableFit, recipe: Recipe, tests: dict[str, JointTest]) -> di
         "log_likelihood": fit.log_likelihood * known,
         "aic": fit.aic * known,
         "bic": fit.bic * known,
-        "tests": {name: asdict(test) for name, test in tests.items() if result.at_fit},
+        "tests": {name: asdict(test) for name, test in tests.items() if result.has_statistics},
         "levels": levels,
         "seen_once": seen_once(result.model),
-        "diagnostics": asdict(result.diagnostics) if result.diagnostics and result.at_fit else None,
+        "diagnostics": asdict(result.diagnostics)
+        if result.diagnostics and result.has_statistics
+        else None,
         "degrees_of_freedom": fit.degrees_of_freedom,
         "condition_number": fit.condition_number,
         "vif": dict(zip(fit.names, fit.vif.tolist(), strict=True)),

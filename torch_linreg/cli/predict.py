@@ -41,7 +41,7 @@ def _csv(predictor: Predictor, terminal: bool) -> Iterator[bytes]:
     model = predictor.model
     width = 3 if predictor.interval else len(model.line.coef)
     added = list(_columns(model.predictions(np.empty((0, width)), [])))
-    header = [_out_of_the_way(name, added, predictor.table) for name in predictor.table.columns]
+    header = [_output_name(name, added, predictor.table) for name in predictor.table.columns]
     yield csv_lines([pa.chunked_array([[name]]) for name in header + added], terminal)
     for batch, values in predictor:
         found = _columns(model.predictions(values, [])).values()
@@ -56,7 +56,7 @@ def _columns(found: Predictions) -> dict[str, NDArray[Any]]:
     return {"prediction": found.prediction} | {name: c for name, c in more.items() if c is not None}
 
 
-def _out_of_the_way(name: str, added: list[str], table: Table) -> str:
+def _output_name(name: str, added: list[str], table: Table) -> str:
     """Return an input column's name in the output, which changes if an added column has it."""
     if name.casefold() not in map(str.casefold, added):
         return name

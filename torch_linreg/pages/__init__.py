@@ -18,11 +18,13 @@ POLICY = (
 )
 
 
-def asset(name: str) -> str:
+def read_asset(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
 
 
-def page(title: str, body: str, data: dict[str, Any], name: str, parts: Sequence[str]) -> str:
+def assemble_page(
+    title: str, body: str, data: dict[str, Any], name: str, parts: Sequence[str]
+) -> str:
     """Return a whole page. `body` is trusted HTML, and `data` reaches the scripts as DATA.
 
     `data` may hold any text. The folder `name` has a style sheet and a script of that name, which
@@ -30,7 +32,9 @@ def page(title: str, body: str, data: dict[str, Any], name: str, parts: Sequence
     """
     data = data | {"style": style.FOR_SCRIPTS}
     as_json = json.dumps(data, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
-    script = "\n".join(map(asset, ["page.js", *(f"{name}/{part}.js" for part in (*parts, name))]))
+    script = "\n".join(
+        map(read_asset, ["page.js", *(f"{name}/{part}.js" for part in (*parts, name))])
+    )
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -39,7 +43,7 @@ def page(title: str, body: str, data: dict[str, Any], name: str, parts: Sequence
 <meta http-equiv="Content-Security-Policy" content="{POLICY}">
 <link rel="icon" href="data:,">
 <title>{escape(title)}</title>
-<style>{asset("page.css")}{asset(f"{name}/{name}.css")}</style>
+<style>{read_asset("page.css")}{read_asset(f"{name}/{name}.css")}</style>
 </head>
 <body>
 <main>{body}</main>
@@ -54,7 +58,7 @@ def page(title: str, body: str, data: dict[str, Any], name: str, parts: Sequence
 """
 
 
-def amount(value: float) -> str:
+def format_number(value: float) -> str:
     """Format a number to four digits, or with all of its whole ones."""
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else number(value, "z.4g")
 

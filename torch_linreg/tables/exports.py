@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from ..fitting.summary import Summary
 from ..support.text import LEAST_P
-from .cells.values import CURRENCY, as_text, simplest
+from .cells.values import CURRENCY, as_text, plain_array
 
 
 class Exportable(ABC):
@@ -66,7 +66,7 @@ def csv_lines(columns: Sequence[pa.ChunkedArray], terminal: bool) -> bytes:
 
 
 def _fields(column: pa.ChunkedArray, terminal: bool) -> pa.Array:
-    cells = simplest(column)
+    cells = plain_array(column)
     text = as_text(cells)
     if cells.type != pa.string():
         return text

@@ -28,8 +28,8 @@ from ..support.tensors import Floats, Progress, to_numpy
 from .checking.diagnostics import (
     Diagnostics,
     diagnose,
-    on_residuals,
-    on_the_holdout,
+    holdout_notices,
+    residual_notices,
     write_diagnostics,
 )
 from .checking.holdout import holdout_error
@@ -41,7 +41,7 @@ from .model import TableModel
 from .options import ReadOptions, Recipe
 from .read.formats import Data
 from .result import TableFit
-from .rows import Terms
+from .rows import DesignSource
 
 
 @plain_memory_errors()
@@ -104,10 +104,12 @@ def fit_design(
         weights_are=recipe.weights_are,
         draws_rows=design.splits.draws_rows,
     )
-    result = _fit_terms(Terms(design, slice(None), design.precision), request, device, progress)
-    if rounded := _blurred_powers(design, result):
+    result = _fit_terms(
+        DesignSource(design, slice(None), design.precision), request, device, progress
+    )
+    if rounded := _rounded_powers(design, result):
         exact = np.where(np.isin(design.terms, rounded), 0.0, design.precision)
-        result = _fit_terms(Terms(design, slice(None), exact), request, device, progress)
+        result = _fit_terms(DesignSource(design, slice(None), exact), request, device, progress)
 
     variances = result.variances
     tally = design.tally
@@ -117,9 +119,13 @@ def fit_design(
     choose_errors(design, result, by_time)
     diagnostics, row_notices = diagnose(design, result, check_every_row, by_time)
     model = _model_of(design, result, diagnostics)
-    notices = [*design.notices, *_on_classes(design, model), *on_residuals(result, diagnostics)]
+    notices = [
+        *design.notices,
+        *_class_notices(design, model),
+        *residual_notices(result, diagnostics),
+    ]
     notices += [*row_notices, *order_notices]
-    notices += on_the_holdout(design, bool(diagnostics and diagnostics.dependent))
+    notices += holdout_notices(design, bool(diagnostics and diagnostics.dependent))
     return TableFit(
         model=model,
         history=result.history,
@@ -132,7 +138,7 @@ def fit_design(
         diagnostics=diagnostics,
         notices=notices,
         path=design.path,
-    ).summarised()
+    ).with_summary()
 
 
 def _model_of(design: Design, result: Fit, diagnostics: Diagnostics | None) -> TableModel:
@@ -142,7 +148,7 @@ def _model_of(design: Design, result: Fit, diagnostics: Diagnostics | None) -> T
         target=design.target.name,
         formula=design.recipe.formula,
         outcome=design.target.expression,
-        places=len(table.columns) if table.by_place else 0,
+        places=len(table.columns) if table.headerless else 0,
         na=list(design.na),
         inputs=design.inputs,
         derived=design.derived,
@@ -163,7 +169,9 @@ def _model_of(design: Design, result: Fit, diagnostics: Diagnostics | None) -> T
 
 @autograd_on()
 @quietly
-def _fit_terms(terms: Terms, request: Request, device: Device, progress: Progress | None) -> Fit:
+def _fit_terms(
+    terms: DesignSource, request: Request, device: Device, progress: Progress | None
+) -> Fit:
     design = terms.design
     try:
         rows = terms.rows(device, progress)
@@ -178,14 +186,14 @@ def _fit_terms(terms: Terms, request: Request, device: Device, progress: Progres
         raise separated_by(sources, design.cost) from None
 
 
-def _on_classes(design: Design, model: TableModel) -> list[str]:
+def _class_notices(design: Design, model: TableModel) -> list[str]:
     if not (design.labels and model.classes and isinstance(model.cost, Logistic)):
         return []
     no, yes = model.classes
     return [f"The model gives the probability that {model.target!r} is {yes!r}, and not {no!r}."]
 
 
-def _blurred_powers(design: Design, result: Fit) -> list[str]:
+def _rounded_powers(design: Design, result: Fit) -> list[str]:
     """Return the powers that only their column's narrow type makes dependent.
 
     They are taken in float64. With more values than powers, nothing but rounding can make a
@@ -193,7 +201,7 @@ def _blurred_powers(design: Design, result: Fit) -> list[str]:
     """
 
     def dependent(at: slice, precision: Floats) -> list[str]:
-        terms = Terms(design, at, precision)
+        terms = DesignSource(design, at, precision)
         one_step = Request(result.has_intercept, squares, 0.0, 0.0, 1, allow_unconverged=True)
         return _fit_terms(terms, one_step, result.device, None).dependent
 
@@ -220,7 +228,7 @@ def _blurred_powers(design: Design, result: Fit) -> list[str]:
 TOLERANCE = 1e-6  # of the target's spread, within which plain descent has reached the minimum
 
 
-def run_literally(design: Design, exact: TableFit, **settings: Any) -> TableFit:
+def run_plain_descent(design: Design, exact: TableFit, **settings: Any) -> TableFit:
     """Train from zeros on the columns as they are, with the settings of `train`."""
     from ..training.train import train
 
@@ -247,6 +255,6 @@ def run_literally(design: Design, exact: TableFit, **settings: Any) -> TableFit:
     else:
         trained = replace(trained, uncertainty=None, obstacle="the fit has not converged")
     ended = replace(
-        exact, model=trained, fit=minimum, history=history, converged=converged, literal=True
+        exact, model=trained, fit=minimum, history=history, converged=converged, plain_descent=True
     )
-    return replace(ended, holdout=holdout_error(design, trained, minimum)).summarised()
+    return replace(ended, holdout=holdout_error(design, trained, minimum)).with_summary()

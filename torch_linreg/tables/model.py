@@ -21,18 +21,18 @@ from ..support.files import PathLike
 from ..support.options import option
 from ..support.tensors import Floats
 from ..support.text import Grid, listed, prints_anywhere
-from .cells.columns import Columns, refuse_codes
-from .cells.missing_codes import applies_to, blanked
+from .cells.columns import Columns, refuse_missing_codes
+from .cells.missing_codes import applies_to, with_nulls
 from .cells.values import Labels, read_values
 from .encode.features import Categorical, Feature, Input, Spline, encode, factors_of
-from .encode.levels import respelling
+from .encode.levels import recover_spellings
 from .exports import Exportable
-from .formula.expressions import Expression, columns_of, evaluate, undone
+from .formula.expressions import Expression, back_transform, columns_of, evaluate
 from .options import ReadOptions
 from .read.folders import open_table
 from .read.formats import Data
 from .saving import read_model, write_model
-from .table import CellBatch, Table, Wanted, shown
+from .table import CellBatch, Table, WantedColumns, quote_cell
 
 
 @prints_anywhere
@@ -94,7 +94,7 @@ class TableModel(Exportable):
 
     @plain_memory_errors()
     def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
-        """Predict each row of a path or DataFrame. `reading` takes the fields of ReadOptions."""
+        """Predict each row of a path or DataFrame. `reading_notices` takes the fields of ReadOptions."""
         run = Predictor(self, data, ReadOptions(**reading), interval)
         return self.predictions(np.concatenate([values for _, values in run]), run.notices)
 
@@ -120,18 +120,18 @@ class TableModel(Exportable):
 
     def expected(self, h: Floats) -> Floats:
         """Return the predictions for the linear predictor h, in the target's own units."""
-        return undone(self.outcome, expected(h, self.cost))
+        return back_transform(self.outcome, expected(h, self.cost))
 
     def summary(self) -> Summary:
         """Return the summary of the fit. A file of format 1 has only the coefficients."""
         if self.findings:
             return self.findings
-        table = self.bare_table()
+        table = self.coefficients_only()
         rows = [[term, f"{w:.7g}"] for term, w in zip(table.terms, table.estimate, strict=True)]
         status = "The file holds no statistics. Fit it again to have them."
         return Summary([Grid(["", "coefficient"], rows, self.target)], status, [], table)
 
-    def bare_table(self) -> CoefficientTable:
+    def coefficients_only(self) -> CoefficientTable:
         """Return the table of coefficients with NaN for every statistic."""
         terms = ["(intercept)", *self.terms]
         estimate = np.append(self.intercept, self.line.coef)
@@ -165,12 +165,12 @@ def load(path: PathLike) -> TableModel:
         ) from None
 
 
-def _require_the_same_places(model: TableModel, table: Table) -> None:
+def _require_same_width(model: TableModel, table: Table) -> None:
     """Check the width of a table with no header, where a column more or less moves the others."""
     target_was_last = list(columns_of(model.outcome)) == [str(model.places)]
     width = len(table.columns)
     is_alike = width == model.places or (target_was_last and width == model.places - 1)
-    if model.places and table.by_place and not is_alike:
+    if model.places and table.headerless and not is_alike:
         raise InputError(
             f"{table.source} has {width:,} columns and no header, and the fitted table had "
             f"{model.places:,}. Keep every column in its place, if only as an empty one, or add a "
@@ -194,12 +194,14 @@ class Predictor:
                     f"This model has no intervals: {model.obstacle}. Drop {option('interval')}."
                 )
         factors = factors_of(model.features)
-        self.text = list({f.name: f for f in factors if isinstance(f, Categorical)}.values())
-        needed = [column.name for column in model.inputs] + [f.name for f in self.text]
+        self.categoricals = list(
+            {f.name: f for f in factors if isinstance(f, Categorical)}.values()
+        )
+        needed = [column.name for column in model.inputs] + [f.name for f in self.categoricals]
         needed += columns_of(model.outcome)
-        wanted = Wanted(needed, predicting=True, by_place=bool(model.places))
+        wanted = WantedColumns(needed, predicting=True, headerless=bool(model.places))
         table = open_table(data, replace(options, na=[*options.na, *model.na]), wanted)
-        _require_the_same_places(model, table)
+        _require_same_width(model, table)
         self.model = model
         self.table = table
         self.interval = interval
@@ -210,7 +212,7 @@ class Predictor:
         typed = {column.name: (column.kind, column.style) for column in model.inputs}
         if self.weights:
             typed.setdefault(self.weights, ("number", None))
-        names = list(dict.fromkeys([*typed, *(feature.name for feature in self.text)]))
+        names = list(dict.fromkeys([*typed, *(feature.name for feature in self.categoricals)]))
         found = table.find_each(names, [n for n in columns_of(model.outcome) if n not in names])
         self.names = dict(zip(names, found, strict=True))
         remembered = [entry for entry in model.na if applies_to(table, entry)]
@@ -221,17 +223,23 @@ class Predictor:
         }
         for column in model.inputs:
             columns.require_unit(self.names[column.name], column.unit)
-        refuse_codes(columns, {self.names[c.name]: c.bounds for c in model.inputs if c.bounds})
-        self.respellings = {
-            f.name: respelling(f, self.names[f.name], table, columns.batches) for f in self.text
+        refuse_missing_codes(
+            columns, {self.names[c.name]: c.bounds for c in model.inputs if c.bounds}
+        )
+        self.spellings = {
+            f.name: recover_spellings(f, self.names[f.name], table, columns.batches)
+            for f in self.categoricals
         }
         each = (columns.profiles[self.names[column.name]].precision for column in model.inputs)
         coarsest = np.full(len(model.line.centre), max(each, default=0.0))
         self.rounding = Rounding(coarsest, model.line.centre)
         self.batches = columns.batches
         self.na = columns.na
-        self.reading = [*columns.notices, *(n for s in self.styles.values() for n in s.notices)]
-        self.reading += [n for found in self.respellings.values() for n in found.notices]
+        self.reading_notices = [
+            *columns.notices,
+            *(n for s in self.styles.values() for n in s.notices),
+        ]
+        self.reading_notices += [n for found in self.spellings.values() for n in found.notices]
 
         self.unseen: dict[str, dict[str, None]] = {}
         self.beyond = Counter[str]()  # the rows outside each spline's range
@@ -249,10 +257,10 @@ class Predictor:
 
     def _predict(self, batch: CellBatch) -> Floats:
         model = self.model
-        cells = blanked(batch.cells.select(list(self.names.values())), self.na)
+        cells = with_nulls(batch.cells.select(list(self.names.values())), self.na)
         cells = cells.rename_columns(list(self.names))
         numbers = self._with_derived(read_values(cells, self.styles), batch)
-        labels = {name: found.labels(cells[name]) for name, found in self.respellings.items()}
+        labels = {name: found.labels(cells[name]) for name, found in self.spellings.items()}
         X = np.zeros((len(cells), len(model.line.centre)), order="F")
         encode(model.features, numbers, labels, X)
         X[~np.isfinite(X).all(axis=1)] = np.nan
@@ -277,23 +285,23 @@ class Predictor:
     def _with_derived(self, columns: dict[str, Floats], batch: CellBatch) -> dict[str, Floats]:
         """Add the variables that the formula computes, and count the rows outside each spline."""
         every = np.ones(len(batch.cells), dtype=bool)
-        fault = self.table.errors_from(batch.start)
+        cell_error = self.table.errors_from(batch.start)
         derived = self.model.derived.items()
-        found = {name: evaluate(name, how, columns, every, fault) for name, how in derived}
+        found = {name: evaluate(name, how, columns, every, cell_error) for name, how in derived}
         for name, (least, *_, most) in self.splines.items():
             self.beyond[name] += int(((found[name] < least) | (found[name] > most)).sum())
         return columns | found
 
     def _note_unseen(self, labels: dict[str, Labels], predicted: NDArray[np.bool_]) -> None:
-        for feature in self.text:
+        for feature in self.categoricals:
             found = labels[feature.name]
             for at in np.unique(found.indices[predicted & (feature.positions(found) < 0)])[:20]:
-                self.unseen.setdefault(feature.name, {})[shown(found.spellings[at])] = None
+                self.unseen.setdefault(feature.name, {})[quote_cell(found.spellings[at])] = None
 
     @property
     def notices(self) -> list[str]:
         effects = "effects, and no interval" if self.interval else "effects"
-        notices = self.reading + [
+        notices = self.reading_notices + [
             f"{name!r} has levels unseen in the fit, which get the mean of the known levels' "
             f"{effects}: {listed(list(levels), 5)}."
             for name, levels in self.unseen.items()

@@ -16,11 +16,11 @@ from ..stats.squares import OfSquares
 from ..stats.variances import Robust
 from ..support.files import PathLike, require_writable
 from ..support.text import Grid, listed, number, p_value
-from .checking.diagnostics import Diagnostics, on_residuals
+from .checking.diagnostics import Diagnostics, residual_notices
 from .checking.holdout import Holdout
 from .encode.features import Categorical, Feature, factors_of
 from .exports import Exportable
-from .formula.expressions import inside, written
+from .formula.expressions import format_expression, untransformed
 from .model import Predictions, TableModel
 from .read.formats import Data
 
@@ -40,21 +40,21 @@ class TableFit(Exportable):
     diagnostics: Diagnostics | None
     notices: list[str]
     path: PathLike | None  # where the table was read from
-    literal: bool = False  # whether the run was `train`'s, with `fit` as the minimum to reach
+    plain_descent: bool = False  # whether the run was `train`'s, with `fit` as the minimum to reach
 
     @property
-    def at_fit(self) -> bool:
+    def has_statistics(self) -> bool:
         """Return whether the statistics of `fit` are those of `model`."""
-        return self.converged or not self.literal
+        return self.converged or not self.plain_descent
 
     @property
-    def tested(self) -> Holdout | None:
+    def scored_holdout(self) -> Holdout | None:
         """Return the holdout, if any of its rows was scored."""
         return self.holdout if self.holdout and self.holdout.rows else None
 
     @property
     def r2(self) -> float:
-        if not self.literal:
+        if not self.plain_descent:
             return float(self.fit.r2)
         spread = cast(OfSquares, self.fit.variances).target_sd.item() or math.nan
         return 1 - 2 * self.history.final_cost / spread**2
@@ -62,12 +62,12 @@ class TableFit(Exportable):
     @property
     def caveats(self) -> list[str]:
         """Return the notices on the table, and then those on the numbers."""
-        return self.notices + self._on_the_numbers
+        return self.notices + self._fit_notes
 
     @property
-    def _on_the_numbers(self) -> list[str]:
+    def _fit_notes(self) -> list[str]:
         short = [f"No standard errors, tests or intervals: {self.model.obstacle}."]
-        return self.fit.notes if self.at_fit else short
+        return self.fit.notes if self.has_statistics else short
 
     def inference(self, level: float = 0.95, robust: Robust = None) -> CoefficientTable:
         return self.fit.inference(level, robust)
@@ -75,7 +75,7 @@ class TableFit(Exportable):
     def test(self, terms: str | Sequence[str], robust: Robust = None) -> JointTest:
         """Test that these terms are all zero. A column or interaction stands for all its terms."""
         names = [terms] if isinstance(terms, str) else terms
-        chosen = [term for name in names for term in terms_named(self.model, str(name))]
+        chosen = [term for name in names for term in _terms_named(self.model, str(name))]
         return cast(JointTest, self.fit.test(chosen, robust))
 
     def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
@@ -86,49 +86,51 @@ class TableFit(Exportable):
         self.model.save(path)
 
     def summary(self, *, robust: Robust = None, caveats: bool = True) -> Summary:
-        found = self._findings(robust) if robust else self.model.summary()
+        found = self._summary_to_save(robust) if robust else self.model.summary()
         known = self.caveats
         if caveats:
             return replace(found, notes=list(dict.fromkeys(found.notes + known)))
         return replace(found, notes=[note for note in found.notes if note not in known])
 
-    def summarised(self) -> "TableFit":
+    def with_summary(self) -> "TableFit":
         """Return a copy whose model carries the summary, so that it is saved too."""
-        return replace(self, model=replace(self.model, findings=self._findings(None)))
+        return replace(self, model=replace(self.model, findings=self._summary_to_save(None)))
 
-    def _findings(self, robust: Robust) -> Summary:
+    def _summary_to_save(self, robust: Robust) -> Summary:
         """Build the summary to save, which leaves out the notices that may quote cells and paths."""
-        found = self._of_the_fit(robust) if self.at_fit else self._short_of_it()
+        found = self._full_summary(robust) if self.has_statistics else self._unconverged_summary()
         notes = [self.holdout.describe()] if self.holdout else []
-        notes += [*found.notes, *notes_on_model(self.model)]
+        notes += [*found.notes, *_model_notes(self.model)]
         status = found.status
-        if self.literal:
+        if self.plain_descent:
             outcome = "Converged" if self.converged else "Not converged"
             status = status_line(outcome, len(self.history), self.fit.device, self.rows_used)
         status = f"{status.removesuffix('.')} ({self.rows_dropped:,} dropped)."
         return replace(found, status=status, notes=notes)
 
-    def _of_the_fit(self, robust: Robust) -> Summary:
+    def _full_summary(self, robust: Robust) -> Summary:
         found = self.fit.summary(robust=robust)
         *others, last = found.grids
         checks = self.diagnostics.describe(self.rows_used) if self.diagnostics else ""
-        lines = [subject(self.model), last.footer, criteria(self.fit), checks]
+        lines = [_subject_line(self.model), last.footer, _information_criteria(self.fit), checks]
         last = replace(last, footer="\n".join(filter(None, lines)))
-        by_column = columns_grid(self.model, column_tests(self.model, self.fit, robust))
-        notes = found.notes + on_residuals(self.fit, self.diagnostics)
+        by_column = _columns_grid(self.model, column_tests(self.model, self.fit, robust))
+        notes = found.notes + residual_notices(self.fit, self.diagnostics)
         return replace(found, grids=[*others, last, *by_column], notes=notes)
 
-    def _short_of_it(self) -> Summary:
+    def _unconverged_summary(self) -> Summary:
         """Compare the coefficients at which plain descent ended with those at the minimum."""
-        table = self.model.bare_table()
+        table = self.model.coefficients_only()
         best = self.fit.inference().estimate
         each = zip(table.terms, table.estimate, best, strict=True)
         rows = [[term, f"{reached:.7g}", number(least, ".7g")] for term, reached, least in each]
         footer = f"R² {number(self.r2, '.6f')}, and {number(self.fit.r2, '.6f')} at the minimum"
         grid = Grid(
-            ["", "coefficient", "at the minimum"], rows, footer=f"{subject(self.model)}\n{footer}"
+            ["", "coefficient", "at the minimum"],
+            rows,
+            footer=f"{_subject_line(self.model)}\n{footer}",
         )
-        return Summary([grid], "", self._on_the_numbers, table)
+        return Summary([grid], "", self._fit_notes, table)
 
 
 MAX_RARE = 30  # levels that a note names
@@ -142,14 +144,14 @@ def groups_of(features: list[Feature]) -> dict[str, list[str]]:
     return {name: terms for name, terms in groups.items() if terms != [name]}
 
 
-def terms_named(model: TableModel, name: str) -> list[str]:
+def _terms_named(model: TableModel, name: str) -> list[str]:
     """Return the terms of a term, variable or interaction, named as in a formula or as printed."""
     known = {term: [term] for term in model.terms} | groups_of(model.features)
-    alike = [own for own in known if _plainly(own) == _plainly(name)]
+    alike = [own for own in known if _canonical(own) == _canonical(name)]
     return known.get(alike[0] if len(alike) == 1 else name, [name])
 
 
-def _plainly(name: str) -> list[str]:
+def _canonical(name: str) -> list[str]:
     """Return the factors of a name in a form that does not depend on how it was spelled."""
     text = re.sub(r"[\s`]|\bnp\.", "", name).replace("^", "**")
     return sorted(re.sub(r"^(C|factor)\(([^,]+).*\)$", r"\2", part) for part in text.split(":"))
@@ -168,7 +170,7 @@ def column_tests(model: TableModel, fit: Fit, robust: Robust) -> dict[str, Joint
     return {name: fit.test(own, robust) for name, own in groups_of(model.features).items()}
 
 
-def columns_grid(model: TableModel, tests: dict[str, JointTest]) -> Iterator[Grid]:
+def _columns_grid(model: TableModel, tests: dict[str, JointTest]) -> Iterator[Grid]:
     """Yield the grid of each column's joint test and reference level, if any has either."""
     references = {name: f for name, f in text_columns(model).items() if f.reference}
     lines = {name: dict[str, str]() for name in [*tests, *references]}
@@ -182,14 +184,14 @@ def columns_grid(model: TableModel, tests: dict[str, JointTest]) -> Iterator[Gri
         yield Grid(["", *header], rows)
 
 
-def criteria(fit: Fit) -> str:
+def _information_criteria(fit: Fit) -> str:
     named = {"log likelihood": fit.log_likelihood, "AIC": fit.aic, "BIC": fit.bic}
     return "   ".join(
         f"{name} {value:.3f}" for name, value in named.items() if math.isfinite(value)
     )
 
 
-def subject(model: TableModel) -> str:
+def _subject_line(model: TableModel) -> str:
     what = (
         f"formula {' '.join(model.formula.split())}" if model.formula else f"target {model.target}"
     )
@@ -206,13 +208,13 @@ def seen_once(model: TableModel) -> list[str]:
     ]
 
 
-def notes_on_model(model: TableModel) -> Iterator[str]:
+def _model_notes(model: TableModel) -> Iterator[str]:
     if rare := seen_once(model):
         yield f"Levels seen only once, whose effects rest on that row: {listed(rare, MAX_RARE)}."
-    own = inside(model.outcome)
+    own = untransformed(model.outcome)
     if own != model.outcome:
         kind = "quantile" if isinstance(model.cost, Quantile) else "median, not a mean"
         yield (
             f"The coefficients and statistics are of {model.target}. Predictions are turned back "
-            f"to {written(own)}, where each is a {kind}."
+            f"to {format_expression(own)}, where each is a {kind}."
         )

@@ -28,13 +28,13 @@ from ..support.native import Native, native
 from ..support.parallel import Add, Value, merged, merged_in_pairs
 from ..support.ranks import Ranks
 from ..support.tensors import Batch, Floats, NamedColumns, Progress
-from .encode.design import Design, TermBatch, encoded, encoded_whole
+from .encode.design import Design, TermBatch, encoded_chunks, encoded_whole
 from .encode.features import Categorical, encode
 from .encode.splits import ValueBatch
 from .table import FILE_ROWS
 
 
-def pays_by_level(design: Design) -> bool:
+def _sums_by_level(design: Design) -> bool:
     """Return whether summing by level is quicker than writing out the indicator columns."""
     numbers = sum(f.width for f in design.features if not isinstance(f, Categorical))
     # Exact sums of the numeric columns cost about the square of this gain times more.
@@ -42,7 +42,7 @@ def pays_by_level(design: Design) -> bool:
 
 
 @dataclass(frozen=True)
-class Terms:
+class DesignSource:
     """This source gives `fit` some of a design's terms. The table notices if a file changes."""
 
     design: Design
@@ -53,7 +53,7 @@ class Terms:
 
     def rows(self, device: Device, progress: Progress | None) -> Rows:
         design = self.design
-        if design.group is not None or design.streamed or pays_by_level(design):
+        if design.group is not None or design.streamed or _sums_by_level(design):
             return Stream(self, Ranks(design.group), device, progress)
         folds = None
         if design.recipe.cross_validates:
@@ -61,7 +61,7 @@ class Terms:
         return self._arrays(encoded_whole(design), folds, device, progress)
 
     def scan(self, once: bool, device: Device, progress: Progress | None) -> Scan | None:
-        if self.at == slice(None) and pays_by_level(self.design):
+        if self.at == slice(None) and _sums_by_level(self.design):
             found = merged(self._each(self._by_level, False, progress), Scan.merge)
         else:
             chosen = device_for(device, CPU, self._expected, len(self.design.terms))
@@ -86,17 +86,17 @@ class Terms:
 
     def _by_level(self, batch: ValueBatch) -> Scan:
         if batch.folds is None:
-            return scan_by_level(self.design, batch, self.precision)
+            return _scan_by_level(self.design, batch, self.precision)
         present = np.unique(batch.folds).tolist()
         require_few(len(present))
         folds = {
-            at: scan_by_level(self.design, batch.where(batch.folds == at), self.precision)
+            at: _scan_by_level(self.design, batch.where(batch.folds == at), self.precision)
             for at in present
         }
         return merged(folds.values(), Scan.merge)._replace(folds=folds)
 
     def _parts(self, batch: ValueBatch, device: torch.device) -> Iterator[Arrays]:
-        for X, part in encoded(self.design, batch):
+        for X, part in encoded_chunks(self.design, batch):
             yield self._arrays((X, part.y, part.weights), part.folds, device, None)
 
     @property
@@ -113,7 +113,7 @@ class Terms:
             return len(batch.y), [of(batch)] if len(batch.y) else []
 
         done = 0
-        for rows, found in self.design.counting.each(counted, threads):
+        for rows, found in self.design.lazy_tally.each(counted, threads):
             yield from found
             if progress:
                 done += rows
@@ -128,7 +128,7 @@ class Terms:
         return replace(found, among=self._expected, folds=folds)
 
 
-def scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan:
+def _scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan:
     """Return the sums of a batch, with those of the indicator columns taken by level."""
     numeric = [f for f in design.features if not isinstance(f, Categorical)]
     is_number = np.array([not isinstance(f, Categorical) for f in design.features for _ in f.terms])
@@ -182,7 +182,9 @@ def _indicators(design: Design, batch: ValueBatch) -> Any:
     return sparse.vstack(blocks, format="csr")
 
 
-def walk(design: Design, fit: Fit, rows: int | None = None) -> Iterator[tuple[Batch, ValueBatch]]:
+def training_batches(
+    design: Design, fit: Fit, rows: int | None = None
+) -> Iterator[tuple[Batch, ValueBatch]]:
     """Yield this rank's training batches in order, each with the values that it came from.
 
     With `rows`, only those among the table's first so many are given.
@@ -190,7 +192,7 @@ def walk(design: Design, fit: Fit, rows: int | None = None) -> Iterator[tuple[Ba
     splits = design.splits
     batches = (split.training for split in splits) if rows is None else splits.leading(rows)
     for values in batches:
-        for X, part in encoded(design, values):
+        for X, part in encoded_chunks(design, values):
             yield as_batch(fit, X, part), part
 
 
@@ -200,7 +202,7 @@ def as_batch(fit: Fit, X: Floats, values: ValueBatch) -> Batch:
     return Batch(torch.from_numpy(X), y, weights)
 
 
-def total(
+def reduce_training(
     design: Design,
     fit: Fit,
     of: Callable[[Batch, ValueBatch], Value],
@@ -208,7 +210,7 @@ def total(
     rows: int | None = None,
 ) -> Value:
     """Apply `of` to each training batch, and add up the results over all ranks."""
-    own = merged_in_pairs((of(*each) for each in walk(design, fit, rows)), add)
+    own = merged_in_pairs((of(*each) for each in training_batches(design, fit, rows)), add)
     return design.splits.total([own], add)
 
 

@@ -42,7 +42,7 @@ class CellBatch(NamedTuple):
     cells: pa.Table
 
 
-class Outline(NamedTuple):
+class FileStatistics(NamedTuple):
     """A file of numbers, as known without reading it."""
 
     ranges: CellBatch  # each column's least and most, numbered from the end of the file
@@ -58,11 +58,11 @@ class Table:
     notices: Callable[[], list[str]] = list  # so far: a folder's files are opened as they are read
     delimiter: Callable[[int], str] = lambda _: ""  # of the file that has the row of this index
     below: Callable[[int], int] = lambda _: 0  # the rows left out under the table in that file
-    by_place: bool = False  # whether its columns are named so, for want of a header
+    headerless: bool = False  # whether its columns are named so, for want of a header
     typed: bool = False  # a frame or Parquet, and so with no row of totals
     from_pandas: bool = False  # where a null may once have been the text NA or None
-    again: Callable[[], Iterator[CellBatch]] | None = None  # where reading anew beats a copy
-    outlines: Callable[[], list[Outline]] = list  # of all its files, or of none
+    reread: Callable[[], Iterator[CellBatch]] | None = None  # where reading anew beats a copy
+    statistics: Callable[[], list[FileStatistics]] = list  # of all its files, or of none
     index: list[str] = field(default_factory=list)  # the columns that were a frame's index
     ranks: Ranks = ALONE  # among which its files are shared
 
@@ -70,11 +70,11 @@ class Table:
     def _by_key(self) -> dict[str, list[str]]:
         alike = defaultdict[str, list[str]](list)
         for name in filter(None, self.columns):
-            alike[fold(name)].append(name)
+            alike[match_key(name)].append(name)
         return dict(alike)
 
     def has(self, name: str) -> bool:
-        return fold(name) in self._by_key
+        return match_key(name) in self._by_key
 
     def find_each(self, names: Sequence[str], unused: Sequence[str] = ()) -> list[str]:
         """A column for each name. T stands in for t only if no other name has a claim to it."""
@@ -90,7 +90,7 @@ class Table:
 
     def find(self, name: str) -> str:
         """The column of this name, whatever its spacing, and its case too if only one fits."""
-        alike = self._by_key.get(fold(name), [])
+        alike = self._by_key.get(match_key(name), [])
         if len(alike) == 1 or tidy(name) in alike:
             return alike[0] if len(alike) == 1 else tidy(name)
         if alike:
@@ -99,7 +99,7 @@ class Table:
                 "Match the letter case of one."
             )
         advice = self.notices()
-        is_advised = self.typed or self.by_place
+        is_advised = self.typed or self.headerless
         if not is_advised and (name.isdecimal() or any(map(looks_numeric, self.columns))):
             advice.append(
                 f"If that is a row of data, give {option('header', False)}; if it is a title, "
@@ -126,7 +126,7 @@ def tidy(text: str) -> str:
     return re.sub(r'^"([^"]+)"$', r"\1", text)  # quotes survive a space after the separator
 
 
-def fold(text: str) -> str:
+def match_key(text: str) -> str:
     """What names and levels are matched by."""
     return tidy(text).casefold()
 
@@ -135,31 +135,31 @@ def looks_numeric(text: str) -> bool:
     return bool(re.fullmatch(r"\W*\d[\d\W]*([eE][-+]?\d+)?", text))
 
 
-def shown(text: str) -> str:
+def quote_cell(text: str) -> str:
     """A cell, quoted for a message."""
     return repr(text if len(text) <= 40 else text[:40] + "…")
 
 
 @dataclass(frozen=True)
-class Wanted:
+class WantedColumns:
     names: Sequence[str]  # of columns that it should have, the surest first
     predicting: bool = False  # then every row counts, and no other column does
-    by_place: bool = False  # whether the model's table had no header
+    headerless: bool = False  # whether the model's table had no header
 
     @cached_property
     def keys(self) -> set[str]:
-        return set(map(fold, self.names))
+        return set(map(match_key, self.names))
 
     def among(self, cells: Sequence[str]) -> set[str]:
-        return self.keys.intersection(map(fold, cells))
+        return self.keys.intersection(map(match_key, cells))
 
 
-class Store:
-    """A Parquet table is read `again`. Text is parsed once, and spilled in Arrow's format."""
+class BatchCache:
+    """A Parquet table is read `reread`. Text is parsed once, and spilled in Arrow's format."""
 
-    def __init__(self, again: Callable[[], Iterator[CellBatch]] | None) -> None:
-        self.again = again
-        self.room = LIMITS.stored_cells // 3 if again else LIMITS.stored_cells
+    def __init__(self, reread: Callable[[], Iterator[CellBatch]] | None) -> None:
+        self.reread = reread
+        self.room = LIMITS.stored_cells // 3 if reread else LIMITS.stored_cells
         self.held: list[CellBatch] = []
         self.spilled: list[tuple[int, int, int]] = []  # first row, offset and length
         self.file: IO[bytes] | None = None
@@ -174,20 +174,20 @@ class Store:
         self.room -= batch.cells.nbytes
         while self.held and self.overflowed:
             oldest = self.held.pop(0)
-            if not self.again:
+            if not self.reread:
                 self._spill(oldest)
 
     def forgo(self, size: int) -> bool:
         """Whether so many bytes would be let go anyway. If so, none need be added."""
-        if self.again and size > self.room:
+        if self.reread and size > self.room:
             self.room -= size
         return self.overflowed
 
     def __iter__(self) -> Iterator[CellBatch]:
         if not self.overflowed:
             yield from self.held
-        elif self.again:
-            yield from self.again()
+        elif self.reread:
+            yield from self.reread()
         elif self.file:
             for start, offset, length in self.spilled:
                 with self.lock:
@@ -219,14 +219,14 @@ def spilling() -> Iterator[None]:
         ) from None
 
 
-ERRORS = r"#[^\s#]+[!?]|#n/[ad]|#nv|err:\d{3}"  # a spreadsheet's, in any language
+SPREADSHEET_ERRORS = r"#[^\s#]+[!?]|#n/[ad]|#nv|err:\d{3}"  # a spreadsheet's, in any language
 FLAGS = " b?c?d?e?f?n?p?r?s?u?z?|[*#]"  # Eurostat's, such as p for provisional, or a star
-WORDS = r"na|n/a|n\.a\.|<na>|nan|nat|null|none"
-MARKS = rf"(?i:{WORDS}|{ERRORS}|[-–—.?]|: ?[a-z]{{0,3}})"
+NA_WORDS = r"na|n/a|n\.a\.|<na>|nan|nat|null|none"
+NA_MARKS = rf"(?i:{NA_WORDS}|{SPREADSHEET_ERRORS}|[-–—.?]|: ?[a-z]{{0,3}})"
 SYMBOLS = r"\*+|[-.]{2,}|…"  # marks among numbers; with no numbers, levels such as a rating
 
 
-def parts(text: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
+def string_buffers(text: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
     """Where each cell starts, and then where the last ends; and the bytes that those count."""
     _, offsets, data = text.buffers()
     ends = np.frombuffer(offsets, np.int32, len(text) + 1, 4 * text.offset)
@@ -235,18 +235,18 @@ def parts(text: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
 
 def ending_in_no_digit(text: pa.Array) -> NDArray[np.intp]:
     """The indices of those cells, among them the empty ones."""
-    offsets, data = parts(text)
+    offsets, data = string_buffers(text)
     last = data.take(offsets[1:] - 1, mode="clip")
     return np.flatnonzero((last - np.uint8(ord("0")) > 9) | (offsets[1:] == offsets[:-1]))
 
 
 def starting_as_no_number(text: pa.Array) -> NDArray[np.intp]:
     """With no digit, sign or point, nor what lies between those in ASCII."""
-    offsets, data = parts(text)
+    offsets, data = string_buffers(text)
     first = data.take(offsets[:-1], mode="clip")
     return np.flatnonzero(first - np.uint8(ord("+")) > ord("9") - ord("+"))
 
 
 def is_printable_ascii(text: pa.Array) -> bool:
-    offsets, data = parts(text)
+    offsets, data = string_buffers(text)
     return bool(data[offsets[0] : offsets[-1]].view(np.int8).min(initial=32) >= 32)

@@ -18,7 +18,7 @@ import torch_linreg as tl
 from torch_linreg.tables.options import ReadOptions
 from torch_linreg.tables.read.delimited import Delimited
 from torch_linreg.tables.read.formats import read_table
-from torch_linreg.tables.table import Wanted
+from torch_linreg.tables.table import WantedColumns
 
 ROWS = [[1, 3], [2, 5], [4, 9]]
 BODY = "1,3\n2,5\n4,9\n"
@@ -425,7 +425,7 @@ def test_the_quick_look_hides_nothing_from_the_slow_one(write, first, rest):
 
     def cells():
         try:
-            table = read_table(path, ReadOptions(na="ND"), Wanted(["y"]))
+            table = read_table(path, ReadOptions(na="ND"), WantedColumns(["y"]))
             return [batch.cells.to_pylist() for batch in table.batches]
         except tl.InputError as error:
             return str(error)

@@ -16,7 +16,7 @@ from ...fitting.fit import fit
 from ...support.tensors import Floats
 from ...tables.encode.design import Design, encoded_whole
 from ...tables.encode.features import Categorical, Feature, Numeric
-from .. import asset, page
+from .. import assemble_page, read_asset
 
 MAX_POINTS = 600  # drawn for each feature
 AT_EACH_END = 8  # of those, how many are the lowest and the highest of x and of y
@@ -37,7 +37,7 @@ def explorer_page(design: Design, fill: bool, credit: str = "") -> str:
     """Return the page. The design keeps rows with gaps: without `fill`, each line skips its own."""
     tally = design.tally if fill else replace(design.tally, filled=Counter())
     notices = [*design.column_notices, *tally.notices]
-    features = [_on_its_own(feature, fill) for feature in design.features]
+    features = [_standalone(feature, fill) for feature in design.features]
     terms = [term for feature in features for term in feature.terms]
     X, y, _ = encoded_whole(replace(design, features=features, terms=terms))
     lows = np.nanmin(X, axis=0)
@@ -50,7 +50,7 @@ def explorer_page(design: Design, fill: bool, credit: str = "") -> str:
     if len(varying) > MAX_FEATURES:
         notices += [f"Of {len(varying):,} features, the {MAX_FEATURES} most informative are here."]
 
-    names = sorted(varying, key=lambda name: -_strength(varying[name], y))[:MAX_FEATURES]
+    names = sorted(varying, key=lambda name: -_correlation(varying[name], y))[:MAX_FEATURES]
     dates = {column.name for column in design.inputs if column.kind == "date"}
     pool = np.sort(_at_random(MAX_POOL // (len(names) + 1), len(y)))
     data = {
@@ -58,18 +58,18 @@ def explorer_page(design: Design, fill: bool, credit: str = "") -> str:
         "rows": len(y),
         "pool": y[pool].tolist(),
         "features": [
-            {"name": name, "isDate": name in dates, **_feature(varying[name], y, pool)}
+            {"name": name, "isDate": name in dates, **_feature_data(varying[name], y, pool)}
             for name in names
         ],
         "notices": notices,
         "credit": credit,
     }
     title = f"Watch a line learn: {design.target.name}"
-    body = asset("explorer/explorer.html")
-    return page(title, body, data, "explorer", SCRIPTS)
+    body = read_asset("explorer/explorer.html")
+    return assemble_page(title, body, data, "explorer", SCRIPTS)
 
 
-def _on_its_own(feature: Feature, fill: bool) -> Feature:
+def _standalone(feature: Feature, fill: bool) -> Feature:
     """Recode a feature to stand alone. No level need be the reference, unless there are two.
 
     The lines of those two would be mirror images.
@@ -87,18 +87,18 @@ def _known(x: Floats, y: Floats) -> tuple[Floats, Floats]:
     return x[known], y[known]
 
 
-def _strength(x: Floats, y: Floats) -> float:
+def _correlation(x: Floats, y: Floats) -> float:
     """Return the size of the correlation, shrunk by the share of rows that lack x."""
     own, target = _known(x, y)
     covariance = np.mean((own - own.mean()) / own.std() * (target - target.mean()))
     return float(abs(covariance) / (target.std() or 1) * (len(own) / len(x)) ** 0.5)
 
 
-def _feature(column: Floats, target: Floats, pool: NDArray[np.intp]) -> dict[str, Any]:
+def _feature_data(column: Floats, target: Floats, pool: NDArray[np.intp]) -> dict[str, Any]:
     """Return a feature's data. Its moments and best line give any line's cost over all its rows."""
     x, y = _known(column, target)
     best = fit(x, y, device="cpu")
-    drawn = _drawn(x, y)
+    drawn = _rows_to_draw(x, y)
     least = 0.0 if best.variances.exact.all() else best.history.final_cost
     return {
         "rows": len(x),
@@ -115,7 +115,7 @@ def _feature(column: Floats, target: Floats, pool: NDArray[np.intp]) -> dict[str
     }
 
 
-def _drawn(x: Floats, y: Floats) -> list[int]:
+def _rows_to_draw(x: Floats, y: Floats) -> list[int]:
     """Choose the rows to draw: the extremes, which take in a rare level, and others at random."""
     count = min(AT_EACH_END, len(x))
     ends = [values.argpartition(count - 1)[:count].copy() for values in (x, -x, y, -y)]

@@ -14,33 +14,39 @@ from ...stats.variances import CLASSICAL
 from ...support.text import Grid, counted, listed
 from ...tables.checking.holdout import LEVEL, RMSE, Holdout, fitted_error
 from ...tables.encode.design import Design
-from ...tables.formula.expressions import columns_of, inside, written
+from ...tables.formula.expressions import columns_of, format_expression, untransformed
 from ...tables.result import TableFit, text_columns
-from .. import amount, breakable, page, prose
-from .charts import Chart, charts, residual_name
-from .ranking import Contribution, columns_in, effects, ranked
+from .. import assemble_page, breakable, format_number, prose
+from .charts import Chart, draw_charts, residual_name
+from .ranking import Contribution, columns_in, rank_columns, ranking_bars
 from .sample import Points, has_residuals, sample_of
 
-CHANGED = {"logistic": "the log odds", "softmax": "a class's log odds", "poisson": "the log rate"}
+LINEAR_PREDICTORS = {
+    "logistic": "the log odds",
+    "softmax": "a class's log odds",
+    "poisson": "the log rate",
+}
 
 
 def report_page(design: Design, result: TableFit, summary: Summary) -> str:
     title = f"A linear model of {result.model.target}"
-    changed = CHANGED.get(str(result.fit.cost), result.model.target)
-    ranking = ranked(design, result)
+    h_name = LINEAR_PREDICTORS.get(str(result.fit.cost), result.model.target)
+    ranking = rank_columns(design, result)
     sample = sample_of(design, result)
-    drawn = list(charts(design, result, sample))
+    drawn = list(draw_charts(design, result, sample))
     sections = {
         "Notices": _notices(result, summary),
-        "Which columns matter": effects(result, ranking, changed) if ranking else "",
+        "Which columns matter": ranking_bars(result, ranking, h_name) if ranking else "",
         "How it fits": _charts(result, drawn, sample.points),
-        "Rows that stand out": _rows(result, sample.named) if has_residuals(result) else "",
-        "Coefficients": _about_coefficients(result, changed) + tables(result, summary),
+        "Rows that stand out": _notable_rows(result, sample.notable)
+        if has_residuals(result)
+        else "",
+        "Coefficients": _about_coefficients(result, h_name) + _coefficient_tables(result, summary),
     }
-    body = f"<h1>{escape(title)}</h1>{answer(design, result, ranking, summary.status)}"
+    body = f"<h1>{escape(title)}</h1>{_overview(design, result, ranking, summary.status)}"
     body += "".join(f"<h2>{name}</h2>{html}" for name, html in sections.items() if html)
     data = {"figures": [json.loads(chart.figure.to_json()) for chart in drawn]}
-    return page(title, body, data, "report", ["terms"])
+    return assemble_page(title, body, data, "report", ["terms"])
 
 
 def _notices(result: TableFit, summary: Summary) -> str:
@@ -71,14 +77,14 @@ def _charts(result: TableFit, drawn: list[Chart], points: Points) -> str:
             f"The points are {len(points.row):,} of the {rows:,} rows: the most extreme and "
             "influential, and the rest at random."
         ]
-    if result.tested:
+    if result.scored_holdout:
         about.append("Blue ones were fitted, and amber ones held out.")
     if has_residuals(result):
         about.append("Red ones are in the table below, and numbered where there is room.")
     return f'<p>{" ".join(about)}</p><div class="grid">{cards}</div>'
 
 
-def _rows(result: TableFit, points: Points) -> str:
+def _notable_rows(result: TableFit, points: Points) -> str:
     classes = result.model.classes
     numbers = {
         "actual": points.actual,
@@ -88,9 +94,11 @@ def _rows(result: TableFit, points: Points) -> str:
         "Cook's distance": points.distance,
     }
     columns = {"data row": list(map(str, points.row))}
-    if result.tested:
+    if result.scored_holdout:
         columns["use"] = ["held out" if held_out else "fitted" for held_out in points.held_out]
-    columns |= {name: list(map(amount, v)) for name, v in numbers.items() if np.isfinite(v).any()}
+    columns |= {
+        name: list(map(format_number, v)) for name, v in numbers.items() if np.isfinite(v).any()
+    }
     if classes and np.array_equal(points.actual, points.actual.round()):
         columns["actual"] = [classes[int(at)] for at in points.actual]
     grid = Grid(list(columns), list(map(list, zip(*columns.values(), strict=True))))
@@ -105,9 +113,9 @@ def _rows(result: TableFit, points: Points) -> str:
     )
 
 
-def _about_coefficients(result: TableFit, changed: str) -> str:
-    text = f"Each is the change in {changed} for one unit of its term, with the others held fixed."
-    if result.at_fit and np.isfinite(result.fit.vif).any():
+def _about_coefficients(result: TableFit, h_name: str) -> str:
+    text = f"Each is the change in {h_name} for one unit of its term, with the others held fixed."
+    if result.has_statistics and np.isfinite(result.fit.vif).any():
         text += " A variance inflation factor (VIF) above 10 means that it largely repeats others."
     return f"<p>{escape(text)}</p>"
 
@@ -116,12 +124,17 @@ HEADLINES = "accuracy", "mean absolute error", "pinball loss", RMSE  # the first
 SHARES = "accuracy", "share below"
 
 
-def answer(design: Design, result: TableFit, ranking: list[Contribution], status: str) -> str:
+def _overview(design: Design, result: TableFit, ranking: list[Contribution], status: str) -> str:
     """Return the opening: what was fitted, how well it predicts, and which columns matter."""
     sets = {"fitted": fitted_error(design, result.model, result.fit)}
-    if result.tested:
-        sets["held-out"] = result.tested
-    lead = [_outcome(result), _how_well(result, sets), _r2(result), _what_matters(ranking)]
+    if result.scored_holdout:
+        sets["held-out"] = result.scored_holdout
+    lead = [
+        _convergence_warning(result),
+        _headline_score(result, sets),
+        _r2(result),
+        _main_columns(ranking),
+    ]
     facts = "".join(
         f"<dt>{name}</dt><dd>{escape(text)}</dd>"
         for name, text in _facts(design, result, status).items()
@@ -131,19 +144,19 @@ def answer(design: Design, result: TableFit, ranking: list[Contribution], status
 <div class="grid">
 <div class="card"><h3>What was fitted</h3><dl id="facts">{facts}</dl></div>
 <div class="card" id="scores"><h3>How well it predicts</h3>{_scores(result, sets).html()}
-<p>{prose(_on_the_holdout(result.holdout))}</p></div>
+<p>{prose(_holdout_caption(result.holdout))}</p></div>
 </div>"""
 
 
-def _outcome(result: TableFit) -> str:
+def _convergence_warning(result: TableFit) -> str:
     return "" if result.converged else "The run has not converged: all below is of where it ended."
 
 
-def _how_well(result: TableFit, sets: dict[str, Holdout]) -> str:
+def _headline_score(result: TableFit, sets: dict[str, Holdout]) -> str:
     model = result.model
     kind, scored = list(sets.items())[-1]
     name = next(name for name in HEADLINES if name in _measures(scored))
-    own, baseline = (_written(name, value) for value in _measures(scored)[name])
+    own, baseline = (_format_measure(name, value) for value in _measures(scored)[name])
     units = "" if model.classes else f" in the units of {_units_of(name, result)}"
     against = f"against {baseline} with no features"
     rows = counted(scored.rows, f"{kind} row")
@@ -151,7 +164,7 @@ def _how_well(result: TableFit, sets: dict[str, Holdout]) -> str:
     return f"On the {rows} the {weighted}{name} is {own}{units}, {against}."
 
 
-def _what_matters(ranking: list[Contribution]) -> str:
+def _main_columns(ranking: list[Contribution]) -> str:
     if not any(each.size for each in ranking):
         return "The prediction is the same for every row."
     sure = (each.names for each in ranking if each.size > 0 and not each.may_be_chance)
@@ -182,13 +195,13 @@ def _facts(design: Design, result: TableFit, status: str) -> dict[str, str]:
         "Penalty": fit.penalties.describe(0, model.line.coef) or "none",
         "Weights": f"{model.weights}, taken as {model.weights_are}" if model.weights else "none",
         "Errors": _errors(result),
-        "Run": f"Plain gradient descent. {status}" if result.literal else status,
+        "Run": f"Plain gradient descent. {status}" if result.plain_descent else status,
     }
 
 
 def _errors(result: TableFit) -> str:
     variances = result.fit.variances
-    obstacle = variances.obstacle if result.at_fit else result.model.obstacle
+    obstacle = variances.obstacle if result.has_statistics else result.model.obstacle
     if obstacle:
         return f"none, since {obstacle}"
     if not variances.can_test:
@@ -203,15 +216,17 @@ def _scores(result: TableFit, sets: dict[str, Holdout]) -> Grid:
     found = [_measures(each) for each in sets.values()]
     rows = [["rows", *(f"{each.rows:,}" for each in sets.values())]]
     for name, (_, baseline) in found[0].items():
-        is_plain = inside(outcome) == outcome or name.startswith(f"{RMSE} of")
+        is_plain = untransformed(outcome) == outcome or name.startswith(f"{RMSE} of")
         title = name if is_plain else f"{name} of {_units_of(name, result)}"
-        rows.append([title, *(_written(name, each[name][0]) for each in found)])
+        rows.append([title, *(_format_measure(name, each[name][0]) for each in found)])
         if math.isfinite(baseline) and name not in ("dispersion", "share below"):
-            rows.append(["… with no features", *(_written(name, each[name][1]) for each in found)])
+            rows.append(
+                ["… with no features", *(_format_measure(name, each[name][1]) for each in found)]
+            )
     return Grid(["", *sets], rows)
 
 
-def _on_the_holdout(held_out: Holdout | None) -> str:
+def _holdout_caption(held_out: Holdout | None) -> str:
     if not held_out:
         return "No rows were held out, so new ones may do worse. --holdout 0.2 tests on a fifth."
     said = [f"Held out: {held_out.chosen}.", *held_out.caveats]
@@ -228,11 +243,15 @@ def _measures(scored: Holdout) -> dict[str, tuple[float, float]]:
 
 def _units_of(measure: str, result: TableFit) -> str:
     """Name a measure's units. A target such as log(y) is turned back to y for the RMSE alone."""
-    return written(inside(result.model.outcome)) if measure == RMSE else result.model.target
+    return (
+        format_expression(untransformed(result.model.outcome))
+        if measure == RMSE
+        else result.model.target
+    )
 
 
-def _written(name: str, value: float) -> str:
-    return f"{value:.1%}" if name in SHARES else amount(value)
+def _format_measure(name: str, value: float) -> str:
+    return f"{value:.1%}" if name in SHARES else format_number(value)
 
 
 def _r2(result: TableFit) -> str:
@@ -245,7 +264,7 @@ def _r2(result: TableFit) -> str:
 FEW = 12  # rows, which need no filter
 
 
-def tables(result: TableFit, summary: Summary) -> str:
+def _coefficient_tables(result: TableFit, summary: Summary) -> str:
     """Return the tables of coefficients, with what to know about each term beside its name.
 
     There is a grid of terms for each class that has coefficients, and may be one of columns.
@@ -255,7 +274,7 @@ def tables(result: TableFit, summary: Summary) -> str:
     count = len(model.line.coef)
     if variances.has_reference:
         count -= 1
-    notes = _on_levels(result)
+    notes = _level_notes(result)
     undetermined = set(compress(summary.table.terms, variances.undetermined))
     of_terms = (_table(grid, notes, undetermined) for grid in summary.grids[:count])
     heading = "<h2>Columns with several terms or levels</h2>"
@@ -263,7 +282,7 @@ def tables(result: TableFit, summary: Summary) -> str:
     return "".join([*of_terms, *of_columns])
 
 
-def _on_levels(result: TableFit) -> dict[str, str]:
+def _level_notes(result: TableFit) -> dict[str, str]:
     notes = {}
     for factor in text_columns(result.model).values():
         against = f", against {factor.levels[0]}" if factor.reference else ""

@@ -22,7 +22,7 @@ from ...tables.encode.features import MISSING, Categorical, Feature, Numeric, Sp
 from ...tables.formula.expressions import columns_of
 from ...tables.model import TableModel
 from ...tables.result import TableFit
-from .. import amount, breakable
+from .. import breakable, format_number
 
 CHANCE = 0.05  # a p value
 ROUNDING = 1e-10  # of the largest size
@@ -51,7 +51,7 @@ class Contribution:
         return self.p > CHANCE
 
 
-def ranked(design: Design, result: TableFit) -> list[Contribution]:
+def rank_columns(design: Design, result: TableFit) -> list[Contribution]:
     """Return the columns' contributions, the largest first."""
     model = result.model
     fit = result.fit
@@ -60,7 +60,7 @@ def ranked(design: Design, result: TableFit) -> list[Contribution]:
     tied = [[name for at in tie for name in sources[at]] for tie in _ties(model)]
     groups = _joined([*sources, *tied])
     places = [[at for at, own in enumerate(sources) if own[0] in group] for group in groups]
-    can_test = result.at_fit and fit.variances.can_test
+    can_test = result.has_statistics and fit.variances.can_test
     sizes = _sizes(design, model, fit.variances.means, places)
     negligible = ROUNDING * max(sizes, default=0)
     found = []
@@ -147,8 +147,8 @@ MAX_BARS = 20
 MAX_NAMES = 12  # for one bar
 
 
-def effects(result: TableFit, ranking: list[Contribution], changed: str) -> str:
-    """Return the ranking as bars. `changed` is what h is, in words."""
+def ranking_bars(result: TableFit, ranking: list[Contribution], h_name: str) -> str:
+    """Return the ranking as bars. `h_name` is what h is, in words."""
     shown = ranking[:MAX_BARS]
     rest = ranking[MAX_BARS:]
     bounds = _bounds(result)
@@ -156,12 +156,12 @@ def effects(result: TableFit, ranking: list[Contribution], changed: str) -> str:
     longest = max([each.size for each in shown] + [high for _, high in filter(None, whiskers)]) or 1
     bars = "".join(
         f'<li class="{_kind(each)}"><b>{breakable(listed(each.names, MAX_NAMES))}</b>'
-        f"{_track(each.size, whisker, longest)}<data value={each.size!r}>{amount(each.size)}</data>"
+        f"{_track(each.size, whisker, longest)}<data value={each.size!r}>{format_number(each.size)}</data>"
         f"<small>{breakable(' '.join(_details(result, each, bounds)))}</small></li>"
         for each, whisker in zip(shown, whiskers, strict=True)
     )
     caption = [
-        f"Each bar is how far a column moves {changed} from the mean, up or down, on average over "
+        f"Each bar is how far a column moves {h_name} from the mean, up or down, on average over "
         "the rows. Columns that overlap can offset one another."
     ]
     if any(whiskers):
@@ -171,7 +171,7 @@ def effects(result: TableFit, ranking: list[Contribution], changed: str) -> str:
     if "undetermined" in map(_kind, shown):
         caption.append("A striped bar has undetermined terms: only their sum is known.")
     if rest:
-        caption.append(f"The other {len(rest):,} are each {amount(rest[0].size)} or less.")
+        caption.append(f"The other {len(rest):,} are each {format_number(rest[0].size)} or less.")
     return f'<p>{escape(" ".join(caption))}</p><ol class="card" id="effects">{bars}</ol>'
 
 
@@ -191,7 +191,7 @@ def _track(size: float, whisker: Interval | None, longest: float) -> str:
 
 def _bounds(result: TableFit) -> dict[int, Interval]:
     """Return the interval of each term that has one coefficient and an interval."""
-    if not result.at_fit or result.model.is_softmax:
+    if not result.has_statistics or result.model.is_softmax:
         return {}
     table = result.inference()
     first = int(result.model.has_intercept)
@@ -216,8 +216,10 @@ def _details(result: TableFit, each: Contribution, bounds: dict[int, Interval]) 
         reason = "the data cannot tell these effects apart" if others else "it does not vary"
         yield f"Undetermined: {reason}."
     elif not others and not result.model.is_softmax:
-        interval = " (95%: {} to {})".format(*map(amount, bounds[at])) if at in bounds else ""
-        change = ("+" if coef[0, at] > 0 else "") + amount(coef[0, at])
+        interval = (
+            " (95%: {} to {})".format(*map(format_number, bounds[at])) if at in bounds else ""
+        )
+        change = ("+" if coef[0, at] > 0 else "") + format_number(coef[0, at])
         yield f"{change} {_per(result, result.fit.names[at])}{interval}."
     elif others:
         together = " together" if len(each.names) > 1 else ""

@@ -15,7 +15,7 @@ from ...costs import Likelihood, squares
 from ...fitting.result import expected
 from ...stats.residuals import ALONE
 from ...support.tensors import Floats
-from ...tables.checking.holdout import scorable
+from ...tables.checking.holdout import scorable_rows
 from ...tables.encode.design import Design
 from ...tables.model import TableModel
 from ...tables.result import TableFit
@@ -23,7 +23,7 @@ from ...tables.rows import as_batch
 
 MAX_POINTS = 3000
 AT_EACH_END = 10  # rows kept for being the lowest or the highest in some way
-NAMED = 4  # rows for each way of standing out
+NOTABLE = 4  # rows for each way of standing out
 STRETCHES = 150  # of the table, each with its mean residual
 
 
@@ -48,29 +48,29 @@ class Points(NamedTuple):
         return self.leverage > 1 - ALONE
 
 
-class Plotted(NamedTuple):
+class PlotSample(NamedTuple):
     points: Points  # in the table's order
-    named: Points  # those that stand out, the most notable first
+    notable: Points  # those that stand out, the most notable first
     trend: tuple[Floats, Floats]  # the mean row and residual of each stretch, from all the rows
 
 
-def sample_of(design: Design, result: TableFit) -> Plotted:
+def sample_of(design: Design, result: TableFit) -> PlotSample:
     sums = np.zeros((3, STRETCHES))
     length = max(design.splits.file_rows.total() / STRETCHES, 1)
     kept = list[Points]()
-    named = list[Points]()
-    for held_out in (False, True) if result.tested else (False,):
+    notable = list[Points]()
+    for held_out in (False, True) if result.scored_holdout else (False,):
         own = list[Points]()
         for points in _all_points(design, result, held_out):
             at = ((points.row - 1) // length).astype(int)
             sums += [np.bincount(at, v, STRETCHES) for v in (None, points.row, points.residual)]
-            own = [_worth_keeping(_together([*own, points]))]
+            own = [_worth_keeping(_concatenated([*own, points]))]
         kept += own
-        named.append(_standing_out(own[0], result))
-    points = _together(kept)
+        notable.append(_notable(own[0], result))
+    points = _concatenated(kept)
     counts, rows, residuals = sums[:, sums[0] > 0]
     trend = rows / counts, residuals / counts
-    return Plotted(points.at(np.argsort(points.row)), _together(named), trend)
+    return PlotSample(points.at(np.argsort(points.row)), _concatenated(notable), trend)
 
 
 def has_residuals(result: TableFit) -> bool:
@@ -96,7 +96,7 @@ def _all_points(design: Design, result: TableFit, held_out: bool) -> Iterator[Po
     of_the_fit = fit.variances.residuals(0) if result.converged or fit.cost != squares else None
     mean_weight = tally.weight / tally.used
     rng = np.random.default_rng(int(held_out))
-    for X, part in scorable(design, model, held_out):
+    for X, part in scorable_rows(design, model, held_out):
         y = part.y
         each = expected(model.line.predict(X), model.cost)
         predicted = each[np.arange(len(y)), y.astype(int)] if model.is_softmax else each[:, 0]
@@ -127,7 +127,7 @@ def _all_points(design: Design, result: TableFit, held_out: bool) -> Iterator[Po
         yield points._replace(residual=np.where(points.alone, 0, residual))  # and not rounding
 
 
-def _together(parts: Iterable[Points]) -> Points:
+def _concatenated(parts: Iterable[Points]) -> Points:
     return Points._make(map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -146,7 +146,7 @@ def _worth_keeping(points: Points) -> Points:
     return points.at(np.unique(np.concatenate([np.flatnonzero(points.at_random), *ends])))
 
 
-def _standing_out(points: Points, result: TableFit) -> Points:
+def _notable(points: Points, result: TableFit) -> Points:
     """Choose the rows with the largest residuals, Cook's distances and leverages, in turn.
 
     Rare levels make many rows of leverage 1, so one speaks for them all. Where there is no
@@ -156,7 +156,7 @@ def _standing_out(points: Points, result: TableFit) -> Points:
     remoteness[np.flatnonzero(points.alone)[1:]] = np.nan
     if np.isnan(remoteness).all() and not (result.model.classes or points.held_out.any()):
         remoteness = np.abs(points.predicted - np.median(points.predicted))
-    count = min(NAMED, math.ceil(len(points.row) / 20)) if has_residuals(result) else 0
+    count = min(NOTABLE, math.ceil(len(points.row) / 20)) if has_residuals(result) else 0
     each = [_largest(v, count) for v in (np.abs(points.residual), points.distance, remoteness)]
     in_turn = (found[place] for place in range(count) for found in each if place < len(found))
     return points.at(np.array(list(dict.fromkeys(in_turn)), dtype=np.intp))
@@ -180,7 +180,7 @@ class Calibration(NamedTuple):
 def calibration(design: Design, model: TableModel, held_out: bool) -> Calibration:
     """Compare predicted and observed shares over all rows: under softmax, of the likeliest class."""
     bins = np.zeros((5, len(EDGES) + 1))
-    for X, part in scorable(design, model, held_out):
+    for X, part in scorable_rows(design, model, held_out):
         each = model.expected(model.line.predict(X))
         v = part.weights
         probability = each.max(axis=1)

@@ -20,8 +20,8 @@ from ...support.parallel import in_parallel
 from ...support.text import listed
 from ..find.body import empty_table
 from ..options import ReadOptions
-from ..table import FILE_ROWS, CellBatch, Store, Table, shown
-from .missing_codes import Extremes, blanked, by_column, is_like_a_code, numbers_among, written
+from ..table import FILE_ROWS, BatchCache, CellBatch, Table, quote_cell
+from .missing_codes import Extremes, by_column, is_like_a_code, numbers_among, with_nulls, written
 from .profile import (
     DATE_KINDS,
     NUMBER_KINDS,
@@ -62,7 +62,7 @@ class Columns:
         self.na = by_column(options.na, table)
         self.not_na = by_column(options.not_na, table)
         self.given = {"number": options.decimal, "date": options.dates}
-        self.batches = Store(self._again if table.again else None)
+        self.batches = BatchCache(self._reread if table.reread else None)
         self.file_rows = Counter[int]()
         # Files with different delimiters have different origins, and prove nothing of each other.
         own: dict[str, Profiles] = {}
@@ -79,11 +79,11 @@ class Columns:
 
     def _scan(self) -> Iterator[tuple[int, int, Profiles]]:
         """Where each part starts, its rows and its profiles. Large files of numbers go unread."""
-        outlines = self.table.outlines()
-        if self.na or any(_may_have_codes(ranges.cells) for ranges, _ in outlines):
-            outlines = []
+        statistics = self.table.statistics()
+        if self.na or any(_may_have_codes(ranges.cells) for ranges, _ in statistics):
+            statistics = []
         if not self.batches.forgo(
-            sum(rows * ranges.cells.nbytes // 2 for ranges, rows in outlines)
+            sum(rows * ranges.cells.nbytes // 2 for ranges, rows in statistics)
         ):
             for batch, found in in_parallel(self._profile, self.table.batches):
                 self.batches.add(batch)
@@ -91,7 +91,7 @@ class Columns:
             return
         first = next(self.table.batches)  # for examples of its cells
         yield first.start, 0, self._profile(first)[1]
-        for ranges, rows in outlines:
+        for ranges, rows in statistics:
             found = self._profile(ranges)[1]
             for column in found.values():
                 column.counts["number"] = rows
@@ -100,7 +100,7 @@ class Columns:
     def _profile(self, batch: CellBatch) -> tuple[CellBatch, dict[str, Profile]]:
         found = {}
         kept = {}
-        cells = blanked(batch.cells, self.na)
+        cells = with_nulls(batch.cells, self.na)
         for name, column in zip(cells.column_names, cells.columns, strict=True):
             found[name], numbers = profile(column, batch.start)
             as_written = self.unchanged or name in self.verbatim or found[name].declared is not None
@@ -109,10 +109,10 @@ class Columns:
             found[name].kept_as_numbers = is_typed and not as_written
         return batch if self.unchanged else CellBatch(batch.start, pa.table(kept)), found
 
-    def _again(self) -> Iterator[CellBatch]:
-        assert self.table.again
-        for start, cells in self.table.again():
-            yield CellBatch(start, cells if self.unchanged else blanked(cells, self.na))
+    def _reread(self) -> Iterator[CellBatch]:
+        assert self.table.reread
+        for start, cells in self.table.reread():
+            yield CellBatch(start, cells if self.unchanged else with_nulls(cells, self.na))
 
     def kind(self, name: str) -> Kind:
         found = self.profiles[name]
@@ -148,11 +148,13 @@ class Columns:
             if unclear and not profiles[name].earliest(STYLES[kind]):
                 style, voted = self._settle(name, kind, unclear, usual, delimiter)
                 own.setdefault(style, unclear)
-                read = f"Read {shown(unclear.text)} in {name!r} as {option(OPTIONS[kind], style)}"
+                read = (
+                    f"Read {quote_cell(unclear.text)} in {name!r} as {option(OPTIONS[kind], style)}"
+                )
                 notices += [f"{read}, like {like}."] * voted
         if len(own) == 2:
             earlier, later = sorted(own.values())
-            what = f"and the earlier {shown(earlier.text)} are written in different styles, "
+            what = f"and the earlier {quote_cell(earlier.text)} are written in different styles, "
             what += f"{' and '.join(STYLES[kind])}. Write the column one way"
             raise self._fault(name, later, what)
         return Style(kind, next(iter(own), None), notices, gaps)
@@ -186,7 +188,7 @@ class Columns:
             raise self._fault(name, *doubt)
 
     def _fault(self, name: str, cell: Cell, what: str) -> InputError:
-        return self.table.error(cell.row, name, f"{shown(cell.text)} {what}.")
+        return self.table.error(cell.row, name, f"{quote_cell(cell.text)} {what}.")
 
     def _styles_in_use(self, delimiter: str) -> set[str]:
         if delimiter not in self._in_use:
@@ -256,16 +258,16 @@ def mixed_units(found: Profile, or_levels: bool) -> Doubt:
         return None
     advice = "Write the whole column in one"
     advice += f", or leave it out with {option('drop')}" * or_levels
-    return mixed[1], f"and the earlier {shown(mixed[0].text)} are in different units. {advice}"
+    return mixed[1], f"and the earlier {quote_cell(mixed[0].text)} are in different units. {advice}"
 
 
-def on_mixed_units(found: Profile) -> str | None:
+def describe_mixed_units(found: Profile) -> str | None:
     """For a column of text that is measurements in several."""
     if found.counts["word"] > found.counts["suffixed"] or len(found.units) < 2:
         return None
     if not are_mixed_units(found.suffixes, len(found.numbers)):
         return None
-    one, other, *_ = (shown(cell.text) for cell in found.units.values())
+    one, other, *_ = (quote_cell(cell.text) for cell in found.units.values())
     return f"has numbers in different units, such as {one} and {other}"
 
 
@@ -291,12 +293,14 @@ def on_suffixes(name: str, found: Profile, or_levels: bool) -> list[str]:
         return []
     if found.units:
         advice = f" If they are levels, give {option('categorical')}." * or_levels
-        return [f"{name!r} is read as numbers with a unit, like {shown(cell.text)}.{advice}"]
+        return [f"{name!r} is read as numbers with a unit, like {quote_cell(cell.text)}.{advice}"]
     count = found.counts["suffixed"]
-    return [f"Flags dropped from numbers in {name!r}, as in {shown(cell.text.strip())}: {count:,}."]
+    return [
+        f"Flags dropped from numbers in {name!r}, as in {quote_cell(cell.text.strip())}: {count:,}."
+    ]
 
 
-def refuse_codes(columns: Columns, used: Mapping[str, Sequence[float]]) -> None:
+def refuse_missing_codes(columns: Columns, used: Mapping[str, Sequence[float]]) -> None:
     """Each column that is `used` comes with bounds within which numbers are real, if any."""
     found = [(name, code) for name in used for code in _suspects(columns, name, used[name])]
     if not found:

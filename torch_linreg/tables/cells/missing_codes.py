@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from ..options import scope_of
 from ..table import Table
-from .values import as_text, simplest
+from .values import as_text, plain_array
 
 Declared: TypeAlias = Mapping[str, Sequence[str]]  # by column
 
@@ -45,7 +45,7 @@ def numbers_among(values: Iterable[str]) -> list[float]:
     return numbers
 
 
-def blanked(cells: pa.Table, declared: Declared) -> pa.Table:
+def with_nulls(cells: pa.Table, declared: Declared) -> pa.Table:
     """With nulls for those values. Text matches in any case; `read_values` sees to 9.0 for 9."""
     for name in declared.keys() & set(cells.column_names):
         at = cells.column_names.index(name)
@@ -58,13 +58,13 @@ def blanked(cells: pa.Table, declared: Declared) -> pa.Table:
             is_gap = _matches(column, declared[name])
         if pc.any(is_gap).as_py():
             # Arrow cannot pick from every type, such as Polars' text. Categories keep their order.
-            plain = column if pa.types.is_dictionary(column.type) else simplest(column)
+            plain = column if pa.types.is_dictionary(column.type) else plain_array(column)
             cells = cells.set_column(at, name, pc.if_else(is_gap, None, plain))
     return cells
 
 
 def _matches(column: pa.ChunkedArray, values: Sequence[str]) -> pa.Array:
-    text = pc.utf8_trim_whitespace(as_text(simplest(column)))
+    text = pc.utf8_trim_whitespace(as_text(plain_array(column)))
     return pc.is_in(pc.utf8_lower(text), pc.utf8_lower(pa.array(values)))
 
 

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ...support.options import option
-from ..table import SYMBOLS, parts
+from ..table import SYMBOLS, string_buffers
 from .missing_codes import Extremes
 from .values import (
     CURRENCY,
@@ -29,12 +29,12 @@ from .values import (
     as_text,
     is_numeric,
     is_temporal,
+    plain_array,
     plain_dates,
     plain_numbers,
     read_dates,
     read_numbers,
     signs,
-    simplest,
     split_suffixes,
     two_digit_years,
     undecorated,
@@ -181,12 +181,12 @@ def _declared_levels(column: pa.ChunkedArray) -> list[str] | None:
     if pa.types.is_unsigned_integer(column.type.index_type) and not column.type.ordered:
         return []  # Polars' Categorical, whose dictionary is in order of arrival
     levels = column.unify_dictionaries().chunk(0).dictionary[:MAX_DECLARED]
-    return list(as_text(simplest(pa.chunked_array([levels]))).to_pylist())
+    return list(as_text(plain_array(pa.chunked_array([levels]))).to_pylist())
 
 
 def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | None]:
     """The column's profile; and its text as numbers or dates, if they can stand in for it."""
-    cells = simplest(column)
+    cells = plain_array(column)
     result = Profile(declared=_declared_levels(column))
     if is_temporal(cells):
         kind = "duration" if pa.types.is_duration(cells.type) else "date"
@@ -238,7 +238,7 @@ def _note_points(result: Profile, cells: pa.Array, numbers: pa.Array, start: int
     if first and "." in first.text and not re.fullmatch(LIKE_THOUSANDS, first.text.strip()):
         result.first["point"] = first
         return
-    if not (parts(cells)[1] == ord(".")).any():
+    if not (string_buffers(cells)[1] == ord(".")).any():
         return
     for part in (cells[:64], cells):
         is_a_number = _mask(numbers[: len(part)].is_valid())

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ...support.tensors import Floats
 from ..find.body import FOOT_ROWS, like_totals
-from ..table import FILE_ROWS, Table, fold
+from ..table import FILE_ROWS, Table, match_key
 from .columns import Columns
 from .values import Style, read_labels, read_values
 
@@ -17,7 +17,7 @@ MIN_ROWS_ABOVE = 5  # with fewer, a sum is too often a coincidence
 MIN_ADDENDS = 5  # likewise: numbers other than zero, in all the columns that add up
 
 
-def refuse_sums(
+def refuse_totals(
     table: Table, columns: Columns, target: str, styles: dict[str, Style], text: Sequence[str]
 ) -> None:
     """Raise if a row near a file's foot is the sum of those above, in the target and a feature.
@@ -73,10 +73,10 @@ def _addends(columns: Columns, name: str, style: Style, index: int) -> int:
 def _repeats_a_level(columns: Columns, name: str, index: int) -> bool:
     """Return whether the row's cell is filled, and a row above has the same."""
     (last,) = deque(_down_to(columns, index), maxlen=1)
-    level = fold(read_labels(last[name][-1:]).spellings[0])
+    level = match_key(read_labels(last[name][-1:]).spellings[0])
     rows = 0
     for cells in _down_to(columns, index):
-        rows += int(read_labels(cells[name]).where(lambda text: fold(text) == level).sum())
+        rows += int(read_labels(cells[name]).where(lambda text: match_key(text) == level).sum())
     return bool(level) and rows > 1
 
 

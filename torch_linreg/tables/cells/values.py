@@ -23,7 +23,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ...support.tensors import Floats
-from ..table import FLAGS, MARKS, SYMBOLS, ending_in_no_digit
+from ..table import FLAGS, NA_MARKS, SYMBOLS, ending_in_no_digit
 
 CURRENCY = r"(?:[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CAD|AUD|INR|SEK|NOK|DKK|PLN|kr\.?|zł)"
 VARIED = 10  # distinct numbers, which are seldom codes or levels
@@ -42,7 +42,7 @@ GRAMMAR = {"point": _grammar(r"\.", ","), "comma": _grammar(",", r"\.")}
 def without_marks(text: pa.Array) -> pa.Array:
     """Trimmed text, null where it is one of the marks for a missing number."""
     text = pc.utf8_trim_whitespace(text)
-    return pc.if_else(pc.match_substring_regex(text, f"^{MARKS}?$"), None, text)
+    return pc.if_else(pc.match_substring_regex(text, f"^{NA_MARKS}?$"), None, text)
 
 
 def signs(text: pa.Array) -> pa.Array:
@@ -157,7 +157,7 @@ def temporal_days(values: pa.Array) -> Floats:
 
 
 LIKE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
-IS_MISSING = re.compile(rf"\s*(?:{MARKS}|{SYMBOLS})?\s*")
+IS_MISSING = re.compile(rf"\s*(?:{NA_MARKS}|{SYMBOLS})?\s*")
 TRIAL = 8  # cells that are tried first, as a cast that fails is slow to say so
 
 
@@ -269,7 +269,7 @@ class Labels(NamedTuple):
 
 
 def read_labels(column: pa.ChunkedArray, null: str = "") -> Labels:
-    encoded = as_text(simplest(column), null).dictionary_encode()
+    encoded = as_text(plain_array(column), null).dictionary_encode()
     return Labels(encoded.dictionary.to_pylist(), np.asarray(encoded.indices))
 
 
@@ -277,7 +277,7 @@ def read_values(cells: pa.Table, styles: Mapping[str, Style]) -> dict[str, Float
     """Each of these columns as float64 with NaN where it is missing."""
     found = {}
     for name, style in styles.items():
-        found[name] = _read(simplest(cells[name]), style.kind, style.name)
+        found[name] = _read(plain_array(cells[name]), style.kind, style.name)
         if style.gaps:
             found[name] = np.where(np.isin(found[name], style.gaps), np.nan, found[name])
     return found
@@ -300,12 +300,12 @@ def _read(cells: pa.Array, kind: str, style: str | None) -> Floats:
     return np.asarray(values[np.asarray(encoded.indices)])
 
 
-def simplest(column: pa.ChunkedArray) -> pa.Array:
+def plain_array(column: pa.ChunkedArray) -> pa.Array:
     """The column in one piece, as numbers, times or text."""
     values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     kind = column.type
     if pa.types.is_dictionary(kind):
-        return simplest(pa.chunked_array([values.dictionary])).take(values.indices)
+        return plain_array(pa.chunked_array([values.dictionary])).take(values.indices)
     if pa.types.is_decimal(kind):
         text = pc.cast(values, pa.string())
         return pc.cast(text, pa.float64()) if kind.scale else text  # a long id keeps every digit

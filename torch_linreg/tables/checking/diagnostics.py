@@ -23,8 +23,8 @@ from ..encode.design import Design
 from ..encode.features import Categorical, factors_of
 from ..encode.splits import ValueBatch
 from ..exports import csv_lines
-from ..rows import file_of, total, walk
-from ..table import shown
+from ..rows import file_of, reduce_training, training_batches
+from ..table import quote_cell
 from .series import neighbours_in_time
 
 MIN_CHECKED = 500  # rows, where only the first are checked
@@ -77,7 +77,7 @@ def diagnose(
 
     slow = design.splits.is_read_again or fit.rows_used * width**2 > LIMITS.quick_robust
     rows = max(LIMITS.checked_numbers // width, MIN_CHECKED) if slow and not every_row else None
-    survey = total(design, fit, of, Survey.merge, rows)
+    survey = reduce_training(design, fit, of, Survey.merge, rows)
     if not survey:
         return None, []
     farthest = survey.extremes["distance"][0]
@@ -90,7 +90,7 @@ def diagnose(
     found = Diagnostics(
         rows=survey.rows,
         durbin_watson=durbin_watson if has_order else math.nan,
-        row=design.splits.in_the_table(farthest.place) + 1 if is_known else None,
+        row=design.splits.row_index(farthest.place) + 1 if is_known else None,
         cooks_distance=farthest.distance if is_known else None,
         leverage=farthest.leverage if is_known else None,
         dependent=has_order and series.is_dependent,
@@ -99,16 +99,16 @@ def diagnose(
     if not variances.can_test:
         return found, []
     row = survey.decisive_row(fit.rank, fit.degrees_of_freedom, fit.cost == squares)
-    return found, [on_one_row(fit, row, _place(design, row))] if row else []
+    return found, [_influence_notice(fit, row, _location(design, row))] if row else []
 
 
-def on_residuals(fit: Fit, found: Diagnostics | None) -> list[str]:
+def residual_notices(fit: Fit, found: Diagnostics | None) -> list[str]:
     """Return the notices on the residuals. They quote no cell, so the model can save them."""
     notices = list[str]()
     if found and found.dependent:
-        notices += on_dependence(fit, found.durbin_watson)
+        notices += _dependence_notices(fit, found.durbin_watson)
     if found and found.unequal_variance:
-        notices += on_unequal_variance(fit)
+        notices += _unequal_variance_notices(fit)
     return notices
 
 
@@ -118,14 +118,14 @@ def _marks_single_rows(design: Design) -> bool:
     return min([*sizes, *(+design.tally.filled).values()], default=FEW + 1) <= FEW
 
 
-def _place(design: Design, row: Row) -> str:
+def _location(design: Design, row: Row) -> str:
     """Describe where a row is in its file, in the same words on every rank."""
     table = design.splits.table
     own = ""
     with suppress(InputError):  # only the rank that read it knows
         own = table.place(row.place)
     place = table.ranks.merge(own, max)
-    counted = design.splits.in_the_table(row.place) + 1
+    counted = design.splits.row_index(row.place) + 1
     return place if place.endswith(f"row {counted}") else f"{place} (data row {counted:,})"
 
 
@@ -136,7 +136,7 @@ def write_diagnostics(design: Design, fit: Fit, path: PathLike) -> None:
         raise InputError(f"This cost has no single residual. Leave out {option('diagnostics')}.")
     with replacing(path) as stream:
         stream.write(HEADER)
-        for batch, values in walk(design, fit):
+        for batch, values in training_batches(design, fit):
             found = residuals.of(batch)
             rows = design.splits.row_numbers(values.places)
             columns = rows, found.standardised, found.leverage, found.distance
@@ -146,7 +146,7 @@ def write_diagnostics(design: Design, fit: Fit, path: PathLike) -> None:
 HIGH_LEVERAGE = 0.5  # beyond which a robust cost too follows the row
 
 
-def on_dependence(fit: Fit, durbin_watson: float) -> Iterator[str]:
+def _dependence_notices(fit: Fit, durbin_watson: float) -> Iterator[str]:
     if fit.variances.can_test and not fit.variances.chosen.allows_dependence:
         lags = max(int(4 * (fit.rows_used / 100) ** (2 / 9)), 1)
         yield (
@@ -158,7 +158,7 @@ def on_dependence(fit: Fit, durbin_watson: float) -> Iterator[str]:
         )
 
 
-def on_unequal_variance(fit: Fit) -> Iterator[str]:
+def _unequal_variance_notices(fit: Fit) -> Iterator[str]:
     if fit.variances.can_test and fit.variances.chosen == CLASSICAL:
         yield (
             "The residuals have unequal variance, so the standard errors cannot be trusted. Give "
@@ -167,7 +167,7 @@ def on_unequal_variance(fit: Fit) -> Iterator[str]:
         )
 
 
-def on_one_row(fit: Fit, row: Row, place: str) -> str:
+def _influence_notice(fit: Fit, row: Row, place: str) -> str:
     distance = f" and a Cook's distance of {row.distance:.3g}" if row.distance else ""
     remedy = ""
     if row.leverage > HIGH_LEVERAGE:
@@ -185,7 +185,7 @@ def on_one_row(fit: Fit, row: Row, place: str) -> str:
     )
 
 
-def on_the_holdout(design: Design, dependent: bool) -> Iterator[str]:
+def holdout_notices(design: Design, dependent: bool) -> Iterator[str]:
     """Warn if the held-out rows may have neighbours in the fit, as new rows will not."""
     selection = design.splits.selection
     columns = design.splits.columns
@@ -206,7 +206,7 @@ def on_the_holdout(design: Design, dependent: bool) -> Iterator[str]:
     words = sorted(columns.profiles[by].examples) if by and selection.holds_out_groups else []
     if words and all(re.search(r"(?<!\d)(19|20)\d\d(?!\d)", word) for word in words):
         yield (
-            f"{by!r} holds text, like {shown(words[0])}, so its values were held out at random. "
+            f"{by!r} holds text, like {quote_cell(words[0])}, so its values were held out at random. "
             "To test on the latest periods, write them as dates, like 2024-01."
         )
 

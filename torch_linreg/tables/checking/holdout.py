@@ -17,9 +17,9 @@ from ...stats.measures import compared
 from ...support.parallel import added_by_key
 from ...support.tensors import Floats
 from ...support.text import prints_anywhere
-from ..encode.design import Design, encoded
+from ..encode.design import Design, encoded_chunks
 from ..encode.splits import ValueBatch
-from ..formula.expressions import inside, undone
+from ..formula.expressions import back_transform, untransformed
 from ..model import TableModel
 
 RMSE = "root mean squared error"
@@ -85,30 +85,30 @@ class Holdout:
 
 def holdout_error(design: Design, model: TableModel, fit: Fit) -> Holdout | None:
     """Score the held-out rows, if there are any."""
-    return _error(design, model, fit, held_out=True) if design.tally.held_out else None
+    return _score(design, model, fit, held_out=True) if design.tally.held_out else None
 
 
 def fitted_error(design: Design, model: TableModel, fit: Fit) -> Holdout:
     """Score the fitted rows by the same measures, for comparison."""
-    return _error(design, replace(model, uncertainty=None), fit, held_out=False)
+    return _score(design, replace(model, uncertainty=None), fit, held_out=False)
 
 
-def scorable(
+def scorable_rows(
     design: Design, model: TableModel, held_out: bool
 ) -> Iterator[tuple[Floats, ValueBatch]]:
     """Yield the held-out or fitted rows that can be scored. Under softmax y is a class index."""
     for split in design.splits:
-        for X, part in encoded(design, split.held_out if held_out else split.training):
+        for X, part in encoded_chunks(design, split.held_out if held_out else split.training):
             if model.is_softmax:
-                part = part._replace(y=_places_of(design, model, part.y))
+                part = part._replace(y=_class_indices(design, model, part.y))
             kept = ~model.dependencies.withheld(model.line.centred(X)) & ~np.isnan(part.y)
             if kept.any():
                 yield X[kept], part.where(kept)
 
 
-def _error(design: Design, model: TableModel, fit: Fit, held_out: bool) -> Holdout:
+def _score(design: Design, model: TableModel, fit: Fit, held_out: bool) -> Holdout:
     nothing = np.zeros(4), {RMSE: np.zeros(2)}
-    sums = (_sums(design, model, fit, *each) for each in scorable(design, model, held_out))
+    sums = (_sums(design, model, fit, *each) for each in scorable_rows(design, model, held_out))
     counts, totals = design.splits.total(
         chain([nothing], sums), lambda a, b: (a[0] + b[0], added_by_key(a[1], b[1]))
     )
@@ -155,10 +155,10 @@ def _sums(
         covered = float(np.sum((np.abs(y - h) <= margin)[:, 0] & ~unseen))
     counts = np.array([len(y), weights.sum(), covered, unseen.sum()])
 
-    actual = undone(model.outcome, y)
+    actual = back_transform(model.outcome, y)
     mean = design.tally.target_sum / design.tally.weight
     totals = {RMSE: weights @ np.c_[model.expected(h)[:, :1] - actual, mean - actual] ** 2}
-    if cost == squares and inside(model.outcome) != model.outcome:
+    if cost == squares and untransformed(model.outcome) != model.outcome:
         totals[f"{RMSE} of {model.target}"] = np.append(weights @ (y - h) ** 2, np.nan)
     if isinstance(fit.variances, OfAnyCost):
         are_trials = model.weights_are == "precision"
@@ -185,7 +185,7 @@ def _how_chosen(design: Design) -> str:
     return f"{by!r} from {first:.15g} on"
 
 
-def _places_of(design: Design, model: TableModel, y: Floats) -> Floats:
+def _class_indices(design: Design, model: TableModel, y: Floats) -> Floats:
     """Return the index of each row's class in the model, or NaN if no training row had it."""
     places = {name: float(at) for at, name in enumerate(model.classes or ())}
     values, at = np.unique(y, return_inverse=True)

@@ -19,8 +19,8 @@ from ...support.parallel import merged, merged_in_pairs
 from ...support.tensors import Batch, Floats
 from ..cells.columns import Columns
 from ..cells.values import Style, read_values
-from ..encode.design import Design, encoded
-from ..encode.groups import Census
+from ..encode.design import Design, encoded_chunks
+from ..encode.groups import GroupCounts
 from ..options import Recipe
 from ..rows import as_batch
 
@@ -31,33 +31,33 @@ LAST_YEAR = 2199
 PART_OF_A_YEAR = re.compile("quarter|qtr|month|mnth", re.IGNORECASE)
 
 
-class Times(NamedTuple):
+class _Monotonicity(NamedTuple):
     """This counts how often a column rises, falls or ties from each row to the next."""
 
     rises: int
     falls: int
     ties: int
-    counts: Census  # of its values, by their bits
+    counts: GroupCounts  # of its values, by their bits
 
     @staticmethod
-    def of(columns: Columns, name: str, style: Style) -> "Times":
+    def of(columns: Columns, name: str, style: Style) -> "_Monotonicity":
         ends = list[tuple[int, float, float]]()  # each batch's start, first value and last
         steps = np.zeros(3, np.int64)
 
-        def counted() -> Iterator[Census]:
+        def counted() -> Iterator[GroupCounts]:
             for start, cells in columns.batches:
                 values = read_values(cells, {name: style})[name]
                 values = values[np.isfinite(values)]
                 if len(values):
                     ends.append((start, float(values[0]), float(values[-1])))
                     steps[:] += _signs(np.diff(values))
-                yield Census.of(values.view(np.int64))
+                yield GroupCounts.of(values.view(np.int64))
 
         ranks = columns.table.ranks
-        counts = Census.total(counted(), ranks)
+        counts = GroupCounts.total(counted(), ranks)
         _, firsts, lasts = np.reshape(sorted(ranks.merge(ends)), (-1, 3)).T
         rises, falls, ties = (ranks.merge(steps) + _signs(firsts[1:] - lasts[:-1])).tolist()
-        return Times(rises, falls, ties, counts)
+        return _Monotonicity(rises, falls, ties, counts)
 
     @property
     def in_order(self) -> bool:
@@ -131,7 +131,7 @@ def needs_ordering(design: Design) -> bool:
     name = selection.roles.time
     if name is None:
         return False
-    times = Times.of(design.splits.columns, name, selection.styles[name])
+    times = _Monotonicity.of(design.splits.columns, name, selection.styles[name])
     return bool(times.ties) or not times.in_order
 
 
@@ -151,7 +151,7 @@ def by_period(
     def sums(stretch: int) -> Iterator[Clusters]:
         for split in splits:
             inside = starts.searchsorted(cast(Floats, split.training.time), "right") == stretch
-            for X, part in encoded(design, split.training.where(inside)):
+            for X, part in encoded_chunks(design, split.training.where(inside)):
                 yield Clusters.of(cast(Keys, part.time)[:, None], of(as_batch(fit, X, part)))
 
     for stretch in range(len(starts) + 1):
@@ -172,7 +172,7 @@ def _signs(steps: Floats) -> Keys:
     return np.array([(steps > 0).sum(), (steps < 0).sum(), (steps == 0).sum()])
 
 
-def _times_in(columns: Columns, skipped: list[str]) -> Iterator[tuple[str, Times]]:
+def _times_in(columns: Columns, skipped: list[str]) -> Iterator[tuple[str, _Monotonicity]]:
     """Yield each column of dates that varies, and then each of years."""
     for name, found in sorted(columns.profiles.items(), key=lambda each: each[1].kind != "date"):
         is_named = bool(re.fullmatch(r"(?i)year|yr", name))
@@ -185,7 +185,7 @@ def _times_in(columns: Columns, skipped: list[str]) -> Iterator[tuple[str, Times
             style = columns.style(name, found.kind)
         except InputError:  # an unused column need not be readable
             continue
-        times = Times.of(columns, name, style)
+        times = _Monotonicity.of(columns, name, style)
         values = times.counts.keys.view(np.float64)
         if len(values) > 1 and (is_a_time or _are_on_a_calendar(values, digits or 0)):
             yield name, times

@@ -17,7 +17,7 @@ from ...support.tensors import Batch, Floats
 from ..encode.design import Design
 from ..encode.features import Categorical, factors_of
 from ..encode.splits import ValueBatch
-from ..rows import file_of, total
+from ..rows import file_of, reduce_training
 from .series import by_period
 
 
@@ -29,12 +29,12 @@ def choose_errors(design: Design, fit: Fit, by_time: bool) -> None:
     if not variances.can_test:
         return
     if recipe.cluster:
-        choose_clustered(design, fit)
+        _choose_clustered(design, fit)
     elif recipe.hac is not None:
-        _over_lags(design, fit, recipe.hac, by_time)
+        _choose_hac(design, fit, recipe.hac, by_time)
 
 
-def _over_lags(design: Design, fit: Fit, lags: int, by_time: bool) -> None:
+def _choose_hac(design: Design, fit: Fit, lags: int, by_time: bool) -> None:
     """Make HAC errors the fit's own: Newey and West's, or Driscoll and Kraay's for a panel."""
     if lags >= fit.rows_used:
         raise bad_option("hac", lags, f"Use fewer lags than the {fit.rows_used:,} rows")
@@ -48,7 +48,7 @@ def _over_lags(design: Design, fit: Fit, lags: int, by_time: bool) -> None:
     about = f"Newey and West's, up to lag {lags:,} of the rows in {order}"
     freedom = None
     if by_time:
-        windows, periods = _over_periods(design, fit, scores, lags)
+        windows, periods = _period_windows(design, fit, scores, lags)
         if periods < fit.rows_used:
             freedom = periods - 1
             about = (
@@ -56,12 +56,12 @@ def _over_lags(design: Design, fit: Fit, lags: int, by_time: bool) -> None:
                 "with the rows of each taken together"
             )
     else:
-        windows = total(design, fit, of, Windows.merge)
+        windows = reduce_training(design, fit, of, Windows.merge)
     inner, _ = windows.joined()
     fit.variances.choose(ErrorKind("HAC", about, freedom, allows_dependence=True), inner)
 
 
-def _over_periods(design: Design, fit: Fit, scores: Scores, lags: int) -> tuple[Windows, int]:
+def _period_windows(design: Design, fit: Fit, scores: Scores, lags: int) -> tuple[Windows, int]:
     """Return the windows over the scores of each period, and how many periods there are."""
     windows: Windows | None = None
     periods = 0
@@ -81,14 +81,14 @@ def _over_periods(design: Design, fit: Fit, scores: Scores, lags: int) -> tuple[
 INTERCEPT = "(intercept)"
 
 
-class Largest(NamedTuple):
+class _TopTwo(NamedTuple):
     """This holds each column's largest value, and the largest outside the cluster of that one."""
 
     values: Floats  # (2, columns)
     clusters: NDArray[np.int64]  # (2, columns)
 
     @staticmethod
-    def of(values: Floats, clusters: NDArray[np.int64]) -> "Largest":
+    def of(values: Floats, clusters: NDArray[np.int64]) -> "_TopTwo":
         """Search `values` of shape (columns, rows), which is far quicker than the transpose."""
         columns = np.arange(len(values))
         clusters = np.broadcast_to(clusters, values.shape)
@@ -96,28 +96,28 @@ class Largest(NamedTuple):
         others = np.where(clusters == clusters[columns, first][:, None], -np.inf, values)
         second = others.argmax(axis=1)
         largest = np.array([values[columns, first], others[columns, second]])
-        return Largest(largest, clusters[columns, [first, second]])
+        return _TopTwo(largest, clusters[columns, [first, second]])
 
-    def merge(self, other: "Largest") -> "Largest":
+    def merge(self, other: "_TopTwo") -> "_TopTwo":
         values = np.vstack([self.values, other.values])
-        return Largest.of(values.T, np.vstack([self.clusters, other.clusters]).T)
+        return _TopTwo.of(values.T, np.vstack([self.clusters, other.clusters]).T)
 
     def outside(self, clusters: NDArray[np.int64]) -> Floats:
         return np.asarray(np.where(self.clusters[0] == clusters, self.values[1], self.values[0]))
 
 
-class ColumnRanges(NamedTuple):
+class _ColumnRanges(NamedTuple):
     """This holds enough of some columns to tell which are constant outside one cluster."""
 
-    most: Largest
-    least: Largest  # of their negatives
+    most: _TopTwo
+    least: _TopTwo  # of their negatives
 
     @staticmethod
-    def of(values: Floats, clusters: NDArray[np.int64]) -> "ColumnRanges":
-        return ColumnRanges(Largest.of(values, clusters), Largest.of(-values, clusters))
+    def of(values: Floats, clusters: NDArray[np.int64]) -> "_ColumnRanges":
+        return _ColumnRanges(_TopTwo.of(values, clusters), _TopTwo.of(-values, clusters))
 
-    def merge(self, other: "ColumnRanges") -> "ColumnRanges":
-        return ColumnRanges(self.most.merge(other.most), self.least.merge(other.least))
+    def merge(self, other: "_ColumnRanges") -> "_ColumnRanges":
+        return _ColumnRanges(self.most.merge(other.most), self.least.merge(other.least))
 
     def constants(self) -> Iterator[tuple[int, float]]:
         """Yield each such column, with the value that it has in all the other clusters."""
@@ -127,28 +127,28 @@ class ColumnRanges(NamedTuple):
                 yield int(column), float(most[column])
 
 
-Totals: TypeAlias = tuple[Clusters, list[ColumnRanges]]  # one for each column of clusters
+_Totals: TypeAlias = tuple[Clusters, list[_ColumnRanges]]  # one for each column of clusters
 
 
-def choose_clustered(design: Design, fit: Fit) -> None:
+def _choose_clustered(design: Design, fit: Fit) -> None:
     """Make clustered errors the fit's own, in one pass over the rows."""
     variances = fit.variances
     scores = variances.row_scores()
     factors = {f.name: f for f in factors_of(design.features) if isinstance(f, Categorical)}
 
-    def of(batch: Batch, values: ValueBatch) -> Totals:
+    def of(batch: Batch, values: ValueBatch) -> _Totals:
         assert values.clusters is not None
         first_levels = [f.positions(values.labels[name]) == 0 for name, f in factors.items()]
         columns = np.ascontiguousarray(np.vstack([batch.X.numpy().T, *first_levels]))
-        ranges = [ColumnRanges.of(columns, keys) for keys in values.clusters.T]
+        ranges = [_ColumnRanges.of(columns, keys) for keys in values.clusters.T]
         return Clusters.of(values.clusters, scores.of(batch)), ranges
 
-    def add(a: Totals, b: Totals) -> Totals:
-        return a[0].merge(b[0]), list(map(ColumnRanges.merge, a[1], b[1]))
+    def add(a: _Totals, b: _Totals) -> _Totals:
+        return a[0].merge(b[0]), list(map(_ColumnRanges.merge, a[1], b[1]))
 
-    clusters, ranges = total(design, fit, of, add)
+    clusters, ranges = reduce_training(design, fit, of, add)
     inner, sizes = clusters.covariance(scores.to_moves)
-    lost = set(_resting_on_one_cluster(design, list(factors), ranges))
+    lost = set(_terms_of_one_cluster(design, list(factors), ranges))
     terms = [INTERCEPT, *design.terms] if fit.has_intercept else design.terms
     unjudged = tuple(at for at, term in enumerate(terms) if term in lost)
 
@@ -163,8 +163,8 @@ def choose_clustered(design: Design, fit: Fit) -> None:
     variances.choose(kind, inner * (rows - 1) / max(rows - variances.coefficients, 1))
 
 
-def _resting_on_one_cluster(
-    design: Design, factors: list[str], ranges: list[ColumnRanges]
+def _terms_of_one_cluster(
+    design: Design, factors: list[str], ranges: list[_ColumnRanges]
 ) -> Iterator[str]:
     """Yield the terms with which the model can fit rows of one cluster apart from the rest.
 

@@ -19,20 +19,20 @@ from ...support.options import option
 from ...support.parallel import in_parallel
 from ...support.ranks import ALONE, Ranks
 from ...support.tensors import Floats
-from ..cells.columns import Columns, refuse_codes
-from ..cells.totals import refuse_sums
+from ..cells.columns import Columns, refuse_missing_codes
+from ..cells.totals import refuse_totals
 from ..formula.expressions import Expression, Formula, Variable, names_in
 from ..options import ReadOptions, Recipe
 from ..read.folders import open_table
 from ..read.formats import Data, rereadable
-from ..table import Table, Wanted, spilling
+from ..table import Table, WantedColumns, spilling
 from .encoding import learn_features, learn_inputs, require_terms
 from .features import Categorical, Feature, Input, Numeric, encode, factors_of
 from .groups import origin_of
-from .levels import by_level_key, on_an_id
+from .levels import by_level_key, id_notices
 from .selection import Roles, Selection, find_all, refuse_too_wide, select
 from .splits import Splits, ValueBatch
-from .tally import Counting, Tally
+from .tally import LazyTally, Tally
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ class Design:
     features: list[Feature]
     terms: list[str]
     precision: Floats  # for each term, the relative rounding error of the column it comes from
-    counting: Counting
+    lazy_tally: LazyTally
     column_notices: tuple[str, ...]
     path: PathLike | None
     group: Any  # the process group that shares the table, if any
 
     @property
     def splits(self) -> Splits:
-        return self.counting.splits
+        return self.lazy_tally.splits
 
     @property
     def target(self) -> Variable:
@@ -66,7 +66,7 @@ class Design:
 
     @property
     def tally(self) -> Tally:
-        return self.counting.tally
+        return self.lazy_tally.tally
 
     @property
     def cost(self) -> Cost:
@@ -85,7 +85,7 @@ class Design:
     @property
     def streamed(self) -> bool:
         """Return whether X is too large to hold."""
-        if self.splits.held is None:
+        if self.splits.cached is None:
             return True
         return self.tally.used * len(self.terms) * 8 > LIMITS.dense_design
 
@@ -104,7 +104,7 @@ def build_design(
         raise InputError(f"{option('robust', 'HC3')} is for the squared cost. Give HC0 or HC1.")
     path = data if isinstance(data, str | os.PathLike) else None
     data = rereadable(data)
-    wanted = Wanted(_names(target, recipe))
+    wanted = WantedColumns(_names(target, recipe))
     table = open_table(data, options, wanted, ranks)
     formula = _formula_of(table, target, recipe)
     roles = Roles.of(table, recipe)
@@ -120,20 +120,22 @@ def build_design(
         columns = Columns(table, options, [*verbatim, *lost])
 
     selection = select(table, columns, formula, roles, recipe, cost)
-    refuse_codes(columns, dict.fromkeys(selection.styles, ()))
+    refuse_missing_codes(columns, dict.fromkeys(selection.styles, ()))
     if not table.typed and options.skip_footer is None and not selection.classes:
         text = [column.name for column in selection.levels]
-        refuse_sums(table, columns, formula.target.columns[0], selection.styles, text)
+        refuse_totals(table, columns, formula.target.columns[0], selection.styles, text)
     if recipe.missing == "drop" or recipe.holdout or recipe.cross_validates:
         selection = _without_ids(columns, selection, recipe)
-    counting = Counting(Splits(table, columns, selection, recipe))
-    features, learned = learn_features(selection, recipe, counting)
+    lazy_tally = LazyTally(Splits(table, columns, selection, recipe))
+    features, learned = learn_features(selection, recipe, lazy_tally)
 
     used = {f.name for f in factors_of(features) if not isinstance(f, Categorical)}
     numbers = [v for v in selection.formula.variables if v.name in used and not v.as_levels]
     needed = {name for variable in numbers for name in variable.columns}
-    inputs, on_dates = learn_inputs(c for c in selection.candidates if c.style and c.name in needed)
-    notices = *columns.notices, *selection.notices, *learned, *on_dates
+    inputs, date_notices = learn_inputs(
+        c for c in selection.selected if c.style and c.name in needed
+    )
+    notices = *columns.notices, *selection.notices, *learned, *date_notices
     derived = {v.name: v.expression for v in numbers if not v.is_a_column}
     is_a_mean = bool(recipe.formula and recipe.intercept and not formula.interactions)  # y ~ 1
     return Design(
@@ -147,7 +149,7 @@ def build_design(
             [_precision(feature, columns, derived) for feature in features],
             [feature.width for feature in features],
         ),
-        counting=counting,
+        lazy_tally=lazy_tally,
         column_notices=notices,
         path=path,
         group=ranks.group,
@@ -159,15 +161,15 @@ def _without_ids(columns: Columns, selection: Selection, recipe: Recipe) -> Sele
     suspects = [c for c in selection.levels if not c.asked_for and c.profile.has_many_words]
     if not suspects:
         return selection
-    every_row = selection._replace(candidates=[c._replace(missing=None) for c in suspects])
+    every_row = selection._replace(selected=[c._replace(missing=None) for c in suspects])
     unsplit = Recipe(missing=recipe.missing, spellings=recipe.spellings)
     splits = Splits(columns.table, columns, every_row, unsplit)
     own = Tally.of(splits, recipe, selection.formula.target.expression)
     spellings = splits.total([own], Tally.merge).spellings
-    said = {c.name: on_an_id(c, by_level_key(c, spellings[c.name])) for c in suspects}
+    column_notices = {c.name: id_notices(c, by_level_key(c, spellings[c.name])) for c in suspects}
     return selection._replace(
-        candidates=[column for column in selection.candidates if not said.get(column.name)],
-        notices=[*selection.notices, *chain.from_iterable(said.values())],
+        selected=[column for column in selection.selected if not column_notices.get(column.name)],
+        notices=[*selection.notices, *chain.from_iterable(column_notices.values())],
     )
 
 
@@ -211,7 +213,7 @@ def _precision(feature: Feature, columns: Columns, derived: dict[str, Expression
 TermBatch: TypeAlias = tuple[Floats, Floats, Floats]  # X, y and the weights
 
 
-def encoded(design: Design, whole: ValueBatch) -> Iterator[tuple[Floats, ValueBatch]]:
+def encoded_chunks(design: Design, whole: ValueBatch) -> Iterator[tuple[Floats, ValueBatch]]:
     """Yield X with the values that it was made from, a bounded number of rows at a time."""
     size = max(LIMITS.encoded_batch // (len(design.terms) or 1), 256)
     blank = np.empty if all(isinstance(f, Numeric) for f in design.features) else np.zeros
@@ -225,7 +227,7 @@ def encoded(design: Design, whole: ValueBatch) -> Iterator[tuple[Floats, ValueBa
 def encoded_batches(design: Design) -> Iterator[TermBatch]:
     """Yield X, y and the weights of this rank's training rows, in batches."""
     for split in design.splits:
-        for X, part in encoded(design, split.training):
+        for X, part in encoded_chunks(design, split.training):
             yield X, part.y, part.weights
 
 

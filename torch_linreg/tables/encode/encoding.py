@@ -16,32 +16,32 @@ from ...support.tensors import Floats
 from ...support.text import listed
 from ..cells.profile import DATE_KINDS, Cell
 from ..cells.values import Style, read_dates
-from ..formula.expressions import Basis, Formula, Variable
+from ..formula.expressions import Formula, SplineBasis, Variable
 from ..options import Recipe
-from ..table import shown
-from .features import Candidate, Categorical, Factor, Feature, Input, Numeric, Product, Spline
-from .levels import learn_levels, led_by
+from ..table import quote_cell
+from .features import Categorical, Factor, Feature, Input, Numeric, Product, SelectedColumn, Spline
+from .levels import learn_levels, with_reference
 from .selection import Selection, refuse_too_wide
 from .splits import Splits, ValueBatch
-from .tally import Counting, Tally
+from .tally import LazyTally, Tally
 
 
 def learn_features(
-    selection: Selection, recipe: Recipe, counting: Counting
+    selection: Selection, recipe: Recipe, lazy_tally: LazyTally
 ) -> tuple[list[Feature], list[str]]:
     """Return the features in the formula's order, and the notices on them."""
     formula = selection.formula
-    tally = counting.tally if _has_to_learn(selection, recipe) else Tally()
+    tally = lazy_tally.tally if _has_to_learn(selection, recipe) else Tally()
     found = dict[Variable, Factor]()
     notices = []
     for column in selection.levels:
         counts = tally.spellings[column.name]
         reference = recipe.intercept or bool(found)
-        levels, said = learn_levels(column, counts, recipe.spellings, reference)
+        levels, column_notices = learn_levels(column, counts, recipe.spellings, reference)
         if levels:
             first = formula.references.get(column.name)
-            found[Variable.of(column.name, as_levels=True)] = led_by(levels, first)
-        notices += said
+            found[Variable.of(column.name, as_levels=True)] = with_reference(levels, first)
+        notices += column_notices
     has_constant = recipe.intercept or bool(found)  # a full set of levels is one too
     numeric = dict[Variable, Numeric]()
     for variable in (variable for variable in formula.variables if not variable.as_levels):
@@ -53,15 +53,17 @@ def learn_features(
         if any(_same_gaps(variable, other, tally) for other in earlier):
             own = replace(own, indicator=False)
         if variable.basis:
-            found[variable] = _spline(own, variable.basis, counting.splits)
+            found[variable] = _spline(own, variable.basis, lazy_tally.splits)
         else:
             numeric[variable] = own
     if recipe.missing == "fill" and recipe.degree > 1:
-        numeric = dict(zip(numeric, with_means([*numeric.values()], counting.splits), strict=True))
-    return coded(formula, found | numeric, recipe.intercept), notices
+        numeric = dict(
+            zip(numeric, _with_power_means([*numeric.values()], lazy_tally.splits), strict=True)
+        )
+    return _code_interactions(formula, found | numeric, recipe.intercept), notices
 
 
-def learn_inputs(columns: Iterable[Candidate]) -> tuple[list[Input], list[str]]:
+def learn_inputs(columns: Iterable[SelectedColumn]) -> tuple[list[Input], list[str]]:
     """Return how each column of numbers or dates is written, and the notices on them."""
     inputs = []
     notices = []
@@ -72,7 +74,9 @@ def learn_inputs(columns: Iterable[Candidate]) -> tuple[list[Input], list[str]]:
         if kind == "date":
             text = cast(Cell, found.earliest(DATE_KINDS)).text
             days = read_dates(pa.array([text.strip()]), style or "day-first")[0]
-            reading = f" ({shown(text)} is {np.datetime64(int(days // 1), 'D')})" if style else ""
+            reading = (
+                f" ({quote_cell(text)} is {np.datetime64(int(days // 1), 'D')})" if style else ""
+            )
             notices.append(f"{name!r} holds dates{reading}, and counts as days since 1970-01-01.")
         elif style is None and not all(value.is_integer() for value in map(float, found.numbers)):
             style = "point"  # stored numbers, which any program writes that way
@@ -131,12 +135,12 @@ def _numeric(name: str, tally: Tally, recipe: Recipe, has_constant: bool) -> Num
         raise InputError(
             f"Powers of {name!r} overflow. Give a lower {option('degree')}, or use larger units."
         )
-    centre = centre_for(least, most, mean, degree) if has_constant else 0.0
+    centre = _centre_of_powers(least, most, mean, degree) if has_constant else 0.0
     fill = [mean] if recipe.missing == "fill" else None
     return Numeric(name, degree, fill, tally.filled[name] > 0, centre)
 
 
-def _spline(plain: Numeric, basis: Basis, splits: Splits) -> Spline:
+def _spline(plain: Numeric, basis: SplineBasis, splits: Splits) -> Spline:
     """Place a spline's knots. One at either end is left out, as it would add a dependent term."""
     name = plain.name
     order = splits.ordered(lambda batch: batch.numbers[plain.name])
@@ -152,10 +156,12 @@ def _spline(plain: Numeric, basis: Basis, splits: Splits) -> Spline:
     return Spline(name, knots, basis.degree, plain.fill[0] if plain.fill else None, plain.indicator)
 
 
-Part = dict[Variable, bool]  # for each of its text columns, whether that has a reference level
+_Part = dict[Variable, bool]  # for each of its text columns, whether that has a reference level
 
 
-def coded(formula: Formula, factors: dict[Variable, Factor], intercept: bool) -> list[Feature]:
+def _code_interactions(
+    formula: Formula, factors: dict[Variable, Factor], intercept: bool
+) -> list[Feature]:
     """Choose which text columns of each interaction go without their reference level.
 
     An interaction spans a part for each subset of its text columns. It gets terms only for the
@@ -170,13 +176,15 @@ def coded(formula: Formula, factors: dict[Variable, Factor], intercept: bool) ->
             continue
         text = [variable for variable in present if variable.has_levels]
         numbers = frozenset(present) - set(text)
-        parts = list[Part]()
+        parts = list[_Part]()
         for subset in _subsets(text):
             if numbers.union(subset) not in spanned:
                 spanned.add(numbers.union(subset))
-                _add(parts, dict.fromkeys(subset, True))
+                _add_part(parts, dict.fromkeys(subset, True))
         for part in parts:
-            own = [_with(factors[v], part.get(v)) for v in present if v in part or v in numbers]
+            own = [
+                _with_coding(factors[v], part.get(v)) for v in present if v in part or v in numbers
+            ]
             features.append(own[0] if len(own) == 1 else Product(own))
     return [feature for feature in features if feature.width]
 
@@ -186,7 +194,7 @@ def _subsets(text: list[Variable]) -> Iterator[tuple[Variable, ...]]:
         yield from combinations(text, size)
 
 
-def _add(parts: list[Part], new: Part) -> None:
+def _add_part(parts: list[_Part], new: _Part) -> None:
     """Add a part, merging it with an earlier one where possible.
 
     A part, and the same with the contrasts of one more column, are that with all its levels.
@@ -195,11 +203,11 @@ def _add(parts: list[Part], new: Part) -> None:
         more = [variable for variable in new if variable not in part]
         if len(more) == 1 and new == part | {more[0]: True}:
             parts.remove(part)
-            return _add(parts, part | {more[0]: False})
+            return _add_part(parts, part | {more[0]: False})
     parts.append(new)
 
 
-def _with(factor: Factor, reference: bool | None) -> Factor:
+def _with_coding(factor: Factor, reference: bool | None) -> Factor:
     """Return the factor with or without a reference level. For a plain number, pass None."""
     if isinstance(factor, Categorical):
         return replace(factor, reference=bool(reference))
@@ -209,7 +217,7 @@ def _with(factor: Factor, reference: bool | None) -> Factor:
 LEAST_SHARE = 1e-10  # of the top power that is not in the lower ones: six digits survive rounding
 
 
-def centre_for(least: float, most: float, mean: float, degree: int) -> float:
+def _centre_of_powers(least: float, most: float, mean: float, degree: int) -> float:
     """Return zero, or a round number near the mean if powers about zero would lose the curve.
 
     The share that is compared with LEAST_SHARE is Chebyshev's bound.
@@ -219,7 +227,7 @@ def centre_for(least: float, most: float, mean: float, degree: int) -> float:
     return round(mean, 1 - math.floor(math.log10(most - least)))
 
 
-def with_means(features: list[Numeric], splits: Splits) -> list[Numeric]:
+def _with_power_means(features: list[Numeric], splits: Splits) -> list[Numeric]:
     """Give each feature the means of its powers to fill gaps with, once its centre is known."""
 
     def sums(feature: Numeric, batch: ValueBatch) -> Floats:

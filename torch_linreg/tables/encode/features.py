@@ -19,28 +19,28 @@ from ...support.native import quietly
 from ...support.tensors import Floats
 from ..cells.profile import Profile
 from ..cells.values import IS_MISSING, Labels, Style
-from ..table import fold, tidy
+from ..table import match_key, tidy
 
 MISSING = "(missing)"
 # What pandas.read_csv turns into a null, besides a blank.
-NULLED = {"NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "None"}
+PANDAS_NULLS = {"NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL", "null", "None"}
 SHORT_WORDS = {"no", "on", "off", "ok", "na", "n/a"}
 
 
 def level_key(spelling: str) -> str:
     """Return a key that ignores case, and is the same for 020, 20 and 20.0 as a spreadsheet is."""
-    key = fold(spelling) or MISSING
+    key = match_key(spelling) or MISSING
     whole = re.fullmatch(r"(-?)0*(\d+)(\.0)?", key)
     return whole[1] + whole[2] if whole else key
 
 
-def is_blank(spelling: str) -> bool:
+def _is_blank(spelling: str) -> bool:
     return level_key(spelling) == MISSING
 
 
-def marks_no_number(spelling: str) -> bool:
+def is_na_mark(spelling: str) -> bool:
     """Return whether a cell would be missing in a column of numbers, as a blank, NA or ? is."""
-    return is_blank(spelling) or bool(IS_MISSING.fullmatch(spelling))
+    return _is_blank(spelling) or bool(IS_MISSING.fullmatch(spelling))
 
 
 def case_may_matter(spellings: Collection[str]) -> bool:
@@ -83,7 +83,7 @@ def zeros_may_matter(spellings: Collection[str]) -> bool:
     return len({s.removesuffix(".0") for s in spellings if re.fullmatch(r"-?[\d.]+", s)}) > 1
 
 
-class Candidate(NamedTuple):
+class SelectedColumn(NamedTuple):
     """This is a column that is to become a feature, with all that is known of it so far."""
 
     source: str
@@ -96,7 +96,7 @@ class Candidate(NamedTuple):
 
     def is_missing(self, spelling: str) -> bool:
         """Return whether a cell is missing. Among text, NA and None may be levels."""
-        return marks_no_number(spelling) if self.profile.only_values else is_blank(spelling)
+        return is_na_mark(spelling) if self.profile.only_values else _is_blank(spelling)
 
 
 @dataclass(frozen=True)
@@ -227,7 +227,7 @@ class Categorical:
         if len(alike) == 1 and not (self.verbatim and case_may_matter([spelling, *alike])):
             return min(alike.values())
         # The fitted table may have been through pandas, which made such a cell a blank.
-        if spelling in NULLED or (spelling and self.missing and marks_no_number(spelling)):
+        if spelling in PANDAS_NULLS or (spelling and self.missing and is_na_mark(spelling)):
             return self.position("")
         return -1
 
@@ -243,7 +243,7 @@ class Categorical:
         out[marked, positions[marked] - self.first_term] = 1
         out[positions < 0] = self.shares[self.first_term :]
         if self.missing == "drop" and (positions < 0).any():
-            out[(positions < 0) & labels.where(marks_no_number)] = np.nan
+            out[(positions < 0) & labels.where(is_na_mark)] = np.nan
 
 
 Factor: TypeAlias = Numeric | Spline | Categorical

@@ -24,7 +24,7 @@ from ..cells.values import read_labels
 from ..options import Recipe
 from ..table import tidy
 from .features import case_may_matter, level_key
-from .levels import is_a_gap
+from .levels import is_missing_label
 
 NO_GROUP = -1
 
@@ -32,18 +32,18 @@ NO_GROUP = -1
 def group_keys(column: pa.ChunkedArray, recipe: Recipe) -> Keys:
     """Return a key for each row's group that is as good as random, and the same on every rank."""
     spellings, indices = read_labels(column)
-    keys = numbered(f"{recipe.seed} {_key(text, recipe.spellings)}" for text in spellings)
-    gaps = list(map(is_a_gap, spellings))
+    keys = numbered(f"{recipe.seed} {_group_name(text, recipe.spellings)}" for text in spellings)
+    gaps = list(map(is_missing_label, spellings))
     return np.asarray(np.where(gaps, NO_GROUP, keys)[indices])
 
 
-def _key(spelling: str, choice: str | None) -> str:
+def _group_name(spelling: str, choice: str | None) -> str:
     """Normalise a group's name. By default a word is the same in any case, and a code is not."""
     is_a_code = choice is None and case_may_matter({spelling, spelling.swapcase()})
     return tidy(spelling) if choice == "keep" or is_a_code else level_key(spelling)
 
 
-class Census(NamedTuple):
+class GroupCounts(NamedTuple):
     """This counts how many rows each group has of each class.
 
     Of very many groups it keeps those with the least keys. They are a sample, with exact counts,
@@ -55,10 +55,10 @@ class Census(NamedTuple):
     rows: Keys
 
     @staticmethod
-    def of(keys: Keys, classes: Keys | None = None, rows: Keys | None = None) -> "Census":
+    def of(keys: Keys, classes: Keys | None = None, rows: Keys | None = None) -> "GroupCounts":
         classes = np.zeros_like(keys) if classes is None else classes
         if not len(keys):
-            return Census(keys, classes, keys)
+            return GroupCounts(keys, classes, keys)
         order = keys.argsort()
         order = order[classes[order].argsort(kind="stable")]
         keys = keys[order]
@@ -67,28 +67,28 @@ class Census(NamedTuple):
         counts = np.add.reduceat(np.ones_like(keys) if rows is None else rows[order], starts)
         own = classes[starts]
         kept = np.arange(len(own)) - own.searchsorted(own) < LIMITS.counted_groups
-        return Census(keys[starts][kept], own[kept], counts[kept])
+        return GroupCounts(keys[starts][kept], own[kept], counts[kept])
 
-    def merge(self, other: "Census") -> "Census":
-        return Census.of(*map(np.concatenate, zip(self, other, strict=True)))
+    def merge(self, other: "GroupCounts") -> "GroupCounts":
+        return GroupCounts.of(*map(np.concatenate, zip(self, other, strict=True)))
 
     @staticmethod
-    def total(parts: Iterable["Census"], ranks: Ranks) -> "Census":
-        return ranks.merge(merged_in_pairs(parts, Census.merge), Census.merge)
+    def total(parts: Iterable["GroupCounts"], ranks: Ranks) -> "GroupCounts":
+        return ranks.merge(merged_in_pairs(parts, GroupCounts.merge), GroupCounts.merge)
 
 
 class GroupFolds:
     """This deals whole groups to the folds, by the rarest class in each, and the largest first."""
 
-    def __init__(self, census: Census, count: int) -> None:
+    def __init__(self, counts: GroupCounts, count: int) -> None:
         self.count = count
-        self.keys, group = np.unique(census.keys, return_inverse=True)
-        classes, of_class = np.unique(census.classes, return_inverse=True)
+        self.keys, group = np.unique(counts.keys, return_inverse=True)
+        classes, of_class = np.unique(counts.classes, return_inverse=True)
         self.by_class = len(classes) > 1
         rarity = np.bincount(of_class).argsort(kind="stable").argsort()
         rarest = np.full(len(self.keys), len(classes))
         np.minimum.at(rarest, group, rarity[of_class])
-        order = np.lexsort((-np.bincount(group, census.rows), rarest))
+        order = np.lexsort((-np.bincount(group, counts.rows), rarest))
         self.folds = order.argsort() % count
 
     def of(self, keys: Keys) -> Folds:
@@ -97,60 +97,65 @@ class GroupFolds:
         return np.where(self.keys[at] == keys, self.folds[at], keys % self.count)
 
 
-class RowSample(NamedTuple):
+class _RowSample(NamedTuple):
     """This random sample is made of the rows with the least of some random priorities."""
 
     priorities: Keys
     rows: Hashed
 
     @staticmethod
-    def of(rows: Floats, priorities: Keys) -> "RowSample":
+    def of(rows: Floats, priorities: Keys) -> "_RowSample":
         size = sample_size(rows.shape[1])
         if size < len(priorities):
             drawn = priorities.argpartition(size)[:size]
         else:
             drawn = np.arange(len(priorities))
-        return RowSample(priorities[drawn], Hashed.of(rows[drawn]))
+        return _RowSample(priorities[drawn], Hashed.of(rows[drawn]))
 
-    def merge(self, other: "RowSample") -> "RowSample":
+    def merge(self, other: "_RowSample") -> "_RowSample":
         priorities = np.r_[self.priorities, other.priorities]
         drawn = priorities.argsort()[: sample_size(self.rows.cells.shape[1])]
-        return RowSample(priorities[drawn], self.rows.merge(other.rows).at(drawn))
+        return _RowSample(priorities[drawn], self.rows.merge(other.rows).at(drawn))
 
 
-class Copies(NamedTuple):
+class Duplicates(NamedTuple):
     """This tells which rows of a table would be duplicates if they repeated, and not chance."""
 
     frequencies: Frequencies
     among: int
 
     @staticmethod
-    def find(read: Callable[[], Iterable[tuple[Floats, Keys]]], ranks: Ranks) -> "Copies | None":
+    def find(
+        read: Callable[[], Iterable[tuple[Floats, Keys]]], ranks: Ranks
+    ) -> "Duplicates | None":
         """Return None if there are no duplicates. `read` gives this rank's rows and their numbers."""
 
         def add(
-            a: tuple[int, Census, RowSample], b: tuple[int, Census, RowSample]
-        ) -> tuple[int, Census, RowSample]:
+            a: tuple[int, GroupCounts, _RowSample], b: tuple[int, GroupCounts, _RowSample]
+        ) -> tuple[int, GroupCounts, _RowSample]:
             return a[0] + b[0], a[1].merge(b[1]), a[2].merge(b[2])
 
         parts = (
-            (len(rows), Census.of(row_keys(rows)), RowSample.of(rows, scrambled(numbers)))
+            (len(rows), GroupCounts.of(row_keys(rows)), _RowSample.of(rows, scrambled(numbers)))
             for rows, numbers in read()
         )
-        count, census, sample = ranks.merge(merged_in_pairs(parts, add), add)
-        repeated = census.keys[census.rows > 1]
+        count, counts, sample = ranks.merge(merged_in_pairs(parts, add), add)
+        repeated = counts.keys[counts.rows > 1]
         if not len(repeated):
             return None
-        copies = Copies(Frequencies(sample.rows), count)
-        each = (copies._together(rows[np.isin(row_keys(rows), repeated)]) for rows, _ in read())
+        duplicates = Duplicates(Frequencies(sample.rows), count)
+        each = (
+            duplicates._are_duplicates(rows[np.isin(row_keys(rows), repeated)])
+            for rows, _ in read()
+        )
         own = merged(int(found.sum()) for found in each)
-        return copies if ranks.merge(own) else None
+        return duplicates if ranks.merge(own) else None
 
     def keys(self, rows: Floats, numbers: Keys, seed: int) -> Keys:
         """Return a random key for each row, which only its copies share."""
-        return scrambled(np.where(self._together(rows), row_keys(rows), numbers), seed)
+        return scrambled(np.where(self._are_duplicates(rows), row_keys(rows), numbers), seed)
 
-    def _together(self, rows: Floats) -> NDArray[np.bool_]:
+    def _are_duplicates(self, rows: Floats) -> NDArray[np.bool_]:
         return self.frequencies.beyond_chance(rows, self.among)
 
 
@@ -169,7 +174,7 @@ def counted_from(origin: int, column: pa.ChunkedArray, values: Floats) -> Floats
     return np.where(np.isnan(found) | np.isnan(values), values - origin, found)
 
 
-class Ordered:
+class OrderStatistics:
     """This finds order statistics of a column, without holding it or sending it between ranks.
 
     `read` gives this rank's values in batches, each time it is called. NaN is left out.
@@ -208,7 +213,7 @@ SHUFFLED = (
 )  # rows that are shuffled together, so that the split does not depend on the batches
 
 
-def at_random(start: int, size: int, total: int, share: float, seed: int) -> NDArray[np.bool_]:
+def random_holdout(start: int, size: int, total: int, share: float, seed: int) -> NDArray[np.bool_]:
     """Mark the held-out rows among `size` rows from `start` on, in a table of `total`."""
     runs = []
     for first in range(start - start % SHUFFLED, start + size, SHUFFLED):
@@ -217,7 +222,7 @@ def at_random(start: int, size: int, total: int, share: float, seed: int) -> NDA
     return np.concatenate(runs)[start % SHUFFLED :][:size]
 
 
-def first_held_out(order: Ordered, share: float) -> float:
+def first_held_out(order: OrderStatistics, share: float) -> float:
     """Return the least value from which on there is no more than the share, or else the last."""
     if not order.count:
         return math.inf
@@ -226,7 +231,7 @@ def first_held_out(order: Ordered, share: float) -> float:
     return min(order.least_above(last_kept), float(last))
 
 
-def dividing(starts: Floats, rows: Ordered) -> Floats:
+def split_between_blocks(starts: Floats, rows: OrderStatistics) -> Floats:
     """Return the blocks' starts, with one moved if need be so that these rows are in two blocks."""
     first, last = rows.at(np.array([0.0, rows.count - 1]))
     if first == last or ((first < starts) & (starts <= last)).any():

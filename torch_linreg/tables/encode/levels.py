@@ -24,14 +24,14 @@ from ...support.parallel import Item
 from ...support.tensors import Floats
 from ...support.text import listed, quoted
 from ..cells.columns import Columns
-from ..cells.values import Labels, as_text, is_numeric, plain_numbers, read_labels, simplest
+from ..cells.values import Labels, as_text, is_numeric, plain_array, plain_numbers, read_labels
 from ..options import Recipe
-from ..table import ERRORS, Store, Table, shown, tidy
+from ..table import SPREADSHEET_ERRORS, BatchCache, Table, quote_cell, tidy
 from .features import (
     MISSING,
-    NULLED,
-    Candidate,
+    PANDAS_NULLS,
     Categorical,
+    SelectedColumn,
     case_is_careless,
     case_may_matter,
     level_key,
@@ -41,7 +41,7 @@ from .features import (
 MAX_LEVELS = 2000
 
 
-class Count(NamedTuple):
+class LevelSums(NamedTuple):
     """These are the counts and sums over the rows that have one spelling."""
 
     rows: int = 0  # in the whole table, so that a holdout or dropped rows decide nothing
@@ -50,18 +50,18 @@ class Count(NamedTuple):
     target: float = 0.0
     squares: float = 0.0  # of the target
 
-    def plus(self, other: "Count") -> "Count":
-        return Count(*map(add, self, other))
+    def plus(self, other: "LevelSums") -> "LevelSums":
+        return LevelSums(*map(add, self, other))
 
 
 def learn_levels(
-    column: Candidate, spellings: Mapping[str, Count], choice: str | None, reference: bool
+    column: SelectedColumn, spellings: Mapping[str, LevelSums], choice: str | None, reference: bool
 ) -> tuple[Categorical | None, list[str]]:
     """Return the feature and its notices. `choice` is the user's: to keep or merge spellings."""
     name = column.name
     declared = column.profile.declared
     alike = by_level_key(column, spellings)
-    if notices := on_an_id(column, alike):
+    if notices := id_notices(column, alike):
         return None, notices
 
     weights = dict[str, float]()
@@ -79,7 +79,7 @@ def learn_levels(
                 weights[commonest] = sum(count.weight for count in level.values())
                 rows[commonest] = sum(count.used for count in level.values())
                 if len(level) > 1:
-                    merged.append(" and ".join(map(shown, sorted(level))))
+                    merged.append(" and ".join(map(quote_cell, sorted(level))))
     if merged and choice is None:
         keep = option("spellings", "keep")
         some = listed(sorted(merged), 3)
@@ -97,13 +97,13 @@ def learn_levels(
     numeric = [level for level in weights if re.match(r"(?i)\W*\d|[a-z]{3}-\d\d$", level)]
     if len(numeric) > max(len(weights) / 2, 4) and not column.is_code and declared is None:
         notices.append(
-            f"{name!r} is fitted as {len(weights):,} levels, like {shown(min(numeric))}. "
+            f"{name!r} is fitted as {len(weights):,} levels, like {quote_cell(min(numeric))}. "
             "If it holds numbers, write them in one unit, with no words; or dates as 2024-01-31."
         )
-    kept = sorted(weights.keys() & (NULLED - {"None"}))
+    kept = sorted(weights.keys() & (PANDAS_NULLS - {"None"}))
     if column.missing == "drop" and kept:
         notices.append(
-            f"{shown(kept[0])} is a level of {name!r}, so its rows are kept. If it marks a gap, "
+            f"{quote_cell(kept[0])} is a level of {name!r}, so its rows are kept. If it marks a gap, "
             f"give {option('na', f'{name}={kept[0]}')}."
         )
     place = {level: at for at, level in enumerate([*(declared or ()), MISSING])}
@@ -115,7 +115,7 @@ def learn_levels(
     return Categorical(name, levels, shares, reference, verbatim, counts, column.missing), notices
 
 
-def on_an_id(column: Candidate, alike: dict[str, dict[str, Count]]) -> list[str]:
+def id_notices(column: SelectedColumn, alike: dict[str, dict[str, LevelSums]]) -> list[str]:
     """Return the notice that a column is left out as an id, if it is one. It quotes no cell."""
     if column.asked_for or column.profile.declared is not None or not _is_an_id(alike):
         return []
@@ -125,19 +125,21 @@ def on_an_id(column: Candidate, alike: dict[str, dict[str, Count]]) -> list[str]
     ]
 
 
-def by_level_key(column: Candidate, spellings: Mapping[str, Count]) -> dict[str, dict[str, Count]]:
+def by_level_key(
+    column: SelectedColumn, spellings: Mapping[str, LevelSums]
+) -> dict[str, dict[str, LevelSums]]:
     """Group the spellings that may be one level."""
-    alike = defaultdict[str, dict[str, Count]](dict)
+    alike = defaultdict[str, dict[str, LevelSums]](dict)
     for spelling, count in spellings.items():
         text = tidy(spelling) if column.profile.declared is None else spelling
         if not text or (column.missing and column.is_missing(text)):
             text = MISSING
         group = alike[level_key(text)]
-        group[text] = count.plus(group.get(text, Count()))
+        group[text] = count.plus(group.get(text, LevelSums()))
     return alike
 
 
-def led_by(feature: Categorical, reference: str | None) -> Categorical:
+def with_reference(feature: Categorical, reference: str | None) -> Categorical:
     """Return the feature with its reference level moved to the front."""
     if reference is None:
         return feature
@@ -157,9 +159,11 @@ def led_by(feature: Categorical, reference: str | None) -> Categorical:
     return replace(feature, levels=levels, shares=shares, counts=counts)
 
 
-def _is_an_id(alike: Mapping[str, Mapping[str, Count]]) -> bool:
+def _is_an_id(alike: Mapping[str, Mapping[str, LevelSums]]) -> bool:
     """Return whether nearly every row has its own value, and those that repeat are no groups."""
-    filled = [reduce(Count.plus, group.values()) for key, group in alike.items() if key != MISSING]
+    filled = [
+        reduce(LevelSums.plus, group.values()) for key, group in alike.items() if key != MISSING
+    ]
     sizes = Counter(count.rows for count in filled)
     rows = sum(count.rows for count in filled)
     if len(filled) <= max(20, rows / 2):
@@ -168,11 +172,13 @@ def _is_an_id(alike: Mapping[str, Mapping[str, Count]]) -> bool:
     return not (a_panel or (sizes[1] < rows / 2 and _targets_agree(filled)))
 
 
-def _targets_agree(groups: list[Count]) -> bool:
+def _targets_agree(groups: list[LevelSums]) -> bool:
     """Return whether a one-way F test finds the target more alike within groups than by chance."""
     from scipy.special import betainc
 
-    _, used, _, target, squares = np.array([count for count in groups if count.used] or [Count()]).T
+    _, used, _, target, squares = np.array(
+        [count for count in groups if count.used] or [LevelSums()]
+    ).T
     with np.errstate(all="ignore"):
         within = squares.sum() - (target**2 / used).sum()
         share = np.clip(within / (squares.sum() - target.sum() ** 2 / used.sum()), 0, 1)
@@ -181,7 +187,7 @@ def _targets_agree(groups: list[Count]) -> bool:
 
 
 def _are_distinct(
-    column: Candidate, group: Mapping[str, Count], choice: str | None, careless: bool
+    column: SelectedColumn, group: Mapping[str, LevelSums], choice: str | None, careless: bool
 ) -> bool:
     """Return whether spellings that differ only in case or leading zeros are separate levels.
 
@@ -199,7 +205,7 @@ def _are_distinct(
     one_row_differs = sum(rows[:-1]) == 1 and rows[-1] > 1
     is_a_typo = one_row_differs and (not by_case or len(min(group)) == 1)
     if (by_case or zeros_may_matter(group)) and not is_a_typo:
-        spelled = listed(list(map(shown, sorted(group))))
+        spelled = listed(list(map(quote_cell, sorted(group))))
         how = "case" if by_case else "zeros"
         raise InputError(
             f"{column.source}, column {column.name!r}: {spelled} differ only in {how}, "
@@ -218,7 +224,7 @@ def _level_order(level: str) -> tuple[int, float, str, str]:
 
 
 BOOLEANS = ["false", "true"]
-GAPS = (NULLED - {"None"}) | {"?"}  # None is as likely to be an outcome
+MISSING_LABELS = (PANDAS_NULLS - {"None"}) | {"?"}  # None is as likely to be an outcome
 
 
 def learn_classes(
@@ -236,7 +242,7 @@ def learn_classes(
         kind = "logistic" if len(set(map(level_key, counts))) == 2 else "softmax"
         raise InputError(
             f"{table.source}: the target {name!r} must be numbers, but it holds text, such as "
-            f"{shown(next(iter(counts)))}. If those are classes, give {option('cost', kind)}. "
+            f"{quote_cell(next(iter(counts)))}. If those are classes, give {option('cost', kind)}. "
             "Otherwise choose a column of numbers, or code this one as numbers."
         )
     if len(counts) > MAX_LEVELS:
@@ -244,17 +250,17 @@ def learn_classes(
             f"{table.source}: the target {name!r} has over {MAX_LEVELS:,} classes. Group them, or "
             "choose another target."
         )
-    column = Candidate(table.source, name, columns.profiles[name], None, True, False)
-    spellings = {spelling: Count(rows, rows, rows) for spelling, rows in counts.items()}
+    column = SelectedColumn(table.source, name, columns.profiles[name], None, True, False)
+    spellings = {spelling: LevelSums(rows, rows, rows) for spelling, rows in counts.items()}
     found, notices = learn_levels(column, spellings, recipe.spellings, reference=False)
     assert found
     require_classes(cost, found.levels)
     return found, notices
 
 
-def class_numbers(classes: Categorical, labels: Labels) -> Floats:
+def class_indices(classes: Categorical, labels: Labels) -> Floats:
     """Return the index of each row's class, or NaN where the target is missing."""
-    return np.where(labels.where(is_a_gap), np.nan, classes.positions(labels))
+    return np.where(labels.where(is_missing_label), np.nan, classes.positions(labels))
 
 
 def _spellings(table: Table, columns: Columns, name: str) -> Counter[str]:
@@ -263,20 +269,20 @@ def _spellings(table: Table, columns: Columns, name: str) -> Counter[str]:
         if len(counts) <= MAX_LEVELS:
             spellings, indices = read_labels(batch.cells[name])
             found = zip(spellings, np.bincount(indices).tolist(), strict=False)
-            counts.update({text: rows for text, rows in found if not is_a_gap(text)})
+            counts.update({text: rows for text, rows in found if not is_missing_label(text)})
     return table.ranks.merge(counts)
 
 
-def is_a_gap(spelling: str) -> bool:
+def is_missing_label(spelling: str) -> bool:
     return (
         level_key(spelling) == MISSING
-        or spelling.strip() in GAPS
-        or bool(re.fullmatch(ERRORS, spelling.strip(), re.I))
+        or spelling.strip() in MISSING_LABELS
+        or bool(re.fullmatch(SPREADSHEET_ERRORS, spelling.strip(), re.I))
     )
 
 
 @dataclass
-class Respelling:
+class LostSpellings:
     """This maps typed cells back to the levels that they were read from.
 
     pandas.read_csv turns the level None into a null, and the level 3.10 into the number 3.1.
@@ -288,31 +294,35 @@ class Respelling:
 
     def labels(self, column: pa.ChunkedArray) -> Labels:
         spellings, indices = read_labels(column, self.null)
-        known = self.numbers if self.numbers and is_numeric(simplest(column)) else {}
+        known = self.numbers if self.numbers and is_numeric(plain_array(column)) else {}
         return Labels([known.get(spelling, spelling) for spelling in spellings], indices)
 
 
-def respelling(feature: Categorical, name: str, table: Table, batches: Store) -> Respelling:
+def recover_spellings(
+    feature: Categorical, name: str, table: Table, batches: BatchCache
+) -> LostSpellings:
     """Work out which levels the nulls and numbers stand for, and refuse an ambiguous cell."""
 
     def only(levels: list[str], what: str, row: int, advice: str) -> str:
         if len(levels) > 1:
-            choices = listed(["blank" if level == MISSING else shown(level) for level in levels])
+            choices = listed(
+                ["blank" if level == MISSING else quote_cell(level) for level in levels]
+            )
             cause = f"{what} could be any of the fitted levels {choices}"
             raise table.error(row, name, f"{cause}. Pass the file, or {advice}.")
         return levels[0]
 
     by_number = _by_number(feature.levels)
-    found = Respelling()
+    found = LostSpellings()
     first_null = None
     spelled_out = False
-    nulled = [level for level in feature.levels if level in NULLED and table.from_pandas]
+    nulled = [level for level in feature.levels if level in PANDAS_NULLS and table.from_pandas]
     if not nulled and not by_number:
         return found
     for start, batch in batches:
-        cells = simplest(batch[name])
+        cells = plain_array(batch[name])
         spellings, indices = read_labels(batch[name])
-        spelled_out |= not NULLED.isdisjoint(spellings)
+        spelled_out |= not PANDAS_NULLS.isdisjoint(spellings)
         if first_null is None:
             nulls = cells.is_null(nan_is_null=True)
             if pc.any(nulls).as_py():

@@ -10,14 +10,14 @@ from ...fitting.classes import is_classifier
 from ...rows.arrays import MAX_COLUMNS
 from ...support.options import option
 from ...support.text import quoted
-from ..cells.columns import Columns, on_mixed_units
+from ..cells.columns import Columns, describe_mixed_units
 from ..cells.profile import Profile
 from ..cells.values import Style
 from ..formula.expressions import Formula, Variable
 from ..options import Recipe
-from ..table import Table, shown
-from .features import Candidate, Categorical
-from .levels import learn_classes, led_by
+from ..table import Table, quote_cell
+from .features import Categorical, SelectedColumn
+from .levels import learn_classes, with_reference
 
 
 class Roles(NamedTuple):
@@ -54,7 +54,7 @@ class Selection(NamedTuple):
     source: str
     formula: Formula  # less what was left out, and with every text column as levels
     roles: Roles
-    candidates: list[Candidate]  # a column that is used both as levels and as a number is two
+    selected: list[SelectedColumn]  # a column that is used both as levels and as a number is two
     styles: dict[str, Style]  # of all the numbers and dates that are read
     notices: list[str]
     classes: Categorical | None  # of a target that is text
@@ -62,9 +62,9 @@ class Selection(NamedTuple):
     holds_out_groups: bool  # and not the latest rows
 
     @property
-    def levels(self) -> list[Candidate]:
+    def levels(self) -> list[SelectedColumn]:
         """Return the columns that are read as levels."""
-        return [column for column in self.candidates if not column.style]
+        return [column for column in self.selected if not column.style]
 
 
 def select(
@@ -84,20 +84,20 @@ def select(
     _refuse_the_target(formula, roles, misused=coded and not is_classifier(cost))
     if coded or (target.is_a_column and columns.profiles[target.name].kind == "text"):
         classes, notices = learn_classes(table, columns, target.name, recipe, cost)
-        classes = led_by(classes, formula.references.get(target.name))
+        classes = with_reference(classes, formula.references.get(target.name))
     else:
         for name in target.columns:
-            styles[name] = _must_be_numbers(columns, name, "the target", is_classifier(cost))
+            styles[name] = _require_numbers(columns, name, "the target", is_classifier(cost))
     if roles.weights:
-        styles[roles.weights] = _must_be_numbers(columns, roles.weights, "the weight column")
+        styles[roles.weights] = _require_numbers(columns, roles.weights, "the weight column")
     by_groups = by is not None and is_text(by)
     if by and not by_groups:
-        styles[by] = _must_be_numbers(columns, by, "the column", codes=True, dates=True)
+        styles[by] = _require_numbers(columns, by, "the column", codes=True, dates=True)
     if roles.time:
-        styles[roles.time] = _must_be_numbers(columns, roles.time, "the time", dates=True)
+        styles[roles.time] = _require_numbers(columns, roles.time, "the time", dates=True)
 
     named = {name for variable in formula.named for name in variable.columns}
-    formula, left_out = _kept(columns, formula, roles, recipe, by_groups)
+    formula, left_out = _leave_out_columns(columns, formula, roles, recipe, by_groups)
     if recipe.holdout and by is None:
         roles = roles._replace(holdout_by=grouping_cluster(formula, roles) or roles.time)
         by_groups = roles.holdout_by in roles.clusters and roles.holdout_by != roles.time
@@ -109,24 +109,26 @@ def select(
     interactions = [tuple(dict.fromkeys(map(typed.__getitem__, t))) for t in formula.interactions]
     formula = replace(formula, interactions=interactions)
 
-    candidates = []
+    selected = []
     for name, text in dict.fromkeys((n, v.as_levels) for v in formula.variables for n in v.columns):
         if not text:
-            styles[name] = _must_be_numbers(columns, name, "in arithmetic,", True, dates=True)
+            styles[name] = _require_numbers(columns, name, "in arithmetic,", True, dates=True)
         is_code = text and name in codes
         if text and not is_code:
-            notices += _on_units(columns, name, is_named=name in named)
+            notices += _unit_notices(columns, name, is_named=name in named)
         found = columns.profiles[name]
         style = None if text else styles[name]
-        missing = _if_a_level_is_missing(found, recipe) if text else None
+        missing = _missing_level_policy(found, recipe) if text else None
         asked_for = name in named or is_code
-        candidates.append(Candidate(table.source, name, found, style, asked_for, is_code, missing))
+        selected.append(
+            SelectedColumn(table.source, name, found, style, asked_for, is_code, missing)
+        )
     _require_own_names(formula, styles)
     notices += [notice for style in styles.values() for notice in style.notices] + left_out
     durations = (name for name in styles if columns.profiles[name].counts["duration"])
     notices += [f"{name!r} holds durations, and counts in days." for name in durations]
     return Selection(
-        table.source, formula, roles, candidates, styles, notices, classes, cost, by_groups
+        table.source, formula, roles, selected, styles, notices, classes, cost, by_groups
     )
 
 
@@ -136,7 +138,7 @@ def grouping_cluster(formula: Formula, roles: Roles) -> str | None:
     return next((name for name in roles.clusters if name not in features), None)
 
 
-def _if_a_level_is_missing(found: Profile, recipe: Recipe) -> str | None:
+def _missing_level_policy(found: Profile, recipe: Recipe) -> str | None:
     """Return "drop", "fill" or None, for what to do with a row whose level is missing.
 
     A missing number is missing as a level too. A blank in text is so only on request.
@@ -146,9 +148,9 @@ def _if_a_level_is_missing(found: Profile, recipe: Recipe) -> str | None:
     return "drop" if recipe.missing == "drop" and found.kind != "empty" else None
 
 
-def _on_units(columns: Columns, name: str, is_named: bool) -> list[str]:
+def _unit_notices(columns: Columns, name: str, is_named: bool) -> list[str]:
     """Return the notice on mixed units. Raise if the column was named, and so meant as a number."""
-    mixed = on_mixed_units(columns.profiles[name])
+    mixed = describe_mixed_units(columns.profiles[name])
     if not mixed:
         return []
     if is_named:
@@ -159,7 +161,7 @@ def _on_units(columns: Columns, name: str, is_named: bool) -> list[str]:
     return [f"{name!r} {mixed}, so it counts as text. Write it in one unit to have it a number."]
 
 
-def _kept(
+def _leave_out_columns(
     columns: Columns, formula: Formula, roles: Roles, recipe: Recipe, by_groups: bool
 ) -> tuple[Formula, list[str]]:
     """Leave out the columns that are dropped or empty, and unless named, those with another role."""
@@ -209,7 +211,7 @@ def _require_own_names(formula: Formula, styles: dict[str, Style]) -> None:
             )
 
 
-def _must_be_numbers(
+def _require_numbers(
     columns: Columns, name: str, role: str, codes: bool = False, dates: bool = False
 ) -> Style:
     found = columns.profiles[name]
@@ -218,7 +220,7 @@ def _must_be_numbers(
     if found.kind == "number" or (dates and found.kind == "date"):
         return columns.style(name, found.kind, codes=codes)
     if example := min(found.first.values(), default=None):
-        holds = f"{'text' if found.kind == 'text' else 'dates'}, such as {shown(example.text)}"
+        holds = f"{'text' if found.kind == 'text' else 'dates'}, such as {quote_cell(example.text)}"
     raise InputError(
         f"{columns.table.source}: {role} {name!r} must be numbers, but it holds {holds}. Choose a "
         "column of numbers, or code this one as numbers."

@@ -24,18 +24,18 @@ from ..table import FILE_ROWS, CellBatch, Table
 from .features import level_key
 from .groups import (
     NO_GROUP,
-    Census,
-    Copies,
+    Duplicates,
+    GroupCounts,
     GroupFolds,
-    Ordered,
-    at_random,
+    OrderStatistics,
     counted_from,
-    dividing,
     first_held_out,
     group_keys,
     origin_of,
+    random_holdout,
+    split_between_blocks,
 )
-from .levels import class_numbers
+from .levels import class_indices
 from .selection import Selection, grouping_cluster
 
 
@@ -100,25 +100,25 @@ class Splits:
 
         # Each stage sees the rows as the earlier ones have left them.
         self._stages: list[Stage] = []
-        self.held: list[Split] | None = None
+        self.cached: list[Split] | None = None
         if not self.cells.overflowed:
-            self.held = list(self)
+            self.cached = list(self)
         has_folds = roles.folds or self.grouped_by or roles.holdout_by or roles.time
         deals = recipe.cross_validates and not has_folds
         self.draws_rows = bool(deals or (recipe.holdout and not roles.holdout_by))
-        has_copies = self.draws_rows and self._group_copies()
+        has_duplicates = self.draws_rows and self._group_duplicates()
         if recipe.holdout:
-            self._hold_out(has_copies)
+            self._hold_out(has_duplicates)
         if recipe.cross_validates:
-            self.how_folded = self._make_folds(has_copies)
+            self.how_folded = self._make_folds(has_duplicates)
 
     def __iter__(self) -> Iterator[Split]:
-        return in_parallel(self._split, self.cells) if self.held is None else iter(self.held)
+        return in_parallel(self._split, self.cells) if self.cached is None else iter(self.cached)
 
     def each(self, work: Callable[[Split], Value]) -> Iterator[Value]:
         """Apply `work` in threads, of which each takes a batch all the way from its cells."""
-        if self.held is not None:
-            return in_parallel(work, self.held)
+        if self.cached is not None:
+            return in_parallel(work, self.cached)
         return in_parallel(lambda batch: work(self._split(batch)), self.cells)
 
     def total(self, own: Iterable[Value], add: Add[Value] = added) -> Value:
@@ -128,22 +128,22 @@ class Splits:
     @property
     def is_read_again(self) -> bool:
         """Return whether each pass reads the files themselves."""
-        return self.cells.overflowed and self.cells.again is not None
+        return self.cells.overflowed and self.cells.reread is not None
 
     def leading(self, rows: int) -> Iterator[ValueBatch]:
         """Yield this rank's training rows among the table's first so many."""
         for start, cells in self.cells:
-            left = rows - self.in_the_table(start)
+            left = rows - self.row_index(start)
             if left > 0:
                 yield self._split(CellBatch(start, cells.slice(0, left))).training
             if left <= len(cells):
                 return
 
-    def ordered(self, of: Callable[[ValueBatch], Floats]) -> Ordered:
+    def ordered(self, of: Callable[[ValueBatch], Floats]) -> OrderStatistics:
         """Return the order statistics of a value of each training row."""
-        return Ordered(lambda: (of(split.training) for split in self), self.table.ranks)
+        return OrderStatistics(lambda: (of(split.training) for split in self), self.table.ranks)
 
-    def in_the_table(self, start: int) -> int:
+    def row_index(self, start: int) -> int:
         """Return a row's index, counted through all the files."""
         earlier = sum(n for file, n in self.file_rows.items() if file < start // FILE_ROWS)
         return earlier + start % FILE_ROWS
@@ -151,13 +151,13 @@ class Splits:
     def row_numbers(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
         """Return the numbers of some rows of one file, counting the table's from 1."""
         first = int(places[0])
-        return places - first + self.in_the_table(first) + 1
+        return places - first + self.row_index(first) + 1
 
-    def _then(self, stage: Stage) -> None:
+    def _add_stage(self, stage: Stage) -> None:
         self._stages.append(stage)
-        if self.held is not None:
-            for at, split in enumerate(self.held):
-                self.held[at] = stage(split)
+        if self.cached is not None:
+            for at, split in enumerate(self.cached):
+                self.cached[at] = stage(split)
 
     def _split(self, batch: CellBatch) -> Split:
         split = self._read(batch)
@@ -177,35 +177,35 @@ class Splits:
         at = self._indices(values)
         return of_run(int(at[0]), int(at[-1] - at[0]) + 1)[at - at[0]] if len(at) else at
 
-    def _group_copies(self) -> bool:
+    def _group_duplicates(self) -> bool:
         """Make a group of each row and its copies, and return whether there are any."""
 
         def read() -> Iterator[tuple[Floats, Keys]]:
             return ((_as_numbers(values), self._indices(values)) for values in self._training())
 
-        copies = Copies.find(read, self.table.ranks)
-        if copies is None:
+        duplicates = Duplicates.find(read, self.table.ranks)
+        if duplicates is None:
             return False
 
         def stage(split: Split) -> Split:
             values = split.training
-            keys = copies.keys(_as_numbers(values), self._indices(values), self.recipe.seed)
+            keys = duplicates.keys(_as_numbers(values), self._indices(values), self.recipe.seed)
             if values.order is None:
                 values = values._replace(order=keys.astype(float))
             if values.groups is None:
                 values = values._replace(groups=keys)
             return split._replace(training=values)
 
-        self._then(stage)
+        self._add_stage(stage)
         return True
 
-    def _hold_out(self, has_copies: bool) -> None:
+    def _hold_out(self, has_duplicates: bool) -> None:
         recipe = self.recipe
-        if self.selection.roles.holdout_by or has_copies:
+        if self.selection.roles.holdout_by or has_duplicates:
             order = self.ordered(lambda batch: cast(Floats, batch.order))
             self.first_held_out = first_held_out(order, recipe.holdout)
         total = self.file_rows.total()
-        drawn = partial(at_random, total=total, share=recipe.holdout, seed=recipe.seed)
+        drawn = partial(random_holdout, total=total, share=recipe.holdout, seed=recipe.seed)
 
         def is_chosen(values: ValueBatch) -> NDArray[np.bool_]:
             if values.order is None:
@@ -227,9 +227,9 @@ class Splits:
                 held &= ~np.isin(self._classes(values), scarce)
             return split._replace(training=values.where(~held), held_out=values.where(held))
 
-        self._then(stage)
+        self._add_stage(stage)
 
-    def _make_folds(self, has_copies: bool) -> str:
+    def _make_folds(self, has_duplicates: bool) -> str:
         """Give each training row its fold, and return how, in words."""
         roles = self.selection.roles
         count = self.recipe.folds
@@ -243,8 +243,8 @@ class Splits:
         if by := roles.holdout_by or roles.time:
             self._fold_blocks(attrgetter("order" if roles.holdout_by else "time"))
             return f"blocks in the order of {by!r}"
-        if has_copies or has_classes(self.selection.cost):
-            return how_dealt(self._fold_groups(), has_copies)
+        if has_duplicates or has_classes(self.selection.cost):
+            return how_dealt(self._fold_groups(), has_duplicates)
         in_turn = partial(dealt, count=count, seed=self.recipe.seed)
         self._fold_by(lambda values: self._by_index(values, in_turn))
         return how_dealt(False, False)
@@ -253,7 +253,7 @@ class Splits:
         def stage(split: Split) -> Split:
             return split._replace(training=split.training._replace(folds=of(split.training)))
 
-        self._then(stage)
+        self._add_stage(stage)
 
     def _fold_groups(self) -> bool:
         """Deal out the groups, or else single rows. Return whether there are several classes."""
@@ -263,8 +263,8 @@ class Splits:
                 return scrambled(self._indices(values), self.recipe.seed)
             return values.groups
 
-        parts = (Census.of(keys(values), self._classes(values)) for values in self._training())
-        folds = GroupFolds(Census.total(parts, self.table.ranks), self.recipe.folds)
+        parts = (GroupCounts.of(keys(values), self._classes(values)) for values in self._training())
+        folds = GroupFolds(GroupCounts.total(parts, self.table.ranks), self.recipe.folds)
         self._fold_by(lambda values: folds.of(keys(values)))
         return folds.by_class
 
@@ -274,7 +274,7 @@ class Splits:
             rows = self.total(Counter(self._classes(v).tolist()) for v in self._training())
             rarest = min(sorted(rows), key=rows.__getitem__)
             own = self.ordered(lambda values: order(values)[self._classes(values) == rarest])
-            starts = dividing(starts, own)
+            starts = split_between_blocks(starts, own)
         self._fold_by(lambda values: starts.searchsorted(order(values), "right"))
 
     def _classes(self, values: ValueBatch) -> Keys:
@@ -287,36 +287,36 @@ class Splits:
         formula = selection.formula
         roles = selection.roles
         target = formula.target
-        fault = self.table.errors_from(batch.start)
+        cell_error = self.table.errors_from(batch.start)
         columns = read_values(batch.cells, selection.styles)
         if selection.classes:
-            columns[target.name] = class_numbers(
+            columns[target.name] = class_indices(
                 selection.classes, read_labels(batch.cells[target.name])
             )
         weights = columns[roles.weights] if roles.weights else np.ones(size)
         for row in np.flatnonzero(weights < 0)[:1]:
             message = f"the weight {weights[row]:g} is negative. Use zero or more."
-            raise fault(int(row), roles.weights or "", message)
+            raise cell_error(int(row), roles.weights or "", message)
 
         keys = self._keys(batch)
         weighted = weights != 0
         usable = weighted.copy()
         missing = Counter[str]()
         labels = {own.name: read_labels(batch.cells[own.name]) for own in selection.levels}
-        for name, gaps in self._gaps(columns, labels, keys).items():
+        for name, gaps in self._missing_values(columns, labels, keys).items():
             usable &= ~gaps
             missing[name] = int((gaps & weighted).sum())
-        y = evaluate(target.name, target.expression, columns, usable, fault)
+        y = evaluate(target.name, target.expression, columns, usable, cell_error)
         cost = selection.cost
         if isinstance(cost, Likelihood):
             low, high = cost.domain
             for row in np.flatnonzero(((y < low) | (y > high)) & weighted)[:1]:
-                raise fault(int(row), target.name, outside_domain(cost, y[row]))
+                raise cell_error(int(row), target.name, outside_domain(cost, y[row]))
 
         numbers = {}
         for own in formula.variables:
             if not own.as_levels:
-                numbers[own.name] = evaluate(own.name, own.expression, columns, usable, fault)
+                numbers[own.name] = evaluate(own.name, own.expression, columns, usable, cell_error)
 
         def ordered_by(name: str) -> Floats:
             return counted_from(self.origins[name], batch.cells[name], columns[name])
@@ -350,7 +350,7 @@ class Splits:
         names = filter(None, [*roles.clusters, self.grouped_by])
         return {name: group_keys(batch.cells[name], self.recipe) for name in dict.fromkeys(names)}
 
-    def _gaps(
+    def _missing_values(
         self,
         columns: dict[str, Floats],
         labels: dict[str, Labels],

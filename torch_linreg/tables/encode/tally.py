@@ -14,9 +14,9 @@ from ...support.options import option
 from ...support.parallel import Value
 from ...support.tensors import Floats
 from ...support.text import listed
-from ..formula.expressions import Expression, undone
+from ..formula.expressions import Expression, back_transform
 from ..options import Recipe
-from .levels import Count
+from .levels import LevelSums
 from .selection import Selection
 from .splits import Split, Splits, ValueBatch
 
@@ -36,7 +36,7 @@ class Tally:
     filled: Counter[str] = field(default_factory=Counter)  # among the training rows
     sums: dict[str, Floats] = field(default_factory=dict)  # Σ v and Σ v x
     values: dict[str, set[float]] = field(default_factory=dict)  # the ends, and one per power
-    spellings: dict[str, dict[str, Count]] = field(default_factory=dict)
+    spellings: dict[str, dict[str, LevelSums]] = field(default_factory=dict)
 
     @staticmethod
     def of(splits: Iterable[Split], recipe: Recipe, target: Expression) -> "Tally":
@@ -52,7 +52,7 @@ class Tally:
         self.dropped += split.dropped
         self.weightless += split.weightless
         self.weight += float(training.weights.sum())
-        self.target_sum += float((training.weights * undone(target, training.y)).sum())
+        self.target_sum += float((training.weights * back_transform(target, training.y)).sum())
         self.log_weights += float(np.log(training.weights).sum()) if recipe.weights else 0.0
         self.missing += split.missing
         if recipe.missing == "fill" or recipe.degree > 1:
@@ -71,7 +71,7 @@ class Tally:
         for name in training.labels:
             self._count(name, self._counts(name, split))
 
-    def _counts(self, name: str, split: Split) -> Iterable[tuple[str, Count]]:
+    def _counts(self, name: str, split: Split) -> Iterable[tuple[str, LevelSums]]:
         """Count one batch's spellings, less those that `_count` would have no room for."""
         training = split.training
         seen = self.spellings.get(name, {})
@@ -84,7 +84,7 @@ class Tally:
         wanted = np.fromiter(map(seen.__contains__, spellings), bool, size)
         room = LIMITS.counted_spellings + 1 - len(seen)
         wanted[np.flatnonzero(~wanted & (rows > 0))[:room]] = True
-        counts = map(Count, *(total[wanted].tolist() for total in totals))
+        counts = map(LevelSums, *(total[wanted].tolist() for total in totals))
         return zip(compress(spellings, wanted), counts, strict=True)
 
     def merge(self, other: "Tally") -> "Tally":
@@ -116,7 +116,7 @@ class Tally:
         if filled:
             yield f"Missing values filled with the column's mean: {listed(filled)}."
 
-    def _count(self, name: str, counts: Iterable[tuple[str, Count]]) -> None:
+    def _count(self, name: str, counts: Iterable[tuple[str, LevelSums]]) -> None:
         """Add to a column's counts. Past the limit only known spellings are counted, as a sample."""
         seen = self.spellings.setdefault(name, {})
         for spelling, count in counts:
@@ -126,7 +126,7 @@ class Tally:
                 seen[spelling] = count
 
 
-class Counting:
+class LazyTally:
     """This takes the tally when it is first needed, or during a pass that is made anyway."""
 
     def __init__(self, splits: Splits) -> None:

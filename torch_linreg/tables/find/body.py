@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ...errors import InputError
 from ...support.options import option
-from ..table import fold, tidy
+from ..table import match_key, tidy
 from .shapes import NUMBER, kind
 
 FOOT_ROWS = 10  # how far up a row of totals may be
@@ -121,7 +121,7 @@ class Body:
             index = int(rows[-from_foot])
             row = [str(column[index]) for column in foot.columns]
             for name, column, label in zip(foot.column_names, foot.columns, row, strict=True):
-                is_total = TOTAL.fullmatch(fold(label).strip(":* "))
+                is_total = TOTAL.fullmatch(match_key(label).strip(":* "))
                 is_a_note = NOTE.fullmatch(label) and NUMBER in map(kind, row)
                 if (is_total or is_a_note) and pc.sum(pc.equal(column, label)).as_py() == 1:
                     place = f"{self.raw_place(start + index)}, column {name!r}"

@@ -17,7 +17,13 @@ import pyarrow.compute as pc
 from ...errors import InputError
 from ...support.options import option
 from ..options import ReadOptions
-from ..table import MAX_FIELD, ending_in_no_digit, is_printable_ascii, parts, starting_as_no_number
+from ..table import (
+    MAX_FIELD,
+    ending_in_no_digit,
+    is_printable_ascii,
+    starting_as_no_number,
+    string_buffers,
+)
 from .body import filled_rows
 from .layout import Layout, are_years, on_skipped
 from .shapes import NUMBER, PATTERNS, WORD, Record, Shape, declared_marks, kind, with_marks
@@ -187,7 +193,7 @@ def _may_be_broken(column: pa.Array, delimiter: str, width: int) -> bool:
         column.validate(full=True)  # that it is UTF-8
     except pa.ArrowInvalid:
         return True
-    _, data = parts(column)
+    _, data = string_buffers(column)
     if not ((data == ord("\n")).any() or (data == ord("\r")).any()):
         return False
     broken = column.filter(pc.match_substring_regex(column, "[\r\n]"))
@@ -196,7 +202,7 @@ def _may_be_broken(column: pa.Array, delimiter: str, width: int) -> bool:
 
 
 def _may_be_too_long(column: pa.Array) -> bool:
-    offsets, _ = parts(column)
+    offsets, _ = string_buffers(column)
     every = offsets[::256]  # a run of cells is no shorter than any of them
     if max(np.diff(every).max(initial=0), offsets[-1] - every[-1]) <= MAX_FIELD:
         return False

@@ -16,7 +16,7 @@ from statistics import median
 
 from ...support.options import option
 from ..options import ReadOptions
-from ..table import Wanted, fold, shown
+from ..table import WantedColumns, match_key, quote_cell
 from .shapes import (
     BLANK,
     FIGURES,
@@ -48,10 +48,10 @@ class Layout:
         return len(self.names) == self.shape.width and unnamed.isdisjoint(self.shape.used)
 
     def has(self, name: str) -> bool:
-        return fold(name) in map(fold, self.names)
+        return match_key(name) in map(match_key, self.names)
 
 
-def find_layout(head: Iterable[Record], wanted: Wanted, given: ReadOptions) -> Layout | None:
+def find_layout(head: Iterable[Record], wanted: WantedColumns, given: ReadOptions) -> Layout | None:
     """From the first lines that are not blank. None if there are none."""
     if not (written := list(head)):
         return None
@@ -85,10 +85,12 @@ def on_skipped(lines: Sequence[Record], where: str) -> list[str]:
     if not lines:
         return []
     count = f"{len(lines):,} rows from " * (len(lines) > 1)
-    return [f"Skipped {count}row {lines[0].line} ({shown(' '.join(lines[0].filled))}), {where}."]
+    return [
+        f"Skipped {count}row {lines[0].line} ({quote_cell(' '.join(lines[0].filled))}), {where}."
+    ]
 
 
-def _on_the_header(header: Record, names: list[str], wanted: Wanted) -> Iterator[str]:
+def _on_the_header(header: Record, names: list[str], wanted: WantedColumns) -> Iterator[str]:
     """Where a name may lead to another column than was meant."""
     other = option("header", False)
     own = places(len(names))
@@ -108,7 +110,7 @@ MAX_HEADERS = 10  # lines that are weighed as one
 RULE = re.compile(r"[-=_+|: ]{5,}|(\d+[sdn]){3,}")  # dashes, or the widths of a USGS file
 
 
-def find_start(lines: list[Record], wanted: Wanted, given: ReadOptions) -> tuple[int, bool]:
+def find_start(lines: list[Record], wanted: WantedColumns, given: ReadOptions) -> tuple[int, bool]:
     """Which line the table starts with, and whether that is its header."""
     if given.skip_rows is not None:
         start = 0
@@ -127,7 +129,7 @@ def _shape_from(start: int, lines: Sequence[Record]) -> Shape:
     return Shape(run_from(lines[start:]))
 
 
-def _by_name(lines: list[Record], wanted: Wanted) -> int | None:
+def _by_name(lines: list[Record], wanted: WantedColumns) -> int | None:
     """The header of the first table that has the most of the names, and more than one row."""
     ranks = {}
     naming = (at for at, line in enumerate(lines) if wanted_words(line, wanted))
@@ -151,7 +153,7 @@ def _by_name(lines: list[Record], wanted: Wanted) -> int | None:
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def _by_shape(lines: list[Record], wanted: Wanted) -> tuple[int, bool]:
+def _by_shape(lines: list[Record], wanted: WantedColumns) -> tuple[int, bool]:
     """From the first line with about as many values as most, or their levels; then upward."""
     valued = Shape([line for line in lines if line.values])
     usual = median([line.values for line in valued.rows] or [0])
@@ -173,7 +175,7 @@ def _by_shape(lines: list[Record], wanted: Wanted) -> tuple[int, bool]:
     return top, top < start or (start == first and is_header)
 
 
-def _goes_with(line: Record, row: Record, shape: Shape, wanted: Wanted) -> bool:
+def _goes_with(line: Record, row: Record, shape: Shape, wanted: WantedColumns) -> bool:
     """Whether the line above a row is one too. A broken one is, so that its fault is named."""
     if len(line.cells) != shape.width:  # as years are, above rows that have names
         is_broken = shape.has_values(line) and row.follows(line)
@@ -214,7 +216,7 @@ YEAR = re.compile(r"(1[7-9]|2[01])\d\d")
 ROW_NAME = re.compile(r"(?i)(.*[_ .])?id|i|n[or]?\.?|num|obs|row|case|index|rank|name|subject")
 
 
-def is_a_header(line: Record, below: Shape, wanted: Wanted) -> bool:
+def is_a_header(line: Record, below: Shape, wanted: WantedColumns) -> bool:
     """Whether a table's first line could not be one of its rows."""
     if not below.rows:
         return not line.values
@@ -223,11 +225,11 @@ def is_a_header(line: Record, below: Shape, wanted: Wanted) -> bool:
     if below.rules_out(line):
         return WORD in line.kinds or FIGURES in line.kinds
     if wanted.predicting:
-        return not wanted.by_place and bool(wanted.among(line.cells))
+        return not wanted.headerless and bool(wanted.among(line.cells))
     return _are_names(line, below, wanted) if below.valued else not all(below.recurs(line))
 
 
-def _are_names(line: Record, below: Shape, wanted: Wanted) -> bool:
+def _are_names(line: Record, below: Shape, wanted: WantedColumns) -> bool:
     """Whether numbers above numbers are names: pandas' 0, 1, 2, years, or a wanted series."""
     recurs = below.recurs(line)
     corner = line.kinds[0] == BLANK and BLANK not in below.seen[0]
@@ -265,18 +267,18 @@ def _rise(cells: list[str]) -> bool:
     return len(numbers) == len(cells) > 2 and all(a < b for a, b in pairwise(numbers))
 
 
-def wanted_words(line: Record, wanted: Wanted) -> int:
+def wanted_words(line: Record, wanted: WantedColumns) -> int:
     """How many of the names it has. Numbers do not count, as any row may hold one."""
     cells = zip_longest(uncommented(line, wanted), line.kinds)
     return len(wanted.among([cell for cell, known in cells if (known or kind(cell)) != NUMBER]))
 
 
-def is_needed_as_header(line: Record, wanted: Wanted) -> bool:
+def is_needed_as_header(line: Record, wanted: WantedColumns) -> bool:
     """Whether it has a wanted name that no column would have without a header."""
     return not wanted.among(line.cells).issubset(places(len(line.cells)))
 
 
-def uncommented(header: Record, wanted: Wanted) -> list[str]:
+def uncommented(header: Record, wanted: WantedColumns) -> list[str]:
     """NumPy writes a header as a comment, but a column may well be called "# of rooms"."""
     first, *rest = header.cells
     bare = first.lstrip("# ")

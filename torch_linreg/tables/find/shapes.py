@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain, repeat
 
 from ..options import scope_of
-from ..table import FLAGS, MARKS, SYMBOLS
+from ..table import FLAGS, NA_MARKS, SYMBOLS
 
 BLANK = "blank"
 MARK = "mark"
@@ -20,7 +20,7 @@ SIGNS = r"[<>]?[-+−(]?[$€£¥₹]? ?[-−]?"
 DIGITS = r"(?:\d+(?:[.,' ]\d{3})*(?:\.\d*|,\d+)?|\.\d+)(?:[eE][-+]?\d+)?|[iI]nf"
 PATTERNS = {
     BLANK: "",
-    MARK: f"{MARKS}|{SYMBOLS}",
+    MARK: f"{NA_MARKS}|{SYMBOLS}",
     NUMBER: rf"{SIGNS}(?:{DIGITS}) ?[%€$]?\)?(?:{FLAGS})?",
     FIGURES: rf"{SIGNS}\d.*",  # a date, a time, a quantity with its unit
 }

@@ -113,14 +113,14 @@ def _why_no_value(function: str, given: list[str]) -> str:
 
 
 @quietly
-def undone(expression: Expression, values: Floats) -> Floats:
-    """Values of the expression, as values of what `inside` gives."""
+def back_transform(expression: Expression, values: Floats) -> Floats:
+    """Values of the expression, as values of what `untransformed` gives."""
     for _, inverse in _layers(expression):
         values = inverse(values)
     return values
 
 
-def inside(expression: Expression) -> Expression:
+def untransformed(expression: Expression) -> Expression:
     """What is in a logarithm or root, less any constants there. Anything else is itself."""
     return [expression, *(inner for inner, _ in _layers(expression))][-1]
 
@@ -158,17 +158,17 @@ def applied(function: str, *arguments: Expression) -> Expression:
     return function, *arguments
 
 
-def written(expression: Expression) -> str:
+def format_expression(expression: Expression) -> str:
     if isinstance(expression, str | float):
         return expression if isinstance(expression, str) else f"{expression:g}"
     function = expression[0]
-    parts = list(map(written, expression[1:]))
+    parts = list(map(format_expression, expression[1:]))
     return (
         f"({f' {function} '.join(parts)})" if function in OPERATORS else f"{function}({parts[0]})"
     )
 
 
-class Basis(NamedTuple):
+class SplineBasis(NamedTuple):
     """Of a spline."""
 
     degree: int
@@ -180,7 +180,7 @@ class Variable:
     name: str = field(compare=False)
     expression: Expression
     as_levels: bool = False
-    basis: Basis | None = None
+    basis: SplineBasis | None = None
 
     @staticmethod
     def of(column: str, as_levels: bool = False) -> "Variable":
@@ -312,19 +312,19 @@ class Calls:
                 raise self._refusal(node, f"gives {column!r} a second reference level. Keep one")
         return column
 
-    def _spline(self, node: ast.expr) -> tuple[ast.expr, Basis]:
+    def _spline(self, node: ast.expr) -> tuple[ast.expr, SplineBasis]:
         given = self._arguments(node, "x", "df", "knots", "degree")
         degree = self._count(given.get("degree", ast.Constant(3)), 1, MAX_SPLINE_DEGREE)
         if "knots" not in given:
             size = self._count(given.get("df", ast.Constant(degree)), degree, MAX_SPLINE)
-            return given["x"], Basis(degree, size - degree)
+            return given["x"], SplineBasis(degree, size - degree)
         each = getattr(
             given["knots"], "args" if self._called(given["knots"]) == "c" else "elts", []
         )
         knots = sorted(map(self._number, each or [given["knots"]]))
         if "df" in given or len(knots) + degree > MAX_SPLINE:
             raise self._refusal(node, f"takes df or else knots, for up to {MAX_SPLINE} terms")
-        return given["x"], Basis(degree, tuple(knots))
+        return given["x"], SplineBasis(degree, tuple(knots))
 
     def _number(self, node: ast.expr) -> float:
         if not isinstance(value := self._expression(node), float):

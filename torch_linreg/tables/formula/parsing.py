@@ -7,7 +7,7 @@ from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.algos.tokenize import tokenize
 
 from ...errors import InputError
-from ..table import Table, shown
+from ..table import Table, quote_cell
 from .expressions import Calls, Formula, Interaction, Variable
 
 MAX_PRODUCTS = 100_000  # that the operators may form, before repeats are merged
@@ -23,7 +23,7 @@ def parse(text: str, table: Table) -> Formula:
         raise
     except (FormulaicError, SyntaxError, ValueError, LookupError, TypeError, RecursionError):
         raise InputError(
-            f"Cannot read the formula {shown(text)}. Check its brackets, quotes and operators, and "
+            f"Cannot read the formula {quote_cell(text)}. Check its brackets, quotes and operators, and "
             f"put backticks round a name with spaces or signs, as in {EXAMPLE!r}."
         ) from None
 

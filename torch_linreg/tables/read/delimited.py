@@ -30,7 +30,7 @@ from ..find.ends import End, find_end, may_hold_more_than_rows
 from ..find.layout import Layout
 from ..find.shapes import Record, declared_marks
 from ..options import ReadOptions
-from ..table import MAX_FIELD, Opener, Wanted, looks_numeric, shown
+from ..table import MAX_FIELD, Opener, WantedColumns, looks_numeric, quote_cell
 from .text import TOO_LONG, UNIT_SEPARATOR, Spaces, Text, find_encoding, separated
 
 
@@ -167,7 +167,7 @@ class Delimited:
 
 
 def open_delimited(
-    source: str, open_bytes: Opener, wanted: Wanted, options: ReadOptions
+    source: str, open_bytes: Opener, wanted: WantedColumns, options: ReadOptions
 ) -> Delimited:
     """Work out the encoding, the separator and the header."""
     text = Text(source, open_bytes, find_encoding(source, open_bytes, options.encoding), ",")
@@ -184,7 +184,7 @@ def check_fields(text: Text, layout: Layout, record: Record) -> None:
     for position, cell in enumerate(record.cells):
         has_a_break = "\n" in cell or "\r" in cell
         if has_a_break and _swallows_rows(record, text.delimiter, len(layout.names)):
-            cause = f"an unclosed quote before {shown(cell)} swallows the rows after it"
+            cause = f"an unclosed quote before {quote_cell(cell)} swallows the rows after it"
             raise _fault(text, layout, record, position, f"{cause}. Close the quote or remove it.")
         if len(cell) > MAX_FIELD:
             raise _fault(text, layout, record, position, TOO_LONG)

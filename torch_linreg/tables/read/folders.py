@@ -19,11 +19,13 @@ from ...support.ranks import ALONE, Ranks
 from ...support.text import listed
 from ..find.body import EmptyTable, empty_table
 from ..options import ReadOptions
-from ..table import FILE_ROWS, CellBatch, Outline, Table, Wanted, fold, tidy
+from ..table import FILE_ROWS, CellBatch, FileStatistics, Table, WantedColumns, match_key, tidy
 from .formats import Data, read_table
 
 
-def open_table(data: Data, options: ReadOptions, wanted: Wanted, ranks: Ranks = ALONE) -> Table:
+def open_table(
+    data: Data, options: ReadOptions, wanted: WantedColumns, ranks: Ranks = ALONE
+) -> Table:
     """`read_table`, and also for a folder or several ranks. Rank r reads every file r of n."""
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if path and path.is_dir():
@@ -49,16 +51,18 @@ def open_table(data: Data, options: ReadOptions, wanted: Wanted, ranks: Ranks = 
                     opened[number] = with_keys(table, within[number])
                 yield number, opened[number]
 
-    own_heads = [(n, t.columns, t.index, t.from_pandas, t.by_place) for n, t in islice(tables(), 1)]
+    own_heads = [
+        (n, t.columns, t.index, t.from_pandas, t.headerless) for n, t in islice(tables(), 1)
+    ]
     heads = ranks.merge(own_heads)
     if not heads:
         raise empty_table(str(data))
-    first, columns, index, from_pandas, by_place = min(heads)
+    first, columns, index, from_pandas, headerless = min(heads)
 
     def alike() -> Iterator[tuple[int, Table]]:
         for number, table in tables():
-            expected = Counter(map(fold, columns))
-            found = Counter(map(fold, table.columns))
+            expected = Counter(map(match_key, columns))
+            found = Counter(map(match_key, table.columns))
             if differing := (expected - found) + (found - expected):
                 raise InputError(
                     f"{table.source} and {files[first]} disagree on columns: only one has "
@@ -71,13 +75,13 @@ def open_table(data: Data, options: ReadOptions, wanted: Wanted, ranks: Ranks = 
             with suppress(EmptyTable):
                 yield from renumbered(number, table.batches)
 
-    def outlines() -> list[Outline]:
+    def statistics() -> list[FileStatistics]:
         found = []
         for number, table in alike():
-            if not table.outlines():
+            if not table.statistics():
                 return []
-            ((ranges, rows),) = table.outlines()
-            found.append(Outline(next(renumbered(number, iter([ranges]))), rows))
+            ((ranges, rows),) = table.statistics()
+            found.append(FileStatistics(next(renumbered(number, iter([ranges]))), rows))
         return found
 
     def renumbered(number: int, found: Iterator[CellBatch]) -> Iterator[CellBatch]:
@@ -86,10 +90,10 @@ def open_table(data: Data, options: ReadOptions, wanted: Wanted, ranks: Ranks = 
         for start, cells in found:
             yield CellBatch(number * FILE_ROWS + start, cells.select(names).rename_columns(columns))
 
-    def again() -> Iterator[CellBatch]:
+    def reread() -> Iterator[CellBatch]:
         for number, table in opened.items():
-            if table.again:
-                yield from renumbered(number, table.again())
+            if table.reread:
+                yield from renumbered(number, table.reread())
 
     def place(at: int) -> str:
         number, row = divmod(at, FILE_ROWS)
@@ -105,7 +109,7 @@ def open_table(data: Data, options: ReadOptions, wanted: Wanted, ranks: Ranks = 
         return notices + [f"{listed(names, 3)}: {notice}" for notice, names in named.items()]
 
     all_parquet = all(str(file).lower().endswith((".parquet", ".pq")) for file in files)
-    rereadable = all_parquet and all(table.again for table in opened.values())
+    rereadable = all_parquet and all(table.reread for table in opened.values())
     return Table(
         str(data),
         columns,
@@ -114,11 +118,11 @@ def open_table(data: Data, options: ReadOptions, wanted: Wanted, ranks: Ranks = 
         all_notices,
         lambda at: opened[at // FILE_ROWS].delimiter(0),
         lambda at: opened[at // FILE_ROWS].below(0),
-        by_place=by_place,
+        headerless=headerless,
         typed=all_parquet,
         from_pandas=from_pandas and all_parquet,
-        again=again if rereadable else None,
-        outlines=outlines if rereadable else list,
+        reread=reread if rereadable else None,
+        statistics=statistics if rereadable else list,
         index=index,
         ranks=ranks,
     )
@@ -170,11 +174,11 @@ def with_keys(table: Table, within: Path) -> Table:
                 cells = cells.append_column(name, pa.repeat(pa.scalar(text, "string"), len(cells)))
             yield CellBatch(start, cells)
 
-    again = table.again
+    reread = table.reread
     return replace(
         table,
         columns=[*table.columns, *keys],
         batches=widened(table.batches),
-        again=None if again is None else lambda: widened(again()),
-        outlines=list,
+        reread=None if reread is None else lambda: widened(reread()),
+        statistics=list,
     )

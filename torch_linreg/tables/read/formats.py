@@ -23,7 +23,7 @@ from ...support.limits import LIMITS
 from ...support.options import option
 from ..find.body import Body, empty_table, name_columns
 from ..options import ReadOptions
-from ..table import CellBatch, Opener, Outline, Table, Wanted, tidy
+from ..table import CellBatch, FileStatistics, Opener, Table, WantedColumns, tidy
 from .delimited import Delimited, open_delimited
 from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas, ranges
 
@@ -51,7 +51,7 @@ def rereadable(data: Data) -> Data:
         return data if path.is_file() or path.is_dir() else Piped(source, path.read_bytes())
 
 
-def read_table(data: Data, options: ReadOptions, wanted: Wanted) -> Table:
+def read_table(data: Data, options: ReadOptions, wanted: WantedColumns) -> Table:
     data = rereadable(data)
     if isinstance(data, Piped):
         source = data.source
@@ -67,7 +67,9 @@ def read_table(data: Data, options: ReadOptions, wanted: Wanted) -> Table:
         return _from_file(source, _unpacked(source, open_bytes), options, wanted)
 
 
-def _from_file(source: str, open_bytes: Opener, options: ReadOptions, wanted: Wanted) -> Table:
+def _from_file(
+    source: str, open_bytes: Opener, options: ReadOptions, wanted: WantedColumns
+) -> Table:
     with open_bytes() as stream:
         start = stream.read(LENGTH)
     if what := foreign(start):
@@ -96,7 +98,7 @@ def _untyped(
     file: "Delimited | Sheet",
     cells: Iterable[pa.Table],
     options: ReadOptions,
-    wanted: Wanted,
+    wanted: WantedColumns,
 ) -> Table:
     names, batches = name_columns(source, file.layout.names, cells)
     below = (lambda: file.end.below) if options.skip_footer is None else None
@@ -109,7 +111,7 @@ def _untyped(
         body.place,
         file.notices,
         below=lambda _: file.end.below,
-        by_place=file.layout.header is None,
+        headerless=file.layout.header is None,
     )
 
 
@@ -124,7 +126,7 @@ def _from_parquet(source: str, open_bytes: Opener, options: ReadOptions) -> Tabl
     def read() -> Table:
         return _typed(source, schema, partial(_parquet_batches, open_bytes), options)
 
-    def again() -> Iterator[CellBatch]:
+    def reread() -> Iterator[CellBatch]:
         with _reading(source):
             if _stamp(source) == stamp:
                 yield from read().batches
@@ -132,10 +134,10 @@ def _from_parquet(source: str, open_bytes: Opener, options: ReadOptions) -> Tabl
             raise InputError(f"{source} changed between passes. Fit it when nothing writes to it.")
 
     if ends is None:
-        return replace(read(), again=again)
+        return replace(read(), reread=reread)
     table = _typed(source, schema, partial(_frame_batches, ends), options)
-    outline = Outline(CellBatch(rows, next(table.batches).cells), rows)
-    return replace(table, batches=again(), again=again, outlines=[outline].copy)
+    outline = FileStatistics(CellBatch(rows, next(table.batches).cells), rows)
+    return replace(table, batches=reread(), reread=reread, statistics=[outline].copy)
 
 
 def _from_arrow(source: str, open_bytes: Opener, kind: str, options: ReadOptions) -> Table:

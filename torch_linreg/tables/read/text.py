@@ -22,7 +22,7 @@ from ...support.options import bad_option, option
 from ..find.layout import HEAD_ROWS, Layout, find_layout, places
 from ..find.shapes import FIGURES, NUMBER, Record, kind
 from ..options import ReadOptions
-from ..table import MAX_FIELD, Opener, Wanted
+from ..table import MAX_FIELD, Opener, WantedColumns
 
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]  # among all there are, names get misread
 SEARCHED = 2**28  # bytes in which one that tells the encoding is looked for
@@ -219,7 +219,9 @@ class Merit(NamedTuple):
     rows: int = 0
 
 
-def separated(text: Text, wanted: Wanted, options: ReadOptions) -> tuple[Text, Layout | None]:
+def separated(
+    text: Text, wanted: WantedColumns, options: ReadOptions
+) -> tuple[Text, Layout | None]:
     """The text with its separator, and where its table starts."""
     skip = options.skip_rows or 0
     first = "".join(islice(text.lines(), skip, skip + 1))
@@ -254,7 +256,7 @@ def _checked(given: str) -> str:
 
 
 def _separators(
-    text: Text, skip: int, given: str, wanted: Wanted, options: ReadOptions
+    text: Text, skip: int, given: str, wanted: WantedColumns, options: ReadOptions
 ) -> Iterator[Separator]:
     """Those worth trying. Of two that do as well, the first is taken."""
     if given:
@@ -302,7 +304,7 @@ def _enough(records: Iterable[Record]) -> Iterator[Record]:
             return
 
 
-def _merit(layout: Layout, by_spaces: bool, wanted: Wanted) -> Merit:
+def _merit(layout: Layout, by_spaces: bool, wanted: WantedColumns) -> Merit:
     shape = layout.shape
     names = len(wanted.among(layout.names).difference(places(len(layout.names))))
     numbers = sum(seen[NUMBER] for seen in shape.seen)

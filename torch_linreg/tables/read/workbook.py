@@ -30,7 +30,7 @@ from ..find.ends import End, find_end
 from ..find.layout import HEAD_ROWS, Layout, find_layout
 from ..find.shapes import Record
 from ..options import ReadOptions
-from ..table import Wanted, fold
+from ..table import WantedColumns, match_key
 
 MAX_SPARSE = 2**22  # cells from A1 to the last row and column, if so few of them are filled:
 SPARSE = 0.01
@@ -111,10 +111,12 @@ class Opened(NamedTuple):
     layout: Layout
 
 
-def read_sheet(source: str, stream: IO[bytes], wanted: Wanted, options: ReadOptions) -> Sheet:
+def read_sheet(
+    source: str, stream: IO[bytes], wanted: WantedColumns, options: ReadOptions
+) -> Sheet:
     try:
         book = Book(source, stream)
-        names = [name for name in book.names if fold(options.sheet or name) == fold(name)]
+        names = [name for name in book.names if match_key(options.sheet or name) == match_key(name)]
         if not names:
             raise InputError(
                 f"{source} has no sheet {options.sheet!r}. Give {option('sheet')} one of: "
@@ -144,7 +146,9 @@ def read_sheet(source: str, stream: IO[bytes], wanted: Wanted, options: ReadOpti
     return Sheet(source, layout, end, cells, kept, [choice] * bool(others))
 
 
-def _tables(book: Book, names: list[str], wanted: Wanted, options: ReadOptions) -> Iterator[Opened]:
+def _tables(
+    book: Book, names: list[str], wanted: WantedColumns, options: ReadOptions
+) -> Iterator[Opened]:
     """The sheets that hold one. Hidden sheets count only if no other does."""
     hidden = book.hidden
     found = False
@@ -160,7 +164,7 @@ def _tables(book: Book, names: list[str], wanted: Wanted, options: ReadOptions) 
             yield Opened(sheet, layout)
 
 
-def _choose(source: str, tables: Iterator[Opened], wanted: Wanted) -> Opened:
+def _choose(source: str, tables: Iterator[Opened], wanted: WantedColumns) -> Opened:
     """The first; or if it lacks the column that is most wanted, the only one that has it."""
     if (first := next(tables, None)) is None:
         raise empty_table(source)
