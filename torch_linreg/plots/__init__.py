@@ -24,6 +24,9 @@ from . import style
 
 MAX_POINTS = 2000
 
+MAX_LINES = 40
+FAINT = "#b9c1ce"
+
 
 def plot_fit(model: nn.Module | Fit, X: Array, y: Array) -> go.Figure:
     """Plot the data, the model's line or curve, and the residuals between them."""
@@ -126,6 +129,60 @@ def plot_snapshots(X: Array, y: Array, start: tuple[float, float] = (0.0, 25.0))
     return figure.update_layout(template={"layout": style.LAYOUT}, yaxis_title=y_title, margin_t=50)
 
 
+def plot_path(result: Fit, target: int = 0) -> go.Figure:
+    """Plot the held-out error, and below it the coefficients, at each penalty that was tried.
+
+    Where both were chosen, it shows l1 at the chosen l2. The largest coefficients are named.
+    """
+    result = getattr(result, "fit", result)  # that of a table will do
+    path = result.path
+    if path is None:
+        raise InputError("This fit has no path. Fit with l1='cv' or l2='cv'.")
+    l1 = path.l1
+    l2 = path.l2
+    error = path.error
+    stderr = path.stderr
+    coef = path.coef
+    if not 0 <= target < len(np.atleast_2d(error)):
+        raise InputError(f"There is no target {target}. Give its place in y, counting from 0.")
+    if error.ndim > 1:
+        l1, l2, error, stderr, coef = (each[target] for each in (l1, l2, error, stderr, coef))
+    (best,) = least_errors(error[None])
+    if np.ptp(l1):
+        name = "l1"
+        penalty = l1
+        shown = l2 == l2[best]
+    else:
+        name = "l2"
+        penalty = l2
+        shown = np.ones(len(l2), bool)
+    x = penalty[shown]
+    coef = (coef[shown] * result.variances.deviations).reshape(shown.sum(), -1)
+    by_class = path.coef.ndim > path.error.ndim + 1
+    classes = [f"{name}: " for name in result.targets or ()] if by_class else [""]
+    names = [of + name for of in classes for name in result.names]
+
+    figure = make_subplots(2, 1, shared_xaxes=True, vertical_spacing=0.05)
+    edge = np.r_[(error - stderr)[shown], (error + stderr)[shown][::-1]]
+    band = go.Scatter(x=np.r_[x, x[::-1]], y=edge, fill="toself", mode="none", hoverinfo="skip")
+    curve = style.stroke(x, error[shown], style.BLUE).update(name=path.measure)
+    figure.add_traces([band.update(fillcolor="rgba(37, 99, 201, 0.15)"), curve], rows=1, cols=1)
+    figure.update_traces(showlegend=False)
+    largest_first = np.lexsort([-np.abs(coef).max(axis=0), -np.abs(coef[x == penalty[best]][0])])
+    for j, colour in zip_longest(largest_first[:MAX_LINES], style.OTHERS[: len(names)]):
+        line = style.stroke(x, coef[:, j], colour or FAINT, 2 if colour else 1)
+        figure.add_trace(line.update(name=style.wrapped(names[j]), showlegend=bool(colour)), 2, 1)
+    figure.add_vline(penalty[best], line={"color": style.AMBER, "dash": "dash"})
+    figure.update_layout(template=None).update_layout(template={"layout": style.LAYOUT})
+    figure.update_xaxes(type="log", exponentformat="power", minorloglabels="none")
+    figure.update_xaxes(title=f"{name} (least error at {penalty[best]:.3g})", row=2)
+    figure.update_yaxes(title=style.wrapped(f"held-out {path.measure}"), row=1)
+    largest = f"<br>(the {MAX_LINES} largest)" if coef.shape[1] > MAX_LINES else ""
+    figure.update_yaxes(title=f"coefficient × its column's s.d.{largest}", row=2)
+    legend = {"orientation": "h", "x": 0, "y": -0.16, "yanchor": "top"}
+    return figure.update_layout(height=600, showlegend=True, legend=legend)
+
+
 def _one_feature(X: Array, y: Array) -> tuple[Floats, Floats]:
     features, target = as_rows(X, y)
     if features.numel() != len(features) or target.numel() != len(target):
@@ -196,61 +253,3 @@ def _thinned(count: int) -> NDArray[np.intp]:
 def _around(path: Floats, best: float) -> Floats:
     reach = 1.2 * np.abs(path - best).max() or 1.0
     return np.linspace(best - reach, best + reach, 50)
-
-
-MAX_LINES = 40
-FAINT = "#b9c1ce"
-
-
-def plot_path(result: Fit, target: int = 0) -> go.Figure:
-    """Plot the held-out error, and below it the coefficients, at each penalty that was tried.
-
-    Where both were chosen, it shows l1 at the chosen l2. The largest coefficients are named.
-    """
-    result = getattr(result, "fit", result)  # that of a table will do
-    path = result.path
-    if path is None:
-        raise InputError("This fit has no path. Fit with l1='cv' or l2='cv'.")
-    l1 = path.l1
-    l2 = path.l2
-    error = path.error
-    stderr = path.stderr
-    coef = path.coef
-    if not 0 <= target < len(np.atleast_2d(error)):
-        raise InputError(f"There is no target {target}. Give its place in y, counting from 0.")
-    if error.ndim > 1:
-        l1, l2, error, stderr, coef = (each[target] for each in (l1, l2, error, stderr, coef))
-    (best,) = least_errors(error[None])
-    if np.ptp(l1):
-        name = "l1"
-        penalty = l1
-        shown = l2 == l2[best]
-    else:
-        name = "l2"
-        penalty = l2
-        shown = np.ones(len(l2), bool)
-    x = penalty[shown]
-    coef = (coef[shown] * result.variances.deviations).reshape(shown.sum(), -1)
-    by_class = path.coef.ndim > path.error.ndim + 1
-    classes = [f"{name}: " for name in result.targets or ()] if by_class else [""]
-    names = [of + name for of in classes for name in result.names]
-
-    figure = make_subplots(2, 1, shared_xaxes=True, vertical_spacing=0.05)
-    edge = np.r_[(error - stderr)[shown], (error + stderr)[shown][::-1]]
-    band = go.Scatter(x=np.r_[x, x[::-1]], y=edge, fill="toself", mode="none", hoverinfo="skip")
-    curve = style.stroke(x, error[shown], style.BLUE).update(name=path.measure)
-    figure.add_traces([band.update(fillcolor="rgba(37, 99, 201, 0.15)"), curve], rows=1, cols=1)
-    figure.update_traces(showlegend=False)
-    largest_first = np.lexsort([-np.abs(coef).max(axis=0), -np.abs(coef[x == penalty[best]][0])])
-    for j, colour in zip_longest(largest_first[:MAX_LINES], style.OTHERS[: len(names)]):
-        line = style.stroke(x, coef[:, j], colour or FAINT, 2 if colour else 1)
-        figure.add_trace(line.update(name=style.wrapped(names[j]), showlegend=bool(colour)), 2, 1)
-    figure.add_vline(penalty[best], line={"color": style.AMBER, "dash": "dash"})
-    figure.update_layout(template=None).update_layout(template={"layout": style.LAYOUT})
-    figure.update_xaxes(type="log", exponentformat="power", minorloglabels="none")
-    figure.update_xaxes(title=f"{name} (least error at {penalty[best]:.3g})", row=2)
-    figure.update_yaxes(title=style.wrapped(f"held-out {path.measure}"), row=1)
-    largest = f"<br>(the {MAX_LINES} largest)" if coef.shape[1] > MAX_LINES else ""
-    figure.update_yaxes(title=f"coefficient × its column's s.d.{largest}", row=2)
-    legend = {"orientation": "h", "x": 0, "y": -0.16, "yanchor": "top"}
-    return figure.update_layout(height=600, showlegend=True, legend=legend)

@@ -15,6 +15,10 @@ from ..fitting.summary import Summary
 from ..support.text import LEAST_P
 from .cells.values import CURRENCY, as_text, plain_array
 
+FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"
+SIGNED_NUMBER = rf"^\s*[-+]({CURRENCY})?[\d.,'’\s\p{{Zs}}]*([eE][-+]?\d+)?\s*({CURRENCY}|%)?\s*$"
+CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+
 
 class Exportable(ABC):
     """This base class gives the export methods to anything that has a summary."""
@@ -52,11 +56,6 @@ def as_csv(summary: Summary, terminal: bool) -> str:
 def csv_table(header: Sequence[str], columns: Sequence[Any], terminal: bool) -> bytes:
     head = csv_lines([pa.chunked_array([[name]]) for name in header], terminal)
     return head + csv_lines([pa.chunked_array([column]) for column in columns], terminal)
-
-
-FORMULA = r"^(\s*[=+\-@＝＋－＠]|[\t\r])"
-SIGNED_NUMBER = rf"^\s*[-+]({CURRENCY})?[\d.,'’\s\p{{Zs}}]*([eE][-+]?\d+)?\s*({CURRENCY}|%)?\s*$"
-CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 
 
 def csv_lines(columns: Sequence[pa.ChunkedArray], terminal: bool) -> bytes:

@@ -43,6 +43,8 @@ from .read.formats import Data
 from .result import TableFit
 from .rows import DesignSource
 
+TOLERANCE = 1e-6  # of the target's spread, within which plain descent has reached the minimum
+
 
 @plain_memory_errors()
 def fit_table(
@@ -141,6 +143,38 @@ def fit_design(
     ).with_summary()
 
 
+def run_plain_descent(design: Design, exact: TableFit, **settings: Any) -> TableFit:
+    """Train from zeros on the columns as they are, with the settings of `train`."""
+    from ..training.train import train
+
+    X, y, _ = encoded_whole(design)
+    model = LinearModel(X.shape[1], bias=design.recipe.intercept)
+    settings |= {"seed": design.recipe.seed, "device": exact.fit.device, "group": design.group}
+    history = train(model, X, y, **settings)
+    intercept = 0.0 if model.bias is None else model.bias.item()
+    coef = to_numpy(model.weight)
+    minimum = exact.fit
+    best = exact.fit.line
+    line = Line(best.centre, intercept + coef @ best.centre, coef)
+
+    # Both the predictions and each determined coefficient's effect must match the minimum's.
+    effects = (coef[0] - minimum.coef) * minimum.variances.spreads
+    worst = np.abs(effects[~np.isin(design.terms, minimum.dependent)]).max(initial=0)
+    gaps = (np.abs(line.predict(X) - best.predict(X)).max() for X, _, _ in encoded_batches(design))
+    spread = cast(OfSquares, minimum.variances).target_sd.item() or abs(best.level[0])
+    converged = bool(max(worst, design.splits.total(gaps, max)) <= TOLERANCE * spread)
+
+    trained = replace(exact.model, intercept=intercept, line=line)
+    if converged:
+        minimum = minimum.reached_at(line, np.array([intercept]))
+    else:
+        trained = replace(trained, uncertainty=None, obstacle="the fit has not converged")
+    ended = replace(
+        exact, model=trained, fit=minimum, history=history, converged=converged, plain_descent=True
+    )
+    return replace(ended, holdout=holdout_error(design, trained, minimum)).with_summary()
+
+
 def _model_of(design: Design, result: Fit, diagnostics: Diagnostics | None) -> TableModel:
     variances = result.variances
     table = design.splits.table
@@ -223,38 +257,3 @@ def _rounded_powers(design: Design, result: Fit) -> list[str]:
             if dependent(at, design.precision):
                 rounded += powers
     return rounded
-
-
-TOLERANCE = 1e-6  # of the target's spread, within which plain descent has reached the minimum
-
-
-def run_plain_descent(design: Design, exact: TableFit, **settings: Any) -> TableFit:
-    """Train from zeros on the columns as they are, with the settings of `train`."""
-    from ..training.train import train
-
-    X, y, _ = encoded_whole(design)
-    model = LinearModel(X.shape[1], bias=design.recipe.intercept)
-    settings |= {"seed": design.recipe.seed, "device": exact.fit.device, "group": design.group}
-    history = train(model, X, y, **settings)
-    intercept = 0.0 if model.bias is None else model.bias.item()
-    coef = to_numpy(model.weight)
-    minimum = exact.fit
-    best = exact.fit.line
-    line = Line(best.centre, intercept + coef @ best.centre, coef)
-
-    # Both the predictions and each determined coefficient's effect must match the minimum's.
-    effects = (coef[0] - minimum.coef) * minimum.variances.spreads
-    worst = np.abs(effects[~np.isin(design.terms, minimum.dependent)]).max(initial=0)
-    gaps = (np.abs(line.predict(X) - best.predict(X)).max() for X, _, _ in encoded_batches(design))
-    spread = cast(OfSquares, minimum.variances).target_sd.item() or abs(best.level[0])
-    converged = bool(max(worst, design.splits.total(gaps, max)) <= TOLERANCE * spread)
-
-    trained = replace(exact.model, intercept=intercept, line=line)
-    if converged:
-        minimum = minimum.reached_at(line, np.array([intercept]))
-    else:
-        trained = replace(trained, uncertainty=None, obstacle="the fit has not converged")
-    ended = replace(
-        exact, model=trained, fit=minimum, history=history, converged=converged, plain_descent=True
-    )
-    return replace(ended, holdout=holdout_error(design, trained, minimum)).with_summary()

@@ -165,19 +165,6 @@ def load(path: PathLike) -> TableModel:
         ) from None
 
 
-def _require_same_width(model: TableModel, table: Table) -> None:
-    """Check the width of a table with no header, where a column more or less moves the others."""
-    target_was_last = list(columns_of(model.outcome)) == [str(model.places)]
-    width = len(table.columns)
-    is_alike = width == model.places or (target_was_last and width == model.places - 1)
-    if model.places and table.headerless and not is_alike:
-        raise InputError(
-            f"{table.source} has {width:,} columns and no header, and the fitted table had "
-            f"{model.places:,}. Keep every column in its place, if only as an empty one, or add a "
-            f"header of the places that they had and give {option('header', True)}."
-        )
-
-
 class Predictor:
     """A predictor yields each batch of a table with its predictions, and collects notices.
 
@@ -338,3 +325,16 @@ class Predictor:
         if self.interval and self.model.uneven:
             notices.append(on_intervals())
         return notices
+
+
+def _require_same_width(model: TableModel, table: Table) -> None:
+    """Check the width of a table with no header, where a column more or less moves the others."""
+    target_was_last = list(columns_of(model.outcome)) == [str(model.places)]
+    width = len(table.columns)
+    is_alike = width == model.places or (target_was_last and width == model.places - 1)
+    if model.places and table.headerless and not is_alike:
+        raise InputError(
+            f"{table.source} has {width:,} columns and no header, and the fitted table had "
+            f"{model.places:,}. Keep every column in its place, if only as an empty one, or add a "
+            f"header of the places that they had and give {option('header', True)}."
+        )

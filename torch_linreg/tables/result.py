@@ -24,6 +24,8 @@ from .formula.expressions import format_expression, untransformed
 from .model import Predictions, TableModel
 from .read.formats import Data
 
+MAX_RARE = 30  # levels that a note names
+
 
 @dataclass(frozen=True, repr=False)
 class TableFit(Exportable):
@@ -131,9 +133,6 @@ class TableFit(Exportable):
             footer=f"{_subject_line(self.model)}\n{footer}",
         )
         return Summary([grid], "", self._fit_notes, table)
-
-
-MAX_RARE = 30  # levels that a note names
 
 
 def groups_of(features: list[Feature]) -> dict[str, list[str]]:

@@ -27,6 +27,11 @@ LINEAR_PREDICTORS = {
     "poisson": "the log rate",
 }
 
+HEADLINES = "accuracy", "mean absolute error", "pinball loss", RMSE  # the first that there is
+SHARES = "accuracy", "share below"
+
+FEW = 12  # rows, which need no filter
+
 
 def report_page(design: Design, result: TableFit, summary: Summary) -> str:
     title = f"A linear model of {result.model.target}"
@@ -47,81 +52,6 @@ def report_page(design: Design, result: TableFit, summary: Summary) -> str:
     body += "".join(f"<h2>{name}</h2>{html}" for name, html in sections.items() if html)
     data = {"figures": [json.loads(chart.figure.to_json()) for chart in drawn]}
     return assemble_page(title, body, data, "report", ["terms"])
-
-
-def _notices(result: TableFit, summary: Summary) -> str:
-    """List the notices, less the holdout's, which has its own table.
-
-    The file's path is cut to its name, since a page to share need not say where the file lies.
-    """
-    on_the_holdout = result.holdout and result.holdout.describe()
-    notices = [text for text in result.caveats + summary.notes if text != on_the_holdout]
-    name = Path(result.path).name if result.path else ""
-    if name:
-        notices = [text.replace(str(result.path), name) for text in notices]
-    items = "".join(f"<li>{prose(text)}</li>" for text in notices)
-    return items and f'<ul id="notices">{items}</ul>'
-
-
-def _charts(result: TableFit, drawn: list[Chart], points: Points) -> str:
-    cards = "".join(
-        f'<div class="card"><h3>{title}</h3><p>{prose(advice)}</p>'
-        f'<div class="plot" id="figure-{at}" role="img" aria-label="{title}" '
-        f'style="height: {figure.layout.height or 320}px"></div></div>'
-        for at, (title, advice, figure) in enumerate(drawn)
-    )
-    rows = result.rows_used + (result.holdout.rows if result.holdout else 0)
-    about = [f"The points are all {rows:,} rows."]
-    if len(points.row) < rows:
-        about = [
-            f"The points are {len(points.row):,} of the {rows:,} rows: the most extreme and "
-            "influential, and the rest at random."
-        ]
-    if result.scored_holdout:
-        about.append("Blue ones were fitted, and amber ones held out.")
-    if has_residuals(result):
-        about.append("Red ones are in the table below, and numbered where there is room.")
-    return f'<p>{" ".join(about)}</p><div class="grid">{cards}</div>'
-
-
-def _notable_rows(result: TableFit, points: Points) -> str:
-    classes = result.model.classes
-    numbers = {
-        "actual": points.actual,
-        "its probability" if result.model.is_softmax else "predicted": points.predicted,
-        residual_name(result): points.residual,
-        "leverage": points.leverage,
-        "Cook's distance": points.distance,
-    }
-    columns = {"data row": list(map(str, points.row))}
-    if result.scored_holdout:
-        columns["use"] = ["held out" if held_out else "fitted" for held_out in points.held_out]
-    columns |= {
-        name: list(map(format_number, v)) for name, v in numbers.items() if np.isfinite(v).any()
-    }
-    if classes and np.array_equal(points.actual, points.actual.round()):
-        columns["actual"] = [classes[int(at)] for at in points.actual]
-    grid = Grid(list(columns), list(map(list, zip(*columns.values(), strict=True))))
-    alone = ""
-    if points.alone.any():
-        alone = " A term rests on each row of leverage 1, and only one of those is here."
-    return (
-        "<p>Those with the largest residuals, and those most unlike the others. Every table has "
-        "some, so look for one that is far beyond the rest. Row 1 is the first under the header."
-        f'{alone}</p><div class="card" id="rows">'
-        f'<div class="scroll" tabindex="0">{grid.html()}</div></div>'
-    )
-
-
-def _about_coefficients(result: TableFit, h_name: str) -> str:
-    text = f"Each is the change in {h_name} for one unit of its term, with the others held fixed."
-    if result.has_statistics and np.isfinite(result.fit.vif).any():
-        text += " A variance inflation factor (VIF) above 10 means that it largely repeats others."
-    return f"<p>{escape(text)}</p>"
-
-
-HEADLINES = "accuracy", "mean absolute error", "pinball loss", RMSE  # the first that there is
-SHARES = "accuracy", "share below"
 
 
 def _overview(design: Design, result: TableFit, ranking: list[Contribution], status: str) -> str:
@@ -162,6 +92,13 @@ def _headline_score(result: TableFit, sets: dict[str, Holdout]) -> str:
     rows = counted(scored.rows, f"{kind} row")
     weighted = "weighted " if model.weights else ""
     return f"On the {rows} the {weighted}{name} is {own}{units}, {against}."
+
+
+def _r2(result: TableFit) -> str:
+    kind = "" if result.model.has_intercept else "uncentred "
+    if result.fit.cost != squares:
+        kind = "pseudo-"
+    return f"The {kind}R² of the fit is {result.r2:z.3f}." if math.isfinite(result.r2) else ""
 
 
 def _main_columns(ranking: list[Contribution]) -> str:
@@ -254,14 +191,75 @@ def _format_measure(name: str, value: float) -> str:
     return f"{value:.1%}" if name in SHARES else format_number(value)
 
 
-def _r2(result: TableFit) -> str:
-    kind = "" if result.model.has_intercept else "uncentred "
-    if result.fit.cost != squares:
-        kind = "pseudo-"
-    return f"The {kind}R² of the fit is {result.r2:z.3f}." if math.isfinite(result.r2) else ""
+def _notices(result: TableFit, summary: Summary) -> str:
+    """List the notices, less the holdout's, which has its own table.
+
+    The file's path is cut to its name, since a page to share need not say where the file lies.
+    """
+    on_the_holdout = result.holdout and result.holdout.describe()
+    notices = [text for text in result.caveats + summary.notes if text != on_the_holdout]
+    name = Path(result.path).name if result.path else ""
+    if name:
+        notices = [text.replace(str(result.path), name) for text in notices]
+    items = "".join(f"<li>{prose(text)}</li>" for text in notices)
+    return items and f'<ul id="notices">{items}</ul>'
 
 
-FEW = 12  # rows, which need no filter
+def _charts(result: TableFit, drawn: list[Chart], points: Points) -> str:
+    cards = "".join(
+        f'<div class="card"><h3>{title}</h3><p>{prose(advice)}</p>'
+        f'<div class="plot" id="figure-{at}" role="img" aria-label="{title}" '
+        f'style="height: {figure.layout.height or 320}px"></div></div>'
+        for at, (title, advice, figure) in enumerate(drawn)
+    )
+    rows = result.rows_used + (result.holdout.rows if result.holdout else 0)
+    about = [f"The points are all {rows:,} rows."]
+    if len(points.row) < rows:
+        about = [
+            f"The points are {len(points.row):,} of the {rows:,} rows: the most extreme and "
+            "influential, and the rest at random."
+        ]
+    if result.scored_holdout:
+        about.append("Blue ones were fitted, and amber ones held out.")
+    if has_residuals(result):
+        about.append("Red ones are in the table below, and numbered where there is room.")
+    return f'<p>{" ".join(about)}</p><div class="grid">{cards}</div>'
+
+
+def _notable_rows(result: TableFit, points: Points) -> str:
+    classes = result.model.classes
+    numbers = {
+        "actual": points.actual,
+        "its probability" if result.model.is_softmax else "predicted": points.predicted,
+        residual_name(result): points.residual,
+        "leverage": points.leverage,
+        "Cook's distance": points.distance,
+    }
+    columns = {"data row": list(map(str, points.row))}
+    if result.scored_holdout:
+        columns["use"] = ["held out" if held_out else "fitted" for held_out in points.held_out]
+    columns |= {
+        name: list(map(format_number, v)) for name, v in numbers.items() if np.isfinite(v).any()
+    }
+    if classes and np.array_equal(points.actual, points.actual.round()):
+        columns["actual"] = [classes[int(at)] for at in points.actual]
+    grid = Grid(list(columns), list(map(list, zip(*columns.values(), strict=True))))
+    alone = ""
+    if points.alone.any():
+        alone = " A term rests on each row of leverage 1, and only one of those is here."
+    return (
+        "<p>Those with the largest residuals, and those most unlike the others. Every table has "
+        "some, so look for one that is far beyond the rest. Row 1 is the first under the header."
+        f'{alone}</p><div class="card" id="rows">'
+        f'<div class="scroll" tabindex="0">{grid.html()}</div></div>'
+    )
+
+
+def _about_coefficients(result: TableFit, h_name: str) -> str:
+    text = f"Each is the change in {h_name} for one unit of its term, with the others held fixed."
+    if result.has_statistics and np.isfinite(result.fit.vif).any():
+        text += " A variance inflation factor (VIF) above 10 means that it largely repeats others."
+    return f"<p>{escape(text)}</p>"
 
 
 def _coefficient_tables(result: TableFit, summary: Summary) -> str:

@@ -28,6 +28,11 @@ CHANCE = 0.05  # a p value
 ROUNDING = 1e-10  # of the largest size
 TIED = 1e-10  # the square of one term's share in another, below which it is rounding
 
+Interval: TypeAlias = tuple[float, float]
+
+MAX_BARS = 20
+MAX_NAMES = 12  # for one bar
+
 
 @dataclass(frozen=True)
 class Contribution:
@@ -139,12 +144,6 @@ def _sizes(
         parts = ((X[:, terms] - means[terms]) @ coef[:, terms].T for terms in places)
         sizes += [weights @ np.abs(part).mean(axis=1) / weight for part in parts]
     return list(map(float, sizes))
-
-
-Interval: TypeAlias = tuple[float, float]
-
-MAX_BARS = 20
-MAX_NAMES = 12  # for one bar
 
 
 def ranking_bars(result: TableFit, ranking: list[Contribution], h_name: str) -> str:

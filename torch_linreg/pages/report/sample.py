@@ -26,6 +26,11 @@ AT_EACH_END = 10  # rows kept for being the lowest or the highest in some way
 NOTABLE = 4  # rows for each way of standing out
 STRETCHES = 150  # of the table, each with its mean residual
 
+EDGES = np.linspace(-20, 20, 4001)  # in log odds: fine bins, which are then joined into groups
+MAX_GROUPS = 10
+MIN_GROUP = 10  # rows
+Z = 1.959964  # standard errors, for 95%
+
 
 class Points(NamedTuple):
     """These are some rows of the table. What a fit cannot give is NaN."""
@@ -160,12 +165,6 @@ def _notable(points: Points, result: TableFit) -> Points:
     each = [_largest(v, count) for v in (np.abs(points.residual), points.distance, remoteness)]
     in_turn = (found[place] for place in range(count) for found in each if place < len(found))
     return points.at(np.array(list(dict.fromkeys(in_turn)), dtype=np.intp))
-
-
-EDGES = np.linspace(-20, 20, 4001)  # in log odds: fine bins, which are then joined into groups
-MAX_GROUPS = 10
-MIN_GROUP = 10  # rows
-Z = 1.959964  # standard errors, for 95%
 
 
 class Calibration(NamedTuple):

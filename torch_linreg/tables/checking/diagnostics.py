@@ -31,6 +31,8 @@ MIN_CHECKED = 500  # rows, where only the first are checked
 FEW = 5  # rows, of a level or a gap that counts as rare
 HEADER = b"row,standardised_residual,leverage,cooks_distance\n"
 
+HIGH_LEVERAGE = 0.5  # beyond which a robust cost too follows the row
+
 
 @dataclass(frozen=True)
 class Diagnostics:
@@ -102,16 +104,6 @@ def diagnose(
     return found, [_influence_notice(fit, row, _location(design, row))] if row else []
 
 
-def residual_notices(fit: Fit, found: Diagnostics | None) -> list[str]:
-    """Return the notices on the residuals. They quote no cell, so the model can save them."""
-    notices = list[str]()
-    if found and found.dependent:
-        notices += _dependence_notices(fit, found.durbin_watson)
-    if found and found.unequal_variance:
-        notices += _unequal_variance_notices(fit)
-    return notices
-
-
 def _marks_single_rows(design: Design) -> bool:
     """Return whether a term may be there for one row: a level, a gap or an interaction's cell."""
     sizes = [min(f.counts) for f in factors_of(design.features) if isinstance(f, Categorical)]
@@ -143,7 +135,14 @@ def write_diagnostics(design: Design, fit: Fit, path: PathLike) -> None:
             stream.write(csv_lines([pa.chunked_array([c]) for c in columns], False))
 
 
-HIGH_LEVERAGE = 0.5  # beyond which a robust cost too follows the row
+def residual_notices(fit: Fit, found: Diagnostics | None) -> list[str]:
+    """Return the notices on the residuals. They quote no cell, so the model can save them."""
+    notices = list[str]()
+    if found and found.dependent:
+        notices += _dependence_notices(fit, found.durbin_watson)
+    if found and found.unequal_variance:
+        notices += _unequal_variance_notices(fit)
+    return notices
 
 
 def _dependence_notices(fit: Fit, durbin_watson: float) -> Iterator[str]:

@@ -31,48 +31,6 @@ LAST_YEAR = 2199
 PART_OF_A_YEAR = re.compile("quarter|qtr|month|mnth", re.IGNORECASE)
 
 
-class _Monotonicity(NamedTuple):
-    """This counts how often a column rises, falls or ties from each row to the next."""
-
-    rises: int
-    falls: int
-    ties: int
-    counts: GroupCounts  # of its values, by their bits
-
-    @staticmethod
-    def of(columns: Columns, name: str, style: Style) -> "_Monotonicity":
-        ends = list[tuple[int, float, float]]()  # each batch's start, first value and last
-        steps = np.zeros(3, np.int64)
-
-        def counted() -> Iterator[GroupCounts]:
-            for start, cells in columns.batches:
-                values = read_values(cells, {name: style})[name]
-                values = values[np.isfinite(values)]
-                if len(values):
-                    ends.append((start, float(values[0]), float(values[-1])))
-                    steps[:] += _signs(np.diff(values))
-                yield GroupCounts.of(values.view(np.int64))
-
-        ranks = columns.table.ranks
-        counts = GroupCounts.total(counted(), ranks)
-        _, firsts, lasts = np.reshape(sorted(ranks.merge(ends)), (-1, 3)).T
-        rises, falls, ties = (ranks.merge(steps) + _signs(firsts[1:] - lasts[:-1])).tolist()
-        return _Monotonicity(rises, falls, ties, counts)
-
-    @property
-    def in_order(self) -> bool:
-        """Return whether the column runs one way. Lags are the same in either direction."""
-        return not (self.rises and self.falls)
-
-    @property
-    def is_shuffled(self) -> bool:
-        return min(self.rises, self.falls) > SHUFFLED * (self.rises + self.falls)
-
-    @property
-    def is_distinct(self) -> bool:
-        return bool(len(self.counts.keys) >= DISTINCT * self.counts.rows.sum())
-
-
 def check_index(design: Design, data: Any) -> None:
     """Refuse to count lags in a DataFrame whose index of times is out of order."""
     index: Any = getattr(data, "index", None)
@@ -85,10 +43,6 @@ def check_index(design: Design, data: Any) -> None:
             "would not find their neighbours. Call sort_index() first, or name the column that "
             f"orders them in {option('time')}."
         )
-
-
-def _counts_lags_by_row(recipe: Recipe) -> bool:
-    return bool(recipe.hac) and recipe.time is None and not recipe.l1 and not recipe.l2
 
 
 def check_order(design: Design) -> list[str]:
@@ -166,6 +120,52 @@ def neighbours_in_time(design: Design, fit: Fit, residuals: Residuals) -> Neighb
 
     periods = (sums[:, 0] / np.sqrt(sums[:, 1]) for sums in by_period(design, fit, of, 2))
     return merged(map(Neighbours.of, periods), Neighbours.merge)
+
+
+class _Monotonicity(NamedTuple):
+    """This counts how often a column rises, falls or ties from each row to the next."""
+
+    rises: int
+    falls: int
+    ties: int
+    counts: GroupCounts  # of its values, by their bits
+
+    @staticmethod
+    def of(columns: Columns, name: str, style: Style) -> "_Monotonicity":
+        ends = list[tuple[int, float, float]]()  # each batch's start, first value and last
+        steps = np.zeros(3, np.int64)
+
+        def counted() -> Iterator[GroupCounts]:
+            for start, cells in columns.batches:
+                values = read_values(cells, {name: style})[name]
+                values = values[np.isfinite(values)]
+                if len(values):
+                    ends.append((start, float(values[0]), float(values[-1])))
+                    steps[:] += _signs(np.diff(values))
+                yield GroupCounts.of(values.view(np.int64))
+
+        ranks = columns.table.ranks
+        counts = GroupCounts.total(counted(), ranks)
+        _, firsts, lasts = np.reshape(sorted(ranks.merge(ends)), (-1, 3)).T
+        rises, falls, ties = (ranks.merge(steps) + _signs(firsts[1:] - lasts[:-1])).tolist()
+        return _Monotonicity(rises, falls, ties, counts)
+
+    @property
+    def in_order(self) -> bool:
+        """Return whether the column runs one way. Lags are the same in either direction."""
+        return not (self.rises and self.falls)
+
+    @property
+    def is_shuffled(self) -> bool:
+        return min(self.rises, self.falls) > SHUFFLED * (self.rises + self.falls)
+
+    @property
+    def is_distinct(self) -> bool:
+        return bool(len(self.counts.keys) >= DISTINCT * self.counts.rows.sum())
+
+
+def _counts_lags_by_row(recipe: Recipe) -> bool:
+    return bool(recipe.hac) and recipe.time is None and not recipe.l1 and not recipe.l2
 
 
 def _signs(steps: Floats) -> Keys:

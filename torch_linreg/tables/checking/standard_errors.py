@@ -20,6 +20,8 @@ from ..encode.splits import ValueBatch
 from ..rows import file_of, reduce_training
 from .series import by_period
 
+INTERCEPT = "(intercept)"
+
 
 def choose_errors(design: Design, fit: Fit, by_time: bool) -> None:
     """Set the fit's standard errors. With `by_time`, lags are counted in the time column."""
@@ -76,9 +78,6 @@ def _period_windows(design: Design, fit: Fit, scores: Scores, lags: int) -> tupl
             f"It needs more times than lags, and at least two: {time!r} has {periods:,}",
         )
     return windows, periods
-
-
-INTERCEPT = "(intercept)"
 
 
 class _TopTwo(NamedTuple):

@@ -34,6 +34,8 @@ from .selection import Roles, Selection, find_all, refuse_too_wide, select
 from .splits import Splits, ValueBatch
 from .tally import LazyTally, Tally
 
+TermBatch: TypeAlias = tuple[Floats, Floats, Floats]  # X, y and the weights
+
 
 @dataclass(frozen=True)
 class Design:
@@ -208,9 +210,6 @@ def _precision(feature: Feature, columns: Columns, derived: dict[str, Expression
     numbers = (f.name for f in factors_of([feature]) if not isinstance(f, Categorical))
     each = (EPSILON if name in derived else columns.profiles[name].precision for name in numbers)
     return max(each, default=0.0)
-
-
-TermBatch: TypeAlias = tuple[Floats, Floats, Floats]  # X, y and the weights
 
 
 def encoded_chunks(design: Design, whole: ValueBatch) -> Iterator[tuple[Floats, ValueBatch]]:

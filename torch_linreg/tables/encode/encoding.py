@@ -25,6 +25,10 @@ from .selection import Selection, refuse_too_wide
 from .splits import Splits, ValueBatch
 from .tally import LazyTally, Tally
 
+_Part = dict[Variable, bool]  # for each of its text columns, whether that has a reference level
+
+LEAST_SHARE = 1e-10  # of the top power that is not in the lower ones: six digits survive rounding
+
 
 def learn_features(
     selection: Selection, recipe: Recipe, lazy_tally: LazyTally
@@ -84,21 +88,6 @@ def learn_inputs(columns: Iterable[SelectedColumn]) -> tuple[list[Input], list[s
     return inputs, notices
 
 
-def _same_gaps(one: Variable, other: Variable, tally: Tally) -> bool:
-    """Return whether two variables lack the same rows, as x and log(x) do. One term marks both."""
-    nested = set(one.columns) <= set(other.columns) or set(other.columns) <= set(one.columns)
-    return nested and not other.as_levels and tally.filled[one.name] == tally.filled[other.name]
-
-
-def _has_to_learn(selection: Selection, recipe: Recipe) -> bool:
-    """Return whether the encoding needs a pass over the rows.
-
-    Plain numbers are their own terms, so their rows can be counted while they are fitted.
-    """
-    learned = any(variable.as_levels or variable.basis for variable in selection.formula.variables)
-    return learned or recipe.missing == "fill" or recipe.degree > 1
-
-
 def require_terms(
     features: list[Feature], source: str, notices: Sequence[str], may_be_none: bool
 ) -> list[str]:
@@ -117,6 +106,21 @@ def require_terms(
         advice = " ".join([*notices, f"Add a feature, or check {choose} and {drop}."])
         raise InputError(f"{source} has no usable column besides the target. {advice}")
     return terms
+
+
+def _has_to_learn(selection: Selection, recipe: Recipe) -> bool:
+    """Return whether the encoding needs a pass over the rows.
+
+    Plain numbers are their own terms, so their rows can be counted while they are fitted.
+    """
+    learned = any(variable.as_levels or variable.basis for variable in selection.formula.variables)
+    return learned or recipe.missing == "fill" or recipe.degree > 1
+
+
+def _same_gaps(one: Variable, other: Variable, tally: Tally) -> bool:
+    """Return whether two variables lack the same rows, as x and log(x) do. One term marks both."""
+    nested = set(one.columns) <= set(other.columns) or set(other.columns) <= set(one.columns)
+    return nested and not other.as_levels and tally.filled[one.name] == tally.filled[other.name]
 
 
 def _numeric(name: str, tally: Tally, recipe: Recipe, has_constant: bool) -> Numeric:
@@ -140,6 +144,29 @@ def _numeric(name: str, tally: Tally, recipe: Recipe, has_constant: bool) -> Num
     return Numeric(name, degree, fill, tally.filled[name] > 0, centre)
 
 
+def _centre_of_powers(least: float, most: float, mean: float, degree: int) -> float:
+    """Return zero, or a round number near the mean if powers about zero would lose the curve.
+
+    The share that is compared with LEAST_SHARE is Chebyshev's bound.
+    """
+    if degree == 1 or 2 * ((most - least) / 4 / max(-least, most)) ** degree >= LEAST_SHARE:
+        return 0.0
+    return round(mean, 1 - math.floor(math.log10(most - least)))
+
+
+def _with_power_means(features: list[Numeric], splits: Splits) -> list[Numeric]:
+    """Give each feature the means of its powers to fill gaps with, once its centre is known."""
+
+    def sums(feature: Numeric, batch: ValueBatch) -> Floats:
+        known = ~np.isnan(batch.numbers[feature.name])
+        terms = np.ones((int(known.sum()), feature.degree + 1))
+        replace(feature, fill=None).encode(batch.numbers[feature.name][known], terms[:, 1:])
+        return batch.weights[known] @ terms
+
+    totals = splits.total(tuple(sums(f, split.training) for f in features) for split in splits)
+    return [replace(f, fill=(t[1:] / t[0]).tolist()) for f, t in zip(features, totals, strict=True)]
+
+
 def _spline(plain: Numeric, basis: SplineBasis, splits: Splits) -> Spline:
     """Place a spline's knots. One at either end is left out, as it would add a dependent term."""
     name = plain.name
@@ -154,9 +181,6 @@ def _spline(plain: Numeric, basis: SplineBasis, splits: Splits) -> Spline:
         )
     knots = [least, *(knot for knot in given or inner if least < knot < most), most]
     return Spline(name, knots, basis.degree, plain.fill[0] if plain.fill else None, plain.indicator)
-
-
-_Part = dict[Variable, bool]  # for each of its text columns, whether that has a reference level
 
 
 def _code_interactions(
@@ -212,29 +236,3 @@ def _with_coding(factor: Factor, reference: bool | None) -> Factor:
     if isinstance(factor, Categorical):
         return replace(factor, reference=bool(reference))
     return replace(factor, complement=reference is False) if isinstance(factor, Numeric) else factor
-
-
-LEAST_SHARE = 1e-10  # of the top power that is not in the lower ones: six digits survive rounding
-
-
-def _centre_of_powers(least: float, most: float, mean: float, degree: int) -> float:
-    """Return zero, or a round number near the mean if powers about zero would lose the curve.
-
-    The share that is compared with LEAST_SHARE is Chebyshev's bound.
-    """
-    if degree == 1 or 2 * ((most - least) / 4 / max(-least, most)) ** degree >= LEAST_SHARE:
-        return 0.0
-    return round(mean, 1 - math.floor(math.log10(most - least)))
-
-
-def _with_power_means(features: list[Numeric], splits: Splits) -> list[Numeric]:
-    """Give each feature the means of its powers to fill gaps with, once its centre is known."""
-
-    def sums(feature: Numeric, batch: ValueBatch) -> Floats:
-        known = ~np.isnan(batch.numbers[feature.name])
-        terms = np.ones((int(known.sum()), feature.degree + 1))
-        replace(feature, fill=None).encode(batch.numbers[feature.name][known], terms[:, 1:])
-        return batch.weights[known] @ terms
-
-    totals = splits.total(tuple(sums(f, split.training) for f in features) for split in splits)
-    return [replace(f, fill=(t[1:] / t[0]).tolist()) for f, t in zip(features, totals, strict=True)]

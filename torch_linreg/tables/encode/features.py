@@ -27,89 +27,6 @@ PANDAS_NULLS = {"NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NULL",
 SHORT_WORDS = {"no", "on", "off", "ok", "na", "n/a"}
 
 
-def level_key(spelling: str) -> str:
-    """Return a key that ignores case, and is the same for 020, 20 and 20.0 as a spreadsheet is."""
-    key = match_key(spelling) or MISSING
-    whole = re.fullmatch(r"(-?)0*(\d+)(\.0)?", key)
-    return whole[1] + whole[2] if whole else key
-
-
-def _is_blank(spelling: str) -> bool:
-    return level_key(spelling) == MISSING
-
-
-def is_na_mark(spelling: str) -> bool:
-    """Return whether a cell would be missing in a column of numbers, as a blank, NA or ? is."""
-    return _is_blank(spelling) or bool(IS_MISSING.fullmatch(spelling))
-
-
-def case_may_matter(spellings: Collection[str]) -> bool:
-    """Return whether spellings of one key differ in case, but not within a word.
-
-    That is true of AA and Aa, and of Type A and Type a.
-    """
-    differing = _differing(spellings)
-    return bool(differing) and not any(map(_is_a_word, differing))
-
-
-def case_is_careless(spellings: Collection[str]) -> bool:
-    """Return whether spellings differ in the case of a word, or of a quantity within a phrase.
-
-    That is true of Leeds and LEEDS, and of 90Nm at 3500 and 90nm at 3500.
-    """
-    in_phrase = " " in tidy(min(spellings))
-    return any(
-        _is_a_word(cases) or (in_phrase and min(cases)[0].isdigit())
-        for cases in _differing(spellings)
-    )
-
-
-def _differing(spellings: Collection[str]) -> list[set[str]]:
-    """Return the ways in which each word is written, where those differ in case."""
-    words = map(set, zip(*(tidy(spelling).split() for spelling in spellings), strict=False))
-    return [cases for cases in words if len(cases) > len(set(map(str.casefold, cases)))]
-
-
-def _is_a_word(cases: set[str]) -> bool:
-    folded = min(cases).casefold()
-    spelled_out = any(len(set(run)) > 2 for run in re.findall(r"[^\W\d_]+", folded))
-    like_a_code = re.search(r"\d", folded) or re.fullmatch(r"(?:(.)\1\W?)+", folded)  # aabbcc
-    unusual = [word for word in cases if word not in (word.lower(), word.upper(), word.title())]
-    return folded in SHORT_WORDS or (spelled_out and not like_a_code and len(unusual) < 2)
-
-
-def zeros_may_matter(spellings: Collection[str]) -> bool:
-    """Return whether spellings of one key differ in leading zeros, as 01 and 1 do."""
-    return len({s.removesuffix(".0") for s in spellings if re.fullmatch(r"-?[\d.]+", s)}) > 1
-
-
-class SelectedColumn(NamedTuple):
-    """This is a column that is to become a feature, with all that is known of it so far."""
-
-    source: str
-    name: str
-    profile: Profile
-    style: Style | None  # None for text
-    asked_for: bool  # by name
-    is_code: bool  # by the option `categorical`
-    missing: str | None = None  # of levels: see Categorical
-
-    def is_missing(self, spelling: str) -> bool:
-        """Return whether a cell is missing. Among text, NA and None may be levels."""
-        return is_na_mark(spelling) if self.profile.only_values else _is_blank(spelling)
-
-
-@dataclass(frozen=True)
-class Input:
-    """An input is a column of numbers or dates that some feature needs."""
-
-    name: str
-    kind: str  # "number" or "date"
-    style: str | None  # how the fitted table wrote it, if that showed
-    unit: str  # and in what unit: see Profile.unit
-    bounds: list[float]  # round ones, that hold its numbers; none if they are not known
-
-
 @dataclass(frozen=True)
 class Numeric:
     """A numeric feature has a term for each power of its variable."""
@@ -299,3 +216,86 @@ def _multiplied(
         encode([factor], numbers, labels, own)
         found = (found[:, None] * own.T).reshape(len(found) * factor.width, rows)
     return found.T
+
+
+@dataclass(frozen=True)
+class Input:
+    """An input is a column of numbers or dates that some feature needs."""
+
+    name: str
+    kind: str  # "number" or "date"
+    style: str | None  # how the fitted table wrote it, if that showed
+    unit: str  # and in what unit: see Profile.unit
+    bounds: list[float]  # round ones, that hold its numbers; none if they are not known
+
+
+class SelectedColumn(NamedTuple):
+    """This is a column that is to become a feature, with all that is known of it so far."""
+
+    source: str
+    name: str
+    profile: Profile
+    style: Style | None  # None for text
+    asked_for: bool  # by name
+    is_code: bool  # by the option `categorical`
+    missing: str | None = None  # of levels: see Categorical
+
+    def is_missing(self, spelling: str) -> bool:
+        """Return whether a cell is missing. Among text, NA and None may be levels."""
+        return is_na_mark(spelling) if self.profile.only_values else _is_blank(spelling)
+
+
+def level_key(spelling: str) -> str:
+    """Return a key that ignores case, and is the same for 020, 20 and 20.0 as a spreadsheet is."""
+    key = match_key(spelling) or MISSING
+    whole = re.fullmatch(r"(-?)0*(\d+)(\.0)?", key)
+    return whole[1] + whole[2] if whole else key
+
+
+def _is_blank(spelling: str) -> bool:
+    return level_key(spelling) == MISSING
+
+
+def is_na_mark(spelling: str) -> bool:
+    """Return whether a cell would be missing in a column of numbers, as a blank, NA or ? is."""
+    return _is_blank(spelling) or bool(IS_MISSING.fullmatch(spelling))
+
+
+def case_may_matter(spellings: Collection[str]) -> bool:
+    """Return whether spellings of one key differ in case, but not within a word.
+
+    That is true of AA and Aa, and of Type A and Type a.
+    """
+    differing = _differing(spellings)
+    return bool(differing) and not any(map(_is_a_word, differing))
+
+
+def case_is_careless(spellings: Collection[str]) -> bool:
+    """Return whether spellings differ in the case of a word, or of a quantity within a phrase.
+
+    That is true of Leeds and LEEDS, and of 90Nm at 3500 and 90nm at 3500.
+    """
+    in_phrase = " " in tidy(min(spellings))
+    return any(
+        _is_a_word(cases) or (in_phrase and min(cases)[0].isdigit())
+        for cases in _differing(spellings)
+    )
+
+
+def _differing(spellings: Collection[str]) -> list[set[str]]:
+    """Return the ways in which each word is written, where those differ in case."""
+    words = map(set, zip(*(tidy(spelling).split() for spelling in spellings), strict=False))
+    return [cases for cases in words if len(cases) > len(set(map(str.casefold, cases)))]
+
+
+def _is_a_word(cases: set[str]) -> bool:
+    folded = min(cases).casefold()
+    spelled_out = any(len(set(run)) > 2 for run in re.findall(r"[^\W\d_]+", folded))
+    like_a_code = re.search(r"\d", folded) or re.fullmatch(r"(?:(.)\1\W?)+", folded)  # aabbcc
+    unusual = [word for word in cases if word not in (word.lower(), word.upper(), word.title())]
+    return folded in SHORT_WORDS or (spelled_out and not like_a_code and len(unusual) < 2)
+
+
+def zeros_may_matter(spellings: Collection[str]) -> bool:
+    """Return whether spellings of one key differ in leading zeros, as 01 and 1 do."""
+    return len({s.removesuffix(".0") for s in spellings if re.fullmatch(r"-?[\d.]+", s)}) > 1

@@ -28,6 +28,86 @@ from .levels import is_missing_label
 
 NO_GROUP = -1
 
+SHUFFLED = (
+    2**16
+)  # rows that are shuffled together, so that the split does not depend on the batches
+
+
+def random_holdout(start: int, size: int, total: int, share: float, seed: int) -> NDArray[np.bool_]:
+    """Mark the held-out rows among `size` rows from `start` on, in a table of `total`."""
+    runs = []
+    for first in range(start - start % SHUFFLED, start + size, SHUFFLED):
+        rows = min(SHUFFLED, total - first)
+        runs.append(np.random.default_rng([seed, first]).permutation(rows) < round(share * rows))
+    return np.concatenate(runs)[start % SHUFFLED :][:size]
+
+
+class OrderStatistics:
+    """This finds order statistics of a column, without holding it or sending it between ranks.
+
+    `read` gives this rank's values in batches, each time it is called. NaN is left out.
+    """
+
+    def __init__(self, read: Callable[[], Iterable[Floats]], ranks: Ranks) -> None:
+        self.read = read
+        self.ranks = ranks
+        self.count = self._total(lambda values, _: len(values)) or 0
+
+    def at(self, places: Floats) -> Floats:
+        """Return the values at these places, counted from 0. One between two is interpolated."""
+        wanted = np.r_[np.floor(places), np.ceil(places)] + 0.5
+        few = self.count <= LIMITS.sorted_values and self.ranks.size == 1
+        below, above = least_reaching(self._total, wanted, few).reshape(2, -1)
+        return np.asarray(below + places % 1 * (above - below))
+
+    def least_above(self, value: float) -> float:
+        return self._total(lambda values, _: float(values[values > value].min(initial=np.inf)), min)
+
+    def block_starts(self, count: int) -> Floats:
+        """Return where each block but the first begins: up to `count` blocks, that part no ties."""
+        least, *starts = self.at(np.floor(np.arange(count) * self.count / count))
+        found = np.unique(np.maximum(starts, self.least_above(least)))
+        return np.asarray(found[np.isfinite(found)])
+
+    def _total(self, of: OfValues[Value], add: Add[Value] = added) -> Value:
+        known = (values[~np.isnan(values)] for values in self.read())
+        return self.ranks.merge(
+            merged((of(values, np.ones(len(values))) for values in known), add), add
+        )
+
+
+def first_held_out(order: OrderStatistics, share: float) -> float:
+    """Return the least value from which on there is no more than the share, or else the last."""
+    if not order.count:
+        return math.inf
+    kept = max(order.count - round(share * order.count), 1)
+    last_kept, last = order.at(np.array([kept, order.count]) - 1.0)
+    return min(order.least_above(last_kept), float(last))
+
+
+def split_between_blocks(starts: Floats, rows: OrderStatistics) -> Floats:
+    """Return the blocks' starts, with one moved if need be so that these rows are in two blocks."""
+    first, last = rows.at(np.array([0.0, rows.count - 1]))
+    if first == last or ((first < starts) & (starts <= last)).any():
+        return starts
+    nearest = np.abs(starts - last).argmin()
+    return np.sort(np.append(np.delete(starts, nearest), last))
+
+
+def origin_of(found: Profile) -> int:
+    """Return what to count a column from, if float64 would merge its whole numbers, or else 0."""
+    return int(found.largest) if found.kind == "number" and 2**53 <= found.largest < 2**128 else 0
+
+
+def counted_from(origin: int, column: pa.ChunkedArray, values: Floats) -> Floats:
+    """Return the column's values less the origin, which is taken off before they are rounded."""
+    if not origin:
+        return values
+    spellings, indices = read_labels(column)
+    exact = [int(text) - origin if text.strip().isdecimal() else np.nan for text in spellings]
+    found = np.array(exact, dtype=float)[indices]
+    return np.where(np.isnan(found) | np.isnan(values), values - origin, found)
+
 
 def group_keys(column: pa.ChunkedArray, recipe: Recipe) -> Keys:
     """Return a key for each row's group that is as good as random, and the same on every rank."""
@@ -157,84 +237,3 @@ class Duplicates(NamedTuple):
 
     def _are_duplicates(self, rows: Floats) -> NDArray[np.bool_]:
         return self.frequencies.beyond_chance(rows, self.among)
-
-
-def origin_of(found: Profile) -> int:
-    """Return what to count a column from, if float64 would merge its whole numbers, or else 0."""
-    return int(found.largest) if found.kind == "number" and 2**53 <= found.largest < 2**128 else 0
-
-
-def counted_from(origin: int, column: pa.ChunkedArray, values: Floats) -> Floats:
-    """Return the column's values less the origin, which is taken off before they are rounded."""
-    if not origin:
-        return values
-    spellings, indices = read_labels(column)
-    exact = [int(text) - origin if text.strip().isdecimal() else np.nan for text in spellings]
-    found = np.array(exact, dtype=float)[indices]
-    return np.where(np.isnan(found) | np.isnan(values), values - origin, found)
-
-
-class OrderStatistics:
-    """This finds order statistics of a column, without holding it or sending it between ranks.
-
-    `read` gives this rank's values in batches, each time it is called. NaN is left out.
-    """
-
-    def __init__(self, read: Callable[[], Iterable[Floats]], ranks: Ranks) -> None:
-        self.read = read
-        self.ranks = ranks
-        self.count = self._total(lambda values, _: len(values)) or 0
-
-    def at(self, places: Floats) -> Floats:
-        """Return the values at these places, counted from 0. One between two is interpolated."""
-        wanted = np.r_[np.floor(places), np.ceil(places)] + 0.5
-        few = self.count <= LIMITS.sorted_values and self.ranks.size == 1
-        below, above = least_reaching(self._total, wanted, few).reshape(2, -1)
-        return np.asarray(below + places % 1 * (above - below))
-
-    def least_above(self, value: float) -> float:
-        return self._total(lambda values, _: float(values[values > value].min(initial=np.inf)), min)
-
-    def block_starts(self, count: int) -> Floats:
-        """Return where each block but the first begins: up to `count` blocks, that part no ties."""
-        least, *starts = self.at(np.floor(np.arange(count) * self.count / count))
-        found = np.unique(np.maximum(starts, self.least_above(least)))
-        return np.asarray(found[np.isfinite(found)])
-
-    def _total(self, of: OfValues[Value], add: Add[Value] = added) -> Value:
-        known = (values[~np.isnan(values)] for values in self.read())
-        return self.ranks.merge(
-            merged((of(values, np.ones(len(values))) for values in known), add), add
-        )
-
-
-SHUFFLED = (
-    2**16
-)  # rows that are shuffled together, so that the split does not depend on the batches
-
-
-def random_holdout(start: int, size: int, total: int, share: float, seed: int) -> NDArray[np.bool_]:
-    """Mark the held-out rows among `size` rows from `start` on, in a table of `total`."""
-    runs = []
-    for first in range(start - start % SHUFFLED, start + size, SHUFFLED):
-        rows = min(SHUFFLED, total - first)
-        runs.append(np.random.default_rng([seed, first]).permutation(rows) < round(share * rows))
-    return np.concatenate(runs)[start % SHUFFLED :][:size]
-
-
-def first_held_out(order: OrderStatistics, share: float) -> float:
-    """Return the least value from which on there is no more than the share, or else the last."""
-    if not order.count:
-        return math.inf
-    kept = max(order.count - round(share * order.count), 1)
-    last_kept, last = order.at(np.array([kept, order.count]) - 1.0)
-    return min(order.least_above(last_kept), float(last))
-
-
-def split_between_blocks(starts: Floats, rows: OrderStatistics) -> Floats:
-    """Return the blocks' starts, with one moved if need be so that these rows are in two blocks."""
-    first, last = rows.at(np.array([0.0, rows.count - 1]))
-    if first == last or ((first < starts) & (starts <= last)).any():
-        return starts
-    nearest = np.abs(starts - last).argmin()
-    return np.sort(np.append(np.delete(starts, nearest), last))

@@ -40,6 +40,9 @@ from .features import (
 
 MAX_LEVELS = 2000
 
+BOOLEANS = ["false", "true"]
+MISSING_LABELS = (PANDAS_NULLS - {"None"}) | {"?"}  # None is as likely to be an outcome
+
 
 class LevelSums(NamedTuple):
     """These are the counts and sums over the rows that have one spelling."""
@@ -221,10 +224,6 @@ def _level_order(level: str) -> tuple[int, float, str, str]:
     if re.fullmatch(r"-?\d+(\.\d+)?", key):
         return 0, float(key), key, level
     return (2 if key == MISSING else 1), 0.0, key, level
-
-
-BOOLEANS = ["false", "true"]
-MISSING_LABELS = (PANDAS_NULLS - {"None"}) | {"?"}  # None is as likely to be an outcome
 
 
 def learn_classes(
