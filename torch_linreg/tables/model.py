@@ -94,7 +94,7 @@ class TableModel(Exportable):
 
     @plain_memory_errors()
     def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
-        """Predict each row of a path or DataFrame. `reading_notices` takes the fields of ReadOptions."""
+        """Predict each row of a path or DataFrame. `reading` takes the fields of ReadOptions."""
         run = Predictor(self, data, ReadOptions(**reading), interval)
         return self.predictions(np.concatenate([values for _, values in run]), run.notices)
 

@@ -99,7 +99,7 @@ class TableFit(Exportable):
         return replace(self, model=replace(self.model, findings=self._summary_to_save(None)))
 
     def _summary_to_save(self, robust: Robust) -> Summary:
-        """Build the summary to save, which leaves out the notices that may quote cells and paths."""
+        """Build the summary to save, less the notices that may quote cells and paths."""
         found = self._full_summary(robust) if self.has_statistics else self._unconverged_summary()
         notes = [self.holdout.describe()] if self.holdout else []
         notes += [*found.notes, *_model_notes(self.model)]

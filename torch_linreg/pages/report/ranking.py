@@ -155,7 +155,8 @@ def ranking_bars(result: TableFit, ranking: list[Contribution], h_name: str) -> 
     longest = max([each.size for each in shown] + [high for _, high in filter(None, whiskers)]) or 1
     bars = "".join(
         f'<li class="{_kind(each)}"><b>{breakable(listed(each.names, MAX_NAMES))}</b>'
-        f"{_track(each.size, whisker, longest)}<data value={each.size!r}>{format_number(each.size)}</data>"
+        f"{_track(each.size, whisker, longest)}"
+        f"<data value={each.size!r}>{format_number(each.size)}</data>"
         f"<small>{breakable(' '.join(_details(result, each, bounds)))}</small></li>"
         for each, whisker in zip(shown, whiskers, strict=True)
     )

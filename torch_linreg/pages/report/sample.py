@@ -177,7 +177,7 @@ class Calibration(NamedTuple):
 
 
 def calibration(design: Design, model: TableModel, held_out: bool) -> Calibration:
-    """Compare predicted and observed shares over all rows: under softmax, of the likeliest class."""
+    """Compare predicted and observed shares of all rows. Softmax uses the likeliest class."""
     bins = np.zeros((5, len(EDGES) + 1))
     for X, part in scorable_rows(design, model, held_out):
         each = model.expected(model.line.predict(X))

@@ -205,8 +205,8 @@ def holdout_notices(design: Design, dependent: bool) -> Iterator[str]:
     words = sorted(columns.profiles[by].examples) if by and selection.holds_out_groups else []
     if words and all(re.search(r"(?<!\d)(19|20)\d\d(?!\d)", word) for word in words):
         yield (
-            f"{by!r} holds text, like {quote_cell(words[0])}, so its values were held out at random. "
-            "To test on the latest periods, write them as dates, like 2024-01."
+            f"{by!r} holds text, like {quote_cell(words[0])}, so its values were held out at "
+            "random. To test on the latest periods, write them as dates, like 2024-01."
         )
 
 

@@ -76,7 +76,7 @@ class Design:
 
     @property
     def labels(self) -> list[str] | None:
-        """Return the names of the classes that y has as 0, 1, 2 and so on, if the target is text."""
+        """Return the classes that y has as 0, 1, 2 and so on, if the target is text."""
         classes = self.splits.selection.classes
         return classes.levels if classes else None
 
@@ -135,7 +135,7 @@ def build_design(
     numbers = [v for v in selection.formula.variables if v.name in used and not v.as_levels]
     needed = {name for variable in numbers for name in variable.columns}
     inputs, date_notices = learn_inputs(
-        c for c in selection.selected if c.style and c.name in needed
+        c for c in selection.columns if c.style and c.name in needed
     )
     notices = *columns.notices, *selection.notices, *learned, *date_notices
     derived = {v.name: v.expression for v in numbers if not v.is_a_column}
@@ -163,14 +163,14 @@ def _without_ids(columns: Columns, selection: Selection, recipe: Recipe) -> Sele
     suspects = [c for c in selection.levels if not c.asked_for and c.profile.has_many_words]
     if not suspects:
         return selection
-    every_row = selection._replace(selected=[c._replace(missing=None) for c in suspects])
+    every_row = selection._replace(columns=[c._replace(missing=None) for c in suspects])
     unsplit = Recipe(missing=recipe.missing, spellings=recipe.spellings)
     splits = Splits(columns.table, columns, every_row, unsplit)
     own = Tally.of(splits, recipe, selection.formula.target.expression)
     spellings = splits.total([own], Tally.merge).spellings
     column_notices = {c.name: id_notices(c, by_level_key(c, spellings[c.name])) for c in suspects}
     return selection._replace(
-        selected=[column for column in selection.selected if not column_notices.get(column.name)],
+        columns=[column for column in selection.columns if not column_notices.get(column.name)],
         notices=[*selection.notices, *chain.from_iterable(column_notices.values())],
     )
 

@@ -172,7 +172,7 @@ class GroupFolds:
         self.folds = order.argsort() % count
 
     def of(self, keys: Keys) -> Folds:
-        """Return each row's fold. Uncounted groups are so many that their keys share them evenly."""
+        """Return each row's fold. Uncounted groups are many, so their keys share them evenly."""
         at = np.minimum(self.keys.searchsorted(keys), len(self.keys) - 1)
         return np.where(self.keys[at] == keys, self.folds[at], keys % self.count)
 
@@ -208,7 +208,7 @@ class Duplicates(NamedTuple):
     def find(
         read: Callable[[], Iterable[tuple[Floats, Keys]]], ranks: Ranks
     ) -> "Duplicates | None":
-        """Return None if there are no duplicates. `read` gives this rank's rows and their numbers."""
+        """Return None if there are none. `read` gives this rank's rows and their numbers."""
 
         def add(
             a: tuple[int, GroupCounts, _RowSample], b: tuple[int, GroupCounts, _RowSample]

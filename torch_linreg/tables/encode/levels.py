@@ -106,8 +106,8 @@ def learn_levels(
     kept = sorted(weights.keys() & (PANDAS_NULLS - {"None"}))
     if column.missing == "drop" and kept:
         notices.append(
-            f"{quote_cell(kept[0])} is a level of {name!r}, so its rows are kept. If it marks a gap, "
-            f"give {option('na', f'{name}={kept[0]}')}."
+            f"{quote_cell(kept[0])} is a level of {name!r}, so its rows are kept. If it marks "
+            f"a gap, give {option('na', f'{name}={kept[0]}')}."
         )
     place = {level: at for at, level in enumerate([*(declared or ()), MISSING])}
     order = place.__getitem__ if weights.keys() <= place.keys() else _level_order

@@ -54,7 +54,7 @@ class Selection(NamedTuple):
     source: str
     formula: Formula  # less what was left out, and with every text column as levels
     roles: Roles
-    selected: list[SelectedColumn]  # a column that is used both as levels and as a number is two
+    columns: list[SelectedColumn]  # a column that is used both as levels and as a number is two
     styles: dict[str, Style]  # of all the numbers and dates that are read
     notices: list[str]
     classes: Categorical | None  # of a target that is text
@@ -64,7 +64,7 @@ class Selection(NamedTuple):
     @property
     def levels(self) -> list[SelectedColumn]:
         """Return the columns that are read as levels."""
-        return [column for column in self.selected if not column.style]
+        return [column for column in self.columns if not column.style]
 
 
 def select(
@@ -164,7 +164,7 @@ def _unit_notices(columns: Columns, name: str, is_named: bool) -> list[str]:
 def _leave_out_columns(
     columns: Columns, formula: Formula, roles: Roles, recipe: Recipe, by_groups: bool
 ) -> tuple[Formula, list[str]]:
-    """Leave out the columns that are dropped or empty, and unless named, those with another role."""
+    """Leave out dropped and empty columns, and unless named, those with another role."""
     table = columns.table
     dropped = find_all(columns.table, recipe.drop)
     names = [n for v in formula.variables for n in v.columns if n not in dropped]

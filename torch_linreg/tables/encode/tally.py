@@ -117,7 +117,10 @@ class Tally:
             yield f"Missing values filled with the column's mean: {listed(filled)}."
 
     def _count(self, name: str, counts: Iterable[tuple[str, LevelSums]]) -> None:
-        """Add to a column's counts. Past the limit only known spellings are counted, as a sample."""
+        """Add to a column's counts.
+
+        Past the limit, the spellings already met go on being counted, as a sample.
+        """
         seen = self.spellings.setdefault(name, {})
         for spelling, count in counts:
             if spelling in seen:

@@ -23,8 +23,8 @@ def parse(text: str, table: Table) -> Formula:
         raise
     except (FormulaicError, SyntaxError, ValueError, LookupError, TypeError, RecursionError):
         raise InputError(
-            f"Cannot read the formula {quote_cell(text)}. Check its brackets, quotes and operators, and "
-            f"put backticks round a name with spaces or signs, as in {EXAMPLE!r}."
+            f"Cannot read the formula {quote_cell(text)}. Check its brackets, quotes and "
+            f"operators, and put backticks round a name with spaces or signs, as in {EXAMPLE!r}."
         ) from None
 
 
