@@ -1,4 +1,4 @@
-"""The command line. Each command imports its work when it runs, so --help does not load torch."""
+"""Run the command line. Each command imports its work when it runs, so --help loads no torch."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""Declare the commands and their options."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The worked example."""
+"""Work through the eight houses, for the example command."""
 
 import torch
 

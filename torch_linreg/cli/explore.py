@@ -1,4 +1,4 @@
-"""The explore command, and the design that it and gradcheck work on."""
+"""Run the explore command, and build the design that it and gradcheck work on."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The fit command, and the JSON that it prints."""
+"""Run the fit command, and print its result as a summary or as JSON."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""The gradcheck command."""
+"""Run the gradcheck command, on a linear model of a table or on the user's own case."""
 
 import os
 import pkgutil

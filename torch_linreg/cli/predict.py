@@ -1,4 +1,4 @@
-"""The commands that use a saved model: predict and show."""
+"""Run the commands that use a saved model: predict and show."""
 
 import sys
 from collections.abc import Iterator

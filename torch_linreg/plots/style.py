@@ -1,4 +1,4 @@
-"""The colours and layout that every picture shares."""
+"""Every picture shares these colours and this layout."""
 
 import re
 import textwrap

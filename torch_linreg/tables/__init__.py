@@ -1,1 +1,1 @@
-"""From a table as someone saved it to numbers, and back to predictions."""
+"""Go from a table as someone saved it to numbers, and back to predictions."""

@@ -1,4 +1,7 @@
-"""The keywords of `fit_table`. The command makes a flag of each, with this help and placeholder."""
+"""Define the keywords of `fit_table`.
+
+The command makes a flag of each, with the help and the placeholder that are given here.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence

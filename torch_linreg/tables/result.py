@@ -1,4 +1,4 @@
-"""The result of fitting a table, and what its summary says beyond that of any fit."""
+"""Hold the result of fitting a table, and add to its summary what is not said of every fit."""
 
 import math
 import re

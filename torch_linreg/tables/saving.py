@@ -1,7 +1,8 @@
-"""A TableModel's fields in a file. docs/saved-models.md describes the format.
+"""Write a TableModel's fields to a file, and read them back.
 
-The lists below are the file's layout. A field that is renamed or added in Python does not reach
-the file unless they change, and a change to them is a new format, with a migration from the last.
+docs/saved-models.md describes the format. The lists below are the file's layout. A field that is
+renamed or added in Python does not reach the file unless they change, and a change to them is a new
+format, with a migration from the last.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The kinds of feature, which turn a table's variables into columns of X.
+"""Define the kinds of feature, which turn a table's variables into columns of X.
 
 The rules for when two spellings are one level are here too, since prediction needs them.
 """
