@@ -219,7 +219,8 @@ def spilling() -> Iterator[None]:
         ) from None
 
 
-SPREADSHEET_ERRORS = r"#[^\s#]+[!?]|#n/[ad]|#nv|err:\d{3}"  # a spreadsheet's, in any language
+# What people write for a missing number, or after one: patterns for both Python and Arrow.
+SPREADSHEET_ERRORS = r"#[^\s#]+[!?]|#n/[ad]|#nv|err:\d{3}"  # in any language
 FLAGS = " b?c?d?e?f?n?p?r?s?u?z?|[*#]"  # Eurostat's, such as p for provisional, or a star
 NA_WORDS = r"na|n/a|n\.a\.|<na>|nan|nat|null|none"
 NA_MARKS = rf"(?i:{NA_WORDS}|{SPREADSHEET_ERRORS}|[-–—.?]|: ?[a-z]{{0,3}})"

@@ -82,9 +82,8 @@ class Columns:
         statistics = self.table.statistics()
         if self.na or any(_may_have_codes(ranges.cells) for ranges, _ in statistics):
             statistics = []
-        if not self.batches.forgo(
-            sum(rows * ranges.cells.nbytes // 2 for ranges, rows in statistics)
-        ):
+        size = sum(rows * ranges.cells.nbytes // 2 for ranges, rows in statistics)
+        if not self.batches.forgo(size):
             for batch, found in in_parallel(self._profile, self.table.batches):
                 self.batches.add(batch)
                 yield batch.start, len(batch.cells), found
@@ -151,7 +150,8 @@ class Columns:
                 read = (
                     f"Read {quote_cell(unclear.text)} in {name!r} as {option(OPTIONS[kind], style)}"
                 )
-                notices += [f"{read}, like {like}."] * voted
+                if voted:
+                    notices.append(f"{read}, like {like}.")
         if len(own) == 2:
             earlier, later = sorted(own.values())
             what = f"and the earlier {quote_cell(earlier.text)} are written in different styles, "
@@ -236,12 +236,14 @@ def stray(found: Profile, kind: str, or_levels: bool) -> Doubt:
     are_few = 2 * found.counts["suffixed"] <= found.count(NUMBER_KINDS)
     if found.units and "" in found.suffixes and are_few:
         kinds += ("suffixed",)
-    if not (cell := found.earliest(kinds)):
+    cell = found.earliest(kinds)
+    if not cell:
         return None
-    more = f" ({found.count(kinds):,} such cells)" * (found.count(kinds) > 1)
+    more = f" ({found.count(kinds):,} such cells)" if found.count(kinds) > 1 else ""
     what = "finite number" if cell == found.first.get("infinite") else kind
     advice = f"Correct the cell, or give {option('na', cell.text.strip())} if it marks a gap"
-    advice += f", or {option('categorical')} if the column holds codes" * or_levels
+    if or_levels:
+        advice += f", or {option('categorical')} if the column holds codes"
     return cell, f"is not a {what}{more}. {advice}"
 
 
@@ -257,7 +259,8 @@ def mixed_units(found: Profile, or_levels: bool) -> Doubt:
     if len(mixed) < 2:
         return None
     advice = "Write the whole column in one"
-    advice += f", or leave it out with {option('drop')}" * or_levels
+    if or_levels:
+        advice += f", or leave it out with {option('drop')}"
     return mixed[1], f"and the earlier {quote_cell(mixed[0].text)} are in different units. {advice}"
 
 
@@ -273,7 +276,7 @@ def describe_mixed_units(found: Profile) -> str | None:
 
 def doubt_about_the_unit(found: Profile, fitted: str) -> Doubt:
     """At prediction. `fitted` is as Profile.unit gives it."""
-    (sign, _, unit) = fitted.partition(" ")
+    sign, _, unit = fitted.partition(" ")
     own_sign = found.unit.partition(" ")[0]
     signs = {sign, own_sign} - {""}
     if len(signs) == 2 and ("%" in signs or "fraction" not in signs):
@@ -289,10 +292,11 @@ def doubt_about_the_unit(found: Profile, fitted: str) -> Doubt:
 
 
 def on_suffixes(name: str, found: Profile, or_levels: bool) -> list[str]:
-    if not (cell := found.first.get("suffixed")):
+    cell = found.first.get("suffixed")
+    if not cell:
         return []
     if found.units:
-        advice = f" If they are levels, give {option('categorical')}." * or_levels
+        advice = f" If they are levels, give {option('categorical')}." if or_levels else ""
         return [f"{name!r} is read as numbers with a unit, like {quote_cell(cell.text)}.{advice}"]
     count = found.counts["suffixed"]
     return [
@@ -308,10 +312,11 @@ def refuse_missing_codes(columns: Columns, used: Mapping[str, Sequence[float]]) 
     (name, code), *others = found
     codes = list(dict.fromkeys(written(code) for _, code in found))
     more = listed([f"{written(code)} in {name!r}" for name, code in others], 5)
+    so_may = f" So may {more}." if more else ""
     rows = columns.profiles[name].extremes.codes[code]
     raise InputError(
         f"{columns.table.source}, column {name!r}: {written(code)} is in {rows:,} rows, far "
-        f"outside the other values, so it may be a code for a gap.{f' So may {more}.' * bool(more)}"
+        f"outside the other values, so it may be a code for a gap.{so_may}"
         f" Give {repeated('na', codes)} to read it as missing, or {repeated('not_na', codes)} if "
         "it is real."
     )

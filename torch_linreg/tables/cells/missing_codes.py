@@ -88,11 +88,15 @@ class Extremes:
     def of(values: NDArray[Any], least: Any, most: Any) -> "Extremes":
         """From a batch and its ends, which as a rule settle it."""
         codes = Counter[float]()
-        while len(codes) < MAX_CODES and (ends := {*filter(is_like_a_code, (least, most))}):
+        while len(codes) < MAX_CODES:
+            ends = set(filter(is_like_a_code, (least, most)))
+            if not ends:
+                break
             for end in ends:
                 codes[float(written(end))] = int(np.count_nonzero(values == end))
                 values = values[values != end]
-            if not (finite := values[np.isfinite(values)]).size:
+            finite = values[np.isfinite(values)]
+            if not finite.size:
                 return Extremes(codes)
             least = finite.min()
             most = finite.max()

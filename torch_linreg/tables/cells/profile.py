@@ -65,11 +65,11 @@ class Profile:
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, Cell] = field(default_factory=dict)  # of each kind
     signs: dict[str, Cell] = field(default_factory=dict)  # the first with each currency, % or ""
-    suffixes: dict[str, Cell] = field(default_factory=dict)  # likewise: see suffixes.py
+    suffixes: dict[str, Cell] = field(default_factory=dict)  # the first with each suffix or ""
     words: set[str] = field(default_factory=set)  # a few distinct ones
-    numbers: set[float] = field(default_factory=set)  # likewise
+    numbers: set[float] = field(default_factory=set)  # a few distinct ones
     short_years: set[int] = field(default_factory=set)  # as read, of dates with two digits for one
-    lookalikes: Counter[str] = field(default_factory=Counter)  # see lookalikes.py
+    lookalikes: Counter[str] = field(default_factory=Counter)  # the cells that match LOOKALIKE
     precision: float = 2.0**-52
     largest: float = 0.0
     extremes: Extremes = field(default_factory=Extremes)
@@ -100,8 +100,8 @@ class Profile:
         dates = self.count(DATE_KINDS)
         words = self.counts["word"] if self.has_words else 0
         if self.units and not are_one_unit(self.suffixes, len(self.numbers), bool(words)):
-            numbers = numbers - self.counts["suffixed"]
-            words = words + self.counts["suffixed"]
+            numbers -= self.counts["suffixed"]
+            words += self.counts["suffixed"]
             if words > numbers + dates:
                 return "text"
         # One word such as "unknown" in most rows does not make varied numbers into levels.
@@ -195,17 +195,22 @@ def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | No
         _add_plain(result, cells.to_numpy(zero_copy_only=False), cells, start)
         if pa.types.is_floating(cells.type):
             result.precision = float(np.finfo(f"f{cells.type.byte_width}").eps)
-    elif (values := plain_numbers(cells)) and values.null_count < len(values):
-        _add_plain(result, floats := values.to_numpy(zero_copy_only=False), cells, start)
+    elif values := _unless_all_null(plain_numbers(cells)):
+        floats = values.to_numpy(zero_copy_only=False)
+        _add_plain(result, floats, cells, start)
         _note_points(result, cells, values, start)
         if "point" in result.first or "point?" not in result.first:  # else 1.234 may mean 1234
             return result, pa.array(floats)
-    elif (values := plain_dates(cells)) and values.null_count < len(values):
+    elif values := _unless_all_null(plain_dates(cells)):
         result.add("date", _mask(values.is_valid()), cells, start)
         return result, values
     else:
         _add_written(result, cells, start)
     return result, None
+
+
+def _unless_all_null(values: pa.Array | None) -> pa.Array | None:
+    return values if values and values.null_count < len(values) else None
 
 
 def _add_plain(result: Profile, values: NDArray[Any], cells: pa.Array, start: int) -> None:
@@ -229,7 +234,9 @@ def _add_plain(result: Profile, values: NDArray[Any], cells: pa.Array, start: in
     result.numbers = set(sorted(some)[:MAX_EXAMPLES])
     if result.largest:
         row = row if values[row] else int((np.abs(values) > 0).argmax())
-        result.signs[""] = result.suffixes[""] = Cell.at(row, cells, start)
+        bare = Cell.at(row, cells, start)
+        result.signs[""] = bare
+        result.suffixes[""] = bare
 
 
 def _note_points(result: Profile, cells: pa.Array, numbers: pa.Array, start: int) -> None:
@@ -274,18 +281,19 @@ def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
     by_point = ~np.isnan(point)
     by_comma = ~np.isnan(comma)
     number = by_point | by_comma
-    day_first, month_first = np.full((2, len(text)), np.nan)
+    day_first = np.full(len(text), np.nan)
+    month_first = np.full(len(text), np.nan)
     day_first[~number] = read_dates(text.filter(~number), "day-first")
     month_first[~number] = read_dates(text.filter(~number), "month-first")
     by_day = ~np.isnan(day_first)
     by_month = ~np.isnan(month_first)
     has_comma = _mask(pc.match_substring(bare, ","))
     in_dollars = _mask(pc.match_substring_regex(text, r"^[-+(]?[$£]"))  # $1,234 has no decimals
+    says_infinity = _mask(pc.match_substring_regex(text, "(?i)^[-+]?inf(inity)?$"))
 
     tests = {
         "missing": _mask(text.is_null()),
-        "infinite": np.isinf(point)
-        | _mask(pc.match_substring_regex(text, "(?i)^[-+]?inf(inity)?$")),
+        "infinite": np.isinf(point) | says_infinity,
         "number": point == comma,
         "point": by_point & (~by_comma | (has_comma & in_dollars)),
         "comma": by_comma & ~by_point,
@@ -303,7 +311,7 @@ def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
             result.add(kind, (kinds == index)[indices], cells, start)
 
     def firsts(labels: pa.Array, among: NDArray[np.bool_]) -> dict[str, Cell]:
-        """The first cell with each of a few labels."""
+        """Return the first cell with each of a few labels."""
         few = labels.filter(among).unique()[:MAX_EXAMPLES].to_pylist()
         having = {label: (among & _mask(pc.equal(labels, label)))[indices] for label in few}
         return {label: Cell.at(int(rows.argmax()), cells, start) for label, rows in having.items()}

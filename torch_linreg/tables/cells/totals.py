@@ -14,7 +14,7 @@ from .columns import Columns
 from .values import Style, read_labels, read_values
 
 MIN_ROWS_ABOVE = 5  # with fewer, a sum is too often a coincidence
-MIN_ADDENDS = 5  # likewise: numbers other than zero, in all the columns that add up
+MIN_ADDENDS = 5  # numbers other than zero, in all the columns that add up, for the same reason
 
 
 def refuse_totals(
@@ -62,7 +62,8 @@ def _addends(columns: Columns, name: str, style: Style, index: int) -> int:
     """Count the numbers that make up a sum. None count if one equals it, as among flags."""
     (last,) = deque(_down_to(columns, index), maxlen=1)
     total = _numbers(last, name, style)[-1]
-    nonzero = equal = 0
+    nonzero = 0
+    equal = 0
     for cells in _down_to(columns, index):
         values = _numbers(cells, name, style)
         nonzero += int(np.count_nonzero(values))

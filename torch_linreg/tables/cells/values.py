@@ -104,11 +104,13 @@ BY_ORDER = {
 
 def read_dates(text: pa.Array, order: str) -> Floats:
     """Days, reading 01/02/2024 "day-first" or "month-first"; NaN where a cell is not a date."""
-    text, days = pc.ascii_lower(text), np.full(len(text), np.nan)
+    text = pc.ascii_lower(text)
+    days = np.full(len(text), np.nan)
     for pattern in (*UNAMBIGUOUS, BY_ORDER[order]):
         unread = np.flatnonzero(np.isnan(days))
         parts = pc.extract_regex(text.take(unread), f"^{pattern}{TIME}$")
-        if len(matched := unread[parts.is_valid().to_numpy(zero_copy_only=False)]):
+        matched = unread[parts.is_valid().to_numpy(zero_copy_only=False)]
+        if len(matched):
             days[matched] = _days(parts.drop_null())
     return days
 
@@ -127,7 +129,8 @@ def _days(parts: pa.StructArray) -> Floats:
     day = number("day", absent="1")
     hour = number("hour")
     short = np.asarray(pc.utf8_length(parts.field("year"))) == 2
-    year = year + short * np.where(year < 69, 2000, 1900)  # as POSIX does
+    century = np.where(year < 69, 2000, 1900)  # as POSIX does
+    year = np.where(short, century + year, year)
     months = ((year - 1970) * 12 + month - 1).astype("int64").astype("datetime64[M]")
     first, following = (m.astype("datetime64[D]").astype("int64") for m in (months, months + 1))
     real = (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first) & (hour <= 24)
@@ -229,8 +232,15 @@ def are_one_unit(suffixes: Collection[str], numbers: int, has_words: bool) -> bo
     """Whether a column with so many distinct numbers is of quantities, and not of levels."""
     written = [suffix for suffix in suffixes if suffix]
     is_apart = any(suffix.startswith(" ") for suffix in written)
-    fewest = 2 if is_apart else 3 if any(map(_is_known, written)) else VARIED
-    return len(set(map(unit_of, written))) == 1 and numbers >= (VARIED if has_words else fewest)
+    if has_words:
+        fewest = VARIED
+    elif is_apart:
+        fewest = 2
+    elif any(map(_is_known, written)):
+        fewest = 3
+    else:
+        fewest = VARIED
+    return len(set(map(unit_of, written))) == 1 and numbers >= fewest
 
 
 def are_mixed_units(suffixes: Collection[str], numbers: int) -> bool:
@@ -288,8 +298,10 @@ def _read(cells: pa.Array, kind: str, style: str | None) -> Floats:
         return temporal_days(cells)
     if is_numeric(cells):
         return np.asarray(cells.to_numpy(zero_copy_only=False), dtype=np.float64)
-    if kind == "number" and style != "comma" and (plain := plain_numbers(cells)) is not None:
-        return np.asarray(plain)
+    if kind == "number" and style != "comma":
+        plain = plain_numbers(cells)
+        if plain is not None:
+            return np.asarray(plain)
     encoded = cells.dictionary_encode(null_encoding="encode")
     text = pc.utf8_trim_whitespace(encoded.dictionary)
     if kind == "date":

@@ -73,7 +73,7 @@ def find_end(
             accept([record])
         elif not _is_data(record, layout, after_a_break=bool(doubtful)):
             doubtful.append(record)
-        elif doubtful and (top := _another_table([*doubtful, record], layout)):
+        elif top := _another_table(doubtful, record, layout):
             end.line = next(line for line in doubtful if not line.blank).line
             end.below += 1 + _count(doubtful) + _count(lines)
             skip = option("skip_rows", top.line - 1)
@@ -105,9 +105,11 @@ def _less_the_last(count: int, records: Iterable[Record], last: deque[Record]) -
     held = 0
     for record in records:
         last.append(record)
-        held += not record.blank
+        if not record.blank:
+            held += 1
         while last and (held > count or last[0].blank):
-            held -= not last[0].blank
+            if not last[0].blank:
+                held -= 1
             yield last.popleft()
 
 
@@ -125,19 +127,24 @@ def _is_data(line: Record, layout: Layout, after_a_break: bool) -> bool:
 
 def _repeats_the_header(line: Record, layout: Layout) -> bool:
     """Wholly; or if it is of years, with another first word or with other years."""
-    if (header := layout.header) is None or line.cells == header.cells:
-        return header is not None
+    header = layout.header
+    if header is None:
+        return False
+    if line.cells == header.cells:
+        return True
     years = [cell.strip() for cell in line.cells if kind(cell) == NUMBER]
     is_alike = line.cells[0] == header.cells[0] or line.cells[1:] == header.cells[1:]
     is_labelled = header.kinds[0] == line.kinds[0] == WORD
     return is_alike and is_labelled and len(years) > 1 and are_years(years)
 
 
-def _another_table(lines: list[Record], layout: Layout) -> Record | None:
+def _another_table(between: list[Record], row: Record, layout: Layout) -> Record | None:
     """Its first line, if these are a break, a header and a row. A title can stand for a header."""
+    if not between:
+        return None
     shape = layout.shape
-    (*between, row) = lines
-    gap = titled = False
+    gap = False
+    titled = False
     for line in between:
         if line.blank:
             gap = True
@@ -147,7 +154,7 @@ def _another_table(lines: list[Record], layout: Layout) -> Record | None:
             gap = True
         elif shape.has_values(line):  # a broken row
             return None
-        elif len(line.filled) == 1 < len(shape.used):
+        elif len(line.filled) == 1 and len(shape.used) > 1:
             titled |= gap or shape.misfits(line)
         elif shape.misfits(line) and len(line.filled) > 1:
             is_like_ours = len(line.cells) != shape.width or any(map(layout.has, line.filled))

@@ -53,7 +53,8 @@ class Layout:
 
 def find_layout(head: Iterable[Record], wanted: WantedColumns, given: ReadOptions) -> Layout | None:
     """From the first lines that are not blank. None if there are none."""
-    if not (written := list(head)):
+    written = list(head)
+    if not written:
         return None
     lines = list(with_marks(written, declared_marks(given.na)))
     start, has_header = find_start(lines, wanted, given)
@@ -84,7 +85,7 @@ def find_layout(head: Iterable[Record], wanted: WantedColumns, given: ReadOption
 def on_skipped(lines: Sequence[Record], where: str) -> list[str]:
     if not lines:
         return []
-    count = f"{len(lines):,} rows from " * (len(lines) > 1)
+    count = f"{len(lines):,} rows from " if len(lines) > 1 else ""
     return [
         f"Skipped {count}row {lines[0].line} ({quote_cell(' '.join(lines[0].filled))}), {where}."
     ]
@@ -112,10 +113,12 @@ RULE = re.compile(r"[-=_+|: ]{5,}|(\d+[sdn]){3,}")  # dashes, or the widths of a
 
 def find_start(lines: list[Record], wanted: WantedColumns, given: ReadOptions) -> tuple[int, bool]:
     """Which line the table starts with, and whether that is its header."""
+    by_name = given.skip_rows is None and given.header is not False
+    named = _by_name(lines, wanted) if by_name else None
     if given.skip_rows is not None:
         start = 0
         has_header = is_a_header(lines[0], _shape_from(1, lines), wanted)
-    elif given.header is not False and (named := _by_name(lines, wanted)) is not None:
+    elif named is not None:
         start = named
         has_header = True
     else:
@@ -159,7 +162,8 @@ def _by_shape(lines: list[Record], wanted: WantedColumns) -> tuple[int, bool]:
     usual = median([line.values for line in valued.rows] or [0])
     full = (line for line in valued.rows if 2 * line.values > usual or valued.shares_levels(line))
     first = next(map(lines.index, full), len(lines))
-    if not (shape := _shape_from(first, lines)).valued:  # nothing but text: the fullest line
+    shape = _shape_from(first, lines)
+    if not shape.valued:  # nothing but text: the fullest line
         first = max(range(len(lines)), key=lambda at: len(lines[at].filled))
         return first, is_a_header(lines[first], _shape_from(first + 1, lines), wanted)
 
@@ -180,7 +184,7 @@ def _goes_with(line: Record, row: Record, shape: Shape, wanted: WantedColumns) -
     if len(line.cells) != shape.width:  # as years are, above rows that have names
         is_broken = shape.has_values(line) and row.follows(line)
         return is_broken and not is_needed_as_header(line, wanted)
-    is_a_title = len(line.filled) == 1 < len(shape.used) and not any(shape.recurs(line))
+    is_a_title = len(line.filled) == 1 and len(shape.used) > 1 and not any(shape.recurs(line))
     return not shape.rules_out(line) and (shape.has_values(line) or not is_a_title)
 
 
@@ -192,7 +196,8 @@ def _could_head(line: Record, following: Record, shape: Shape) -> bool:
 def _spans(line: Record, shape: Shape) -> bool:
     """Whether it has a cell for each column but an index, as a header has and a title has not."""
     beside_an_index = not fitted_to(shape, line, list(line.cells))[0].strip()
-    return len(line.filled) + beside_an_index >= len(shape.used)
+    needed = len(shape.used) - 1 if beside_an_index else len(shape.used)
+    return len(line.filled) >= needed
 
 
 def under_the_header(lines: Sequence[Record], watched: Collection[int] = ()) -> list[Record]:
@@ -239,7 +244,8 @@ def _are_names(line: Record, below: Shape, wanted: WantedColumns) -> bool:
     numbers = [line.cells[at].strip() for at in valued]
     is_labelled = corner or (bool(recurs) and not any(recurs))
     has_all = wanted.among(line.cells) == wanted.keys
-    if counted := [cells for cells in (line.filled, numbers) if _count_from(0, cells)]:
+    counted = [cells for cells in (line.filled, numbers) if _count_from(0, cells)]
+    if counted:
         return (len(counted[0]) > 2 and not any(recurs)) or corner or has_all
     if is_needed_as_header(line, wanted) or (has_all and is_labelled and _count_from(1, numbers)):
         return is_labelled or are_years(numbers) or _rise(numbers)

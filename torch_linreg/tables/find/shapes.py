@@ -10,6 +10,7 @@ from itertools import chain, repeat
 from ..options import scope_of
 from ..table import FLAGS, NA_MARKS, SYMBOLS
 
+# The kinds of cell. A mark stands for a missing number. Figures are other text led by a digit.
 BLANK = "blank"
 MARK = "mark"
 NUMBER = "number"
@@ -135,7 +136,8 @@ class Shape:
 
     def shares_levels(self, record: Record) -> bool:
         """With the other rows. If it has several words for values, only those count."""
-        if len(words := self.words(record)) < 2:
+        words = self.words(record)
+        if len(words) < 2:
             return any(self.recurs(record))
         return any(self._recurs(record, at) for at in words)
 
@@ -166,7 +168,8 @@ class Shape:
 
 def _commonest(seen: Counter[str]) -> str:
     """A column that has shown nothing yet may hold anything, and counts as blank."""
-    if not (values := seen[NUMBER] + seen[FIGURES]) and not seen[WORD]:
+    values = seen[NUMBER] + seen[FIGURES]
+    if not values and not seen[WORD]:
         return BLANK
     return WORD if seen[WORD] > values else max(VALUES, key=seen.__getitem__)
 

@@ -128,7 +128,9 @@ def untransformed(expression: Expression) -> Expression:
 def _layers(expression: Expression) -> Iterator[tuple[Expression, Inverse]]:
     """Every inverse is increasing, and so takes medians to medians and bounds to bounds."""
     is_wrapped = not isinstance(expression, str | float) and expression[0] in INVERSES
-    while is_wrapped and (layer := _outermost(expression)):
+    if not is_wrapped:
+        return
+    while layer := _outermost(expression):
         yield layer
         expression = layer[0]
 
@@ -163,9 +165,9 @@ def format_expression(expression: Expression) -> str:
         return expression if isinstance(expression, str) else f"{expression:g}"
     function = expression[0]
     parts = list(map(format_expression, expression[1:]))
-    return (
-        f"({f' {function} '.join(parts)})" if function in OPERATORS else f"{function}({parts[0]})"
-    )
+    if function in OPERATORS:
+        return "(" + f" {function} ".join(parts) + ")"
+    return f"{function}({parts[0]})"
 
 
 class SplineBasis(NamedTuple):
@@ -318,21 +320,22 @@ class Calls:
         if "knots" not in given:
             size = self._count(given.get("df", ast.Constant(degree)), degree, MAX_SPLINE)
             return given["x"], SplineBasis(degree, size - degree)
-        each = getattr(
-            given["knots"], "args" if self._called(given["knots"]) == "c" else "elts", []
-        )
-        knots = sorted(map(self._number, each or [given["knots"]]))
+        sequence = given["knots"]  # R's c(1, 2), a list, a tuple or one number
+        each = getattr(sequence, "args" if self._called(sequence) == "c" else "elts", [])
+        knots = sorted(map(self._number, each or [sequence]))
         if "df" in given or len(knots) + degree > MAX_SPLINE:
             raise self._refusal(node, f"takes df or else knots, for up to {MAX_SPLINE} terms")
         return given["x"], SplineBasis(degree, tuple(knots))
 
     def _number(self, node: ast.expr) -> float:
-        if not isinstance(value := self._expression(node), float):
+        value = self._expression(node)
+        if not isinstance(value, float):
             raise self._refusal(node, "must be a plain number")
         return value
 
     def _count(self, node: ast.expr, least: int, most: int) -> int:
-        if (value := self._number(node)) not in range(least, most + 1):
+        value = self._number(node)
+        if value not in range(least, most + 1):
             raise self._refusal(node, f"must be a whole number from {least} to {most}")
         return int(value)
 

@@ -94,7 +94,7 @@ def _most_products(node: Any, dot: int) -> int:
             total += min(max(_most_products(node.args[0], dot), 2), MAX_PRODUCTS) ** power
         else:
             a, b = (_most_products(side, dot) for side in node.args)
-            total += a * b + (a + b) * (symbol != ":")
+            total += a * b if symbol == ":" else a * b + a + b
     return total
 
 

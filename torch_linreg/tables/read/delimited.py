@@ -64,7 +64,8 @@ class Delimited:
             f"come out wrong, give {option('encoding')}, such as cp1250 for Central European."
         )
         is_known = self.options.encoding or encoding.startswith("utf")
-        return [guessed] * (not is_known) + self.layout.notices + self.end.notices
+        notices = self.layout.notices + self.end.notices
+        return notices if is_known else [guessed, *notices]
 
     def batches(self) -> Iterator[pa.Table]:
         """The cells as text, under names that are their positions."""
@@ -112,7 +113,8 @@ class Delimited:
 
         check = partial(check_width, self.text, self.layout)
         with closing(noted()) as records:
-            self.end = end = find_end(self.text.source, records, self.layout, self.options, check)
+            end = find_end(self.text.source, records, self.layout, self.options, check)
+        self.end = end
         rows = bisect_left(lines, end.line) if math.isfinite(end.line) else math.inf
         comments = (bisect_left(lines, line.line) for line in end.comments if self._is_whole(line))
         return Kept(rows, np.fromiter(comments, np.int64))
@@ -161,7 +163,7 @@ class Delimited:
                 null_values=[""],
                 strings_can_be_null=is_single,  # where an empty line is no row, and "" is one
                 quoted_strings_can_be_null=False,
-                check_utf8=False,  # which screening.py does, for the few columns that need it
+                check_utf8=False,  # screening does, for the few columns that need it
             ),
         )
 
@@ -191,7 +193,9 @@ def check_fields(text: Text, layout: Layout, record: Record) -> None:
 
 
 def check_width(text: Text, layout: Layout, row: Record) -> None:
-    if (found := len(row.cells)) != (width := len(layout.names)):
+    found = len(row.cells)
+    width = len(layout.names)
+    if found != width:
         where = "the header has" if layout.header else "the other rows have"
         cause = f"too {'many' if found > width else 'few'} fields: {found}, where {where} {width}"
         advice = _advice(text, layout, row)
@@ -236,7 +240,9 @@ def _swallows_rows(record: Record, delimiter: str, width: int) -> bool:
         return True
     numeric = [at for at, c in enumerate(record.cells) if c.isprintable() and looks_numeric(c)]
     rows = [line.split(delimiter) for line in record.lines if line.strip()]
-    return len(rows) > 1 < width and all(
+    if len(rows) < 2 or width < 2:
+        return False
+    return all(
         len(row) == width and all(looks_numeric(row[at]) for at in numeric if at < len(row))
         for row in rows
     )

@@ -142,7 +142,8 @@ def files_in(folder: Path) -> tuple[list[Path], list[str]]:
             "year=2024. Check the path."
         )
     names = [str(path.relative_to(folder)) for path in others]
-    return files, [f"Not read as part of the table: {listed(names, 5)}."] * bool(others)
+    notices = [f"Not read as part of the table: {listed(names, 5)}."] if others else []
+    return files, notices
 
 
 def _walk(folder: Path) -> tuple[list[Path], list[Path]]:

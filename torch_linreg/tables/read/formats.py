@@ -74,7 +74,8 @@ def _from_file(
         start = stream.read(LENGTH)
     if what := foreign(start):
         raise InputError(f"{source} is {what}.")
-    if (kind := kind_of(start)) == "workbook":
+    kind = kind_of(start)
+    if kind == "workbook":
         from .workbook import read_sheet
 
         with open_bytes() as stream:
@@ -175,7 +176,8 @@ def _unpacked(source: str, open_bytes: Opener) -> Opener:
         return cast(IO[bytes], pa.CompressedInputStream(open_bytes(), codec))
 
     with unpacked() as stream:
-        if kind_of(start := stream.read(LENGTH)) in FORMATS:
+        start = stream.read(LENGTH)
+        if kind_of(start) in FORMATS:
             return partial(io.BytesIO, start + stream.read())
     return _unpacked("", unpacked)  # a download may have been packed twice
 
@@ -245,7 +247,7 @@ def _parquet_batches(open_bytes: Opener, names: list[str]) -> Iterator[pa.Table]
             yield as_pandas_meant(pa.Table.from_batches([batch]))
 
 
-LENGTH = 32  # bytes that are looked at
+LENGTH = 32  # bytes at the start of a file, which tell its format
 COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
     "bz2": rb"BZh\d1AY&SY",

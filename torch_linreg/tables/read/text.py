@@ -39,8 +39,8 @@ DELIMITERS = "\t;|,"  # the rarer first, as they are less often there by chance
 NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 MAX_COMMENTS = 10_000  # lines above the table
 LINED_UP = 5000  # rows from which columns that are lined up are measured
-ENOUGH = 2**18
-FEW_ROWS = 10  # past so many characters, so many rows will do
+ENOUGH = 2**18  # characters of the first rows, past which FEW_ROWS will do
+FEW_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,10 @@ class _Joined(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        while len(self.ready) < len(buffer) and (piece := next(self.pieces, b"")):
+        while len(self.ready) < len(buffer):
+            piece = next(self.pieces, b"")
+            if not piece:
+                break
             self.ready += piece
         size = min(len(buffer), len(self.ready))
         buffer[:size] = self.ready[:size]
@@ -188,11 +191,12 @@ def aligned(header: str, rows: Sequence[str]) -> Spaces | None:
 
     firsts = {row[: spans[0].stop].strip() for row in rows} - {""}
     has_an_index = named.isdisjoint(spans[0]) and len(firsts) == len(rows)
-    at = int(has_an_index)
+    at = 1 if has_an_index else 0
     while at < len(spans):
         # What lacks a name or cells is a word of a longer name or cell, one space away.
         is_a_word = used.isdisjoint(spans[at]) or (header and named.isdisjoint(spans[at]))
-        if is_a_word and (joins := list(filter(one_space_follows, (at, at - 1)))):
+        joins = list(filter(one_space_follows, (at, at - 1)))
+        if is_a_word and joins:
             at = joins[0]
             spans[at : at + 2] = [range(spans[at].start, spans[at + 1].stop)]
         else:
@@ -226,7 +230,8 @@ def separated(
     skip = options.skip_rows or 0
     first = "".join(islice(text.lines(), skip, skip + 1))
     declared = re.fullmatch(r'"?sep=(.)"?[,;]*\s*', first, re.IGNORECASE)
-    skip += bool(declared)
+    if declared:
+        skip += 1
     given = _checked(options.delimiter or (declared[1] if declared else ""))
     tried = list[tuple[Merit, Text, Layout | None]]()
     faults = list[InputError]()
@@ -270,7 +275,8 @@ def _separators(
         # A single column has commas; or semicolons, if its own commas are decimal ones.
         yield from dict.fromkeys([*filter(sample.__contains__, DELIMITERS), ",", ";"])
     layout = find_layout(head, wanted, options)
-    yield from _by_spaces(spaced, head, layout) if layout else ()
+    if layout:
+        yield from _by_spaces(spaced, head, layout)
     yield " "  # which allows empty cells, and line breaks within quotes
 
 
@@ -281,7 +287,8 @@ def _by_spaces(spaced: Text, head: list[Record], layout: Layout) -> list[Spaces]
     lines = [row.lines[0] for row in rows]
     above = [line for line in head if line.line == layout.above and not line.has_a_hash]
     headers = [layout.header.lines[0]] if layout.header else ["", *(a.lines[0] for a in above)]
-    columns = [found for header in headers if lines and (found := aligned(header, lines))]
+    tried = [aligned(header, lines) for header in headers] if lines else []
+    columns = [found for found in tried if found]
     are_even = len({len(row.cells) for row in rows}) == 1
     return [Spaces(), *columns] if are_even else [*columns, Spaces()]
 
@@ -300,7 +307,8 @@ def _enough(records: Iterable[Record]) -> Iterator[Record]:
     size = 0
     for count, record in enumerate(records):
         yield record
-        if (size := size + sum(map(len, record.lines))) > ENOUGH and count > FEW_ROWS:
+        size += sum(map(len, record.lines))
+        if size > ENOUGH and count > FEW_ROWS:
             return
 
 
@@ -309,6 +317,12 @@ def _merit(layout: Layout, by_spaces: bool, wanted: WantedColumns) -> Merit:
     names = len(wanted.among(layout.names).difference(places(len(layout.names))))
     numbers = sum(seen[NUMBER] for seen in shape.seen)
     is_split = numbers and not any(_is_several_numbers(c) for r in shape.rows[:1] for c in r.cells)
+    if by_spaces:
+        trust = 1
+    elif names or is_split:
+        trust = 2
+    else:
+        trust = 0
     return Merit(
         names=names,
         names_fit=bool(names) and layout.fits,
@@ -316,7 +330,7 @@ def _merit(layout: Layout, by_spaces: bool, wanted: WantedColumns) -> Merit:
         fits=layout.fits,
         is_even=all(len(line.cells) == shape.width for line in shape.run if line.values),
         is_exact=layout.header is None or len(layout.header.cells) == len(layout.names),
-        trust=1 if by_spaces else 2 * bool(names or is_split),
+        trust=trust,
         numbers=numbers,
         rows=len(shape.rows),
     )

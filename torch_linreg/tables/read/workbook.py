@@ -32,8 +32,8 @@ from ..find.shapes import Record
 from ..options import ReadOptions
 from ..table import WantedColumns, match_key
 
-MAX_SPARSE = 2**22  # cells from A1 to the last row and column, if so few of them are filled:
-SPARSE = 0.01
+MAX_SPARSE = 2**22  # cells from A1 to the last row and column of a sparse sheet
+SPARSE = 0.01  # the share of those that are filled, below which a sheet is sparse
 LETTERS = string.ascii_uppercase.encode()
 DIGITS = string.digits.encode()
 CELL = re.compile(rb"""<(?:\w+:)?c\s[^>]*?\br=["']([A-Z]{1,3}\d+)["'][^>]*(?<!/)>(?!</)""")
@@ -73,7 +73,7 @@ class Book:
         """Cells merged downward hold the top one's value, in rows that have any of their own."""
         try:
             ranges = sheet.merged_cell_ranges
-            (_, first) = sheet.start or (0, 0)
+            _, first = sheet.start or (0, 0)
         except calamine.MergedCellsNotSupported:
             return self._refuse_merges()
         for (top, left), (bottom, _) in ranges:
@@ -137,13 +137,14 @@ def read_sheet(
     last = max((number for number in rows if number < end.line), default=0)
     comments = {record.line for record in end.comments}
     empty = [""] * len(layout.names)
-    if not (kept := [n for n in range(layout.above + 1, last + 1) if n not in comments]):
+    kept = [n for n in range(layout.above + 1, last + 1) if n not in comments]
+    if not kept:
         raise empty_table(source)
     columns = zip(*(rows.get(number, empty) for number in kept), strict=True)
     cells = pa.table(list(map(_column, columns)), names=layout.names)
     others = [name for name in names if name != sheet.name]
     choice = f"Read sheet {sheet.name!r}. {option('sheet')} chooses another: {listed(others)}."
-    return Sheet(source, layout, end, cells, kept, [choice] * bool(others))
+    return Sheet(source, layout, end, cells, kept, [choice] if others else [])
 
 
 def _tables(
@@ -159,14 +160,16 @@ def _tables(
         sheet = book.open(name)
         head = islice(((n, row) for n, row in rows_of(sheet) if n > skip), HEAD_ROWS)
         lines = (record for record in _records(head) if not record.blank)
-        if (layout := find_layout(lines, wanted, options)) and layout.shape.run:
+        layout = find_layout(lines, wanted, options)
+        if layout and layout.shape.run:
             found = True
             yield Opened(sheet, layout)
 
 
 def _choose(source: str, tables: Iterator[Opened], wanted: WantedColumns) -> Opened:
     """The first; or if it lacks the column that is most wanted, the only one that has it."""
-    if (first := next(tables, None)) is None:
+    first = next(tables, None)
+    if first is None:
         raise empty_table(source)
 
     def has_it(table: Opened) -> bool:  # and values, as a sheet that describes the columns has not
@@ -199,7 +202,8 @@ def _records(rows: Iterable[tuple[int, list[Any]]]) -> Iterator[Record]:
     for number, row in rows:
         if number > last + 1:
             yield Record(number - 1, [])
-        yield Record(last := number, list(map(_text, row)))
+        yield Record(number, list(map(_text, row)))
+        last = number
 
 
 def _column(values: tuple[Any, ...]) -> pa.Array:
@@ -214,7 +218,8 @@ def _text(value: Any) -> str:
     if isinstance(value, float):
         # A stored number is never ambiguous, so it must not come to look like 1.234 for 1234.
         text = repr(value).removesuffix(".0")
-        return text + "0" * (text[-4:-3] == "." and text[-3:].isdigit())
+        has_three_decimals = text[-4:-3] == "." and text[-3:].isdigit()
+        return text + "0" if has_three_decimals else text
     return str(value)
 
 
@@ -226,7 +231,9 @@ def rows_of(sheet: calamine.CalamineSheet) -> Iterator[tuple[int, list[Any]]]:
 
 
 def require_compact_xlsx(source: str, archive: zipfile.ZipFile, name: str) -> None:
-    rows = columns = filled = 0
+    rows = 0
+    columns = 0
+    filled = 0
     for part in _parts_of(archive, name):
         for cells in _found(archive.open(part), CELL):
             names = b" ".join(cells)
@@ -238,23 +245,30 @@ def require_compact_xlsx(source: str, archive: zipfile.ZipFile, name: str) -> No
 
 def require_compact_ods(source: str, archive: zipfile.ZipFile) -> None:
     """All of its sheets, as they are read together. A row or a cell may stand for many."""
-    rows = columns = filled = row = column = 0
+    rows = 0
+    columns = 0
+    filled = 0
+    row = 0
+    column = 0
     for tags in _found(archive.open("content.xml"), ODS_TAG):
         for tag, attributes in tags:
             repeated = re.search(rb'-repeated="(\d+)', attributes)
             count = int(repeated[1]) if repeated else 1
             if tag == b"table":
                 _require_compact(source, rows, columns, filled)
-                rows = columns = filled = row = 0
+                rows = 0
+                columns = 0
+                filled = 0
+                row = 0
             elif tag == b"table-row":
-                row = row + count
+                row += count
                 column = 0
             else:
                 column += count
                 if b"value-type" in attributes:
                     rows = row
                     columns = max(columns, column)
-                    filled = filled + 1
+                    filled += 1
     _require_compact(source, rows, columns, filled)
 
 
