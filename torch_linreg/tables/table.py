@@ -1,12 +1,7 @@
-"""A table of raw cells that knows where each row came from.
+"""A table is a stream of batches of raw cells that knows where each row came from.
 
-What a table is read for, which helps to find it.
-
-Keep a table's batches for later passes: in memory while they are small, and else on disk.
-
-What people write for a missing number, or after one: patterns for both Python and Arrow.
-
-Quick looks at the bytes of Arrow's text, which spare most cells a pattern.
+This module also has what every reader of those cells shares: a cache for later passes, the rules
+for matching names, the marks for a missing number, and quick scans of Arrow's text.
 """
 
 import re
@@ -43,7 +38,7 @@ class CellBatch(NamedTuple):
 
 
 class FileStatistics(NamedTuple):
-    """A file of numbers, as known without reading it."""
+    """This is what a file of numbers says of itself, without being read."""
 
     ranges: CellBatch  # each column's least and most, numbered from the end of the file
     rows: int
@@ -51,6 +46,8 @@ class FileStatistics(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """A table has named columns, batches of cells, and the means to locate a row in a message."""
+
     source: str  # what messages call it
     columns: list[str]  # "" for an index column
     batches: Iterator[CellBatch]  # read once
@@ -77,7 +74,7 @@ class Table:
         return match_key(name) in self._by_key
 
     def find_each(self, names: Sequence[str], unused: Sequence[str] = ()) -> list[str]:
-        """A column for each name. T stands in for t only if no other name has a claim to it."""
+        """Return a column for each name. T stands in for t only if no other name claims it."""
         found = [self.find(name) for name in names]
         claims = Counter([*found, *unused])
         for name, column in zip(names, found, strict=True):
@@ -89,7 +86,7 @@ class Table:
         return found
 
     def find(self, name: str) -> str:
-        """The column of this name, whatever its spacing, and its case too if only one fits."""
+        """Return the column of this name, whatever its spacing, or its case if only one fits."""
         alike = self._by_key.get(match_key(name), [])
         if len(alike) == 1 or tidy(name) in alike:
             return alike[0] if len(alike) == 1 else tidy(name)
@@ -114,12 +111,12 @@ class Table:
         return InputError(f"{self.place(index)}, column {column!r}: {message}")
 
     def errors_from(self, start: int) -> Callable[[int, str, str], InputError]:
-        """`error` for the rows of a batch."""
+        """Return `error` for the rows of a batch, counted from the batch's start."""
         return lambda row, column, message: self.error(start + row, column, message)
 
 
 def tidy(text: str) -> str:
-    """Text without the differences nobody sees: spacing, padding and how accents are stored."""
+    """Remove the differences that nobody sees: spacing, padding and how accents are stored."""
     if text.isascii() and text.isalnum():
         return text
     text = " ".join(unicodedata.normalize("NFC", re.sub("[\0\u200b\ufeff]", "", text)).split())
@@ -127,7 +124,7 @@ def tidy(text: str) -> str:
 
 
 def match_key(text: str) -> str:
-    """What names and levels are matched by."""
+    """Return the key by which names and levels are matched."""
     return tidy(text).casefold()
 
 
@@ -136,12 +133,14 @@ def looks_numeric(text: str) -> bool:
 
 
 def quote_cell(text: str) -> str:
-    """A cell, quoted for a message."""
+    """Quote a cell for a message, cutting it short if it is long."""
     return repr(text if len(text) <= 40 else text[:40] + "…")
 
 
 @dataclass(frozen=True)
 class WantedColumns:
+    """These are the columns that a table is read for, which help to find it."""
+
     names: Sequence[str]  # of columns that it should have, the surest first
     predicting: bool = False  # then every row counts, and no other column does
     headerless: bool = False  # whether the model's table had no header
@@ -151,11 +150,15 @@ class WantedColumns:
         return set(map(match_key, self.names))
 
     def among(self, cells: Sequence[str]) -> set[str]:
+        """Return the keys of the wanted names that are among the cells."""
         return self.keys.intersection(map(match_key, cells))
 
 
 class BatchCache:
-    """A Parquet table is read `reread`. Text is parsed once, and spilled in Arrow's format."""
+    """This keeps a table's batches for later passes, in memory while they are small.
+
+    A larger Parquet table is read again. Text is parsed once, and spilled in Arrow's format.
+    """
 
     def __init__(self, reread: Callable[[], Iterator[CellBatch]] | None) -> None:
         self.reread = reread
@@ -178,7 +181,7 @@ class BatchCache:
                 self._spill(oldest)
 
     def forgo(self, size: int) -> bool:
-        """Whether so many bytes would be let go anyway. If so, none need be added."""
+        """Return whether so many bytes would be evicted anyway. If so, none need be added."""
         if self.reread and size > self.room:
             self.room -= size
         return self.overflowed
@@ -210,6 +213,7 @@ class BatchCache:
 
 @contextmanager
 def spilling() -> Iterator[None]:
+    """Turn a failure to write a temporary file into advice."""
     try:
         yield
     except OSError as error:
@@ -228,21 +232,27 @@ SYMBOLS = r"\*+|[-.]{2,}|…"  # marks among numbers; with no numbers, levels su
 
 
 def string_buffers(text: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
-    """Where each cell starts, and then where the last ends; and the bytes that those count."""
+    """Return the cells' offsets, ending with where the last one ends, and the bytes.
+
+    The scans below use them to spare most cells a regular expression.
+    """
     _, offsets, data = text.buffers()
     ends = np.frombuffer(offsets, np.int32, len(text) + 1, 4 * text.offset)
     return ends, np.frombuffer(data or b" ", np.uint8)
 
 
 def ending_in_no_digit(text: pa.Array) -> NDArray[np.intp]:
-    """The indices of those cells, among them the empty ones."""
+    """Return the indices of the cells that end in no digit, among them the empty ones."""
     offsets, data = string_buffers(text)
     last = data.take(offsets[1:] - 1, mode="clip")
     return np.flatnonzero((last - np.uint8(ord("0")) > 9) | (offsets[1:] == offsets[:-1]))
 
 
 def starting_as_no_number(text: pa.Array) -> NDArray[np.intp]:
-    """With no digit, sign or point, nor what lies between those in ASCII."""
+    """Return the indices of the cells whose first byte is outside "+" to "9" in ASCII.
+
+    That range has the digits, the signs and the point.
+    """
     offsets, data = string_buffers(text)
     first = data.take(offsets[:-1], mode="clip")
     return np.flatnonzero(first - np.uint8(ord("+")) > ord("9") - ord("+"))

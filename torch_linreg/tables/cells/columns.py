@@ -1,10 +1,7 @@
 """Decide what each column holds and how it is written, refusing to guess.
 
-Cells that do not belong among a column's numbers or dates: words, and other units.
-
-With `or_levels`, the column could be fitted as levels instead.
-
-Refuse to fit, or predict from, a number that may be a code for a missing value.
+That includes refusing words among numbers, mixed units, and numbers that may be codes for a missing
+value. Wherever `or_levels` is true, the advice says that the column could be levels.
 """
 
 from collections import Counter
@@ -43,7 +40,7 @@ DOUBTS = {"number": "a decimal or a thousands separator", "date": "day or month 
 
 
 class Columns:
-    """What the one pass over a table found in each column, and the batches it read.
+    """This holds what one pass over a table found in each column, and the batches that it read.
 
     Text that is plainly numbers is kept as numbers, unless its column is named in `verbatim`. With
     `unchanged`, every cell is kept as it was, even one that is declared missing.
@@ -78,7 +75,7 @@ class Columns:
             raise empty_table(table.source)
 
     def _scan(self) -> Iterator[tuple[int, int, Profiles]]:
-        """Where each part starts, its rows and its profiles. Large files of numbers go unread."""
+        """Yield each part's start, rows and profiles. Large files of numbers go unread."""
         statistics = self.table.statistics()
         if self.na or any(_may_have_codes(ranges.cells) for ranges, _ in statistics):
             statistics = []
@@ -119,12 +116,12 @@ class Columns:
 
     @property
     def text_kept_as_numbers(self) -> list[str]:
-        """Text columns of which a part was kept as numbers, where 3.10 has become 3.1."""
+        """Return the text columns of which a part was kept as numbers, so 3.10 became 3.1."""
         profiles = self.profiles.items()
         return [n for n, found in profiles if found.kept_as_numbers and self.kind(n) == "text"]
 
     def style(self, name: str, kind: str, codes: bool = True, usual: str | None = None) -> Style:
-        """How the column writes its numbers or dates, after checking every cell is one.
+        """Return how the column writes its numbers or dates, after checking every cell is one.
 
         The user's option decides, or its own cells; or else the other columns together with the
         `usual` style. With `codes`, a stray cell may mean that the column should be levels.
@@ -169,7 +166,7 @@ class Columns:
     def _settle(
         self, name: str, kind: str, unclear: Cell, usual: str | None, delimiter: str
     ) -> tuple[str, bool]:
-        """The style of a column whose own cells read both ways, and whether others decided it."""
+        """Return the style of a column whose cells read both ways, and whether others chose it."""
         found = self.by_delimiter[delimiter][name]
         votes = (self._styles_in_use(delimiter) | {usual}) & set(STYLES[kind])
         only_points = found.earliest(("comma?", "date?")) is None
@@ -213,7 +210,7 @@ def _may_have_codes(ranges: pa.Table) -> bool:
 
 
 def _lists(found: Profile, delimiter: str) -> bool:
-    """Semicolons are there for the sake of decimal commas."""
+    """Return whether commas may part lists. Semicolons are there for the sake of decimal commas."""
     return delimiter != ";" and may_be_lists(found.lookalikes, found.counts["comma"])
 
 
@@ -229,6 +226,7 @@ Doubt: TypeAlias = tuple[Cell, str] | None  # with the rest of a sentence about 
 
 
 def stray(found: Profile, kind: str, or_levels: bool) -> Doubt:
+    """Find the first cell that is not of the column's kind."""
     kinds: tuple[str, ...] = "infinite", *(DATE_KINDS if kind == "number" else NUMBER_KINDS)
     if found.has_words:
         kinds += ("word",)
@@ -248,7 +246,10 @@ def stray(found: Profile, kind: str, or_levels: bool) -> Doubt:
 
 
 def mixed_units(found: Profile, or_levels: bool) -> Doubt:
-    """A bare number may share the others' unit, but not beside 50% or 5k, nor 50p beside £1."""
+    """Find a cell in another unit than an earlier one.
+
+    A bare number may share the others' unit, but not beside 50% or 5k, nor 50p beside £1.
+    """
     signs = [
         cell for sign, cell in found.signs.items() if sign or "%" in found.signs or found.units
     ]
@@ -265,7 +266,7 @@ def mixed_units(found: Profile, or_levels: bool) -> Doubt:
 
 
 def describe_mixed_units(found: Profile) -> str | None:
-    """For a column of text that is measurements in several."""
+    """Say so if a column of text is measurements in several units."""
     if found.counts["word"] > found.counts["suffixed"] or len(found.units) < 2:
         return None
     if not are_mixed_units(found.suffixes, len(found.numbers)):
@@ -275,7 +276,7 @@ def describe_mixed_units(found: Profile) -> str | None:
 
 
 def doubt_about_the_unit(found: Profile, fitted: str) -> Doubt:
-    """At prediction. `fitted` is as Profile.unit gives it."""
+    """Find a cell in another unit than the `fitted` one, which is as Profile.unit gives it."""
     sign, _, unit = fitted.partition(" ")
     own_sign = found.unit.partition(" ")[0]
     signs = {sign, own_sign} - {""}
@@ -305,7 +306,10 @@ def on_suffixes(name: str, found: Profile, or_levels: bool) -> list[str]:
 
 
 def refuse_missing_codes(columns: Columns, used: Mapping[str, Sequence[float]]) -> None:
-    """Each column that is `used` comes with bounds within which numbers are real, if any."""
+    """Refuse to fit, or predict from, a number that may be a code for a missing value.
+
+    Each column that is `used` comes with bounds within which numbers are real, if any.
+    """
     found = [(name, code) for name in used for code in _suspects(columns, name, used[name])]
     if not found:
         return

@@ -1,6 +1,7 @@
-"""The values that the user declares missing, or real: -99 in any column, or age=-99 in one.
+"""Handle numbers and words that stand for a missing value.
 
-Numbers that may be codes for a missing value, such as -999 far below the rest of a column.
+The user may declare them, for any column as -99 or for one as age=-99. An undeclared number is
+suspected if it looks like a code and lies far outside the rest of its column, as -999 may.
 """
 
 import math
@@ -25,11 +26,13 @@ Declared: TypeAlias = Mapping[str, Sequence[str]]  # by column
 
 
 def applies_to(table: Table, entry: str) -> bool:
+    """Return whether an entry of `na` is for every column, or for one that the table has."""
     name, _ = scope_of(entry)
     return name is None or table.has(name)
 
 
 def by_column(entries: Iterable[str], table: Table) -> Declared:
+    """Return the values that the entries declare for each column."""
     declared = dict[str, list[str]]()
     for name, value in map(scope_of, entries):
         for column in table.columns if name is None else [table.find(name)]:
@@ -46,7 +49,7 @@ def numbers_among(values: Iterable[str]) -> list[float]:
 
 
 def with_nulls(cells: pa.Table, declared: Declared) -> pa.Table:
-    """With nulls for those values. Text matches in any case; `read_values` sees to 9.0 for 9."""
+    """Put nulls for the declared values. Text matches in any case; `read_values` sees to 9.0."""
     for name in declared.keys() & set(cells.column_names):
         at = cells.column_names.index(name)
         column = cells[name]
@@ -78,7 +81,7 @@ WIDE = 9  # a gap that is no accident of small whole numbers
 
 @dataclass(frozen=True)
 class Extremes:
-    """A column's code-like values at either end, and the range of the rest."""
+    """This holds a column's code-like values at either end, and the range of the rest."""
 
     codes: Counter[float] = field(default_factory=Counter)
     least: float = math.inf
@@ -86,7 +89,7 @@ class Extremes:
 
     @staticmethod
     def of(values: NDArray[Any], least: Any, most: Any) -> "Extremes":
-        """From a batch and its ends, which as a rule settle it."""
+        """Find the extremes of a batch. Its least and most values as a rule settle them."""
         codes = Counter[float]()
         while len(codes) < MAX_CODES:
             ends = set(filter(is_like_a_code, (least, most)))
@@ -113,14 +116,14 @@ class Extremes:
 
     @property
     def bounds(self) -> list[float]:
-        """Of all the values, rounded outward to one digit so as to give no row away."""
+        """Return the range of all values, rounded outward to one digit to give no row away."""
         ends = min([self.least, *self.codes]), max([self.most, *self.codes])
         pairs = zip((ROUND_FLOOR, ROUND_CEILING), ends, strict=True)
         rounded = [float(Context(1, way).create_decimal(repr(end))) for way, end in pairs]
         return rounded if all(map(math.isfinite, rounded)) else []
 
     def suspects(self, is_varied: bool) -> list[float]:
-        """The codes that repeat, far outside the rest. Those near it become part of it."""
+        """Return the codes that repeat, far outside the rest. Those near it become part of it."""
         least = self.least
         most = self.most
         left = set(self.codes)
@@ -140,11 +143,14 @@ def is_like_a_code(value: Any) -> bool:
 
 
 def _has_the_wrong_sign(code: float, least: float) -> bool:
-    """As -200 has beside counts of any size. -1 must also be well short of them."""
+    """Return whether a code is negative where the values are not, as -200 is beside counts.
+
+    Their size does not matter, but -1 must also be well short of them.
+    """
     is_plain = least - code >= WIDE or bool(re.fullmatch(f"-{NINES}", written(code)))
     return is_plain and code < 10 * min(least, 0)
 
 
 def written(value: Any) -> str:
-    """In the fewest digits that its type needs."""
+    """Format a number in the fewest digits that its type needs."""
     return np.format_float_positional(value, trim="-")

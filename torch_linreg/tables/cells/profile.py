@@ -1,8 +1,7 @@
-"""Count the kinds of cell in a column, so that it is typed from all its rows.
+"""Count the kinds of cell in a column, so that it is typed from all of its rows.
 
-Look at a batch of one column's cells, for its profile.
-
-Cells that read as numbers or dates, in a column that as a whole suggests something else.
+Each batch gets a profile, and the profiles are merged. Lookalikes are cells that read as numbers or
+dates, in a column that as a whole may suggest something else.
 """
 
 import math
@@ -56,12 +55,14 @@ class Cell(NamedTuple):
 
     @staticmethod
     def at(row: int, cells: pa.Array, start: int) -> "Cell":
-        """Of a batch whose first row is `start`."""
+        """Return a cell of a batch whose first row is `start`."""
         return Cell(start + row, str(cells[row].as_py()))
 
 
 @dataclass
 class Profile:
+    """A profile has a column's counts of each kind of cell, with examples for messages."""
+
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, Cell] = field(default_factory=dict)  # of each kind
     signs: dict[str, Cell] = field(default_factory=dict)  # the first with each currency, % or ""
@@ -95,7 +96,7 @@ class Profile:
 
     @property
     def kind(self) -> Kind:
-        """What the cells hold, whatever the column's type declares."""
+        """Return what the cells hold, whatever the column's type declares."""
         numbers = self.count((*NUMBER_KINDS, "duration"))
         dates = self.count(DATE_KINDS)
         words = self.counts["word"] if self.has_words else 0
@@ -114,12 +115,12 @@ class Profile:
 
     @property
     def only_values(self) -> bool:
-        """Whether it holds numbers or dates, with nothing else but marks for missing ones."""
+        """Return whether it holds only numbers or dates, and marks for missing ones."""
         return self.kind in ("number", "date") and not self.counts["word"]
 
     @property
     def units(self) -> dict[str, Cell]:
-        """The first number with each, in order."""
+        """Return the first number with each unit, in order."""
         units = dict[str, Cell]()
         if any(self.signs) or not are_flags(self.suffixes):  # beside pounds, 50 p is pence
             for suffix in sorted(filter(None, self.suffixes), key=self.suffixes.__getitem__):
@@ -128,23 +129,26 @@ class Profile:
 
     @property
     def unit(self) -> str:
-        """Any currency or % sign, then a space and any unit; or "fraction" if none is beyond 1."""
+        """Return any currency or % sign, then a space and any unit.
+
+        With neither, it is "fraction" if no number is beyond 1.
+        """
         written = max(self.signs, default="") + "".join(f" {unit}" for unit in self.units)
         return written or ("fraction" if 0 < self.largest <= 1 else "")
 
     @property
     def has_words(self) -> bool:
-        """The column's unit alone is none, but a missing number."""
+        """Return whether it has words. The column's unit alone is only a missing number."""
         return not self.units.keys() >= set(map(unit_of, self.words))
 
     @property
     def has_many_words(self) -> bool:
-        """Whether it has as many different words as were looked for, or none that repeats."""
+        """Return whether it has as many distinct words as were looked for, or none repeats."""
         return len(self.words) >= min(MAX_EXAMPLES, self.counts["word"])
 
     @property
     def examples(self) -> set[str]:
-        """Of a column of text."""
+        """Return a few cells of a column of text."""
         return self.words | {cell.text for cell in self.units.values()}
 
     def count(self, kinds: tuple[str, ...]) -> int:
@@ -164,7 +168,7 @@ def _earliest(a: dict[str, Cell], b: dict[str, Cell]) -> dict[str, Cell]:
 
 
 def _declared(a: list[str] | None, b: list[str] | None) -> list[str] | None:
-    """Parts of a table may each declare only the levels they use, and then give no common order."""
+    """Merge two orders of levels. Parts that declare only those they use may have none in common."""
     if a is None or b is None:
         return b if a is None else a
     shorter, longer = sorted([a, b], key=len)
@@ -185,7 +189,7 @@ def _declared_levels(column: pa.ChunkedArray) -> list[str] | None:
 
 
 def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | None]:
-    """The column's profile; and its text as numbers or dates, if they can stand in for it."""
+    """Return a batch's profile, and its text as numbers or dates if they can stand in for it."""
     cells = plain_array(column)
     result = Profile(declared=_declared_levels(column))
     if is_temporal(cells):
@@ -214,6 +218,7 @@ def _unless_all_null(values: pa.Array | None) -> pa.Array | None:
 
 
 def _add_plain(result: Profile, values: NDArray[Any], cells: pa.Array, start: int) -> None:
+    """Profile numbers that are stored as such, or that Arrow has read."""
     least = values.min()
     most = values.max()
     if np.isfinite(least) and np.isfinite(most):
@@ -263,7 +268,7 @@ def _note_points(result: Profile, cells: pa.Array, numbers: pa.Array, start: int
 
 
 def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
-    """The slow way, taken once for each distinct text."""
+    """Profile text the slow way, which is taken once for each distinct text."""
     encoded = cells.dictionary_encode(null_encoding="encode")
     text = without_marks(encoded.dictionary)
     indices = np.asarray(encoded.indices)
@@ -342,7 +347,7 @@ LOOKALIKE = f"^(?:{CHOICES}|{YEAR_SPAN})$"
 
 
 def may_be_lists(lookalikes: Counter[str], commas: int) -> bool:
-    """Whether each comma could part two ticked choices, as 1,2 does where 2 is ticked elsewhere."""
+    """Return whether each comma could part two ticked choices, as in 1,2 where 2 is also seen."""
     listed = [cell for cell in lookalikes if "," in cell]
     pairs = [tuple(map(int, cell.split(","))) for cell in listed]
     alone = {int(cell) for cell in lookalikes if cell.isdecimal()}
@@ -357,6 +362,7 @@ def may_be_lists(lookalikes: Counter[str], commas: int) -> bool:
 
 
 def doubt_about_dates(lookalikes: Counter[str], dates: int, short_years: set[int]) -> str | None:
+    """Say why a column's dates may be misread: as spans of years, or in the wrong century."""
     shaped = (cell for cell in lookalikes if re.fullmatch(YEAR_SPAN, cell))
     spans = [cell for cell in shaped if (int(cell[:4]) + 1) % 100 == int(cell[5:])]
     if len(spans) > 2 and sum(map(lookalikes.__getitem__, spans)) == dates:
@@ -373,7 +379,7 @@ def doubt_about_dates(lookalikes: Counter[str], dates: int, short_years: set[int
 
 
 def _torn_apart(years: set[int]) -> bool:
-    """Whether they would lie closer together if the latest belonged to the century before."""
+    """Return whether the years would lie closer if the latest belonged to the century before."""
     if max(years, default=0) < 2040:
         return False
     return bool(np.diff(sorted(years)).max(initial=0) > min(years) + 100 - max(years))

@@ -1,14 +1,8 @@
-"""Numbers as people write them: decimal commas, thousands separators, currency and % signs.
+"""Read cells as numbers, dates or labels, once it is known how their column is written.
 
-Dates and times as days since 1970-01-01, in UTC where they give a time zone.
-
-Numbers and dates as a program writes them, which Arrow can read without our help.
-
-What follows a number: a unit as in 1248 CC, a flag as in 5 p, or the rest of a code as in 4WD.
-
-A suffix starts with a space if one sets it apart. A number that has none has the suffix "".
-
-Cells as numbers or labels, once it is known how their column is written.
+Arrow reads numbers and dates as a program writes them. The rest of this module reads them as people
+do: with decimal commas, thousands separators, currency signs, units and names of months. A date
+becomes days since 1970-01-01, in UTC where it gives a time zone.
 """
 
 import re
@@ -40,18 +34,18 @@ GRAMMAR = {"point": _grammar(r"\.", ","), "comma": _grammar(",", r"\.")}
 
 
 def without_marks(text: pa.Array) -> pa.Array:
-    """Trimmed text, null where it is one of the marks for a missing number."""
+    """Return the trimmed text, with nulls for the marks for a missing number."""
     text = pc.utf8_trim_whitespace(text)
     return pc.if_else(pc.match_substring_regex(text, f"^{NA_MARKS}?$"), None, text)
 
 
 def signs(text: pa.Array) -> pa.Array:
-    """Each cell's currency or percent sign, or null."""
+    """Return each cell's currency or percent sign, or null."""
     return pc.struct_field(pc.extract_regex(text, rf"(?P<sign>{CURRENCY}|%)"), "sign")
 
 
 def undecorated(text: pa.Array) -> pa.Array:
-    """Only the minus sign, digits, points and commas of each number. 12% is 12."""
+    """Keep only the minus sign, digits, points and commas of each number, so 12% is 12."""
     rewrites = [
         ("[−–]", "-"),
         (rf"^([-+(]?){SPACE}*{CURRENCY}{SPACE}*", r"\1"),
@@ -68,7 +62,7 @@ def undecorated(text: pa.Array) -> pa.Array:
 
 
 def read_numbers(bare: pa.Array, decimal: str) -> pa.Array:
-    """Undecorated text as float64, with a decimal "point" or "comma"; null where it is not that."""
+    """Read undecorated text with a decimal "point" or "comma", giving null where it is not that."""
     text = pc.if_else(pc.match_substring_regex(bare, GRAMMAR[decimal]), bare, None)
     text = pc.replace_substring(text, "," if decimal == "point" else ".", "")
     return pc.cast(pc.replace_substring(text, ",", "."), pa.float64())
@@ -103,7 +97,7 @@ BY_ORDER = {
 
 
 def read_dates(text: pa.Array, order: str) -> Floats:
-    """Days, reading 01/02/2024 "day-first" or "month-first"; NaN where a cell is not a date."""
+    """Return days, reading 01/02/2024 "day-first" or "month-first", and NaN for any other cell."""
     text = pc.ascii_lower(text)
     days = np.full(len(text), np.nan)
     for pattern in (*UNAMBIGUOUS, BY_ORDER[order]):
@@ -143,7 +137,7 @@ def _days(parts: pa.StructArray) -> Floats:
 
 
 def two_digit_years(text: pa.Array, days: Floats) -> set[int]:
-    """The years that were chosen for those of the dates that have no century."""
+    """Return the years that were chosen for those of the dates that have no century."""
     in_full = np.asarray(pc.match_substring_regex(text, r"^[^:]*\d{4}").fill_null(True))
     short = days[~np.isnan(days) & ~in_full]
     years = short.astype("int64").astype("datetime64[D]").astype("datetime64[Y]")
@@ -151,7 +145,7 @@ def two_digit_years(text: pa.Array, days: Floats) -> set[int]:
 
 
 def temporal_days(values: pa.Array) -> Floats:
-    """The same for Arrow's dates and timestamps, and the length in days of its durations."""
+    """Return Arrow's dates and timestamps as days since 1970, and its durations in days."""
     times = values.to_numpy(zero_copy_only=False)
     since = times - np.datetime64(0, "D") if times.dtype.kind == "M" else times
     whole = since.astype("timedelta64[D]")
@@ -165,12 +159,15 @@ TRIAL = 8  # cells that are tried first, as a cast that fails is slow to say so
 
 
 def plain_numbers(text: pa.Array) -> pa.Array | None:
-    """As float64, if every cell is such a number or a mark for a missing one."""
+    """Cast to float64, if every cell is a plain number or a mark for a missing one."""
     return _cast(text, pa.float64(), float)
 
 
 def plain_dates(text: pa.Array) -> pa.Array | None:
-    """The same for the likes of 2024-01-31 and 2024-01-31 12:00, with no time zone."""
+    """Cast to timestamps, if every cell is a mark or like 2024-01-31 12:00, with no time zone.
+
+    The time of day may be left out.
+    """
     return _cast(text, pa.timestamp("us"), datetime.fromisoformat)
 
 
@@ -184,7 +181,7 @@ def _cast(text: pa.Array, kind: pa.DataType, trial: Callable[[str], object]) -> 
 
 
 def _without_marks(text: pa.Array) -> pa.Array:
-    """Only the few cells that end in no digit are looked at, and no text is copied."""
+    """Null the marks without copying any text, looking only at the cells that end in no digit."""
     odd = ending_in_no_digit(text)
     if not len(odd):
         return text
@@ -207,7 +204,11 @@ FEW_UNITS = 4
 
 
 def split_suffixes(text: pa.Array) -> tuple[pa.Array, pa.Array]:
-    """Each cell less its suffix, and that."""
+    """Return each cell less its suffix, and the suffix.
+
+    A suffix is a unit as in 1248 CC, a flag as in 5 p, or the rest of a code as in 4WD. It starts
+    with a space if one sets it apart. A number that has none has the suffix "".
+    """
     found = pc.extract_regex(text, rf"^(?P<rest>.*?[\d.])(?P<gap>{SPACE}*)(?P<unit>{UNIT})$")
     rest, gap, unit = found.flatten()
     suffix = pc.binary_join_element_wise(pc.if_else(pc.equal(gap, ""), "", " "), unit, "")
@@ -216,20 +217,20 @@ def split_suffixes(text: pa.Array) -> tuple[pa.Array, pa.Array]:
 
 
 def are_flags(suffixes: Collection[str]) -> bool:
-    """With no bare number beside them, 5 s and 3 d are seconds and days."""
+    """Return whether suffixes are flags. With no bare number beside them, 5 s and 3 d are units."""
     could_be = all(re.fullmatch(f"({FLAGS})?", suffix) for suffix in suffixes)
     could_be &= not {" bn", " cr"}.intersection(suffixes)  # billions and crores
     return could_be and ("" in suffixes or set("".join(suffixes)) <= set(" bepru"))
 
 
 def unit_of(suffix: str) -> str:
-    """The same for a plural, and in any case but where that matters: mW and MW, Mb and MB."""
+    """Normalise a unit's plural, and its case but where that matters: mW and MW, Mb and MB."""
     unit = re.sub(r"(?<=\w\w)s$", "", suffix.strip(" ."))
     return unit if re.search("^([mM][gW]?|[mM][A-Z][a-z]*|[kKMGT][bB])$", unit) else unit.casefold()
 
 
 def are_one_unit(suffixes: Collection[str], numbers: int, has_words: bool) -> bool:
-    """Whether a column with so many distinct numbers is of quantities, and not of levels."""
+    """Return whether a column with so many distinct numbers is of quantities, and not of levels."""
     written = [suffix for suffix in suffixes if suffix]
     is_apart = any(suffix.startswith(" ") for suffix in written)
     if has_words:
@@ -244,7 +245,7 @@ def are_one_unit(suffixes: Collection[str], numbers: int, has_words: bool) -> bo
 
 
 def are_mixed_units(suffixes: Collection[str], numbers: int) -> bool:
-    """And not a few sizes, the words of addresses, or the letters of seats."""
+    """Return whether suffixes are units, and not sizes, words of addresses or letters of seats."""
     written = [suffix for suffix in suffixes if suffix]
     are_few = 1 < len(set(map(unit_of, written))) <= FEW_UNITS
     are_words = all(len(suffix) > 1 or suffix.islower() for suffix in written)
@@ -256,11 +257,16 @@ def _is_known(suffix: str) -> bool:
 
 
 def may_be_omitted(unit: str) -> bool:
-    """As cc may, but not k, million, or one that is unknown and could multiply likewise."""
+    """Return whether a bare number may be in this unit.
+
+    It may be in cc, but not in k, million, or a unit that is unknown and could be a multiplier.
+    """
     return unit.lower() not in ("k", "m", "mm") and _is_known(unit)
 
 
 class Style(NamedTuple):
+    """A style says how a column writes its numbers or dates."""
+
     kind: str  # "number" or "date"
     name: str | None  # such as "comma" or "day-first"; None if all read the column alike
     notices: Sequence[str] = ()
@@ -268,7 +274,7 @@ class Style(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """A text column: its distinct spellings, and which one each row has."""
+    """Labels are a text column's distinct spellings, and which one each row has."""
 
     spellings: list[str]
     indices: NDArray[np.int32]
@@ -284,7 +290,7 @@ def read_labels(column: pa.ChunkedArray, null: str = "") -> Labels:
 
 
 def read_values(cells: pa.Table, styles: Mapping[str, Style]) -> dict[str, Floats]:
-    """Each of these columns as float64 with NaN where it is missing."""
+    """Return each of these columns as float64, with NaN where it is missing."""
     found = {}
     for name, style in styles.items():
         found[name] = _read(plain_array(cells[name]), style.kind, style.name)
@@ -313,7 +319,7 @@ def _read(cells: pa.Array, kind: str, style: str | None) -> Floats:
 
 
 def plain_array(column: pa.ChunkedArray) -> pa.Array:
-    """The column in one piece, as numbers, times or text."""
+    """Return the column in one piece, as numbers, times or text."""
     values = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     kind = column.type
     if pa.types.is_dictionary(kind):
@@ -330,7 +336,7 @@ def plain_array(column: pa.ChunkedArray) -> pa.Array:
 
 
 def as_text(values: pa.Array, null: str = "") -> pa.Array:
-    """Cells as text, `null` where missing. Whole numbers such as ids are written out in full."""
+    """Return cells as text, with `null` where missing. Whole numbers such as ids stay in full."""
     if pa.types.is_floating(values.type):
         values = pc.if_else(pc.is_nan(values), None, values)
         with suppress(pa.ArrowInvalid):

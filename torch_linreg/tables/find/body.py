@@ -1,4 +1,4 @@
-"""The columns and rows of a table once it is found: named, less empty ones, with no totals."""
+"""Name a found table's columns, leave out its empty rows, and refuse a row of totals."""
 
 import re
 from collections import Counter, deque
@@ -25,7 +25,7 @@ NOTE = re.compile(r"(?is)\s*((data )?sources?|notes?|(last )?updated)\s*:.*|©.*
 
 
 class EmptyTable(InputError):
-    """No rows of data. One file of a folder may well have none."""
+    """The table has no rows of data. One file of a folder may well have none."""
 
 
 def empty_table(source: str) -> EmptyTable:
@@ -35,7 +35,7 @@ def empty_table(source: str) -> EmptyTable:
 def name_columns(
     source: str, header: Sequence[str], batches: Iterable[pa.Table]
 ) -> tuple[list[str], Iterator[pa.Table]]:
-    """The tidied names, and the batches under them. Columns with no name and no values are cut."""
+    """Return the tidied names and the batches under them, less unnamed, empty columns."""
     batches = (batch for batch in batches if batch.num_rows)
     first = next(batches, None)
     if first is None:
@@ -75,7 +75,7 @@ class Part(NamedTuple):
 
 @dataclass
 class Body:
-    """The rows of data. Empty rows are left out; with `keep_gaps`, only those at the foot."""
+    """This yields the rows of data, less the empty ones: with `keep_gaps`, those at the foot."""
 
     batches: Iterable[pa.Table]
     raw_place: Callable[[int], str]
@@ -108,12 +108,16 @@ class Body:
             self._refuse_totals(foot, self.below())
 
     def place(self, index: int) -> str:
+        """Describe where a row is in the file, allowing for the empty rows that were left out."""
         gaps = np.concatenate(self.gaps)
         above = np.searchsorted(gaps - np.arange(len(gaps)), index, side="right")
         return self.raw_place(index + int(above))
 
     def _refuse_totals(self, parts: Sequence[Part], below: int) -> None:
-        """A row of totals would be fitted as one huge outlier. A level of that name would recur."""
+        """Raise if a row near the foot is labelled as a total or a note.
+
+        A row of totals would be fitted as one huge outlier. A level of that name would recur.
+        """
         start = parts[0].start
         foot = pa.concat_tables(part.cells for part in parts)
         rows = np.concatenate([part.start - start + part.filled for part in parts])
@@ -137,12 +141,12 @@ def like_totals(from_foot: int, below: int) -> str:
 
 
 def _written_rows(batch: pa.Table) -> NDArray[np.bool_]:
-    """In a single column, "" is how programs write a row whose value is missing."""
+    """Mark the rows of a single column. There, programs write "" for a missing value."""
     return np.asarray(batch[0].is_valid())
 
 
 def filled_rows(batch: pa.Table) -> NDArray[np.bool_]:
-    """For each row, whether any cell holds more than spaces."""
+    """Mark the rows in which some cell holds more than spaces."""
     filled = np.zeros(batch.num_rows, dtype=bool)
     if any(column.type != pa.string() and not column.null_count for column in batch.columns):
         return ~filled

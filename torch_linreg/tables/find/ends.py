@@ -1,8 +1,7 @@
 """Find where a table ends: at the notes below it, or at a second table.
 
-A quick look at a batch of text, for any sign that it is not all rows of the table.
-
-A false alarm costs only time: ends.py and faults.py then look at each line, and decide.
+`find_end` looks at each line, which is slow. `may_hold_more_than_rows` screens a batch of text for
+any sign that this is needed, so a false alarm from it costs only time.
 """
 
 import math
@@ -33,6 +32,8 @@ MAX_NOTES = 100  # lines, past which those that hold numbers are taken for rows
 
 @dataclass
 class End:
+    """This says where a table ends, and which lines were left out."""
+
     line: float = math.inf  # the first that is no part of the table
     comments: list[Record] = field(default_factory=list)  # within it
     below: int = 0  # the rows left out from `line` on, as the option skip_footer counts them
@@ -50,7 +51,10 @@ def find_end(
     options: ReadOptions,
     check: Callable[[Record], None] = lambda _: None,
 ) -> End:
-    """From the lines under the header, unless skip_footer says. `check` sees each row in turn."""
+    """Find the end from the lines under the header, unless skip_footer says where it is.
+
+    `check` sees each row in turn.
+    """
     end = End(below=options.skip_footer or 0)
     unwanted = deque[Record]()
     lines = _less_the_last(end.below, with_marks(records, declared_marks(options.na)), unwanted)
@@ -101,7 +105,7 @@ def _count(lines: Iterable[Record]) -> int:
 
 
 def _less_the_last(count: int, records: Iterable[Record], last: deque[Record]) -> Iterator[Record]:
-    """All but so many that are not blank, which are left in `last`."""
+    """Yield all but the last `count` lines that are not blank, and leave those in `last`."""
     held = 0
     for record in records:
         last.append(record)
@@ -114,7 +118,7 @@ def _less_the_last(count: int, records: Iterable[Record], last: deque[Record]) -
 
 
 def _is_data(line: Record, layout: Layout, after_a_break: bool) -> bool:
-    """Whether it holds what rows do, even if it is a broken one."""
+    """Return whether a line holds what rows do, even if it is a broken one."""
     shape = layout.shape
     if line.blank or shape.is_a_comment(line):
         return False
@@ -126,7 +130,10 @@ def _is_data(line: Record, layout: Layout, after_a_break: bool) -> bool:
 
 
 def _repeats_the_header(line: Record, layout: Layout) -> bool:
-    """Wholly; or if it is of years, with another first word or with other years."""
+    """Return whether a line is the header again.
+
+    A header of years may come again with another first word, or with other years.
+    """
     header = layout.header
     if header is None:
         return False
@@ -139,7 +146,10 @@ def _repeats_the_header(line: Record, layout: Layout) -> bool:
 
 
 def _another_table(between: list[Record], row: Record, layout: Layout) -> Record | None:
-    """Its first line, if these are a break, a header and a row. A title can stand for a header."""
+    """Return a second table's first line, if these lines are a break, a header and a row.
+
+    A title can stand for a header.
+    """
     if not between:
         return None
     shape = layout.shape
@@ -166,7 +176,7 @@ def _another_table(between: list[Record], row: Record, layout: Layout) -> Record
 
 
 def _rows_among(last: list[Record], shape: Shape) -> int:
-    """How many of the lines under the last value are rows, and not notes. A full one is a row."""
+    """Count the lines under the last value that are rows and not notes. A full one is a row."""
 
     def is_full(line: Record) -> bool:
         is_whole = len(line.cells) == shape.width and len(line.filled) >= len(shape.used)
@@ -184,7 +194,7 @@ NO_WORD = r'^\s*"?(?:{})"?\s*$'.format("|".join(PATTERNS.values()))
 def may_hold_more_than_rows(
     batch: pa.RecordBatch, layout: Layout, delimiter: str, marks: list[str]
 ) -> bool:
-    """`marks` are the words that are declared missing."""
+    """Screen a batch for notes and faults. `marks` are the words that are declared missing."""
     unusual = (column for column in batch.columns if not is_printable_ascii(column))
     return (
         any(_may_be_broken(column, delimiter, batch.num_columns) for column in unusual)
@@ -195,7 +205,10 @@ def may_hold_more_than_rows(
 
 
 def _may_be_broken(column: pa.Array, delimiter: str, width: int) -> bool:
-    """Arrow lets an unclosed quote run on in silence: to the end, or over a row's delimiters."""
+    """Look for bad UTF-8, and for a quote that is never closed.
+
+    Arrow lets one run on in silence: to the end, or over a row's delimiters.
+    """
     try:
         column.validate(full=True)  # that it is UTF-8
     except pa.ArrowInvalid:
@@ -217,7 +230,7 @@ def _may_be_too_long(column: pa.Array) -> bool:
 
 
 def _may_hold_the_header(batch: pa.RecordBatch, layout: Layout) -> bool:
-    """By its first word or its last two cells. One of words alone is met as a note is."""
+    """Look for the header's first word or last two cells. One of words alone passes as a note."""
     header = layout.header
     shape = layout.shape
     if header is None or (shape.valued and not shape.has_values(header)):
@@ -229,7 +242,7 @@ def _may_hold_the_header(batch: pa.RecordBatch, layout: Layout) -> bool:
 
 
 def _may_hold_notes(batch: pa.RecordBatch, shape: Shape, marks: list[str]) -> bool:
-    """Whether a row has a word before any value, or has no value and follows an empty row."""
+    """Look for a row with a word before any value, or with no value after an empty row."""
     rows = np.arange(len(batch))
     for at in shape.valued:
         cells = batch[at] if len(rows) == len(batch) else batch[at].take(rows)

@@ -1,11 +1,7 @@
-"""Find where a table starts, on a sheet or in a file.
+"""Find where a table starts, on a sheet or in a file, and the names of its columns.
 
-It is a run of lines that agree in shape and type. Its header is the line above them, if that could
-not be one of them. The rest is notes.
-
-Find the line on which a table starts, and any notes between its header and its rows.
-
-Whether a line is a header, and what names it gives.
+A table is a run of lines that agree in shape and type. Its header is the line above them, if that
+could not be one of them. The rest is notes.
 """
 
 import re
@@ -35,6 +31,8 @@ HEAD_ROWS = 200  # how far down the table may start, not counting comments above
 
 @dataclass(frozen=True)
 class Layout:
+    """A layout has a table's header, the shape of its rows, and where they start."""
+
     header: Record | None
     names: list[str]
     shape: Shape
@@ -43,7 +41,7 @@ class Layout:
 
     @property
     def fits(self) -> bool:
-        """Whether there is a name for each column of the rows, but for an index."""
+        """Return whether there is a name for each column of the rows, but for an index."""
         unnamed = {at for at, name in enumerate(self.names) if at and not name.strip()}
         return len(self.names) == self.shape.width and unnamed.isdisjoint(self.shape.used)
 
@@ -52,7 +50,7 @@ class Layout:
 
 
 def find_layout(head: Iterable[Record], wanted: WantedColumns, given: ReadOptions) -> Layout | None:
-    """From the first lines that are not blank. None if there are none."""
+    """Find the table in the first lines that are not blank. Return None if there are none."""
     written = list(head)
     if not written:
         return None
@@ -92,7 +90,7 @@ def on_skipped(lines: Sequence[Record], where: str) -> list[str]:
 
 
 def _on_the_header(header: Record, names: list[str], wanted: WantedColumns) -> Iterator[str]:
-    """Where a name may lead to another column than was meant."""
+    """Warn where a name may lead to another column than was meant."""
     other = option("header", False)
     own = places(len(names))
     if len(names) > len(header.cells) and not names[0]:
@@ -112,7 +110,7 @@ RULE = re.compile(r"[-=_+|: ]{5,}|(\d+[sdn]){3,}")  # dashes, or the widths of a
 
 
 def find_start(lines: list[Record], wanted: WantedColumns, given: ReadOptions) -> tuple[int, bool]:
-    """Which line the table starts with, and whether that is its header."""
+    """Return which line the table starts with, and whether that is its header."""
     by_name = given.skip_rows is None and given.header is not False
     named = _by_name(lines, wanted) if by_name else None
     if given.skip_rows is not None:
@@ -133,7 +131,7 @@ def _shape_from(start: int, lines: Sequence[Record]) -> Shape:
 
 
 def _by_name(lines: list[Record], wanted: WantedColumns) -> int | None:
-    """The header of the first table that has the most of the names, and more than one row."""
+    """Find the header of the first table that has the most wanted names, and several rows."""
     ranks = {}
     naming = (at for at, line in enumerate(lines) if wanted_words(line, wanted))
     for at in islice(naming, MAX_HEADERS):
@@ -157,7 +155,10 @@ def _by_name(lines: list[Record], wanted: WantedColumns) -> int | None:
 
 
 def _by_shape(lines: list[Record], wanted: WantedColumns) -> tuple[int, bool]:
-    """From the first line with about as many values as most, or their levels; then upward."""
+    """Find the start from the rows' shape, and return whether it is a header.
+
+    The search goes upward from the first line with about as many values as most, or their levels.
+    """
     valued = Shape([line for line in lines if line.values])
     usual = median([line.values for line in valued.rows] or [0])
     full = (line for line in valued.rows if 2 * line.values > usual or valued.shares_levels(line))
@@ -180,7 +181,7 @@ def _by_shape(lines: list[Record], wanted: WantedColumns) -> tuple[int, bool]:
 
 
 def _goes_with(line: Record, row: Record, shape: Shape, wanted: WantedColumns) -> bool:
-    """Whether the line above a row is one too. A broken one is, so that its fault is named."""
+    """Return whether the line above a row is one too. A broken one is, so its fault is named."""
     if len(line.cells) != shape.width:  # as years are, above rows that have names
         is_broken = shape.has_values(line) and row.follows(line)
         return is_broken and not is_needed_as_header(line, wanted)
@@ -194,14 +195,14 @@ def _could_head(line: Record, following: Record, shape: Shape) -> bool:
 
 
 def _spans(line: Record, shape: Shape) -> bool:
-    """Whether it has a cell for each column but an index, as a header has and a title has not."""
+    """Return whether a line has a cell for each column but an index, as a title has not."""
     beside_an_index = not fitted_to(shape, line, list(line.cells))[0].strip()
     needed = len(shape.used) - 1 if beside_an_index else len(shape.used)
     return len(line.filled) >= needed
 
 
 def under_the_header(lines: Sequence[Record], watched: Collection[int] = ()) -> list[Record]:
-    """The lines between a header and its rows: units, descriptions, comments or a rule."""
+    """Return the lines between a header and its rows: units, descriptions, comments or a rule."""
     first = next((at for at, line in enumerate(lines) if line.values), len(lines))
     shape = Shape(run_from(lines[first:]), watched)
     everything = _shape_from(0, lines)
@@ -222,7 +223,7 @@ ROW_NAME = re.compile(r"(?i)(.*[_ .])?id|i|n[or]?\.?|num|obs|row|case|index|rank
 
 
 def is_a_header(line: Record, below: Shape, wanted: WantedColumns) -> bool:
-    """Whether a table's first line could not be one of its rows."""
+    """Return whether a table's first line could not be one of its rows."""
     if not below.rows:
         return not line.values
     if wanted_words(line, wanted):
@@ -235,7 +236,7 @@ def is_a_header(line: Record, below: Shape, wanted: WantedColumns) -> bool:
 
 
 def _are_names(line: Record, below: Shape, wanted: WantedColumns) -> bool:
-    """Whether numbers above numbers are names: pandas' 0, 1, 2, years, or a wanted series."""
+    """Return whether numbers above numbers are names: pandas' 0, 1, 2, years, or those wanted."""
     recurs = below.recurs(line)
     corner = line.kinds[0] == BLANK and BLANK not in below.seen[0]
     valued = [at for at in below.valued if at or not corner]
@@ -255,6 +256,7 @@ def _are_names(line: Record, below: Shape, wanted: WantedColumns) -> bool:
 
 
 def places(count: int, first: int = 1) -> list[str]:
+    """Return the names that columns have by their places: "1", "2" and so on."""
     return [str(first + at) for at in range(count)]
 
 
@@ -268,24 +270,27 @@ def are_years(cells: list[str]) -> bool:
 
 
 def _rise(cells: list[str]) -> bool:
-    """As ages, doses or wavelengths do along a header."""
+    """Return whether the cells are rising numbers, as ages, doses or wavelengths in a header are."""
     numbers = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
     return len(numbers) == len(cells) > 2 and all(a < b for a, b in pairwise(numbers))
 
 
 def wanted_words(line: Record, wanted: WantedColumns) -> int:
-    """How many of the names it has. Numbers do not count, as any row may hold one."""
+    """Count the wanted names in a line. Numbers do not count, as any row may hold one."""
     cells = zip_longest(uncommented(line, wanted), line.kinds)
     return len(wanted.among([cell for cell, known in cells if (known or kind(cell)) != NUMBER]))
 
 
 def is_needed_as_header(line: Record, wanted: WantedColumns) -> bool:
-    """Whether it has a wanted name that no column would have without a header."""
+    """Return whether a line has a wanted name that no column would have without a header."""
     return not wanted.among(line.cells).issubset(places(len(line.cells)))
 
 
 def uncommented(header: Record, wanted: WantedColumns) -> list[str]:
-    """NumPy writes a header as a comment, but a column may well be called "# of rooms"."""
+    """Return a header's names, less the hash if it is a comment.
+
+    NumPy writes a header as a comment, but a column may well be called "# of rooms".
+    """
     first, *rest = header.cells
     bare = first.lstrip("# ")
     is_spaced = (
@@ -296,9 +301,10 @@ def uncommented(header: Record, wanted: WantedColumns) -> list[str]:
 
 
 def fitted_to(shape: Shape, header: Record, names: list[str]) -> list[str]:
-    """The names, less a label such as "Data:"; or with an empty one for a field that is plain.
+    """Fit the names to the rows: drop a label such as "Data:", or add an empty name.
 
-    R's write.table starts each row with its name. Other programs end each with a separator.
+    One is added only where it is plain which field lacks it. R's write.table starts each row with
+    its name. Other programs end each with a separator.
     """
     if shape.width == len(names) - 1 and names[0].endswith(":"):
         return names[1:]

@@ -1,4 +1,4 @@
-"""The shape and types of lines, by which a table's rows are told from the notes round them."""
+"""Describe lines by their shape and types, which tell a table's rows from the notes round them."""
 
 import re
 from collections import Counter, defaultdict
@@ -37,6 +37,7 @@ TYPED = 100  # the columns whose kind is looked at
 
 
 def kind(cell: str) -> str:
+    """Return whether a cell is BLANK, a MARK for a missing number, a NUMBER, FIGURES or a WORD."""
     text = cell.strip().strip('"')
     found = KINDS.fullmatch(text)
     return WORD if not found or UNIT.fullmatch(text) else str(found.lastgroup)
@@ -44,6 +45,8 @@ def kind(cell: str) -> str:
 
 @dataclass(frozen=True)
 class Record:
+    """A record is a line's cells. A quoted line break makes it several lines of a file."""
+
     line: int  # where it starts, counting from 1
     cells: Sequence[str]
     lines: Sequence[str] = ()  # as written, in a text file
@@ -62,11 +65,12 @@ class Record:
 
     @property
     def values(self) -> int:
+        """Count the cells that are numbers or figures."""
         return sum(map(self.kinds.count, VALUES))
 
     @property
     def has_a_hash(self) -> bool:
-        """As a comment has, and #N/A has not."""
+        """Return whether it starts with a hash as a comment does. #N/A does not count."""
         return "".join(self.cells[:1]).lstrip().startswith("#") and kind(self.cells[0]) == WORD
 
     @property
@@ -78,7 +82,7 @@ class Record:
 
 
 class Shape:
-    """What a run of lines agree on: their number of cells, and the kind in each column.
+    """A shape is what a run of lines agree on: their number of cells, and each column's kind.
 
     If some columns are `watched`, words in the others alone do not make a line a note.
     """
@@ -96,32 +100,33 @@ class Shape:
 
     @cached_property
     def used(self) -> list[int]:
-        """The columns that hold anything."""
+        """Return the columns that hold anything."""
         columns = zip(*(row.cells for row in self.rows), strict=True)
         return [at for at, column in enumerate(columns) if any(map(str.strip, column))]
 
     def has_values(self, record: Record) -> bool:
-        """Whether some cell is the number or date that its column calls for, or a mark for one."""
+        """Return whether some cell is the number or date that its column needs, or a mark."""
         pairs = zip(chain(self.kinds, repeat(BLANK)), record.cells[: self.width], strict=False)
         return any(kind(cell) in AGREEING[own] for own, cell in pairs)
 
     def words(self, record: Record) -> list[int]:
-        """The columns of values in which it has a word."""
+        """Return the columns of values in which the record has a word."""
         words = [at for at in self.valued if record.kinds[at : at + 1] == [WORD]]
         return [] if self.watched and self.watched.isdisjoint(words) else words
 
     def misfits(self, record: Record) -> bool:
+        """Return whether the record has the wrong width, or a word where a value belongs."""
         return len(record.cells) != self.width or bool(self.words(record))
 
     def is_a_comment(self, record: Record) -> bool:
-        """Where the first column is text, a row too may start with a hash."""
+        """Return whether the record is a comment. A row of text too may start with a hash."""
         if not record.has_a_hash or not self.misfits(record):
             return False
         is_prose = record.cells[0].startswith("# ") and not self.has_values(record)
         return len(record.cells) != self.width or 0 in self.valued or is_prose
 
     def rules_out(self, record: Record) -> bool:
-        """Whether it could not even be an odd one of these rows: none has a cell of some kind."""
+        """Return whether the record could not even be an odd row: none has a cell of its kind."""
         if len(record.cells) != self.width or (self.words(record) and not self.has_values(record)):
             return True
         return any(
@@ -130,12 +135,12 @@ class Shape:
         )
 
     def recurs(self, record: Record) -> list[bool]:
-        """For each of its words, whether another row has it in that column, as levels do."""
+        """Return for each of its words whether another row has it in that column, as levels do."""
         words = (at for at, found in enumerate(record.kinds[: self.width]) if found == WORD)
         return [self._recurs(record, at) for at in words]
 
     def shares_levels(self, record: Record) -> bool:
-        """With the other rows. If it has several words for values, only those count."""
+        """Return whether other rows have its words. Of several for values, only those count."""
         words = self.words(record)
         if len(words) < 2:
             return any(self.recurs(record))
@@ -146,7 +151,7 @@ class Shape:
 
     @cached_property
     def _lines(self) -> defaultdict[tuple[int, str], set[int]]:
-        """On which each column has each cell."""
+        """Return the lines on which each column has each cell."""
         lines = defaultdict[tuple[int, str], set[int]](set)
         for row in self.rows:
             for place in enumerate(row.cells[:TYPED]):
@@ -154,7 +159,10 @@ class Shape:
         return lines
 
     def could_be_names(self, record: Record) -> bool:
-        """Or units, of which 1 is one. A single word for a value, beside text, may be a slip."""
+        """Return whether the record could be names or units, of which 1 is one.
+
+        A single word for a value, beside text, may be a slip.
+        """
         kinds = {at: found for at, found in enumerate(record.kinds) if found not in (BLANK, MARK)}
         values = [at for at in self.valued if at in kinds]
         agreeing = [
@@ -167,7 +175,7 @@ class Shape:
 
 
 def _commonest(seen: Counter[str]) -> str:
-    """A column that has shown nothing yet may hold anything, and counts as blank."""
+    """Return a column's kind. One that has shown nothing may hold anything, and counts as blank."""
     values = seen[NUMBER] + seen[FIGURES]
     if not values and not seen[WORD]:
         return BLANK
@@ -175,7 +183,7 @@ def _commonest(seen: Counter[str]) -> str:
 
 
 def run_from(records: Sequence[Record]) -> list[Record]:
-    """The first of these lines, up to a gap after which they stop agreeing."""
+    """Return the first of these lines, up to a gap after which they stop agreeing."""
     run = list[Record]()
     for record in records:
         after_a_gap = run and not record.follows(run[-1])
@@ -187,7 +195,7 @@ def run_from(records: Sequence[Record]) -> list[Record]:
 
 
 def with_marks(records: Iterable[Record], declared: Collection[str]) -> Iterator[Record]:
-    """With NA for the words that are declared missing, which are in lower case."""
+    """Yield the records with NA for the `declared` missing words, which are in lower case."""
     for record in records:
         if declared:
             cells = ["NA" if cell.strip().lower() in declared else cell for cell in record.cells]
@@ -196,6 +204,6 @@ def with_marks(records: Iterable[Record], declared: Collection[str]) -> Iterator
 
 
 def declared_marks(entries: Iterable[str]) -> list[str]:
-    """The values of the option na that do not pass for a number or a mark anyway."""
+    """Return the values of the option na that do not pass for a number or a mark anyway."""
     values = (scope_of(entry)[1].lower() for entry in entries)
     return [value for value in values if kind(value) in (WORD, FIGURES)]

@@ -1,1 +1,1 @@
-"""From a formula to variables and their products. No part of one is ever run as Python."""
+"""Turn a formula into variables and their products. No part of one is ever run as Python."""

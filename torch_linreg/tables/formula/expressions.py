@@ -1,8 +1,7 @@
-"""Arithmetic on columns, as plain data that only the functions listed here can act on.
+"""A formula's variables: columns, arithmetic on them, C(...) and bs(...).
 
-What a formula asks for, before any cell has been read.
-
-What stands between a formula's operators: a column, arithmetic, C(...) or bs(...).
+Arithmetic is kept as plain data, which only the functions listed here can act on. Parsing the
+operators between the variables needs formulaic, and is in parsing.py.
 """
 
 import ast
@@ -66,7 +65,7 @@ INVERSES: dict[str, Inverse] = {
 
 
 def columns_of(expression: Expression) -> list[str]:
-    """Or an error, for anything but an expression."""
+    """Return the columns that an expression uses. Raise for anything but an expression."""
     match expression:
         case str():
             return [expression]
@@ -87,7 +86,7 @@ def evaluate(
     wanted: NDArray[np.bool_],
     fault: Fault,
 ) -> Floats:
-    """NaN where a column is missing. Any other row that is wanted must have a value."""
+    """Return the values, with NaN where a column is missing. Other wanted rows must have one."""
     if isinstance(expression, str):
         return columns[expression]
     if isinstance(expression, float):
@@ -114,19 +113,22 @@ def _why_no_value(function: str, given: list[str]) -> str:
 
 @quietly
 def back_transform(expression: Expression, values: Floats) -> Floats:
-    """Values of the expression, as values of what `untransformed` gives."""
+    """Turn values of the expression into values of what `untransformed` gives."""
     for _, inverse in _layers(expression):
         values = inverse(values)
     return values
 
 
 def untransformed(expression: Expression) -> Expression:
-    """What is in a logarithm or root, less any constants there. Anything else is itself."""
+    """Return what is in a logarithm or root, less any constants there, or else the expression."""
     return [expression, *(inner for inner, _ in _layers(expression))][-1]
 
 
 def _layers(expression: Expression) -> Iterator[tuple[Expression, Inverse]]:
-    """Every inverse is increasing, and so takes medians to medians and bounds to bounds."""
+    """Yield each inner expression with the inverse that leads to it, from the outside in.
+
+    Every inverse is increasing, and so takes medians to medians and bounds to bounds.
+    """
     is_wrapped = not isinstance(expression, str | float) and expression[0] in INVERSES
     if not is_wrapped:
         return
@@ -152,7 +154,7 @@ def _outermost(expression: Expression) -> tuple[Expression, Inverse] | None:
 
 @quietly
 def applied(function: str, *arguments: Expression) -> Expression:
-    """Worked out at once if all are constants, and the answer is a number."""
+    """Return the call as an expression, or its value if that is a finite constant."""
     if all(isinstance(argument, float) for argument in arguments):
         value = float((FUNCTIONS | OPERATORS)[function](*arguments))
         if math.isfinite(value):
@@ -171,7 +173,7 @@ def format_expression(expression: Expression) -> str:
 
 
 class SplineBasis(NamedTuple):
-    """Of a spline."""
+    """This is the degree and the knots that bs(...) asks for."""
 
     degree: int
     knots: tuple[float, ...] | int  # the inner ones, or how many to put at quantiles
@@ -179,6 +181,8 @@ class SplineBasis(NamedTuple):
 
 @dataclass(frozen=True)
 class Variable:
+    """A variable is a column or an expression, taken as a number, as levels or as a spline."""
+
     name: str = field(compare=False)
     expression: Expression
     as_levels: bool = False
@@ -194,7 +198,7 @@ class Variable:
 
     @property
     def has_levels(self) -> bool:
-        """A comparison has two, of which false is the reference."""
+        """Return whether it has levels. A comparison has two, of which false is the reference."""
         is_a_comparison = isinstance(self.expression, tuple) and self.expression[0] in COMPARISONS
         return self.as_levels or (is_a_comparison and not self.basis)
 
@@ -208,6 +212,8 @@ Interaction: TypeAlias = tuple[Variable, ...]  # of one variable, for its own ef
 
 @dataclass(frozen=True)
 class Formula:
+    """This is what a formula asks for, before any cell has been read."""
+
     target: Variable
     interactions: list[Interaction]
     named: set[Variable]  # the others are there as "every other column"
@@ -233,13 +239,16 @@ PIECES = re.compile(
 
 
 def names_in(formula: str) -> list[str]:
-    """The words and strings that no bracket follows, in order."""
+    """Return the words and strings that no bracket follows, in order."""
     pieces = (found for found in PIECES.finditer(formula) if formula[found.end() :][:1] != "(")
     return [found[found.lastgroup] for found in pieces if found.lastgroup]
 
 
 class Calls:
-    """Each name and string becomes a placeholder, so that none can mean anything to a parser."""
+    """This parses the variables that stand between a formula's operators.
+
+    Each name and string becomes a placeholder first, so that none can mean anything to a parser.
+    """
 
     def __init__(self, formula: str, table: Table) -> None:
         self.table = table
@@ -340,7 +349,7 @@ class Calls:
         return int(value)
 
     def _arguments(self, call: Any, *names: str) -> dict[str, ast.expr]:
-        """The first is required."""
+        """Return a call's arguments by name. The first is required."""
         given = dict(zip(names, call.args, strict=False))
         given |= {
             "reference" if k.arg in ("ref", "base") else k.arg: k.value for k in call.keywords
@@ -351,7 +360,7 @@ class Calls:
         return given
 
     def _called(self, node: ast.expr) -> str:
-        """The name of the function, if this is a call."""
+        """Return the name of the function, if the node is a call."""
         name = self._shown(node.func) if isinstance(node, ast.Call) else ""
         return re.sub(r"^(np|numpy)\.", "", name)
 

@@ -1,4 +1,4 @@
-"""A formula's operators, by formulaic's parser. It is shown a placeholder for each variable."""
+"""Parse a formula's operators with formulaic, which is shown a placeholder for each variable."""
 
 from typing import Any
 
@@ -77,7 +77,7 @@ def _multiplied_out(plain: str, dot: list[str]) -> list[list[str]]:
 
 
 def _most_products(node: Any, dot: int) -> int:
-    """Counted on the tree, since forming them could take for ever."""
+    """Bound the number of products from the tree, since forming them could take for ever."""
     total = 0
     waiting = [node]
     while waiting:
@@ -99,7 +99,7 @@ def _most_products(node: Any, dot: int) -> int:
 
 
 def _without_repeats(terms: list[Interaction], named: set[Variable]) -> list[Interaction]:
-    """The dot does not add a column whose levels or spline already include its straight line."""
+    """Drop a column that the dot added, if its levels or spline already span its straight line."""
     alone = [term[0] for term in terms if len(term) == 1]
     spanned = {variable.expression for variable in alone if variable.as_levels or variable.basis}
     repeats = {(v,) for v in alone if v not in named and v.expression in spanned}

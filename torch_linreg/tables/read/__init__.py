@@ -1,1 +1,1 @@
-"""From bytes to cells."""
+"""Read the bytes of a file, or a DataFrame, as a table of cells."""

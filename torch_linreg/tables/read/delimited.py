@@ -1,9 +1,7 @@
-"""Read delimited text with every cell as text.
+"""Read delimited text with every cell as text, and say what is broken in a row.
 
 Arrow reads the cells. Python's slower reader finds the header; and if Arrow meets anything but
 rows, it goes through the file to find where the table ends or what is broken.
-
-Say what is broken in a row of delimited text.
 """
 
 import csv
@@ -35,7 +33,7 @@ from .text import TOO_LONG, UNIT_SEPARATOR, Spaces, Text, find_encoding, separat
 
 
 class Kept(NamedTuple):
-    """Which of the rows that Arrow gives are the table's."""
+    """This says which of the rows that Arrow gives are the table's."""
 
     rows: float  # the first so many
     comments: NDArray[np.int64]  # but for these
@@ -48,6 +46,8 @@ class Kept(NamedTuple):
 
 @dataclass
 class Delimited:
+    """This is a text file whose separator and header are known."""
+
     text: Text
     layout: Layout
     options: ReadOptions
@@ -57,7 +57,7 @@ class Delimited:
         self._met_a_ragged_row = False
 
     def notices(self) -> list[str]:
-        """Those on the end of the table come once it is read."""
+        """Return the notices so far. Those on the end of the table come once it is read."""
         encoding = self.text.encoding
         guessed = (
             f"The text is not Unicode, so it was read as {encoding} (Western European). If letters "
@@ -68,7 +68,7 @@ class Delimited:
         return notices if is_known else [guessed, *notices]
 
     def batches(self) -> Iterator[pa.Table]:
-        """The cells as text, under names that are their positions."""
+        """Yield the cells as text, under names that are their positions."""
         kept = None
         start = 0
         for batch in self._parsed():
@@ -97,11 +97,11 @@ class Delimited:
         return self.text.records(self.layout.above)
 
     def _is_whole(self, record: Record) -> bool:
-        """Whether Arrow gives a row for it."""
+        """Return whether Arrow gives a row for the record."""
         return max(len(record.cells), 1) == len(self.layout.names)
 
     def _survey(self) -> Kept:
-        """Raises an error for the first row that is broken."""
+        """Go through the lines to find the table's end, and raise for the first broken row."""
         lines = array("q")
 
         def noted() -> Generator[Record, None, None]:
@@ -180,7 +180,10 @@ def open_delimited(
 
 
 def check_fields(text: Text, layout: Layout, record: Record) -> None:
-    """For any line: what seems a note may be rows that a quote has swallowed."""
+    """Refuse an overlong field or an unclosed quote, even in what seems a note.
+
+    A note may be rows that a quote has swallowed.
+    """
     if len(record.lines) == 1 and len(record.lines[0]) <= MAX_FIELD and '"' not in record.lines[0]:
         return
     for position, cell in enumerate(record.cells):
@@ -208,7 +211,10 @@ def _fault(text: Text, layout: Layout, record: Record, position: int, message: s
 
 
 def _advice(text: Text, layout: Layout, record: Record) -> str:
-    """The cause may lie above the row: in the header, or in a note that was taken for a row."""
+    """Suggest a remedy for a row of the wrong width.
+
+    The cause may lie above the row: in the header, or in a note that was taken for a row.
+    """
     width = len(layout.names)
     found = len(record.cells)
     mark = text.delimiter
@@ -233,7 +239,7 @@ def _advice(text: Text, layout: Layout, record: Record) -> str:
 
 
 def _swallows_rows(record: Record, delimiter: str, width: int) -> bool:
-    """A quoted line break is a fault if the quotes are malformed or each line is a full row."""
+    """Return whether a line break is a fault: its quotes are malformed, or each line is a row."""
     try:
         list(csv.reader(record.lines, delimiter=delimiter, strict=True))
     except csv.Error:

@@ -1,6 +1,6 @@
-"""A folder of files as one table, of which each rank reads its share.
+"""Read a folder of files as one table, of which each rank reads its share.
 
-Which files of a folder are its table, and the columns that folders like year=2024 add.
+Partitions, which are folders named like year=2024, each add a column.
 """
 
 import os
@@ -26,7 +26,7 @@ from .formats import Data, read_table
 def open_table(
     data: Data, options: ReadOptions, wanted: WantedColumns, ranks: Ranks = ALONE
 ) -> Table:
-    """`read_table`, and also for a folder or several ranks. Rank r reads every file r of n."""
+    """Open a file or a folder of them. Of n ranks, rank r reads every nth file from the rth."""
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if path and path.is_dir():
         files, notices = files_in(path)
@@ -134,7 +134,7 @@ NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
 def files_in(folder: Path) -> tuple[list[Path], list[str]]:
-    """In name order, with a notice on what else is there."""
+    """Return a folder's tables in name order, and a notice on what else is there."""
     files, others = _walk(folder)
     if not files:
         raise InputError(
@@ -147,7 +147,7 @@ def files_in(folder: Path) -> tuple[list[Path], list[str]]:
 
 
 def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
-    """A folder's own tables, or if it has none, those of its partitions; and the other entries."""
+    """Return a folder's own tables, or else those of its partitions; and the other entries."""
     entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_", "~")))
     files = [path for path in entries if path.is_file() and path.suffix.lower() in SUFFIXES]
     files = [path for path in files if path.stem.lower() not in ("readme", "license", "licence")]
@@ -160,7 +160,7 @@ def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def with_keys(table: Table, within: Path) -> Table:
-    """With a column for each key in the file's path `within` its folder, unless it has its own."""
+    """Add a column for each key in the file's path `within` its folder, unless it has its own."""
     pairs = (part.split("=", 1) for part in within.parent.parts)
     keys = {
         tidy(unquote(name)): None if text == NULL_KEY else unquote(text) for name, text in pairs

@@ -1,7 +1,4 @@
-"""Open a file, standard input or a DataFrame as a Table. A file's first bytes tell its format.
-
-What kind of file it is, by its first bytes.
-"""
+"""Open a file, standard input or a DataFrame as a Table. A file's first bytes tell its format."""
 
 import io
 import os
@@ -40,7 +37,7 @@ class Piped(NamedTuple):
 
 
 def rereadable(data: Data) -> Data:
-    """Standard input or a pipe is held in memory, so that it can be read again and again."""
+    """Hold standard input or a pipe in memory, so that it can be read again and again."""
     if not isinstance(data, str | os.PathLike):
         return data
     source = os.fspath(data)
@@ -52,6 +49,7 @@ def rereadable(data: Data) -> Data:
 
 
 def read_table(data: Data, options: ReadOptions, wanted: WantedColumns) -> Table:
+    """Open one file, standard input or a DataFrame."""
     data = rereadable(data)
     if isinstance(data, Piped):
         source = data.source
@@ -101,6 +99,7 @@ def _untyped(
     options: ReadOptions,
     wanted: WantedColumns,
 ) -> Table:
+    """Make a Table of text or a sheet, whose rows had to be found among notes."""
     names, batches = name_columns(source, file.layout.names, cells)
     below = (lambda: file.end.below) if options.skip_footer is None else None
     body = Body(batches, file.place, below, keep_gaps=wanted.predicting)
@@ -164,7 +163,10 @@ def _stamp(path: str) -> tuple[int, int] | None:
 
 
 def _unpacked(source: str, open_bytes: Opener) -> Opener:
-    """Text is streamed. The other formats are read out of order, and so are held in memory."""
+    """Return an opener of the decompressed bytes.
+
+    Text is streamed. The other formats are read out of order, and so are held in memory.
+    """
     with open_bytes() as stream:
         codec = kind_of(stream.read(LENGTH))
     if source.lower().endswith(".br"):  # Brotli has no signature
@@ -205,6 +207,7 @@ def _numbered(source: str, batches: Iterable[pa.Table]) -> Iterator[CellBatch]:
 
 
 def _typed(source: str, schema: pa.Schema, read: ReadColumns, options: ReadOptions) -> Table:
+    """Make a Table of a format that has its own names and types."""
     if options.skip_rows or options.skip_footer:
         raise InputError(f"{source}: only text and workbooks have rows to skip. Remove them first.")
     if options.header is False:
@@ -236,7 +239,7 @@ def _frame_batches(cells: pa.Table, names: list[str]) -> Iterator[pa.Table]:
 
 
 def _without_the_gil(stream: IO[bytes]) -> Any:
-    """Arrow's threads read a file of its own twice as fast."""
+    """Return a file of Arrow's own if possible, which its threads read twice as fast."""
     return pa.OSFile(stream.name) if isinstance(stream, io.BufferedReader) else stream
 
 
@@ -274,11 +277,11 @@ FOREIGN = {
 
 
 def kind_of(start: bytes) -> str:
-    """A key of COMPRESSIONS or FORMATS, or else "text"."""
+    """Return a key of COMPRESSIONS or FORMATS, or else "text"."""
     known = COMPRESSIONS | FORMATS
     return next((kind for kind, magic in known.items() if re.match(magic, start)), "text")
 
 
 def foreign(start: bytes) -> str | None:
-    """What the file is and what to do with it, if it is of a kind that is known and not read."""
+    """Say what the file is and what to do with it, if its kind is known and is not read."""
     return next((what for magic, what in FOREIGN.items() if re.match(magic, start, re.S)), None)

@@ -1,6 +1,6 @@
-"""A DataFrame as Arrow cells, and the Arrow cells that pandas wrote as it meant them.
+"""Convert a DataFrame to Arrow, and read what Parquet notes beside its cells.
 
-What a Parquet file's footer says of its cells, which for numbers is enough to type them.
+Those notes are pandas' types and index, and the ranges that suffice to type a file of numbers.
 """
 
 import math
@@ -45,13 +45,16 @@ def is_from_pandas(frame: Any) -> bool:
 
 
 def index_columns(schema: pa.Schema) -> list[str]:
-    """The columns in which pandas stored a frame's index."""
+    """Return the columns in which pandas stored a frame's index."""
     stored = (schema.pandas_metadata or {}).get("index_columns", [])
     return [name for name in stored if isinstance(name, str)]  # a plain range has no column
 
 
 def as_pandas_meant(cells: pa.Table) -> pa.Table:
-    """Parquet has no categories but text, and no periods or intervals. pandas notes them beside."""
+    """Restore the categories, periods and intervals that pandas noted beside the cells.
+
+    Parquet has no categories but text, and no periods or intervals.
+    """
     notes = (cells.schema.pandas_metadata or {}).get("columns", [])
     categorical = {n.get("field_name") for n in notes if n.get("pandas_type") == "categorical"}
     for at, field in enumerate(cells.schema):
@@ -94,7 +97,7 @@ def _from_any(column: Any) -> Any:
 
 
 def _from_series(column: Any) -> pa.Array:
-    """A period counts as its first moment. Intervals are levels, named as pandas prints them."""
+    """Convert a Series. A period is its first moment, and intervals are levels as printed."""
     if str(column.dtype).startswith("period"):
         column = column.dt.to_timestamp()
     elif str(column.dtype).startswith("interval"):
@@ -108,7 +111,7 @@ def _from_series(column: Any) -> pa.Array:
 
 
 def ranges(file: parquet.ParquetFile) -> pa.Table | None:
-    """Two rows: each column's least and most. None unless all hold plain, finite numbers."""
+    """Return two rows, each column's least and most, or None unless all are finite numbers."""
     schema = file.schema_arrow
     metadata = file.metadata
     if not all(

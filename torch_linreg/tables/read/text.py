@@ -1,8 +1,7 @@
-"""A file as lines of text, and those as records.
+"""Split a text file into records, working out its encoding and its separator.
 
-Split lines whose cells are set apart by spaces, or lined up in columns.
-
-Choose what separates a file's cells: whatever makes the best table of its first lines.
+The separator is whatever makes the best table of the first lines: a character, runs of spaces, or
+columns that are lined up.
 """
 
 import codecs
@@ -45,12 +44,12 @@ FEW_ROWS = 10
 
 @dataclass(frozen=True)
 class Spaces:
-    """Any run of spaces and tabs parts two cells; or with `columns`, a cell is all within one."""
+    """This separates cells at any run of spaces and tabs, or else by fixed-width `columns`."""
 
     columns: tuple[range, ...] = ()
 
     def split(self, line: str) -> list[str]:
-        """A line that does not keep to the columns is split at every space."""
+        """Split a line. One that does not keep to the columns is split at every space."""
         if not self.columns and IS_PLAIN.fullmatch(line):
             return line.split()
         fields = list(FIELD.finditer(line))
@@ -68,6 +67,8 @@ Separator: TypeAlias = str | Spaces
 
 @dataclass(frozen=True)
 class Text:
+    """This is a file with an encoding and a separator, which can be read any number of times."""
+
     source: str
     open: Opener
     encoding: str
@@ -93,7 +94,7 @@ class Text:
             yield from self.split(islice(lines, skip_lines, None), skip_lines + 1)
 
     def split(self, lines: Iterable[str], line: int) -> Iterator[Record]:
-        """Lines of this text as records, numbered from `line`."""
+        """Yield lines of this text as records, numbered from `line`."""
         taken: list[str] = []
 
         def remembered() -> Iterator[str]:
@@ -115,12 +116,14 @@ class Text:
             raise InputError(f"{self.source}, row {line}: {TOO_LONG}") from None
 
     def rewritten(self, skip_lines: int) -> IO[bytes]:
-        """The records in UTF-8, with UNIT_SEPARATOR between their cells and no quotes."""
+        """Return the records in UTF-8, with UNIT_SEPARATOR between their cells and no quotes."""
         lines = (UNIT_SEPARATOR.join(record.cells) + "\n" for record in self.records(skip_lines))
         return io.BufferedReader(_Joined(map(str.encode, lines)))
 
 
 class _Joined(io.RawIOBase):
+    """This is a readable stream of the pieces, one after another."""
+
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self.pieces = pieces
         self.ready = bytearray()
@@ -176,7 +179,10 @@ def _unquoted(field: re.Match[str]) -> str:
 
 
 def aligned(header: str, rows: Sequence[str]) -> Spaces | None:
-    """For cells that are blank or hold spaces: the columns are parted where every line is blank."""
+    """Find fixed-width columns, which part where every line is blank.
+
+    Their cells may be blank, or hold spaces.
+    """
     lines = [header, *rows]
     if not any("  " in line for line in lines) or any("\t" in line for line in lines):
         return None
@@ -205,12 +211,13 @@ def aligned(header: str, rows: Sequence[str]) -> Spaces | None:
 
 
 def _places(lines: Sequence[str]) -> set[int]:
+    """Return the positions at which some line has a character of a field."""
     spans = {field.span() for line in lines for field in FIELD.finditer(line)}
     return {at for span in spans for at in range(*span)}
 
 
 class Merit(NamedTuple):
-    """Of the table that a separator makes, with the weightiest evidence first."""
+    """This scores the table that a separator makes, with the weightiest evidence first."""
 
     names: int = -1  # how many of the wanted ones it has, not counting numbers that may be places
     names_fit: bool = False
@@ -226,7 +233,7 @@ class Merit(NamedTuple):
 def separated(
     text: Text, wanted: WantedColumns, options: ReadOptions
 ) -> tuple[Text, Layout | None]:
-    """The text with its separator, and where its table starts."""
+    """Return the text with its best separator, and where its table starts."""
     skip = options.skip_rows or 0
     first = "".join(islice(text.lines(), skip, skip + 1))
     declared = re.fullmatch(r'"?sep=(.)"?[,;]*\s*', first, re.IGNORECASE)
@@ -263,7 +270,7 @@ def _checked(given: str) -> str:
 def _separators(
     text: Text, skip: int, given: str, wanted: WantedColumns, options: ReadOptions
 ) -> Iterator[Separator]:
-    """Those worth trying. Of two that do as well, the first is taken."""
+    """Yield the separators worth trying. Of two that do as well, the first is taken."""
     if given:
         yield given
     if given not in ("", " "):
@@ -281,7 +288,7 @@ def _separators(
 
 
 def _by_spaces(spaced: Text, head: list[Record], layout: Layout) -> list[Spaces]:
-    """Runs of spaces; and columns, which come first if the rows are uneven without them."""
+    """Return runs of spaces, and fixed-width columns: first, if rows are uneven without them."""
     body = takewhile(lambda row: not row.blank, islice(spaced.records(layout.above), LINED_UP))
     rows = [row for row in body if re.search(r"\d", row.lines[0]) and not row.has_a_hash]
     lines = [row.lines[0] for row in rows]
@@ -294,7 +301,7 @@ def _by_spaces(spaced: Text, head: list[Record], layout: Layout) -> list[Spaces]
 
 
 def _head(text: Text, skip: int) -> list[Record]:
-    """Comments are split one by one, so that a quote in their prose swallows nothing."""
+    """Return the first records. Comments are split one by one, so a quote in one swallows nothing."""
     with closing(text.lines()) as lines:
         first = islice(lines, skip, skip + MAX_COMMENTS)
         comments = list(takewhile(lambda line: line.startswith("#"), first))

@@ -1,8 +1,7 @@
 """Choose the sheet of a workbook that holds the table, and read it.
 
-A workbook's sheets as rows of values, of which the empty ones are left out.
-
-Refuse a sheet that a stray cell stretches, before calamine makes room for all its empty ones.
+A sheet that a stray cell stretches is refused first, before calamine makes room for all of its
+empty cells.
 """
 
 import datetime
@@ -44,6 +43,8 @@ Rows: TypeAlias = dict[int, list[Any]]  # by the number that the spreadsheet sho
 
 
 class Book:
+    """This opens a workbook's sheets, once each is known to be compact."""
+
     def __init__(self, source: str, stream: IO[bytes]) -> None:
         self.source = source
         self.archive = zipfile.is_zipfile(stream) and zipfile.ZipFile(stream)
@@ -70,7 +71,7 @@ class Book:
             return self.book.get_sheet_by_name(name, load_merged_cells=False)
 
     def fill_merged(self, sheet: calamine.CalamineSheet, rows: Rows) -> None:
-        """Cells merged downward hold the top one's value, in rows that have any of their own."""
+        """Give cells merged downward the top one's value, in rows that have any of their own."""
         try:
             ranges = sheet.merged_cell_ranges
             _, first = sheet.start or (0, 0)
@@ -92,6 +93,8 @@ class Book:
 
 @dataclass(frozen=True)
 class Sheet:
+    """This is the table that was found on a sheet."""
+
     source: str
     layout: Layout
     end: End
@@ -150,7 +153,7 @@ def read_sheet(
 def _tables(
     book: Book, names: list[str], wanted: WantedColumns, options: ReadOptions
 ) -> Iterator[Opened]:
-    """The sheets that hold one. Hidden sheets count only if no other does."""
+    """Yield the sheets that hold a table. Hidden sheets count only if no other does."""
     hidden = book.hidden
     found = False
     skip = options.skip_rows or 0
@@ -167,7 +170,7 @@ def _tables(
 
 
 def _choose(source: str, tables: Iterator[Opened], wanted: WantedColumns) -> Opened:
-    """The first; or if it lacks the column that is most wanted, the only one that has it."""
+    """Return the first sheet, or if it lacks the most wanted column, the only one that has it."""
     first = next(tables, None)
     if first is None:
         raise empty_table(source)
@@ -188,7 +191,7 @@ def _choose(source: str, tables: Iterator[Opened], wanted: WantedColumns) -> Ope
 
 
 def _sure_rows(rows: Rows, layout: Layout) -> int:
-    """How many run on from the header with a stored number, and so need no closer look."""
+    """Count the rows that run on from the header with a stored number, and need no closer look."""
     for count, (number, row) in enumerate(rows.items()):
         has_no_number = all(isinstance(row[at], str) for at in layout.shape.valued)
         if has_no_number or number != layout.above + 1 + count or row[0] == layout.names[0]:
@@ -197,7 +200,7 @@ def _sure_rows(rows: Rows, layout: Layout) -> int:
 
 
 def _records(rows: Iterable[tuple[int, list[Any]]]) -> Iterator[Record]:
-    """With one blank record for each run of empty rows."""
+    """Yield the rows as records, with one blank record for each run of empty rows."""
     last = math.inf
     for number, row in rows:
         if number > last + 1:
@@ -224,7 +227,7 @@ def _text(value: Any) -> str:
 
 
 def rows_of(sheet: calamine.CalamineSheet) -> Iterator[tuple[int, list[Any]]]:
-    """Those that are not empty, from the first column that is used."""
+    """Yield the numbered rows that are not empty, from the first column that is used."""
     for number, row in enumerate(sheet.iter_rows() if sheet.height else (), 1):
         if row.count("") < len(row) and any(not isinstance(c, str) or c.strip() for c in row):
             yield number, row
@@ -244,7 +247,7 @@ def require_compact_xlsx(source: str, archive: zipfile.ZipFile, name: str) -> No
 
 
 def require_compact_ods(source: str, archive: zipfile.ZipFile) -> None:
-    """All of its sheets, as they are read together. A row or a cell may stand for many."""
+    """Check all the sheets, as they are read together. A row or a cell may stand for many."""
     rows = 0
     columns = 0
     filled = 0
@@ -282,7 +285,7 @@ def _require_compact(source: str, rows: int, columns: int, filled: int) -> None:
 
 
 def _parts_of(archive: zipfile.ZipFile, name: str) -> list[str]:
-    """The file in the archive that holds a sheet."""
+    """Return the files in the archive that hold a sheet."""
     book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
     links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
     sheets = (sheet for sheet in book.iterfind(".//{*}sheet") if sheet.get("name") == name)
@@ -294,7 +297,7 @@ def _parts_of(archive: zipfile.ZipFile, name: str) -> list[str]:
 
 
 def _found(stream: IO[bytes], tag: re.Pattern[bytes]) -> Iterator[list[Any]]:
-    """The groups of each match, a block at a time."""
+    """Yield the groups of each match, a block at a time."""
     with stream:
         rest = b""
         while block := stream.read(2**22):
