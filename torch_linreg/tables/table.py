@@ -162,7 +162,7 @@ class BatchCache:
 
     def __init__(self, reread: Callable[[], Iterator[CellBatch]] | None) -> None:
         self.reread = reread
-        self.room = LIMITS.stored_cells // 3 if reread else LIMITS.stored_cells
+        self.free_bytes = LIMITS.stored_cells // 3 if reread else LIMITS.stored_cells
         self.held: list[CellBatch] = []
         self.spilled: list[tuple[int, int, int]] = []  # first row, offset and length
         self.file: IO[bytes] | None = None
@@ -170,11 +170,11 @@ class BatchCache:
 
     @property
     def overflowed(self) -> bool:
-        return self.room < 0
+        return self.free_bytes < 0
 
     def add(self, batch: CellBatch) -> None:
         self.held.append(batch)
-        self.room -= batch.cells.nbytes
+        self.free_bytes -= batch.cells.nbytes
         while self.held and self.overflowed:
             oldest = self.held.pop(0)
             if not self.reread:
@@ -182,8 +182,8 @@ class BatchCache:
 
     def forgo(self, size: int) -> bool:
         """Return whether so many bytes would be evicted anyway. If so, none need be added."""
-        if self.reread and size > self.room:
-            self.room -= size
+        if self.reread and size > self.free_bytes:
+            self.free_bytes -= size
         return self.overflowed
 
     def __iter__(self) -> Iterator[CellBatch]:

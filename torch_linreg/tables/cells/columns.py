@@ -18,14 +18,21 @@ from ...support.text import listed
 from ..find.body import empty_table
 from ..options import ReadOptions
 from ..table import FILE_ROWS, BatchCache, CellBatch, Table, quote_cell
-from .missing_codes import Extremes, by_column, is_like_a_code, numbers_among, with_nulls, written
+from .missing_codes import (
+    Extremes,
+    by_column,
+    format_code,
+    is_like_a_code,
+    numbers_among,
+    with_nulls,
+)
 from .profile import (
     DATE_KINDS,
     NUMBER_KINDS,
     Cell,
     Kind,
     Profile,
-    doubt_about_dates,
+    date_ambiguity,
     may_be_lists,
     profile,
 )
@@ -34,9 +41,9 @@ from .values import VARIED, Style, are_mixed_units, is_numeric, may_be_omitted, 
 Profiles: TypeAlias = dict[str, Profile]
 
 STYLES = {"number": ("point", "comma"), "date": ("day-first", "month-first")}
-OPEN_KINDS = {"number": ("point?", "comma?"), "date": ("date?",)}
+AMBIGUOUS_KINDS = {"number": ("point?", "comma?"), "date": ("date?",)}
 OPTIONS = {"number": "decimal", "date": "dates"}
-DOUBTS = {"number": "a decimal or a thousands separator", "date": "day or month first"}
+AMBIGUITIES = {"number": "a decimal or a thousands separator", "date": "day or month first"}
 
 
 class Columns:
@@ -128,21 +135,21 @@ class Columns:
         """
         found = self.profiles[name]
         self._refuse_strays(name, kind, codes)
-        notices = on_suffixes(name, found, codes)
+        notices = _suffix_notices(name, found, codes)
         gaps = numbers_among(self.na.get(name, ())) if kind == "number" else []
         own = {style: found.first[style] for style in STYLES[kind] if style in found.first}
         if given := self.given[kind]:
             for other in own.keys() - {given}:
                 what = f"does not fit {option(OPTIONS[kind], given)}. Correct one"
-                raise self._fault(name, own[other], what)
+                raise self._error(name, own[other], what)
             return Style(kind, given, notices, gaps)
         like = "the fitted table" if usual else "other columns"
         for delimiter, profiles in self.by_delimiter.items():
             if usual != "comma":
                 self._refuse_lists(name, delimiter)
-            unclear = profiles[name].earliest(OPEN_KINDS[kind])
+            unclear = profiles[name].earliest(AMBIGUOUS_KINDS[kind])
             if unclear and not profiles[name].earliest(STYLES[kind]):
-                style, voted = self._settle(name, kind, unclear, usual, delimiter)
+                style, voted = self._resolve_style(name, kind, unclear, usual, delimiter)
                 own.setdefault(style, unclear)
                 read = (
                     f"Read {quote_cell(unclear.text)} in {name!r} as {option(OPTIONS[kind], style)}"
@@ -153,17 +160,17 @@ class Columns:
             earlier, later = sorted(own.values())
             what = f"and the earlier {quote_cell(earlier.text)} are written in different styles, "
             what += f"{' and '.join(STYLES[kind])}. Write the column one way"
-            raise self._fault(name, later, what)
+            raise self._error(name, later, what)
         return Style(kind, next(iter(own), None), notices, gaps)
 
     def _refuse_lists(self, name: str, delimiter: str) -> None:
         found = self.by_delimiter[delimiter][name]
-        if _lists(found, delimiter) and "comma" not in self._styles_in_use(delimiter):
+        if _may_be_lists(found, delimiter) and "comma" not in self._styles_in_use(delimiter):
             advice = f"Give {option('decimal', 'comma')}, or {option('categorical')} for a level"
             what = f"is ambiguous: it could be a decimal or a list of choices. {advice} per list"
-            raise self._fault(name, found.first["comma"], what)
+            raise self._error(name, found.first["comma"], what)
 
-    def _settle(
+    def _resolve_style(
         self, name: str, kind: str, unclear: Cell, usual: str | None, delimiter: str
     ) -> tuple[str, bool]:
         """Return the style of a column whose cells read both ways, and whether others chose it."""
@@ -176,15 +183,15 @@ class Columns:
             return "point", False
         if len(votes) != 1:
             advice = " or ".join(option(OPTIONS[kind], style) for style in STYLES[kind])
-            what = f"is ambiguous: it could have {DOUBTS[kind]}, and nothing settles which"
-            raise self._fault(name, unclear, f"{what}. Give {advice}")
+            what = f"is ambiguous: it could have {AMBIGUITIES[kind]}, and nothing settles which"
+            raise self._error(name, unclear, f"{what}. Give {advice}")
         return str(votes.pop()), True
 
     def require_unit(self, name: str, fitted: str) -> None:
-        if doubt := doubt_about_the_unit(self.profiles[name], fitted):
-            raise self._fault(name, *doubt)
+        if bad_cell := _cell_unlike_fitted_unit(self.profiles[name], fitted):
+            raise self._error(name, *bad_cell)
 
-    def _fault(self, name: str, cell: Cell, what: str) -> InputError:
+    def _error(self, name: str, cell: Cell, what: str) -> InputError:
         return self.table.error(cell.row, name, f"{quote_cell(cell.text)} {what}.")
 
     def _styles_in_use(self, delimiter: str) -> set[str]:
@@ -193,15 +200,16 @@ class Columns:
                 style
                 for name, found in self.by_delimiter[delimiter].items()
                 for style in STYLES.get(self.kind(name), ())
-                if style in found.first and not (style == "comma" and _lists(found, delimiter))
+                if style in found.first
+                and not (style == "comma" and _may_be_lists(found, delimiter))
             }
         return self._in_use[delimiter]
 
     def _refuse_strays(self, name: str, kind: str, codes: bool) -> None:
         found = self.profiles[name]
-        if doubt := stray(found, kind, codes) or mixed_units(found, codes):
-            raise self._fault(name, *doubt)
-        if about := doubt_about_dates(found.lookalikes, found.counts["date"], found.short_years):
+        if bad_cell := _stray_cell(found, kind, codes) or _cell_in_another_unit(found, codes):
+            raise self._error(name, *bad_cell)
+        if about := date_ambiguity(found.lookalikes, found.counts["date"], found.short_years):
             raise InputError(f"{self.table.source}, column {name!r}: {about}")
 
 
@@ -209,7 +217,7 @@ def _may_have_codes(ranges: pa.Table) -> bool:
     return any(is_like_a_code(end) for column in ranges.columns for end in column.to_numpy())
 
 
-def _lists(found: Profile, delimiter: str) -> bool:
+def _may_be_lists(found: Profile, delimiter: str) -> bool:
     """Return whether commas may part lists. Semicolons are there for the sake of decimal commas."""
     return delimiter != ";" and may_be_lists(found.lookalikes, found.counts["comma"])
 
@@ -222,10 +230,10 @@ def _by_delimiter(first: dict[str, Profiles], second: dict[str, Profiles]) -> di
     return first | {mark: _merged(first.get(mark, {}), found) for mark, found in second.items()}
 
 
-Doubt: TypeAlias = tuple[Cell, str] | None  # with the rest of a sentence about it
+_BadCell: TypeAlias = tuple[Cell, str] | None  # with the rest of a sentence about it
 
 
-def stray(found: Profile, kind: str, or_levels: bool) -> Doubt:
+def _stray_cell(found: Profile, kind: str, or_levels: bool) -> _BadCell:
     """Find the first cell that is not of the column's kind."""
     kinds: tuple[str, ...] = "infinite", *(DATE_KINDS if kind == "number" else NUMBER_KINDS)
     if found.has_words:
@@ -245,7 +253,7 @@ def stray(found: Profile, kind: str, or_levels: bool) -> Doubt:
     return cell, f"is not a {what}{more}. {advice}"
 
 
-def mixed_units(found: Profile, or_levels: bool) -> Doubt:
+def _cell_in_another_unit(found: Profile, or_levels: bool) -> _BadCell:
     """Find a cell in another unit than an earlier one.
 
     A bare number may share the others' unit, but not beside 50% or 5k, nor 50p beside £1.
@@ -275,7 +283,7 @@ def describe_mixed_units(found: Profile) -> str | None:
     return f"has numbers in different units, such as {one} and {other}"
 
 
-def doubt_about_the_unit(found: Profile, fitted: str) -> Doubt:
+def _cell_unlike_fitted_unit(found: Profile, fitted: str) -> _BadCell:
     """Find a cell in another unit than the `fitted` one, which is as Profile.unit gives it."""
     sign, _, unit = fitted.partition(" ")
     own_sign = found.unit.partition(" ")[0]
@@ -292,7 +300,7 @@ def doubt_about_the_unit(found: Profile, fitted: str) -> Doubt:
     return (min(cells), what) if cells else None
 
 
-def on_suffixes(name: str, found: Profile, or_levels: bool) -> list[str]:
+def _suffix_notices(name: str, found: Profile, or_levels: bool) -> list[str]:
     cell = found.first.get("suffixed")
     if not cell:
         return []
@@ -314,12 +322,12 @@ def refuse_missing_codes(columns: Columns, used: Mapping[str, Sequence[float]]) 
     if not found:
         return
     (name, code), *others = found
-    codes = list(dict.fromkeys(written(code) for _, code in found))
-    more = listed([f"{written(code)} in {name!r}" for name, code in others], 5)
+    codes = list(dict.fromkeys(format_code(code) for _, code in found))
+    more = listed([f"{format_code(code)} in {name!r}" for name, code in others], 5)
     so_may = f" So may {more}." if more else ""
     rows = columns.profiles[name].extremes.codes[code]
     raise InputError(
-        f"{columns.table.source}, column {name!r}: {written(code)} is in {rows:,} rows, far "
+        f"{columns.table.source}, column {name!r}: {format_code(code)} is in {rows:,} rows, far "
         f"outside the other values, so it may be a code for a gap.{so_may}"
         f" Give {repeated('na', codes)} to read it as missing, or {repeated('not_na', codes)} if "
         "it is real."

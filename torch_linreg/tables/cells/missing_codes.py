@@ -96,7 +96,7 @@ class Extremes:
             if not ends:
                 break
             for end in ends:
-                codes[float(written(end))] = int(np.count_nonzero(values == end))
+                codes[float(format_code(end))] = int(np.count_nonzero(values == end))
                 values = values[values != end]
             finite = values[np.isfinite(values)]
             if not finite.size:
@@ -139,7 +139,7 @@ class Extremes:
 
 
 def is_like_a_code(value: Any) -> bool:
-    return bool(LIKE_A_CODE.fullmatch(written(value))) and (value < 0 or value > 50)
+    return bool(LIKE_A_CODE.fullmatch(format_code(value))) and (value < 0 or value > 50)
 
 
 def _has_the_wrong_sign(code: float, least: float) -> bool:
@@ -147,10 +147,10 @@ def _has_the_wrong_sign(code: float, least: float) -> bool:
 
     Their size does not matter, but -1 must also be well short of them.
     """
-    is_plain = least - code >= WIDE or bool(re.fullmatch(f"-{NINES}", written(code)))
+    is_plain = least - code >= WIDE or bool(re.fullmatch(f"-{NINES}", format_code(code)))
     return is_plain and code < 10 * min(least, 0)
 
 
-def written(value: Any) -> str:
+def format_code(value: Any) -> str:
     """Format a number in the fewest digits that its type needs."""
     return np.format_float_positional(value, trim="-")

@@ -21,7 +21,7 @@ from .missing_codes import Extremes
 from .values import (
     CURRENCY,
     LIKE_THOUSANDS,
-    NAME,
+    MONTH_NAME,
     VARIED,
     are_flags,
     are_one_unit,
@@ -90,7 +90,7 @@ class Profile:
             max(self.precision, later.precision),
             max(self.largest, later.largest),
             self.extremes.merge(later.extremes),
-            _declared(self.declared, later.declared),
+            _merge_declared(self.declared, later.declared),
             self.kept_as_numbers or later.kept_as_numbers,
         )
 
@@ -167,7 +167,7 @@ def _earliest(a: dict[str, Cell], b: dict[str, Cell]) -> dict[str, Cell]:
     return {key: min(cell, a.get(key, cell)) for key, cell in (a | b).items()}
 
 
-def _declared(a: list[str] | None, b: list[str] | None) -> list[str] | None:
+def _merge_declared(a: list[str] | None, b: list[str] | None) -> list[str] | None:
     """Merge two orders of levels. Parts that declare only those they use may have none in common."""
     if a is None or b is None:
         return b if a is None else a
@@ -175,7 +175,7 @@ def _declared(a: list[str] | None, b: list[str] | None) -> list[str] | None:
     return longer if set(shorter) <= set(longer) else []
 
 
-MAY_BE_A_VALUE = rf"^\W*(?:{CURRENCY}\W*)?\d|(?i)^(?:{NAME})\W\d|^\W*inf"
+MAY_BE_A_VALUE = rf"^\W*(?:{CURRENCY}\W*)?\d|(?i)^(?:{MONTH_NAME})\W\d|^\W*inf"
 MAX_DECLARED = 100_000  # levels whose order is kept
 
 
@@ -361,7 +361,7 @@ def may_be_lists(lookalikes: Counter[str], commas: int) -> bool:
     return any(alone.issuperset(pair) for pair in pairs)
 
 
-def doubt_about_dates(lookalikes: Counter[str], dates: int, short_years: set[int]) -> str | None:
+def date_ambiguity(lookalikes: Counter[str], dates: int, short_years: set[int]) -> str | None:
     """Say why a column's dates may be misread: as spans of years, or in the wrong century."""
     shaped = (cell for cell in lookalikes if re.fullmatch(YEAR_SPAN, cell))
     spans = [cell for cell in shaped if (int(cell[:4]) + 1) % 100 == int(cell[5:])]
@@ -370,7 +370,7 @@ def doubt_about_dates(lookalikes: Counter[str], dates: int, short_years: set[int
             f"each cell, like {min(spans)!r}, could be a span of two years and not a month. Write "
             f"the first year alone, or the month with a day, or give it to {option('categorical')}."
         )
-    if _torn_apart(short_years):
+    if _span_a_false_century(short_years):
         return (
             f"its two-digit years would run from {min(short_years)} to {max(short_years)}, which "
             "looks like the wrong century for some. Write the years with four digits."
@@ -378,7 +378,7 @@ def doubt_about_dates(lookalikes: Counter[str], dates: int, short_years: set[int
     return None
 
 
-def _torn_apart(years: set[int]) -> bool:
+def _span_a_false_century(years: set[int]) -> bool:
     """Return whether the years would lie closer if the latest belonged to the century before."""
     if max(years, default=0) < 2040:
         return False

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...support.tensors import Floats
-from ..find.body import FOOT_ROWS, like_totals
+from ..find.body import FOOT_ROWS, totals_advice
 from ..table import FILE_ROWS, Table, match_key
 from .columns import Columns
 from .values import Style, read_labels, read_values
@@ -37,7 +37,7 @@ def refuse_totals(
         addends = (_addends(columns, name, styles[name], index) for name in [target, *agreeing])
         if sum(addends) >= MIN_ADDENDS:
             from_foot = columns.file_rows[index // FILE_ROWS] - index % FILE_ROWS
-            advice = like_totals(from_foot, table.below(index))
+            advice = totals_advice(from_foot, table.below(index))
             raise table.error(index, target, f"this is the sum of the rows above, so it {advice}")
 
 

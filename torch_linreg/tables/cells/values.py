@@ -69,7 +69,7 @@ def read_numbers(bare: pa.Array, decimal: str) -> pa.Array:
 
 
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-NAME = (
+MONTH_NAME = (
     "(?P<month>jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|"
     r"sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
 )
@@ -84,11 +84,11 @@ TIME = (
 )
 UNAMBIGUOUS = (
     f"{YEAR}[-/.]{MONTH}[-/.]{DAY}",
-    rf"{DAY}(?:st|nd|rd|th|\.)?[- ]{NAME}[-, ]+{ANY_YEAR}",
-    f"{NAME} {DAY}(?:st|nd|rd|th)?,? {YEAR}",
+    rf"{DAY}(?:st|nd|rd|th|\.)?[- ]{MONTH_NAME}[-, ]+{ANY_YEAR}",
+    f"{MONTH_NAME} {DAY}(?:st|nd|rd|th)?,? {YEAR}",
     rf"{MONTHS_YEAR}[-/](?P<month>\d\d)(?P<day>)",
     rf"(?P<month>\d\d?)/{MONTHS_YEAR}(?P<day>)",
-    f"{NAME}[- ]{YEAR}(?P<day>)",
+    f"{MONTH_NAME}[- ]{YEAR}(?P<day>)",
 )
 BY_ORDER = {
     "day-first": f"{DAY}[-/.]{MONTH}[-/.]{ANY_YEAR}",
@@ -114,7 +114,7 @@ def _days(parts: pa.StructArray) -> Floats:
         digits = parts.field(name)
         return np.asarray(pc.cast(pc.if_else(pc.equal(digits, ""), absent, digits), pa.float64()))
 
-    def is_(name: str, start: str) -> pa.Array:
+    def starts_with(name: str, start: str) -> pa.Array:
         return np.asarray(pc.starts_with(parts.field(name), start))
 
     named = pc.index_in(pc.utf8_slice_codeunits(parts.field("month"), 0, 3), pa.array(MONTHS))
@@ -129,8 +129,12 @@ def _days(parts: pa.StructArray) -> Floats:
     first, following = (m.astype("datetime64[D]").astype("int64") for m in (months, months + 1))
     real = (month >= 1) & (month <= 12) & (day >= 1) & (day <= following - first) & (hour <= 24)
 
-    hour = np.where(is_("half", "a"), hour % 12, np.where(is_("half", "p"), hour % 12 + 12, hour))
-    zone_sign = np.where(is_("zone_hours", "-"), -1, 1)
+    hour = np.where(
+        starts_with("half", "a"),
+        hour % 12,
+        np.where(starts_with("half", "p"), hour % 12 + 12, hour),
+    )
+    zone_sign = np.where(starts_with("zone_hours", "-"), -1, 1)
     minutes = (hour - number("zone_hours")) * 60 + number("minute")
     seconds = (minutes - zone_sign * number("zone_minutes")) * 60 + number("second")
     return np.where(real, first + day - 1 + seconds / 86400, np.nan)
@@ -144,7 +148,7 @@ def two_digit_years(text: pa.Array, days: Floats) -> set[int]:
     return set((np.unique(years).astype("int64") + 1970).tolist())
 
 
-def temporal_days(values: pa.Array) -> Floats:
+def _temporal_days(values: pa.Array) -> Floats:
     """Return Arrow's dates and timestamps as days since 1970, and its durations in days."""
     times = values.to_numpy(zero_copy_only=False)
     since = times - np.datetime64(0, "D") if times.dtype.kind == "M" else times
@@ -176,11 +180,11 @@ def _cast(text: pa.Array, kind: pa.DataType, trial: Callable[[str], object]) -> 
     with suppress(ValueError):
         list(map(trial, map(str.strip, head)))
         is_padded = any(cell != cell.strip() for cell in head)
-        return _without_marks(pc.utf8_trim_whitespace(text) if is_padded else text).cast(kind)
+        return _null_marks(pc.utf8_trim_whitespace(text) if is_padded else text).cast(kind)
     return None
 
 
-def _without_marks(text: pa.Array) -> pa.Array:
+def _null_marks(text: pa.Array) -> pa.Array:
     """Null the marks without copying any text, looking only at the cells that end in no digit."""
     odd = ending_in_no_digit(text)
     if not len(odd):
@@ -194,7 +198,7 @@ def _without_marks(text: pa.Array) -> pa.Array:
 
 
 UNIT = r"(?:(?:sq|cu)\.? ?)?(?:[\pL°][\pL°/·²³]*\.?|[\pL/]*(?:m|ft|s)\^?[23]|\pL+/\d+ ?\pL+)|[*#]"
-NO_UNIT = rf"^ ?(?:{CURRENCY}|(?i:st|nd|rd|th|[ap]\.?m\.?|{NAME}))$"
+NO_UNIT = rf"^ ?(?:{CURRENCY}|(?i:st|nd|rd|th|[ap]\.?m\.?|{MONTH_NAME}))$"
 MEASURE = (  # units that are known, and so need no space to be told from a code
     r"(?i)[kcmµ]?m([23²³]|/[hs])?|[kmµ]?g|m?l|[km]?w|kwh|[kmgt]b|[kmg]?hz|°[cf]?|ms|min|sec|hr?s?|"
     r"in|ft|sq ?ft|lbs?|oz|cc|b?hp|nm|rpm|mph|kph|mpg|kmpl|psi|bar|k?pa|k?cal|k|v|yrs?|"
@@ -301,7 +305,7 @@ def read_values(cells: pa.Table, styles: Mapping[str, Style]) -> dict[str, Float
 
 def _read(cells: pa.Array, kind: str, style: str | None) -> Floats:
     if is_temporal(cells):
-        return temporal_days(cells)
+        return _temporal_days(cells)
     if is_numeric(cells):
         return np.asarray(cells.to_numpy(zero_copy_only=False), dtype=np.float64)
     if kind == "number" and style != "comma":

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ...errors import InputError
 from ...support.options import option
 from ..table import match_key, tidy
-from .shapes import NUMBER, kind
+from .shapes import NUMBER, cell_kind
 
 FOOT_ROWS = 10  # how far up a row of totals may be
 TOTAL = re.compile(
@@ -67,7 +67,7 @@ def name_columns(
     return [names[position] for position in kept], map(named, chain([first], batches))
 
 
-class Part(NamedTuple):
+class _FootBatch(NamedTuple):
     start: int
     cells: pa.Table
     filled: NDArray[np.intp]  # its rows that are not empty
@@ -87,7 +87,7 @@ class Body:
 
     def __iter__(self) -> Iterator[pa.Table]:
         empty = list[pa.Table]()  # rows that may yet prove to be at the foot
-        foot = deque[Part]()  # the last batches, for the totals
+        foot = deque[_FootBatch]()  # the last batches, for the totals
         start = 0
         for batch in self.batches:
             filled = filled_rows(batch) if batch.num_columns > 1 else _written_rows(batch)
@@ -100,7 +100,7 @@ class Body:
                 empty = [batch[rows[-1] + 1 :]]
             else:
                 empty.append(batch)
-            foot.append(Part(start, batch, rows))
+            foot.append(_FootBatch(start, batch, rows))
             while sum(len(part.filled) for part in list(foot)[1:]) > FOOT_ROWS:
                 foot.popleft()
             start += len(batch)
@@ -113,7 +113,7 @@ class Body:
         above = np.searchsorted(gaps - np.arange(len(gaps)), index, side="right")
         return self.raw_place(index + int(above))
 
-    def _refuse_totals(self, parts: Sequence[Part], below: int) -> None:
+    def _refuse_totals(self, parts: Sequence[_FootBatch], below: int) -> None:
         """Raise if a row near the foot is labelled as a total or a note.
 
         A row of totals would be fitted as one huge outlier. A level of that name would recur.
@@ -126,13 +126,13 @@ class Body:
             row = [str(column[index]) for column in foot.columns]
             for name, column, label in zip(foot.column_names, foot.columns, row, strict=True):
                 is_total = TOTAL.fullmatch(match_key(label).strip(":* "))
-                is_a_note = NOTE.fullmatch(label) and NUMBER in map(kind, row)
+                is_a_note = NOTE.fullmatch(label) and NUMBER in map(cell_kind, row)
                 if (is_total or is_a_note) and pc.sum(pc.equal(column, label)).as_py() == 1:
                     place = f"{self.raw_place(start + index)}, column {name!r}"
-                    raise InputError(f"{place}: {label!r} {like_totals(from_foot, below)}")
+                    raise InputError(f"{place}: {label!r} {totals_advice(from_foot, below)}")
 
 
-def like_totals(from_foot: int, below: int) -> str:
+def totals_advice(from_foot: int, below: int) -> str:
     skip = option("skip_footer", from_foot + below)
     keep = option("skip_footer", below)
     return (

@@ -24,8 +24,8 @@ from ..table import (
     string_buffers,
 )
 from .body import filled_rows
-from .layout import Layout, are_years, on_skipped
-from .shapes import NUMBER, PATTERNS, WORD, Record, Shape, declared_marks, kind, with_marks
+from .layout import Layout, are_years, skipped_notices
+from .shapes import NUMBER, PATTERNS, WORD, Record, Shape, cell_kind, declared_marks, with_marks
 
 MAX_NOTES = 100  # lines, past which those that hold numbers are taken for rows
 
@@ -37,11 +37,11 @@ class End:
     line: float = math.inf  # the first that is no part of the table
     comments: list[Record] = field(default_factory=list)  # within it
     below: int = 0  # the rows left out from `line` on, as the option skip_footer counts them
-    on_the_rest: list[str] = field(default_factory=list)
+    footer_notices: list[str] = field(default_factory=list)
 
     @property
     def notices(self) -> list[str]:
-        return on_skipped(self.comments, "as comments") + self.on_the_rest
+        return skipped_notices(self.comments, "as comments") + self.footer_notices
 
 
 def find_end(
@@ -57,8 +57,8 @@ def find_end(
     """
     end = End(below=options.skip_footer or 0)
     unwanted = deque[Record]()
-    lines = _less_the_last(end.below, with_marks(records, declared_marks(options.na)), unwanted)
-    doubtful = list[Record]()  # the lines since the last that was surely a row
+    lines = _all_but_last(end.below, with_marks(records, declared_marks(options.na)), unwanted)
+    undecided = list[Record]()  # the lines since the last that was surely a row
 
     def accept(rows: list[Record]) -> None:
         for row in (row for row in rows if not row.blank):
@@ -75,27 +75,27 @@ def find_end(
     for record in lines:
         if options.skip_footer is not None:
             accept([record])
-        elif not _is_data(record, layout, after_a_break=bool(doubtful)):
-            doubtful.append(record)
-        elif top := _another_table(doubtful, record, layout):
-            end.line = next(line for line in doubtful if not line.blank).line
-            end.below += 1 + _count(doubtful) + _count(lines)
+        elif not _is_data(record, layout, after_a_break=bool(undecided)):
+            undecided.append(record)
+        elif top := _second_table(undecided, record, layout):
+            end.line = next(line for line in undecided if not line.blank).line
+            end.below += 1 + _count(undecided) + _count(lines)
             skip = option("skip_rows", top.line - 1)
             on = option("skip_footer", 0)
-            end.on_the_rest = [
+            end.footer_notices = [
                 f"Left out a second table, from row {end.line}. {skip} reads it, or {on} reads on."
             ]
             return end
-        elif len(record.cells) != layout.shape.width and 0 < len(doubtful) < MAX_NOTES:
-            doubtful.append(record)  # a footnote may well hold a number
+        elif len(record.cells) != layout.shape.width and 0 < len(undecided) < MAX_NOTES:
+            undecided.append(record)  # a footnote may well hold a number
         else:
-            accept([*doubtful, record])
-            doubtful.clear()
-    rows = _rows_among(doubtful, layout.shape)
-    accept(doubtful[:rows])
-    notes = [line for line in doubtful[rows:] if not line.blank]
+            accept([*undecided, record])
+            undecided.clear()
+    rows = _count_trailing_rows(undecided, layout.shape)
+    accept(undecided[:rows])
+    notes = [line for line in undecided[rows:] if not line.blank]
     end.below += len(notes)
-    end.on_the_rest = on_skipped(notes, "below the table")
+    end.footer_notices = skipped_notices(notes, "below the table")
     end.line = min((line.line for line in [*notes, *unwanted]), default=math.inf)
     return end
 
@@ -104,7 +104,7 @@ def _count(lines: Iterable[Record]) -> int:
     return sum(not line.blank for line in lines)
 
 
-def _less_the_last(count: int, records: Iterable[Record], last: deque[Record]) -> Iterator[Record]:
+def _all_but_last(count: int, records: Iterable[Record], last: deque[Record]) -> Iterator[Record]:
     """Yield all but the last `count` lines that are not blank, and leave those in `last`."""
     held = 0
     for record in records:
@@ -124,7 +124,7 @@ def _is_data(line: Record, layout: Layout, after_a_break: bool) -> bool:
         return False
     if after_a_break and _repeats_the_header(line, layout):
         return False
-    if not shape.valued:
+    if not shape.numeric:
         return len(line.cells) == shape.width or not after_a_break
     return shape.has_values(line) or shape.shares_levels(line)
 
@@ -139,13 +139,13 @@ def _repeats_the_header(line: Record, layout: Layout) -> bool:
         return False
     if line.cells == header.cells:
         return True
-    years = [cell.strip() for cell in line.cells if kind(cell) == NUMBER]
+    years = [cell.strip() for cell in line.cells if cell_kind(cell) == NUMBER]
     is_alike = line.cells[0] == header.cells[0] or line.cells[1:] == header.cells[1:]
     is_labelled = header.kinds[0] == line.kinds[0] == WORD
     return is_alike and is_labelled and len(years) > 1 and are_years(years)
 
 
-def _another_table(between: list[Record], row: Record, layout: Layout) -> Record | None:
+def _second_table(between: list[Record], row: Record, layout: Layout) -> Record | None:
     """Return a second table's first line, if these lines are a break, a header and a row.
 
     A title can stand for a header.
@@ -175,7 +175,7 @@ def _another_table(between: list[Record], row: Record, layout: Layout) -> Record
     return row if titled and differs else None
 
 
-def _rows_among(last: list[Record], shape: Shape) -> int:
+def _count_trailing_rows(last: list[Record], shape: Shape) -> int:
     """Count the lines under the last value that are rows and not notes. A full one is a row."""
 
     def is_full(line: Record) -> bool:
@@ -233,7 +233,7 @@ def _may_hold_the_header(batch: pa.RecordBatch, layout: Layout) -> bool:
     """Look for the header's first word or last two cells. One of words alone passes as a note."""
     header = layout.header
     shape = layout.shape
-    if header is None or (shape.valued and not shape.has_values(header)):
+    if header is None or (shape.numeric and not shape.has_values(header)):
         return False
     if header.kinds[0] == WORD and pc.any(pc.equal(batch[0], header.cells[0])).as_py():
         return True
@@ -244,7 +244,7 @@ def _may_hold_the_header(batch: pa.RecordBatch, layout: Layout) -> bool:
 def _may_hold_notes(batch: pa.RecordBatch, shape: Shape, marks: list[str]) -> bool:
     """Look for a row with a word before any value, or with no value after an empty row."""
     rows = np.arange(len(batch))
-    for at in shape.valued:
+    for at in shape.numeric:
         cells = batch[at] if len(rows) == len(batch) else batch[at].take(rows)
         odd = np.union1d(starting_as_no_number(cells), ending_in_no_digit(cells))
         if not len(odd):

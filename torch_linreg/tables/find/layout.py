@@ -20,8 +20,8 @@ from .shapes import (
     WORD,
     Record,
     Shape,
+    cell_kind,
     declared_marks,
-    kind,
     run_from,
     with_marks,
 )
@@ -55,8 +55,8 @@ def find_layout(head: Iterable[Record], wanted: WantedColumns, given: ReadOption
     if not written:
         return None
     lines = list(with_marks(written, declared_marks(given.na)))
-    start, has_header = find_start(lines, wanted, given)
-    notices = on_skipped(lines[:start], "above the table")
+    start, has_header = _find_start(lines, wanted, given)
+    notices = skipped_notices(lines[:start], "above the table")
     if not has_header:
         shape = Shape(run_from(lines[start:]))
         line = lines[start].line
@@ -65,22 +65,22 @@ def find_layout(head: Iterable[Record], wanted: WantedColumns, given: ReadOption
                 f"Row {line} is data, so the columns are named by their places, from 1. If it is "
                 f"the header, give {option('header', True)}."
             )
-        return Layout(None, places(shape.width), shape, line - 1, notices)
+        return Layout(None, positional_names(shape.width), shape, line - 1, notices)
 
     header = lines[start]
     rest = lines[start + 1 :]
-    own = uncommented(written[start], wanted)
+    own = _uncommented(written[start], wanted)
     watched = [at for at, name in enumerate(own) if wanted.predicting and wanted.among([name])]
-    units = under_the_header(rest, watched)
+    units = _lines_under_header(rest, watched)
     shape = Shape(run_from(rest[len(units) :]), watched)
-    names = fitted_to(shape, header, own)
-    notices += on_skipped(units, "under the header")
+    names = _fit_names(shape, header, own)
+    notices += skipped_notices(units, "under the header")
     if given.header is None and not wanted.predicting:
-        notices += _on_the_header(header, names, wanted)
+        notices += _header_notices(header, names, wanted)
     return Layout(header, names, shape, [header, *units][-1].last_line, notices)
 
 
-def on_skipped(lines: Sequence[Record], where: str) -> list[str]:
+def skipped_notices(lines: Sequence[Record], where: str) -> list[str]:
     if not lines:
         return []
     count = f"{len(lines):,} rows from " if len(lines) > 1 else ""
@@ -89,10 +89,10 @@ def on_skipped(lines: Sequence[Record], where: str) -> list[str]:
     ]
 
 
-def _on_the_header(header: Record, names: list[str], wanted: WantedColumns) -> Iterator[str]:
+def _header_notices(header: Record, names: list[str], wanted: WantedColumns) -> Iterator[str]:
     """Warn where a name may lead to another column than was meant."""
     other = option("header", False)
-    own = places(len(names))
+    own = positional_names(len(names))
     if len(names) > len(header.cells) and not names[0]:
         yield "The header is one name short, so each row's first field is taken for the row's name."
     moved = [name for name, place in zip(names, own, strict=True) if name != place]
@@ -109,19 +109,19 @@ MAX_HEADERS = 10  # lines that are weighed as one
 RULE = re.compile(r"[-=_+|: ]{5,}|(\d+[sdn]){3,}")  # dashes, or the widths of a USGS file
 
 
-def find_start(lines: list[Record], wanted: WantedColumns, given: ReadOptions) -> tuple[int, bool]:
+def _find_start(lines: list[Record], wanted: WantedColumns, given: ReadOptions) -> tuple[int, bool]:
     """Return which line the table starts with, and whether that is its header."""
     by_name = given.skip_rows is None and given.header is not False
-    named = _by_name(lines, wanted) if by_name else None
+    named = _start_by_name(lines, wanted) if by_name else None
     if given.skip_rows is not None:
         start = 0
-        has_header = is_a_header(lines[0], _shape_from(1, lines), wanted)
+        has_header = _is_a_header(lines[0], _shape_from(1, lines), wanted)
     elif named is not None:
         start = named
         has_header = True
     else:
-        comments = next((at for at, line in enumerate(lines) if not line.has_a_hash), 0)
-        start, has_header = _by_shape(lines[comments:], wanted)
+        comments = next((at for at, line in enumerate(lines) if not line.starts_with_hash), 0)
+        start, has_header = _start_by_shape(lines[comments:], wanted)
         start += comments
     return start, has_header if given.header is None else given.header
 
@@ -130,78 +130,78 @@ def _shape_from(start: int, lines: Sequence[Record]) -> Shape:
     return Shape(run_from(lines[start:]))
 
 
-def _by_name(lines: list[Record], wanted: WantedColumns) -> int | None:
+def _start_by_name(lines: list[Record], wanted: WantedColumns) -> int | None:
     """Find the header of the first table that has the most wanted names, and several rows."""
     ranks = {}
-    naming = (at for at, line in enumerate(lines) if wanted_words(line, wanted))
+    naming = (at for at, line in enumerate(lines) if _count_wanted(line, wanted))
     for at in islice(naming, MAX_HEADERS):
         line = lines[at]
-        units = under_the_header(lines[at + 1 :])
+        units = _lines_under_header(lines[at + 1 :])
         shape = _shape_from(at + 1 + len(units), lines)
-        is_placed = _spans(line, shape) or (shape.valued and not units)
-        is_no_row = shape.misfits(line) or shape.rules_out(line) or not shape.valued
+        is_placed = _spans(line, shape) or (shape.numeric and not units)
+        is_no_row = shape.misfits(line) or shape.rules_out(line) or not shape.numeric
         if shape.rows and is_placed and is_no_row:
             # Of two lines above the same rows, the upper is a note only if it is a key and a value.
             may_be_keys = shape.width == 2
             ranks[at] = (
                 len(shape.rows) > 1,
-                wanted_words(line, wanted),
-                len(fitted_to(shape, line, list(line.cells))) == shape.width,
+                _count_wanted(line, wanted),
+                len(_fit_names(shape, line, list(line.cells))) == shape.width,
                 -shape.run[0].line,
-                not line.has_a_hash,
+                not line.starts_with_hash,
                 at if may_be_keys else -at,
             )
     return max(ranks, key=ranks.__getitem__, default=None)
 
 
-def _by_shape(lines: list[Record], wanted: WantedColumns) -> tuple[int, bool]:
+def _start_by_shape(lines: list[Record], wanted: WantedColumns) -> tuple[int, bool]:
     """Find the start from the rows' shape, and return whether it is a header.
 
     The search goes upward from the first line with about as many values as most, or their levels.
     """
-    valued = Shape([line for line in lines if line.values])
-    usual = median([line.values for line in valued.rows] or [0])
-    full = (line for line in valued.rows if 2 * line.values > usual or valued.shares_levels(line))
+    numeric = Shape([line for line in lines if line.values])
+    usual = median([line.values for line in numeric.rows] or [0])
+    full = (line for line in numeric.rows if 2 * line.values > usual or numeric.shares_levels(line))
     first = next(map(lines.index, full), len(lines))
     shape = _shape_from(first, lines)
-    if not shape.valued:  # nothing but text: the fullest line
+    if not shape.numeric:  # nothing but text: the fullest line
         first = max(range(len(lines)), key=lambda at: len(lines[at].filled))
-        return first, is_a_header(lines[first], _shape_from(first + 1, lines), wanted)
+        return first, _is_a_header(lines[first], _shape_from(first + 1, lines), wanted)
 
-    is_header = is_a_header(lines[first], _shape_from(first + 1, lines), wanted)
-    if is_header and is_needed_as_header(lines[first], wanted):
+    is_header = _is_a_header(lines[first], _shape_from(first + 1, lines), wanted)
+    if is_header and _is_needed_as_header(lines[first], wanted):
         return first, True
     start = first
-    while start and _goes_with(lines[start - 1], lines[start], shape, wanted):
+    while start and _is_also_a_row(lines[start - 1], lines[start], shape, wanted):
         start -= 1
     top = start
-    while top and _could_head(lines[top - 1], lines[top], shape):
+    while top and _could_be_header(lines[top - 1], lines[top], shape):
         top -= 1
     return top, top < start or (start == first and is_header)
 
 
-def _goes_with(line: Record, row: Record, shape: Shape, wanted: WantedColumns) -> bool:
+def _is_also_a_row(line: Record, row: Record, shape: Shape, wanted: WantedColumns) -> bool:
     """Return whether the line above a row is one too. A broken one is, so its fault is named."""
     if len(line.cells) != shape.width:  # as years are, above rows that have names
         is_broken = shape.has_values(line) and row.follows(line)
-        return is_broken and not is_needed_as_header(line, wanted)
+        return is_broken and not _is_needed_as_header(line, wanted)
     is_a_title = len(line.filled) == 1 and len(shape.used) > 1 and not any(shape.recurs(line))
     return not shape.rules_out(line) and (shape.has_values(line) or not is_a_title)
 
 
-def _could_head(line: Record, following: Record, shape: Shape) -> bool:
+def _could_be_header(line: Record, following: Record, shape: Shape) -> bool:
     is_placed = following.follows(line) and len(line.filled) <= shape.width and _spans(line, shape)
     return is_placed and shape.rules_out(line)
 
 
 def _spans(line: Record, shape: Shape) -> bool:
     """Return whether a line has a cell for each column but an index, as a title has not."""
-    beside_an_index = not fitted_to(shape, line, list(line.cells))[0].strip()
+    beside_an_index = not _fit_names(shape, line, list(line.cells))[0].strip()
     needed = len(shape.used) - 1 if beside_an_index else len(shape.used)
     return len(line.filled) >= needed
 
 
-def under_the_header(lines: Sequence[Record], watched: Collection[int] = ()) -> list[Record]:
+def _lines_under_header(lines: Sequence[Record], watched: Collection[int] = ()) -> list[Record]:
     """Return the lines between a header and its rows: units, descriptions, comments or a rule."""
     first = next((at for at, line in enumerate(lines) if line.values), len(lines))
     shape = Shape(run_from(lines[first:]), watched)
@@ -215,53 +215,53 @@ def under_the_header(lines: Sequence[Record], watched: Collection[int] = ()) -> 
         is_names = shape.width > 1 and shape.could_be_names(line)
         return is_names and not everything.shares_levels(line)
 
-    return list(takewhile(is_a_note, lines)) if everything.valued or shape.valued else []
+    return list(takewhile(is_a_note, lines)) if everything.numeric or shape.numeric else []
 
 
 YEAR = re.compile(r"(1[7-9]|2[01])\d\d")
 ROW_NAME = re.compile(r"(?i)(.*[_ .])?id|i|n[or]?\.?|num|obs|row|case|index|rank|name|subject")
 
 
-def is_a_header(line: Record, below: Shape, wanted: WantedColumns) -> bool:
+def _is_a_header(line: Record, below: Shape, wanted: WantedColumns) -> bool:
     """Return whether a table's first line could not be one of its rows."""
     if not below.rows:
         return not line.values
-    if wanted_words(line, wanted):
+    if _count_wanted(line, wanted):
         return True
     if below.rules_out(line):
         return WORD in line.kinds or FIGURES in line.kinds
     if wanted.predicting:
         return not wanted.headerless and bool(wanted.among(line.cells))
-    return _are_names(line, below, wanted) if below.valued else not all(below.recurs(line))
+    return _are_names(line, below, wanted) if below.numeric else not all(below.recurs(line))
 
 
 def _are_names(line: Record, below: Shape, wanted: WantedColumns) -> bool:
     """Return whether numbers above numbers are names: pandas' 0, 1, 2, years, or those wanted."""
     recurs = below.recurs(line)
     corner = line.kinds[0] == BLANK and BLANK not in below.seen[0]
-    valued = [at for at in below.valued if at or not corner]
-    if not valued or any(line.kinds[at] != NUMBER for at in valued):
+    numeric = [at for at in below.numeric if at or not corner]
+    if not numeric or any(line.kinds[at] != NUMBER for at in numeric):
         return False
-    numbers = [line.cells[at].strip() for at in valued]
+    numbers = [line.cells[at].strip() for at in numeric]
     is_labelled = corner or (bool(recurs) and not any(recurs))
     has_all = wanted.among(line.cells) == wanted.keys
     counted = [cells for cells in (line.filled, numbers) if _count_from(0, cells)]
     if counted:
         return (len(counted[0]) > 2 and not any(recurs)) or corner or has_all
-    if is_needed_as_header(line, wanted) or (has_all and is_labelled and _count_from(1, numbers)):
-        return is_labelled or are_years(numbers) or _rise(numbers)
-    under = [row.cells[at].strip() for row in below.rows for at in valued]
+    if _is_needed_as_header(line, wanted) or (has_all and is_labelled and _count_from(1, numbers)):
+        return is_labelled or are_years(numbers) or _are_rising(numbers)
+    under = [row.cells[at].strip() for row in below.rows for at in numeric]
     are_rare = 2 * len(list(filter(YEAR.fullmatch, under))) < len(under)
     return are_years(numbers) and are_rare and not any(recurs)
 
 
-def places(count: int, first: int = 1) -> list[str]:
+def positional_names(count: int, first: int = 1) -> list[str]:
     """Return the names that columns have by their places: "1", "2" and so on."""
     return [str(first + at) for at in range(count)]
 
 
 def _count_from(first: int, cells: list[str]) -> bool:
-    return cells == places(len(cells), first)
+    return cells == positional_names(len(cells), first)
 
 
 def are_years(cells: list[str]) -> bool:
@@ -269,24 +269,26 @@ def are_years(cells: list[str]) -> bool:
     return all(map(YEAR.fullmatch, cells)) and cells in (ordered, ordered[::-1])
 
 
-def _rise(cells: list[str]) -> bool:
+def _are_rising(cells: list[str]) -> bool:
     """Return whether the cells are rising numbers, as ages, doses or wavelengths in a header are."""
     numbers = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
     return len(numbers) == len(cells) > 2 and all(a < b for a, b in pairwise(numbers))
 
 
-def wanted_words(line: Record, wanted: WantedColumns) -> int:
+def _count_wanted(line: Record, wanted: WantedColumns) -> int:
     """Count the wanted names in a line. Numbers do not count, as any row may hold one."""
-    cells = zip_longest(uncommented(line, wanted), line.kinds)
-    return len(wanted.among([cell for cell, known in cells if (known or kind(cell)) != NUMBER]))
+    cells = zip_longest(_uncommented(line, wanted), line.kinds)
+    return len(
+        wanted.among([cell for cell, known in cells if (known or cell_kind(cell)) != NUMBER])
+    )
 
 
-def is_needed_as_header(line: Record, wanted: WantedColumns) -> bool:
+def _is_needed_as_header(line: Record, wanted: WantedColumns) -> bool:
     """Return whether a line has a wanted name that no column would have without a header."""
-    return not wanted.among(line.cells).issubset(places(len(line.cells)))
+    return not wanted.among(line.cells).issubset(positional_names(len(line.cells)))
 
 
-def uncommented(header: Record, wanted: WantedColumns) -> list[str]:
+def _uncommented(header: Record, wanted: WantedColumns) -> list[str]:
     """Return a header's names, less the hash if it is a comment.
 
     NumPy writes a header as a comment, but a column may well be called "# of rooms".
@@ -296,11 +298,11 @@ def uncommented(header: Record, wanted: WantedColumns) -> list[str]:
     is_spaced = (
         first.startswith("# ") and header.lines and not re.search("[,;|\t]", header.lines[0])
     )
-    is_a_comment = header.has_a_hash and (is_spaced or wanted.among([bare]))
+    is_a_comment = header.starts_with_hash and (is_spaced or wanted.among([bare]))
     return [bare if is_a_comment and not wanted.among([first]) else first, *rest]
 
 
-def fitted_to(shape: Shape, header: Record, names: list[str]) -> list[str]:
+def _fit_names(shape: Shape, header: Record, names: list[str]) -> list[str]:
     """Fit the names to the rows: drop a label such as "Data:", or add an empty name.
 
     One is added only where it is plain which field lacks it. R's write.table starts each row with
@@ -316,7 +318,7 @@ def fitted_to(shape: Shape, header: Record, names: list[str]) -> list[str]:
     if any(row.cells[-1] for row in shape.rows):
         # With commas, a field too many may be half of a number or of a name.
         is_spaced = not re.search("[,;]", header.lines[0] + shape.rows[0].lines[0])
-        only_text = are_distinct and shape.valued == [*range(1, len(shape.kinds))]
+        only_text = are_distinct and shape.numeric == [*range(1, len(shape.kinds))]
         is_plain = only_text or _count_from(0, firsts) or _count_from(1, firsts)
         is_unnamed = is_plain and len(names) > 1 and not ROW_NAME.fullmatch(names[0].strip())
         return ["", *names] if named or (is_spaced and is_unnamed) else names

@@ -25,7 +25,9 @@ PATTERNS = {
     NUMBER: rf"{SIGNS}(?:{DIGITS}) ?[%€$]?\)?(?:{FLAGS})?",
     FIGURES: rf"{SIGNS}\d.*",  # a date, a time, a quantity with its unit
 }
-KINDS = re.compile("|".join(f"(?P<{kind}>{found})" for kind, found in PATTERNS.items()), re.DOTALL)
+KINDS = re.compile(
+    "|".join(f"(?P<{cell_kind}>{found})" for cell_kind, found in PATTERNS.items()), re.DOTALL
+)
 UNIT = re.compile(r"1/[^\d/]+|10\^.*")  # words, though they start with a digit
 AGREEING = {  # with each kind of column
     NUMBER: (NUMBER, MARK),
@@ -33,10 +35,10 @@ AGREEING = {  # with each kind of column
     BLANK: (NUMBER,),
     WORD: (),
 }
-TYPED = 100  # the columns whose kind is looked at
+MAX_TYPED = 100  # the columns whose kind is looked at
 
 
-def kind(cell: str) -> str:
+def cell_kind(cell: str) -> str:
     """Return whether a cell is BLANK, a MARK for a missing number, a NUMBER, FIGURES or a WORD."""
     text = cell.strip().strip('"')
     found = KINDS.fullmatch(text)
@@ -53,7 +55,7 @@ class Record:
 
     @cached_property
     def kinds(self) -> list[str]:
-        return list(map(kind, self.cells[:TYPED]))
+        return list(map(cell_kind, self.cells[:MAX_TYPED]))
 
     @cached_property
     def filled(self) -> list[str]:
@@ -69,9 +71,9 @@ class Record:
         return sum(map(self.kinds.count, VALUES))
 
     @property
-    def has_a_hash(self) -> bool:
+    def starts_with_hash(self) -> bool:
         """Return whether it starts with a hash as a comment does. #N/A does not count."""
-        return "".join(self.cells[:1]).lstrip().startswith("#") and kind(self.cells[0]) == WORD
+        return "".join(self.cells[:1]).lstrip().startswith("#") and cell_kind(self.cells[0]) == WORD
 
     @property
     def last_line(self) -> int:
@@ -90,13 +92,13 @@ class Shape:
     def __init__(self, run: Sequence[Record], watched: Collection[int] = ()) -> None:
         self.run = run
         self.watched = set(watched)
-        valued = [record for record in run if record.values and not record.has_a_hash]
-        widths = Counter(len(record.cells) for record in valued or run)
+        numeric = [record for record in run if record.values and not record.starts_with_hash]
+        widths = Counter(len(record.cells) for record in numeric or run)
         self.width = max(widths, key=widths.__getitem__, default=0)
         self.rows = [record for record in run if len(record.cells) == self.width]
         self.seen = list(map(Counter, zip(*(row.kinds for row in self.rows), strict=True)))
         self.kinds = list(map(_commonest, self.seen))
-        self.valued = [at for at, found in enumerate(self.kinds) if found in VALUES]
+        self.numeric = [at for at, found in enumerate(self.kinds) if found in VALUES]
 
     @cached_property
     def used(self) -> list[int]:
@@ -107,11 +109,11 @@ class Shape:
     def has_values(self, record: Record) -> bool:
         """Return whether some cell is the number or date that its column needs, or a mark."""
         pairs = zip(chain(self.kinds, repeat(BLANK)), record.cells[: self.width], strict=False)
-        return any(kind(cell) in AGREEING[own] for own, cell in pairs)
+        return any(cell_kind(cell) in AGREEING[own] for own, cell in pairs)
 
     def words(self, record: Record) -> list[int]:
         """Return the columns of values in which the record has a word."""
-        words = [at for at in self.valued if record.kinds[at : at + 1] == [WORD]]
+        words = [at for at in self.numeric if record.kinds[at : at + 1] == [WORD]]
         return [] if self.watched and self.watched.isdisjoint(words) else words
 
     def misfits(self, record: Record) -> bool:
@@ -120,10 +122,10 @@ class Shape:
 
     def is_a_comment(self, record: Record) -> bool:
         """Return whether the record is a comment. A row of text too may start with a hash."""
-        if not record.has_a_hash or not self.misfits(record):
+        if not record.starts_with_hash or not self.misfits(record):
             return False
         is_prose = record.cells[0].startswith("# ") and not self.has_values(record)
-        return len(record.cells) != self.width or 0 in self.valued or is_prose
+        return len(record.cells) != self.width or 0 in self.numeric or is_prose
 
     def rules_out(self, record: Record) -> bool:
         """Return whether the record could not even be an odd row: none has a cell of its kind."""
@@ -131,7 +133,7 @@ class Shape:
             return True
         return any(
             record.kinds[at] in (WORD, FIGURES) and record.kinds[at] not in self.seen[at]
-            for at in self.valued
+            for at in self.numeric
         )
 
     def recurs(self, record: Record) -> list[bool]:
@@ -154,7 +156,7 @@ class Shape:
         """Return the lines on which each column has each cell."""
         lines = defaultdict[tuple[int, str], set[int]](set)
         for row in self.rows:
-            for place in enumerate(row.cells[:TYPED]):
+            for place in enumerate(row.cells[:MAX_TYPED]):
                 lines[place].add(row.line)
         return lines
 
@@ -164,7 +166,7 @@ class Shape:
         A single word for a value, beside text, may be a slip.
         """
         kinds = {at: found for at, found in enumerate(record.kinds) if found not in (BLANK, MARK)}
-        values = [at for at in self.valued if at in kinds]
+        values = [at for at in self.numeric if at in kinds]
         agreeing = [
             record.cells[at].strip() for at in values if kinds[at] in AGREEING[self.kinds[at]]
         ]
@@ -206,4 +208,4 @@ def with_marks(records: Iterable[Record], declared: Collection[str]) -> Iterator
 def declared_marks(entries: Iterable[str]) -> list[str]:
     """Return the values of the option na that do not pass for a number or a mark anyway."""
     values = (scope_of(entry)[1].lower() for entry in entries)
-    return [value for value in values if kind(value) in (WORD, FIGURES)]
+    return [value for value in values if cell_kind(value) in (WORD, FIGURES)]

@@ -25,7 +25,7 @@ from ..table import Table
 # A column, a constant, or a function's name and then its arguments: ("log", ("+", "x", 1.0)).
 Expression: TypeAlias = str | float | Sequence[Any]
 Inverse: TypeAlias = Callable[[Floats], Floats]
-Fault: TypeAlias = Callable[[int, str, str], InputError]  # from a row, a column and a message
+CellError: TypeAlias = Callable[[int, str, str], InputError]  # from a row, a column and a message
 
 FUNCTIONS: dict[str, np.ufunc] = {
     "log": np.log,
@@ -84,7 +84,7 @@ def evaluate(
     expression: Expression,
     columns: Mapping[str, Floats],
     wanted: NDArray[np.bool_],
-    fault: Fault,
+    cell_error: CellError,
 ) -> Floats:
     """Return the values, with NaN where a column is missing. Other wanted rows must have one."""
     if isinstance(expression, str):
@@ -93,13 +93,13 @@ def evaluate(
         return np.full(len(wanted), expression)
     function = expression[0]
     arguments = expression[1:]
-    given = [evaluate(name, argument, columns, wanted, fault) for argument in arguments]
+    given = [evaluate(name, argument, columns, wanted, cell_error) for argument in arguments]
     found = (FUNCTIONS | OPERATORS)[function](*given)
     missing = np.isnan(given).any(axis=0)
     for row in np.flatnonzero(~np.isfinite(found) & ~missing & wanted)[:1]:
         cause = _why_no_value(function, [f"{values[row]:g}" for values in given])
         column = next(iter(columns_of(expression)), name)
-        raise fault(int(row), column, f"{name} has no value, as {cause}.")
+        raise cell_error(int(row), column, f"{name} has no value, as {cause}.")
     return np.where(missing, np.nan, found)
 
 
@@ -153,7 +153,7 @@ def _outermost(expression: Expression) -> tuple[Expression, Inverse] | None:
 
 
 @quietly
-def applied(function: str, *arguments: Expression) -> Expression:
+def _call(function: str, *arguments: Expression) -> Expression:
     """Return the call as an expression, or its value if that is a finite constant."""
     if all(isinstance(argument, float) for argument in arguments):
         value = float((FUNCTIONS | OPERATORS)[function](*arguments))
@@ -244,7 +244,7 @@ def names_in(formula: str) -> list[str]:
     return [found[found.lastgroup] for found in pieces if found.lastgroup]
 
 
-class Calls:
+class VariableParser:
     """This parses the variables that stand between a formula's operators.
 
     Each name and string becomes a placeholder first, so that none can mean anything to a parser.
@@ -273,16 +273,16 @@ class Calls:
         inner, basis = self._spline(node) if self._called(node) == "bs" else (node, None)
         expression = self._expression(inner)
         if not columns_of(expression):
-            raise self._refusal(node, "uses no column")
+            raise self._error(node, "uses no column")
         if isinstance(expression, str) and not basis:
             return Variable.of(expression)
-        return Variable(self._shown(node), expression, basis=basis)
+        return Variable(self._source(node), expression, basis=basis)
 
     def _expression(self, node: ast.expr) -> Expression:
         called = self._called(node)
         match node:
             case ast.Name():
-                word = self._shown(node)
+                word = self._source(node)
                 is_pi = word in ("pi", "np.pi") and not self.table.has(word)
                 return math.pi if is_pi else self.table.find(word)
             case ast.Constant(int() | float() as value) if value < 1e308:
@@ -290,17 +290,17 @@ class Calls:
             case ast.Constant(str(word)) if re.fullmatch(r"\d{4}-\d\d-\d\d", self.unmasked(word)):
                 return float((date.fromisoformat(self.unmasked(word)) - date(1970, 1, 1)).days)
             case ast.UnaryOp(ast.USub(), inner):
-                return applied("*", -1.0, self._expression(inner))
+                return _call("*", -1.0, self._expression(inner))
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
                 if symbol := SIGNS.get(type(sign).__name__):
-                    return applied(symbol, self._expression(left), self._expression(right))
+                    return _call(symbol, self._expression(left), self._expression(right))
             case ast.Call(_, [ast.Constant(str(word))], []) if called == "Q":
                 return self.table.find(self.unmasked(word))
             case ast.Call(_, [inner], []) if called == "I":
                 return self._expression(inner)
             case ast.Call(_, [inner], []) if called in FUNCTIONS:
-                return applied(called, self._expression(inner))
-        raise self._refusal(
+                return _call(called, self._expression(inner))
+        raise self._error(
             node,
             f"is not allowed there. Use numbers, columns, {' '.join(SIGNS.values())} and "
             f"{listed([*FUNCTIONS, 'I'])}, each of one value; or around those, bs(x, df=4); or "
@@ -312,15 +312,15 @@ class Calls:
         inner = given["x"]
         column = self._levels(inner) if self._called(inner) in LEVELS else self._expression(inner)
         if not isinstance(column, str):
-            raise self._refusal(node, "needs a column. A comparison is 0 or 1 as it is: I(x > 3)")
+            raise self._error(node, "needs a column. A comparison is 0 or 1 as it is: I(x > 3)")
         if level := given.get("reference"):
             if self._called(level) in ("Treatment", "contr.treatment"):
                 level = self._arguments(level, "reference")["reference"]
             if not isinstance(level, ast.Constant | ast.UnaryOp):
-                raise self._refusal(node, "takes only a reference level, as in C(x, ref='b')")
+                raise self._error(node, "takes only a reference level, as in C(x, ref='b')")
             text = self.unmasked(ast.unparse(level).strip("'"))
             if self.references.setdefault(column, text) != text:
-                raise self._refusal(node, f"gives {column!r} a second reference level. Keep one")
+                raise self._error(node, f"gives {column!r} a second reference level. Keep one")
         return column
 
     def _spline(self, node: ast.expr) -> tuple[ast.expr, SplineBasis]:
@@ -333,19 +333,19 @@ class Calls:
         each = getattr(sequence, "args" if self._called(sequence) == "c" else "elts", [])
         knots = sorted(map(self._number, each or [sequence]))
         if "df" in given or len(knots) + degree > MAX_SPLINE:
-            raise self._refusal(node, f"takes df or else knots, for up to {MAX_SPLINE} terms")
+            raise self._error(node, f"takes df or else knots, for up to {MAX_SPLINE} terms")
         return given["x"], SplineBasis(degree, tuple(knots))
 
     def _number(self, node: ast.expr) -> float:
         value = self._expression(node)
         if not isinstance(value, float):
-            raise self._refusal(node, "must be a plain number")
+            raise self._error(node, "must be a plain number")
         return value
 
     def _count(self, node: ast.expr, least: int, most: int) -> int:
         value = self._number(node)
         if value not in range(least, most + 1):
-            raise self._refusal(node, f"must be a whole number from {least} to {most}")
+            raise self._error(node, f"must be a whole number from {least} to {most}")
         return int(value)
 
     def _arguments(self, call: Any, *names: str) -> dict[str, ast.expr]:
@@ -356,16 +356,16 @@ class Calls:
         }
         miscounted = len(given) < len(call.args) + len(call.keywords)
         if miscounted or names[0] not in given or given.keys() - set(names):
-            raise self._refusal(call, f"has the wrong arguments. It takes {listed(names)}")
+            raise self._error(call, f"has the wrong arguments. It takes {listed(names)}")
         return given
 
     def _called(self, node: ast.expr) -> str:
         """Return the name of the function, if the node is a call."""
-        name = self._shown(node.func) if isinstance(node, ast.Call) else ""
+        name = self._source(node.func) if isinstance(node, ast.Call) else ""
         return re.sub(r"^(np|numpy)\.", "", name)
 
-    def _shown(self, node: ast.expr) -> str:
+    def _source(self, node: ast.expr) -> str:
         return self.unmasked(ast.unparse(node))
 
-    def _refusal(self, node: ast.expr, cause: str) -> InputError:
-        return InputError(f"In the formula, {self._shown(node)} {cause}.")
+    def _error(self, node: ast.expr, cause: str) -> InputError:
+        return InputError(f"In the formula, {self._source(node)} {cause}.")

@@ -8,7 +8,7 @@ from formulaic.parser.algos.tokenize import tokenize
 
 from ...errors import InputError
 from ..table import Table, quote_cell
-from .expressions import Calls, Formula, Interaction, Variable
+from .expressions import Formula, Interaction, Variable, VariableParser
 
 MAX_PRODUCTS = 100_000  # that the operators may form, before repeats are merged
 MAX_ORDER = 8  # variables in one interaction
@@ -16,9 +16,9 @@ EXAMPLE = "log(y) ~ a + C(b) * `c d` + I(x**2)"
 
 
 def parse(text: str, table: Table) -> Formula:
-    calls = Calls(text, table)
+    reader = VariableParser(text, table)
     try:
-        return _parsed(calls)
+        return _parsed(reader)
     except InputError:
         raise
     except (FormulaicError, SyntaxError, ValueError, LookupError, TypeError, RecursionError):
@@ -28,15 +28,15 @@ def parse(text: str, table: Table) -> Formula:
         ) from None
 
 
-def _parsed(calls: Calls) -> Formula:
-    left, tilde, right = calls.masked.partition("~")
+def _parsed(reader: VariableParser) -> Formula:
+    left, tilde, right = reader.masked.partition("~")
     targets = list(tokenize(left))
     if not tilde or len(targets) != 1 or not _is_a_variable(targets[0]):
         raise InputError(
             f"A formula has one target, then ~ and its terms, as in {EXAMPLE!r}. Put arithmetic "
             "inside I(), and backticks round a name with spaces or signs."
         )
-    target = calls.variable(targets[0].token)
+    target = reader.variable(targets[0].token)
     placeholders = dict[Variable, str]()
 
     def placeholder(variable: Variable) -> str:
@@ -44,19 +44,19 @@ def _parsed(calls: Calls) -> Formula:
 
     def spelled(token: Any) -> str:
         if _is_a_variable(token):
-            return placeholder(calls.variable(token.token))
+            return placeholder(reader.variable(token.token))
         return ":" if token.token == "in" else str(token.token)
 
     plain = " ".join(map(spelled, tokenize(right)))
     named = set(placeholders)
-    rest = [Variable.of(name) for name in calls.table.columns if name not in target.columns]
+    rest = [Variable.of(name) for name in reader.table.columns if name not in target.columns]
     products = _multiplied_out(plain, list(map(placeholder, rest)))
     variables = {text: variable for variable, text in placeholders.items()}
     terms = [tuple(variables[text] for text in product) for product in products if product != ["1"]]
     if any(len(term) > MAX_ORDER for term in terms):
         raise InputError(f"The formula multiplies over {MAX_ORDER} variables together. Use fewer.")
     terms = sorted(_without_repeats(terms, named), key=len)
-    return Formula(target, terms, named, ["1"] in products, calls.references)
+    return Formula(target, terms, named, ["1"] in products, reader.references)
 
 
 def _is_a_variable(token: Any) -> bool:

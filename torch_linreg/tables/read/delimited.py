@@ -29,10 +29,10 @@ from ..find.layout import Layout
 from ..find.shapes import Record, declared_marks
 from ..options import ReadOptions
 from ..table import MAX_FIELD, Opener, WantedColumns, looks_numeric, quote_cell
-from .text import TOO_LONG, UNIT_SEPARATOR, Spaces, Text, find_encoding, separated
+from .text import TOO_LONG, UNIT_SEPARATOR, Spaces, Text, find_encoding, find_separator
 
 
-class Kept(NamedTuple):
+class _RowFilter(NamedTuple):
     """This says which of the rows that Arrow gives are the table's."""
 
     rows: float  # the first so many
@@ -72,14 +72,14 @@ class Delimited:
         kept = None
         start = 0
         for batch in self._parsed():
-            if not kept and self._is_unsure_of(batch):
-                kept = self._survey()
+            if not kept and self._needs_scan(batch):
+                kept = self._scan_lines()
             yield pa.table(kept.of(batch, start) if kept else batch)
             start += len(batch)
             if kept and start >= kept.rows:
                 return
         if not kept and self._met_a_ragged_row:
-            self._survey()
+            self._scan_lines()
 
     def place(self, index: int) -> str:
         comments = {record.line for record in self.end.comments}
@@ -87,7 +87,7 @@ class Delimited:
         lines = (record.line for record in rows if record.line not in comments)
         return f"{self.text.source}, row {next(islice(lines, index, None))}"
 
-    def _is_unsure_of(self, batch: pa.RecordBatch) -> bool:
+    def _needs_scan(self, batch: pa.RecordBatch) -> bool:
         if self.options.skip_footer or self._met_a_ragged_row:
             return True
         marks = declared_marks(self.options.na)
@@ -100,31 +100,31 @@ class Delimited:
         """Return whether Arrow gives a row for the record."""
         return max(len(record.cells), 1) == len(self.layout.names)
 
-    def _survey(self) -> Kept:
+    def _scan_lines(self) -> _RowFilter:
         """Go through the lines to find the table's end, and raise for the first broken row."""
         lines = array("q")
 
         def noted() -> Generator[Record, None, None]:
             for record in self._body():
-                check_fields(self.text, self.layout, record)
+                _check_fields(self.text, self.layout, record)
                 if self._is_whole(record):
                     lines.append(record.line)
                 yield record
 
-        check = partial(check_width, self.text, self.layout)
+        check = partial(_check_width, self.text, self.layout)
         with closing(noted()) as records:
             end = find_end(self.text.source, records, self.layout, self.options, check)
         self.end = end
         rows = bisect_left(lines, end.line) if math.isfinite(end.line) else math.inf
         comments = (bisect_left(lines, line.line) for line in end.comments if self._is_whole(line))
-        return Kept(rows, np.fromiter(comments, np.int64))
+        return _RowFilter(rows, np.fromiter(comments, np.int64))
 
     def _parsed(self) -> Iterator[pa.RecordBatch]:
         try:
             with self._open() as stream:
                 yield from arrow_csv.open_csv(stream, *self._settings())
         except (pa.ArrowInvalid, UnicodeError) as error:
-            self._survey()
+            self._scan_lines()
             raise InputError(
                 f"{self.text.source} cannot be read ({error}). Save it again as CSV in UTF-8."
             ) from None
@@ -173,13 +173,13 @@ def open_delimited(
 ) -> Delimited:
     """Work out the encoding, the separator and the header."""
     text = Text(source, open_bytes, find_encoding(source, open_bytes, options.encoding), ",")
-    text, layout = separated(text, wanted, options)
+    text, layout = find_separator(text, wanted, options)
     if layout is None or not layout.shape.run:
         raise empty_table(source)
     return Delimited(text, layout, options)
 
 
-def check_fields(text: Text, layout: Layout, record: Record) -> None:
+def _check_fields(text: Text, layout: Layout, record: Record) -> None:
     """Refuse an overlong field or an unclosed quote, even in what seems a note.
 
     A note may be rows that a quote has swallowed.
@@ -190,22 +190,22 @@ def check_fields(text: Text, layout: Layout, record: Record) -> None:
         has_a_break = "\n" in cell or "\r" in cell
         if has_a_break and _swallows_rows(record, text.delimiter, len(layout.names)):
             cause = f"an unclosed quote before {quote_cell(cell)} swallows the rows after it"
-            raise _fault(text, layout, record, position, f"{cause}. Close the quote or remove it.")
+            raise _error(text, layout, record, position, f"{cause}. Close the quote or remove it.")
         if len(cell) > MAX_FIELD:
-            raise _fault(text, layout, record, position, TOO_LONG)
+            raise _error(text, layout, record, position, TOO_LONG)
 
 
-def check_width(text: Text, layout: Layout, row: Record) -> None:
+def _check_width(text: Text, layout: Layout, row: Record) -> None:
     found = len(row.cells)
     width = len(layout.names)
     if found != width:
         where = "the header has" if layout.header else "the other rows have"
         cause = f"too {'many' if found > width else 'few'} fields: {found}, where {where} {width}"
         advice = _advice(text, layout, row)
-        raise _fault(text, layout, row, min(found, width), f"{cause}. {advice}.")
+        raise _error(text, layout, row, min(found, width), f"{cause}. {advice}.")
 
 
-def _fault(text: Text, layout: Layout, record: Record, position: int, message: str) -> InputError:
+def _error(text: Text, layout: Layout, record: Record, position: int, message: str) -> InputError:
     column = repr(layout.names[position]) if position < len(layout.names) else position + 1
     return InputError(f"{text.source}, row {record.line}, column {column}: {message}")
 
@@ -221,7 +221,7 @@ def _advice(text: Text, layout: Layout, record: Record) -> str:
     quotes = f"quotes around a value that contains {mark!r}"
     if layout.header and found == layout.shape.width:  # as most rows have
         line = layout.header.line
-        if found == width + 1 and not layout.header.has_a_hash:
+        if found == width + 1 and not layout.header.starts_with_hash:
             return (
                 f"Each row has one field more than the header. If the first is a row name, start "
                 f"the header with {mark!r}; if the last is empty, end it so; or put {quotes}"

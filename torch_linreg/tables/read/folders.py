@@ -29,7 +29,7 @@ def open_table(
     """Open a file or a folder of them. Of n ranks, rank r reads every nth file from the rth."""
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if path and path.is_dir():
-        files, notices = files_in(path)
+        files, notices = _files_in(path)
         within = [file.relative_to(path) for file in files]
     elif ranks.size > 1:
         files = [data]
@@ -48,7 +48,7 @@ def open_table(
             with suppress(EmptyTable):
                 if number not in opened:
                     table = read_table(files[number], options, wanted)
-                    opened[number] = with_keys(table, within[number])
+                    opened[number] = _with_partition_columns(table, within[number])
                 yield number, opened[number]
 
     own_heads = [
@@ -128,12 +128,12 @@ def open_table(
     )
 
 
-PACKED = (".gz", ".bz2", ".zst", ".lz4", ".br")
-SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".feather", ".arrow", ".xlsx", *PACKED)
+COMPRESSED = (".gz", ".bz2", ".zst", ".lz4", ".br")
+SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".feather", ".arrow", ".xlsx", *COMPRESSED)
 NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
-def files_in(folder: Path) -> tuple[list[Path], list[str]]:
+def _files_in(folder: Path) -> tuple[list[Path], list[str]]:
     """Return a folder's tables in name order, and a notice on what else is there."""
     files, others = _walk(folder)
     if not files:
@@ -159,7 +159,7 @@ def _walk(folder: Path) -> tuple[list[Path], list[Path]]:
     return files, others
 
 
-def with_keys(table: Table, within: Path) -> Table:
+def _with_partition_columns(table: Table, within: Path) -> Table:
     """Add a column for each key in the file's path `within` its folder, unless it has its own."""
     pairs = (part.split("=", 1) for part in within.parent.parts)
     keys = {

@@ -22,7 +22,7 @@ from ..find.body import Body, empty_table, name_columns
 from ..options import ReadOptions
 from ..table import CellBatch, FileStatistics, Opener, Table, WantedColumns, tidy
 from .delimited import Delimited, open_delimited
-from .frames import as_pandas_meant, from_frame, index_columns, is_from_pandas, ranges
+from .frames import column_ranges, from_frame, index_columns, is_from_pandas, restore_pandas_types
 
 if TYPE_CHECKING:
     from .workbook import Sheet
@@ -31,7 +31,7 @@ Data: TypeAlias = Any  # a path, "-" for standard input, a DataFrame, or a dict 
 ReadColumns: TypeAlias = Callable[[list[str]], Iterable[pa.Table]]
 
 
-class Piped(NamedTuple):
+class _Piped(NamedTuple):
     source: str
     content: bytes
 
@@ -44,14 +44,14 @@ def rereadable(data: Data) -> Data:
     path = Path(data).expanduser()
     with _reading(source):
         if source == "-":
-            return Piped("Standard input", sys.stdin.buffer.read())
-        return data if path.is_file() or path.is_dir() else Piped(source, path.read_bytes())
+            return _Piped("Standard input", sys.stdin.buffer.read())
+        return data if path.is_file() or path.is_dir() else _Piped(source, path.read_bytes())
 
 
 def read_table(data: Data, options: ReadOptions, wanted: WantedColumns) -> Table:
     """Open one file, standard input or a DataFrame."""
     data = rereadable(data)
-    if isinstance(data, Piped):
+    if isinstance(data, _Piped):
         source = data.source
         open_bytes = cast(Opener, partial(io.BytesIO, data.content))
     elif isinstance(data, str | os.PathLike):
@@ -62,17 +62,17 @@ def read_table(data: Data, options: ReadOptions, wanted: WantedColumns) -> Table
         table = _typed("The table", cells.schema, partial(_frame_batches, cells), options)
         return replace(table, from_pandas=table.from_pandas or is_from_pandas(data))
     with _reading(source):
-        return _from_file(source, _unpacked(source, open_bytes), options, wanted)
+        return _from_file(source, _decompressed(source, open_bytes), options, wanted)
 
 
 def _from_file(
     source: str, open_bytes: Opener, options: ReadOptions, wanted: WantedColumns
 ) -> Table:
     with open_bytes() as stream:
-        start = stream.read(LENGTH)
-    if what := foreign(start):
+        start = stream.read(MAGIC_BYTES)
+    if what := _unsupported_format(start):
         raise InputError(f"{source} is {what}.")
-    kind = kind_of(start)
+    kind = _format_of(start)
     if kind == "workbook":
         from .workbook import read_sheet
 
@@ -120,7 +120,7 @@ def _from_parquet(source: str, open_bytes: Opener, options: ReadOptions) -> Tabl
         footer = parquet.ParquetFile(stream)
         schema = footer.schema_arrow
         rows = footer.metadata.num_rows
-        ends = ranges(footer)
+        ends = column_ranges(footer)
     stamp = _stamp(source)
 
     def read() -> Table:
@@ -136,8 +136,8 @@ def _from_parquet(source: str, open_bytes: Opener, options: ReadOptions) -> Tabl
     if ends is None:
         return replace(read(), reread=reread)
     table = _typed(source, schema, partial(_frame_batches, ends), options)
-    outline = FileStatistics(CellBatch(rows, next(table.batches).cells), rows)
-    return replace(table, batches=reread(), reread=reread, statistics=[outline].copy)
+    statistics = FileStatistics(CellBatch(rows, next(table.batches).cells), rows)
+    return replace(table, batches=reread(), reread=reread, statistics=[statistics].copy)
 
 
 def _from_arrow(source: str, open_bytes: Opener, kind: str, options: ReadOptions) -> Table:
@@ -152,7 +152,7 @@ def _from_arrow(source: str, open_bytes: Opener, kind: str, options: ReadOptions
                 parts = map(parts.get_batch, range(parts.num_record_batches))
             for part in parts:
                 part.validate(full=True)  # Arrow takes the offsets in such a file on trust
-                yield from _frame_batches(as_pandas_meant(pa.table(part)), names)
+                yield from _frame_batches(restore_pandas_types(pa.table(part)), names)
 
     return _typed(source, schema, read, options)
 
@@ -162,26 +162,26 @@ def _stamp(path: str) -> tuple[int, int] | None:
     return (file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() else None
 
 
-def _unpacked(source: str, open_bytes: Opener) -> Opener:
+def _decompressed(source: str, open_bytes: Opener) -> Opener:
     """Return an opener of the decompressed bytes.
 
     Text is streamed. The other formats are read out of order, and so are held in memory.
     """
     with open_bytes() as stream:
-        codec = kind_of(stream.read(LENGTH))
+        codec = _format_of(stream.read(MAGIC_BYTES))
     if source.lower().endswith(".br"):  # Brotli has no signature
         codec = "brotli"
     elif codec not in COMPRESSIONS:
         return open_bytes
 
-    def unpacked() -> IO[bytes]:
+    def decompressed() -> IO[bytes]:
         return cast(IO[bytes], pa.CompressedInputStream(open_bytes(), codec))
 
-    with unpacked() as stream:
-        start = stream.read(LENGTH)
-        if kind_of(start) in FORMATS:
+    with decompressed() as stream:
+        start = stream.read(MAGIC_BYTES)
+        if _format_of(start) in FORMATS:
             return partial(io.BytesIO, start + stream.read())
-    return _unpacked("", unpacked)  # a download may have been packed twice
+    return _decompressed("", decompressed)  # a download may have been packed twice
 
 
 @contextmanager
@@ -238,19 +238,19 @@ def _frame_batches(cells: pa.Table, names: list[str]) -> Iterator[pa.Table]:
     return _in_batches(cells.drop_columns(list(set(cells.column_names) - set(names))))
 
 
-def _without_the_gil(stream: IO[bytes]) -> Any:
+def _native_file(stream: IO[bytes]) -> Any:
     """Return a file of Arrow's own if possible, which its threads read twice as fast."""
     return pa.OSFile(stream.name) if isinstance(stream, io.BufferedReader) else stream
 
 
 def _parquet_batches(open_bytes: Opener, names: list[str]) -> Iterator[pa.Table]:
-    with open_bytes() as stream, _without_the_gil(stream) as quick:
+    with open_bytes() as stream, _native_file(stream) as quick:
         file = parquet.ParquetFile(quick, buffer_size=2**16, pre_buffer=False)
         for batch in file.iter_batches(_batch_rows(len(names)), columns=names):
-            yield as_pandas_meant(pa.Table.from_batches([batch]))
+            yield restore_pandas_types(pa.Table.from_batches([batch]))
 
 
-LENGTH = 32  # bytes at the start of a file, which tell its format
+MAGIC_BYTES = 32  # bytes at the start of a file, which tell its format
 COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",
     "bz2": rb"BZh\d1AY&SY",
@@ -264,7 +264,7 @@ FORMATS = {
     "workbook": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
 }
 SAVE = "Save it as CSV or Parquet"
-FOREIGN = {
+UNSUPPORTED = {
     rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01": f"a Stata file. {SAVE}; pandas.read_stata opens it",
     rb"\$FL[23]": f"an SPSS file. {SAVE}; pandas.read_spss opens it",
     rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}": f"a SAS file. {SAVE}; pandas.read_sas opens it",
@@ -276,12 +276,12 @@ FOREIGN = {
 }
 
 
-def kind_of(start: bytes) -> str:
+def _format_of(start: bytes) -> str:
     """Return a key of COMPRESSIONS or FORMATS, or else "text"."""
     known = COMPRESSIONS | FORMATS
     return next((kind for kind, magic in known.items() if re.match(magic, start)), "text")
 
 
-def foreign(start: bytes) -> str | None:
+def _unsupported_format(start: bytes) -> str | None:
     """Say what the file is and what to do with it, if its kind is known and is not read."""
-    return next((what for magic, what in FOREIGN.items() if re.match(magic, start, re.S)), None)
+    return next((what for magic, what in UNSUPPORTED.items() if re.match(magic, start, re.S)), None)

@@ -26,7 +26,7 @@ def from_frame(frame: Any) -> pa.Table:
         if isinstance(frame, Mapping):
             return pa.table({name: _from_any(column) for name, column in frame.items()})
         if not hasattr(frame, "iloc") or frame.ndim != 2:
-            return as_pandas_meant(pa.table(frame))
+            return restore_pandas_types(pa.table(frame))
         # Column by column, because pandas allows duplicate names and columns of mixed types.
         columns = [_from_series(column) for _, column in frame.items()]
         return pa.table(columns, names=[str(name) for name in frame.columns])
@@ -50,7 +50,7 @@ def index_columns(schema: pa.Schema) -> list[str]:
     return [name for name in stored if isinstance(name, str)]  # a plain range has no column
 
 
-def as_pandas_meant(cells: pa.Table) -> pa.Table:
+def restore_pandas_types(cells: pa.Table) -> pa.Table:
     """Restore the categories, periods and intervals that pandas noted beside the cells.
 
     Parquet has no categories but text, and no periods or intervals.
@@ -110,7 +110,7 @@ def _from_series(column: Any) -> pa.Array:
         return pa.array(column.astype(object).astype("string"))
 
 
-def ranges(file: parquet.ParquetFile) -> pa.Table | None:
+def column_ranges(file: parquet.ParquetFile) -> pa.Table | None:
     """Return two rows, each column's least and most, or None unless all are finite numbers."""
     schema = file.schema_arrow
     metadata = file.metadata
@@ -129,4 +129,4 @@ def ranges(file: parquet.ParquetFile) -> pa.Table | None:
             return None
         columns.append(pa.array([min(ends), max(ends)], kind))
     cells = pa.Table.from_arrays(columns, schema=schema)
-    return cells if as_pandas_meant(cells) is cells else None
+    return cells if restore_pandas_types(cells) is cells else None

@@ -18,8 +18,8 @@ from typing import IO, Any, NamedTuple, TypeAlias
 from ...errors import InputError
 from ...support.limits import LIMITS
 from ...support.options import bad_option, option
-from ..find.layout import HEAD_ROWS, Layout, find_layout, places
-from ..find.shapes import FIGURES, NUMBER, Record, kind
+from ..find.layout import HEAD_ROWS, Layout, find_layout, positional_names
+from ..find.shapes import FIGURES, NUMBER, Record, cell_kind
 from ..options import ReadOptions
 from ..table import MAX_FIELD, Opener, WantedColumns
 
@@ -118,10 +118,10 @@ class Text:
     def rewritten(self, skip_lines: int) -> IO[bytes]:
         """Return the records in UTF-8, with UNIT_SEPARATOR between their cells and no quotes."""
         lines = (UNIT_SEPARATOR.join(record.cells) + "\n" for record in self.records(skip_lines))
-        return io.BufferedReader(_Joined(map(str.encode, lines)))
+        return io.BufferedReader(_IteratorStream(map(str.encode, lines)))
 
 
-class _Joined(io.RawIOBase):
+class _IteratorStream(io.RawIOBase):
     """This is a readable stream of the pieces, one after another."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
@@ -178,7 +178,7 @@ def _unquoted(field: re.Match[str]) -> str:
     return field[0].lstrip() if field[1] is None else re.sub(r'\\"|""', '"', field[1])
 
 
-def aligned(header: str, rows: Sequence[str]) -> Spaces | None:
+def _fixed_width(header: str, rows: Sequence[str]) -> Spaces | None:
     """Find fixed-width columns, which part where every line is blank.
 
     Their cells may be blank, or hold spaces.
@@ -186,8 +186,8 @@ def aligned(header: str, rows: Sequence[str]) -> Spaces | None:
     lines = [header, *rows]
     if not any("  " in line for line in lines) or any("\t" in line for line in lines):
         return None
-    named = _places([header])
-    used = _places(rows)
+    named = _occupied([header])
+    used = _occupied(rows)
     taken = named | used
     starts, stops = (sorted(at for at in taken if at + step not in taken) for step in (-1, 1))
     spans = [range(start, last + 1) for start, last in zip(starts, stops, strict=True)]
@@ -210,13 +210,13 @@ def aligned(header: str, rows: Sequence[str]) -> Spaces | None:
     return Spaces(tuple(spans)) if len(spans) > 1 else None
 
 
-def _places(lines: Sequence[str]) -> set[int]:
+def _occupied(lines: Sequence[str]) -> set[int]:
     """Return the positions at which some line has a character of a field."""
     spans = {field.span() for line in lines for field in FIELD.finditer(line)}
     return {at for span in spans for at in range(*span)}
 
 
-class Merit(NamedTuple):
+class _SeparatorScore(NamedTuple):
     """This scores the table that a separator makes, with the weightiest evidence first."""
 
     names: int = -1  # how many of the wanted ones it has, not counting numbers that may be places
@@ -230,7 +230,7 @@ class Merit(NamedTuple):
     rows: int = 0
 
 
-def separated(
+def find_separator(
     text: Text, wanted: WantedColumns, options: ReadOptions
 ) -> tuple[Text, Layout | None]:
     """Return the text with its best separator, and where its table starts."""
@@ -239,28 +239,28 @@ def separated(
     declared = re.fullmatch(r'"?sep=(.)"?[,;]*\s*', first, re.IGNORECASE)
     if declared:
         skip += 1
-    given = _checked(options.delimiter or (declared[1] if declared else ""))
-    tried = list[tuple[Merit, Text, Layout | None]]()
-    faults = list[InputError]()
+    given = _checked_delimiter(options.delimiter or (declared[1] if declared else ""))
+    tried = list[tuple[_SeparatorScore, Text, Layout | None]]()
+    errors = list[InputError]()
     for separator in _separators(text, skip, given, wanted, options):
         each = replace(text, separator=separator)
         try:
             layout = find_layout(_head(each, skip), wanted, options)
-        except InputError as fault:  # under the wrong separator, a quote may seem never to close
-            faults.append(fault)
+        except InputError as error:  # under the wrong separator, a quote may seem never to close
+            errors.append(error)
             continue
-        merit = _merit(layout, each.delimiter == " ", wanted) if layout else Merit()
-        tried.append((merit, each, layout))
-        is_sure = merit.names_fit and merit.has_columns and merit.is_even and merit.trust == 2
-        if is_sure and merit.names == len(wanted.keys):
+        score = _score(layout, each.delimiter == " ", wanted) if layout else _SeparatorScore()
+        tried.append((score, each, layout))
+        is_sure = score.names_fit and score.has_columns and score.is_even and score.trust == 2
+        if is_sure and score.names == len(wanted.keys):
             break
-    if not tried or (faults and not any(merit.has_columns and merit.fits for merit, *_ in tried)):
-        raise faults[0]
+    if not tried or (errors and not any(score.has_columns and score.fits for score, *_ in tried)):
+        raise errors[0]
     _, text, layout = max(tried, key=lambda trial: trial[0])
     return text, layout
 
 
-def _checked(given: str) -> str:
+def _checked_delimiter(given: str) -> str:
     delimiter = NAMES.get(given, given)
     if len(delimiter) > 1 or not delimiter.isascii() or delimiter in ('"', "\r", "\n"):
         raise bad_option("delimiter", repr(delimiter), "Give one character, or tab or space")
@@ -290,11 +290,11 @@ def _separators(
 def _by_spaces(spaced: Text, head: list[Record], layout: Layout) -> list[Spaces]:
     """Return runs of spaces, and fixed-width columns: first, if rows are uneven without them."""
     body = takewhile(lambda row: not row.blank, islice(spaced.records(layout.above), LINED_UP))
-    rows = [row for row in body if re.search(r"\d", row.lines[0]) and not row.has_a_hash]
+    rows = [row for row in body if re.search(r"\d", row.lines[0]) and not row.starts_with_hash]
     lines = [row.lines[0] for row in rows]
-    above = [line for line in head if line.line == layout.above and not line.has_a_hash]
+    above = [line for line in head if line.line == layout.above and not line.starts_with_hash]
     headers = [layout.header.lines[0]] if layout.header else ["", *(a.lines[0] for a in above)]
-    tried = [aligned(header, lines) for header in headers] if lines else []
+    tried = [_fixed_width(header, lines) for header in headers] if lines else []
     columns = [found for found in tried if found]
     are_even = len({len(row.cells) for row in rows}) == 1
     return [Spaces(), *columns] if are_even else [*columns, Spaces()]
@@ -307,10 +307,10 @@ def _head(text: Text, skip: int) -> list[Record]:
         comments = list(takewhile(lambda line: line.startswith("#"), first))
     head = [next(text.split([line], at)) for at, line in enumerate(comments, skip + 1)]
     filled = (record for record in text.records(skip + len(head)) if not record.blank)
-    return [*head, *_enough(islice(filled, HEAD_ROWS))]
+    return [*head, *_up_to_enough(islice(filled, HEAD_ROWS))]
 
 
-def _enough(records: Iterable[Record]) -> Iterator[Record]:
+def _up_to_enough(records: Iterable[Record]) -> Iterator[Record]:
     size = 0
     for count, record in enumerate(records):
         yield record
@@ -319,9 +319,9 @@ def _enough(records: Iterable[Record]) -> Iterator[Record]:
             return
 
 
-def _merit(layout: Layout, by_spaces: bool, wanted: WantedColumns) -> Merit:
+def _score(layout: Layout, by_spaces: bool, wanted: WantedColumns) -> _SeparatorScore:
     shape = layout.shape
-    names = len(wanted.among(layout.names).difference(places(len(layout.names))))
+    names = len(wanted.among(layout.names).difference(positional_names(len(layout.names))))
     numbers = sum(seen[NUMBER] for seen in shape.seen)
     is_split = numbers and not any(_is_several_numbers(c) for r in shape.rows[:1] for c in r.cells)
     if by_spaces:
@@ -330,10 +330,10 @@ def _merit(layout: Layout, by_spaces: bool, wanted: WantedColumns) -> Merit:
         trust = 2
     else:
         trust = 0
-    return Merit(
+    return _SeparatorScore(
         names=names,
         names_fit=bool(names) and layout.fits,
-        has_columns=shape.width > 1 and (bool(shape.valued) or not by_spaces),
+        has_columns=shape.width > 1 and (bool(shape.numeric) or not by_spaces),
         fits=layout.fits,
         is_even=all(len(line.cells) == shape.width for line in shape.run if line.values),
         is_exact=layout.header is None or len(layout.header.cells) == len(layout.names),
@@ -344,4 +344,4 @@ def _merit(layout: Layout, by_spaces: bool, wanted: WantedColumns) -> Merit:
 
 
 def _is_several_numbers(cell: str) -> bool:
-    return kind(cell) == FIGURES and all(kind(word) == NUMBER for word in cell.split())
+    return cell_kind(cell) == FIGURES and all(cell_kind(word) == NUMBER for word in cell.split())

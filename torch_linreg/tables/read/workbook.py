@@ -42,14 +42,14 @@ ODS_TAG = re.compile(rb"<table:(table|table-row|(?:covered-)?table-cell)([\s/][^
 Rows: TypeAlias = dict[int, list[Any]]  # by the number that the spreadsheet shows beside each
 
 
-class Book:
+class _Workbook:
     """This opens a workbook's sheets, once each is known to be compact."""
 
     def __init__(self, source: str, stream: IO[bytes]) -> None:
         self.source = source
         self.archive = zipfile.is_zipfile(stream) and zipfile.ZipFile(stream)
         if self.archive and "content.xml" in self.archive.namelist():
-            require_compact_ods(source, self.archive)
+            _require_compact_ods(source, self.archive)
         stream.seek(0)
         self.book = calamine.CalamineWorkbook.from_filelike(stream)
 
@@ -64,7 +64,7 @@ class Book:
 
     def open(self, name: str) -> calamine.CalamineSheet:
         if self.archive and "xl/workbook.xml" in self.archive.namelist():
-            require_compact_xlsx(self.source, self.archive, name)
+            _require_compact_xlsx(self.source, self.archive, name)
         try:
             return self.book.get_sheet_by_name(name, load_merged_cells=True)
         except calamine.MergedCellsNotSupported:  # the library lists them only in Excel's formats
@@ -109,7 +109,7 @@ class Sheet:
         return f"{self.source}, row {self.rows[index]}"
 
 
-class Opened(NamedTuple):
+class _Candidate(NamedTuple):
     sheet: calamine.CalamineSheet
     layout: Layout
 
@@ -118,7 +118,7 @@ def read_sheet(
     source: str, stream: IO[bytes], wanted: WantedColumns, options: ReadOptions
 ) -> Sheet:
     try:
-        book = Book(source, stream)
+        book = _Workbook(source, stream)
         names = [name for name in book.names if match_key(options.sheet or name) == match_key(name)]
         if not names:
             raise InputError(
@@ -131,7 +131,7 @@ def read_sheet(
             f"{source} is not a workbook that can be read ({error}). Save it again as .xlsx or "
             "CSV, or unpack it if it is a zip archive."
         ) from None
-    rows = {number: row for number, row in rows_of(sheet) if number > layout.above}
+    rows = {number: row for number, row in _filled_rows(sheet) if number > layout.above}
     book.fill_merged(sheet, rows)
 
     source = f"{source}, sheet {sheet.name!r}"
@@ -151,8 +151,8 @@ def read_sheet(
 
 
 def _tables(
-    book: Book, names: list[str], wanted: WantedColumns, options: ReadOptions
-) -> Iterator[Opened]:
+    book: _Workbook, names: list[str], wanted: WantedColumns, options: ReadOptions
+) -> Iterator[_Candidate]:
     """Yield the sheets that hold a table. Hidden sheets count only if no other does."""
     hidden = book.hidden
     found = False
@@ -161,22 +161,24 @@ def _tables(
         if found and name in hidden:
             return
         sheet = book.open(name)
-        head = islice(((n, row) for n, row in rows_of(sheet) if n > skip), HEAD_ROWS)
+        head = islice(((n, row) for n, row in _filled_rows(sheet) if n > skip), HEAD_ROWS)
         lines = (record for record in _records(head) if not record.blank)
         layout = find_layout(lines, wanted, options)
         if layout and layout.shape.run:
             found = True
-            yield Opened(sheet, layout)
+            yield _Candidate(sheet, layout)
 
 
-def _choose(source: str, tables: Iterator[Opened], wanted: WantedColumns) -> Opened:
+def _choose(source: str, tables: Iterator[_Candidate], wanted: WantedColumns) -> _Candidate:
     """Return the first sheet, or if it lacks the most wanted column, the only one that has it."""
     first = next(tables, None)
     if first is None:
         raise empty_table(source)
 
-    def has_it(table: Opened) -> bool:  # and values, as a sheet that describes the columns has not
-        return bool(table.layout.shape.valued) and table.layout.has(wanted.names[0])
+    def has_it(
+        table: _Candidate,
+    ) -> bool:  # and values, as a sheet that describes the columns has not
+        return bool(table.layout.shape.numeric) and table.layout.has(wanted.names[0])
 
     if not wanted.names or has_it(first):
         return first
@@ -193,7 +195,7 @@ def _choose(source: str, tables: Iterator[Opened], wanted: WantedColumns) -> Ope
 def _sure_rows(rows: Rows, layout: Layout) -> int:
     """Count the rows that run on from the header with a stored number, and need no closer look."""
     for count, (number, row) in enumerate(rows.items()):
-        has_no_number = all(isinstance(row[at], str) for at in layout.shape.valued)
+        has_no_number = all(isinstance(row[at], str) for at in layout.shape.numeric)
         if has_no_number or number != layout.above + 1 + count or row[0] == layout.names[0]:
             return count
     return len(rows)
@@ -226,19 +228,19 @@ def _text(value: Any) -> str:
     return str(value)
 
 
-def rows_of(sheet: calamine.CalamineSheet) -> Iterator[tuple[int, list[Any]]]:
+def _filled_rows(sheet: calamine.CalamineSheet) -> Iterator[tuple[int, list[Any]]]:
     """Yield the numbered rows that are not empty, from the first column that is used."""
     for number, row in enumerate(sheet.iter_rows() if sheet.height else (), 1):
         if row.count("") < len(row) and any(not isinstance(c, str) or c.strip() for c in row):
             yield number, row
 
 
-def require_compact_xlsx(source: str, archive: zipfile.ZipFile, name: str) -> None:
+def _require_compact_xlsx(source: str, archive: zipfile.ZipFile, name: str) -> None:
     rows = 0
     columns = 0
     filled = 0
     for part in _parts_of(archive, name):
-        for cells in _found(archive.open(part), CELL):
+        for cells in _matches(archive.open(part), CELL):
             names = b" ".join(cells)
             rows = max(rows, *map(int, set(names.translate(None, LETTERS).split())))
             columns = max(columns, *map(_column_number, set(names.translate(None, DIGITS).split())))
@@ -246,14 +248,14 @@ def require_compact_xlsx(source: str, archive: zipfile.ZipFile, name: str) -> No
     _require_compact(f"{source}, sheet {name!r},", rows, columns, filled)
 
 
-def require_compact_ods(source: str, archive: zipfile.ZipFile) -> None:
+def _require_compact_ods(source: str, archive: zipfile.ZipFile) -> None:
     """Check all the sheets, as they are read together. A row or a cell may stand for many."""
     rows = 0
     columns = 0
     filled = 0
     row = 0
     column = 0
-    for tags in _found(archive.open("content.xml"), ODS_TAG):
+    for tags in _matches(archive.open("content.xml"), ODS_TAG):
         for tag, attributes in tags:
             repeated = re.search(rb'-repeated="(\d+)', attributes)
             count = int(repeated[1]) if repeated else 1
@@ -296,7 +298,7 @@ def _parts_of(archive: zipfile.ZipFile, name: str) -> list[str]:
     return [part for part in archive.namelist() if part.lower().endswith(targets)]
 
 
-def _found(stream: IO[bytes], tag: re.Pattern[bytes]) -> Iterator[list[Any]]:
+def _matches(stream: IO[bytes], tag: re.Pattern[bytes]) -> Iterator[list[Any]]:
     """Yield the groups of each match, a block at a time."""
     with stream:
         rest = b""
