@@ -31,6 +31,13 @@ Opener: TypeAlias = Callable[[], IO[bytes]]
 FILE_ROWS = 2**40  # the rows of a folder's nth file are numbered from n times this
 MAX_FIELD = 100_000  # characters
 
+# What people write for a missing number, or after one: patterns for both Python and Arrow.
+SPREADSHEET_ERRORS = r"#[^\s#]+[!?]|#n/[ad]|#nv|err:\d{3}"  # in any language
+FLAGS = " b?c?d?e?f?n?p?r?s?u?z?|[*#]"  # Eurostat's, such as p for provisional, or a star
+NA_WORDS = r"na|n/a|n\.a\.|<na>|nan|nat|null|none"
+NA_MARKS = rf"(?i:{NA_WORDS}|{SPREADSHEET_ERRORS}|[-–—.?]|: ?[a-z]{{0,3}})"
+SYMBOLS = r"\*+|[-.]{2,}|…"  # marks among numbers; with no numbers, levels such as a rating
+
 
 class CellBatch(NamedTuple):
     start: int  # the index of its first row in the table
@@ -113,28 +120,6 @@ class Table:
     def errors_from(self, start: int) -> Callable[[int, str, str], InputError]:
         """Return `error` for the rows of a batch, counted from the batch's start."""
         return lambda row, column, message: self.error(start + row, column, message)
-
-
-def tidy(text: str) -> str:
-    """Remove the differences that nobody sees: spacing, padding and how accents are stored."""
-    if text.isascii() and text.isalnum():
-        return text
-    text = " ".join(unicodedata.normalize("NFC", re.sub("[\0\u200b\ufeff]", "", text)).split())
-    return re.sub(r'^"([^"]+)"$', r"\1", text)  # quotes survive a space after the separator
-
-
-def match_key(text: str) -> str:
-    """Return the key by which names and levels are matched."""
-    return tidy(text).casefold()
-
-
-def looks_numeric(text: str) -> bool:
-    return bool(re.fullmatch(r"\W*\d[\d\W]*([eE][-+]?\d+)?", text))
-
-
-def quote_cell(text: str) -> str:
-    """Quote a cell for a message, cutting it short if it is long."""
-    return repr(text if len(text) <= 40 else text[:40] + "…")
 
 
 @dataclass(frozen=True)
@@ -223,12 +208,26 @@ def spilling() -> Iterator[None]:
         ) from None
 
 
-# What people write for a missing number, or after one: patterns for both Python and Arrow.
-SPREADSHEET_ERRORS = r"#[^\s#]+[!?]|#n/[ad]|#nv|err:\d{3}"  # in any language
-FLAGS = " b?c?d?e?f?n?p?r?s?u?z?|[*#]"  # Eurostat's, such as p for provisional, or a star
-NA_WORDS = r"na|n/a|n\.a\.|<na>|nan|nat|null|none"
-NA_MARKS = rf"(?i:{NA_WORDS}|{SPREADSHEET_ERRORS}|[-–—.?]|: ?[a-z]{{0,3}})"
-SYMBOLS = r"\*+|[-.]{2,}|…"  # marks among numbers; with no numbers, levels such as a rating
+def tidy(text: str) -> str:
+    """Remove the differences that nobody sees: spacing, padding and how accents are stored."""
+    if text.isascii() and text.isalnum():
+        return text
+    text = " ".join(unicodedata.normalize("NFC", re.sub("[\0\u200b\ufeff]", "", text)).split())
+    return re.sub(r'^"([^"]+)"$', r"\1", text)  # quotes survive a space after the separator
+
+
+def match_key(text: str) -> str:
+    """Return the key by which names and levels are matched."""
+    return tidy(text).casefold()
+
+
+def looks_numeric(text: str) -> bool:
+    return bool(re.fullmatch(r"\W*\d[\d\W]*([eE][-+]?\d+)?", text))
+
+
+def quote_cell(text: str) -> str:
+    """Quote a cell for a message, cutting it short if it is long."""
+    return repr(text if len(text) <= 40 else text[:40] + "…")
 
 
 def string_buffers(text: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:

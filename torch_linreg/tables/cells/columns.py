@@ -38,12 +38,15 @@ from .profile import (
 )
 from .values import VARIED, Style, are_mixed_units, is_numeric, may_be_omitted, unit_of
 
-Profiles: TypeAlias = dict[str, Profile]
-
 STYLES = {"number": ("point", "comma"), "date": ("day-first", "month-first")}
 AMBIGUOUS_KINDS = {"number": ("point?", "comma?"), "date": ("date?",)}
 OPTIONS = {"number": "decimal", "date": "dates"}
 AMBIGUITIES = {"number": "a decimal or a thousands separator", "date": "day or month first"}
+
+_BadCell: TypeAlias = tuple[Cell, str] | None  # with the rest of a sentence about it
+
+
+Profiles: TypeAlias = dict[str, Profile]
 
 
 class Columns:
@@ -213,6 +216,47 @@ class Columns:
             raise InputError(f"{self.table.source}, column {name!r}: {about}")
 
 
+def refuse_missing_codes(columns: Columns, used: Mapping[str, Sequence[float]]) -> None:
+    """Refuse to fit, or predict from, a number that may be a code for a missing value.
+
+    Each column that is `used` comes with bounds within which numbers are real, if any.
+    """
+    found = [(name, code) for name in used for code in _suspects(columns, name, used[name])]
+    if not found:
+        return
+    (name, code), *others = found
+    codes = list(dict.fromkeys(format_code(code) for _, code in found))
+    more = listed([f"{format_code(code)} in {name!r}" for name, code in others], 5)
+    so_may = f" So may {more}." if more else ""
+    rows = columns.profiles[name].extremes.codes[code]
+    raise InputError(
+        f"{columns.table.source}, column {name!r}: {format_code(code)} is in {rows:,} rows, far "
+        f"outside the other values, so it may be a code for a gap.{so_may}"
+        f" Give {repeated('na', codes)} to read it as missing, or {repeated('not_na', codes)} if "
+        "it is real."
+    )
+
+
+def _suspects(columns: Columns, name: str, bounds: Sequence[float]) -> list[float]:
+    found = columns.profiles[name]
+    if "" not in found.signs or "" not in found.suffixes:  # $999 is a price
+        return []
+    rest = found.extremes.without(numbers_among(columns.na.get(name, ())))
+    rest = rest.merge(Extremes(Counter(), *bounds))
+    real = numbers_among(columns.not_na.get(name, ()))
+    return [code for code in rest.suspects(len(found.numbers) >= VARIED) if code not in real]
+
+
+def describe_mixed_units(found: Profile) -> str | None:
+    """Say so if a column of text is measurements in several units."""
+    if found.counts["word"] > found.counts["suffixed"] or len(found.units) < 2:
+        return None
+    if not are_mixed_units(found.suffixes, len(found.numbers)):
+        return None
+    one, other, *_ = (quote_cell(cell.text) for cell in found.units.values())
+    return f"has numbers in different units, such as {one} and {other}"
+
+
 def _may_have_codes(ranges: pa.Table) -> bool:
     return any(is_like_a_code(end) for column in ranges.columns for end in column.to_numpy())
 
@@ -228,9 +272,6 @@ def _merged(first: Profiles, second: Profiles) -> Profiles:
 
 def _by_delimiter(first: dict[str, Profiles], second: dict[str, Profiles]) -> dict[str, Profiles]:
     return first | {mark: _merged(first.get(mark, {}), found) for mark, found in second.items()}
-
-
-_BadCell: TypeAlias = tuple[Cell, str] | None  # with the rest of a sentence about it
 
 
 def _stray_cell(found: Profile, kind: str, or_levels: bool) -> _BadCell:
@@ -273,16 +314,6 @@ def _cell_in_another_unit(found: Profile, or_levels: bool) -> _BadCell:
     return mixed[1], f"and the earlier {quote_cell(mixed[0].text)} are in different units. {advice}"
 
 
-def describe_mixed_units(found: Profile) -> str | None:
-    """Say so if a column of text is measurements in several units."""
-    if found.counts["word"] > found.counts["suffixed"] or len(found.units) < 2:
-        return None
-    if not are_mixed_units(found.suffixes, len(found.numbers)):
-        return None
-    one, other, *_ = (quote_cell(cell.text) for cell in found.units.values())
-    return f"has numbers in different units, such as {one} and {other}"
-
-
 def _cell_unlike_fitted_unit(found: Profile, fitted: str) -> _BadCell:
     """Find a cell in another unit than the `fitted` one, which is as Profile.unit gives it."""
     sign, _, unit = fitted.partition(" ")
@@ -311,34 +342,3 @@ def _suffix_notices(name: str, found: Profile, or_levels: bool) -> list[str]:
     return [
         f"Flags dropped from numbers in {name!r}, as in {quote_cell(cell.text.strip())}: {count:,}."
     ]
-
-
-def refuse_missing_codes(columns: Columns, used: Mapping[str, Sequence[float]]) -> None:
-    """Refuse to fit, or predict from, a number that may be a code for a missing value.
-
-    Each column that is `used` comes with bounds within which numbers are real, if any.
-    """
-    found = [(name, code) for name in used for code in _suspects(columns, name, used[name])]
-    if not found:
-        return
-    (name, code), *others = found
-    codes = list(dict.fromkeys(format_code(code) for _, code in found))
-    more = listed([f"{format_code(code)} in {name!r}" for name, code in others], 5)
-    so_may = f" So may {more}." if more else ""
-    rows = columns.profiles[name].extremes.codes[code]
-    raise InputError(
-        f"{columns.table.source}, column {name!r}: {format_code(code)} is in {rows:,} rows, far "
-        f"outside the other values, so it may be a code for a gap.{so_may}"
-        f" Give {repeated('na', codes)} to read it as missing, or {repeated('not_na', codes)} if "
-        "it is real."
-    )
-
-
-def _suspects(columns: Columns, name: str, bounds: Sequence[float]) -> list[float]:
-    found = columns.profiles[name]
-    if "" not in found.signs or "" not in found.suffixes:  # $999 is a price
-        return []
-    rest = found.extremes.without(numbers_among(columns.na.get(name, ())))
-    rest = rest.merge(Extremes(Counter(), *bounds))
-    real = numbers_among(columns.not_na.get(name, ()))
-    return [code for code in rest.suspects(len(found.numbers) >= VARIED) if code not in real]

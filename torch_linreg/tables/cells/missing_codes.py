@@ -24,6 +24,13 @@ from .values import as_text, plain_array
 
 Declared: TypeAlias = Mapping[str, Sequence[str]]  # by column
 
+NINES = r"(?:0\.)?9[9.]*[6-9]"  # 99, 998, 99.99
+OF_EITHER_SIGN = rf"{NINES}|999\d|77+|88+|32767|214748364[78]|\d{{21,}}"
+NEGATIVE = r"[1-9]|[1-9]\d?00+|\d?999[\d.]*|(\d)\1\1+|32768"  # -1, -9900, -999.25, -666
+LIKE_A_CODE = re.compile(rf"-(?:{NEGATIVE})|-?(?:{OF_EITHER_SIGN})|65535")
+MAX_CODES = 12  # at each end of a batch
+WIDE = 9  # a gap that is no accident of small whole numbers
+
 
 def applies_to(table: Table, entry: str) -> bool:
     """Return whether an entry of `na` is for every column, or for one that the table has."""
@@ -69,14 +76,6 @@ def with_nulls(cells: pa.Table, declared: Declared) -> pa.Table:
 def _matches(column: pa.ChunkedArray, values: Sequence[str]) -> pa.Array:
     text = pc.utf8_trim_whitespace(as_text(plain_array(column)))
     return pc.is_in(pc.utf8_lower(text), pc.utf8_lower(pa.array(values)))
-
-
-NINES = r"(?:0\.)?9[9.]*[6-9]"  # 99, 998, 99.99
-OF_EITHER_SIGN = rf"{NINES}|999\d|77+|88+|32767|214748364[78]|\d{{21,}}"
-NEGATIVE = r"[1-9]|[1-9]\d?00+|\d?999[\d.]*|(\d)\1\1+|32768"  # -1, -9900, -999.25, -666
-LIKE_A_CODE = re.compile(rf"-(?:{NEGATIVE})|-?(?:{OF_EITHER_SIGN})|65535")
-MAX_CODES = 12  # at each end of a batch
-WIDE = 9  # a gap that is no accident of small whole numbers
 
 
 @dataclass(frozen=True)

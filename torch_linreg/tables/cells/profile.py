@@ -48,6 +48,13 @@ MAX_EXAMPLES = 16
 
 Kind: TypeAlias = Literal["number", "date", "text", "empty"]
 
+MAY_BE_A_VALUE = rf"^\W*(?:{CURRENCY}\W*)?\d|(?i)^(?:{MONTH_NAME})\W\d|^\W*inf"
+MAX_DECLARED = 100_000  # levels whose order is kept
+
+CHOICES = r"(?:0|[1-9]\d?)(?:,[1-9]\d?)?"
+YEAR_SPAN = r"\d{4}[-/]\d\d"
+LOOKALIKE = f"^(?:{CHOICES}|{YEAR_SPAN})$"
+
 
 class Cell(NamedTuple):
     row: int
@@ -163,31 +170,6 @@ class Profile:
             self.first[kind] = Cell.at(int(where.argmax()), cells, start)
 
 
-def _earliest(a: dict[str, Cell], b: dict[str, Cell]) -> dict[str, Cell]:
-    return {key: min(cell, a.get(key, cell)) for key, cell in (a | b).items()}
-
-
-def _merge_declared(a: list[str] | None, b: list[str] | None) -> list[str] | None:
-    """Merge two orders of levels. Parts that declare only those they use may have none in common."""
-    if a is None or b is None:
-        return b if a is None else a
-    shorter, longer = sorted([a, b], key=len)
-    return longer if set(shorter) <= set(longer) else []
-
-
-MAY_BE_A_VALUE = rf"^\W*(?:{CURRENCY}\W*)?\d|(?i)^(?:{MONTH_NAME})\W\d|^\W*inf"
-MAX_DECLARED = 100_000  # levels whose order is kept
-
-
-def _declared_levels(column: pa.ChunkedArray) -> list[str] | None:
-    if not pa.types.is_dictionary(column.type):
-        return None
-    if pa.types.is_unsigned_integer(column.type.index_type) and not column.type.ordered:
-        return []  # Polars' Categorical, whose dictionary is in order of arrival
-    levels = column.unify_dictionaries().chunk(0).dictionary[:MAX_DECLARED]
-    return list(as_text(plain_array(pa.chunked_array([levels]))).to_pylist())
-
-
 def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | None]:
     """Return a batch's profile, and its text as numbers or dates if they can stand in for it."""
     cells = plain_array(column)
@@ -211,6 +193,27 @@ def profile(column: pa.ChunkedArray, start: int) -> tuple[Profile, pa.Array | No
     else:
         _add_written(result, cells, start)
     return result, None
+
+
+def _earliest(a: dict[str, Cell], b: dict[str, Cell]) -> dict[str, Cell]:
+    return {key: min(cell, a.get(key, cell)) for key, cell in (a | b).items()}
+
+
+def _merge_declared(a: list[str] | None, b: list[str] | None) -> list[str] | None:
+    """Merge two orders of levels. Parts that declare only those they use may have none in common."""
+    if a is None or b is None:
+        return b if a is None else a
+    shorter, longer = sorted([a, b], key=len)
+    return longer if set(shorter) <= set(longer) else []
+
+
+def _declared_levels(column: pa.ChunkedArray) -> list[str] | None:
+    if not pa.types.is_dictionary(column.type):
+        return None
+    if pa.types.is_unsigned_integer(column.type.index_type) and not column.type.ordered:
+        return []  # Polars' Categorical, whose dictionary is in order of arrival
+    levels = column.unify_dictionaries().chunk(0).dictionary[:MAX_DECLARED]
+    return list(as_text(plain_array(pa.chunked_array([levels]))).to_pylist())
 
 
 def _unless_all_null(values: pa.Array | None) -> pa.Array | None:
@@ -339,11 +342,6 @@ def _add_written(result: Profile, cells: pa.Array, start: int) -> None:
 
 def _mask(flags: pa.Array) -> NDArray[np.bool_]:
     return np.asarray(flags.fill_null(False))
-
-
-CHOICES = r"(?:0|[1-9]\d?)(?:,[1-9]\d?)?"
-YEAR_SPAN = r"\d{4}[-/]\d\d"
-LOOKALIKE = f"^(?:{CHOICES}|{YEAR_SPAN})$"
 
 
 def may_be_lists(lookalikes: Counter[str], commas: int) -> bool:

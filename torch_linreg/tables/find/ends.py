@@ -29,6 +29,8 @@ from .shapes import NUMBER, PATTERNS, WORD, Record, Shape, cell_kind, declared_m
 
 MAX_NOTES = 100  # lines, past which those that hold numbers are taken for rows
 
+NO_WORD = r'^\s*"?(?:{})"?\s*$'.format("|".join(PATTERNS.values()))
+
 
 @dataclass
 class End:
@@ -186,9 +188,6 @@ def _count_trailing_rows(last: list[Record], shape: Shape) -> int:
     if any(shape.misfits(line) for line in last[rows:] if not line.blank):
         return rows
     return next((at for at, line in enumerate(last) if line.blank and shape.width > 1), len(last))
-
-
-NO_WORD = r'^\s*"?(?:{})"?\s*$'.format("|".join(PATTERNS.values()))
 
 
 def may_hold_more_than_rows(

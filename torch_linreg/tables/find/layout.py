@@ -28,6 +28,12 @@ from .shapes import (
 
 HEAD_ROWS = 200  # how far down the table may start, not counting comments above it
 
+MAX_HEADERS = 10  # lines that are weighed as one
+RULE = re.compile(r"[-=_+|: ]{5,}|(\d+[sdn]){3,}")  # dashes, or the widths of a USGS file
+
+YEAR = re.compile(r"(1[7-9]|2[01])\d\d")
+ROW_NAME = re.compile(r"(?i)(.*[_ .])?id|i|n[or]?\.?|num|obs|row|case|index|rank|name|subject")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -103,10 +109,6 @@ def _header_notices(header: Record, names: list[str], wanted: WantedColumns) -> 
         )
     if header.cells[0].startswith("# ") and header.cells[0] not in names:
         yield f"The comment in row {header.line} is the header. If it is none, give {other}."
-
-
-MAX_HEADERS = 10  # lines that are weighed as one
-RULE = re.compile(r"[-=_+|: ]{5,}|(\d+[sdn]){3,}")  # dashes, or the widths of a USGS file
 
 
 def _find_start(lines: list[Record], wanted: WantedColumns, given: ReadOptions) -> tuple[int, bool]:
@@ -216,10 +218,6 @@ def _lines_under_header(lines: Sequence[Record], watched: Collection[int] = ()) 
         return is_names and not everything.shares_levels(line)
 
     return list(takewhile(is_a_note, lines)) if everything.numeric or shape.numeric else []
-
-
-YEAR = re.compile(r"(1[7-9]|2[01])\d\d")
-ROW_NAME = re.compile(r"(?i)(.*[_ .])?id|i|n[or]?\.?|num|obs|row|case|index|rank|name|subject")
 
 
 def _is_a_header(line: Record, below: Shape, wanted: WantedColumns) -> bool:

@@ -63,6 +63,71 @@ INVERSES: dict[str, Inverse] = {
     "sqrt": lambda values: values.clip(0) ** 2,
 }
 
+MAX_SPLINE = 100  # terms
+MAX_SPLINE_DEGREE = 5
+LEVELS = "C", "factor", "as.factor", "relevel"
+ARITHMETIC = {"Add": "+", "Sub": "-", "Mult": "*", "Div": "/", "Pow": "**", "Mod": "%"}
+SIGNS = ARITHMETIC | {"Lt": "<", "LtE": "<=", "Gt": ">", "GtE": ">=", "Eq": "==", "NotEq": "!="}
+PIECES = re.compile(
+    r"""`(?P<name>[^`]+)` | '(?P<text>[^']*)' | "(?P<other_text>[^"]*)"
+    | %in% | (?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?![\w.]) | \.(?![\w.]) | \w+\s*=(?!=)
+    | (?P<word>[\w.]+)(?:\s+(?=\())?""",
+    re.VERBOSE,
+)
+
+
+class SplineBasis(NamedTuple):
+    """This is the degree and the knots that bs(...) asks for."""
+
+    degree: int
+    knots: tuple[float, ...] | int  # the inner ones, or how many to put at quantiles
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A variable is a column or an expression, taken as a number, as levels or as a spline."""
+
+    name: str = field(compare=False)
+    expression: Expression
+    as_levels: bool = False
+    basis: SplineBasis | None = None
+
+    @staticmethod
+    def of(column: str, as_levels: bool = False) -> "Variable":
+        return Variable(column, column, as_levels)
+
+    @property
+    def columns(self) -> list[str]:
+        return columns_of(self.expression)
+
+    @property
+    def has_levels(self) -> bool:
+        """Return whether it has levels. A comparison has two, of which false is the reference."""
+        is_a_comparison = isinstance(self.expression, tuple) and self.expression[0] in COMPARISONS
+        return self.as_levels or (is_a_comparison and not self.basis)
+
+    @property
+    def is_a_column(self) -> bool:
+        return isinstance(self.expression, str) and not self.basis
+
+
+Interaction: TypeAlias = tuple[Variable, ...]  # of one variable, for its own effect
+
+
+@dataclass(frozen=True)
+class Formula:
+    """This is what a formula asks for, before any cell has been read."""
+
+    target: Variable
+    interactions: list[Interaction]
+    named: set[Variable]  # the others are there as "every other column"
+    intercept: bool = True
+    references: dict[str, str] = field(default_factory=dict)  # the levels chosen, by column
+
+    @cached_property
+    def variables(self) -> list[Variable]:
+        return list(dict.fromkeys(variable for each in self.interactions for variable in each))
+
 
 def columns_of(expression: Expression) -> list[str]:
     """Return the columns that an expression uses. Raise for anything but an expression."""
@@ -170,72 +235,6 @@ def format_expression(expression: Expression) -> str:
     if function in OPERATORS:
         return "(" + f" {function} ".join(parts) + ")"
     return f"{function}({parts[0]})"
-
-
-class SplineBasis(NamedTuple):
-    """This is the degree and the knots that bs(...) asks for."""
-
-    degree: int
-    knots: tuple[float, ...] | int  # the inner ones, or how many to put at quantiles
-
-
-@dataclass(frozen=True)
-class Variable:
-    """A variable is a column or an expression, taken as a number, as levels or as a spline."""
-
-    name: str = field(compare=False)
-    expression: Expression
-    as_levels: bool = False
-    basis: SplineBasis | None = None
-
-    @staticmethod
-    def of(column: str, as_levels: bool = False) -> "Variable":
-        return Variable(column, column, as_levels)
-
-    @property
-    def columns(self) -> list[str]:
-        return columns_of(self.expression)
-
-    @property
-    def has_levels(self) -> bool:
-        """Return whether it has levels. A comparison has two, of which false is the reference."""
-        is_a_comparison = isinstance(self.expression, tuple) and self.expression[0] in COMPARISONS
-        return self.as_levels or (is_a_comparison and not self.basis)
-
-    @property
-    def is_a_column(self) -> bool:
-        return isinstance(self.expression, str) and not self.basis
-
-
-Interaction: TypeAlias = tuple[Variable, ...]  # of one variable, for its own effect
-
-
-@dataclass(frozen=True)
-class Formula:
-    """This is what a formula asks for, before any cell has been read."""
-
-    target: Variable
-    interactions: list[Interaction]
-    named: set[Variable]  # the others are there as "every other column"
-    intercept: bool = True
-    references: dict[str, str] = field(default_factory=dict)  # the levels chosen, by column
-
-    @cached_property
-    def variables(self) -> list[Variable]:
-        return list(dict.fromkeys(variable for each in self.interactions for variable in each))
-
-
-MAX_SPLINE = 100  # terms
-MAX_SPLINE_DEGREE = 5
-LEVELS = "C", "factor", "as.factor", "relevel"
-ARITHMETIC = {"Add": "+", "Sub": "-", "Mult": "*", "Div": "/", "Pow": "**", "Mod": "%"}
-SIGNS = ARITHMETIC | {"Lt": "<", "LtE": "<=", "Gt": ">", "GtE": ">=", "Eq": "==", "NotEq": "!="}
-PIECES = re.compile(
-    r"""`(?P<name>[^`]+)` | '(?P<text>[^']*)' | "(?P<other_text>[^"]*)"
-    | %in% | (?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?(?![\w.]) | \.(?![\w.]) | \w+\s*=(?!=)
-    | (?P<word>[\w.]+)(?:\s+(?=\())?""",
-    re.VERBOSE,
-)
 
 
 def names_in(formula: str) -> list[str]:

@@ -22,6 +22,10 @@ from ..options import ReadOptions
 from ..table import FILE_ROWS, CellBatch, FileStatistics, Table, WantedColumns, match_key, tidy
 from .formats import Data, read_table
 
+COMPRESSED = (".gz", ".bz2", ".zst", ".lz4", ".br")
+SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".feather", ".arrow", ".xlsx", *COMPRESSED)
+NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
+
 
 def open_table(
     data: Data, options: ReadOptions, wanted: WantedColumns, ranks: Ranks = ALONE
@@ -126,11 +130,6 @@ def open_table(
         index=index,
         ranks=ranks,
     )
-
-
-COMPRESSED = (".gz", ".bz2", ".zst", ".lz4", ".br")
-SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".pq", ".feather", ".arrow", ".xlsx", *COMPRESSED)
-NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
 def _files_in(folder: Path) -> tuple[list[Path], list[str]]:

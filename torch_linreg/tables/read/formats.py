@@ -30,22 +30,30 @@ if TYPE_CHECKING:
 Data: TypeAlias = Any  # a path, "-" for standard input, a DataFrame, or a dict of columns
 ReadColumns: TypeAlias = Callable[[list[str]], Iterable[pa.Table]]
 
-
-class _Piped(NamedTuple):
-    source: str
-    content: bytes
-
-
-def rereadable(data: Data) -> Data:
-    """Hold standard input or a pipe in memory, so that it can be read again and again."""
-    if not isinstance(data, str | os.PathLike):
-        return data
-    source = os.fspath(data)
-    path = Path(data).expanduser()
-    with _reading(source):
-        if source == "-":
-            return _Piped("Standard input", sys.stdin.buffer.read())
-        return data if path.is_file() or path.is_dir() else _Piped(source, path.read_bytes())
+MAGIC_BYTES = 32  # bytes at the start of a file, which tell its format
+COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh\d1AY&SY",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "lz4": rb"\x04\x22\x4d\x18",
+}
+FORMATS = {
+    "parquet": rb"PAR1",
+    "feather": rb"ARROW1\0\0",
+    "arrow stream": rb"\xff\xff\xff\xff",
+    "workbook": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
+}
+SAVE = "Save it as CSV or Parquet"
+UNSUPPORTED = {
+    rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01": f"a Stata file. {SAVE}; pandas.read_stata opens it",
+    rb"\$FL[23]": f"an SPSS file. {SAVE}; pandas.read_spss opens it",
+    rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}": f"a SAS file. {SAVE}; pandas.read_sas opens it",
+    rb"RD[AX][23]\n|X\n\0\0\0": f"an R data file. {SAVE}, as with write.csv",
+    rb"SQLite format 3\0": f"an SQLite database. {SAVE}, one table at a time",
+    rb"\x89HDF\r\n": f"an HDF5 file. {SAVE}",
+    rb"FEA1.{0,8}\0": f"in the first version of Feather. {SAVE}, or as Feather with a later Arrow",
+    rb"\xfd7zXZ\0|7z\xbc\xaf": "compressed with xz or 7-Zip. Unpack it first",
+}
 
 
 def read_table(data: Data, options: ReadOptions, wanted: WantedColumns) -> Table:
@@ -63,6 +71,23 @@ def read_table(data: Data, options: ReadOptions, wanted: WantedColumns) -> Table
         return replace(table, from_pandas=table.from_pandas or is_from_pandas(data))
     with _reading(source):
         return _from_file(source, _decompressed(source, open_bytes), options, wanted)
+
+
+class _Piped(NamedTuple):
+    source: str
+    content: bytes
+
+
+def rereadable(data: Data) -> Data:
+    """Hold standard input or a pipe in memory, so that it can be read again and again."""
+    if not isinstance(data, str | os.PathLike):
+        return data
+    source = os.fspath(data)
+    path = Path(data).expanduser()
+    with _reading(source):
+        if source == "-":
+            return _Piped("Standard input", sys.stdin.buffer.read())
+        return data if path.is_file() or path.is_dir() else _Piped(source, path.read_bytes())
 
 
 def _from_file(
@@ -90,6 +115,17 @@ def _from_file(
     file = open_delimited(source, open_bytes, wanted, options)
     table = _untyped(source, file, file.batches(), options, wanted)
     return replace(table, delimiter=lambda _: file.text.delimiter)
+
+
+def _format_of(start: bytes) -> str:
+    """Return a key of COMPRESSIONS or FORMATS, or else "text"."""
+    known = COMPRESSIONS | FORMATS
+    return next((kind for kind, magic in known.items() if re.match(magic, start)), "text")
+
+
+def _unsupported_format(start: bytes) -> str | None:
+    """Say what the file is and what to do with it, if its kind is known and is not read."""
+    return next((what for magic, what in UNSUPPORTED.items() if re.match(magic, start, re.S)), None)
 
 
 def _untyped(
@@ -248,40 +284,3 @@ def _parquet_batches(open_bytes: Opener, names: list[str]) -> Iterator[pa.Table]
         file = parquet.ParquetFile(quick, buffer_size=2**16, pre_buffer=False)
         for batch in file.iter_batches(_batch_rows(len(names)), columns=names):
             yield restore_pandas_types(pa.Table.from_batches([batch]))
-
-
-MAGIC_BYTES = 32  # bytes at the start of a file, which tell its format
-COMPRESSIONS = {
-    "gzip": rb"\x1f\x8b",
-    "bz2": rb"BZh\d1AY&SY",
-    "zstd": rb"\x28\xb5\x2f\xfd",
-    "lz4": rb"\x04\x22\x4d\x18",
-}
-FORMATS = {
-    "parquet": rb"PAR1",
-    "feather": rb"ARROW1\0\0",
-    "arrow stream": rb"\xff\xff\xff\xff",
-    "workbook": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
-}
-SAVE = "Save it as CSV or Parquet"
-UNSUPPORTED = {
-    rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01": f"a Stata file. {SAVE}; pandas.read_stata opens it",
-    rb"\$FL[23]": f"an SPSS file. {SAVE}; pandas.read_spss opens it",
-    rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}": f"a SAS file. {SAVE}; pandas.read_sas opens it",
-    rb"RD[AX][23]\n|X\n\0\0\0": f"an R data file. {SAVE}, as with write.csv",
-    rb"SQLite format 3\0": f"an SQLite database. {SAVE}, one table at a time",
-    rb"\x89HDF\r\n": f"an HDF5 file. {SAVE}",
-    rb"FEA1.{0,8}\0": f"in the first version of Feather. {SAVE}, or as Feather with a later Arrow",
-    rb"\xfd7zXZ\0|7z\xbc\xaf": "compressed with xz or 7-Zip. Unpack it first",
-}
-
-
-def _format_of(start: bytes) -> str:
-    """Return a key of COMPRESSIONS or FORMATS, or else "text"."""
-    known = COMPRESSIONS | FORMATS
-    return next((kind for kind, magic in known.items() if re.match(magic, start)), "text")
-
-
-def _unsupported_format(start: bytes) -> str | None:
-    """Say what the file is and what to do with it, if its kind is known and is not read."""
-    return next((what for magic, what in UNSUPPORTED.items() if re.match(magic, start, re.S)), None)

@@ -168,54 +168,6 @@ def find_encoding(source: str, open_bytes: Opener, given: str | None) -> str:
     return codecs.lookup(found["encoding"]).name.removesuffix("-sig")
 
 
-def _cell(line: str, words: list[re.Match[str]]) -> str:
-    if len(words) > 1:
-        return line[words[0].start() : words[-1].end()]
-    return "".join(map(_unquoted, words))
-
-
-def _unquoted(field: re.Match[str]) -> str:
-    return field[0].lstrip() if field[1] is None else re.sub(r'\\"|""', '"', field[1])
-
-
-def _fixed_width(header: str, rows: Sequence[str]) -> Spaces | None:
-    """Find fixed-width columns, which part where every line is blank.
-
-    Their cells may be blank, or hold spaces.
-    """
-    lines = [header, *rows]
-    if not any("  " in line for line in lines) or any("\t" in line for line in lines):
-        return None
-    named = _occupied([header])
-    used = _occupied(rows)
-    taken = named | used
-    starts, stops = (sorted(at for at in taken if at + step not in taken) for step in (-1, 1))
-    spans = [range(start, last + 1) for start, last in zip(starts, stops, strict=True)]
-
-    def one_space_follows(at: int) -> bool:
-        return 0 <= at < len(spans) - 1 and spans[at].stop + 1 == spans[at + 1].start
-
-    firsts = {row[: spans[0].stop].strip() for row in rows} - {""}
-    has_an_index = named.isdisjoint(spans[0]) and len(firsts) == len(rows)
-    at = 1 if has_an_index else 0
-    while at < len(spans):
-        # What lacks a name or cells is a word of a longer name or cell, one space away.
-        is_a_word = used.isdisjoint(spans[at]) or (header and named.isdisjoint(spans[at]))
-        joins = list(filter(one_space_follows, (at, at - 1)))
-        if is_a_word and joins:
-            at = joins[0]
-            spans[at : at + 2] = [range(spans[at].start, spans[at + 1].stop)]
-        else:
-            at += 1
-    return Spaces(tuple(spans)) if len(spans) > 1 else None
-
-
-def _occupied(lines: Sequence[str]) -> set[int]:
-    """Return the positions at which some line has a character of a field."""
-    spans = {field.span() for line in lines for field in FIELD.finditer(line)}
-    return {at for span in spans for at in range(*span)}
-
-
 class _SeparatorScore(NamedTuple):
     """This scores the table that a separator makes, with the weightiest evidence first."""
 
@@ -345,3 +297,51 @@ def _score(layout: Layout, by_spaces: bool, wanted: WantedColumns) -> _Separator
 
 def _is_several_numbers(cell: str) -> bool:
     return cell_kind(cell) == FIGURES and all(cell_kind(word) == NUMBER for word in cell.split())
+
+
+def _fixed_width(header: str, rows: Sequence[str]) -> Spaces | None:
+    """Find fixed-width columns, which part where every line is blank.
+
+    Their cells may be blank, or hold spaces.
+    """
+    lines = [header, *rows]
+    if not any("  " in line for line in lines) or any("\t" in line for line in lines):
+        return None
+    named = _occupied([header])
+    used = _occupied(rows)
+    taken = named | used
+    starts, stops = (sorted(at for at in taken if at + step not in taken) for step in (-1, 1))
+    spans = [range(start, last + 1) for start, last in zip(starts, stops, strict=True)]
+
+    def one_space_follows(at: int) -> bool:
+        return 0 <= at < len(spans) - 1 and spans[at].stop + 1 == spans[at + 1].start
+
+    firsts = {row[: spans[0].stop].strip() for row in rows} - {""}
+    has_an_index = named.isdisjoint(spans[0]) and len(firsts) == len(rows)
+    at = 1 if has_an_index else 0
+    while at < len(spans):
+        # What lacks a name or cells is a word of a longer name or cell, one space away.
+        is_a_word = used.isdisjoint(spans[at]) or (header and named.isdisjoint(spans[at]))
+        joins = list(filter(one_space_follows, (at, at - 1)))
+        if is_a_word and joins:
+            at = joins[0]
+            spans[at : at + 2] = [range(spans[at].start, spans[at + 1].stop)]
+        else:
+            at += 1
+    return Spaces(tuple(spans)) if len(spans) > 1 else None
+
+
+def _occupied(lines: Sequence[str]) -> set[int]:
+    """Return the positions at which some line has a character of a field."""
+    spans = {field.span() for line in lines for field in FIELD.finditer(line)}
+    return {at for span in spans for at in range(*span)}
+
+
+def _cell(line: str, words: list[re.Match[str]]) -> str:
+    if len(words) > 1:
+        return line[words[0].start() : words[-1].end()]
+    return "".join(map(_unquoted, words))
+
+
+def _unquoted(field: re.Match[str]) -> str:
+    return field[0].lstrip() if field[1] is None else re.sub(r'\\"|""', '"', field[1])

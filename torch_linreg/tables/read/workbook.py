@@ -42,6 +42,60 @@ ODS_TAG = re.compile(rb"<table:(table|table-row|(?:covered-)?table-cell)([\s/][^
 Rows: TypeAlias = dict[int, list[Any]]  # by the number that the spreadsheet shows beside each
 
 
+@dataclass(frozen=True)
+class Sheet:
+    """This is the table that was found on a sheet."""
+
+    source: str
+    layout: Layout
+    end: End
+    cells: pa.Table
+    rows: list[int]  # the number that the spreadsheet shows beside each
+    choice: list[str]  # the notice, if the workbook has other sheets
+
+    def notices(self) -> list[str]:
+        return [*self.choice, *self.layout.notices, *self.end.notices]
+
+    def place(self, index: int) -> str:
+        return f"{self.source}, row {self.rows[index]}"
+
+
+def read_sheet(
+    source: str, stream: IO[bytes], wanted: WantedColumns, options: ReadOptions
+) -> Sheet:
+    try:
+        book = _Workbook(source, stream)
+        names = [name for name in book.names if match_key(options.sheet or name) == match_key(name)]
+        if not names:
+            raise InputError(
+                f"{source} has no sheet {options.sheet!r}. Give {option('sheet')} one of: "
+                f"{listed(book.names)}."
+            )
+        sheet, layout = _choose(source, _tables(book, names, wanted, options), wanted)
+    except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, ParseError, KeyError) as error:
+        raise InputError(
+            f"{source} is not a workbook that can be read ({error}). Save it again as .xlsx or "
+            "CSV, or unpack it if it is a zip archive."
+        ) from None
+    rows = {number: row for number, row in _filled_rows(sheet) if number > layout.above}
+    book.fill_merged(sheet, rows)
+
+    source = f"{source}, sheet {sheet.name!r}"
+    sure = _sure_rows(rows, layout) - (options.skip_footer or 0)
+    end = find_end(source, _records(islice(rows.items(), max(sure - 1, 0), None)), layout, options)
+    last = max((number for number in rows if number < end.line), default=0)
+    comments = {record.line for record in end.comments}
+    empty = [""] * len(layout.names)
+    kept = [n for n in range(layout.above + 1, last + 1) if n not in comments]
+    if not kept:
+        raise empty_table(source)
+    columns = zip(*(rows.get(number, empty) for number in kept), strict=True)
+    cells = pa.table(list(map(_column, columns)), names=layout.names)
+    others = [name for name in names if name != sheet.name]
+    choice = f"Read sheet {sheet.name!r}. {option('sheet')} chooses another: {listed(others)}."
+    return Sheet(source, layout, end, cells, kept, [choice] if others else [])
+
+
 class _Workbook:
     """This opens a workbook's sheets, once each is known to be compact."""
 
@@ -91,63 +145,9 @@ class _Workbook:
             )
 
 
-@dataclass(frozen=True)
-class Sheet:
-    """This is the table that was found on a sheet."""
-
-    source: str
-    layout: Layout
-    end: End
-    cells: pa.Table
-    rows: list[int]  # the number that the spreadsheet shows beside each
-    choice: list[str]  # the notice, if the workbook has other sheets
-
-    def notices(self) -> list[str]:
-        return [*self.choice, *self.layout.notices, *self.end.notices]
-
-    def place(self, index: int) -> str:
-        return f"{self.source}, row {self.rows[index]}"
-
-
 class _Candidate(NamedTuple):
     sheet: calamine.CalamineSheet
     layout: Layout
-
-
-def read_sheet(
-    source: str, stream: IO[bytes], wanted: WantedColumns, options: ReadOptions
-) -> Sheet:
-    try:
-        book = _Workbook(source, stream)
-        names = [name for name in book.names if match_key(options.sheet or name) == match_key(name)]
-        if not names:
-            raise InputError(
-                f"{source} has no sheet {options.sheet!r}. Give {option('sheet')} one of: "
-                f"{listed(book.names)}."
-            )
-        sheet, layout = _choose(source, _tables(book, names, wanted, options), wanted)
-    except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, ParseError, KeyError) as error:
-        raise InputError(
-            f"{source} is not a workbook that can be read ({error}). Save it again as .xlsx or "
-            "CSV, or unpack it if it is a zip archive."
-        ) from None
-    rows = {number: row for number, row in _filled_rows(sheet) if number > layout.above}
-    book.fill_merged(sheet, rows)
-
-    source = f"{source}, sheet {sheet.name!r}"
-    sure = _sure_rows(rows, layout) - (options.skip_footer or 0)
-    end = find_end(source, _records(islice(rows.items(), max(sure - 1, 0), None)), layout, options)
-    last = max((number for number in rows if number < end.line), default=0)
-    comments = {record.line for record in end.comments}
-    empty = [""] * len(layout.names)
-    kept = [n for n in range(layout.above + 1, last + 1) if n not in comments]
-    if not kept:
-        raise empty_table(source)
-    columns = zip(*(rows.get(number, empty) for number in kept), strict=True)
-    cells = pa.table(list(map(_column, columns)), names=layout.names)
-    others = [name for name in names if name != sheet.name]
-    choice = f"Read sheet {sheet.name!r}. {option('sheet')} chooses another: {listed(others)}."
-    return Sheet(source, layout, end, cells, kept, [choice] if others else [])
 
 
 def _tables(
