@@ -430,6 +430,6 @@ def test_the_quick_look_hides_nothing_from_the_slow_one(write, first, rest):
         except tl.InputError as error:
             return str(error)
 
-    with patch.object(Delimited, "_is_unsure_of", return_value=True):
+    with patch.object(Delimited, "_needs_scan", return_value=True):
         slowly = cells()
     assert cells() == slowly

@@ -56,7 +56,10 @@ def numbers_among(values: Iterable[str]) -> list[float]:
 
 
 def with_nulls(cells: pa.Table, declared: Declared) -> pa.Table:
-    """Put nulls for the declared values. Text matches in any case; `read_values` sees to 9.0."""
+    """Put nulls in place of the declared values.
+
+    Text matches in any case. That 9.0 is a declared 9 is left to `read_values`.
+    """
     for name in declared.keys() & set(cells.column_names):
         at = cells.column_names.index(name)
         column = cells[name]

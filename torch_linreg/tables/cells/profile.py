@@ -200,7 +200,10 @@ def _earliest(a: dict[str, Cell], b: dict[str, Cell]) -> dict[str, Cell]:
 
 
 def _merge_declared(a: list[str] | None, b: list[str] | None) -> list[str] | None:
-    """Merge two orders of levels. Parts that declare only those they use may have none in common."""
+    """Merge two declared orders of levels.
+
+    Parts of a table may each declare only the levels they use, and then give no common order.
+    """
     if a is None or b is None:
         return b if a is None else a
     shorter, longer = sorted([a, b], key=len)

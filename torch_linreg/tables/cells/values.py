@@ -112,12 +112,10 @@ def is_temporal(values: pa.Array) -> bool:
     return bool(pa.types.is_temporal(values.type) and not pa.types.is_time(values.type))
 
 
+# Numbers and dates as a program writes them
+
 LIKE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
-
-
 IS_MISSING = re.compile(rf"\s*(?:{NA_MARKS}|{SYMBOLS})?\s*")
-
-
 TRIAL = 8  # cells that are tried first, as a cast that fails is slow to say so
 
 
@@ -154,6 +152,9 @@ def _null_marks(text: pa.Array) -> pa.Array:
     valid[text.offset + odd] = ~marks[np.asarray(encoded.indices)]
     buffers = [pa.py_buffer(np.packbits(valid, bitorder="little")), *text.buffers()[1:]]
     return pa.Array.from_buffers(text.type, len(text), buffers, offset=text.offset)
+
+
+# Numbers as people write them
 
 
 def _grammar(decimal: str, group: str) -> str:
@@ -200,36 +201,22 @@ def read_numbers(bare: pa.Array, decimal: str) -> pa.Array:
     return pc.cast(pc.replace_substring(text, ",", "."), pa.float64())
 
 
+# Dates as people write them
+
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-
-
 MONTH_NAME = (
     "(?P<month>jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|"
     r"sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
 )
-
-
 DAY = r"(?P<day>\d\d?)"
-
-
 MONTH = r"(?P<month>\d\d?)"
-
-
 YEAR = r"(?P<year>\d{4})"
-
-
 ANY_YEAR = r"(?P<year>\d{4}|\d\d)"
-
-
 MONTHS_YEAR = r"(?P<year>1[7-9]\d\d|2[01]\d\d)"  # with no day, 1/4000 and 1234-01 are not dates
-
-
 TIME = (
     r"(?:(?:t|,? +)(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d(?:\.\d+)?))?"
     r" *(?P<half>[ap]m)? *(?:z|utc|(?P<zone_hours>[-+]\d\d):?(?P<zone_minutes>\d\d)?)?)?"
 )
-
-
 UNAMBIGUOUS = (
     f"{YEAR}[-/.]{MONTH}[-/.]{DAY}",
     rf"{DAY}(?:st|nd|rd|th|\.)?[- ]{MONTH_NAME}[-, ]+{ANY_YEAR}",
@@ -238,8 +225,6 @@ UNAMBIGUOUS = (
     rf"(?P<month>\d\d?)/{MONTHS_YEAR}(?P<day>)",
     f"{MONTH_NAME}[- ]{YEAR}(?P<day>)",
 )
-
-
 BY_ORDER = {
     "day-first": f"{DAY}[-/.]{MONTH}[-/.]{ANY_YEAR}",
     "month-first": f"{MONTH}[-/.]{DAY}[-/.]{ANY_YEAR}",
@@ -307,19 +292,15 @@ def _temporal_days(values: pa.Array) -> Floats:
     return days
 
 
+# Units and flags after a number
+
 UNIT = r"(?:(?:sq|cu)\.? ?)?(?:[\pL°][\pL°/·²³]*\.?|[\pL/]*(?:m|ft|s)\^?[23]|\pL+/\d+ ?\pL+)|[*#]"
-
-
 NO_UNIT = rf"^ ?(?:{CURRENCY}|(?i:st|nd|rd|th|[ap]\.?m\.?|{MONTH_NAME}))$"
-
-
 MEASURE = (  # units that are known, and so need no space to be told from a code
     r"(?i)[kcmµ]?m([23²³]|/[hs])?|[kmµ]?g|m?l|[km]?w|kwh|[kmgt]b|[kmg]?hz|°[cf]?|ms|min|sec|hr?s?|"
     r"in|ft|sq ?ft|lbs?|oz|cc|b?hp|nm|rpm|mph|kph|mpg|kmpl|psi|bar|k?pa|k?cal|k|v|yrs?|"
     r"(year|month|week|day|hour|minute|second|mile)s?"
 )
-
-
 FEW_UNITS = 4
 
 

@@ -126,7 +126,7 @@ def _is_data(line: Record, layout: Layout, after_a_break: bool) -> bool:
         return False
     if after_a_break and _repeats_the_header(line, layout):
         return False
-    if not shape.numeric:
+    if not shape.value_columns:
         return len(line.cells) == shape.width or not after_a_break
     return shape.has_values(line) or shape.shares_levels(line)
 
@@ -232,7 +232,7 @@ def _may_hold_the_header(batch: pa.RecordBatch, layout: Layout) -> bool:
     """Look for the header's first word or last two cells. One of words alone passes as a note."""
     header = layout.header
     shape = layout.shape
-    if header is None or (shape.numeric and not shape.has_values(header)):
+    if header is None or (shape.value_columns and not shape.has_values(header)):
         return False
     if header.kinds[0] == WORD and pc.any(pc.equal(batch[0], header.cells[0])).as_py():
         return True
@@ -243,7 +243,7 @@ def _may_hold_the_header(batch: pa.RecordBatch, layout: Layout) -> bool:
 def _may_hold_notes(batch: pa.RecordBatch, shape: Shape, marks: list[str]) -> bool:
     """Look for a row with a word before any value, or with no value after an empty row."""
     rows = np.arange(len(batch))
-    for at in shape.numeric:
+    for at in shape.value_columns:
         cells = batch[at] if len(rows) == len(batch) else batch[at].take(rows)
         odd = np.union1d(starting_as_no_number(cells), ending_in_no_digit(cells))
         if not len(odd):

@@ -140,8 +140,8 @@ def _start_by_name(lines: list[Record], wanted: WantedColumns) -> int | None:
         line = lines[at]
         units = _lines_under_header(lines[at + 1 :])
         shape = _shape_from(at + 1 + len(units), lines)
-        is_placed = _spans(line, shape) or (shape.numeric and not units)
-        is_no_row = shape.misfits(line) or shape.rules_out(line) or not shape.numeric
+        is_placed = _spans(line, shape) or (shape.value_columns and not units)
+        is_no_row = shape.misfits(line) or shape.rules_out(line) or not shape.value_columns
         if shape.rows and is_placed and is_no_row:
             # Of two lines above the same rows, the upper is a note only if it is a key and a value.
             may_be_keys = shape.width == 2
@@ -161,12 +161,12 @@ def _start_by_shape(lines: list[Record], wanted: WantedColumns) -> tuple[int, bo
 
     The search goes upward from the first line with about as many values as most, or their levels.
     """
-    numeric = Shape([line for line in lines if line.values])
-    usual = median([line.values for line in numeric.rows] or [0])
-    full = (line for line in numeric.rows if 2 * line.values > usual or numeric.shares_levels(line))
+    valued = Shape([line for line in lines if line.values])
+    usual = median([line.values for line in valued.rows] or [0])
+    full = (line for line in valued.rows if 2 * line.values > usual or valued.shares_levels(line))
     first = next(map(lines.index, full), len(lines))
     shape = _shape_from(first, lines)
-    if not shape.numeric:  # nothing but text: the fullest line
+    if not shape.value_columns:  # nothing but text: the fullest line
         first = max(range(len(lines)), key=lambda at: len(lines[at].filled))
         return first, _is_a_header(lines[first], _shape_from(first + 1, lines), wanted)
 
@@ -197,7 +197,10 @@ def _could_be_header(line: Record, following: Record, shape: Shape) -> bool:
 
 
 def _spans(line: Record, shape: Shape) -> bool:
-    """Return whether a line has a cell for each column but an index, as a title has not."""
+    """Return whether a line has a cell for each column but an index.
+
+    A header has, and a title has not.
+    """
     beside_an_index = not _fit_names(shape, line, list(line.cells))[0].strip()
     needed = len(shape.used) - 1 if beside_an_index else len(shape.used)
     return len(line.filled) >= needed
@@ -217,7 +220,9 @@ def _lines_under_header(lines: Sequence[Record], watched: Collection[int] = ()) 
         is_names = shape.width > 1 and shape.could_be_names(line)
         return is_names and not everything.shares_levels(line)
 
-    return list(takewhile(is_a_note, lines)) if everything.numeric or shape.numeric else []
+    if not everything.value_columns and not shape.value_columns:
+        return []
+    return list(takewhile(is_a_note, lines))
 
 
 def _is_a_header(line: Record, below: Shape, wanted: WantedColumns) -> bool:
@@ -230,17 +235,17 @@ def _is_a_header(line: Record, below: Shape, wanted: WantedColumns) -> bool:
         return WORD in line.kinds or FIGURES in line.kinds
     if wanted.predicting:
         return not wanted.headerless and bool(wanted.among(line.cells))
-    return _are_names(line, below, wanted) if below.numeric else not all(below.recurs(line))
+    return _are_names(line, below, wanted) if below.value_columns else not all(below.recurs(line))
 
 
 def _are_names(line: Record, below: Shape, wanted: WantedColumns) -> bool:
     """Return whether numbers above numbers are names: pandas' 0, 1, 2, years, or those wanted."""
     recurs = below.recurs(line)
     corner = line.kinds[0] == BLANK and BLANK not in below.seen[0]
-    numeric = [at for at in below.numeric if at or not corner]
-    if not numeric or any(line.kinds[at] != NUMBER for at in numeric):
+    valued = [at for at in below.value_columns if at or not corner]
+    if not valued or any(line.kinds[at] != NUMBER for at in valued):
         return False
-    numbers = [line.cells[at].strip() for at in numeric]
+    numbers = [line.cells[at].strip() for at in valued]
     is_labelled = corner or (bool(recurs) and not any(recurs))
     has_all = wanted.among(line.cells) == wanted.keys
     counted = [cells for cells in (line.filled, numbers) if _count_from(0, cells)]
@@ -248,7 +253,7 @@ def _are_names(line: Record, below: Shape, wanted: WantedColumns) -> bool:
         return (len(counted[0]) > 2 and not any(recurs)) or corner or has_all
     if _is_needed_as_header(line, wanted) or (has_all and is_labelled and _count_from(1, numbers)):
         return is_labelled or are_years(numbers) or _are_rising(numbers)
-    under = [row.cells[at].strip() for row in below.rows for at in numeric]
+    under = [row.cells[at].strip() for row in below.rows for at in valued]
     are_rare = 2 * len(list(filter(YEAR.fullmatch, under))) < len(under)
     return are_years(numbers) and are_rare and not any(recurs)
 
@@ -268,7 +273,7 @@ def are_years(cells: list[str]) -> bool:
 
 
 def _are_rising(cells: list[str]) -> bool:
-    """Return whether the cells are rising numbers, as ages, doses or wavelengths in a header are."""
+    """Return whether the cells rise, as ages, doses or wavelengths do along a header."""
     numbers = [float(cell) for cell in cells if re.fullmatch(r"\d+(\.\d+)?", cell)]
     return len(numbers) == len(cells) > 2 and all(a < b for a, b in pairwise(numbers))
 
@@ -316,7 +321,7 @@ def _fit_names(shape: Shape, header: Record, names: list[str]) -> list[str]:
     if any(row.cells[-1] for row in shape.rows):
         # With commas, a field too many may be half of a number or of a name.
         is_spaced = not re.search("[,;]", header.lines[0] + shape.rows[0].lines[0])
-        only_text = are_distinct and shape.numeric == [*range(1, len(shape.kinds))]
+        only_text = are_distinct and shape.value_columns == [*range(1, len(shape.kinds))]
         is_plain = only_text or _count_from(0, firsts) or _count_from(1, firsts)
         is_unnamed = is_plain and len(names) > 1 and not ROW_NAME.fullmatch(names[0].strip())
         return ["", *names] if named or (is_spaced and is_unnamed) else names

@@ -25,9 +25,7 @@ PATTERNS = {
     NUMBER: rf"{SIGNS}(?:{DIGITS}) ?[%€$]?\)?(?:{FLAGS})?",
     FIGURES: rf"{SIGNS}\d.*",  # a date, a time, a quantity with its unit
 }
-KINDS = re.compile(
-    "|".join(f"(?P<{cell_kind}>{found})" for cell_kind, found in PATTERNS.items()), re.DOTALL
-)
+KINDS = re.compile("|".join(f"(?P<{kind}>{found})" for kind, found in PATTERNS.items()), re.DOTALL)
 UNIT = re.compile(r"1/[^\d/]+|10\^.*")  # words, though they start with a digit
 AGREEING = {  # with each kind of column
     NUMBER: (NUMBER, MARK),
@@ -92,13 +90,13 @@ class Shape:
     def __init__(self, run: Sequence[Record], watched: Collection[int] = ()) -> None:
         self.run = run
         self.watched = set(watched)
-        numeric = [record for record in run if record.values and not record.starts_with_hash]
-        widths = Counter(len(record.cells) for record in numeric or run)
+        valued = [record for record in run if record.values and not record.starts_with_hash]
+        widths = Counter(len(record.cells) for record in valued or run)
         self.width = max(widths, key=widths.__getitem__, default=0)
         self.rows = [record for record in run if len(record.cells) == self.width]
         self.seen = list(map(Counter, zip(*(row.kinds for row in self.rows), strict=True)))
         self.kinds = list(map(_commonest, self.seen))
-        self.numeric = [at for at, found in enumerate(self.kinds) if found in VALUES]
+        self.value_columns = [at for at, found in enumerate(self.kinds) if found in VALUES]
 
     @cached_property
     def used(self) -> list[int]:
@@ -113,7 +111,7 @@ class Shape:
 
     def words(self, record: Record) -> list[int]:
         """Return the columns of values in which the record has a word."""
-        words = [at for at in self.numeric if record.kinds[at : at + 1] == [WORD]]
+        words = [at for at in self.value_columns if record.kinds[at : at + 1] == [WORD]]
         return [] if self.watched and self.watched.isdisjoint(words) else words
 
     def misfits(self, record: Record) -> bool:
@@ -125,7 +123,7 @@ class Shape:
         if not record.starts_with_hash or not self.misfits(record):
             return False
         is_prose = record.cells[0].startswith("# ") and not self.has_values(record)
-        return len(record.cells) != self.width or 0 in self.numeric or is_prose
+        return len(record.cells) != self.width or 0 in self.value_columns or is_prose
 
     def rules_out(self, record: Record) -> bool:
         """Return whether the record could not even be an odd row: none has a cell of its kind."""
@@ -133,7 +131,7 @@ class Shape:
             return True
         return any(
             record.kinds[at] in (WORD, FIGURES) and record.kinds[at] not in self.seen[at]
-            for at in self.numeric
+            for at in self.value_columns
         )
 
     def recurs(self, record: Record) -> list[bool]:
@@ -166,7 +164,7 @@ class Shape:
         A single word for a value, beside text, may be a slip.
         """
         kinds = {at: found for at, found in enumerate(record.kinds) if found not in (BLANK, MARK)}
-        values = [at for at in self.numeric if at in kinds]
+        values = [at for at in self.value_columns if at in kinds]
         agreeing = [
             record.cells[at].strip() for at in values if kinds[at] in AGREEING[self.kinds[at]]
         ]

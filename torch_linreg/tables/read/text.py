@@ -253,7 +253,10 @@ def _by_spaces(spaced: Text, head: list[Record], layout: Layout) -> list[Spaces]
 
 
 def _head(text: Text, skip: int) -> list[Record]:
-    """Return the first records. Comments are split one by one, so a quote in one swallows nothing."""
+    """Return the first records.
+
+    Comments are split one by one, so that a quote in their prose swallows nothing.
+    """
     with closing(text.lines()) as lines:
         first = islice(lines, skip, skip + MAX_COMMENTS)
         comments = list(takewhile(lambda line: line.startswith("#"), first))
@@ -285,7 +288,7 @@ def _score(layout: Layout, by_spaces: bool, wanted: WantedColumns) -> _Separator
     return _SeparatorScore(
         names=names,
         names_fit=bool(names) and layout.fits,
-        has_columns=shape.width > 1 and (bool(shape.numeric) or not by_spaces),
+        has_columns=shape.width > 1 and (bool(shape.value_columns) or not by_spaces),
         fits=layout.fits,
         is_even=all(len(line.cells) == shape.width for line in shape.run if line.values),
         is_exact=layout.header is None or len(layout.header.cells) == len(layout.names),

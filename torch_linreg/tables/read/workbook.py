@@ -178,7 +178,7 @@ def _choose(source: str, tables: Iterator[_Candidate], wanted: WantedColumns) ->
     def has_it(
         table: _Candidate,
     ) -> bool:  # and values, as a sheet that describes the columns has not
-        return bool(table.layout.shape.numeric) and table.layout.has(wanted.names[0])
+        return bool(table.layout.shape.value_columns) and table.layout.has(wanted.names[0])
 
     if not wanted.names or has_it(first):
         return first
@@ -195,7 +195,7 @@ def _choose(source: str, tables: Iterator[_Candidate], wanted: WantedColumns) ->
 def _sure_rows(rows: Rows, layout: Layout) -> int:
     """Count the rows that run on from the header with a stored number, and need no closer look."""
     for count, (number, row) in enumerate(rows.items()):
-        has_no_number = all(isinstance(row[at], str) for at in layout.shape.numeric)
+        has_no_number = all(isinstance(row[at], str) for at in layout.shape.value_columns)
         if has_no_number or number != layout.above + 1 + count or row[0] == layout.names[0]:
             return count
     return len(rows)
