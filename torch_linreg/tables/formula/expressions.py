@@ -1,4 +1,4 @@
-"""A formula's variables: columns, arithmetic on them, C(...) and bs(...).
+"""Define, parse and evaluate a formula's variables: columns, arithmetic, C(...) and bs(...).
 
 Arithmetic is kept as plain data, which only the functions listed here can act on. Parsing the
 operators between the variables needs formulaic, and is in parsing.py.
