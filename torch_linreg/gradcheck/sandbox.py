@@ -21,7 +21,7 @@ from copy import copy
 from functools import partial
 from itertools import islice
 from operator import is_
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -30,6 +30,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..support.compat import flags_unfrozen, is_compiler_loaded, is_spectral_norm, tensor_tables
+from ..support.references import globals_named_by, reachable
 from .interception import Hold, Intercepting, Interceptor, Rehearse, Watch, Widen
 from .tensors import AS_GIVEN, DOUBLE, wider
 
@@ -142,20 +143,14 @@ def has_changed(tensor: Tensor, before: Tensor) -> bool:
 # The modules that a function uses
 
 
+DEPTH = 5  # of references followed from a function
 MAX_ITEMS = 1000  # of a container, that are looked into
 MAX_NESTING = 4  # of a module's containers, that are put back
 
 
-def modules_of(values: Iterable[Any], depth: int = 5) -> list[nn.Module]:
+def modules_of(values: Iterable[Any]) -> list[nn.Module]:
     """The outermost modules within a few references of these values."""
-    found: list[nn.Module] = []
-    seen: dict[int, Any] = {}
-    for _ in range(depth):
-        fresh = {id(value): value for value in values if id(value) not in seen}
-        seen |= fresh
-        found += [value for value in fresh.values() if isinstance(value, nn.Module)]
-        holders = filter(_is_the_users, fresh.values())
-        values = [x for holder in holders for x in held_by(holder, MAX_ITEMS)]
+    found = [x for x in reachable(values, _users_referents, DEPTH) if isinstance(x, nn.Module)]
     for root in found:
         if any(map(nn.parameter.is_lazy, [*root.parameters(), *root.buffers()])):
             raise InputError(
@@ -172,8 +167,7 @@ def held_by(value: Any, most: int | None = None) -> list[Any]:
         return []
     if isinstance(value, FunctionType):
         enclosed = gc.get_referents(*value.__closure__ or ())  # a cell may be empty
-        named = map(value.__globals__.get, _names(value.__code__))
-        return [*enclosed, *(value.__defaults__ or ()), *named]
+        return [*enclosed, *(value.__defaults__ or ()), *globals_named_by(value)]
     if isinstance(value, MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, partial):
@@ -185,16 +179,12 @@ def held_by(value: Any, most: int | None = None) -> list[Any]:
     return held
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
-
-
-def _is_the_users(value: Any) -> bool:
+def _users_referents(value: Any) -> list[Any]:
+    """Return what a value holds, unless it is a module or one of torch's own functions."""
     from_torch = isinstance(value, FunctionType) and str(value.__module__).startswith("torch.")
-    return not from_torch and not isinstance(value, nn.Module)
+    if from_torch or isinstance(value, nn.Module):
+        return []
+    return held_by(value, MAX_ITEMS)
 
 
 def layers_of(roots: list[nn.Module]) -> list[nn.Module]:

@@ -32,7 +32,8 @@ from torch.utils.data import DataLoader
 from ..support.compat import tree_leaves, tree_map_only
 from ..support.devices import current_mode, in_its_own_mode
 from ..support.files import checksum
-from .state import captured_by, seeded
+from ..support.references import captured_by
+from .state import seeded
 
 MOST_ITEMS = 1024  # rows of a Dataset, or batches of another source, in one reading
 MOST_NUMBERS = 2**22  # in those items

@@ -24,12 +24,13 @@ from ..support.compat import upstream
 from ..support.devices import autocasting
 from ..support.files import checksum
 from ..support.ranks import ALONE
+from ..support.references import captured_by
 from ..support.tensors import Batch
 from .feeding import as_pair
 from .fingerprints import Contents, Inventory, are_same_rows, digest_of
 from .scoring import cost_of_batch, score
 from .sources import Indexed, InMemory, Supply
-from .state import captured_by, draws_undone, evaluating, held_by, holding, name_of, rules_in
+from .state import draws_undone, evaluating, held_by, holding, rules_in
 from .task import Task
 
 RATES = 256  # of a schedule, at evenly spaced steps
@@ -337,3 +338,7 @@ def _bear_on_the_cost(task: Task, state: Mapping[str, Tensor], names: list[str])
         with holding(model, values):
             costs.append(score(model, task.cost, task.first_batch(task.supply), ALONE).cost)
     return abs(costs[0] - costs[1]) > 1e-6 * abs(costs[0])
+
+
+def name_of(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)

@@ -8,12 +8,11 @@ The shuffles and dropout of `train`: decided by the seed, and never the same twi
 """
 
 import copy
-import dis
 import gc
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import chain
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,7 @@ from ..steps import Rule, Step
 from ..support.compat import has_hooks, is_batch_norm, version_of
 from ..support.devices import widest_float
 from ..support.parallel import moved
+from ..support.references import globals_named_by, reachable
 
 # The modes and values of the model
 
@@ -170,52 +170,23 @@ def stores_in(step: Step, model: nn.Module) -> dict[object, int]:
 DEPTH = 8  # of references followed from the step
 
 
-def name_of(function: object) -> str:
-    return getattr(function, "__qualname__", type(function).__qualname__)
-
-
 def held_by(function: object) -> Iterator[object]:
-    seen: set[int] = set()
-    level: list[object] = [function]
-    for _ in range(DEPTH):
-        level = list({id(found): found for found in level if id(found) not in seen}.values())
-        seen.update(map(id, level))
-        yield from level
-        level = [inner for found in level for inner in _inside(found)]
+    """Yield what a step or a cost refers to, however it was made of rules and wrappers.
+
+    A checkpoint stores the rules in this order, so it must not change.
+    """
+    return reachable([function], _referents, DEPTH)
 
 
-def captured_by(function: FunctionType) -> dict[str, object]:
-    """The defaults, globals and enclosing variables that it reads and does not assign."""
-    code = function.__code__
-    defaults = zip(
-        code.co_varnames[: code.co_argcount][::-1],
-        (function.__defaults__ or ())[::-1],
-        strict=False,
-    )
-    found = dict(defaults) | (function.__kwdefaults__ or {})
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # the variable has no value yet
-            found[name] = cell.cell_contents
-    uses = [(use.opname, use.argval) for use in dis.get_instructions(code)]
-    found |= {name: function.__globals__.get(name) for how, name in uses if how == "LOAD_GLOBAL"}
-    assigned = {name for how, name in uses if how in ("STORE_GLOBAL", "STORE_DEREF")}
-    return {name: value for name, value in found.items() if name not in assigned}
-
-
-def _inside(value: object) -> list[object]:
+def _referents(value: object) -> list[object]:
     if isinstance(value, Rule):
         return [value.update]
     if isinstance(value, FunctionType):
-        named = [value.__globals__.get(name) for name in _names(value.__code__)]
+        named = globals_named_by(value)
         return [*(value.__closure__ or ()), value.__defaults__, vars(value), *named]
-    return [] if isinstance(value, Tensor | type | ModuleType) else gc.get_referents(value)
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
+    if isinstance(value, Tensor | type | ModuleType):
+        return []
+    return gc.get_referents(value)
 
 
 # The random generators
