@@ -1,6 +1,6 @@
-"""Ask autograd for derivatives: by a backward pass, or in forward mode.
+"""Ask autograd for derivatives, by a backward pass or in forward mode.
 
-Autograd's graph: what a result depends on, and what a custom backward does on the way.
+A hand-written backward is watched meanwhile, for writes to tensors that are not its own.
 """
 
 import warnings
@@ -19,7 +19,7 @@ from ..support.compat import Node, is_compiled, upstream
 from ..support.tensors import Floats
 from .interception import function_name, tensors_in
 from .report import Verdict, not_implemented
-from .sandbox import has_changed, put_back
+from .sandbox import has_changed, restore_tensors
 from .subject import Subject, Values, joined
 from .tensors import Layout, shaped
 
@@ -37,42 +37,44 @@ def backward(
     arrange: Callable[[Tensor], Tensor] = torch.clone,
     used: slice = slice(None),
 ) -> Gradients:
-    """The gradient of Σ weights·outputs, over the outputs that are `used`."""
+    """Return the gradients of Σ weights·outputs, over the outputs that are `used`."""
     variables = subject.variables
 
-    def by(indices: list[int]) -> Gradients:
+    def with_respect_to(indices: list[int]) -> Gradients:
         leaves, tensors = _leaves(subject, moved or {}, layout)
         grad_outputs = list(map(arrange, subject.like_outputs(weights)))
 
-        def task() -> tuple[list[Tensor | Verdict | None], list[Overwrites]]:
+        def task() -> tuple[list[Tensor | Verdict | None], list[_OverwriteDetector]]:
             pairs = list(zip(subject.call(tensors), grad_outputs, strict=True))
             return differentiate(pairs[used], [leaves[index] for index in indices])
 
         try:
-            found, watches = subject.sandbox.differentiate(task)
+            found, detectors = subject.sandbox.differentiate(task)
         except RuntimeError as error:
-            if (verdict := _verdict_on(error)) is None:
+            verdict = _verdict_on(error)
+            if verdict is None:
                 raise
         else:
             gradients = {
                 i: gradient if isinstance(gradient, Verdict) else variables[i].stored(gradient)
                 for i, gradient in zip(indices, found, strict=True)
             }
-            causes = {i: w.cause() for w in watches for i in indices if leaves[i] in w.reached}
+            causes = {i: w.cause() for w in detectors for i in indices if leaves[i] in w.reached}
             return Gradients(gradients, causes)
         if len(indices) == 1:
             return Gradients({indices[0]: verdict}, {})
-        alone = [by([index]) for index in indices]  # to learn which of them it is about
+        # Each input is tried alone, to learn which of them the error is about.
+        alone = [with_respect_to([index]) for index in indices]
         return Gradients(
             {i: gradient for each in alone for i, gradient in each.gradients.items()},
             {i: cause for each in alone for i, cause in each.overwrites.items()},
         )
 
-    return by(subject.inputs.checked)
+    return with_respect_to(subject.inputs.checked)
 
 
 def jvp(subject: Subject, index: int, direction: Floats, moved: Values | None = None) -> Floats:
-    """The outputs' derivatives along a direction through one input, in forward mode."""
+    """Return the outputs' derivatives along a direction through one input, in forward mode."""
     variable = subject.variables[index]
     moved = moved or {}
     with forward_ad.dual_level():
@@ -87,11 +89,14 @@ def jvp(subject: Subject, index: int, direction: Floats, moved: Values | None = 
 
 
 def require_arguments_used(subject: Subject, index: int) -> None:
-    """For an input whose gradient is zero: the function may be using the original instead."""
+    """Refuse a function whose gradient is zero because it uses the original of an input."""
     leaves, tensors = _leaves(subject, {}, "given")
     outputs = subject.sandbox.run(lambda: subject.call(tensors))
-    reached = upstream(node_of(output) for output in outputs if output.requires_grad)
-    if node_of(subject.inputs.tensors[index]) in reached and node_of(leaves[index]) not in reached:
+    reached = upstream(_node_of(output) for output in outputs if output.requires_grad)
+    if (
+        _node_of(subject.inputs.tensors[index]) in reached
+        and _node_of(leaves[index]) not in reached
+    ):
         raise InputError(
             f"The function ignores input {subject.inputs.position(index)} and reaches the same "
             "tensor another way. Use its arguments; for a module's parameters, use check_module."
@@ -99,7 +104,7 @@ def require_arguments_used(subject: Subject, index: int) -> None:
 
 
 def _leaves(subject: Subject, moved: Values, layout: Layout) -> tuple[Values, Values]:
-    """The tensors to differentiate by, and those to pass."""
+    """Return the tensors to differentiate by, and those to pass."""
     tensors = subject.tensors(moved, layout)
     leaves = {i: moved.get(i, subject.variables[i].values) for i in subject.inputs.checked}
     for index in leaves:
@@ -109,6 +114,7 @@ def _leaves(subject: Subject, moved: Values, layout: Layout) -> tuple[Values, Va
 
 
 def _verdict_on(error: RuntimeError) -> Verdict | None:
+    """Return the mistake in a backward that this error shows, if it shows one."""
     if isinstance(error, NotImplementedError) and "Double" not in str(error):
         return not_implemented(error)
     if "returned an invalid gradient" in str(error):
@@ -119,8 +125,8 @@ def _verdict_on(error: RuntimeError) -> Verdict | None:
 # One backward pass, and what a custom backward overwrites in it
 
 
-class Overwrites:
-    """Watches one custom backward for changes to tensors that are not its own.
+class _OverwriteDetector:
+    """This watches one custom backward for changes to tensors that are not its own.
 
     Values are compared, because a kernel that writes through a pointer leaves no other sign.
     """
@@ -148,7 +154,7 @@ class Overwrites:
         self.altered = [what for what, kept in kinds.items() if any(has_changed(*x) for x in kept)]
 
     def note(self, error: Exception) -> None:
-        """torch refuses a write to a grad_output that is expanded, as a sum's is."""
+        """Count it as a write if torch refused one to an expanded grad_output, such as a sum's."""
         if self.running and "single memory location" in str(error):
             self.altered = ["grad_output"]
 
@@ -156,7 +162,8 @@ class Overwrites:
         """Put back what was altered. Call this while the graph is alive."""
         if self.altered:
             self.reached = upstream([self.node])
-        put_back(self.saved_before if self.altered or self.running else [])
+        if self.altered or self.running:
+            restore_tensors(self.saved_before)
         for hook in self.hooks:
             hook.remove()
 
@@ -170,28 +177,31 @@ class Overwrites:
 
 def differentiate(
     pairs: list[tuple[Tensor, Tensor]], leaves: list[Tensor]
-) -> tuple[list[Tensor | Verdict | None], list[Overwrites]]:
-    """The gradients from (output, grad_output) pairs, and each backward that altered a tensor."""
+) -> tuple[list[Tensor | Verdict | None], list[_OverwriteDetector]]:
+    """Return the gradients from (output, grad_output) pairs, and each backward that overwrote."""
     outputs = [_seeded(output, weights) for output, weights in pairs if output.requires_grad]
-    watches = [Overwrites(node) for node in custom_nodes(upstream(map(node_of, outputs)))]
+    detectors = [
+        _OverwriteDetector(node) for node in _custom_nodes(upstream(map(_node_of, outputs)))
+    ]
     gradients: list[Tensor | Verdict | None] = [None] * len(leaves)
     try:
-        found = torch.autograd.grad(outputs, leaves, allow_unused=True) if outputs else ()
-        gradients[: len(found)] = [g if g is None else g.detach().clone() for g in found]
+        if outputs:
+            found = torch.autograd.grad(outputs, leaves, allow_unused=True)
+            gradients = [g if g is None else g.detach().clone() for g in found]
     except RuntimeError as error:
-        for watch in watches:
-            watch.note(error)
-        if not any(watch.altered for watch in watches):
+        for detector in detectors:
+            detector.note(error)
+        if not any(detector.altered for detector in detectors):
             raise
         gradients = [Verdict(doubt="has a backward pass that fails.")] * len(leaves)
     finally:
-        for watch in watches:
-            watch.finish()
-    return gradients, [watch for watch in watches if watch.altered]
+        for detector in detectors:
+            detector.finish()
+    return gradients, [detector for detector in detectors if detector.altered]
 
 
 def _seeded(output: Tensor, grad_output: Tensor) -> Tensor:
-    """A scalar whose backward hands the output this very tensor.
+    """Return a scalar whose backward hands the output this very tensor.
 
     Given to `grad` directly, it would have torch import SymPy, which takes as long as 200 checks.
     """
@@ -200,12 +210,12 @@ def _seeded(output: Tensor, grad_output: Tensor) -> Tensor:
     return copy.sum().real
 
 
-def node_of(tensor: Tensor) -> Node:
-    """The node is of use only while the tensor lives."""
+def _node_of(tensor: Tensor) -> Node:
+    """Return the tensor's node in the graph, which is of use only while the tensor lives."""
     return tensor.grad_fn or tensor
 
 
-def custom_nodes(nodes: Iterable[Node]) -> list[Node]:
-    """Those of a hand-written autograd.Function."""
+def _custom_nodes(nodes: Iterable[Node]) -> list[Node]:
+    """Keep the nodes of hand-written autograd.Functions."""
     custom: Iterable[Node] = (node for node in nodes if isinstance(node, BackwardCFunction))
     return [node for node in custom if not is_compiled(node)]

@@ -1,4 +1,7 @@
-"""`check_gradients` and its companions."""
+"""The entry points: `check_gradients`, `assert_gradients` and `check_module`.
+
+Each describes what to check as a `Case`, which procedure.py then runs.
+"""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -15,8 +18,8 @@ from ..errors import InputError
 from ..support.compat import tree_leaves, tree_map
 from ..support.devices import autograd_on
 from ..support.tensors import Array, as_tensor
-from .interception import Aliases
-from .procedure import Case, examine
+from .interception import SubstituteParameters
+from .procedure import Case, run_checks
 from .report import Report, report_on
 from .sandbox import full_float32, modules_of
 from .subject import Function
@@ -57,7 +60,7 @@ def assert_gradients(
     forward: bool = False,
     reference: Function | None = None,
 ) -> None:
-    """For tests: raise the report as an AssertionError unless it is ok."""
+    """Raise the report as an AssertionError unless it is ok. This is for use in tests."""
     __tracebackhide__ = True
     report = check_gradients(
         fn, inputs, analytic, order=order, forward=forward, reference=reference
@@ -86,14 +89,18 @@ def check_module(
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         raise InputError("The batch must be (X, y), where X may be a tuple or dict of inputs.")
     *inputs, y = batch
-    args, kwargs = _arguments(module, _data(inputs[0], "X")) if len(inputs) == 1 else (inputs, {})
+    args: Sequence[Any] = inputs
+    kwargs: dict[str, Any] = {}
+    if len(inputs) == 1:
+        args, kwargs = _arguments(module, _data(inputs[0], "X"))
     data = _placed((tuple(args), kwargs | keywords, _data(y, "y")), device)
     scored = _Scored(module, cost)
     paths = [f"module.{name}" for name in parameters]
 
     def loss(*arguments: Any) -> Any:
         values = dict(zip(paths, arguments[:-1], strict=True))
-        with Aliases(dict(zip(map(id, parameters.values()), values.values(), strict=True))):
+        substitutes = dict(zip(map(id, parameters.values()), values.values(), strict=True))
+        with SubstituteParameters(substitutes):
             return torch.func.functional_call(scored, values, arguments[-1])
 
     arguments = [*parameters.values(), data]
@@ -102,11 +109,12 @@ def check_module(
 
 
 def check(case: Case) -> Report:
+    """Run a case with float32 at full precision, and return the report."""
     if case.order not in (1, 2):
         raise InputError(f"order is {case.order!r}. Use 1, or 2 to check second derivatives too.")
     against = "numerical differences" if case.reference is None else "the reference"
     with full_float32():
-        return report_on(examine(case), against)
+        return report_on(run_checks(case), against)
 
 
 def _parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -125,14 +133,14 @@ def _parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _data(given: Array, name: str) -> Any:
-    """An array as a tensor. Several arrays stay as they are; a list of NumPy's is one's rows."""
+    """Return an array as a tensor. Several arrays stay as they are; a list of NumPy's is rows."""
     arrays = Tensor | np.ndarray if isinstance(given, tuple) else Tensor
     several = isinstance(given, Mapping) or any(isinstance(x, arrays) for x in tree_leaves(given))
     return given if several or given is None else as_tensor(given, name)
 
 
 def _arguments(module: nn.Module, X: Any) -> tuple[Sequence[Any], dict[str, Any]]:
-    """X spread out, if the module takes it so, and else as its one argument."""
+    """Spread X out as arguments if the module takes it so, and otherwise pass it as one."""
     if type(X) in (tuple, list) or isinstance(X, Mapping):
         args, kwargs = ((), {**X}) if isinstance(X, Mapping) else (X, {})
         with suppress(TypeError):
@@ -142,17 +150,20 @@ def _arguments(module: nn.Module, X: Any) -> tuple[Sequence[Any], dict[str, Any]
 
 
 def _placed(data: Any, device: torch.device) -> Any:
+    """Move every array and tensor in the data to the device."""
+
     def placed(leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):  # its batch sizes stay on the host
             return PackedSequence(placed(leaf.data), leaf.batch_sizes, *map(placed, leaf[2:]))
-        leaf = as_tensor(leaf, "X") if isinstance(leaf, np.ndarray) else leaf
+        if isinstance(leaf, np.ndarray):
+            leaf = as_tensor(leaf, "X")
         return leaf.detach().to(device) if isinstance(leaf, Tensor) else leaf
 
     return tree_map(placed, data, is_leaf=lambda x: isinstance(x, PackedSequence))
 
 
 class _Scored(nn.Module):
-    """The cost runs inside, so that a penalty on the module's parameters sees them move too."""
+    """This module includes the cost, so that a penalty on the parameters sees them move too."""
 
     def __init__(self, module: nn.Module, cost: Cost) -> None:
         super().__init__()

@@ -1,4 +1,8 @@
-"""Put the gradients that autograd and a formula claim before a judge, and look for the cause."""
+"""Get the gradients that autograd and a formula claim, have an oracle check them, and find why.
+
+A backward can be right for one grad_output and wrong for another, so it is also run with others:
+negated, not contiguous, and for each output alone.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -34,54 +38,62 @@ CONJUGATE = Verdict(
 )
 
 
-class Judge(Protocol):
-    """Knows the true derivatives by one input: from numerical differences, or from a reference."""
+class Oracle(Protocol):
+    """An oracle knows the true derivatives by one input, from differences or from a reference."""
 
     def gradient(self, claimed: Floats, row: int) -> Verdict:
-        """On the gradient of the outputs' sum under this row of the subject's weights."""
+        """Check the gradient of the outputs' sum under this row of the subject's weights."""
 
-    def jvp(self) -> Verdict: ...
+    def jvp(self) -> Verdict:
+        """Check the derivative that forward mode gives."""
 
 
 class Autograd:
-    """The backward passes that a check may need. Each serves every input, and runs at most once."""
+    """These are the backward passes that a check may need. Each runs once, for all inputs."""
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.weights = subject.weights[RANDOM]
-        self.ask = partial(backward, subject)
-        self.plain = self.ask(self.weights)
+        self.backward = partial(backward, subject)
+        self.plain = self.backward(self.weights)
 
-    def verdict(self, index: int, judge: Judge) -> Verdict:
-        verdict = self._on_the_gradient(index, judge)
-        if (cause := self.plain.overwrites.get(index)) is None:
+    def verdict(self, index: int, oracle: Oracle) -> Verdict:
+        """Check autograd's gradient by one input, and whether it altered a tensor on the way."""
+        verdict = self._on_the_gradient(index, oracle)
+        cause = self.plain.overwrites.get(index)
+        if cause is None:
             return verdict
         if verdict.kind:
             return replace(verdict, cause=f"{verdict.cause} {cause}")
         return Verdict("overwrite", cause)
 
-    def _on_the_gradient(self, index: int, judge: Judge) -> Verdict:
+    def _on_the_gradient(self, index: int, oracle: Oracle) -> Verdict:
         found = self.plain.gradients[index]
         if isinstance(found, Verdict):
             return found
         if not found.any():
             require_arguments_used(self.subject, index)
-        weigh = partial(_weigh, judge, found, RANDOM)
-        verdict = weigh(found)
+        compare = partial(_compare, oracle, found, RANDOM)
+        verdict = compare(found)
         if verdict.kind:
-            return self._explained(index, found, verdict, weigh)
-        for other, suspicion in () if verdict.doubt else self._asked_otherwise(index):
+            return self._explained(index, found, verdict, compare)
+        if verdict.doubt:
+            return verdict
+        for other, cause in self._variants(index):
             if isinstance(other, Verdict):
                 return other
-            if _differ(found, other) and weigh(other).kind:
-                return Verdict("mismatch", suspicion)
+            if _differ(found, other) and compare(other).kind:
+                return Verdict("mismatch", cause)
         return verdict
 
     def _explained(
-        self, index: int, found: Tensor, verdict: Verdict, weigh: Callable[[Tensor], Verdict]
+        self, index: int, found: Tensor, verdict: Verdict, compare: Callable[[Tensor], Verdict]
     ) -> Verdict:
+        """Look for a simple cause of a wrong gradient."""
+
         def differs_in(other: Gradients) -> bool:
-            return isinstance(x := other.gradients[index], Verdict) or _differ(found, x)
+            gradient = other.gradients[index]
+            return isinstance(gradient, Verdict) or _differ(found, gradient)
 
         if verdict.kind == "nonfinite":
             return verdict
@@ -89,67 +101,74 @@ class Autograd:
             return Verdict("mismatch", IGNORES_GRAD_OUTPUT)
         if self.contiguous and differs_in(self.contiguous):
             return Verdict("mismatch", IGNORES_STRIDES.format("an input"))
-        turned = self.conjugated and self.conjugated.gradients[index]
-        conjugates = [turned.conj(), turned] if isinstance(turned, Tensor) else []
-        return _rearranged(found, conjugates, weigh, verdict)
+        conjugated = self.conjugated.gradients[index] if self.conjugated else None
+        conjugates = [conjugated.conj(), conjugated] if isinstance(conjugated, Tensor) else []
+        return _rearranged(found, conjugates, compare, verdict)
 
-    def _asked_otherwise(self, index: int) -> Iterator[tuple[Tensor | Verdict, str]]:
-        is_custom = self.subject.sandbox.notes.custom
-        if is_custom and isinstance(other := self.negated.gradients[index], Tensor):
-            yield other / -2, NOT_LINEAR
-        if self.scattered and isinstance(other := self.scattered.gradients[index], Tensor):
-            yield other, IGNORES_STRIDES.format("grad_output")
+    def _variants(self, index: int) -> Iterator[tuple[Tensor | Verdict, str]]:
+        """Yield the same gradient found in other ways, each with the cause if it should differ."""
+        if self.subject.sandbox.observed.custom:
+            other = self.negated.gradients[index]
+            if isinstance(other, Tensor):
+                yield other / -2, NOT_LINEAR
+        if self.scattered:
+            other = self.scattered.gradients[index]
+            if isinstance(other, Tensor):
+                yield other, IGNORES_STRIDES.format("grad_output")
         try:
             alone = [part.gradients[index] for part in self.each_output_alone]
         except (RuntimeError, TypeError, AttributeError) as error:
             alone = [Verdict("mismatch", f"It fails when an output is unused: {error}")]
         yield from ((part, NEEDS_EVERY_OUTPUT) for part in alone if isinstance(part, Verdict))
-        if parts := [part for part in alone if isinstance(part, Tensor)]:
+        parts = [part for part in alone if isinstance(part, Tensor)]
+        if parts:
             yield sum(parts[1:], parts[0]), NEEDS_EVERY_OUTPUT
 
     @cached_property
     def negated(self) -> Gradients:
-        return self.ask(-2 * self.weights)
+        return self.backward(-2 * self.weights)
 
     @cached_property
     def contiguous(self) -> Gradients | None:
         dense = (x for x in self.subject.inputs.tensors.values() if x.layout == torch.strided)
         strided = not all(x.is_contiguous() for x in dense)
-        return self.ask(self.weights, layout="contiguous") if strided else None
+        return self.backward(self.weights, layout="contiguous") if strided else None
 
     @cached_property
     def conjugated(self) -> Gradients | None:
         if not any(part.is_complex() for part in self.subject.outputs):
             return None
-        return self.ask(self.weights, arrange=torch.conj_physical)
+        return self.backward(self.weights, arrange=torch.conj_physical)
 
     @cached_property
     def scattered(self) -> Gradients | None:
         # A backward that refuses such a grad_output says so to its users, and misleads nobody.
         with suppress(RuntimeError, AssertionError, ValueError):
-            return self.ask(self.weights, arrange=scattered) if len(self.weights) > 1 else None
+            return self.backward(self.weights, arrange=scattered) if len(self.weights) > 1 else None
         return None
 
     @cached_property
     def each_output_alone(self) -> list[Gradients]:
         parts = min(len(self.subject.outputs), MAX_PARTS)
-        return [
-            self.ask(self.weights, used=slice(k, None, parts)) for k in range(parts) if parts > 1
-        ]
+        if parts < 2:
+            return []
+        return [self.backward(self.weights, used=slice(k, None, parts)) for k in range(parts)]
 
 
-def on_the_jvp(judge: Judge, variable: InputTensor) -> Verdict:
+def jvp_verdict(oracle: Oracle, variable: InputTensor) -> Verdict:
+    """Check forward mode, in which an error is a finding too."""
     if variable.sparse is not None:
         return Verdict(doubt="takes a sparse tensor, which torch's forward mode does not.")
     try:
-        return judge.jvp()
+        return oracle.jvp()
     except NotImplementedError as error:
         return not_implemented(error)
     except (RuntimeError, TypeError, AttributeError) as error:
         return Verdict("mismatch", f"It fails: {error}")
 
 
-def _weigh(judge: Judge, like: Tensor, row: int, gradient: Tensor) -> Verdict:
+def _compare(oracle: Oracle, like: Tensor, row: int, gradient: Tensor) -> Verdict:
+    """Check a gradient's shape, and then its numbers."""
     if gradient.shape != like.shape:
         return Verdict(
             "shape",
@@ -158,17 +177,19 @@ def _weigh(judge: Judge, like: Tensor, row: int, gradient: Tensor) -> Verdict:
         )
     if gradient.is_complex() != like.is_complex():
         gradient = gradient + 0j if like.is_complex() else gradient.real
-    return judge.gradient(flat(gradient), row)
+    return oracle.gradient(flat(gradient), row)
 
 
 def _rearranged(
-    found: Tensor, conjugates: list[Tensor], weigh: Callable[[Tensor], Verdict], verdict: Verdict
+    found: Tensor, conjugates: list[Tensor], compare: Callable[[Tensor], Verdict], verdict: Verdict
 ) -> Verdict:
-    """The mistake that would explain a wrong gradient, or else the verdict as it stands."""
-    others = [(other, CONJUGATE) for other in [*conjugates, *[found.conj()] * found.is_complex()]]
+    """Return the conjugation or transposition that explains a wrong gradient, or the verdict."""
+    others = [(other, CONJUGATE) for other in conjugates]
+    if found.is_complex():
+        others.append((found.conj(), CONJUGATE))
     if found.ndim > 1 and verdict.kind in ("shape", "partial", "mismatch"):
         others.append((found.mT, TRANSPOSED))
-    return next((mistake for other, mistake in others if not weigh(other).kind), verdict)
+    return next((mistake for other, mistake in others if not compare(other).kind), verdict)
 
 
 def _differ(one: Tensor, other: Tensor) -> bool:
@@ -182,7 +203,7 @@ def _differ(one: Tensor, other: Tensor) -> bool:
 
 
 class Analytic:
-    """The gradients of the outputs' sum that `analytic` returns."""
+    """These are the gradients of the outputs' sum that `analytic` returns."""
 
     def __init__(self, subject: Subject, analytic: Function) -> None:
         arguments = subject.inputs.with_tensors(subject.tensors({}, "given"))
@@ -193,10 +214,11 @@ class Analytic:
             tensor = None if given is None else _as_gradient(given).detach()
             self.gradients[index] = subject.variables[index].stored(tensor)
 
-    def verdict(self, index: int, judge: Judge) -> Verdict:
-        weigh = partial(_weigh, judge, self.subject.variables[index].values, SUMMED)
-        verdict = weigh(found := self.gradients[index])
-        return _rearranged(found, [], weigh, verdict) if verdict.kind else verdict
+    def verdict(self, index: int, oracle: Oracle) -> Verdict:
+        compare = partial(_compare, oracle, self.subject.variables[index].values, SUMMED)
+        found = self.gradients[index]
+        verdict = compare(found)
+        return _rearranged(found, [], compare, verdict) if verdict.kind else verdict
 
 
 def _as_gradient(gradient: Any) -> Tensor:
@@ -208,7 +230,7 @@ def _as_gradient(gradient: Any) -> Tensor:
 
 
 def _one_for_each(inputs: Inputs, returned: Any) -> list[Any]:
-    """Gradients in order, or nested in lists and dicts as their inputs are."""
+    """Return one gradient for each input. They may come in order, or nested as the inputs are."""
     gradients = list(returned) if isinstance(returned, list | tuple) else [returned]
     positions = list(dict.fromkeys(map(inputs.position, inputs.checked)))
     if len(positions) < len(gradients) == len(inputs.checked):

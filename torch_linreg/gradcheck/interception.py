@@ -1,10 +1,8 @@
-"""See what a function does, one of torch's operations at a time.
+"""Every way in which the checker intercepts what torch does while the user's function runs.
 
-Changes to torch's operations that make a function fit for numerical differences.
-
-Let a parameter that was set aside, as in `list(module.parameters())`, move with the module's.
-
-Record each call of a module or Function that a function makes, to be made again alone.
+There are three levels. A dispatch mode passes each operation through interceptors, which observe it
+or change it. A function mode swaps parameters before autograd sees them. Hooks record each call of
+a module or an autograd.Function, so that it can be made again alone.
 """
 
 import threading
@@ -50,7 +48,7 @@ CHECKS_ITS_VALUES = ("binary_cross_entropy", "multinomial", "bernoulli", "poisso
 
 
 class Intercepting(DispatchMode):
-    """Passes each operation of this thread, and of its backward passes, through interceptors."""
+    """This passes each operation of this thread, and of its backward passes, to interceptors."""
 
     def __init__(self, interceptors: Sequence[Interceptor]) -> None:
         super().__init__()
@@ -66,13 +64,13 @@ class Intercepting(DispatchMode):
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Those of an operation's arguments or results, which nest no deeper than a list."""
+    """Return the tensors among an operation's arguments or results, which nest one list deep."""
     parts = (value if isinstance(value, list | tuple) else (value,) for value in values)
     return [x for part in parts for x in part if isinstance(x, Tensor)]
 
 
-class Watch:
-    """Takes notes, and changes nothing."""
+class Observe:
+    """This interceptor records what a function does, and changes nothing."""
 
     def __init__(self) -> None:
         self.epsilon = 0.0  # of the coarsest type in use
@@ -90,7 +88,8 @@ class Watch:
         self.overwritten += [
             (x, x.clone()) for x in written if storage_id(x) not in self.new_storage
         ]
-        if generator := kwargs.get("generator"):
+        generator = kwargs.get("generator")
+        if generator:
             self.generators.setdefault(generator, generator.get_state())
         result = proceed(*args, **kwargs)
         made = tensors_in([result])
@@ -105,7 +104,7 @@ class Watch:
         return result
 
     def is_marked(self, tensor: Tensor) -> bool:
-        """Whether an operation declared it non-differentiable, as opposed to its being detached."""
+        """Tell whether an operation declared it non-differentiable, as opposed to detached."""
         return not tensor.requires_grad and id(tensor) in self.recorded
 
 
@@ -113,7 +112,7 @@ class Watch:
 
 
 class Widen:
-    """Widens what a function closes over, creates or casts. torch's default type is untouched."""
+    """This widens what a function closes over, creates or casts. torch's default type stays."""
 
     def __init__(self, width: int) -> None:
         self.width = width
@@ -130,14 +129,17 @@ class Widen:
         if isinstance(value, list | tuple):
             return type(value)(map(self.widen, value))
         dtype = value.dtype if isinstance(value, Tensor) else value
-        if not isinstance(dtype, torch.dtype) or (wide := wider(dtype, self.width)) == dtype:
+        if not isinstance(dtype, torch.dtype):
+            return value
+        wide = wider(dtype, self.width)
+        if wide == dtype:
             return value
         self.needed = True
         return value.to(wide) if isinstance(value, Tensor) else wide
 
 
-class Hold:
-    """Holds still, as a first call left it, what torch's gradients take as constant by design.
+class FreezeConstants:
+    """This keeps, as a first call left it, what torch's gradients take as constant by design.
 
     That is a rounded number, unless it is at a jump, an embedding's padding, and the change that
     `max_norm` makes to an embedding.
@@ -161,16 +163,18 @@ class Hold:
         given = args[0].clone() if is_mutating(func) else args[0]
         result = proceed(*args, **kwargs)
         if not self.recording:
-            self.position += 1
-            for operation, shape, correct in self.corrections[self.position - 1 : self.position]:
+            if self.position < len(self.corrections):
+                operation, shape, correct = self.corrections[self.position]
                 if operation is func and shape == result.shape:
                     result.copy_(correct(given, result))
+            self.position += 1
         elif renorms:
             self.corrections.append((func, result.shape, partial(_shifted, result - given)))
         else:
-            share = (
-                _embedding_share(*args[1:4]) if pads else _at_a_jump(func, given, args[1:], kwargs)
-            )
+            if pads:
+                share = _embedding_share(*args[1:4])
+            else:
+                share = _at_a_jump(func, given, args[1:], kwargs)
             self.corrections.append((func, result.shape, partial(_damped, result.clone(), share)))
         return result
 
@@ -180,12 +184,12 @@ def _shifted(shift: Tensor, given: Tensor, _: Tensor) -> Tensor:
 
 
 def _damped(first: Tensor, share: Tensor, _: Tensor, result: Tensor) -> Tensor:
-    """With only this share of its change since the first call."""
+    """Return the result with only this share of its change since the first call."""
     return torch.where(result == first, first, first + share * (result - first))
 
 
 def _name(func: Any) -> str:
-    """The same for an operation in place."""
+    """Return an operation's name, which is the same for its form in place."""
     return str(func.overloadpacket.__name__).removesuffix("_")
 
 
@@ -196,12 +200,14 @@ def _rounds(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _at_a_jump(func: Any, x: Tensor, rest: Any, kwargs: dict[str, Any]) -> Tensor:
+    """Mark the elements at which a rounding operation would change with the last digits of x."""
     reach = 4 * epsilon(x.dtype) * x.abs() + torch.finfo(x.dtype).tiny ** 0.5
     below, above = (func(x + side * reach, *rest, **kwargs).clone() for side in (-1, 1))
     return torch.ne(below, above)
 
 
 def _embedding_share(indices: Tensor, padding: int, by_frequency: bool = False) -> Tensor:
+    """Return the share of each row's gradient that torch passes on to an embedding."""
     share = indices != padding
     if by_frequency:
         share = share.double() / indices.flatten().bincount()[indices]
@@ -212,8 +218,8 @@ class OutsideDomainError(ArithmeticError):
     """The host refused an operation that would have tripped an assertion on a GPU."""
 
 
-class Rehearse:
-    """Tries on the host first whatever a GPU guards by an assertion, which would end the process.
+class TryOnHost:
+    """This tries on the host whatever a GPU guards by an assertion, which would end the process.
 
     That is each operation that takes indices, and the few that check their values.
     """
@@ -228,7 +234,8 @@ class Rehearse:
             _try_on_the_host(func, args, kwargs)
         elif indices and len(given) > 1 and func.namespace == "aten":
             contents = (x.cpu().numpy().tobytes() for x in indices)
-            if (key := hash((func, *(x.shape for x in given), *contents))) not in self.safe:
+            key = hash((func, *(x.shape for x in given), *contents))
+            if key not in self.safe:
                 _try_on_the_host(func, args, kwargs)
                 self.safe.add(key)
         return proceed(*args, **kwargs)
@@ -247,12 +254,15 @@ def _try_on_the_host(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
 # Parameters that were set aside
 
 
-class Aliases(TorchFunctionMode):
-    """Gives each of torch's functions the stand-in for any original that it is called on."""
+class SubstituteParameters(TorchFunctionMode):
+    """This gives each of torch's functions the substitute for any parameter that it is called on.
 
-    def __init__(self, stand_ins: dict[int, Tensor]) -> None:  # by the original's id
+    So one that was set aside, as in `list(module.parameters())`, moves with the module's.
+    """
+
+    def __init__(self, substitutes: dict[int, Tensor]) -> None:  # by the original's id
         super().__init__()
-        self.stand_ins = stand_ins
+        self.substitutes = substitutes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = {name: self._replaced(value) for name, value in (kwargs or {}).items()}
@@ -261,14 +271,14 @@ class Aliases(TorchFunctionMode):
     def _replaced(self, value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(self._replaced, value))
-        if id(value) not in self.stand_ins:
+        if id(value) not in self.substitutes:
             return value
         if in_a_function():  # whose inputs are settled by now
             raise InputError(
                 "An autograd.Function is given a parameter that was set aside earlier, out of the "
                 "check's reach. Read the parameter from its module in each call."
             )
-        return self.stand_ins[id(value)]
+        return self.substitutes[id(value)]
 
 
 # Calls of modules and Functions
@@ -279,21 +289,24 @@ _LOOKUP_LOCK = threading.RLock()  # held while the lookup of Functions' attribut
 
 @dataclass(eq=False)
 class Call:
-    """It can be made again as `fn(*tensors)`."""
+    """A recorded call can be made again as `fn(*tensors)`."""
 
     name: str
     fn: Callable[..., Any]
     tensors: list[Tensor]  # copies of those that had requires_grad
     nodes: list[Node]  # where each of them stood in the graph
-    function: type | None = None  # or else it is a module's
+    function: type | None = None  # the autograd.Function, or None for a module
     grad_outputs: dict[int, Tensor] = field(default_factory=dict)  # a module's, by leaf
 
     def fed_by(self, leaf: Tensor) -> frozenset[int]:
-        """Which of its tensors depend on this one."""
+        """Return the positions of those of its tensors that depend on this one."""
         return frozenset(k for k, node in enumerate(self.nodes) if leaf in upstream([node]))
 
     def as_used(self, *tensors: Tensor) -> Any:
-        """A module may detach what does not matter, so it answers only for its effect."""
+        """Make the call again. For a module, return only its effect on the function's outputs.
+
+        A module may detach what does not matter.
+        """
         returned = self.fn(*tensors)
         if self.function:
             return returned
@@ -303,13 +316,15 @@ class Call:
 
 
 class Recorder(TorchFunctionMode):
+    """A recorder collects the calls of the modules that it is hooked to, and of Functions."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.running: list[Call] = []  # modules
         self.operations: list[tuple[Any, Any, Any]] = []  # of torch's, that are running
         # Added to each module's outputs, so that a gradient reaches even those that are detached.
-        self.tap = torch.zeros((), device="cpu", requires_grad=True)
+        self.zero = torch.zeros((), device="cpu", requires_grad=True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations.append((func, args, kwargs or {}))
@@ -330,11 +345,12 @@ class Recorder(TorchFunctionMode):
 
         def leave(_: nn.Module, __: Any, returned: Any) -> Any:
             call = self.running.pop()
-            (outputs, structure) = tree_flatten(returned)
-            for k, y in enumerate(outputs if call.tensors and torch.is_grad_enabled() else ()):
-                if isinstance(y, Tensor) and is_inexact(y.dtype) and y.layout == torch.strided:
-                    outputs[k] = y + self.tap
-                    outputs[k].register_hook(partial(_keep, call.grad_outputs, k))
+            outputs, structure = tree_flatten(returned)
+            if call.tensors and torch.is_grad_enabled():
+                for k, y in enumerate(outputs):
+                    if isinstance(y, Tensor) and is_inexact(y.dtype) and y.layout == torch.strided:
+                        outputs[k] = y + self.zero
+                        outputs[k].register_hook(partial(_keep, call.grad_outputs, k))
             return tree_unflatten(outputs, structure)
 
         with (
@@ -344,7 +360,7 @@ class Recorder(TorchFunctionMode):
             yield
 
     def note_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        module = "".join(f" in {call.name}" for call in self.running[-1:])
+        module = f" in {self.running[-1].name}" if self.running else ""
         name = f"the Function {function_name(function.__name__)}{module}"
         target = function.apply
         # An operator's Function is given the dispatcher's state, which holds for this call only.
@@ -354,7 +370,8 @@ class Recorder(TorchFunctionMode):
         def again(args: Any, kwargs: dict[str, Any]) -> Any:
             return target(*args, **kwargs)
 
-        self._note(name, again, args, kwargs).function = function
+        call = self._note(name, again, args, kwargs)
+        call.function = function
 
     def _note(self, name: str, target: Callable[..., Any], *arguments: Any) -> Call:
         leaves, structure = tree_flatten(arguments)
@@ -366,8 +383,9 @@ class Recorder(TorchFunctionMode):
             values = [given.get(k, x) for k, x in enumerate(copies)]
             return target(*tree_unflatten(values, structure))
 
-        nodes = [lasting_node_of(leaves[k]) for k in checked]
-        self.calls.append(call := Call(name, again, [copies[k] for k in checked], nodes))
+        nodes = [_lasting_node_of(leaves[k]) for k in checked]
+        call = Call(name, again, [copies[k] for k in checked], nodes)
+        self.calls.append(call)
         return call
 
 
@@ -423,7 +441,7 @@ def _copy(tensor: Tensor) -> Tensor:
     return variable.argument(variable.values, "given")
 
 
-def lasting_node_of(tensor: Tensor) -> Node:
+def _lasting_node_of(tensor: Tensor) -> Node:
     """Return a node just after the tensor's, which keeps all the graph before it alive.
 
     The `grad_fn` of a built-in operation does that. A Function's does not, on torch 2.11.

@@ -1,4 +1,4 @@
-"""Whether a function's values can be trusted, and to how many digits."""
+"""Find whether a function's values can be trusted, and to how many digits."""
 
 from typing import NamedTuple
 
@@ -26,8 +26,8 @@ class InconclusiveError(Exception):
     """Numbers cannot decide anything about this function, for the reason given."""
 
 
-class Coarseness(NamedTuple):
-    """Of a function that has float32's digits, and not float64's."""
+class _Float32Noise(NamedTuple):
+    """This describes a function that has float32's digits, and not float64's."""
 
     in_gradients: dict[int, Floats]  # how far autograd's stray by their own rounding
     steepness: float  # how much the outputs change when all the inputs change by their size
@@ -35,41 +35,47 @@ class Coarseness(NamedTuple):
 
 class Noise(NamedTuple):
     level: Floats  # how far each output strays, beside the rounding of its own value
-    coarse: Coarseness | None = None
+    coarse: _Float32Noise | None = None
 
 
 def noise_of(subject: Subject) -> Noise:
-    """float32 may be at work where no cast is seen: in NumPy, or in a compiled kernel."""
+    """Estimate the noise in the outputs, or raise if it leaves nothing to check.
+
+    float32 may be at work where no cast is seen: in NumPy, or in a compiled kernel.
+    """
     centre = subject.centre[~subject.marked]
     if np.isnan(centre).any() or (len(centre) and np.isinf(centre).all()):
         raise InconclusiveError(NOT_FINITE)
     spread = require_repeatable(subject)
-    notes = subject.sandbox.notes
-    path = _Path(subject)
-    near = path.changes(2.0**-20, 3)
+    observed = subject.sandbox.observed
+    line = _Line(subject)
+    near = line.changes(2.0**-20, 3)
     values = (subject.centre + near)[:, ~subject.ignored]
     in_32_bits = _fit_in(values, torch.float32)
     in_16_bits = in_32_bits and (_fit_in(values, torch.bfloat16) or _fit_in(values, torch.float16))
-    hidden = in_16_bits and values.any() and notes.custom and subject.epsilon > EPSILON32
+    hidden = in_16_bits and values.any() and observed.custom and subject.epsilon > EPSILON32
     if hidden or subject.sandbox.width == AS_GIVEN:
         raise InconclusiveError(TOO_COARSE)
     if subject.sandbox.width != DOUBLE or (in_32_bits and not in_16_bits):
-        return Noise(spread + path.roughness(2.0**-16), path.coarseness())
+        return Noise(spread + line.roughness(2.0**-16), line.float32_noise())
 
     # Rounding is as rough over long steps as over short ones. Curves and kinks are rougher. A
     # logarithm's pole is as rough at every scale, so the short steps start away from the point.
     floor = 1e3 * EPSILON * max(1.0, length(subject.sizes))
     if length(near[2] - 3 * near[1] + 3 * near[0]) > floor:
-        short = path.roughness(2.0**-20, start=2.0**-14)
-        long = path.roughness(2.0**-16)
-        travel = length(path.changes(2.0**-10, 1)[0])
+        short = line.roughness(2.0**-20, start=2.0**-14)
+        long = line.roughness(2.0**-16)
+        travel = length(line.changes(2.0**-10, 1)[0])
         if floor < length(long) < min(4 * length(short), travel / 300):
-            return Noise(spread + long, path.coarseness())
+            return Noise(spread + long, line.float32_noise())
     return Noise(spread)
 
 
 def require_repeatable(subject: Subject) -> Floats:
-    """How much the outputs vary between calls, as they may where sums are taken in any order."""
+    """Return how much the outputs vary between calls, or raise if that is more than rounding.
+
+    They may vary a little where sums are taken in any order.
+    """
     if not subject.outputs:
         raise InconclusiveError(NO_OUTPUT)
     state = subject.sandbox.torch_random_state()
@@ -82,15 +88,15 @@ def require_repeatable(subject: Subject) -> Floats:
 
 
 def _most_by_rounding(subject: Subject) -> float:
-    """Of the outputs, or of the inputs where the outputs are all that is left of them."""
+    """Bound the rounding of the outputs, or of the inputs if they nearly cancel in the outputs."""
     own = max(epsilon(part.dtype) for part in subject.outputs)
     point = np.abs(np.concatenate([subject.point(index) for index in subject.inputs.checked]))
     by_inputs = 256 * min(own, EPSILON32) * point[np.isfinite(point)].max(initial=0.0)
     return float(max(256 * EPSILON32, 4 * own) * subject.sizes.max() + by_inputs)
 
 
-class _Path:
-    """A line from the point towards zero, which few functions' domains end on."""
+class _Line:
+    """This is a line from the point towards zero, on which few functions' domains end."""
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
@@ -109,23 +115,25 @@ class _Path:
         distances = (start + k * spacing for k in range(1, steps + 1))
         return np.array([self.subject.change(self.moved(distance)) for distance in distances])
 
-    def coarseness(self) -> Coarseness:
+    def float32_noise(self) -> _Float32Noise:
         weights = self.subject.weights[RANDOM]
-        strays = {}
+        ranges = {}
         points = filter(self.subject.is_defined_at, (self.moved(k * 2.0**-20) for k in range(4)))
         passes = [backward(self.subject, weights, point) for point in points]
         for index in self.moves:
-            found = [flat(g) for p in passes if isinstance(g := p.gradients[index], torch.Tensor)]
-            strays[index] = np.nan_to_num(np.ptp(found or [self.subject.point(index) * 0], axis=0))
+            gradients = (each.gradients[index] for each in passes)
+            found = [flat(g) for g in gradients if isinstance(g, torch.Tensor)]
+            ranges[index] = np.nan_to_num(np.ptp(found or [self.subject.point(index) * 0], axis=0))
         far = np.nan_to_num(weights * self.changes(0.5, 1)[0], posinf=0.0, neginf=0.0)
-        return Coarseness(strays, 2 * length(far))
+        return _Float32Noise(ranges, 2 * length(far))
 
     def roughness(self, spacing: float, start: float = 0.0) -> Floats:
-        """Each output's noise, by third differences. Their median passes over a kink."""
+        """Estimate each output's noise by third differences. Their median passes over a kink."""
         third = np.abs(np.diff(self.changes(spacing, 9, start), 3, axis=0))
         return np.asarray(np.nan_to_num(np.median(third, axis=0), posinf=0.0) / 3)
 
 
 def _fit_in(values: Floats, dtype: torch.dtype) -> bool:
+    """Tell whether a sample of the values is exactly representable in this type."""
     some = torch.from_numpy(values[:, :: 1 + values.shape[1] // 1000])
     return torch.equal(some, some.to(dtype).double())

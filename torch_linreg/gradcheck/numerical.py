@@ -1,6 +1,8 @@
-"""Measure slopes along lines through some elements of one input.
+"""Check a claimed gradient by numerical differences: all at once, and in parts if that fails.
 
-Judge a claim by numerical differences: all at once, and in parts if that fails.
+A probe compares the claim with the measured slope along one random line through some elements of an
+input. One line through all of them confirms most right gradients. Lines through blocks, and then
+through single elements, show where a wrong one is wrong.
 """
 
 import math
@@ -19,7 +21,7 @@ from .autodiff import jvp
 from .finite_differences import SAFETY, Response, Slope, measure, measure_coarsely
 from .noise import Noise, noise_of
 from .report import MAX_LISTED, NONFINITE, Element, Verdict, by_share, one_factor
-from .subject import RANDOM, SUMMED, Function, Inputs, Subject, opened
+from .subject import RANDOM, SUMMED, Function, Inputs, Subject, open_subject
 from .tensors import DOUBLE, EPSILON, EPSILON32, dot, length, shaped
 
 Elements: TypeAlias = NDArray[np.intp]  # positions among an input's flat numbers
@@ -39,8 +41,8 @@ ROUGH = (
 # Slopes along lines through some elements of one input
 
 
-class Claim(NamedTuple):
-    """What is claimed for the slope of one weighted sum of the outputs."""
+class _Claim(NamedTuple):
+    """This is what is claimed for the slope of one weighted sum of the outputs."""
 
     row: int  # of the subject's weights
     terms: Callable[[Elements, Floats], Floats]  # to be added, along a direction through elements
@@ -48,7 +50,9 @@ class Claim(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Probe:
+class _Probe:
+    """A probe has the claimed terms and the measured slope along one line."""
+
     elements: Elements
     direction: Floats
     terms: Floats
@@ -64,7 +68,7 @@ class Probe:
 
 
 class Prober:
-    """Remembers each response, so that a second claim costs few further calls."""
+    """A prober remembers each response, so that a second claim costs few further calls."""
 
     def __init__(self, subject: Subject, index: int, noise: Noise) -> None:
         self.subject = subject
@@ -77,16 +81,20 @@ class Prober:
         self.lengths = lengths + np.copysign(0.5, lengths)
         self.responses: dict[tuple[bytes, int], dict[float, list[Response]]] = {}
 
-    def claim(self, gradient: Floats, row: int) -> Claim:
-        if coarse := self.noise.coarse:
-            rounding = coarse.in_gradients[self.index]
-        else:  # a faint element may be what is left when large terms cancel
-            large, weighty = (np.abs(x).max(initial=0.0) for x in (gradient, gradient * self.sizes))
-            rounding = 100 * EPSILON * np.fmin(large, weighty / self.sizes)
-        return Claim(row, lambda elements, direction: gradient[elements] * direction, rounding)
+    def claim(self, gradient: Floats, row: int) -> _Claim:
+        if self.noise.coarse:
+            rounding = self.noise.coarse.in_gradients[self.index]
+        else:  # a small element may be what is left when large terms cancel
+            largest = np.abs(gradient).max(initial=0.0)
+            largest_term = np.abs(gradient * self.sizes).max(initial=0.0)
+            rounding = 100 * EPSILON * np.fmin(largest, largest_term / self.sizes)
+        return _Claim(row, lambda elements, direction: gradient[elements] * direction, rounding)
 
-    def probe(self, claim: Claim, elements: Elements, bits: int = 10, leeway: float = 1) -> Probe:
-        """Each element moves by its own size. Lengths of few bits make even tiny steps exact."""
+    def probe(self, claim: _Claim, elements: Elements, bits: int = 10, leeway: float = 1) -> _Probe:
+        """Measure the slope along a line on which each element moves by its own size.
+
+        Lengths of few bits make even tiny steps exact.
+        """
         sizes = self.sizes[elements]
         sizes = np.ldexp(1.0, np.frexp(np.maximum(sizes, sizes.max() / 1024))[1])
         direction = np.round(self.lengths[elements] * 2**bits) / 2**bits * sizes
@@ -105,10 +113,10 @@ class Prober:
         else:
             slope = measure(respond, size, float(terms.sum()), leeway * length(terms))
         margin = slope.margin + SAFETY * length(claim.rounding[elements] * direction)
-        return Probe(elements, direction, terms, replace(slope, margin=margin))
+        return _Probe(elements, direction, terms, replace(slope, margin=margin))
 
-    def measured(self, elements: Elements, row: int) -> Probe:
-        """With nothing claimed."""
+    def measured(self, elements: Elements, row: int) -> _Probe:
+        """Measure a slope with nothing claimed."""
         return self.probe(self.claim(np.zeros_like(self.sizes), row), elements)
 
     @property
@@ -116,7 +124,7 @@ class Prober:
         return self.subject.variables[self.index].values
 
     def spread(self, elements: Elements, direction: Floats) -> Floats:
-        """The direction over the whole input."""
+        """Return the direction over the whole input, with zeros at the other elements."""
         whole = np.zeros_like(self.sizes)
         whole[elements] = direction
         return whole
@@ -139,14 +147,16 @@ class Prober:
 # The verdict on a claim
 
 
-class NumericalJudge:
+class NumericalOracle:
+    """This oracle takes the true derivatives by one input from numerical differences."""
+
     def __init__(self, prober: Prober) -> None:
         self.prober = prober
         self.subject = prober.subject
         self.everything = np.arange(len(prober.sizes))
 
     def gradient(self, claimed: Floats, row: int) -> Verdict:
-        return self._judge(self.prober.claim(claimed, row), claimed)
+        return self._verdict(self.prober.claim(claimed, row), claimed)
 
     def jvp(self) -> Verdict:
         def terms(elements: Elements, direction: Floats) -> Floats:
@@ -154,15 +164,15 @@ class NumericalJudge:
             return np.atleast_1d(dot(self.subject.weights[RANDOM], tangent))
 
         whole = np.broadcast_to(terms(self.everything, self.prober.lengths), self.everything.shape)
-        return self._judge(self.prober.claim(whole, RANDOM)._replace(terms=terms), whole)
+        return self._verdict(self.prober.claim(whole, RANDOM)._replace(terms=terms), whole)
 
-    def _judge(self, claim: Claim, claimed: Floats) -> Verdict:
+    def _verdict(self, claim: _Claim, claimed: Floats) -> Verdict:
         probe = partial(self.prober.probe, claim)
         if not np.isfinite(claimed).all():
             return self._not_finite(claimed, claim.row)
         if not len(claimed):
             return Verdict()
-        jointly = partial(probe, bits=30)  # so many that no two errors cancel, even by chance
+        jointly = partial(probe, bits=30)  # so many bits that no two errors cancel, even by chance
         whole = jointly(self.everything)
         if not self.prober.noise.coarse and _confirms(whole, partial(jointly, leeway=20)):
             return Verdict()
@@ -176,22 +186,26 @@ class NumericalJudge:
         return named or self._by_elements(probes, probe)
 
     def _parts(self) -> list[Elements]:
-        """They take in every element, in any order. A block holds elements of like size."""
+        """Split all the elements into blocks of like size, in a random order."""
         n = len(self.everything)
         count = n if n <= ONE_BY_ONE else BLOCKS
-        count = min(count, COARSE_BLOCKS) if self.prober.noise.coarse else count
+        if self.prober.noise.coarse:
+            count = min(count, COARSE_BLOCKS)
         parts = np.array_split(self.prober.sizes.argsort(), count)
         return [parts[k] for k in np.random.default_rng(0).permutation(len(parts))]
 
-    def _doubt(self, probes: list[Probe]) -> str | None:
+    def _doubt(self, probes: list[_Probe]) -> str | None:
+        """Return the reason, if any, why probes that refute nothing do not confirm the claim."""
         doubt = next((part.slope.doubt for part in probes if part.slope.doubt), None)
-        if doubt or not (coarse := self.prober.noise.coarse):
+        coarse = self.prober.noise.coarse
+        if doubt or not coarse:
             return doubt
         claim, slope, tolerance = np.abs(_table(probes)).mean(axis=1)
         known = tolerance <= max(slope / 10, 1e-3 * coarse.steepness)
         return None if known or not (claim or slope) else ROUGH
 
-    def _by_elements(self, probes: list[Probe], probe: Callable[[Elements], Probe]) -> Verdict:
+    def _by_elements(self, probes: list[_Probe], probe: Callable[[Elements], _Probe]) -> Verdict:
+        """Find the share of the elements that are wrong, and list a few."""
         n = len(self.everything)
         sample = probes
         in_blocks = any(len(part.elements) > 1 for part in probes)
@@ -201,10 +215,11 @@ class NumericalJudge:
         wrong = [part for part in sample if part.refutes] or [p for p in probes if p.refutes]
         wrong.sort(key=lambda part: (len(part.elements), part.elements[0]))
         limit = MAX_LISTED if len(wrong[0].elements) == 1 else 3
-        culprits = [_culprit(part, probe) for part in wrong[:limit]]
-        return by_share(_share(sample), self._listed(culprits))
+        narrowed = [_bisect(part, probe) for part in wrong[:limit]]
+        return by_share(_share(sample), self._listed(narrowed))
 
     def _not_finite(self, claimed: Floats, row: int) -> Verdict:
+        """Call NaN or infinity a mistake only where the function is smooth."""
         broken = np.flatnonzero(~np.isfinite(claimed))[:MAX_LISTED, None]
         probes = [self.prober.measured(at, row) for at in broken]
         smooth = [
@@ -216,7 +231,7 @@ class NumericalJudge:
             return Verdict(doubt=probes[0].slope.doubt, finite=False)
         return Verdict("nonfinite", NONFINITE, elements=self._listed(smooth), finite=False)
 
-    def _listed(self, probes: list[Probe]) -> list[Element]:
+    def _listed(self, probes: list[_Probe]) -> list[Element]:
         index = self.subject.variables[self.prober.index].index
         units = [(p, float(p.direction[0])) for p in probes if len(p.elements) == 1]
         return [
@@ -224,22 +239,23 @@ class NumericalJudge:
         ]
 
 
-def _confirms(found: Probe, probe: Callable[[Elements], Probe]) -> bool:
-    """Whether one line bears out the claim, and then others through the terms too faint for it."""
+def _confirms(found: _Probe, probe: Callable[[Elements], _Probe]) -> bool:
+    """Tell whether one line confirms the claim, and others do through terms too small for it."""
     slope = found.slope
     sizes = np.abs(found.terms)
     scale = length(found.terms)
     if slope.doubt or abs(found.claim - slope.value) > slope.margin + 1e-9 * scale:
         return False
-    faint = sizes < 1e4 * slope.margin / max(1.0, math.sqrt(len(sizes) / ONE_BY_ONE))
-    groups = [faint] if faint.any() else []
-    if faint.all():  # a weak element may be spoiling the line for the strong ones
-        weak = sizes < sizes.max() / 30
-        groups = [weak, ~weak] if weak.any() and scale > 1e3 * slope.margin else []
+    small = sizes < 1e4 * slope.margin / max(1.0, math.sqrt(len(sizes) / ONE_BY_ONE))
+    groups = [small] if small.any() else []
+    if small.all():  # a tiny term may be spoiling the line for the larger ones
+        tiny = sizes < sizes.max() / 30
+        groups = [tiny, ~tiny] if tiny.any() and scale > 1e3 * slope.margin else []
     return all(_confirms(probe(found.elements[group]), probe) for group in groups)
 
 
-def _until_enough(probes: Iterable[Probe]) -> list[Probe]:
+def _until_enough(probes: Iterable[_Probe]) -> list[_Probe]:
+    """Take all the probes, or only the first few if nearly all of those refute the claim."""
     taken = []
     for probe in probes:
         taken.append(probe)
@@ -248,19 +264,21 @@ def _until_enough(probes: Iterable[Probe]) -> list[Probe]:
     return taken
 
 
-def _table(probes: list[Probe]) -> Floats:
+def _table(probes: list[_Probe]) -> Floats:
+    """Return the claims, the slopes and their tolerances, as three rows."""
     return np.array([(p.claim, p.slope.value, p.slope.tolerance) for p in probes]).T
 
 
-def _share(probes: list[Probe]) -> float:
+def _share(probes: list[_Probe]) -> float:
     return sum(probe.refutes for probe in probes) / len(probes)
 
 
-def _culprit(found: Probe, probe: Callable[[Elements], Probe]) -> Probe:
+def _bisect(found: _Probe, probe: Callable[[Elements], _Probe]) -> _Probe:
     """Halve a refuting block down to one element, or as far as the halves still refute."""
     while len(found.elements) > 1:
         halves = map(probe, np.array_split(found.elements, 2))
-        if (half := next((half for half in halves if half.refutes), None)) is None:
+        half = next((half for half in halves if half.refutes), None)
+        if half is None:
             break
         found = half
     return found
@@ -272,9 +290,9 @@ def _culprit(found: Probe, probe: Callable[[Elements], Probe]) -> Probe:
 @autograd_on()
 @np.errstate(all="ignore")
 def numerical_gradients(fn: Function, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Of a float64 function's sum, element by element, to be shown. NaN where it is in doubt."""
+    """Return the gradients of a float64 function's sum, with NaN where they are in doubt."""
     found = []
-    with opened(fn, Inputs(tensors), [], DOUBLE) as subject:
+    with open_subject(fn, Inputs(tensors), [], DOUBLE) as subject:
         noise = noise_of(subject)
         for index, x in enumerate(tensors):
             prober = Prober(subject, index, noise)

@@ -1,8 +1,8 @@
-"""Run a function in the widest type in which it is still the same function.
+"""The course of a check: choose a type, check each derivative, and trace faults to their source.
 
-The course of a check: judge each claim, and trace what is wrong to its source.
-
-A gradient as a function to be checked in its turn, and what a mistake in that one means.
+Numerical differences need float64, so a function in a narrower type runs in the widest one in which
+it is still the same function. Second derivatives are checked as the first derivatives of the
+gradient.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,11 +20,11 @@ from ..support.compat import keystr, tree_leaves
 from ..support.devices import autograd_on
 from ..support.tensors import Floats, real_numbers
 from .autodiff import Gradients, backward
-from .claims import Analytic, Autograd, Judge, on_the_jvp
+from .claims import Analytic, Autograd, Oracle, jvp_verdict
 from .locating import located
 from .noise import IS_RANDOM, InconclusiveError, noise_of, require_repeatable
-from .numerical import NumericalJudge, Prober
-from .reference import Reference, ReferenceJudge
+from .numerical import NumericalOracle, Prober
+from .reference import Reference, ReferenceOracle
 from .report import (
     AUTOGRAD,
     FORMULA,
@@ -32,17 +32,19 @@ from .report import (
     JVP,
     MISSING,
     SECOND_ORDER,
+    CheckResult,
     Element,
-    Ruling,
     Verdict,
 )
 from .sandbox import Sandbox
-from .subject import RANDOM, SUMMED, Function, Inputs, Subject, opened, outputs_of
+from .subject import RANDOM, SUMMED, Function, Inputs, Subject, open_subject, outputs_of
 from .tensors import AS_GIVEN, DOUBLE, EPSILON32, SINGLE, flat, length
 
 
 @dataclass(frozen=True)
 class Case:
+    """A case is a function, the point to check it at, and what to check there."""
+
     fn: Function
     arguments: list[Any]
     names: list[str]  # of the arguments
@@ -56,28 +58,30 @@ class Case:
 
 @autograd_on()
 @np.errstate(all="ignore")
-def examine(case: Case) -> list[Ruling]:
+def run_checks(case: Case) -> list[CheckResult]:
+    """Return a result for each input and each source of derivatives."""
     inputs = Inputs(case.arguments)
-    look = None
-    opening = partial(opened, case.fn, inputs, case.modules)
+    narrow_run = None
+    opening = partial(open_subject, case.fn, inputs, case.modules)
     if case.reference is not None:
         with opening(AS_GIVEN) as subject:
             subject.sandbox.may_compile = True
-            return _rulings(case, subject)
+            return _results(case, subject)
     # The user's own types come first and last, so that whatever the function caches has them.
     with Sandbox(case.modules, inputs.tensors.values(), AS_GIVEN) as sandbox:
-        if given := _if_it_runs(case.fn, inputs, sandbox):
+        given = _if_it_runs(case.fn, inputs, sandbox)
+        if given:
             if given.epsilon < EPSILON32:
                 sandbox.take_as_double()
-                return _rulings(case, given)
-            look = FirstLook.at(given)
-    if look is None:
+                return _results(case, given)
+            narrow_run = _NarrowRun.at(given)
+    if narrow_run is None:
         with opening(DOUBLE) as subject:
-            return _rulings(case, subject)
-    with in_widest_type(opening, look, case.analytic) as subject:
-        rulings = _rulings(case, subject)
+            return _results(case, subject)
+    with _in_widest_type(opening, narrow_run, case.analytic) as subject:
+        results = _results(case, subject)
     with opening(AS_GIVEN) as subject:
-        return _with_faults_as_given(case, subject, rulings, look)
+        return _with_faults_as_given(case, subject, results, narrow_run)
 
 
 def _if_it_runs(fn: Function, inputs: Inputs, sandbox: Sandbox) -> Subject | None:
@@ -86,102 +90,110 @@ def _if_it_runs(fn: Function, inputs: Inputs, sandbox: Sandbox) -> Subject | Non
     return None
 
 
-def _rulings(case: Case, subject: Subject) -> list[Ruling]:
-    drawn = subject.sandbox.other_random_state()
+def _results(case: Case, subject: Subject) -> list[CheckResult]:
+    """Check the function in the type that it was opened in."""
+    before = subject.sandbox.other_random_state()
     try:
-        rulings = list(_first_order(case, subject))
-        # Such draws often have no effect. If one may have had, a mistake proves nothing.
-        if any(r.verdict.kind for r in rulings) and drawn != subject.sandbox.other_random_state():
+        results = list(_first_order(case, subject))
+        # These generators often have no effect. If one may have had, a mistake proves nothing.
+        if any(r.verdict.kind for r in results) and before != subject.sandbox.other_random_state():
             raise InconclusiveError(IS_RANDOM)
     except InconclusiveError as cause:
         unsure = Verdict(doubt=str(cause))
-        return [_ruling(case, subject, i, AUTOGRAD, unsure) for i in subject.inputs.checked]
-    if case.order == 2 and not any(r.verdict.kind for r in rulings if r.source == AUTOGRAD):
-        rulings += _second_order(case, subject)
-    return _located(case, subject, rulings)
+        return [_result(case, subject, i, AUTOGRAD, unsure) for i in subject.inputs.checked]
+    if case.order == 2 and not any(r.verdict.kind for r in results if r.source == AUTOGRAD):
+        results += _second_order(case, subject)
+    return _located(case, subject, results)
 
 
-def _ruling(case: Case, subject: Subject, index: int, source: str, verdict: Verdict) -> Ruling:
+def _result(case: Case, subject: Subject, index: int, source: str, verdict: Verdict) -> CheckResult:
     position = subject.inputs.position(index)
     within = keystr(subject.inputs.paths[index][1:])
     if verdict.elements and source != FORMULA and len(subject.centre) == 1:
-        weight = float(subject.weights[RANDOM, 0]) or 1.0  # a scalar's are given without it
+        # For a scalar output, the elements are reported without its random weight.
+        weight = float(subject.weights[RANDOM, 0]) or 1.0
         elements = [Element(e.index, e.claimed / weight, e.true / weight) for e in verdict.elements]
         verdict = replace(verdict, elements=elements)
-    return Ruling(index, position, case.names[position] + within, source, verdict)
+    return CheckResult(index, position, case.names[position] + within, source, verdict)
 
 
-def _first_order(case: Case, subject: Subject) -> Iterator[Ruling]:
+def _first_order(case: Case, subject: Subject) -> Iterator[CheckResult]:
+    """Yield the results for the outputs, if there is a reference, and the first derivatives."""
     autograd = Autograd(subject)
-    judge_of: Callable[[int], Judge]
+    oracle_of: Callable[[int], Oracle]
     if case.reference is None:
         noise = noise_of(subject)
 
-        def judge_of(index: int) -> Judge:
-            return NumericalJudge(Prober(subject, index, noise))
+        def oracle_of(index: int) -> Oracle:
+            return NumericalOracle(Prober(subject, index, noise))
     else:
         require_repeatable(subject)
         rows = [RANDOM] if case.analytic is None else [RANDOM, SUMMED]
         reference = Reference(subject, case.reference, rows, case.forward)
-        judge_of = partial(ReferenceJudge, reference)
+        oracle_of = partial(ReferenceOracle, reference)
         for k in range(len(subject.outputs)):
-            yield Ruling(None, None, f"output {k}", FORWARD_PASS, reference.on_output(k))
+            yield CheckResult(None, None, f"output {k}", FORWARD_PASS, reference.on_output(k))
 
     formula = None if case.analytic is None else Analytic(subject, case.analytic)
     for index in subject.inputs.checked:
-        judge = judge_of(index)
-        ruling = partial(_ruling, case, subject, index)
-        yield ruling(AUTOGRAD, verdict := autograd.verdict(index, judge))
+        oracle = oracle_of(index)
+        result = partial(_result, case, subject, index)
+        verdict = autograd.verdict(index, oracle)
+        yield result(AUTOGRAD, verdict)
         if formula:
-            yield ruling(FORMULA, formula.verdict(index, judge))
+            yield result(FORMULA, formula.verdict(index, oracle))
         if case.forward:
             variable = subject.variables[index]
-            yield ruling(JVP, verdict if verdict.doubt else on_the_jvp(judge, variable))
+            yield result(JVP, verdict if verdict.doubt else jvp_verdict(oracle, variable))
 
 
-def _located(case: Case, subject: Subject, rulings: list[Ruling]) -> list[Ruling]:
-    def alone(fn: Function, tensors: list[Tensor], source: str) -> list[Ruling]:
+def _located(case: Case, subject: Subject, results: list[CheckResult]) -> list[CheckResult]:
+    """Name the module or Function at fault in each result, where one can be found."""
+
+    def alone(fn: Function, tensors: list[Tensor], source: str) -> list[CheckResult]:
         order = 2 if source == SECOND_ORDER else 1
         names = [""] * len(tensors)
         part = Case(fn, tensors, names, case.modules, order=order, forward=source == JVP)
         with suppress(Exception):  # out of its place, a call may not work at all
-            return examine(replace(part, locate=False))
+            return run_checks(replace(part, locate=False))
         return []
 
-    return located(rulings, subject, alone) if case.locate else rulings
+    return located(results, subject, alone) if case.locate else results
 
 
 # Second derivatives
 
 
-CUT = (
+GRAPH_CUT = (
     "is it marked once_differentiable, or does it use NumPy, a detach, or a tensor that forward "
     "computed and did not return?"
 )
-PERHAPS_CUT = "The first derivative is right, so perhaps backward is not itself differentiable:"
+PERHAPS_NOT_DIFFERENTIABLE = (
+    "The first derivative is right, so perhaps backward is not itself differentiable:"
+)
 
 
-def _second_order(case: Case, subject: Subject) -> list[Ruling]:
-    """The gradient is a function too, of the inputs and of grad_output, and is checked as one."""
+def _second_order(case: Case, subject: Subject) -> list[CheckResult]:
+    """Check the gradient as a function of the inputs and of grad_output."""
     grad_outputs = [x.requires_grad_() for x in subject.like_outputs(subject.weights[RANDOM])]
     gradient = Case(
-        differentiated(case.fn, subject),
+        _differentiated(case.fn, subject),
         [*case.arguments, grad_outputs[0] if len(grad_outputs) == 1 else grad_outputs],
         [*case.names, "grad_output"],
         case.modules,
-        reference=None if case.reference is None else differentiated(case.reference, subject),
+        reference=None if case.reference is None else _differentiated(case.reference, subject),
         locate=False,
     )
     try:
-        rulings = [r for r in examine(gradient) if r.source == AUTOGRAD]
+        results = [r for r in run_checks(gradient) if r.source == AUTOGRAD]
     except RuntimeError as error:
-        verdict = undifferentiable(error)
-        return [_ruling(case, subject, i, SECOND_ORDER, verdict) for i in subject.inputs.checked]
-    return [replace(r, source=SECOND_ORDER, verdict=as_second_order(r.verdict)) for r in rulings]
+        verdict = _undifferentiable(error)
+        return [_result(case, subject, i, SECOND_ORDER, verdict) for i in subject.inputs.checked]
+    return [replace(r, source=SECOND_ORDER, verdict=_as_second_order(r.verdict)) for r in results]
 
 
-def differentiated(fn: Function, subject: Subject) -> Function:
-    """(*inputs, grad_outputs) ↦ the gradients of `fn`, in one flat tensor."""
+def _differentiated(fn: Function, subject: Subject) -> Function:
+    """Return the function (*inputs, grad_outputs) ↦ the gradients of `fn`, in one flat tensor."""
     inputs = subject.inputs
     counted = [part.real for part in subject.like_outputs(1.0 - subject.ignored)]
 
@@ -202,15 +214,16 @@ def differentiated(fn: Function, subject: Subject) -> Function:
     return gradients
 
 
-def undifferentiable(error: object) -> Verdict:
+def _undifferentiable(error: object) -> Verdict:
     return Verdict("undifferentiable", f"The backward is not itself differentiable: {error}")
 
 
-def as_second_order(verdict: Verdict) -> Verdict:
+def _as_second_order(verdict: Verdict) -> Verdict:
+    """Reword a verdict on the gradient's gradient, to say what it means for the backward."""
     if verdict.kind == "missing":
-        return undifferentiable(CUT if verdict.cause == MISSING else verdict.cause)
+        return _undifferentiable(GRAPH_CUT if verdict.cause == MISSING else verdict.cause)
     if verdict.kind in ("scale", "sign", "partial", "mismatch"):
-        return replace(verdict, cause=f"{verdict.cause} {PERHAPS_CUT} {CUT}")
+        return replace(verdict, cause=f"{verdict.cause} {PERHAPS_NOT_DIFFERENTIABLE} {GRAPH_CUT}")
     return verdict
 
 
@@ -227,8 +240,8 @@ OVERFLOW = Verdict(
 )
 
 
-class FirstLook(NamedTuple):
-    """What a function gave in the user's own types, where some are narrower than float64."""
+class _NarrowRun(NamedTuple):
+    """This is what a function gave in the user's types, where some are narrower than float64."""
 
     epsilon: float  # of the coarsest
     custom: bool  # whether code from outside torch ran
@@ -237,10 +250,10 @@ class FirstLook(NamedTuple):
     backward: Gradients
 
     @classmethod
-    def at(cls, subject: Subject) -> "FirstLook":
+    def at(cls, subject: Subject) -> "_NarrowRun":
         weights = subject.weights[RANDOM]
         found = backward(subject, weights)
-        return cls(subject.epsilon, subject.sandbox.notes.custom, weights, subject.centre, found)
+        return cls(subject.epsilon, subject.sandbox.observed.custom, weights, subject.centre, found)
 
     def fault(self, index: int) -> Verdict | None:
         """Return what is plainly wrong with an input's gradient in these types, if anything."""
@@ -254,13 +267,17 @@ class FirstLook(NamedTuple):
         return OVERFLOW
 
     def agrees_with(self, wide: Subject) -> bool:
-        """A kernel may misread a wider type without complaint, or take another path for it."""
+        """Tell whether the function gives about the same in a wider type.
+
+        A kernel may misread a wider type without complaint, or take another path for it.
+        """
         gradients = backward(wide, self.weights).gradients
         pairs = [(wide.centre, self.outputs)]
         for index, narrow in self.backward.gradients.items():
             if isinstance(narrow, Verdict):
                 continue
-            if isinstance(found := gradients[index], Verdict):
+            found = gradients[index]
+            if isinstance(found, Verdict):
                 return False
             pairs.append((flat(found), flat(narrow)))
         return not self.custom or all(self._is_near(*pair) for pair in pairs)
@@ -272,20 +289,22 @@ class FirstLook(NamedTuple):
 
 
 @contextmanager
-def in_widest_type(opened: Opener, look: FirstLook, formula: Function | None) -> Iterator[Subject]:
+def _in_widest_type(
+    opening: Opener, narrow_run: _NarrowRun, formula: Function | None
+) -> Iterator[Subject]:
     """Open the function in the widest type that it and its formula accept.
 
     A narrower type hides smaller mistakes. So only a failure of this trial, whose calls of the
     function have just succeeded in the user's types, leads to one. Any later error is raised.
     """
-    widths = [DOUBLE, SINGLE] if look.epsilon == EPSILON32 else [DOUBLE, SINGLE, AS_GIVEN]
+    widths = [DOUBLE, SINGLE] if narrow_run.epsilon == EPSILON32 else [DOUBLE, SINGLE, AS_GIVEN]
     for width in widths[:-1]:
         with ExitStack() as stack:
             try:
-                subject = stack.enter_context(opened(width))
+                subject = stack.enter_context(opening(width))
                 if formula is not None:
                     Analytic(subject, formula)
-                accepted = look.agrees_with(subject)
+                accepted = narrow_run.agrees_with(subject)
             except (InputError, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
                 raise  # these say nothing about the type
             except Exception:
@@ -293,17 +312,20 @@ def in_widest_type(opened: Opener, look: FirstLook, formula: Function | None) ->
             if accepted:
                 yield subject
                 return
-    with opened(widths[-1]) as subject:
+    with opening(widths[-1]) as subject:
         yield subject
 
 
 def _with_faults_as_given(
-    case: Case, subject: Subject, rulings: list[Ruling], look: FirstLook
-) -> list[Ruling]:
-    """A gradient that is right in float64 is of no use if it fails in the type that is run."""
-    faults: dict[int | None, Verdict | None]
-    faults = {index: look.fault(index) for index in subject.inputs.checked}
-    passed = [r for r in rulings if r.source == AUTOGRAD and r.verdict == Verdict()]
-    broken = [replace(r, verdict=fault) for r in passed if (fault := faults.get(r.index))]
+    case: Case, subject: Subject, results: list[CheckResult], narrow_run: _NarrowRun
+) -> list[CheckResult]:
+    """Fail each gradient that is right in float64 but broken in the type that the user runs."""
+    broken = []
+    for result in results:
+        if result.source == AUTOGRAD and result.verdict == Verdict():
+            assert result.index is not None  # only an output has none
+            fault = narrow_run.fault(result.index)
+            if fault:
+                broken.append(replace(result, verdict=fault))
     traced = {(r.index, r.source): r for r in _located(case, subject, broken)}
-    return [traced.get((r.index, r.source), r) for r in rulings]
+    return [traced.get((r.index, r.source), r) for r in results]

@@ -1,6 +1,4 @@
-"""Whether a tensor computed in a narrow type is as near to the truth as that type allows.
-
-Judge a kernel, in its own type, by a plain implementation that runs in float64.
+"""Check a kernel, in its own type, against a plain implementation that runs in float64.
 
 Two things say how far a right kernel may be from that: the error of the plain implementation in
 the kernel's type, and the effect on its exact results of rounding the inputs once more.
@@ -22,14 +20,15 @@ from ..support.tensors import Floats, within_reach_of_float64
 from .autodiff import backward, jvp
 from .noise import InconclusiveError, require_repeatable
 from .report import GRADIENT, MAX_LISTED, Element, Verdict, by_share, one_factor
-from .subject import Function, Inputs, Subject, Values, opened
+from .subject import Function, Inputs, Subject, Values, open_subject
 from .tensors import AS_GIVEN, DOUBLE, EPSILON32, count, dot, epsilon, flat, length, place, shaped
 
 Mask: TypeAlias = NDArray[np.bool_]
 Index: TypeAlias = Callable[[int], tuple[int, ...]]  # of a position among the flat numbers
 
+# How many times the expected error a kernel may have: in its worst element, and on average.
 LARGEST = 6.0
-MEAN = 2.0  # how many times the expected error a kernel may have
+MEAN = 2.0
 NOT_FINITE = (
     "It is NaN or infinite where the reference is not, or the reverse: does a step overflow in "
     "this type, or divide by zero?"
@@ -49,17 +48,19 @@ LOST = (
 
 
 @dataclass(frozen=True)
-class Yardstick:
-    """The true numbers of one tensor, and the error to expect in each."""
+class _ExpectedError:
+    """These are the true numbers of one tensor, and the error to expect in each."""
 
     true: Floats
     epsilon: float
     sensitivity: Floats  # to the rounding of the inputs
     own_error: Floats  # the reference's, beyond the rounding of its result
     floor: float  # what is left where terms cancel
-    flips: Mask  # at a kink or a tie, which rounding decides
+    at_kinks: Mask  # at a kink or a tie, which rounding decides
 
     def verdict(self, claimed: Floats, subject: Subject, index: Index, truth: str) -> Verdict:
+        """Check whether the claimed numbers are as near to the truth as their type allows."""
+
         def listed(positions: NDArray[np.intp]) -> list[Element]:
             chosen = positions[:MAX_LISTED]
             return [Element(index(k), float(claimed[k]), float(self.true[k])) for k in chosen]
@@ -67,24 +68,33 @@ class Yardstick:
         if np.isnan(self.true).any():
             return Verdict(doubt=NO_TRUTH)
         finite = np.isfinite(self.true) & np.isfinite(claimed)
-        if len(broken := np.flatnonzero(~finite & (claimed != self.true))):
+        broken = np.flatnonzero(~finite & (claimed != self.true))
+        if len(broken):
             return Verdict("nonfinite", NOT_FINITE, elements=listed(broken), finite=False)
-        judged = finite & ~self.flips
-        if unseen := int(self.flips.sum()) // 50:  # among so many, a few will have gone unnoticed
-            judged[np.where(judged, np.abs(claimed - self.true), 0.0).argsort()[-unseen:]] = False
-        found = np.where(judged, claimed, 0.0)
-        true = np.where(judged, self.true, 0.0)
+        compared = finite & ~self.at_kinks
+        unseen = (
+            int(self.at_kinks.sum()) // 50
+        )  # among so many kinks, a few will have gone unnoticed
+        if unseen:
+            compared[np.where(compared, np.abs(claimed - self.true), 0.0).argsort()[-unseen:]] = (
+                False
+            )
+        found = np.where(compared, claimed, 0.0)
+        true = np.where(compared, self.true, 0.0)
         rounding = self.epsilon * np.abs(true)
-        sensitivity = self.sensitivity * judged
+        sensitivity = np.where(compared, self.sensitivity, 0.0)
         if _is_within(found, true, rounding, sensitivity):
             return Verdict()
 
-        expected = sensitivity + self.own_error * judged
+        expected = sensitivity + np.where(compared, self.own_error, 0.0)
         named = one_factor(found, true, 2 * rounding + LARGEST * expected.max(), subject, truth)
         if _is_within(found, true, rounding, expected):
             return Verdict(doubt=LOST if _swamps(expected, true) else None)
-        if _is_within(found, true, rounding, floored := expected + self.floor * judged):
-            return named or Verdict(doubt=LOST) if _swamps(floored, true) else Verdict()
+        floored = expected + np.where(compared, self.floor, 0.0)
+        if _is_within(found, true, rounding, floored):
+            if not _swamps(floored, true):
+                return Verdict()
+            return named or Verdict(doubt=LOST)
         if named:
             return named
 
@@ -98,7 +108,7 @@ class Yardstick:
 
 
 def _is_within(found: Floats, true: Floats, rounding: Floats, expected: Floats) -> bool:
-    """By the largest error, by the total error, and by the bias, in which rounding cancels."""
+    """Test the largest error, the total error, and the bias, in which rounding cancels."""
     error = found - true
     spread = rounding / 2 + expected
     if not error.any():
@@ -112,20 +122,20 @@ def _is_within(found: Floats, true: Floats, rounding: Floats, expected: Floats) 
 
 
 def _swamps(expected: Floats, true: Floats) -> bool:
-    """Whether a gross mistake would pass. There can be none in what is truly zero."""
+    """Tell whether a gross mistake would pass. There can be none in what is truly zero."""
     return bool(1e-6 * expected.sum() < np.abs(true).sum() < 8 * expected.sum())
 
 
-def gap(found: Floats, true: Floats) -> Floats:
+def _gap(found: Floats, true: Floats) -> Floats:
     return np.abs(np.nan_to_num(found - true, posinf=0.0, neginf=0.0))
 
 
-def leaps(found: Floats, true: Floats, epsilon: float) -> Mask:
-    """Which numbers differ by far more than a rounding to this epsilon smoothly explains."""
-    sizes = gap(true, np.zeros(1))
+def _jumps(found: Floats, true: Floats, epsilon: float) -> Mask:
+    """Mark the numbers that differ by far more than rounding to this epsilon smoothly explains."""
+    sizes = _gap(true, np.zeros(1))
     typical = length(sizes) / math.sqrt(max(1, int(np.count_nonzero(sizes))))
     share = max(1e-3, 6 * epsilon, min(64 * epsilon, 0.05))
-    return gap(found, true) > share * np.maximum(sizes, typical)
+    return _gap(found, true) > share * np.maximum(sizes, typical)
 
 
 # The true values, and the errors to expect
@@ -133,7 +143,7 @@ def leaps(found: Floats, true: Floats, epsilon: float) -> Mask:
 
 # ("output", its number), ("jvp", an input's index), or (a row of weights, an input's index)
 Key: TypeAlias = tuple[str | int, int]
-Readings: TypeAlias = dict[Key, Floats]
+Results: TypeAlias = dict[Key, Floats]
 
 ROUNDINGS = (-0.5, -0.5, 0.5)  # the most that each draw shrinks or grows an input, in epsilons
 SEARCH = (-1.5, 1.5) * 4  # further draws, to find all the kinks if there are any
@@ -141,7 +151,7 @@ TINY = 1e-150  # takes a zero off a kink
 
 
 class Reference:
-    """The yardsticks for a kernel's outputs and derivatives."""
+    """A reference has the true values and expected errors of a kernel's outputs and derivatives."""
 
     def __init__(self, kernel: Subject, plain: Function, rows: list[int], forward: bool) -> None:
         self.kernel = kernel
@@ -151,57 +161,67 @@ class Reference:
         self.directions = {i: self._direction(x) for i, x in checked.items() if forward}
         self.tensors = [*checked.values(), *kernel.outputs]
         self.epsilon = max(EPSILON32, *(epsilon(x.dtype) for x in self.tensors))
-        self.outputs = kernel.per_output(kernel.value({}))  # unwatched, and so as compiled
+        self.outputs = kernel.per_output(kernel.value({}))  # not intercepted, and so as compiled
 
         inputs = kernel.inputs
         modules = kernel.sandbox.modules
         own = {}
         # First, so that whatever it caches has the user's type. That type may lack an operation.
-        with suppress(Exception), opened(plain, inputs, modules, AS_GIVEN) as narrow:
-            own = self._read(narrow)
+        with suppress(Exception), open_subject(plain, inputs, modules, AS_GIVEN) as narrow:
+            own = self._evaluate(narrow)
         reachable = {i: within_reach_of_float64(x) for i, x in inputs.tensors.items()}
-        with opened(plain, Inputs(inputs.with_tensors(reachable)), modules, DOUBLE) as exact:
-            _require_fit_to_judge(kernel, exact)
-            self.true = self._read(exact)
+        with open_subject(plain, Inputs(inputs.with_tensors(reachable)), modules, DOUBLE) as exact:
+            _require_usable_reference(kernel, exact)
+            self.true = self._evaluate(exact)
             self.own = self.true | own
-            self.rounded = [self._read(exact, reach) for reach in ROUNDINGS]
-            self.flips = self._flips(exact)
+            self.rounded = [self._evaluate(exact, reach) for reach in ROUNDINGS]
+            self.at_kinks = self._find_kinks(exact)
 
-    def yardstick(self, key: Key) -> Yardstick:
+    def expected_error(self, key: Key) -> _ExpectedError:
         true = self.true[key]
         # A kernel may add its terms one by one, in float32, where torch adds them in pairs.
         terms = max(max(1, *x.shape, x.numel() / max(1, len(true))) for x in self.tensors)
         epsilon = max(self.epsilon, EPSILON32 * math.sqrt(terms) / 2)
-        moves = np.sqrt(np.mean([gap(draw[key], true) ** 2 for draw in self.rounded], axis=0))
-        own_error = np.fmax(gap(self.own[key], true) - epsilon / 2 * np.abs(true), 0.0)
+        moves = np.sqrt(np.mean([_gap(draw[key], true) ** 2 for draw in self.rounded], axis=0))
+        own_error = np.fmax(_gap(self.own[key], true) - epsilon / 2 * np.abs(true), 0.0)
         sensitivity = moves * epsilon / self.epsilon
-        return Yardstick(true, epsilon, sensitivity, own_error, self._floor(key), self.flips[key])
+        return _ExpectedError(
+            true, epsilon, sensitivity, own_error, self._floor(key), self.at_kinks[key]
+        )
 
     def on_output(self, number: int) -> Verdict:
         index = partial(place, tensor=self.kernel.outputs[number])
-        yardstick = self.yardstick(("output", number))
-        verdict = yardstick.verdict(self.outputs[number], self.kernel, index, "the reference's")
+        expected_error = self.expected_error(("output", number))
+        verdict = expected_error.verdict(
+            self.outputs[number], self.kernel, index, "the reference's"
+        )
         unwritten = "It is zero, where the reference's is not: does the kernel write its result?"
         return replace(verdict, cause=unwritten) if verdict.kind == "missing" else verdict
 
-    def _flips(self, exact: Subject) -> dict[Key, Mask]:
-        flips = {
-            key: np.any([leaps(x[key], true, self.epsilon) for x in [self.own, *self.rounded]], 0)
+    def _find_kinks(self, exact: Subject) -> dict[Key, Mask]:
+        """Mark the numbers that are at a kink or a tie, where rounding decides the result."""
+        at_kinks = {
+            key: np.any([_jumps(x[key], true, self.epsilon) for x in [self.own, *self.rounded]], 0)
             for key, true in self.true.items()
         }
-        for reach in SEARCH if any(mask.any() for mask in flips.values()) else ():
-            for key, found in self._read(exact, reach).items():
-                flips[key] |= leaps(found, self.true[key], 3 * self.epsilon)
-        # Where nearly all leap, that is no kink: the type has too few digits for this result.
-        return {key: mask & (4 * mask.sum() < 3 * self._live(key)) for key, mask in flips.items()}
+        if any(mask.any() for mask in at_kinks.values()):
+            for reach in SEARCH:
+                for key, found in self._evaluate(exact, reach).items():
+                    at_kinks[key] |= _jumps(found, self.true[key], 3 * self.epsilon)
+        # Where nearly all jump, that is no kink: the type has too few digits for this result.
+        for key, mask in at_kinks.items():
+            if 4 * mask.sum() >= 3 * self._count_nonzero(key):
+                mask[:] = False
+        return at_kinks
 
-    def _live(self, key: Key) -> int:
+    def _count_nonzero(self, key: Key) -> int:
         return int(np.any([x[key] != 0 for x in [self.true, *self.rounded]], axis=0).sum())
 
     def _floor(self, key: Key) -> float:
-        """Terms that cancel exactly in the reference, as in one row of attention, may not here.
+        """Return the error that may be left in a gradient where its terms cancel.
 
-        That leaves a few errors in proportion to the other gradients, not to this one.
+        Terms that cancel exactly in the reference, as in one row of attention, may not in the
+        kernel. That leaves a few errors in proportion to the other gradients, not to this one.
         """
         row, index = key
         if isinstance(row, str):
@@ -214,44 +234,50 @@ class Reference:
     def _direction(self, like: Tensor) -> Floats:
         return flat(shaped(self.rng.normal(size=count(like)), like))
 
-    def _read(self, subject: Subject, reach: float = 0.0) -> Readings:
-        def shaken(numbers: Floats) -> Floats:
+    def _evaluate(self, subject: Subject, reach: float = 0.0) -> Results:
+        """Return the outputs and derivatives, with inputs perturbed by up to `reach` epsilons."""
+
+        def perturbed(numbers: Floats) -> Floats:
             return numbers * (1 + reach * self.epsilon * self.rng.random(len(numbers)))
 
         moved: Values = {}
-        for i in subject.inputs.checked if reach else ():
-            numbers = shaken(subject.point(i)) - reach * TINY
-            moved[i] = shaped(numbers, subject.variables[i].values).requires_grad_()
-        moved = moved if moved and subject.is_defined_at(moved) else {}
+        if reach:
+            for i in subject.inputs.checked:
+                numbers = perturbed(subject.point(i)) - reach * TINY
+                moved[i] = shaped(numbers, subject.variables[i].values).requires_grad_()
+            if not subject.is_defined_at(moved):
+                moved = {}
         outputs = subject.per_output(subject.value(moved))
-        readings: Readings = {("output", k): part for k, part in enumerate(outputs)}
+        results: Results = {("output", k): part for k, part in enumerate(outputs)}
         for row in self.rows:
-            found = backward(subject, shaken(self.kernel.weights[row]), moved).gradients
+            found = backward(subject, perturbed(self.kernel.weights[row]), moved).gradients
             for index, gradient in found.items():
                 if isinstance(gradient, Verdict):
                     raise InputError(f"The reference has no usable gradient. {gradient.cause}")
-                readings[row, index] = flat(gradient)
+                results[row, index] = flat(gradient)
         for index, direction in self.directions.items():
-            tangent = jvp(subject, index, shaken(direction), moved)
-            readings["jvp", index] = np.where(self.kernel.ignored, 0.0, tangent)
-        return readings
+            tangent = jvp(subject, index, perturbed(direction), moved)
+            results["jvp", index] = np.where(self.kernel.ignored, 0.0, tangent)
+        return results
 
 
-class ReferenceJudge:
+class ReferenceOracle:
+    """This oracle takes the true derivatives by one input from a reference."""
+
     def __init__(self, reference: Reference, index: int) -> None:
         self.reference = reference
         self.kernel = reference.kernel
         self.index = index
 
     def gradient(self, claimed: Floats, row: int) -> Verdict:
-        yardstick = self.reference.yardstick((row, self.index))
+        expected_error = self.reference.expected_error((row, self.index))
         variable = self.kernel.variables[self.index]
-        return yardstick.verdict(claimed, self.kernel, variable.index, GRADIENT)
+        return expected_error.verdict(claimed, self.kernel, variable.index, GRADIENT)
 
     def jvp(self) -> Verdict:
         tangent = jvp(self.kernel, self.index, self.reference.directions[self.index])
-        yardstick = self.reference.yardstick(("jvp", self.index))
-        verdict = yardstick.verdict(tangent, self.kernel, lambda _: (), GRADIENT)
+        expected_error = self.reference.expected_error(("jvp", self.index))
+        verdict = expected_error.verdict(tangent, self.kernel, lambda _: (), GRADIENT)
         return replace(verdict, elements=[])  # they are the outputs', along no direction of note
 
 
@@ -259,8 +285,9 @@ def _typical(numbers: Floats) -> float:
     return float(np.abs(numbers[np.isfinite(numbers)]).sum()) / max(1, len(numbers))
 
 
-def _require_fit_to_judge(kernel: Subject, plain: Subject) -> None:
-    ours, theirs = ([(tuple(y.shape), y.is_complex()) for y in s.outputs] for s in (kernel, plain))
+def _require_usable_reference(kernel: Subject, plain: Subject) -> None:
+    ours = [(tuple(y.shape), y.is_complex()) for y in kernel.outputs]
+    theirs = [(tuple(y.shape), y.is_complex()) for y in plain.outputs]
     if ours != theirs:
         raise InputError(
             f"The function returns tensors of shapes {[shape for shape, _ in ours]}, and the "

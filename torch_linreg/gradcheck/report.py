@@ -1,7 +1,4 @@
-"""Name the mistake, given claimed numbers beside the true ones.
-
-What a gradient check found.
-"""
+"""What a gradient check found: verdicts, the mistakes that they name, and the report."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,13 +10,12 @@ from ..support.text import Grid, printable, prints_anywhere
 from .subject import Subject
 from .tensors import dot, length
 
-SOURCES = FORWARD_PASS, AUTOGRAD, FORMULA, JVP, SECOND_ORDER = (
-    "forward pass",
-    "autograd",
-    "formula",
-    "jvp",
-    "second order",
-)
+FORWARD_PASS = "forward pass"
+AUTOGRAD = "autograd"
+FORMULA = "formula"
+JVP = "jvp"
+SECOND_ORDER = "second order"
+SOURCES = (FORWARD_PASS, AUTOGRAD, FORMULA, JVP, SECOND_ORDER)
 
 
 @dataclass(frozen=True)
@@ -31,19 +27,19 @@ class Element:
 
 @dataclass(frozen=True)
 class Verdict:
-    """A mistake (`kind`), a `doubt`, or neither."""
+    """A verdict names a mistake (`kind`), or a `doubt`. With neither, the claim is right."""
 
     kind: str | None = None
     cause: str = ""
     factor: float | None = None
     elements: list[Element] = field(default_factory=list)
     doubt: str | None = None
-    finite: bool = True  # whether the claim was
+    finite: bool = True  # whether the claimed numbers were finite
 
 
 @dataclass(frozen=True)
-class Ruling:
-    """The verdict on what one source claims for one input, or else for one output."""
+class CheckResult:
+    """This is the verdict on what one source claims for one input, or else for one output."""
 
     index: int | None  # among the inputs' leaves
     position: int | None  # among the arguments
@@ -80,7 +76,9 @@ class Report:
 
     @property
     def status(self) -> str:
-        return "wrong" if self.findings else "inconclusive" if self.inconclusive else "ok"
+        if self.findings:
+            return "wrong"
+        return "inconclusive" if self.inconclusive else "ok"
 
     @property
     def ok(self) -> bool:
@@ -98,21 +96,22 @@ class Report:
         return str(Grid(["", *sources], rows, title, "\n".join(remarks)))
 
 
-def report_on(rulings: list[Ruling], against: str) -> Report:
+def report_on(results: list[CheckResult], against: str) -> Report:
+    """Collect the results in a report, which states each doubt once."""
     report = Report([], [], {}, against)
     doubted: dict[str, dict[str, None]] = {}  # each doubt, and the names that it is about
-    for ruling in sorted(rulings, key=lambda ruling: SOURCES.index(ruling.source)):
-        name = ruling.name
-        source = ruling.source
-        verdict = ruling.verdict
+    for result in sorted(results, key=lambda result: SOURCES.index(result.source)):
+        name = result.name
+        source = result.source
+        verdict = result.verdict
         outcome = verdict.kind or ("inconclusive" if verdict.doubt else "ok")
         report.outcomes.setdefault(name, {})[source] = outcome
         if verdict.kind:
-            details = verdict.cause, verdict.factor, verdict.elements, ruling.where
-            report.findings.append(Finding(verdict.kind, ruling.position, name, source, *details))
+            details = verdict.cause, verdict.factor, verdict.elements, result.where
+            report.findings.append(Finding(verdict.kind, result.position, name, source, *details))
         elif verdict.doubt:
             subject = "the gradient" if source == SECOND_ORDER else "the function"
-            origin = f" Its gradient stops being finite in {ruling.where}." if ruling.where else ""
+            origin = f" Its gradient stops being finite in {result.where}." if result.where else ""
             doubted.setdefault(f"{subject} {verdict.doubt}{origin}", {})[name] = None
     for doubt, names in doubted.items():
         everywhere = len(names) == len(report.outcomes)
@@ -147,7 +146,7 @@ def not_implemented(error: NotImplementedError) -> Verdict:
 def one_factor(
     claimed: Floats, true: Floats, tolerance: Floats, subject: Subject, truth: str = GRADIENT
 ) -> Verdict | None:
-    """The mistake, if a single factor explains every claim, and far better than none does."""
+    """Return the mistake, if one factor explains every claim, and far better than none does."""
     if not claimed.any():
         return Verdict("missing", MISSING, 0.0)
     known = np.isfinite(tolerance) & (tolerance > 0)
@@ -156,7 +155,10 @@ def one_factor(
     error = length(claimed - true)
     if np.all(np.abs(claimed + true) <= 1) and length(claimed + true) < error / 4:
         return Verdict("sign", f"It is minus {truth}: is a difference the wrong way round?", -1.0)
-    if not length(true) > 5 or not (factor := dot(claimed, true) / dot(true, true)):
+    if not length(true) > 5:
+        return None
+    factor = dot(claimed, true) / dot(true, true)
+    if not factor:
         return None
     gaps = claimed / factor - true
     if np.abs(gaps).max() > 2 or length(factor * gaps) > error / 2:
@@ -168,12 +170,15 @@ def one_factor(
 
 
 def by_share(wrong: float, elements: list[Element]) -> Verdict:
-    """For a claim that no factor explains, by the share of its elements that are wrong."""
-    kind, cause = ("partial", PARTIAL) if wrong < 1 / 4 else ("mismatch", MISMATCH)
-    return Verdict(kind, cause, elements=sorted(elements, key=lambda element: element.index))
+    """Name a mistake that no factor explains, by the share of the elements that are wrong."""
+    elements = sorted(elements, key=lambda element: element.index)
+    if wrong < 1 / 4:
+        return Verdict("partial", PARTIAL, elements=elements)
+    return Verdict("mismatch", MISMATCH, elements=elements)
 
 
 def _guess(factor: float, accuracy: float, subject: Subject, elements: int) -> str:
+    """Suggest where a wrong factor comes from, such as the size of an axis."""
     guesses = {2.0: "was the ½ dropped?", 0.5: "is there an extra ½, or a missing 2?"}
     tensors = [*subject.outputs, *subject.inputs.tensors.values()]
     for m in sorted({m for x in tensors for m in (*x.shape, x.numel()) if m > 2}):

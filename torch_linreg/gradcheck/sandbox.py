@@ -1,15 +1,7 @@
 """Run the user's code in a chosen width, each time from the same state, and leave no trace.
 
-Find the modules that a function uses, widen them for a check, and put them back.
-
-Have float32 keep all its digits during a check.
-
-torch may round the factors of a float32 product to TF32 or bfloat16. cuDNN does so by default. The
-results are still float32, so that rounding would be taken for a mistake, or would hide one.
-
-There are two sets of settings: the older `allow_tf32` and `set_float32_matmul_precision`, and an
-`fp32_precision` for each kind of operation. Setting an older one also sets its newer ones. Reading
-an older one raises while they disagree, and the user's code may read either, so both are set.
+That state is the random generators, the modules that the code uses, the tensors that it overwrites,
+and torch's settings for the precision of float32.
 """
 
 import gc
@@ -31,23 +23,23 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..support.compat import flags_unfrozen, is_compiler_loaded, is_spectral_norm, tensor_tables
 from ..support.references import globals_named_by, reachable
-from .interception import Hold, Intercepting, Interceptor, Rehearse, Watch, Widen
+from .interception import FreezeConstants, Intercepting, Interceptor, Observe, TryOnHost, Widen
 from .tensors import AS_GIVEN, DOUBLE, wider
 
 Result = TypeVar("Result")
 
 
 class Sandbox:
-    """A context. `watch` the function once within it, then `run` it any number of times."""
+    """Within this context, `watch` the function once and then `run` it any number of times."""
 
     def __init__(self, modules: list[nn.Module], tensors: Iterable[Tensor], width: int) -> None:
         self.modules = modules
         cuda = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
         devices = {*(x.device for x in tensors), *(torch.device("cuda", i) for i in cuda)}
         self.gpus = [device for device in devices if device.type != "cpu"]
-        self.notes = Watch()
-        self.hold = Hold()
-        self.rehearse = Rehearse()
+        self.observed = Observe()
+        self.freeze = FreezeConstants()
+        self.try_on_host = TryOnHost()
         self.widen = Widen(width)
         self.may_compile = False
 
@@ -56,7 +48,7 @@ class Sandbox:
         return self.widen.width
 
     def take_as_double(self) -> None:
-        """For code that has been seen to use nothing narrower: from now on, nothing may."""
+        """Allow nothing narrower than float64, for code that has been seen to use none."""
         self.widen.width = DOUBLE
 
     def __enter__(self) -> Self:
@@ -68,52 +60,54 @@ class Sandbox:
             for gpu in self.gpus:
                 backend = getattr(torch, gpu.type)
                 undo.callback(backend.set_rng_state, backend.get_rng_state(gpu), gpu)
-            undo.callback(Attributes(layers).restore)
-            prepare(layers, self.width)
-            self.attributes = Attributes(layers)
-            undo.callback(put_back, self.notes.overwritten)
+            undo.callback(_AttributeSnapshot(layers).restore)
+            _prepare(layers, self.width)
+            self.attributes = _AttributeSnapshot(layers)
+            undo.callback(restore_tensors, self.observed.overwritten)
             self.undo = undo.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        for generator, state in self.notes.generators.items():
+        for generator, state in self.observed.generators.items():
             generator.set_state(state)
         self.undo.close()
 
     def watch(self, task: Callable[[], Result]) -> Result:
-        """The first call, which shows what later ones need."""
-        result = self._through([self.widen, self.hold, self.notes], task)
-        self.hold.recording = False
+        """Make the first call, which shows what interceptors the later ones need."""
+        result = self._through([self.widen, self.freeze, self.observed], task)
+        self.freeze.recording = False
         return result
 
     def probe(self, task: Callable[[], Result]) -> Result:
-        """The same call again, perhaps at another point."""
-        needed: list[Interceptor] = [self.rehearse] if self.gpus else []
-        needed += [x for x in (self.widen, self.hold) if x.needed and self.width != AS_GIVEN]
-        self.hold.position = 0
+        """Make the same call again, perhaps at another point."""
+        needed: list[Interceptor] = [self.try_on_host] if self.gpus else []
+        needed += [x for x in (self.widen, self.freeze) if x.needed and self.width != AS_GIVEN]
+        self.freeze.position = 0
         return self._through(needed, task)
 
     def run(self, task: Callable[[], Result]) -> Result:
-        """Code that has not been watched, such as a formula."""
+        """Run code that has not been watched, such as a formula."""
         return self._through([self.widen] if self.width != AS_GIVEN else [], task)
 
     def differentiate(self, task: Callable[[], Result]) -> Result:
-        """The watched call and its backward pass. torch's own formulas keep the type given."""
-        return self.run(task) if self.notes.custom or self.widen.needed else self._through([], task)
+        """Run the watched call and its backward. torch's own formulas keep the type given."""
+        if self.observed.custom or self.widen.needed:
+            return self.run(task)
+        return self._through([], task)
 
     def torch_random_state(self) -> list[bytes]:
         states = [getattr(torch, gpu.type).get_rng_state(gpu) for gpu in self.gpus]
         return [state.numpy().tobytes() for state in (torch.get_rng_state(), *states)]
 
     def other_random_state(self) -> list[object]:
-        """NumPy's, Python's, and that of each generator that the function gave to torch."""
-        own = [generator.get_state().tolist() for generator in self.notes.generators]
+        """Return the states of NumPy, Python and each generator that the function gave torch."""
+        own = [generator.get_state().tolist() for generator in self.observed.generators]
         _, words, *position = np.random.get_state()
         return [np.asarray(words).tobytes(), position, random.getstate(), *own]
 
     def _through(self, interceptors: list[Interceptor], task: Callable[[], Result]) -> Result:
         self.attributes.restore()
-        put_back(self.notes.overwritten)
+        restore_tensors(self.observed.overwritten)
         # torch.compile would otherwise adapt itself to the check, or trace the interceptors.
         eager = is_compiler_loaded() and (interceptors or not self.may_compile)
         if not interceptors and not eager:
@@ -126,13 +120,14 @@ class Sandbox:
             return task()
 
 
-def put_back(overwritten: list[tuple[Tensor, Tensor]]) -> None:
+def restore_tensors(overwritten: list[tuple[Tensor, Tensor]]) -> None:
     for tensor, before in reversed(overwritten):
         if tensor.shape == before.shape and has_changed(tensor, before):
             tensor.data.copy_(before)
 
 
 def has_changed(tensor: Tensor, before: Tensor) -> bool:
+    """Tell whether a tensor differs from its copy, other than where that was NaN."""
     now = tensor.to_dense()
     before = before.to_dense()
     if now.shape != before.shape:
@@ -149,7 +144,7 @@ MAX_NESTING = 4  # of a module's containers, that are put back
 
 
 def modules_of(values: Iterable[Any]) -> list[nn.Module]:
-    """The outermost modules within a few references of these values."""
+    """Return the outermost modules within a few references of these values."""
     found = [x for x in reachable(values, _users_referents, DEPTH) if isinstance(x, nn.Module)]
     for root in found:
         if any(map(nn.parameter.is_lazy, [*root.parameters(), *root.buffers()])):
@@ -162,7 +157,7 @@ def modules_of(values: Iterable[Any]) -> list[nn.Module]:
 
 
 def held_by(value: Any, most: int | None = None) -> list[Any]:
-    """What a function closes over, or an object contains."""
+    """Return what a function closes over, or an object contains."""
     if isinstance(value, Tensor | ModuleType | type | str):
         return []
     if isinstance(value, FunctionType):
@@ -188,13 +183,13 @@ def _users_referents(value: Any) -> list[Any]:
 
 
 def layers_of(roots: list[nn.Module]) -> list[nn.Module]:
-    """Those whose attributes Python holds, as it does not a scripted module's."""
+    """Return the layers whose attributes Python holds, as it does not a scripted module's."""
     layers = {id(layer): layer for root in roots for layer in root.modules()}
     return [layer for layer in layers.values() if not isinstance(layer, torch.jit.ScriptModule)]
 
 
-def prepare(layers: list[nn.Module], width: int) -> None:
-    """Give them wide copies of their tensors, and the mode in which they can be checked."""
+def _prepare(layers: list[nn.Module], width: int) -> None:
+    """Give layers wide copies of their tensors, and the mode in which they can be checked."""
     copies: dict[Tensor, Tensor] = {}  # so that tied tensors stay tied
     for layer in layers:
         for table in tensor_tables(layer):
@@ -209,8 +204,8 @@ def prepare(layers: list[nn.Module], width: int) -> None:
             layer.training = False  # spectral norm's gradient takes its iteration as finished
 
 
-class Attributes:
-    """What some layers hold now: their attributes, and the contents of their dicts and lists."""
+class _AttributeSnapshot:
+    """This is what some layers hold now: their attributes, and what is in their dicts and lists."""
 
     def __init__(self, layers: list[nn.Module]) -> None:
         self.containers: list[tuple[Any, Any]] = []
@@ -224,7 +219,10 @@ class Attributes:
         for now, before in self.containers:
             if (now or before) and not _holds_the_same(now, before):
                 now.clear()
-                (now.update if isinstance(now, dict) else now.extend)(before)
+                if isinstance(now, dict):
+                    now.update(before)
+                else:
+                    now.extend(before)
 
 
 def _contents(container: Iterable[Any]) -> Iterable[Any]:
@@ -244,7 +242,16 @@ INHERITED = "none"  # from the backend's setting, or from torch's; if they have 
 
 @contextmanager
 def full_float32() -> Iterator[None]:
-    """The settings are those of the whole process, and are put back afterwards."""
+    """Have float32 keep all its digits, in the whole process, until the context ends.
+
+    torch may round the factors of a float32 product to TF32 or bfloat16. cuDNN does so by default.
+    The results are still float32, so that rounding would be taken for a mistake, or would hide one.
+
+    There are two sets of settings: the older `allow_tf32` and `set_float32_matmul_precision`, and
+    an `fp32_precision` for each kind of operation. Setting an older one also sets its newer ones.
+    Reading an older one raises while they disagree, and the user's code may read either, so both
+    are set.
+    """
     backends: Any = torch.backends
     products = [backends.cuda.matmul, backends.mkldnn.matmul]
     others = [backends.mkldnn.conv, backends.mkldnn.rnn]
@@ -260,7 +267,10 @@ def full_float32() -> Iterator[None]:
 def _at_full_precision(
     operations: list[Any], set_older: Callable[[], Callable[[], None]]
 ) -> Iterator[None]:
-    """`set_older` changes the older setting for these operations, and returns its undoing."""
+    """Set these operations to full precision for a while.
+
+    `set_older` changes the older setting for them, and returns a function that undoes that.
+    """
     before = [operation.fp32_precision for operation in operations]
     if set(before) <= {FULL, INHERITED}:
         yield
@@ -277,7 +287,7 @@ def _at_full_precision(
         with flags_unfrozen():
             restore_older()
             for operation, precision in zip(operations, before, strict=True):
-                operation.fp32_precision = INHERITED  # a reading does not say whether it was
+                operation.fp32_precision = INHERITED  # reading it did not say if it was inherited
                 if operation.fp32_precision != precision:
                     operation.fp32_precision = precision
 

@@ -19,12 +19,13 @@ from .tensors import InputTensor, Layout, count, epsilon, flat, is_inexact, shap
 
 Function: TypeAlias = Callable[..., Any]
 Values: TypeAlias = dict[int, Tensor]  # by index
+# The rows of a subject's weights
 RANDOM = 0
-SUMMED = 1  # the rows of a subject's weights
+SUMMED = 1
 
 
 class Inputs:
-    """A function's arguments. An index counts their leaves, so that a nested tensor has one too."""
+    """These are a function's arguments. An index counts their leaves, however nested."""
 
     def __init__(self, arguments: Sequence[Any]) -> None:
         found, self.structure = tree_flatten_with_path(list(arguments))
@@ -51,7 +52,7 @@ class Inputs:
             )
 
     def position(self, index: int) -> int:
-        """Which of the function's arguments holds this leaf."""
+        """Return the position of the argument that holds this leaf."""
         return int(cast(Any, self.paths[index][0]).idx)
 
     def with_tensors(self, tensors: Values) -> list[Any]:
@@ -60,7 +61,10 @@ class Inputs:
 
 
 def _hides_a_tensor(leaf: Any, depth: int = 4) -> bool:
-    """A module's parameters are for check_module. Any other object's would be skipped unseen."""
+    """Tell whether an object holds a tensor with requires_grad, which would be skipped unseen.
+
+    A module's parameters do not count: they are for check_module.
+    """
     if isinstance(leaf, nn.ParameterList | nn.ParameterDict):
         return any(parameter.requires_grad for parameter in leaf.parameters())
     if callable(leaf) or not depth:
@@ -72,15 +76,17 @@ def _hides_a_tensor(leaf: Any, depth: int = 4) -> bool:
 
 
 def outputs_of(returned: Any) -> list[Tensor]:
-    """Every real or complex tensor that a function returned, made dense."""
+    """Return every real or complex tensor that a function returned, made dense."""
     if isinstance(returned, Tensor):
         return [returned.to_dense()] if is_inexact(returned.dtype) else []
-    return [part for leaf in tree_leaves(returned) for part in outputs_of(_opened_up(leaf))]
+    return [part for leaf in tree_leaves(returned) for part in outputs_of(_unwrapped(leaf))]
 
 
-def _opened_up(leaf: Any) -> Any:
-    if leaf is None or isinstance(leaf, Tensor):
-        return [] if leaf is None else leaf
+def _unwrapped(leaf: Any) -> Any:
+    if leaf is None:
+        return []
+    if isinstance(leaf, Tensor):
+        return leaf
     if is_dataclass(leaf):
         return [getattr(leaf, field.name) for field in fields(leaf)]
     numbers = np.array(leaf) if isinstance(leaf, Number | np.ndarray | np.generic) else None
@@ -97,7 +103,7 @@ def joined(parts: Sequence[Tensor]) -> Floats:
 
 
 class Subject:
-    """Every call gets copies of the inputs, which the function is free to overwrite."""
+    """A subject is the function under test. Each call gets copies of the inputs to overwrite."""
 
     def __init__(self, fn: Function, inputs: Inputs, sandbox: Sandbox) -> None:
         self.fn = fn
@@ -108,28 +114,28 @@ class Subject:
         outputs = sandbox.watch(lambda: outputs_of(fn(*arguments)))
         self.centre = joined(outputs)
         self.has_a_graph = any(part.requires_grad for part in outputs)
-        marked = [self.has_a_graph and sandbox.notes.is_marked(part) for part in outputs]
+        marked = [self.has_a_graph and sandbox.observed.is_marked(part) for part in outputs]
         self.marked = np.repeat(np.array(marked, dtype=bool), list(map(count, outputs)))
         # Left out of every sum: what is masked to infinity, or declared to have no gradient.
         self.ignored = self.marked | ~np.isfinite(self.centre)
         self.ignores_some = bool(self.ignored.any())
-        sandbox.notes.recorded.clear()
+        sandbox.observed.recorded.clear()
         self.outputs = [part.detach() for part in outputs]
         types = (epsilon(x.values.dtype) for x in self.variables.values())
-        self.epsilon = max(sandbox.notes.epsilon, *types)  # of the coarsest type seen
+        self.epsilon = max(sandbox.observed.epsilon, *types)  # of the coarsest type seen
 
     def point(self, index: int) -> Floats:
         return flat(self.variables[index].values)
 
     def tensors(self, moved: Values, layout: Layout = "spaced") -> Values:
-        """The tensors among the arguments, with these values in place of the point's."""
+        """Return the tensors among the arguments, with these values in place of the point's."""
         return {i: x.argument(moved.get(i, x.values), layout) for i, x in self.variables.items()}
 
     def call(self, tensors: Values) -> list[Tensor]:
         return outputs_of(self.fn(*self.inputs.with_tensors(tensors)))
 
     def value(self, moved: Values) -> Floats:
-        """The outputs' numbers, or NaN where the move left the function's domain."""
+        """Return the outputs' numbers, or NaN where the move left the function's domain."""
         tensors = self.tensors(moved)
         try:
             value = joined(self.sandbox.probe(lambda: self.call(tensors)))
@@ -140,7 +146,7 @@ class Subject:
         return value if len(value) == len(self.centre) else np.full_like(self.centre, np.nan)
 
     def change(self, moved: Values) -> Floats:
-        """From the centre. Outputs are subtracted before they are summed, to add no rounding."""
+        """Return each output's change from the centre. Summing them first would add rounding."""
         value = self.value(moved)
         if not self.ignores_some:
             return value - self.centre
@@ -162,13 +168,13 @@ class Subject:
 
     @cached_property
     def weights(self) -> Floats:
-        """Two weighted sums of the outputs stand for them all: a random one, and the plain one."""
+        """Return the weights of two sums that stand for all outputs: one random and one plain."""
         rng = np.random.default_rng(0)
         n = len(self.centre)
-        # Weights other than 1, the first negative, show up a backward that mishandles them.
+        # Weights other than 1, the first negative, expose a backward that mishandles them.
         random = rng.uniform(0.6, 0.9, n) * np.where(rng.random(n) < 0.5, -1, 1)
         random[:1] = -np.abs(random[:1])
-        # A huge output, such as a mask of −1e9, must not drown the rest in its rounding.
+        # A huge output, such as a mask of −1e9, must not swamp the rest in its rounding.
         ceiling = 1e3 * max(1.0, self.sizes[~self.ignored].min(initial=1e300))
         random /= np.maximum(1.0, self.sizes / ceiling)
         summed = joined([torch.ones_like(part) for part in self.outputs])
@@ -176,6 +182,9 @@ class Subject:
 
 
 @contextmanager
-def opened(fn: Function, inputs: Inputs, modules: list[nn.Module], width: int) -> Iterator[Subject]:
+def open_subject(
+    fn: Function, inputs: Inputs, modules: list[nn.Module], width: int
+) -> Iterator[Subject]:
+    """Yield the function as a subject, in a sandbox of this width."""
     with Sandbox(modules, inputs.tensors.values(), width) as sandbox:
         yield Subject(fn, inputs, sandbox)
