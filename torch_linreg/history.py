@@ -30,8 +30,8 @@ class History:
     score: Callable[[], float] | None = None  # finds `final_cost`, when that is first asked for
 
     def __init__(self, parameters: Mapping[str, Tensor], whole: bool = False) -> None:
-        """The parameters' paths are kept if they are small, or wanted `whole`."""
-        self._offered = dict(parameters)
+        """Keep the parameters' paths if they are small, or wanted `whole`."""
+        self._tracked = dict(parameters)
         self._whole = whole
         self._costs = _Series()
         self._paths = {name: _Series() for name in parameters}
@@ -60,36 +60,36 @@ class History:
 
     def mark(self) -> None:
         """Note where the parameters are, as the end of their paths so far."""
-        if self._costs.length > self._longest:
-            self._offered = {}
+        if self._costs.length > self._max_steps:
+            self._tracked = {}
             self._paths = {}
-        self._now = {name: tensor.detach().clone() for name, tensor in self._offered.items()}
+        self._now = {name: tensor.detach().clone() for name, tensor in self._tracked.items()}
         for outdated in "cost", "parameters", "final_cost", "score":
             vars(self).pop(outdated, None)
 
     def latest_cost(self) -> float:
         return float((self._costs.recent or self.cost)[-1])
 
-    def take_up(self, cost: Floats, paths: Mapping[str, Floats]) -> None:
+    def restore(self, cost: Floats, paths: Mapping[str, Floats]) -> None:
         """Start from the steps that a checkpoint recorded."""
         if len(cost):
             self._costs = _Series(cost)
-            self._offered = {name: self._offered[name] for name in paths}
+            self._tracked = {name: self._tracked[name] for name in paths}
             self._paths = {name: _Series(path) for name, path in paths.items()}
         self.mark()
 
     @cached_property
-    def _longest(self) -> float:
-        """The most steps whose paths fit. It waits for a step, which gives a lazy module a size."""
+    def _max_steps(self) -> float:
+        """Return the most steps whose paths fit. Ask after a step, which sizes a lazy module."""
         if self._whole:
             return math.inf
-        if any(is_lazy(t) or t.is_complex() or t.is_sparse for t in self._offered.values()):
+        if any(is_lazy(t) or t.is_complex() or t.is_sparse for t in self._tracked.values()):
             return -1
-        size = sum(tensor.numel() for tensor in self._offered.values())
+        size = sum(tensor.numel() for tensor in self._tracked.values())
         return LIMITS.history_numbers / size if 0 < size <= MAX_WATCHED else -1
 
     def __len__(self) -> int:
-        """Counting does not read the costs, which would take longer with every epoch."""
+        """Count the steps without reading the costs, which would take longer with every epoch."""
         return len(self.cost) if "cost" in vars(self) else self._costs.length
 
     def __repr__(self) -> str:
@@ -106,7 +106,7 @@ class History:
 
 
 class _Series:
-    """A growing array. Its values stay on their device until read, so no step waits for a GPU."""
+    """This array grows. Its values stay on their device until read, so no step waits for a GPU."""
 
     def __init__(self, *read: Floats) -> None:
         self.read = list(read)

@@ -1,4 +1,4 @@
-"""Run by test_lockstep.py on three ranks, each of which prints how many checks it has passed."""
+"""Run by test_distributed.py on three ranks, each of which prints how many checks it has passed."""
 
 import copy
 import signal

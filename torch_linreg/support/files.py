@@ -1,6 +1,7 @@
-"""Write a file whole or not at all.
+"""Write files whole or not at all, and store models and checkpoints as archives.
 
-Arrays and a JSON description in one safetensors file, under a format version and a checksum.
+An archive is one safetensors file with arrays and a JSON description, under a format version and a
+checksum.
 """
 
 import hashlib
@@ -22,7 +23,7 @@ from ..errors import InputError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-OUTPUTS = (".safetensors", ".html", "")
+OUTPUTS = (".safetensors", ".html", "")  # the suffixes of models, checkpoints and pages
 PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.5)  # seconds between tries at a file in use
 
 
@@ -32,7 +33,7 @@ class FileInUseError(InputError):
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A stream whose contents replace `path` once they are all on disk."""
+    """Yield a stream whose contents replace `path` once they are all on disk."""
     require_writable(path)
     target = Path(path).expanduser().resolve()
     draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
@@ -44,7 +45,7 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             stream.flush()
             os.fsync(stream.fileno())
         try:
-            patiently(lambda: draft.replace(target))
+            with_retries(lambda: draft.replace(target))
         except PermissionError as error:
             raise FileInUseError(
                 f"Cannot replace {path}: {error.strerror}. Any earlier file there is unchanged. "
@@ -60,8 +61,8 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             draft.unlink()
 
 
-def patiently(change: Callable[[], object]) -> None:
-    """Windows refuses to rename or delete a file that is open, as in a virus scanner, so retry."""
+def with_retries(change: Callable[[], object]) -> None:
+    """Retry a rename or deletion, which Windows refuses while a file is open, as in a scanner."""
     for pause in PAUSES:
         with suppress(PermissionError):
             change()
@@ -114,7 +115,7 @@ def write_archive(
 
 
 def read_archive(path: PathLike, kind: str, version: int) -> tuple[int, Any, dict[str, Tensor]]:
-    """The file's own version, which is at most `version`; its description; and its tensors."""
+    """Return the file's version, which is at most `version`, its description and its tensors."""
 
     def damaged(cause: object) -> InputError:
         return InputError(
@@ -144,7 +145,7 @@ def read_archive(path: PathLike, kind: str, version: int) -> tuple[int, Any, dic
 
 
 def storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """As safetensors takes them: on the host, contiguous, and sharing no memory."""
+    """Copy tensors as safetensors takes them: on the host, contiguous, and sharing no memory."""
     return {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
@@ -155,10 +156,13 @@ def checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        for piece in torch.atleast_1d(tensor).split(2**16) if tensor.numel() else ():
+        if not tensor.numel():
+            continue
+        for piece in torch.atleast_1d(tensor).split(2**16):
             digest.update(piece.contiguous().reshape(-1).view(torch.uint8).cpu().numpy().data)
     return digest.hexdigest()
 
 
 def section(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors whose names have this prefix, without it."""
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}

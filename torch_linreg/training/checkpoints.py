@@ -1,9 +1,7 @@
-"""All that a run needs to go on, and the file that holds it.
+"""Save a run of `train` as it goes, so that the same call picks it up again.
 
-Every key of the file is written out here or in identity.py, fixed_values.py, snapshots.py and
-sources/loader.py. To change one is to make a new format, which needs a migration.
-
-Save a run of `train` as it goes, so that the same call picks it up again.
+Every key of the file is written out here or in identity.py, fingerprints.py, state.py and
+sources.py. To change one is to make a new format, which needs a migration.
 """
 
 import signal
@@ -26,9 +24,9 @@ from ..steps import Step
 from ..support.files import (
     FileInUseError,
     PathLike,
-    patiently,
     read_archive,
     section,
+    with_retries,
     write_archive,
 )
 from ..support.limits import LIMITS
@@ -37,8 +35,8 @@ from .identity import (
     attributes_of,
     differences,
     fixed_differences,
+    fixed_values,
     frozen_in,
-    held_fixed,
     identity_of,
     portable,
 )
@@ -46,15 +44,15 @@ from .migrations import from_format_1, from_format_2, in_format_2
 from .objective import Backward
 from .state import (
     has_overflowed,
-    kept_buffers,
     load_rules,
+    persistent_buffers,
     random_state,
     set_random_state,
     state_of_rules,
-    stores_in,
+    stored_state,
 )
 from .task import Epochs, Parts, Position, Task
-from .validation import Review
+from .validation import Validator
 
 FORMAT_VERSION = 3
 
@@ -62,15 +60,17 @@ FORMAT_VERSION = 3
 OVERHEAD = 0.05  # the share of the time that saving may take
 
 # A run that fails may have moved buffers, or unfrozen parameters, since it was last saved.
-_LAST_RUNS = WeakIdKeyDictionary()  # model → its `held_fixed` as its last run began, and ended
+_LAST_RUNS = WeakIdKeyDictionary()  # model → its `fixed_values` as its last run began, and ended
 
 
 @contextmanager
-def resumable(parts: Parts, run: "Run") -> Iterator[Parts]:
-    if (path := run.task.settings.checkpoint) is None:
+def resumable(parts: Parts, run: "RunState") -> Iterator[Parts]:
+    """Resume from the checkpoint if one was asked for, and yield parts that keep it up to date."""
+    path = run.task.settings.checkpoint
+    if path is None:
         yield parts
         return
-    checkpoint = Checkpoint(path, identity_of(run.task), run)
+    checkpoint = _Checkpoint(path, identity_of(run.task), run)
     with checkpoint.deferring_interrupts():
         checkpoint.resume()
         batches = checkpoint.between(parts.batches)
@@ -81,10 +81,12 @@ def resumable(parts: Parts, run: "Run") -> Iterator[Parts]:
 
 
 @dataclass
-class Checkpoint:
+class _Checkpoint:
+    """A checkpoint decides when a run is saved and loaded."""
+
     path: PathLike
     identity: dict[str, Any]
-    run: "Run"
+    run: "RunState"
     interrupted: bool = False
 
     def resume(self) -> None:
@@ -92,7 +94,8 @@ class Checkpoint:
         began, ended = _LAST_RUNS.get(self.run.task.model, (None, {}))
         if any(self.identity[key] != ended[key] for key in ended):
             began = None
-        if saved := self.run.read(self.path, self.identity, began):
+        saved = self.run.read(self.path, self.identity, began)
+        if saved:
             self.identity, state, run = saved
             self.run.restore(state, run)
         else:
@@ -101,7 +104,7 @@ class Checkpoint:
     def remember_the_model(self) -> None:
         model = self.run.task.model
         with suppress(RuntimeError):  # a device that has failed must not hide the first error
-            ended = held_fixed(self.run.task)
+            ended = fixed_values(self.run.task)
             _LAST_RUNS[model] = {key: self.identity[key] for key in ended}, ended
 
     def save(self) -> None:
@@ -138,17 +141,19 @@ class Checkpoint:
         return KeyboardInterrupt(f"Saved {self.path}. Run the same again to resume.")
 
     def checked(self, step: Step) -> Step:
-        """A step is refused if its first call stores something that the file would not hold."""
+        """Wrap a step, to refuse it if its first call stores what the file would not hold."""
         task = self.run.task
 
         def checked_step(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-            if self.run.epochs.position.done > 1:
+            if self.run.epochs.position.steps > 1:
                 return step(parameters, gradients)
-            before = stores_in(task.settings.step, task.model)
+            before = stored_state(task.settings.step, task.model)
             step(parameters, gradients)
-            if stores_in(task.settings.step, task.model).items() - before.items():
+            if stored_state(task.settings.step, task.model).items() - before.items():
                 if task.ranks.index == 0:
-                    patiently(Path(self.path).expanduser().unlink)  # or it refuses the mended step
+                    with_retries(
+                        Path(self.path).expanduser().unlink
+                    )  # or it refuses the mended step
                 raise InputError(
                     "The step stores tensors or makes rules as it goes, which a checkpoint would "
                     "lose. Keep them in the state of a tl.Rule(update, lr) made beforehand, "
@@ -160,9 +165,9 @@ class Checkpoint:
 
     @contextmanager
     def deferring_interrupts(self) -> Iterator[None]:
-        """Ctrl-C in the middle of a step would leave half the parameters moved."""
-        ours = threading.current_thread() is threading.main_thread()
-        if not ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        """Hold back Ctrl-C, which in the middle of a step would leave half the parameters moved."""
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
             yield
             return
         signal.signal(signal.SIGINT, self._note_interrupt)
@@ -176,7 +181,7 @@ class Checkpoint:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def _note_interrupt(self, *_: object) -> None:
-        """A second one is not kept waiting, in case a source has hung."""
+        """Note a Ctrl-C. A second one is not kept waiting, in case a source has hung."""
         self.interrupted = True
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -185,15 +190,17 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunState:
+    """This is all that a run needs to go on, which it writes to a file and reads back."""
+
     task: Task
     epochs: Epochs
-    review: Review
+    validator: Validator
     backward: Backward
     history: History
 
     def write(self, path: PathLike, identity: dict[str, Any]) -> None:
-        """Every rank calls this, and the first writes the file."""
+        """Save the run. Every rank calls this, and the first writes the file."""
         model = self.task.model
         history = self.history
         ranks = self.task.ranks.gather(self._of_this_rank())
@@ -203,15 +210,15 @@ class Run:
         at = self.epochs.position
         run = {
             "position": {
-                "done": at.done,
+                "done": at.steps,
                 "epoch": at.epoch,
-                "within": at.within,
+                "within": at.steps_in_epoch,
                 "stopped": at.stopped,
             },
             "cost": history.cost,
             "paths": {name: path[:-1] for name, path in history.parameters.items()},
             "validation": [history.validation, history.validated_at],
-            "best": dict(self.review.best),
+            "best": dict(self.validator.best),
             "frozen": frozen_in(model),
             "attributes": attributes_of(self.task),
             "rules": state_of_rules(self.task.settings.step, model),
@@ -226,22 +233,23 @@ class Run:
                 "rule's state, and lists or dicts of them."
             ) from None
         tensors = _prefixed("model/", model.state_dict()) | _prefixed("run/", numbered)
-        description = {"identity": identity, "step": at.done, "run": tree}
+        description = {"identity": identity, "step": at.steps, "run": tree}
         write_archive(path, "checkpoint", FORMAT_VERSION, description, tensors)
 
     def read(
-        self, path: PathLike, asked: dict[str, Any], began: dict[str, Any] | None
+        self, path: PathLike, current: dict[str, Any], began: dict[str, Any] | None
     ) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Any]] | None:
-        """The saved identity, the model's state and the rest, if they are of this run.
+        """Return the saved identity, the model's state and the rest, if they are of this run.
 
-        Every rank calls this, and only the first needs to see the file. It is None if there is no
-        file. `began` is what `held_fixed` gave as a run began, if that run left the model as it is.
+        Every rank calls this, and only the first needs to see the file. The result is None if there
+        is no file. `began` is what `fixed_values` gave as a run began, if that run left the model
+        as it is.
         """
         task = self.task
-        there = task.ranks.index == 0 and Path(path).expanduser().exists()
-        archive = read_archive(path, "checkpoint", FORMAT_VERSION) if there else None
-        version = task.ranks.gather(archive and archive[0])[0]
-        asked_in_2 = in_format_2(task) if version in (1, 2) else {}
+        exists = task.ranks.index == 0 and Path(path).expanduser().exists()
+        archive = read_archive(path, "checkpoint", FORMAT_VERSION) if exists else None
+        version = task.ranks.gather(archive[0] if archive else None)[0]
+        current_in_2 = in_format_2(task) if version in (1, 2) else {}
         if archive is None:
             return task.ranks.gather(None)[0]
 
@@ -250,15 +258,16 @@ class Run:
         saved["model"] = portable(saved["model"])
         state = section("model/", tensors)
         if version == 1:
-            saved, run = from_format_1(description, tensors, task, asked_in_2)
+            saved, run = from_format_1(description, tensors, task, current_in_2)
         else:
             run = unpacked(description["run"], section("run/", tensors))
         if version in (1, 2):
-            saved = from_format_2(saved, state, run, asked, asked_in_2)
+            saved = from_format_2(saved, state, run, current, current_in_2)
 
-        changed = differences(saved, asked, task.feed.floats)
-        if "model" not in changed and (began is None or began != {k: saved[k] for k in began}):
-            changed += fixed_differences(task, saved, asked, state, run)
+        changed = differences(saved, current, task.feed.floats)
+        began_alike = began is not None and began == {key: saved[key] for key in began}
+        if "model" not in changed and not began_alike:
+            changed += fixed_differences(task, saved, current, state, run)
         if changed:
             raise InputError(
                 f"{path} is the checkpoint of a run with other {', '.join(changed)}. Repeat that "
@@ -275,27 +284,31 @@ class Run:
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name not in run["frozen"])
         load_rules(task.settings.step, model, run["rules"])
-        history.take_up(run["cost"], run["paths"])
+        history.restore(run["cost"], run["paths"])
         history.validation, history.validated_at = run["validation"]
-        self.review.best = run["best"]
-        self.backward.scale, self.backward.calm = own["loss scale"]
+        self.validator.best = run["best"]
+        self.backward.scale, self.backward.finite_steps = own["loss scale"]
         place = run["position"]
-        at = self.epochs.position = Position(
-            done=place["done"],
+        at = Position(
+            steps=place["done"],
             epoch=place["epoch"],
-            within=place["within"],
+            steps_in_epoch=place["within"],
             stopped=place["stopped"],
         )
-        task.supply.resume(own["supply"], at.epoch, skip=at.within)
+        self.epochs.position = at
+        task.data.resume(own["supply"], at.epoch, skip=at.steps_in_epoch)
         set_random_state(own["random"], task.feed.device)
 
     def _of_this_rank(self) -> dict[str, Any]:
-        """Within an epoch each rank has its own running statistics. The first's are the model's."""
+        """Return the state that differs between ranks.
+
+        Within an epoch each has its own running statistics. The first's are saved as the model's.
+        """
         task = self.task
         return {
-            "buffers": kept_buffers(task.model) if task.ranks.index else {},
-            "loss scale": [self.backward.scale, self.backward.calm],
-            "supply": task.supply.state,
+            "buffers": persistent_buffers(task.model) if task.ranks.index else {},
+            "loss scale": [self.backward.scale, self.backward.finite_steps],
+            "supply": task.data.state,
             "random": random_state(task.feed.device),
         }
 

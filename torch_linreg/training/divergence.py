@@ -1,10 +1,7 @@
-"""Score the start and the end of a run, and undo one that has diverged.
+"""Tell a run that diverged from one that is only noisy, undo it, and find a stable rate.
 
-Tell a run that diverged from one that is only noisy, and find the rate that would be stable.
-
-The quadratic cost of a linear model, and the learning rate at which descent on it is stable.
-
-The cost over all of a source's rows where a run ended, which takes one more reading.
+The cost is scored at the start and the end of every run. For a linear model with the squared cost,
+the Hessian gives the learning rate beyond which descent diverges.
 """
 
 import math
@@ -28,7 +25,7 @@ from ..support.matching import RefusedStepError
 from ..support.ranks import Ranks
 from ..support.tensors import Batch, Floats, within_reach_of_float64
 from .scoring import Score, cost_of_batch, require_finite_batches
-from .state import batch_norms, has_overflowed, holding, rules_in, seeded, snapshot, tensors_of
+from .state import batch_norms, has_overflowed, rules_in, seeded, snapshot, tensors_of, using_values
 from .task import Epochs, Parts, Task
 
 STEPS_BETWEEN_CHECKS = 16  # for overflow
@@ -39,17 +36,18 @@ STEADY_RISE = 10  # so are this many rises in a row, in a full-batch run
 CHEAP_COLUMNS = 100  # up to here the stable rate costs about as much as a few steps
 
 
-PROBE_ROWS = 256
+PROBE_ROWS = 256  # on which a model and a cost are tried, to see whether they are least squares
 
 
 @contextmanager
 def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Iterator[Parts]:
-    """However the loop ends, patience's best values are restored. They are what is judged.
+    """Yield parts that stop at overflow. Afterwards, undo the run and raise if it diverged.
 
-    Only a fault that spoils the steps themselves puts back the starting values instead.
+    However the loop ends, the best values of early stopping are restored, and they are what is
+    scored. Only a fault that spoils the steps themselves puts back the starting values instead.
     """
     history = parts.history
-    start = task.glance()
+    start = task.quick_score()
     if task.arrays or start.targets:
         _require_a_cost(start, task)
     roll_back = snapshot(task.model, task.settings.step)
@@ -65,14 +63,15 @@ def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Itera
         undo()
 
     history.mark()
-    end = task.glance()
-    if not task.arrays:  # one batch can clear a run, but it takes all the rows to condemn it
-        if not overflowed and is_within_bounds(start.cost, end.cost):
-            history.score = final_cost_of(task)
+    end = task.quick_score()
+    if not task.arrays:  # one batch can pass a run, but it takes all the rows to fail it
+        if not overflowed and _is_within_bounds(start.cost, end.cost):
+            history.score = _deferred_final_cost(task)
             return
         start, end = _over_all_rows(task, roll_back)
     history.final_cost = end.cost
-    if error := divergence(parts, task, start.cost, overflowed):
+    error = _divergence_error(parts, task, start.cost, overflowed)
+    if error:
         roll_back()
         if overflowed and end.cost < start.cost:  # patience had found something better
             restore_best()
@@ -80,7 +79,7 @@ def guarded(parts: Parts, task: Task, restore_best: Callable[[], None]) -> Itera
 
 
 def _over_all_rows(task: Task, roll_back: Callable[[], None]) -> tuple[Score, Score]:
-    """At the start and at the end. If the start has no cost, the model is left there."""
+    """Score all rows at the start and the end. A model with no cost at the start is left there."""
     end = task.score()
     return_to_the_end = snapshot(task.model, task.settings.step)
     roll_back()
@@ -92,7 +91,7 @@ def _over_all_rows(task: Task, roll_back: Callable[[], None]) -> tuple[Score, Sc
 
 def _require_a_cost(start: Score, task: Task) -> None:
     if not math.isfinite(start.cost):
-        require_finite_batches(task.supply.in_order())
+        require_finite_batches(task.data.in_order())
         task.ranks.gather(None)  # another rank may have found the cause
         if not (start.targets and batch_norms(task.model)):  # whose statistics are not yet learnt
             raise InputError(
@@ -102,11 +101,12 @@ def _require_a_cost(start: Score, task: Task) -> None:
 
 
 def _while_finite(batches: Iterable[Item], history: History, task: Task) -> Iterator[Item]:
-    """Reading a cost makes the host wait for a GPU, so there it is read at most once an epoch.
+    """Pass the batches on until the parameters overflow.
 
-    A cost alone proves nothing: it is also NaN for a batch whose labels are all ignored.
+    Reading a cost makes the host wait for a GPU, so there it is read at most once an epoch. A cost
+    alone proves nothing: it is also NaN for a batch whose labels are all ignored.
     """
-    epoch = 0 if task.feed.device.type == "cpu" else task.supply.steps or 0
+    epoch = 0 if task.feed.device.type == "cpu" else task.data.steps or 0
     between_checks = max(STEPS_BETWEEN_CHECKS, epoch)
     for steps, batch in enumerate(batches, start=1):
         yield batch
@@ -116,8 +116,12 @@ def _while_finite(batches: Iterable[Item], history: History, task: Task) -> Iter
                 return
 
 
-def final_cost_of(task: Task) -> Callable[[], float]:
-    """It waits to be asked for, except on several ranks, which cannot ask one by one."""
+def _deferred_final_cost(task: Task) -> Callable[[], float]:
+    """Return a function that finds the cost over all of a source's rows where the run ended.
+
+    That takes one more reading, so it waits to be asked for, except on several ranks, which cannot
+    ask one by one.
+    """
     if task.ranks.group is not None:
         return partial(float, task.score().cost)
     tensors = tensors_of(task.model)
@@ -131,46 +135,52 @@ def final_cost_of(task: Task) -> Callable[[], float]:
                 stack.enter_context(torch.autocast(kind, dtype))
             return measure().cost
 
-    def later() -> float:
-        with holding(task.model, {name: t.to(place) for name, (t, place) in values.items()}):
-            if not np.isclose(cost(task.glance), first_batch, rtol=1e-4, atol=0, equal_nan=True):
+    def final_cost() -> float:
+        with using_values(task.model, {name: t.to(place) for name, (t, place) in values.items()}):
+            if not np.isclose(
+                cost(task.quick_score), first_batch, rtol=1e-4, atol=0, equal_nan=True
+            ):
                 raise InputError(
                     "The model's layers or the cost function have changed since this run, so its "
                     "final_cost cannot be found now. Read it as soon as train returns."
                 )
             return cost(task.score)
 
-    first_batch = cost(task.glance)
-    return later
+    first_batch = cost(task.quick_score)
+    return final_cost
 
 
 # Divergence, told from noise
 
 
-def is_within_bounds(start: float, end: float) -> bool:
+def _is_within_bounds(start: float, end: float) -> bool:
     return end - start <= (BLOW_UP - 1) * abs(start)
 
 
-def divergence(parts: Parts, task: Task, start: float, overflowed: bool) -> DivergenceError | None:
-    """A run may have diverged without getting as far as overflow."""
+def _divergence_error(
+    parts: Parts, task: Task, start: float, overflowed: bool
+) -> DivergenceError | None:
+    """Return the error to raise if the run diverged, which it may have done without overflow."""
     history = parts.history
     end = parts.history.final_cost
     step = task.settings.step
     finite = math.isfinite(end) and not overflowed
     rate = None
     # Jitter multiplies a cost that starts near 0, but stays below that of predicting 0.
-    grew = finite and not is_within_bounds(start, end)
+    grew = finite and not _is_within_bounds(start, end)
     diverged = not finite or (grew and not end <= task.score(constant=0).cost)
     lrs = [rule.lr for rule in rules_in(step)]
     lr = lrs[0] if len(lrs) == 1 and not callable(lrs[0]) else None
-    if lr and task.arrays and (momentum := _momentum_of_plain_descent(step)) is not None:
+    momentum = _momentum_of_plain_descent(step)
+    if lr and task.arrays and momentum is not None:
         diverged, rate = _of_plain_descent(parts, task, start, diverged, finite, lr, momentum)
     if not diverged:
         return None
     at = f" at learning rate {lr:g}" if lr else ""
+    ending = f"{end:.6g}" if finite else "overflow"
     message = (
         f"Training diverges{at}: in {len(history)} steps the cost went from {start:.6g} to "
-        f"{f'{end:.6g}' if finite else 'overflow'}. {_advice(lr, rate)}."
+        f"{ending}. {_advice(lr, rate)}."
     )
     if overflowed and not task.arrays:
         message += " If the source is random, check too that it never gives NaN."
@@ -186,28 +196,39 @@ def _momentum_of_plain_descent(step: Step) -> float | None:
 def _of_plain_descent(
     parts: Parts, task: Task, start: float, blew_up: bool, finite: bool, lr: float, momentum: float
 ) -> tuple[bool, float | None]:
-    """Whether it diverged, and the stable rate. At a constant rate more can be said, and sooner."""
+    """Return whether `sgd` at a constant rate diverged, and the stable rate.
+
+    More can be said of it than of other steps, and sooner.
+    """
     costs = np.append(parts.history.cost, parts.history.final_cost)
     rate = None
-    full_batch = task.supply.steps == 1
+    full_batch = task.data.steps == 1
     rose = costs[-1] > start
     if not (full_batch or rose or blew_up):
         return False, None
-    if (bowl := find_bowl(task)) is None:
+    quadratic = _find_quadratic(task)
+    if quadratic is None:
         return blew_up or (full_batch and rose and _keeps_rising(parts, task, costs)), None
-    cheap = bowl.X.shape[1] <= CHEAP_COLUMNS
+    cheap = quadratic.X.shape[1] <= CHEAP_COLUMNS
     suspect = rose or (full_batch and (cheap or (costs[1:] > costs[:-1]).any()))
-    if blew_up or (suspect and not bowl.is_surely_stable(lr)):
-        rate = bowl.stable_rate(lr, momentum, task.supply.batch_size if blew_up else bowl.rows)
+    if blew_up or (suspect and not quadratic.is_surely_stable(lr)):
+        rate = quadratic.stable_rate(
+            lr, momentum, task.data.batch_size if blew_up else quadratic.rows
+        )
     overshoots = full_batch and momentum > 0  # a stable run may, on its way
-    return (rate is not None and lr > rate) or not finite or (blew_up and not overshoots), rate
+    too_fast = rate is not None and lr > rate
+    diverged = too_fast or not finite or (blew_up and not overshoots)
+    return diverged, rate
 
 
 def _keeps_rising(parts: Parts, task: Task, costs: Floats) -> bool:
-    """A full-batch run too short to tell is taken further, and then put back where it ended."""
+    """Tell whether a full-batch cost rises steadily.
+
+    A run too short to tell is taken further, and then put back where it ended.
+    """
     if len(costs) <= STEADY_RISE and (costs[1:] > costs[:-1]).all():
         roll_back = snapshot(task.model, task.settings.step)
-        further = Epochs(task, STEADY_RISE + 2 - len(costs), None, review=lambda: False)
+        further = Epochs(task, STEADY_RISE + 2 - len(costs), None, after_epoch=lambda: False)
         trial = descend(*parts._replace(batches=further, history=History({})))
         roll_back()
         costs = np.append(costs[:-1], trial.cost)
@@ -229,8 +250,8 @@ def _advice(lr: float | None, rate: float | None) -> str:
 
 
 @dataclass(frozen=True)
-class Bowl:
-    """The quadratic cost of a linear model, as far as its trainable parameters see it."""
+class _QuadraticCost:
+    """This is the squared cost of a linear model, as far as its trainable parameters see it."""
 
     X: Tensor  # (m, d), without columns if the weight is frozen
     bias: bool
@@ -239,20 +260,26 @@ class Bowl:
     divisor: float  # the Hessian is XᵀX/m over this
 
     def is_surely_stable(self, lr: float) -> bool:
-        """The Hessian's trace bounds its eigenvalues, and costs one read, not a Gram matrix."""
+        """Test `lr` against the Hessian's trace, which bounds its eigenvalues in one read of X."""
         norms = torch.stack([part.norm() for part in self.X.split(4096)])
         squares = float(norms.cpu().double().square().sum())
-        return lr * (self.ranks.merge(squares) / self.rows + self.bias) < 1.9 * self.divisor
+        trace = self.ranks.merge(squares) / self.rows
+        if self.bias:
+            trace += 1
+        return lr * trace < 1.9 * self.divisor
 
     def stable_rate(self, lr: float, momentum: float, batch_size: int) -> float:
-        """2(1 + β)/λ for the Hessian's largest eigenvalue λ: beyond it every run diverges.
+        """Return 2(1 + β)/λ for the Hessian's largest eigenvalue λ. Beyond it every run diverges.
 
         Minibatches can diverge below that, so if `lr` is below it they get a rate that is safe.
         """
         X = within_reach_of_float64(self.X)
-        hessian = steepest = torch.zeros((), dtype=torch.float64, device=X.device)
+        hessian = torch.zeros((), dtype=torch.float64, device=X.device)
+        steepest = torch.zeros_like(hessian)  # the largest squared length of a row
         for part in X.split(4096):
-            rows = torch.nn.functional.pad(part.double(), (0, int(self.bias)), value=1.0)
+            rows = part.double()
+            if self.bias:
+                rows = nn.functional.pad(rows, (0, 1), value=1.0)
             hessian = hessian + rows.T @ rows / self.rows
             steepest = torch.cat([steepest[None], rows.square().sum(dim=1)]).max()
         hessian = self.ranks.merge(hessian)
@@ -266,9 +293,10 @@ class Bowl:
         return 2 * (1 - momentum) * self.divisor / (largest + (steepest_row - largest) / batch_size)
 
 
-def find_bowl(task: Task) -> Bowl | None:
-    """By what the model and the cost compute, whatever their types."""
-    if (arrays := task.arrays) is None:
+def _find_quadratic(task: Task) -> _QuadraticCost | None:
+    """Recognise least squares by what the model and the cost compute, whatever their types."""
+    arrays = task.arrays
+    if arrays is None:
         return None
     own = dict(task.model.named_parameters())
     X = arrays.X
@@ -277,18 +305,25 @@ def find_bowl(task: Task) -> Bowl | None:
     shaped = shaped and X.ndim == 2 and X.is_floating_point()
     if not all(task.ranks.gather(shaped)) or list(task.model.buffers()):
         return None
-    probe = task.model, X[:PROBE_ROWS], y[:PROBE_ROWS], task.cost
-    found = task.ranks.merge([_multiple(*probe)] if len(X) else [])
+    multiples = (
+        [_multiple_of_half_mse(task.model, X[:PROBE_ROWS], y[:PROBE_ROWS], task.cost)]
+        if len(X)
+        else []
+    )
+    found = task.ranks.merge(multiples)
     if not all(found):
         return None
     trainable = {name for name, parameter in own.items() if parameter.requires_grad}
     divisor = len(own["weight"]) / (found[0] or 1)
     columns = X if "weight" in trainable else X[:, :0]
-    return Bowl(columns, "bias" in trainable, arrays.rows, task.ranks, divisor)
+    return _QuadraticCost(columns, "bias" in trainable, arrays.rows, task.ranks, divisor)
 
 
-def _multiple(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | None:
-    """c, if cost(model(X), y) is c times half the mean square of X wᵀ + b − y, near and far."""
+def _multiple_of_half_mse(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | None:
+    """Return c if cost(model(X), y) is c times half the mean square of X wᵀ + b − y.
+
+    That is tried at parameters both small and large.
+    """
     own = dict(model.named_parameters())
     generator = torch.Generator().manual_seed(0)
     ratios = []
@@ -300,9 +335,10 @@ def _multiple(model: nn.Module, X: Tensor, y: Tensor, cost: Cost) -> float | Non
                 values = {name: size * draw(p.shape).to(p) for name, p in own.items()}
                 values["weight"] /= X.abs().sum(dim=1).mean().clamp(min=1)
                 prediction = nn.functional.linear(X[:rows], values["weight"], values.get("bias"))
-                if (squares := half_mse(prediction, y[:rows])).isfinite():
+                squares = half_mse(prediction, y[:rows])
+                if squares.isfinite():
                     batch = Batch(X[:rows].clone(), y[:rows].clone())
-                    with holding(model, values):
+                    with using_values(model, values):
                         ratios.append(float(cost_of_batch(cost, model, batch) / squares))
     except Exception:  # whatever cannot take these rows and values is something else
         return None

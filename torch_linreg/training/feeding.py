@@ -1,7 +1,4 @@
-"""Move a batch beside the model, changed as little as the model allows.
-
-Try the first batch on the model, to learn how to feed it.
-"""
+"""Convert a batch to the model's device and type, changing it as little as the model allows."""
 
 import copy
 import numbers
@@ -28,30 +25,32 @@ from .scoring import (
     cost_of_prediction,
     require_one_number,
 )
-from .state import batch_norms, draws_undone, evaluating, is_lazy, is_least_squares
+from .state import batch_norms, evaluating, is_lazy, is_least_squares, random_state_restored
 
 Pair: TypeAlias = tuple[Any, Any]  # X and y as they were given: tensors, or containers of them
 
 
 @dataclass(frozen=True)
 class Feed:
+    """A feed is one way of converting batches for a model."""
+
     device: torch.device
     floats: torch.dtype  # the model's type
-    whole: torch.dtype | None = None  # what whole numbers in X become, if they must change
+    integers: torch.dtype | None = None  # what whole numbers in X become, if they must change
     column: bool = False  # whether a flat X becomes one column
     masks: bool = False  # whether a y of booleans stays so
 
     def __call__(self, X: Any, y: Any, copy: bool = False) -> Batch:
-        features = self._moved(X, self.whole, copy)
+        features = self._moved(X, self.integers, copy)
         if self.column and features.ndim == 1:
             features = features[:, None]
         is_mask = self.masks and getattr(y, "dtype", None) == torch.bool
         return Batch(features, self._moved(y, None if is_mask else torch.int64, copy))
 
-    def _moved(self, value: Any, whole: torch.dtype | None, copy: bool) -> Any:
+    def _moved(self, value: Any, integers: torch.dtype | None, copy: bool) -> Any:
         if isinstance(value, Tensor):
             given = value.dtype
-            dtype = self.floats if given.is_floating_point else whole or given
+            dtype = self.floats if given.is_floating_point else integers or given
             if dtype != given and not given.is_complex:  # first, as the device may lack the type
                 value = value.to(dtype)
                 copy = False
@@ -60,14 +59,14 @@ class Feed:
             return value.to(self.device, copy=copy or value.is_inference())
         if hasattr(value, "to"):  # such as a PackedSequence, which knows what must stay behind
             return value.to(self.device)
-        return each_inside(value, lambda item: self._moved(item, None, copy))
+        return _map_items(value, lambda item: self._moved(item, None, copy))
 
 
 # Choosing a feed, by trials on the first batch
 
 
 def feed_for(model: nn.Module, cost: Cost, first: Pair | None, arrays: bool) -> Feed:
-    """The first way of giving these rows that the model and the cost can take."""
+    """Return the first feed with which the model and the cost can take the first batch."""
     if first is None:  # this rank has no rows
         return next(_feeds(model, torch.empty(0), arrays))
     refusals = []
@@ -78,7 +77,11 @@ def feed_for(model: nn.Module, cost: Cost, first: Pair | None, arrays: bool) -> 
         trial = _lazy_copy(model) if is_lazy(model) else model
         batch = feed(*first, copy=not is_least_squares(model, cost))
         try:
-            with plain_memory_errors(LESS_MEMORY), draws_undone(feed.device), evaluating(trial):
+            with (
+                plain_memory_errors(LESS_MEMORY),
+                random_state_restored(feed.device),
+                evaluating(trial),
+            ):
                 prediction = trial(batch.X)
                 if arrays and batch.X.ndim == 1 and len(tree_leaves(prediction)[0]) != len(batch.X):
                     raise ValueError("the model took the rows for one row's columns")
@@ -93,9 +96,10 @@ def feed_for(model: nn.Module, cost: Cost, first: Pair | None, arrays: bool) -> 
 
 
 def _feeds(model: nn.Module, X: Any, arrays: bool) -> Iterator[Feed]:
-    """Floats go first in the model's type, and whole numbers as they are.
+    """Yield the feeds to try, the likeliest first.
 
-    An array's go first as int64, which holds any value that its own type would wrap round.
+    Floats go first in the model's type, and whole numbers as they are. An array's go first as
+    int64, which holds any value that its own type would wrap round.
     """
     like = next(model.parameters())
     device = like.device
@@ -104,20 +108,21 @@ def _feeds(model: nn.Module, X: Any, arrays: bool) -> Iterator[Feed]:
         yield Feed(device, dtype)
         return
     if isinstance(model, LinearModel) or type(model) is nn.Linear:
-        yield Feed(device, dtype, whole=dtype, column=True)
+        yield Feed(device, dtype, integers=dtype, column=True)
         return
-    wholes = (torch.int64, dtype, None) if arrays else (None, torch.int64, dtype)
-    types = [(dtype, whole) for whole in wholes]
+    integer_types = (torch.int64, dtype, None) if arrays else (None, torch.int64, dtype)
+    types = [(dtype, integers) for integers in integer_types]
     columns = [False, True] if X.ndim == 1 else [False]
     if X.is_floating_point():
         types = [(dtype, dtype), (X.dtype if has_float64(device) else dtype, dtype)]
-        columns = columns[::-1] if arrays else columns
-    for (floats, whole), column in product(dict.fromkeys(types), columns):
-        yield Feed(device, floats, whole, column)
+        if arrays:
+            columns.reverse()
+    for (floats, integers), column in product(dict.fromkeys(types), columns):
+        yield Feed(device, floats, integers, column)
 
 
 def _lazy_copy(model: nn.Module) -> nn.Module:
-    """A lazy layer keeps the size of the first input that it sees, even one that it refuses."""
+    """Copy a lazy model, which keeps the size of the first input it sees, even one it refuses."""
     blanks = {  # torch cannot copy them, so the trial gets new ones
         id(buffer): cast(Any, nn.UninitializedBuffer)(device=buffer.device, dtype=buffer.dtype)
         for buffer in model.buffers()
@@ -127,12 +132,16 @@ def _lazy_copy(model: nn.Module) -> nn.Module:
 
 
 def needs_two_rows(model: nn.Module, feed: Feed, first: Pair) -> bool:
-    """Whether a BatchNorm in training would find just one number per channel in a lone row."""
+    """Tell whether a BatchNorm in training would find just one number per channel in a lone row."""
     layers = batch_norms(model)
     shapes: list[torch.Size] = []
+
+    def note_shape(layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        shapes.append(output.shape)
+
     with ExitStack() as hooks, evaluating(model):
         for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(lambda *io: shapes.append(io[2].shape)))
+            hooks.enter_context(layer.register_forward_hook(note_shape))
         if layers:
             model(feed(*first, copy=True).X)
     return any(shape.numel() == shape[1] * len(tree_leaves(first[1])[0]) for shape in shapes)
@@ -142,7 +151,7 @@ def needs_two_rows(model: nn.Module, feed: Feed, first: Pair) -> bool:
 
 
 def as_pair(batch: Any) -> Pair:
-    """With a tensor in place of each array."""
+    """Return a batch as (X, y), with a tensor in place of each array."""
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         size = f" of {len(batch)}" if isinstance(batch, tuple | list) else ""
         raise InputError(
@@ -168,7 +177,7 @@ def _with_tensors(value: Any, name: str) -> Any:
         return value
     if hasattr(value, "__array__") or _holds_numbers(value):
         return as_tensor(value, name)
-    return each_inside(value, lambda item: _with_tensors(item, name))
+    return _map_items(value, lambda item: _with_tensors(item, name))
 
 
 def _holds_numbers(value: Any) -> bool:
@@ -176,8 +185,8 @@ def _holds_numbers(value: Any) -> bool:
     return filled and (isinstance(value[0], numbers.Real) or _holds_numbers(value[0]))
 
 
-def each_inside(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The same dict, list or tuple of changed items. Anything else, such as text, is left alone."""
+def _map_items(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Change each item of a dict, list or tuple. Anything else, such as text, is left alone."""
     return tree_map(
         lambda item: item if item is value else change(item),
         value,

@@ -1,6 +1,7 @@
-"""What tells one source's rows from another's: a reading under fixed seeds, and what it holds.
+"""Tell one source's rows from another's, so that a checkpoint is resumed on the same data.
 
-Digests of the values that an object holds, found without reading it.
+A fingerprint has digests of two things: the start of a reading under fixed seeds, and the values
+that the source holds. It keeps only those that are the same each time that they are found.
 """
 
 import copy
@@ -42,39 +43,42 @@ LEAST_READINGS = 4  # of so few, after the first
 ODDS = 10**6  # against all of those being shuffled alike
 
 
-class Contents(NamedTuple):
+class Fingerprint(NamedTuple):
     digests: dict[str, str]  # only of what is the same each time that it is found
     first: Any  # the first item of a reading under fixed seeds, or None if there was none
 
 
-def are_same_rows(saved: Mapping[str, str], asked: Mapping[str, str]) -> bool:
-    """One may lack a digest that the other has, as of a cache that has since been filled."""
-    return all(saved[key] == asked[key] for key in saved.keys() & asked.keys())
+def are_same_rows(saved: Mapping[str, str], current: Mapping[str, str]) -> bool:
+    """Compare the digests that both have. One may lack some, as of a cache since filled."""
+    return all(saved[key] == current[key] for key in saved.keys() & current.keys())
 
 
-def contents_of(source: Any, by_row: bool, device: torch.device) -> Contents:
-    """A source that runs the user's code is read as well, and no generator is left moved."""
-    before = Inventory(source)
+def fingerprint_of(source: Any, by_row: bool, device: torch.device) -> Fingerprint:
+    """Return a source's fingerprint, and leave every generator as it was.
+
+    A source that runs the user's code is read as well as inspected.
+    """
+    before = ValueDigests(source)
     length = {"length": str(length_of(source))}
     if before.has_a_stream and not by_row:
-        return Contents(before.digests() | length, first=None)
-    items = _rows_of(source) if by_row else _apart(source)
+        return Fingerprint(before.digests() | length, first=None)
+    items = _rows_of(source) if by_row else _with_one_worker(source)
 
-    def read() -> SourceSample:
+    def read() -> _Sample:
         with _fixed_seeds(before.generators, device):
-            return _sample(in_its_own_mode(items, current_mode()))
+            return _digest_sample(in_its_own_mode(items, current_mode()))
 
     with _fixed_seeds(before.generators, device):
         start = None if by_row else next(in_its_own_mode(items, current_mode()), None)
         first = _detached(start)
     if before.is_plain:
-        return Contents(before.digests() | length | {"known by": "its values"}, first)
+        return Fingerprint(before.digests() | length | {"known by": "its values"}, first)
 
     sample = read()
     held = before.digests()
     found = sample.digests
     for _ in range(_further_readings(sample)):
-        held = dict(held.items() & Inventory(source).digests().items())
+        held = dict(held.items() & ValueDigests(source).digests().items())
         found = dict(found.items() & read().digests.items())
 
     shown = []  # kinds of held value that the reading has shown the effect of
@@ -84,7 +88,7 @@ def contents_of(source: Any, by_row: bool, device: torch.device) -> Contents:
             shown.append("settings")
     held = {key: digest for key, digest in held.items() if key.partition(" ")[0] not in shown}
     manner = "a reading" if "rows" in found else "what it holds"
-    return Contents(held | found | length | {"known by": manner}, first)
+    return Fingerprint(held | found | length | {"known by": manner}, first)
 
 
 def length_of(source: Any) -> int | None:
@@ -97,27 +101,33 @@ def length_of(source: Any) -> int | None:
 # Digests of the rows that a source gives
 
 
-class SourceSample(NamedTuple):
-    """The start of one reading."""
+class _Sample(NamedTuple):
+    """A sample describes the start of one reading."""
 
     digests: dict[str, str]
     items: int
     is_whole: bool
 
 
-def _sample(items: Iterator[Any]) -> SourceSample:
-    """If the rows are random, their targets may not be, or only their order may."""
+def _digest_sample(items: Iterator[Any]) -> _Sample:
+    """Digest the rows, the targets alone, and the numbers in any order.
+
+    If the rows are random, their targets may not be, or only their order may.
+    """
     rows = hashlib.sha256()
     targets = hashlib.sha256()
-    in_any_order = count = numbers = 0
+    in_any_order = 0
+    count = 0
+    numbers = 0
     for item in islice(items, MOST_ITEMS):
         parts = item if isinstance(item, tuple | list) and item else [item]
         for part in parts:
-            inventory = Inventory([part])
-            values = [v for k, v in inventory.digests().items() if k.startswith("arrays")]
-            rows.update(digest := " ".join(values).encode())
-            numbers += inventory.numbers
-        targets.update(digest)
+            held = ValueDigests([part])
+            values = [v for k, v in held.digests().items() if k.startswith("arrays")]
+            digest = " ".join(values).encode()
+            rows.update(digest)
+            numbers += held.numbers
+        targets.update(digest)  # the last part is the target
         leaves = tree_leaves(item)
         scalars = np.array([leaf for leaf in leaves if isinstance(leaf, Real)], np.float64)
         in_any_order += sum(map(_sum_of_bits, [scalars, *leaves]))
@@ -128,10 +138,10 @@ def _sample(items: Iterator[Any]) -> SourceSample:
     is_whole = count < MOST_ITEMS and numbers < MOST_NUMBERS
     if is_whole:
         digests["numbers"] = f"{in_any_order % 2**64:x}"
-    return SourceSample(digests, count, is_whole)
+    return _Sample(digests, count, is_whole)
 
 
-def _further_readings(sample: SourceSample) -> int:
+def _further_readings(sample: _Sample) -> int:
     """Return enough that a shuffle is unlikely to give the same order in all of them."""
     if not sample.is_whole or sample.items >= FEW_ITEMS:
         return 1
@@ -141,7 +151,7 @@ def _further_readings(sample: SourceSample) -> int:
 
 
 def _sum_of_bits(leaf: Any) -> int:
-    """Of each number's scrambled bits, which unlike their sum does not depend on their order."""
+    """Add up the scrambled bits of each number. Unlike a sum of floats, this ignores order."""
     if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
         leaf = leaf.detach().real.cpu().double().numpy()
     if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biuf":
@@ -152,7 +162,7 @@ def _sum_of_bits(leaf: Any) -> int:
 
 
 def _rows_of(dataset: Any) -> Iterable[Any]:
-    """Every row, in an order whose start is spread over them all."""
+    """Return the rows in an order whose start is spread over them all."""
     count = len(dataset)
     stride = max(round(count * 0.618), 1)
     while math.gcd(stride, count) > 1:
@@ -161,8 +171,8 @@ def _rows_of(dataset: Any) -> Iterable[Any]:
     return DataLoader(dataset, sampler=order, collate_fn=itemgetter(0))
 
 
-def _apart(source: Iterable[Any]) -> Iterable[Any]:
-    """A loader is read with at most one worker of its own, so that their number may change."""
+def _with_one_worker(source: Iterable[Any]) -> Iterable[Any]:
+    """Return a loader with at most one worker of its own, so that their number may change."""
     if not isinstance(source, DataLoader) or not source.num_workers:
         return source
     loader = copy.copy(source)
@@ -171,7 +181,7 @@ def _apart(source: Iterable[Any]) -> Iterable[Any]:
 
 
 def _detached(item: Any) -> Any:
-    """A copy, since a source may use its arrays again."""
+    """Return a copy, since a source may use its arrays again."""
     item = tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), item)
     return tree_map_only(np.ndarray, np.copy, item)
 
@@ -210,11 +220,12 @@ OF_A_LOADER = ("dataset", "batch_sampler", "sampler", "collate_fn", "generator")
 READERS = ("__getitem__", "__getitems__", "__iter__")
 
 
-class Inventory:
-    """Each digest has a key of the form "kind place", where the place is a path of attributes.
+class ValueDigests:
+    """These are digests of the values that an object holds, found without iterating over it.
 
-    The kinds are "arrays" for arrays and the items of sequences, "items" for the same in any
-    order, "settings" for lone values and the names of classes, and "folders" for those of paths.
+    Each has a key of the form "kind place", where the place is a path of attributes. The kinds are
+    "arrays" for arrays and the items of sequences, "items" for the same in any order, "settings"
+    for lone values and the names of classes, and "folders" for those of paths.
     """
 
     def __init__(self, value: object) -> None:
@@ -237,7 +248,7 @@ class Inventory:
             self._unordered[f"items {place}"] += int.from_bytes(_hashed(in_any_order or text))
 
     def _visit(self, value: Any, place: str, kind: str, depth: int) -> None:
-        """`kind` is what a lone value counts as here."""
+        """Digest a value and all that it holds. `kind` is what a lone value counts as here."""
         if isinstance(value, Tensor):
             self.numbers += value.numel()
             self._note("arrays", place, digest_of(value))
@@ -312,7 +323,7 @@ class Inventory:
 
 
 def digest_of(tensor: Tensor) -> str:
-    """The same on any device."""
+    """Return a digest of a tensor that is the same on any device."""
     tensor = tensor.detach()
     if tensor.is_meta:
         return str(list(tensor.shape))
@@ -332,7 +343,10 @@ def _hashed(text: str) -> bytes:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """Those that bear on the rows. A network may be the one in training, so only its layers do."""
+    """Return the attributes that bear on the rows.
+
+    A network may be the one in training, so only the kinds of its layers count.
+    """
     if isinstance(value, DataLoader):
         return {name: getattr(value, name) for name in OF_A_LOADER}
     if isinstance(value, FunctionType):
@@ -360,7 +374,7 @@ def _captured_by_readers(value: Any) -> dict[str, Any]:
 
 
 def _chosen_seed(generator: Any) -> int | None:
-    """Where it can be told. One that the system drew is longer than those that people choose."""
+    """Return the seed, if a person chose it. One that the system drew is longer than theirs."""
     seed = None
     if isinstance(generator, torch.Generator):
         seed = generator.initial_seed()

@@ -1,8 +1,8 @@
 """What tells one run from another, for ranks to agree on and a checkpoint to be held to.
 
-The values in a model and a cost that a run does not move, and so must be the same to resume.
-
-Which those are is seen by comparing each value at the start of the run with the one that was saved.
+It takes in the values of the model and the cost that the run does not move, which must be the same
+to resume. Which those are is seen by comparing each value at the start of the run with the one that
+was saved.
 """
 
 import json
@@ -27,10 +27,10 @@ from ..support.ranks import ALONE
 from ..support.references import captured_by
 from ..support.tensors import Batch
 from .feeding import as_pair
-from .fingerprints import Contents, Inventory, are_same_rows, digest_of
+from .fingerprints import Fingerprint, ValueDigests, are_same_rows, digest_of
 from .scoring import cost_of_batch, score
-from .sources import Indexed, InMemory, Supply
-from .state import draws_undone, evaluating, held_by, holding, rules_in
+from .sources import BatchSource, Indexed, InMemory
+from .state import evaluating, random_state_restored, reachable_from, rules_in, using_values
 from .task import Task
 
 RATES = 256  # of a schedule, at evenly spaced steps
@@ -45,59 +45,62 @@ SHORT = 16  # items in a list of settings
 
 
 def identity_of(task: Task) -> dict[str, Any]:
-    """As a checkpoint stores it. The keys are part of the format, and name a difference."""
-    asked = task.settings
+    """Describe a run for a checkpoint. The keys are part of the format, and name a difference."""
+    settings = task.settings
     model = task.model
     shapes = [(name, list(p.shape), str(p.dtype)) for name, p in model.named_parameters()]
     kinds = sorted(autocasting(task.feed.device))
     first = _first_batch(task)
     return describe_step(task) | {
         "schedule": _schedules(task),
-        "numbers in the step": _numbers_in(asked.step),
-        "epochs": int(asked.epochs),
-        "batch size": task.supply.batch_size if isinstance(task.supply, Indexed) else None,
-        "patience": asked.patience and int(asked.patience),
-        "seed": asked.short_seed,
+        "numbers in the step": _numbers_in(settings.step),
+        "epochs": int(settings.epochs),
+        "batch size": task.data.batch_size if isinstance(task.data, Indexed) else None,
+        "patience": None if settings.patience is None else int(settings.patience),
+        "seed": settings.short_seed,
         "ranks": task.ranks.size,
-        "data": task.ranks.gather(_digests(task.supply, task.contents)),
-        "validation": task.held_out
-        and task.ranks.gather(_digests(task.held_out, task.held_out_contents)),
+        "data": _digests_by_rank(task, task.data, task.fingerprint),
+        "validation": _digests_by_rank(task, task.held_out, task.held_out_fingerprint),
         "model": portable(f"{model} {shapes}"),
         "layers in eval mode": [name for name, part in model.named_modules() if not part.training],
         "autocast": sorted({str(torch.get_autocast_dtype(kind)) for kind in kinds}),
-        **held_fixed(task),
-        "trainable parameters": digests_of(trainable_in(model)),
-        "cost": str(cost_at_a_ramp(task, _at_fixed_values(model, task.cost), first)),
-        "cost function": name_of(task.cost),
-        "targets of that cost": task.ranks.gather(Inventory([b.y for b in first]).digests()),
+        **fixed_values(task),
+        "trainable parameters": _digests_of(_trainable_in(model)),
+        "cost": str(cost_at_fixed_prediction(task, _at_fixed_values(model, task.cost), first)),
+        "cost function": _name_of(task.cost),
+        "targets of that cost": task.ranks.gather(ValueDigests([b.y for b in first]).digests()),
     }
 
 
-def differences(saved: dict[str, Any], asked: dict[str, Any], floats: torch.dtype) -> list[str]:
-    """The keys in which two identities differ, but for those that fixed_values.py compares."""
+def differences(saved: dict[str, Any], current: dict[str, Any], floats: torch.dtype) -> list[str]:
+    """Return the keys in which two identities differ, but for those of `fixed_differences`."""
     tests: dict[str, Callable[[Any, Any], bool]] = {
-        "data": _on_each_rank,
-        "validation": _on_each_rank,
-        "cost": partial(_but_for_rounding, floats),
+        "data": _are_same_on_each_rank,
+        "validation": _are_same_on_each_rank,
+        "cost": partial(_are_close_costs, floats),
     }
-    are_random = saved["targets of that cost"] != asked["targets of that cost"]
-    excused = {*KINDS, "targets of that cost", "cost" if are_random else "cost function"}
-    unequal = (key for key in asked | saved if saved.get(key) != asked.get(key))
+    are_random = saved["targets of that cost"] != current["targets of that cost"]
+    skipped = {*KINDS, "targets of that cost", "cost" if are_random else "cost function"}
+    unequal = (key for key in current | saved if saved.get(key) != current.get(key))
     return [
         key
         for key in unequal
-        if key not in excused and not (key in tests and tests[key](saved[key], asked[key]))
+        if key not in skipped and not (key in tests and tests[key](saved[key], current[key]))
     ]
 
 
-def _on_each_rank(saved: Any, asked: Any) -> bool:
-    comparable = isinstance(saved, list) and isinstance(asked, list) and len(saved) == len(asked)
-    return comparable and all(map(are_same_rows, saved, asked))
+def _are_same_on_each_rank(saved: Any, current: Any) -> bool:
+    comparable = (
+        isinstance(saved, list) and isinstance(current, list) and len(saved) == len(current)
+    )
+    return comparable and all(map(are_same_rows, saved, current))
 
 
-def _but_for_rounding(floats: torch.dtype, saved: str, asked: str) -> bool:
-    """The same cost may come out a little differently on another device."""
-    return math.isclose(float(saved), float(asked), rel_tol=max(1e-5, 2 * torch.finfo(floats).eps))
+def _are_close_costs(floats: torch.dtype, saved: str, current: str) -> bool:
+    """Compare two costs loosely, since one may come out a little differently on another device."""
+    return math.isclose(
+        float(saved), float(current), rel_tol=max(1e-5, 2 * torch.finfo(floats).eps)
+    )
 
 
 def portable(printed: str) -> str:
@@ -105,47 +108,54 @@ def portable(printed: str) -> str:
     return re.sub(r" at 0x\w+|, bias=(True|False)", "", printed)
 
 
-def _digests(supply: Supply, contents: Contents | None) -> dict[str, str]:
-    if contents is not None:
-        return contents.digests
-    assert isinstance(supply, InMemory)
-    return {"known by": "its arrays", "rows": checksum("", {"X": supply.X, "y": supply.y})}
+def _digests_by_rank(
+    task: Task, data: BatchSource | None, fingerprint: Fingerprint | None
+) -> list[Digests] | None:
+    if data is None:
+        return None
+    if fingerprint is not None:
+        return task.ranks.gather(fingerprint.digests)
+    assert isinstance(data, InMemory)
+    rows = checksum("", {"X": data.X, "y": data.y})
+    return task.ranks.gather({"known by": "its arrays", "rows": rows})
 
 
 # The step
 
 
 def describe_step(task: Task) -> dict[str, str]:
-    """What all ranks and any checkpoint must agree on. A schedule is known by a few rates."""
+    """Describe the step, for ranks and checkpoints. A schedule is known by a few rates."""
     step = task.settings.step
     steps = _steps(task)
     found: dict[str, list[Any]] = defaultdict(list)
     if not isinstance(step, Rule | Clipped):
-        found["step"].append(name_of(step))
-    for part in held_by(step):
+        found["step"].append(_name_of(step))
+    for part in reachable_from(step):
         if isinstance(part, Clipped):
             found["max_norm"].append(float(part.max_norm))
         if isinstance(part, Rule):
             taken = sorted({0, steps // 8, steps // 2, max(steps - 1, 0)})
             rates = [rate_at(part.lr, t) for t in taken] if callable(part.lr) else part.lr
-            for key, value in ({"step": name_of(part.update), "lr": rates} | part.settings).items():
+            for key, value in (
+                {"step": _name_of(part.update), "lr": rates} | part.settings
+            ).items():
                 found[key].append(value)
     return {key: json.dumps(values, default=str) for key, values in found.items()}
 
 
 def _steps(task: Task) -> int:
-    return int(task.settings.epochs) * (task.supply.steps or 1)
+    return int(task.settings.epochs) * (task.data.steps or 1)
 
 
 def _schedules(task: Task) -> list[str]:
-    """A digest of each schedule's rates, to six digits."""
+    """Return a digest of each schedule's rates, to six digits."""
     taken = range(0, _steps(task), max(_steps(task) // RATES, 1))
     schedules = [rule.lr for rule in rules_in(task.settings.step) if callable(rule.lr)]
     return [checksum(" ".join(f"{rate_at(lr, t):.6g}" for t in taken), {}) for lr in schedules]
 
 
 def _numbers_in(step: Step) -> list[str]:
-    """The floats that the user's own functions read, such as a rate in a closure."""
+    """Return the floats that the user's own functions read, such as a rate in a closure."""
     found: list[Any] = []
     while isinstance(step, Clipped):
         step = step.step
@@ -160,32 +170,36 @@ def _numbers_in(step: Step) -> list[str]:
 # The cost function
 
 
-def cost_at_a_ramp(task: Task, cost: Cost, batches: list[Batch]) -> float:
-    return score(task.model, cost, batches, task.ranks, instead=_ramp).cost
+def cost_at_fixed_prediction(task: Task, cost: Cost, batches: list[Batch]) -> float:
+    """Return the cost of a fixed prediction, which depends on the cost function and y alone."""
+    return score(task.model, cost, batches, task.ranks, instead=_fixed_pattern).cost
 
 
-def _ramp(like: Tensor) -> Tensor:
-    """Values that could be probabilities, and differ from class to class."""
+def _fixed_pattern(like: Tensor) -> Tensor:
+    """Return values that could be probabilities, and that differ from class to class."""
     steps = torch.arange(like.numel(), device=like.device) % 7
     return (0.125 + steps / 8).to(like.dtype).view(like.shape)
 
 
 def _first_batch(task: Task) -> list[Batch]:
-    """Of a shuffled source, the one that it gives under fixed seeds, whatever the model's start."""
-    if task.contents is None or task.contents.first is None:
-        return task.first_batch(task.supply)
-    return [task.feed(*as_pair(task.contents.first), copy=True)]
+    """Return the first batch. A shuffled source's is that under fixed seeds, whatever the start."""
+    if task.fingerprint is None or task.fingerprint.first is None:
+        return task.first_batch(task.data)
+    return [task.feed(*as_pair(task.fingerprint.first), copy=True)]
 
 
 def _at_fixed_values(model: nn.Module, cost: Cost) -> Cost:
-    """A cost may read the model's parameters, as a penalty does, and those may start anywhere."""
+    """Wrap `cost` so that it sees fixed parameters.
+
+    A cost may read the model's parameters, as a penalty does, and those may start anywhere.
+    """
 
     def fixed(prediction: Any, y: Any) -> Tensor:
-        with holding(model, values):
+        with using_values(model, values):
             return cost(prediction, y)
 
     values = {
-        name: _ramp(parameter)
+        name: _fixed_pattern(parameter)
         for name, parameter in model.named_parameters()
         if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter)
     }
@@ -195,17 +209,17 @@ def _at_fixed_values(model: nn.Module, cost: Cost) -> Cost:
 # Values that the run does not move
 
 
-def held_fixed(task: Task) -> dict[str, Digests]:
+def fixed_values(task: Task) -> dict[str, Digests]:
     """Return a digest of each value that no step moves."""
     frozen = {name: p for name, p in task.model.named_parameters() if not p.requires_grad}
     return {
-        "frozen parameters": digests_of(frozen),
-        "buffers": digests_of(_buffers_in(task.model)),
+        "frozen parameters": _digests_of(frozen),
+        "buffers": _digests_of(_buffers_in(task.model)),
         "attributes": attributes_of(task),
     }
 
 
-def digests_of(tensors: Mapping[str, Tensor]) -> Digests:
+def _digests_of(tensors: Mapping[str, Tensor]) -> Digests:
     return {name: digest_of(t) for name, t in tensors.items() if not nn.parameter.is_lazy(t)}
 
 
@@ -213,12 +227,12 @@ def frozen_in(model: nn.Module) -> list[str]:
     return [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
 
 
-def trainable_in(model: nn.Module) -> dict[str, Tensor]:
+def _trainable_in(model: nn.Module) -> dict[str, Tensor]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
 def _buffers_in(model: nn.Module) -> dict[str, Tensor]:
-    """Leave out those of torch's parametrizations, which are part of a parameter's random start."""
+    """Return the buffers, but for those of torch's parametrizations, which start at random."""
     return {
         name: buffer
         for name, buffer in model.named_buffers()
@@ -231,7 +245,8 @@ def attributes_of(task: Task) -> Digests:
     """Describe the settings of each layer and of the cost, which their printed form may omit."""
     found = {}
     for name, value in [*_named_in("model", task.model), *_named_in("cost", task.cost)]:
-        if (text := _described(value)) is not None:
+        text = _described(value)
+        if text is not None:
             found[name] = text
     return found
 
@@ -265,13 +280,13 @@ def _described(value: Any) -> str | None:
         return str(float(value))
     if value is None:
         return "None"
-    return name_of(value) if callable(value) else None
+    return _name_of(value) if callable(value) else None
 
 
 def fixed_differences(
     task: Task,
     saved: dict[str, Any],
-    asked: dict[str, Any],
+    current: dict[str, Any],
     state: Mapping[str, Tensor],
     run: dict[str, Any],
 ) -> Iterator[str]:
@@ -283,19 +298,19 @@ def fixed_differences(
     def as_saved(name: str) -> set[str]:
         return {digest_of(values[name]) for values in (state, run["best"]) if name in values}
 
-    if list(asked["frozen parameters"]) not in (list(saved["frozen parameters"]), run["frozen"]):
+    if list(current["frozen parameters"]) not in (list(saved["frozen parameters"]), run["frozen"]):
         yield "frozen parameters"
     others = {
-        kind: list(_other_tensors(saved[kind], asked[kind], as_saved, may_move=kind == "buffers"))
+        kind: list(_other_tensors(saved[kind], current[kind], as_saved, may_move=kind == "buffers"))
         for kind in ("frozen parameters", "buffers")
     }
     if run["position"]["done"]:  # before the first step, nothing has shown that it moves
         others["attributes"] = _unmoved(
-            saved["attributes"], asked["attributes"], lambda name: {run["attributes"].get(name)}
+            saved["attributes"], current["attributes"], lambda name: {run["attributes"].get(name)}
         )
-        still = _unmoved(saved["trainable parameters"], asked["trainable parameters"], as_saved)
+        still = _unmoved(saved["trainable parameters"], current["trainable parameters"], as_saved)
         untrained = _outside_the_graph(task, still) if still else []
-        if untrained and _bear_on_the_cost(task, state, untrained):
+        if untrained and _affect_the_cost(task, state, untrained):
             others["untrained parameters"] = untrained
     for kind, names in others.items():
         if names:
@@ -303,10 +318,11 @@ def fixed_differences(
 
 
 def _other_tensors(
-    starts: Digests, asked: Digests, as_saved: AsSaved, may_move: bool
+    starts: Digests, current: Digests, as_saved: AsSaved, may_move: bool
 ) -> Iterator[str]:
-    for name, digest in asked.items():
-        if digest == (start := starts.get(name)):
+    for name, digest in current.items():
+        start = starts.get(name)
+        if digest == start:
             continue
         later = as_saved(name)
         is_moved = may_move and bool(later - {start})
@@ -315,30 +331,30 @@ def _other_tensors(
             yield name
 
 
-def _unmoved(starts: Digests, asked: Digests, as_saved: AsSaved) -> list[str]:
+def _unmoved(starts: Digests, current: Digests, as_saved: AsSaved) -> list[str]:
     """Name the values that differ from the run's start, though the run saved them as they began."""
-    differing = (name for name, digest in asked.items() if digest != starts.get(name, digest))
+    differing = (name for name, digest in current.items() if digest != starts.get(name, digest))
     return [name for name in differing if as_saved(name) == {starts[name]}]
 
 
 def _outside_the_graph(task: Task, names: list[str]) -> list[str]:
     """Keep the parameters that get no gradient, as opposed to one too small to move them."""
-    with evaluating(task.model), torch.enable_grad(), draws_undone(task.feed.device):
-        losses = [cost_of_batch(task.cost, task.model, b) for b in task.first_batch(task.supply)]
+    with evaluating(task.model), torch.enable_grad(), random_state_restored(task.feed.device):
+        losses = [cost_of_batch(task.cost, task.model, b) for b in task.first_batch(task.data)]
     reached = upstream(loss.grad_fn for loss in losses)
     return [name for name in names if task.model.get_parameter(name) not in reached]
 
 
-def _bear_on_the_cost(task: Task, state: Mapping[str, Tensor], names: list[str]) -> bool:
+def _affect_the_cost(task: Task, state: Mapping[str, Tensor], names: list[str]) -> bool:
     """Tell a backbone that runs under `no_grad` from a layer that is simply not used."""
     model = task.model
     saved = {n: state[n].to(p.device) for n, p in model.named_parameters() if n in state}
     costs = []
     for values in saved, {name: value for name, value in saved.items() if name not in names}:
-        with holding(model, values):
-            costs.append(score(model, task.cost, task.first_batch(task.supply), ALONE).cost)
+        with using_values(model, values):
+            costs.append(score(model, task.cost, task.first_batch(task.data), ALONE).cost)
     return abs(costs[0] - costs[1]) > 1e-6 * abs(costs[0])
 
 
-def name_of(function: object) -> str:
+def _name_of(function: object) -> str:
     return getattr(function, "__qualname__", type(function).__qualname__)

@@ -17,9 +17,9 @@ from ..history import History
 from ..support.files import checksum, section
 from ..support.tensors import as_tensor
 from .fingerprints import digest_of, length_of
-from .identity import cost_at_a_ramp, frozen_in, portable
-from .objective import FIRST_SCALE
-from .sources import FromDataset, InMemory, Loader, Supply
+from .identity import cost_at_fixed_prediction, frozen_in, portable
+from .objective import INITIAL_SCALE
+from .sources import BatchSource, FromDataset, InMemory, Loader
 from .task import Task
 
 NEW_IN_3 = (
@@ -36,18 +36,18 @@ NEW_IN_3 = (
 
 
 def in_format_2(task: Task) -> dict[str, Any]:
-    """Those parts of this rank's identity that format 3 finds in another way."""
+    """Return those parts of this rank's identity that format 3 finds in another way."""
     shapes = [(name, list(p.shape)) for name, p in task.model.named_parameters()]
-    first = task.first_batch(task.supply)
+    first = task.first_batch(task.data)
 
     def hashed(tensors: dict[str, Tensor]) -> str:
         return " ".join(task.ranks.gather(checksum("", tensors)))
 
     return {
-        "data": hashed(_tensors_in(task.supply)),
-        "validation": task.held_out and hashed(_tensors_in(task.held_out)),
+        "data": hashed(_tensors_in(task.data)),
+        "validation": hashed(_tensors_in(task.held_out)) if task.held_out else None,
         "model": portable(f"{task.model} {shapes}"),
-        "cost": f"{cost_at_a_ramp(task, task.cost, first):.4g}",
+        "cost": f"{cost_at_fixed_prediction(task, task.cost, first):.4g}",
         "targets of that cost": hashed(_numbered([_unmasked(batch.y) for batch in first])),
     }
 
@@ -56,35 +56,41 @@ def from_format_2(
     old: dict[str, Any],
     state: dict[str, Tensor],
     run: dict[str, Any],
-    asked: dict[str, Any],
-    asked_in_2: dict[str, Any],
+    current: dict[str, Any],
+    current_in_2: dict[str, Any],
 ) -> dict[str, Any]:
-    """Its identity. The rest of the file is as in format 3."""
-    agreed = [key for key, value in asked_in_2.items() if old[key] == value]
+    """Return the file's identity as of format 3. The rest of it is already in that format."""
+    agreed = [key for key, value in current_in_2.items() if old[key] == value]
     if "targets of that cost" not in agreed:  # the first batch is random, so the cost is unknown
         agreed.append("cost")
-    found = old | {"cost": "nan"} | {key: asked[key] for key in (*agreed, *NEW_IN_3)}
+    found = old | {"cost": "nan"} | {key: current[key] for key in (*agreed, *NEW_IN_3)}
 
     # The start of a parameter that on_epoch unfroze is lost. Any other is still in the file.
     stepped = {name for rule in run["rules"] for name in rule["states"]}
     still = (set(run["frozen"]) - stepped) & state.keys()
     found["frozen parameters"] = {
-        name: digest_of(state[name]) if name in still else asked["frozen parameters"].get(name)
+        name: digest_of(state[name]) if name in still else current["frozen parameters"].get(name)
         for name in old["frozen parameters"]
     }
     return found
 
 
 def from_format_1(
-    description: dict[str, Any], tensors: dict[str, Tensor], task: Task, asked_in_2: dict[str, Any]
+    description: dict[str, Any],
+    tensors: dict[str, Tensor],
+    task: Task,
+    current_in_2: dict[str, Any],
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its identity and its run, as of format 2. It was of `sgd` on arrays, in one process."""
+    """Return the file's identity and run as of format 2.
+
+    Format 1 held only runs of `sgd` on arrays, in one process.
+    """
     identity = description["identity"]
     done = description["step"]
-    epoch, within = divmod(done, task.supply.steps or 1)
+    epoch, within = divmod(done, task.data.steps or 1)
     states = {name: {"t": done, "v": v} for name, v in section("momentum/", tensors).items()}
-    own = {"buffers": {}, "loss scale": [FIRST_SCALE, 0], "supply": tensors["shuffle"]}
-    return _identity_of_format_1(identity, task, asked_in_2), {
+    own = {"buffers": {}, "loss scale": [INITIAL_SCALE, 0], "supply": tensors["shuffle"]}
+    return _identity_of_format_1(identity, task, current_in_2), {
         "position": {"done": done, "epoch": epoch, "within": within, "stopped": False},
         "cost": tensors["cost"].numpy(),
         "paths": {name: path.numpy() for name, path in section("path/", tensors).items()},
@@ -96,12 +102,15 @@ def from_format_1(
     }
 
 
-def _identity_of_format_1(old: dict[str, Any], task: Task, asked: dict[str, Any]) -> dict[str, Any]:
+def _identity_of_format_1(
+    old: dict[str, Any], task: Task, current: dict[str, Any]
+) -> dict[str, Any]:
     step = {"step": "sgd", "lr": old["lr"], "momentum": old["momentum"], "weight_decay": 0.0}
     found = old | {key: json.dumps([value]) for key, value in step.items()}
     found |= {"ranks": 1, "validation": None, "frozen parameters": frozen_in(task.model)}
-    found["targets of that cost"] = asked["targets of that cost"]
-    if (arrays := task.arrays) is None:
+    found["targets of that cost"] = current["targets of that cost"]
+    arrays = task.arrays
+    if arrays is None:
         return found
     X = arrays.X[:, None] if arrays.X.ndim == 1 else arrays.X
     forms = [X] if X.is_floating_point() else [X.long(), X.to(task.feed.floats)]
@@ -111,19 +120,19 @@ def _identity_of_format_1(old: dict[str, Any], task: Task, asked: dict[str, Any]
         "model": [portable(f"{task.model} {shapes}")],
         "cost": [[f"{task.score(constant=constant).cost:.5g}" for constant in (0.25, 0.75)]],
     }
-    return found | {key: asked[key] for key, values in accepted.items() if old[key] in values}
+    return found | {key: current[key] for key, values in accepted.items() if old[key] in values}
 
 
 def _unmasked(y: Any) -> Any:
-    """Booleans were hashed as whole numbers."""
+    """Return booleans as whole numbers, which is how they were hashed."""
     return y.long() if isinstance(y, Tensor) and y.dtype == torch.bool else y
 
 
-def _tensors_in(supply: Supply) -> dict[str, Tensor]:
-    if isinstance(supply, InMemory):
-        return {"X": supply.X, "y": _unmasked(supply.y)}
-    assert isinstance(supply, FromDataset | Loader)
-    return _numbered(supply.dataset if isinstance(supply, FromDataset) else supply.source)
+def _tensors_in(data: BatchSource) -> dict[str, Tensor]:
+    if isinstance(data, InMemory):
+        return {"X": data.X, "y": _unmasked(data.y)}
+    assert isinstance(data, FromDataset | Loader)
+    return _numbered(data.dataset if isinstance(data, FromDataset) else data.source)
 
 
 def _numbered(source: Any) -> dict[str, Tensor]:

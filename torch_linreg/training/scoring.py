@@ -1,11 +1,4 @@
-"""The cost of a batch, and of many.
-
-How much a batch counts in a mean over several: what its cost divided by.
-
-Refuse targets that a cost would misread, and so turn into a wrong answer.
-
-Say why a model, a cost and a batch do not go together.
-"""
+"""The cost of a batch and the mean cost of many, with the checks that keep them meaningful."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,7 +16,7 @@ from ..support.devices import autograd_on, widest_float
 from ..support.matching import TARGET_CHECK, RefusedStepError, row_by_row
 from ..support.ranks import Ranks
 from ..support.tensors import Batch, require_finite
-from .state import draws_undone, evaluating
+from .state import evaluating, random_state_restored
 
 LESS_MEMORY = "a smaller batch_size or model"
 LONE_ROW = (
@@ -33,6 +26,8 @@ LONE_ROW = (
 
 
 class Score(NamedTuple):
+    """A score is a mean cost, with the weight that it has in a mean over several."""
+
     cost: float  # a mean, or NaN if there was nothing to score
     targets: float  # in proportion to the number scored, or to their class weights
 
@@ -44,26 +39,33 @@ def score(
     ranks: Ranks,
     instead: Callable[[Tensor], Tensor] | None = None,
 ) -> Score:
-    """In eval mode, of the model's predictions, or of what `instead` makes of them."""
+    """Return the mean cost of the predictions in eval mode, or of what `instead` makes of them."""
     costs: list[Tensor] = []
     counts: list[Tensor] = []
     checked = DomainCheck(cost)
     counted = counting(checked, counts)
-    with evaluating(model), draws_undone(next(model.parameters()).device):
+    with evaluating(model), random_state_restored(next(model.parameters()).device):
         for batch in batches:
             try:
                 with plain_memory_errors(LESS_MEMORY):
                     prediction = model(batch.X)
-                    prediction = in_place_of(prediction, instead) if instead else prediction
+                    if instead:
+                        prediction = _map_floats(prediction, instead)
                     costs.append(cost_of_prediction(counted, prediction, batch.y))
             except REFUSALS as error:
                 raise cannot_take([(batch, error)]) from error
     checked.verify()
-    on_host = (torch.stack(found).flatten().tolist() if found else [] for found in (costs, counts))
-    return mean_of(ranks.gather(mean_of(map(score_of, *on_host))))
+    own = mean_of(map(score_of, _as_numbers(costs), _as_numbers(counts)))
+    return mean_of(ranks.gather(own))
+
+
+def _as_numbers(values: list[Tensor]) -> list[float]:
+    """Read them from their device in one transfer."""
+    return torch.stack(values).flatten().tolist() if values else []
 
 
 def cost_of_batch(cost: Cost, model: nn.Module, batch: Batch) -> Tensor:
+    """Return the cost of the model's prediction, and explain BatchNorm's error for a lone row."""
     try:
         return cost_of_prediction(cost, model(batch.X), batch.y)
     except ValueError as error:
@@ -79,8 +81,13 @@ def cost_of_prediction(cost: Cost, prediction: Any, y: Any) -> Tensor:
 
 
 def score_of(cost: float, count: float) -> Score:
-    """A mean of no labels is NaN. If there is no count for another reason, batches weigh alike."""
-    return Score(cost, count or int(not math.isnan(cost)))
+    """Return a batch's score. Its cost is NaN if it has no labels, and then it has no weight.
+
+    If there is no count for another reason, batches weigh alike.
+    """
+    if count:
+        return Score(cost, count)
+    return Score(cost, 0 if math.isnan(cost) else 1)
 
 
 def mean_of(scores: Iterable[Score]) -> Score:
@@ -93,11 +100,11 @@ def mean_of(scores: Iterable[Score]) -> Score:
 # The weight of a batch in a mean, which is what its cost divided by
 
 
-BLANK = 0.3125  # a prediction that is a probability, and equal to no label
+DUMMY_PREDICTION = 0.3125  # a prediction that is a probability, and equal to no label
 
 
 def counting(cost: Cost, counts: list[Tensor]) -> Cost:
-    """`cost`, which also adds to `counts` a number in proportion to the targets that it scores."""
+    """Wrap `cost` so that it adds to `counts` a number in proportion to the targets it scores."""
 
     def counted(prediction: Any, y: Any) -> Tensor:
         counts.append(_targets_scored(cost, prediction, y))
@@ -107,27 +114,35 @@ def counting(cost: Cost, counts: list[Tensor]) -> Cost:
 
 
 def _targets_scored(cost: Cost, prediction: Any, y: Any) -> Tensor:
-    """A cost may ignore some class labels, such as padding. Their predictions have no slope."""
+    """Count the targets that a cost does not ignore, as it may the class labels of padding.
+
+    The predictions for those that it ignores have no gradient.
+    """
     labels = tree_leaves(y)[0]
     count = torch.tensor(labels.numel(), device="cpu")
     if labels.is_floating_point():
         return count
     with autograd_on():
-        blank = in_place_of(prediction, lambda h: torch.full_like(h, BLANK, requires_grad=True))
-        leaves = [leaf for leaf in tree_leaves(blank) if getattr(leaf, "requires_grad", False)]
+        dummy = _map_floats(
+            prediction, lambda h: torch.full_like(h, DUMMY_PREDICTION, requires_grad=True)
+        )
+        leaves = [leaf for leaf in tree_leaves(dummy) if getattr(leaf, "requires_grad", False)]
         if not leaves:
             return count
         weights = _ClassWeights()
         with weights:
-            mean = cost(in_place_of(blank, torch.clone), y)
+            mean = cost(_map_floats(dummy, torch.clone), y)
         if weights.total is not None:
             return weights.total
-        slopes = torch.autograd.grad(mean * labels.numel(), leaves, materialize_grads=True)
-    return torch.stack([slope.count_nonzero() for slope in slopes]).sum()
+        gradients = torch.autograd.grad(mean * labels.numel(), leaves, materialize_grads=True)
+    return torch.stack([gradient.count_nonzero() for gradient in gradients]).sum()
 
 
 class _ClassWeights(TorchFunctionMode):
-    """Under class weights, torch's mean divides by their total, which no slope shows."""
+    """This finds the total of the class weights, which torch's mean divides by.
+
+    No gradient shows that total.
+    """
 
     total: Tensor | None = None
 
@@ -139,12 +154,13 @@ class _ClassWeights(TorchFunctionMode):
             if options["reduction"] == "mean" and not labels.is_floating_point():
                 kept = labels != options["ignore_index"]
                 wide = weight.to(widest_float(weight.device))
-                self.total = (wide[labels.long() * kept] * kept).sum()
+                classes = labels.long().where(kept, 0)  # an ignored label may be no valid index
+                self.total = wide[classes].where(kept, 0.0).sum()
         return func(*args, **options)
 
 
-def in_place_of(prediction: Any, make: Callable[[Tensor], Tensor]) -> Any:
-    """With each tensor of floats in it replaced."""
+def _map_floats(prediction: Any, make: Callable[[Tensor], Tensor]) -> Any:
+    """Return the prediction with `make` applied to each tensor of floats in it."""
     return tree_map_only(Tensor, lambda h: make(h) if h.is_floating_point() else h, prediction)
 
 
@@ -158,14 +174,14 @@ ONE_OUTPUT = (
 )
 
 
-class Domain(NamedTuple):
+class _Domain(NamedTuple):
     low: float
     high: float
     refusal: str  # with a place for the value
 
 
 class DomainCheck:
-    """`cost`, with each built-in cost that it calls held to its domain.
+    """This wraps `cost`, and holds the targets of each built-in cost that it calls to its domain.
 
     On the host a bad target is refused at once. On a device that would take a wait, so the least
     and most are kept there until `verify`.
@@ -173,28 +189,30 @@ class DomainCheck:
 
     def __init__(self, cost: Cost) -> None:
         self.cost = cost
-        self.extremes: dict[Domain, tuple[Tensor, Tensor]] = {}
+        self.extremes: dict[_Domain, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, prediction: Any, y: Any) -> Tensor:
-        token = TARGET_CHECK.set(self._noted)
+        token = TARGET_CHECK.set(self._check_targets)
         try:
             return self.cost(prediction, y)
         finally:
             TARGET_CHECK.reset(token)
 
     def verify(self) -> None:
+        """Raise an error if any target since the last call was outside its domain."""
         while self.extremes:
             domain, (least, most) = self.extremes.popitem()
             for value in least.item(), most.item():
                 if value < domain.low or value > domain.high:  # NaN is reported with its row
                     raise RefusedStepError(domain.refusal.format(value))
 
-    def _noted(self, cost: RowCost, h: Tensor, y: Tensor) -> Tensor:
+    def _check_targets(self, cost: RowCost, h: Tensor, y: Tensor) -> Tensor:
         if not y.numel():
             return y
         for domain, values in _domains(cost, h, y.detach()):
             least, most = values.aminmax()
-            if before := self.extremes.get(domain):
+            before = self.extremes.get(domain)
+            if before:
                 least = torch.minimum(least, before[0])
                 most = torch.maximum(most, before[1])
             self.extremes[domain] = least, most
@@ -205,8 +223,8 @@ class DomainCheck:
         return y
 
 
-def _domains(cost: RowCost, h: Tensor, y: Tensor) -> Iterator[tuple[Domain, Tensor]]:
-    """Each range that the cost needs, beside the values that must lie in it."""
+def _domains(cost: RowCost, h: Tensor, y: Tensor) -> Iterator[tuple[_Domain, Tensor]]:
+    """Yield each range that the cost needs, beside the values that must lie in it."""
     low, high = cost.domain
     if isinstance(cost, Softmax) and y.ndim == 1:
         last = h.shape[1] - 1
@@ -214,20 +232,20 @@ def _domains(cost: RowCost, h: Tensor, y: Tensor) -> Iterator[tuple[Domain, Tens
             f"y has the class {{}}, but the model's outputs are for the classes 0 to {last}. "
             "Number the classes from 0, and give the model an output for each."
         )
-        yield Domain(0, last, refusal), y
+        yield _Domain(0, last, refusal), y
     elif isinstance(cost, Softmax):
         refusal = (
             "With a column for each class, softmax needs shares that are zero or more and add up "
             "to 1 in each row, not {:g}. If a row may be in several classes, use costs.logistic."
         )
-        yield Domain(0, math.inf, refusal), y
-        yield Domain(1 - SHARES_SLACK, 1 + SHARES_SLACK, refusal), y.sum(dim=1)
+        yield _Domain(0, math.inf, refusal), y
+        yield _Domain(1 - SHARES_SLACK, 1 + SHARES_SLACK, refusal), y.sum(dim=1)
     elif (low, high) != RowCost.domain:
         needs = f"from {low:g} to {high:g}" if high < math.inf else f"of {low:g} or more"
         advice = "Code no as 0 and yes as 1" if (low, high) == (0, 1) else "Correct it"
         name = type(cost).__name__.lower()
         refusal = f"The {name} cost needs a target {needs}, not {{:g}}. {advice}, or use another."
-        yield Domain(low, high, refusal), y
+        yield _Domain(low, high, refusal), y
 
 
 class SoftmaxCheck(TorchFunctionMode):
@@ -238,9 +256,11 @@ class SoftmaxCheck(TorchFunctionMode):
     """
 
     def __init__(self, prediction: Any, y: Any) -> None:
-        """Both are as they were before they were matched."""
+        """Take the prediction and y as they were before they were matched."""
         super().__init__()
-        self.flat = self.reshaped = self.labels = False
+        self.flat = False
+        self.reshaped = False
+        self.labels = False
         if isinstance(prediction, Tensor) and isinstance(y, Tensor):
             self.flat = y.ndim == 1 and prediction.numel() == len(y)
             self.reshaped = self.flat and prediction.shape != y.shape
@@ -285,13 +305,14 @@ def require_one_number(found: object) -> None:
 
 
 def cannot_take(refusals: Sequence[tuple[Batch, Exception]]) -> LinregError:
-    """Each different reason, beside the first form of the batch that met it."""
+    """Return an error with each different reason, beside the first form of batch that met it."""
     reasons: dict[str, str] = {}
     for batch, error in refusals:
         form = f"X of {_form(batch.X)} and y of {_form(batch.y)}"
         reasons.setdefault(str(error).rstrip("."), form)
-    if len(reasons) == 1 and isinstance(only := refusals[0][1], LinregError):
-        return type(only)(str(only))
+    _, first = refusals[0]
+    if len(reasons) == 1 and isinstance(first, LinregError):
+        return type(first)(str(first))
     tried = "; nor ".join(f"{form}: {reason}" for reason, form in reasons.items())
     return InputError(
         f"The model and the cost function cannot take {tried}. Check their sizes and types."
@@ -305,7 +326,7 @@ def _form(value: Any) -> str:
 
 
 def require_finite_batches(batches: Iterable[Batch]) -> None:
-    """For when a cost is not finite, in case that is why."""
+    """Raise an error that locates a NaN or infinity, in case that is why a cost is not finite."""
     for number, batch in enumerate(batches):
         for part, values in ("X", batch.X), ("y", batch.y):
             for leaf in tree_leaves(values):
@@ -313,15 +334,15 @@ def require_finite_batches(batches: Iterable[Batch]) -> None:
                     require_finite(leaf.to_dense(), f"Batch {number}'s {part}")
 
 
-def refusing_hidden_layers(cost: Cost) -> Cost:
-    """`cost`, with a look at its first graphs: autograd.grad cannot see into some segments."""
-    looks = 2  # the first may be at a blank prediction, to count its labels
+def refusing_reentrant_checkpoints(cost: Cost) -> Cost:
+    """Wrap `cost` so that it checks its first graphs: autograd.grad cannot see into some parts."""
+    remaining = 2  # calls to check: the first may be at a dummy prediction, to count its labels
 
     def checked(prediction: Any, y: Any) -> Tensor:
-        nonlocal looks
+        nonlocal remaining
         loss = cost(prediction, y)
-        if looks:
-            looks -= 1
+        if remaining:
+            remaining -= 1
             kinds = {type(node).__name__ for node in upstream([loss.grad_fn])}
             if "CheckpointFunctionBackward" in kinds:
                 raise InputError(

@@ -1,10 +1,6 @@
-"""What `train` asks of a source of batches.
+"""The sources of `train`'s batches: arrays, a Dataset, or anything that gives whole batches.
 
-Tell arrays, a Dataset and a source of batches apart.
-
-Rows that can be fetched by number: arrays, and a Dataset.
-
-Batches that come ready made: from a DataLoader, or anything else that can be iterated afresh.
+`checked_data` tells them apart, and each is then read through the `BatchSource` protocol.
 """
 
 import inspect
@@ -34,15 +30,15 @@ from ..support.devices import current_mode, in_its_own_mode
 from ..support.ranks import Ranks
 from ..support.tensors import Batch, column_names, paired_rows, require_finite
 from .feeding import Feed, Pair, as_pair, is_number
-from .fingerprints import Contents, contents_of, length_of
+from .fingerprints import Fingerprint, fingerprint_of, length_of
 from .scoring import LONE_ROW
 from .state import random_state, set_random_state
 
-GATHERED = 2**17  # numbers of X
+GATHERED = 2**17  # numbers of X that are gathered at a time
 
 
-class Supply(Protocol):
-    """One rank's batches. Ranks take the same number of steps, with None for no rows."""
+class BatchSource(Protocol):
+    """A source gives one rank's batches. Ranks take equally many steps, with None for no rows."""
 
     first: Pair | None  # a batch as it was given, unless this rank has none
     batch_size: int  # as far as that batch shows
@@ -50,26 +46,26 @@ class Supply(Protocol):
 
     @property
     def state(self) -> Any:
-        """What `resume` needs to make this epoch again."""
+        """Return what `resume` needs to make this epoch again."""
 
     def connect(self, feed: Feed, copy: bool) -> None:
-        """Before any of the below. With `copy`, the model may change a batch in place."""
+        """Set the feed, before any call below. With `copy`, the model may alter a batch."""
 
     def avoid_a_lone_row(self) -> None:
-        """No epoch may end with a batch of one row."""
+        """See to it that no epoch ends with a batch of one row."""
 
     def epoch(self, number: int, skip: int) -> Iterator[Batch | None]:
-        """An epoch's batches, but for the first `skip`."""
+        """Yield an epoch's batches, but for the first `skip`."""
 
     def resume(self, state: Any, number: int, skip: int) -> None:
         """Get ready for that call of `epoch`. It may draw on the random state."""
 
     def in_order(self) -> Iterator[Batch]:
-        """All this rank's rows, for scoring. It changes no later epoch."""
+        """Yield all this rank's rows, for scoring. It changes no later epoch."""
 
 
 class CheckedData(NamedTuple):
-    """Data that has been checked as far as it can be without reading a source."""
+    """This is data that has been checked as far as it can be without reading a source."""
 
     kind: str
     X: Any
@@ -80,15 +76,15 @@ class CheckedData(NamedTuple):
     def size(self) -> float:
         return self.X.numel() if self.kind == "arrays" else math.inf
 
-    def contents(self, device: torch.device) -> Contents | None:
-        """Of a source, which this may read, so ask before its supply has begun to."""
+    def fingerprint(self, device: torch.device) -> Fingerprint | None:
+        """Return the fingerprint of a source. This may read it, so call it before `batches`."""
         if self.kind == "arrays":
             return None
-        return contents_of(self.X, self.kind == "dataset", device)
+        return fingerprint_of(self.X, self.kind == "dataset", device)
 
-    def supply(
+    def batches(
         self, batch_size: int | None, seed: int, device: torch.device, ranks: Ranks
-    ) -> Supply:
+    ) -> BatchSource:
         if self.kind == "arrays":
             return InMemory(self.X, self.y, batch_size, seed, ranks)
         if self.kind == "dataset":
@@ -97,7 +93,10 @@ class CheckedData(NamedTuple):
 
 
 def checked_data(X: Any, y: Any, batch_size: int | None, ranks: Ranks) -> CheckedData:
-    """An IterableDataset gives rows if there is a `batch_size`, and otherwise batches."""
+    """Find the kind of the data, and check it.
+
+    An IterableDataset gives rows if there is a `batch_size`, and otherwise batches.
+    """
     kind = _kind(X, y)
     ranks.require_same(**{"kinds of data": kind})
     if kind == "arrays":
@@ -139,7 +138,7 @@ def _kind(X: Any, y: Any) -> str:
 
 
 def as_x_and_y(data: Any) -> tuple[Any, Any]:
-    """(X, y) as it is, and (source, None) for a source. A list of two batches is a source."""
+    """Return (X, y) as it is, and (source, None) for a source, which a list of two batches is."""
     if not isinstance(data, tuple | list) or len(data) != 2:
         return data, None
     last = data[1]
@@ -151,7 +150,7 @@ def as_x_and_y(data: Any) -> tuple[Any, Any]:
 
 
 class Indexed(ABC):
-    """Every row once per epoch: all together, or in minibatches shuffled afresh each epoch.
+    """Each row comes once per epoch: all together, or in minibatches shuffled afresh each epoch.
 
     A batch's rows are shared among the ranks in proportion to the rows that each has.
     """
@@ -178,7 +177,7 @@ class Indexed(ABC):
     def shuffled(self, order: Tensor, skip: int) -> Iterator[Batch | None]: ...
 
     def avoid_a_lone_row(self) -> None:
-        """It joins the batch before."""
+        """Join a last batch of one row to the batch before."""
         if self.edges and self.edges[-1] == self.count - 1:
             self.edges[-1] = self.count
         if self.edges and all(self.ranks.gather(self.edges[-1] == self.count)):
@@ -205,7 +204,7 @@ class Indexed(ABC):
 
 
 class InMemory(Indexed):
-    """Arrays, which are moved to the device whole."""
+    """This source holds arrays, which are moved to the device whole."""
 
     def __init__(
         self, X: Tensor, y: Tensor, batch_size: int | None, seed: int, ranks: Ranks
@@ -225,7 +224,7 @@ class InMemory(Indexed):
         return Batch(X.clone() if self.copy else X, y.clone())
 
     def shuffled(self, order: Tensor, skip: int) -> Iterator[Batch | None]:
-        """Small batches are gathered several at a time, which takes fewer calls.
+        """Yield the rows in this order. Small batches are gathered together, in fewer calls.
 
         Skipping moves no block, since a product's last bits can depend on where its rows lie.
         """
@@ -244,7 +243,7 @@ class InMemory(Indexed):
 
 
 class FromDataset(Indexed):
-    """Its rows are fetched, stacked and moved a batch at a time."""
+    """This source fetches, stacks and moves the rows of a Dataset a batch at a time."""
 
     def __init__(self, dataset: Any, batch_size: int | None, seed: int, ranks: Ranks) -> None:
         super().__init__(len(dataset), batch_size, seed, ranks)
@@ -281,7 +280,10 @@ class FromDataset(Indexed):
 
 
 class Loader:
-    """The source is read once per epoch. `first` is a look at the start of the first reading."""
+    """This source reads a DataLoader, or anything else that can be iterated afresh, once an epoch.
+
+    `first` is a look at the start of the first reading.
+    """
 
     def __init__(self, source: Any, device: torch.device, ranks: Ranks) -> None:
         self.source = source
@@ -289,13 +291,15 @@ class Loader:
         self.ranks = ranks
         batch_sampler = getattr(source, "batch_sampler", None)
         samplers = getattr(source, "sampler", None), getattr(batch_sampler, "sampler", None)
-        self.holders = source, batch_sampler, *samplers
+        self.components = source, batch_sampler, *samplers
         lengths: list[Any] = ranks.gather(length_of(source))
         self.steps: int | None = None if None in lengths else max(lengths)
-        self.counters = [(h, h.epoch) for h in self.holders if isinstance(h, DistributedSampler)]
+        self.start_epochs = [
+            (h, h.epoch) for h in self.components if isinstance(h, DistributedSampler)
+        ]
         self.stacks = _stacks_rows(source)
-        self._began: dict[str, Any] | None = None
-        self._open: Iterator[Pair] | None = None
+        self._began: dict[str, Any] | None = None  # the random state as this epoch began
+        self._open: Iterator[Pair] | None = None  # a reading that has been started
         self.first = self._begin(0, skip=0)
         self.batch_size = len(tree_leaves(self.first[1])[0]) if self.first else 1
         if all(ranks.gather(self.first is None)):
@@ -305,7 +309,7 @@ class Loader:
         self.feed = partial(feed, copy=not self.stacks)
 
     def avoid_a_lone_row(self) -> None:
-        """Its batches are the loader's to choose. This only brings the error forward."""
+        """Raise the error now, and not at the end of an epoch. The loader chooses its batches."""
         source = self.source
         if isinstance(source, DataLoader) and source.batch_size and not source.drop_last:
             rows = length_of(source.sampler) or 0
@@ -314,21 +318,25 @@ class Loader:
 
     @property
     def state(self) -> dict[str, Any]:
-        return self._began or self._draws(under_way=False)
+        return self._began or self._random_state(under_way=False)
 
     def epoch(self, number: int, skip: int) -> Iterator[Batch | None]:
         if self._open is None:
             self._begin(number, skip)
         pairs = self._open or iter(())
         self._open = None
-        while any(self.ranks.gather((pair := next(pairs, None)) is not None)):
-            yield pair and self.feed(*pair)
+        while True:
+            pair = next(pairs, None)
+            if not any(self.ranks.gather(pair is not None)):
+                break
+            yield None if pair is None else self.feed(*pair)
         self._began = None
 
     def resume(self, state: dict[str, Any], number: int, skip: int) -> None:
-        """The epoch is read again from its start, on the random numbers that it had then."""
-        self._began = self._open = None
-        self._set_draws(state)
+        """Read the epoch again from its start, on the random numbers that it had then."""
+        self._began = None
+        self._open = None
+        self._set_random_state(state)
         if state["under way"]:
             self._begin(number, skip)
 
@@ -338,56 +346,64 @@ class Loader:
 
     def reset_samplers(self) -> None:
         """Put back their epochs as they were given, so that the same call is the same run."""
-        for sampler, start in self.counters:
+        for sampler, start in self.start_epochs:
             sampler.set_epoch(start)
 
     def in_order(self) -> Iterator[Batch]:
         self._open = None
-        before = self._draws(under_way=False)
+        before = self._random_state(under_way=False)
         for pair in self._read():
             yield self.feed(*pair)
-        self._set_draws(before)
+        self._set_random_state(before)
 
     def _begin(self, number: int, skip: int) -> Pair | None:
         """Start an epoch, and read at least one batch of it: that is when a loader shuffles."""
-        self._began = self._draws(under_way=True)
-        for sampler, start in self.counters:
+        self._began = self._random_state(under_way=True)
+        for sampler, start in self.start_epochs:
             sampler.set_epoch(start + number)
         pairs = self._read()
         head = list(islice(pairs, 1))
         self.reset_samplers()
         self._open = chain(head, pairs)
-        deque(islice(self._open, skip), maxlen=0)
+        deque(islice(self._open, skip), maxlen=0)  # read and drop the batches to skip
         return next(iter(head), None)
 
     def _read(self) -> Iterator[Pair]:
         mode = current_mode()
-        batches = _quickest(self.source) if self.stacks else in_its_own_mode(self.source, mode)
+        batches = (
+            _without_stacking(self.source) if self.stacks else in_its_own_mode(self.source, mode)
+        )
         return map(as_pair, batches)
 
     @property
     def _generators(self) -> list[torch.Generator]:
-        found = (getattr(holder, "generator", None) for holder in self.holders)
+        found = (getattr(component, "generator", None) for component in self.components)
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
-    def _draws(self, under_way: bool) -> dict[str, Any]:
+    def _random_state(self, under_way: bool) -> dict[str, Any]:
         own = [generator.get_state() for generator in self._generators]
         return {"under way": under_way, "global": random_state(self.device), "own": own}
 
-    def _set_draws(self, state: dict[str, Any]) -> None:
+    def _set_random_state(self, state: dict[str, Any]) -> None:
         set_random_state(state["global"], self.device)
         for generator, own in zip(self._generators, state["own"], strict=False):
             generator.set_state(own)
 
 
 def _stacks_rows(source: Any) -> bool:
-    """Then each batch is new memory, and no generator is left waiting inside a `no_grad`."""
+    """Tell whether the source is a DataLoader that stacks rows in the default way.
+
+    Then each batch is new memory, and no generator is left waiting inside a `no_grad`.
+    """
     usual = type(source) is DataLoader and source.collate_fn is default_collate
     return usual and not isinstance(source.dataset, IterableDataset)
 
 
-def _quickest(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """The same batches from the same draws. A TensorDataset can give one without stacking rows."""
+def _without_stacking(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """Return a loader of the same batches from the same draws, but quicker if it can be.
+
+    A TensorDataset can give a batch without stacking its rows.
+    """
     rows = loader.dataset
     numbers = loader.batch_sampler
     if type(rows) is not TensorDataset or numbers is None or loader.num_workers:

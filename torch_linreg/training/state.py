@@ -1,11 +1,4 @@
-"""Set and put back a model's state: its values, its layers' modes, and autocast's cache.
-
-Keep the state of a model and its step, and put it back.
-
-Find what a step or a cost holds, however it was made of rules, wrappers and functions.
-
-The shuffles and dropout of `train`: decided by the seed, and never the same twice running.
-"""
+"""Inspect, set and restore what a run changes: the model, the step and the random generators."""
 
 import copy
 import gc
@@ -34,7 +27,7 @@ from ..support.references import globals_named_by, reachable
 
 @contextmanager
 def modes_restored(model: nn.Module) -> Iterator[None]:
-    """Each layer's mode is put back, and autocast forgets the copies it has made of the weights."""
+    """Put back each layer's mode afterwards, and clear autocast's copies of the weights."""
     modes = {layer: layer.training for layer in model.modules()}
     torch.clear_autocast_cache()
     try:
@@ -47,7 +40,7 @@ def modes_restored(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """No gradients, no dropout, and no running statistic moves."""
+    """Run the model with no gradients and no dropout, and move no running statistic."""
     mha = torch.backends.mha
     with modes_restored(model), torch.no_grad(), ExitStack() as stack:
         if torch.is_autocast_enabled("cpu"):  # where attention's path for inference fails
@@ -59,7 +52,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def in_training_mode(model: nn.Module) -> Iterator[None]:
-    """Training mode. Where only some layers are in eval mode, those have been frozen on purpose."""
+    """Train the model, unless only some layers are in eval mode: those were frozen on purpose."""
     with modes_restored(model):
         layers = (layer for layer in model.modules() if not any(True for _ in layer.children()))
         if not model.training or not any(layer.training for layer in layers):
@@ -68,8 +61,8 @@ def in_training_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def holding(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
-    """The model computes with these values for a while. Its own are set aside untouched."""
+def using_values(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[None]:
+    """Have the model compute with these values for a while. Its own are set aside untouched."""
     own = {name: tensor for name, tensor in tensors_of(model).items() if name in values}
     before = {name: tensor.data for name, tensor in own.items()}
     try:
@@ -85,13 +78,14 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(chain(model.named_parameters(), model.named_buffers()))
 
 
-def kept_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Those in its state_dict. The others are caches, which may differ even in size."""
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers in the state_dict. The others are caches, which may differ in size."""
     buffers = dict(model.named_buffers())
     return {name: buffers[name] for name in model.state_dict() if name in buffers}
 
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
+    """Return the batch norm layers that are in training mode."""
     return [layer for layer in model.modules() if is_batch_norm(layer) and layer.training]
 
 
@@ -103,22 +97,22 @@ def is_lazy(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, tensors_of(model).values()))
 
 
-def is_plain(model: nn.Module) -> bool:
-    """Such a model computes X wᵀ + b and no more. Any other may, for one, change X in place."""
+def is_plain_linear(model: nn.Module) -> bool:
+    """Tell whether the model computes X wᵀ + b and no more. Any other may change X in place."""
     hooked = has_hooks(model)
     return type(model) in (LinearModel, nn.Linear) and not hooked and "forward" not in vars(model)
 
 
 def is_least_squares(model: nn.Module, cost: Cost) -> bool:
-    """Then nothing of the user's runs: no batch is changed, and its size makes no difference."""
-    return is_plain(model) and cost is half_mse
+    """Tell whether none of the user's code runs, so no batch is changed and any size will do."""
+    return is_plain_linear(model) and cost is half_mse
 
 
 # The state of the step
 
 
 def snapshot(model: nn.Module, step: Step) -> Callable[[], None]:
-    """A function that rolls the model and the step back to what they are now."""
+    """Return a function that rolls the model and the step back to what they are now."""
     values, rules = copy.deepcopy((model.state_dict(), state_of_rules(step, model)))
 
     def roll_back() -> None:
@@ -129,7 +123,7 @@ def snapshot(model: nn.Module, step: Step) -> Callable[[], None]:
 
 
 def state_of_rules(step: Step, model: nn.Module) -> list[dict[str, Any]]:
-    """What each rule in the step remembers of this model, by the parameters' names."""
+    """Return what each rule in the step remembers of this model, by the parameters' names."""
     return [
         {
             "lr": None if callable(rule.lr) else rule.lr,  # which on_epoch may have changed
@@ -141,9 +135,10 @@ def state_of_rules(step: Step, model: nn.Module) -> list[dict[str, Any]]:
 
 
 def load_rules(step: Step, model: nn.Module, saved: list[dict[str, Any]]) -> None:
-    """A state goes to its parameter's device. A rule that has not met the model counts from 0."""
+    """Load each state onto its parameter's device. A rule new to the model counts from 0."""
     for rule, kept in zip(rules_in(step), saved, strict=False):
-        rule.lr = rule.lr if kept["lr"] is None else kept["lr"]
+        if kept["lr"] is not None:
+            rule.lr = kept["lr"]
         rule.taken = kept["taken"] if kept["states"] else 0
         for name, parameter in model.named_parameters():
             rule.states.pop(parameter, None)
@@ -152,14 +147,14 @@ def load_rules(step: Step, model: nn.Module, saved: list[dict[str, Any]]) -> Non
 
 
 def rules_in(step: Step) -> list[Rule]:
-    return [found for found in held_by(step) if isinstance(found, Rule)]
+    return [found for found in reachable_from(step) if isinstance(found, Rule)]
 
 
-def stores_in(step: Step, model: nn.Module) -> dict[object, int]:
-    """Its rules, and the tensors outside them, each with a count of its changes in place."""
+def stored_state(step: Step, model: nn.Module) -> dict[object, int]:
+    """Return a step's rules, and the tensors outside them, each with a count of its changes."""
     own = set(tensors_of(model).values())
     found = dict[object, int]()
-    for held in held_by(step):
+    for held in reachable_from(step):
         if isinstance(held, Rule):
             found[held] = 0
         elif isinstance(held, Tensor) and held not in own and not held.is_inference():
@@ -170,7 +165,7 @@ def stores_in(step: Step, model: nn.Module) -> dict[object, int]:
 DEPTH = 8  # of references followed from the step
 
 
-def held_by(function: object) -> Iterator[object]:
+def reachable_from(function: object) -> Iterator[object]:
     """Yield what a step or a cost refers to, however it was made of rules and wrappers.
 
     A checkpoint stores the rules in this order, so it must not change.
@@ -196,17 +191,17 @@ _STARTS = WeakIdKeyDictionary()  # model → seed → the starting values of its
 
 
 def seed_for_call(model: nn.Module, seed: int) -> int:
-    """The seed itself for a model's first call, and another for each new start after that.
+    """Return the seed itself for a model's first call, and another for each new start after that.
 
     So successive calls differ, a script repeats, and so does a run from a restored snapshot.
     """
     starts = _STARTS.setdefault(model, {}).setdefault(seed, {})
-    call = starts.setdefault(_fingerprint(model), len(starts))
+    call = starts.setdefault(_hash_of_parameters(model), len(starts))
     return int(np.random.default_rng([seed, call]).integers(2**62)) if call else seed
 
 
 @torch.no_grad()
-def _fingerprint(model: nn.Module) -> int:
+def _hash_of_parameters(model: nn.Module) -> int:
     known = (p for p in model.parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
     wide = (p.to(torch.promote_types(p.dtype, widest_float(p.device))) for p in known)
     return hash(tuple(size.item() for p in wide for size in (p.sum(), p.norm())))
@@ -225,10 +220,12 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def random_state(device: torch.device) -> dict[str, Tensor]:
-    """Of the host's generator and the device's, by kind."""
+    """Return the states of the host's generator and the device's, by kind of device."""
     state = {"cpu": torch.get_rng_state()}
-    if device.type != "cpu" and (module := torch.get_device_module(device)).device_count():
-        state[device.type] = module.get_rng_state(device)
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        if module.device_count():
+            state[device.type] = module.get_rng_state(device)
     return state
 
 
@@ -239,7 +236,8 @@ def set_random_state(state: Mapping[str, Tensor], device: torch.device) -> None:
 
 
 @contextmanager
-def draws_undone(device: torch.device) -> Iterator[None]:
+def random_state_restored(device: torch.device) -> Iterator[None]:
+    """Put back the random state afterwards."""
     state = random_state(device)
     try:
         yield

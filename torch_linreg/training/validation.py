@@ -1,4 +1,4 @@
-"""Between epochs: score the held-out rows, keep the best values, and decide whether to stop."""
+"""Validation and early stopping, which happen between epochs."""
 
 import copy
 import math
@@ -12,16 +12,18 @@ import torch
 from ..errors import InputError
 from ..history import History
 from ..support.options import bad_option
-from .objective import agreed, share_buffers
+from .objective import any_rank_stops, share_buffers
 from .scoring import Score, require_finite_batches
-from .sources import Supply
-from .state import draws_undone, has_overflowed, modes_restored
+from .sources import BatchSource
+from .state import has_overflowed, modes_restored, random_state_restored
 from .task import Task
 
 OnEpoch: TypeAlias = Callable[[Any, History], object]  # of the model and the history
 
 
-class Review:
+class Validator:
+    """A validator scores the held-out rows, keeps the best values and calls `on_epoch`."""
+
     def __init__(self, task: Task, history: History, on_epoch: OnEpoch | None) -> None:
         self.task = task
         self.history = history
@@ -30,24 +32,25 @@ class Review:
         if not callable(on_epoch) and on_epoch is not None:
             raise bad_option("on_epoch", repr(on_epoch), "Give a function of (model, history)")
         if task.held_out:
-            _held_out_cost(task, task.held_out, task.glance)  # so that a fault costs no epoch
+            _held_out_cost(task, task.held_out, task.quick_score)  # so that a fault costs no epoch
         elif task.settings.patience is not None:
             raise InputError("patience watches the held-out cost. Give validation=(X, y) as well.")
 
     def __call__(self) -> bool:
+        """End an epoch, and return whether the run should stop."""
         share_buffers(self.task)
         if self.task.held_out:
             self._validate(self.task.held_out)
-        asked = agreed(self.task, stop=self._ask())
+        stop = any_rank_stops(self.task, stop=self._call_on_epoch())
         patience = self.task.settings.patience
-        return asked or (patience is not None and self._since_best() >= patience)
+        return stop or (patience is not None and self._since_best() >= patience)
 
     def restore_best(self) -> None:
         if self.best:
             self.task.model.load_state_dict(self.best)
             torch.clear_autocast_cache()
 
-    def _validate(self, held_out: Supply) -> None:
+    def _validate(self, held_out: BatchSource) -> None:
         history = self.history
         cost = _held_out_cost(self.task, held_out, self.task.score)
         history.validation = np.append(history.validation, cost)
@@ -56,12 +59,12 @@ class Review:
             self.best = copy.deepcopy(self.task.model.state_dict())
 
     def _since_best(self) -> int:
-        """Epochs since the first with the lowest cost."""
+        """Count the epochs since the first with the lowest cost."""
         costs = np.fmin(self.history.validation, np.inf)  # NaN is never the best
         return len(costs) - 1 - int(costs.argmin())
 
-    def _ask(self) -> bool:
-        """Only True stops the run, and not whatever else a lambda happens to return."""
+    def _call_on_epoch(self) -> bool:
+        """Call `on_epoch`. Only True stops the run, and not whatever else a lambda returns."""
         if self.on_epoch is None:
             return False
         self.history.mark()
@@ -72,6 +75,7 @@ class Review:
 
 @contextmanager
 def about_validation() -> Iterator[None]:
+    """Say in any InputError that it is about the validation data."""
     try:
         yield
     except InputError as error:
@@ -80,11 +84,16 @@ def about_validation() -> Iterator[None]:
 
 
 @about_validation()
-def _held_out_cost(task: Task, held_out: Supply, measure: Callable[[Supply], Score]) -> float:
-    """Patience would take a cost that is NaN through a fault of the data for a lack of progress."""
+def _held_out_cost(
+    task: Task, held_out: BatchSource, measure: Callable[[BatchSource], Score]
+) -> float:
+    """Return the validation cost, or raise if it is NaN through a fault of the data.
+
+    Early stopping would take such a NaN for a lack of progress.
+    """
     cost = measure(held_out).cost
     if math.isnan(cost) and not has_overflowed(task.model):
-        with draws_undone(task.feed.device):
+        with random_state_restored(task.feed.device):
             require_finite_batches(held_out.in_order())
         if not task.score(held_out).targets:
             raise InputError(
