@@ -11,7 +11,7 @@ REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 
 
 class LinregError(Exception):
-    """Base of every error raised on purpose."""
+    """This is the base of every error that the package raises on purpose."""
 
     shared = False  # whether every rank is raising it
 
@@ -50,7 +50,7 @@ class DivergenceError(LinregError, RuntimeError):
 
 @contextmanager
 def plain_memory_errors(less: str = "fewer rows or columns") -> Iterator[None]:
-    """torch reports a failed allocation as a RuntimeError, in its allocator's words."""
+    """Turn torch's RuntimeError for a failed allocation into an OutOfMemoryError with advice."""
     try:
         yield
     except LinregError:
@@ -59,8 +59,8 @@ def plain_memory_errors(less: str = "fewer rows or columns") -> Iterator[None]:
         words = f"{type(error).__name__} {error}"
         if not isinstance(error, MemoryError) and not re.search(NO_MEMORY, words):
             raise
-        raise OutOfMemoryError(
-            f"The GPU ran out of memory. Use {less}, or the device cpu."
-            if re.search("CUDA|CUBLAS|CUSOLVER|GPU", words)
-            else f"Ran out of memory. Use {less}, or a machine with more."
-        ) from error
+        if re.search("CUDA|CUBLAS|CUSOLVER|GPU", words):
+            message = f"The GPU ran out of memory. Use {less}, or the device cpu."
+        else:
+            message = f"Ran out of memory. Use {less}, or a machine with more."
+        raise OutOfMemoryError(message) from error

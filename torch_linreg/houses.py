@@ -8,6 +8,6 @@ PRICE = (55.0, 55.0, 56.5, 61.0, 64.0, 68.0, 70.0, 72.5)
 
 
 def load_houses() -> tuple[Tensor, Tensor]:
-    """X (8, 1), the area in 1000 m², and y (8,), the price in $10,000, both float64."""
+    """Return X (8, 1), the area in 1000 m², and y (8,), the price in $10,000, both float64."""
     area, price = torch.tensor((AREA, PRICE), dtype=torch.float64)
     return area[:, None], price

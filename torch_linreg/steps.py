@@ -28,7 +28,7 @@ State: TypeAlias = dict[str, Any]  # what a rule remembers about one parameter
 
 
 def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) -> "Rule":
-    """θ ← θ − α·g, for the gradient g and the learning rate α.
+    """Return the step θ ← θ − α·g, for the gradient g and the learning rate α.
 
     Weight decay λ first adds λ·θ to g. Momentum β steps along v ← β·v + g in its place.
 
@@ -58,7 +58,7 @@ def adam(
     eps: float = 1e-8,
     weight_decay: float = 0.0,
 ) -> "Rule":
-    """Momentum, divided by the usual size of the gradient. At step t, counting from 1:
+    """Return Adam: momentum, divided by the usual size of the gradient. At step t, from 1:
 
         m ← β₁·m + (1 − β₁)·g          m̂ = m / (1 − β₁ᵗ)
         s ← β₂·s + (1 − β₂)·g²         ŝ = s / (1 − β₂ᵗ)
@@ -76,12 +76,14 @@ def adam(
     weight_decay = require_non_negative(weight_decay, "The weight_decay")
 
     def update(theta: Tensor, g: Tensor, alpha: float, state: State) -> None:
-        theta = torch.view_as_real(theta) if theta.is_complex() else theta
+        if theta.is_complex():
+            theta = torch.view_as_real(theta)
         g = real_numbers(g)
         t = state["t"]
         if t == 1:  # in float16, g² and ε would round to zero
             wide = torch.promote_types(g.dtype, torch.float32)
-            state["m"], state["s"] = (torch.zeros_like(g, dtype=wide) for _ in range(2))
+            state["m"] = torch.zeros_like(g, dtype=wide)
+            state["s"] = torch.zeros_like(g, dtype=wide)
         m = state["m"].mul_(beta1).add_(g, alpha=1 - beta1)
         s = state["s"].mul_(beta2).addcmul_(g, g, value=1 - beta2)
         size = s.div(1 - beta2**t).sqrt_().add_(eps)
@@ -91,7 +93,7 @@ def adam(
 
 
 class Rule:
-    """A step that calls `update(parameter, gradient, rate, state)` for each parameter.
+    """A rule is a step that calls `update(parameter, gradient, rate, state)` for each parameter.
 
     `state` is that parameter's own dict, in which "t" counts its steps from 1. Checkpoints save it,
     and tell one rule from another by `settings`.
@@ -124,7 +126,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Clipped:
-    """`step`, on g ← g·min(1, max_norm/‖g‖), where ‖g‖ is the length of all gradients together."""
+    """Take `step` on g ← g·min(1, max_norm/‖g‖), for the length ‖g‖ of all gradients together."""
 
     step: Step
     max_norm: float
@@ -140,14 +142,14 @@ class Clipped:
 
 
 def cosine(lr: float, steps: int) -> Schedule:
-    """α = lr·(1 + cos(π·t/steps))/2, which falls from `lr` to 0 and stays there."""
+    """Return the schedule α = lr·(1 + cos(π·t/steps))/2, which falls to 0 and stays there."""
     require_positive(lr, "The learning rate", example=0.01)
     require_count(steps, "steps")
     return lambda t: lr * (1 + math.cos(math.pi * min(t / steps, 1))) / 2
 
 
 def warm_up(lr: float | Schedule, steps: int) -> Schedule:
-    """α rises in a straight line over `steps`. Then `lr` takes over, from its own start.
+    """Return a schedule that rises linearly over `steps`. Then `lr` takes over, from its start.
 
     >>> [warm_up(cosine(1.0, steps=2), steps=2)(t) for t in range(6)]
     [0.5, 1.0, 1.0, 0.5, 0.0, 0.0]

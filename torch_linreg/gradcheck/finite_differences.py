@@ -22,7 +22,6 @@ GRID = 2.0**-42  # steps are multiples of this, so that adding one to the input 
 FIRST_STEP = 3e-4
 RATIO = 3.7  # between steps; not a power of two, which would line up with rounding
 
-
 KINK = "has a kink or a jump here, so it has no gradient. Check at a nearby point."
 EDGE = "is not defined on both sides of this point. Check further from the edge."
 NOISE = "changes by too little beside its rounding errors. Remove a large constant from it."

@@ -39,7 +39,6 @@ from .tensors import AS_GIVEN, InputTensor, epsilon, is_inexact, wider
 Proceed: TypeAlias = Callable[..., Any]
 Interceptor: TypeAlias = Callable[..., Any]  # of (proceed, operation, *its arguments)
 
-
 Correction: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # of an operation's input and result
 
 aten = torch.ops.aten

@@ -26,7 +26,6 @@ from .tensors import DOUBLE, EPSILON, EPSILON32, dot, length, shaped
 
 Elements: TypeAlias = NDArray[np.intp]  # positions among an input's flat numbers
 
-
 ONE_BY_ONE = 64  # an input with more elements than this is taken in blocks
 BLOCKS = 48
 COARSE_BLOCKS = 16  # in float32, where a larger block stands out better from the rounding

@@ -1,9 +1,7 @@
 """Every private or undocumented name that the package takes from a library.
 
-Any release may change these. tests/support/test_compat.py holds each to the meaning given here,
-and test_private_names.py fails if another file uses one. Add one only if no public name will do.
-
-Walk autograd's graph back from a result, for the gradient checker and for `train`.
+Any release may change these. tests/support/test_compat.py holds each to the meaning given here, and
+test_private_names.py fails if another file uses one. Add one only if no public name will do.
 """
 
 import os
@@ -30,7 +28,8 @@ from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
-# Nested lists, tuples and dicts, with whatever containers other libraries have taught to torch.
+# The `tree_` functions above walk nested lists, tuples and dicts, with whatever containers other
+# libraries have taught to torch.
 
 # Operations, as torch's dispatcher sees them
 
@@ -43,7 +42,7 @@ LAZY_TENSORS = (
 
 
 class DispatchMode(TorchDispatchMode):
-    """A context that gives `dispatch` each operation of this thread and of its backward passes."""
+    """This context gives `dispatch` each operation of this thread and of its backward passes."""
 
     supports_higher_order_operators = True
 
@@ -68,7 +67,7 @@ class DispatchMode(TorchDispatchMode):
 
 
 def _is_the_engine(caller: FrameType | None) -> bool:
-    """A GPU's backward pass runs in a thread of the engine's own, which has no Python frame."""
+    """Tell whether autograd's engine is the caller. For a GPU its thread has no Python frame."""
     return caller is None or caller.f_code.co_name == "_engine_run_backward"
 
 
@@ -96,16 +95,16 @@ def storage_id(tensor: Tensor) -> int:
 # How torch.library begins the name of the Function that it makes for a custom operator.
 OPERATOR_PREFIX = "GeneratedBackwardFor_"
 
-
 Node = Any  # a grad_fn, or a leaf tensor
 
 
 def upstream(nodes: Iterable[Node]) -> set[Node]:
-    """These, and all that a backward pass from them reaches."""
+    """Return these nodes, and all that a backward pass from them reaches."""
     seen = set()
     pending = list(nodes)
     while pending:
-        if (node := pending.pop()) is not None and node not in seen:
+        node = pending.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             edges = () if isinstance(node, Tensor) else node.next_functions
             pending += [_leaf_or_itself(earlier) for earlier, _ in edges]
@@ -133,7 +132,10 @@ def is_compiled(node: Any) -> bool:
 
 
 def is_compiler_loaded() -> bool:
-    """Until it is, nothing has been compiled, and any call to `torch.compiler` takes seconds."""
+    """Tell whether torch's compiler has been imported.
+
+    Until it is, nothing has been compiled, and any call to `torch.compiler` takes seconds.
+    """
     return "torch._dynamo" in sys.modules
 
 

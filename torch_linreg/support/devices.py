@@ -22,7 +22,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def choose_device(request: Device, home: torch.device, worth_a_gpu: bool) -> torch.device:
-    """The requested device, or an error. "auto" stays `home` unless the work is worth an upload."""
+    """Return the requested device. "auto" stays `home` unless the work is worth an upload."""
     if request == "auto":
         if home.type != "cpu" or not worth_a_gpu:
             return home
@@ -67,7 +67,7 @@ def _cuda_device(request: Device, number: str) -> torch.device:
 
 
 def has_kernels(gpu: Device) -> bool:
-    """torch calls a GPU available even if it was not built for it, so a kernel is tried."""
+    """Try a kernel, since torch calls a GPU available even if it was not built for it."""
     try:
         torch.ones(1, device=gpu)
     except RuntimeError as error:
@@ -93,12 +93,14 @@ def autograd_on() -> Iterator[None]:
 
 
 def autocasting(device: torch.device) -> list[str]:
-    """Which of the host and this device are under autocast."""
+    """Return the kinds of device, of the host and this one, that are under autocast."""
     return [kind for kind in {"cpu", device.type} if torch.is_autocast_enabled(kind)]
 
 
 def outside_autocast(device: torch.device) -> Callable[[], AbstractContextManager[object]]:
-    """Mixed precision is for the forward pass alone. This gives the context for all else."""
+    """Return a context that turns autocast off, since that is for the forward pass alone."""
+
+    kinds = autocasting(device)
 
     @contextmanager
     def switched_off() -> Iterator[None]:
@@ -108,7 +110,7 @@ def outside_autocast(device: torch.device) -> Callable[[], AbstractContextManage
                 stack.enter_context(torch.autocast(kind, enabled=False))
             yield
 
-    return switched_off if (kinds := autocasting(device)) else nullcontext
+    return switched_off if kinds else nullcontext
 
 
 def current_mode() -> Mode:
@@ -116,10 +118,11 @@ def current_mode() -> Mode:
 
 
 def in_its_own_mode(items: Iterable[Item], mode: Mode) -> Iterator[Item]:
-    """Each is made in `mode`, or in the one that a generator has entered since. Ours is kept."""
+    """Yield items made in `mode`, or in one that a generator has entered since. Ours is kept."""
     pending = chain.from_iterable([items])  # so that even `iter` is called in the mode
     while True:
-        with torch.inference_mode(mode[0]), torch.set_grad_enabled(mode[1]):
+        inference, records = mode
+        with torch.inference_mode(inference), torch.set_grad_enabled(records):
             found = list(islice(pending, 1))
             mode = current_mode()
         if not found:

@@ -18,11 +18,11 @@ TARGET_CHECK: ContextVar[Callable[[Any, Tensor, Tensor], Tensor]] = ContextVar("
 
 
 class RefusedStepError(InputError):
-    """A fault that may show only once parameters have moved, so that `train` puts them back."""
+    """This fault may show only once parameters have moved, so `train` puts them back."""
 
 
 def features_for(weight: Tensor, X: Array) -> Tensor:
-    """X beside a linear model's weight, in the more precise of their two types."""
+    """Return X on the device of a linear model's weight, in the more precise of their types."""
     features = as_tensor(X, "X")
     columns = weight.shape[1]
     if features.ndim == 1 and columns == 1:
@@ -32,11 +32,11 @@ def features_for(weight: Tensor, X: Array) -> Tensor:
             f"The model takes {columns} columns but X has shape {tuple(features.shape)}. "
             "Give X one column per feature, or build the model with another in_features."
         )
-    return _beside(features, weight)
+    return _to_like(features, weight)
 
 
 def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
-    """Both in one shape. Left to broadcasting, (m, 1) − (m,) would be an m × m matrix."""
+    """Return both in one shape. Left to broadcasting, (m, 1) − (m,) would be an m × m matrix."""
     if not isinstance(y, Tensor):
         require_aligned({"the prediction": prediction, "y": y})
     h = as_tensor(prediction, "prediction")
@@ -49,12 +49,13 @@ def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
                 f"{'' if target.is_floating_point() else ', or use costs.softmax for classes'}."
             )
         target = target.reshape(h.shape)
-    h = h if h.is_floating_point() else within_reach_of_float64(h).double()
-    return h, _beside(target, h)
+    if not h.is_floating_point():
+        h = within_reach_of_float64(h).double()
+    return h, _to_like(target, h)
 
 
 def matched_classes(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
-    """One column per class, beside each row's class as an index, or beside its shares of them."""
+    """Return one column per class, and each row's class as an index or its shares of them."""
     h = as_tensor(prediction, "prediction")
     target = as_tensor(y, "y")
     if h.ndim != 2 or h.shape[1] < 2:
@@ -71,7 +72,7 @@ def matched_classes(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
 
 
 def in_domain(cost: Any, h: Tensor, y: Tensor) -> Tensor:
-    """y, which `train` holds to the cost's domain. Elsewhere a cost is only its formula."""
+    """Return y, which `train` holds to the cost's domain. Elsewhere a cost is only its formula."""
     check = None if torch.compiler.is_compiling() else TARGET_CHECK.get(None)
     return y if check is None else check(cost, h, y)
 
@@ -94,8 +95,8 @@ def _first_sentence(error: Exception) -> str:
     return str(error).partition(". ")[0]
 
 
-def _beside(values: Tensor, other: Tensor) -> Tensor:
-    """On the other's device, and in the more precise of their types that it has."""
+def _to_like(values: Tensor, other: Tensor) -> Tensor:
+    """Return the values on the other's device, in the more precise of their types that it has."""
     if values.dtype == other.dtype and values.device == other.device:
         return values
     dtype = torch.promote_types(values.dtype, other.dtype)
@@ -106,7 +107,7 @@ def _beside(values: Tensor, other: Tensor) -> Tensor:
 
 
 def row_by_row(prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """For any cost function: a one-column prediction takes y's shape, and other shapes pass."""
+    """Give a one-column prediction y's shape, for any cost function. Other shapes pass."""
     if prediction.dtype in HALVES and autocasting(prediction.device):
         prediction = prediction.float()  # or y would be rounded to match
     if prediction.shape != y.shape:

@@ -21,7 +21,7 @@ def option(name: str, value: object = None) -> str:
 
 
 def repeated(name: str, values: Sequence[str]) -> str:
-    """An option that takes several values."""
+    """Spell an option that takes several values."""
     return option(name, values[0] if len(values) == 1 else list(values))
 
 

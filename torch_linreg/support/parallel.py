@@ -1,11 +1,4 @@
-"""Work on a stream of items in threads.
-
-Hold BLAS to one thread while NumPy or a kernel runs inside threads of our own.
-
-Its threads would also go on spinning afterwards, in the way of torch's.
-
-Add up values that come in parts, and move them between devices.
-"""
+"""Work on a stream of items in threads, and add up the results."""
 
 import sys
 import threading
@@ -25,7 +18,6 @@ from .compat import tree_map_only
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-
 Value = TypeVar("Value")
 Add: TypeAlias = Callable[[Value, Value], Value]
 
@@ -35,7 +27,10 @@ _IN_A_THREAD = ContextVar("in_a_thread", default=False)
 def in_parallel(
     work: Callable[[Item], Result], items: Iterable[Item], max_threads: int = 8
 ) -> Iterator[Result]:
-    """`map(work, items)`, in order, holding one item per thread and one more. Not nested."""
+    """Yield `map(work, items)` in order, holding one item per thread and one more.
+
+    A call from inside `work` starts no further threads.
+    """
     if _IN_A_THREAD.get():
         yield from map(work, items)
         return
@@ -67,6 +62,11 @@ _BEFORE: dict[str, int] = {}
 
 @contextmanager
 def one_blas_thread(numbers: int) -> Iterator[None]:
+    """Hold BLAS to one thread while NumPy or a kernel works on this many numbers.
+
+    They run inside threads of our own. BLAS's would also go on spinning afterwards, in the way of
+    torch's.
+    """
     held = _libraries("scipy.linalg" in sys.modules) if numbers > TINY else []
     with _LOCK:
         for blas in held:
@@ -86,7 +86,7 @@ def one_blas_thread(numbers: int) -> Iterator[None]:
 
 @cache
 def _libraries(with_scipy: bool) -> list[Any]:
-    """Those that are loaded. SciPy brings one of its own."""
+    """Return the BLAS libraries that are loaded. SciPy brings one of its own."""
     from threadpoolctl import ThreadpoolController
 
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
@@ -96,7 +96,7 @@ def _libraries(with_scipy: bool) -> list[Any]:
 
 
 def added(a: Any, b: Any) -> Any:
-    """a += b, or that for each of their items if they are tuples."""
+    """Add b to a in place, item by item if they are tuples."""
     if isinstance(a, tuple):
         return tuple(map(added, a, b))
     a += b
@@ -108,22 +108,22 @@ def added_by_key(a: dict[Any, Any], b: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def merged(parts: Iterable[Value | None], add: Add[Value] = added) -> Value:
-    """The sum of the parts that are not None; None if all are."""
+    """Return the sum of the parts that are not None, or None if all are."""
     present = (part for part in parts if part is not None)
     return reduce(add, present, cast(Value, next(present, None)))
 
 
 def merged_in_pairs(parts: Iterable[Value], add: Add[Value] = added) -> Value:
-    """The same by halves, so that rounding grows only with the logarithm of their number."""
+    """Sum the parts pairwise, so that rounding grows only with the logarithm of their number."""
     pending: list[Value] = []
     for count, part in enumerate((part for part in parts if part is not None), 1):
         while count % 2 == 0:
             part = add(pending.pop(), part)
-            count = count // 2
+            count //= 2
         pending.append(part)
     return merged(pending, add)
 
 
 def moved(value: Value, device: torch.device | str) -> Value:
-    """With every tensor in it on the device."""
+    """Return the value with every tensor in it on the device."""
     return cast(Value, tree_map_only(Tensor, lambda t: t.detach().to(device), value))

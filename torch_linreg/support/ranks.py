@@ -1,11 +1,6 @@
-"""Nested values as JSON and tensors. Unlike a pickle, reading them calls nothing that they name.
+"""The processes that share a fit, and their messages. They exchange sums, never rows.
 
-Lend tensors to a collective, and have them all back before Python exits.
-
-Gloo's threads let go of a tensor a little after its collective has ended, and need the GIL to do
-so. If Python is exiting by then, the process aborts.
-
-The processes that share a fit. They exchange sums, never rows.
+A message is JSON and tensors. Unlike a pickle, reading it calls nothing that it names.
 """
 
 import atexit
@@ -46,7 +41,7 @@ class Ranks:
 
     @staticmethod
     def beside(group: Any, device: Device | None, data: Any) -> "Ranks":
-        """With the GPU that was asked for by its number, or else the first that `data` is on."""
+        """Return the ranks, with the GPU that was asked for by number, or else `data`'s first."""
         if group is None:
             return ALONE
         if re.fullmatch(r"cuda:\d+", str(device)):
@@ -64,12 +59,13 @@ class Ranks:
         return 1 if self.group is None else dist.get_world_size(self.group)
 
     def gather(self, value: Value) -> list[Value]:
-        """Each rank's value, in rank order. If any sent an error, all raise it."""
+        """Return each rank's value, in rank order. If any sent an error, all raise it."""
         if self.group is None:
             return [value]
-        own = Failure.of(value) if isinstance(value, LinregError) else value
+        own = _Failure.of(value) if isinstance(value, LinregError) else value
         values = [from_bytes(message) for message in self._exchange(to_bytes(own))]
-        if failures := [found for found in values if isinstance(found, Failure)]:
+        failures = [found for found in values if isinstance(found, _Failure)]
+        if failures:
             # Only the rank that read a bad row can say where it is. The others send no words.
             first = next((failure for failure in failures if failure.message), failures[0])
             alike = isinstance(value, LinregError) and own == first
@@ -79,23 +75,24 @@ class Ranks:
         return values
 
     def add_up(self, own: Tensor) -> None:
-        """In place, and on its device. Call it straight after a `gather`."""
-        with _reaching_the_others(), self._within_reach(own) as sent:
+        """Sum over the ranks, in place and on the device. Call it right after a `gather`."""
+        with _explaining_a_lost_rank(), self._on_backend_device(own) as sent:
             dist.all_reduce(sent, group=self.group)
 
     def copy_from(self, source: int, own: Tensor) -> None:
-        """Likewise."""
-        with _reaching_the_others(), self._within_reach(own) as sent:
+        """Overwrite a tensor with the source rank's, in place. Call it right after a `gather`."""
+        with _explaining_a_lost_rank(), self._on_backend_device(own) as sent:
             dist.broadcast(sent, group=self.group, group_src=source)
 
     def require_same(self, **settings: Any) -> None:
         each = self.gather(settings)
         keys = dict.fromkeys(key for found in each for key in found)
-        if differing := [k for k in keys if any(found.get(k) != each[0].get(k) for found in each)]:
+        differing = [k for k in keys if any(found.get(k) != each[0].get(k) for found in each)]
+        if differing:
             raise InputError(f"The ranks have different {', '.join(differing)}. Give all the same.")
 
     def merge(self, own: Value | None, add: Add[Value] = added) -> Value:
-        """Added in rank order, so that all ranks get the same bits and take the same decisions.
+        """Add in rank order, so that all ranks get the same bits and take the same decisions.
 
         Tensors travel by the CPU, and end where this rank's were. None stands for no rows.
         """
@@ -106,7 +103,7 @@ class Ranks:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """An error on one rank is raised on all, which would otherwise wait for it for ever."""
+        """Raise one rank's error on all, which would otherwise wait for it for ever."""
         try:
             yield
         except Exception as error:
@@ -117,13 +114,13 @@ class Ranks:
         self.gather(None)
 
     def _exchange(self, message: bytes) -> list[bytes]:
-        """A short message takes one collective. The rest of a long one is sent by itself."""
+        """Return each rank's message. A short one takes one collective, and a long one another."""
         whole = np.frombuffer(bytearray(len(message).to_bytes(8) + message).ljust(FRAME), np.uint8)
-        own = torch.from_numpy(whole[:FRAME]).to(self._carrier(CPU))
+        own = torch.from_numpy(whole[:FRAME]).to(self._backend_device(CPU))
         frames = own.new_empty(self.size, FRAME)
         messages = []
-        with _reaching_the_others():
-            dist.all_gather(lent(*frames), lent(own)[0], self.group)
+        with _explaining_a_lost_rank():
+            dist.all_gather(tracked_aliases(*frames), tracked_aliases(own)[0], self.group)
         for rank, frame in enumerate(frames.cpu().numpy()):
             end = 8 + int.from_bytes(frame[:8].tobytes())
             rest = whole[:0]
@@ -134,14 +131,15 @@ class Ranks:
         return messages
 
     @contextmanager
-    def _within_reach(self, own: Tensor) -> Iterator[Tensor]:
-        """The tensor itself if the backend can take it, and otherwise a copy that comes back."""
-        sent = own.to(self._carrier(own.device)).contiguous()
-        yield lent(sent)[0]
+    def _on_backend_device(self, own: Tensor) -> Iterator[Tensor]:
+        """Yield the tensor itself if the backend can take it, or else a copy that comes back."""
+        sent = own.to(self._backend_device(own.device)).contiguous()
+        yield tracked_aliases(sent)[0]
         if sent is not own:
             own.copy_(sent)
 
-    def _carrier(self, device: torch.device) -> torch.device:
+    def _backend_device(self, device: torch.device) -> torch.device:
+        """Return this device if the backend can send from it, and otherwise one that it can."""
         pairs = dist.get_backend_config(self.group).split(",")  # such as cpu:gloo,cuda:nccl
         kinds = [pair.partition(":")[0] for pair in pairs]
         if device.type in kinds:
@@ -152,18 +150,18 @@ class Ranks:
 ALONE = Ranks()
 
 
-class Failure(NamedTuple):
+class _Failure(NamedTuple):
     kind: str
     message: str
 
     @staticmethod
-    def of(error: LinregError) -> "Failure":
+    def of(error: LinregError) -> "_Failure":
         kinds = (name for name, kind in FAILURES.items() if isinstance(error, kind))
-        return Failure(next(kinds), str(error))
+        return _Failure(next(kinds), str(error))
 
 
 @contextmanager
-def _reaching_the_others() -> Iterator[None]:
+def _explaining_a_lost_rank() -> Iterator[None]:
     try:
         yield
     except RuntimeError as cause:
@@ -199,7 +197,7 @@ def from_bytes(message: bytes) -> Any:
 
 
 def packed(value: Any, tensors: dict[str, Tensor]) -> Any:
-    """A JSON scalar as it is, and all else as [kind, contents]. Arrays are added to `tensors`."""
+    """Return a JSON scalar as it is, and all else as [kind, contents]. Arrays go in `tensors`."""
     kind = type(value)
     if kind is int and value.bit_length() > 64:  # Python refuses to read very long decimals
         return ["hex", hex(value)]
@@ -223,6 +221,7 @@ def packed(value: Any, tensors: dict[str, Tensor]) -> Any:
 
 
 def unpacked(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
+    """Reverse `packed`."""
     if not isinstance(tree, list):
         return tree
     label, contents = tree
@@ -248,7 +247,7 @@ def unpacked(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
 
 
 def _record(label: str, items: list[Any]) -> Any:
-    """Filled in field by field, so that none of its class's code runs."""
+    """Rebuild a record field by field, so that none of its class's code runs."""
     module, name = str(label).split(":")
     kind = vars(sys.modules[module])[name]
     named = dict(zip(_fields(kind), items, strict=True))
@@ -260,7 +259,7 @@ def _record(label: str, items: list[Any]) -> Any:
 
 
 def _fields(kind: Any) -> list[str]:
-    """Of one of this package's named tuples or dataclasses. Any other class is refused."""
+    """Return the fields of a named tuple or dataclass of this package, and refuse all else."""
     if isinstance(kind, type) and kind.__module__.startswith(f"{PACKAGE}."):
         if is_dataclass(kind):
             return [field.name for field in fields(kind)]
@@ -272,29 +271,35 @@ def _fields(kind: Any) -> list[str]:
 # Tensors that a collective still holds
 
 
-PATIENCE = 2.0  # seconds: a collective that failed may never let go
-OURS = 2  # references to a loan, from the list and from the call that counts them
+EXIT_TIMEOUT = 2.0  # seconds: a collective that failed may never let go
+OWN_REFERENCES = 2  # references to an alias, from the list and from the call that counts them
 
-_LOANS: list[Tensor] = []
+_IN_FLIGHT: list[Tensor] = []
 
 
-def lent(*tensors: Tensor) -> list[Tensor]:
-    """The same memory, as objects that only the collective will refer to."""
-    _forget_the_returned()
+def tracked_aliases(*tensors: Tensor) -> list[Tensor]:
+    """Return aliases of these tensors for a collective, which must release them before exit.
+
+    Gloo's threads let go of a tensor a little after its collective has ended, and need the GIL to
+    do so. If Python is exiting by then, the process aborts. Only the collective refers to an alias,
+    so its count of references shows when that has happened.
+    """
+    _drop_released()
     aliases = [tensor.detach() for tensor in tensors]
-    _LOANS.extend(aliases)
+    _IN_FLIGHT.extend(aliases)
     return aliases
 
 
-def _forget_the_returned() -> None:
-    """For as long as torch holds a tensor, it holds one reference to its Python object."""
-    counts = list(map(sys.getrefcount, _LOANS))
-    _LOANS[:] = [loan for loan, count in zip(_LOANS, counts, strict=False) if count > OURS]
+def _drop_released() -> None:
+    """Drop the aliases that torch has released. While it holds one, it holds one reference."""
+    counts = list(map(sys.getrefcount, _IN_FLIGHT))
+    pairs = zip(_IN_FLIGHT, counts, strict=False)
+    _IN_FLIGHT[:] = [alias for alias, count in pairs if count > OWN_REFERENCES]
 
 
 @atexit.register
 def _wait_for_all() -> None:
-    deadline = time.monotonic() + PATIENCE
-    while _LOANS and time.monotonic() < deadline:
+    deadline = time.monotonic() + EXIT_TIMEOUT
+    while _IN_FLIGHT and time.monotonic() < deadline:
         time.sleep(0.001)
-        _forget_the_returned()
+        _drop_released()

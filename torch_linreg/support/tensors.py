@@ -1,6 +1,6 @@
 """Turn what users pass into tensors, sharing memory where torch can, and say what is wrong.
 
-What a DataFrame says beside its numbers: row labels, column names and column types.
+The row labels, column names and column types of a DataFrame are read here too.
 """
 
 import math
@@ -32,7 +32,7 @@ SHORT_SUM = 256  # rows: where they repeat, their roundings add up, and longer s
 
 
 class Batch(NamedTuple):
-    """A slice of rows."""
+    """A batch is a slice of rows."""
 
     X: Tensor
     y: Tensor
@@ -46,7 +46,7 @@ class Batch(NamedTuple):
 
 
 def as_tensor(data: Array, name: str) -> Tensor:
-    """`data` as a real, dense tensor. It may share memory with `data`: never write to it."""
+    """Return `data` as a real, dense tensor. It may share memory with `data`: never write to it."""
     if isinstance(data, Tensor):
         if data.is_complex() or data.layout != torch.strided:
             raise InputError(f"{name} is complex or sparse. Pass a dense tensor of real numbers.")
@@ -79,7 +79,7 @@ def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | No
 
 
 def paired_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Tensor]:
-    """X and y as tensors with the same, non-zero number of rows."""
+    """Return X and y as tensors with the same, non-zero number of rows."""
     require_aligned({"X": X, "y": y})
     features = as_tensor(X, "X").detach()
     target = as_tensor(y, "y").detach()
@@ -96,7 +96,7 @@ def paired_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor,
 
 
 def as_rows(X: Array, y: Array) -> tuple[Tensor, Tensor]:
-    """`paired_rows`, with a flat X as one column."""
+    """Return `paired_rows`, with a flat X as one column."""
     features, target = paired_rows(X, y)
     return (features[:, None] if features.ndim == 1 else features), target
 
@@ -137,37 +137,39 @@ def _place(index: Sequence[Any], columns: Sequence[str] | None) -> str:
 
 
 def to_numpy(values: Tensor) -> Floats:
-    values = values.detach() if values.requires_grad else values
+    if values.requires_grad:
+        values = values.detach()
     return (values if values.is_cpu else values.cpu()).numpy()
 
 
 def to_floats(values: Tensor) -> Floats:
-    """Widened on the host, since not every device has float64."""
+    """Return a NumPy array, widened on the host since not every device has float64."""
     return to_numpy(values.cpu().double())
 
 
 def real_numbers(values: Tensor) -> Tensor:
-    """Dense, with each complex number as its two parts. It is a view where it can be."""
+    """Return dense values, each complex one as its two parts. It is a view where it can be."""
     values = values.to_dense()
     return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
 def within_reach_of_float64(values: Tensor) -> Tensor:
-    """Where they are, or on the host if their device has no float64."""
+    """Leave the values where they are, or move them to the host if their device has no float64."""
     return values if has_float64(values.device) else values.cpu()
 
 
 def in_blocks(rows: Tensor, size: int = SHORT_SUM) -> Tensor:
-    """(n, p) as (blocks, at most `size`, p), padded with zeros, to be summed block by block."""
+    """Reshape (n, p) as (blocks, at most `size`, p), padded with zeros, to be summed by block."""
     if len(rows) <= size:
         return rows[None]
-    if spare := -len(rows) % size:
+    spare = -len(rows) % size
+    if spare:
         rows = torch.nn.functional.pad(rows, (0, 0, 0, spare))
     return rows.reshape(len(rows) // size, size, rows.shape[1])
 
 
 def flattened(X: NDArray[Any]) -> tuple[NDArray[Any], int, int]:
-    """For a kernel: the memory that X spans, and its strides in numbers."""
+    """Return the memory that X spans and its strides in numbers, for a kernel."""
     down, across = (stride // X.itemsize for stride in X.strides)
     extent = (len(X) - 1) * down + (X.shape[1] - 1) * across + 1
     return np.lib.stride_tricks.as_strided(X, (extent,), (X.itemsize,)), down, across
@@ -183,7 +185,7 @@ NARROW = {"float32": FLOAT32, "float16": 2.0**-10, "float": FLOAT32, "halffloat"
 
 @dataclass(frozen=True)
 class NamedColumns:
-    """Numbers taken out of a table, with what `fit` would have learned from the table itself."""
+    """These are numbers taken out of a table, with what `fit` would have learned from the table."""
 
     values: NDArray[Any]
     column_names: list[str] | None
@@ -206,7 +208,10 @@ def require_aligned(named: Mapping[str, Any]) -> None:
         b = other.to_flat_index().astype(object)
         shared = a.isin(b)
         moved = np.flatnonzero(a != b)
-        if len(moved) and (shared.all() or (shared.any() and not (_split(a, b) or _split(b, a)))):
+        if len(moved) and (
+            shared.all()
+            or (shared.any() and not (_is_split_beside_array(a, b) or _is_split_beside_array(b, a)))
+        ):
             row = moved[0]
             raise InputError(
                 f"The index of {name} does not match the index of {other_name}: row {row} is "
@@ -215,19 +220,19 @@ def require_aligned(named: Mapping[str, Any]) -> None:
             )
 
 
-def _split(one: Any, other: Any) -> bool:
-    """A shuffled part, as from train_test_split, beside an array wrapped afresh as 0, 1, 2, …"""
+def _is_split_beside_array(one: Any, other: Any) -> bool:
+    """Recognise a shuffled part, as from train_test_split, beside an array indexed 0, 1, 2, …"""
     return bool((one == np.arange(len(one))).all() and not other.is_monotonic_increasing)
 
 
 def column_names(data: Any) -> list[str] | None:
-    """The column names of a DataFrame or Arrow table; None for a plain array."""
+    """Return the column names of a DataFrame or Arrow table, or None for a plain array."""
     names = getattr(data, "column_names", getattr(data, "columns", None))
     return None if names is None else [str(name) for name in names]
 
 
 def select_columns(data: Any, wanted: list[str]) -> Any:
-    """A table's columns in the wanted order. A plain array has no names, and is taken as it is."""
+    """Return a table's columns in the wanted order. A plain array is taken as it is."""
     if hasattr(data, "iloc") and data.ndim == 1 and set(wanted) <= set(map(str, data.index)):
         data = data.to_frame().T  # one row, labelled
     names = column_names(data)
@@ -243,13 +248,14 @@ def select_columns(data: Any, wanted: list[str]) -> Any:
 
 
 def column_precision(data: Any, X: Tensor) -> NDArray[np.float64]:
-    """The relative spacing of the numbers in each column as the user stored them; 0 if exact."""
+    """Return the relative spacing of each column's numbers as they were stored, or 0 if exact."""
     if isinstance(data, NamedColumns):
         return data.precision
     spacing = torch.finfo(X.dtype).eps if X.is_floating_point() else 0.0
     # A DataFrame's narrow columns keep their rounding errors when widened to a common type.
     kinds = getattr(data, "dtypes", None) if column_names(data) else []
-    kinds = getattr(getattr(data, "schema", None), "types", []) if kinds is None else kinds
+    if kinds is None:
+        kinds = getattr(getattr(data, "schema", None), "types", [])
     words = (re.findall(r"\w+", str(kind).lower()) for kind in kinds)
     each = [max(NARROW.get(word, spacing) for word in name) for name in words]
     return np.array(each) if each else np.full(X.shape[1], spacing)

@@ -1,6 +1,6 @@
-"""Tables and messages for a terminal or a page, in which the user's words stay words.
+"""Messages and tables for a terminal, a page, Markdown or LaTeX.
 
-Grids and lines as Markdown and LaTeX, in which the user's words stay words.
+The user's words are escaped in each, so that they are shown and never obeyed.
 """
 
 import codecs
@@ -24,13 +24,13 @@ LEAST_P = 1e-300  # float64 holds little below this
 
 
 def number(value: float, style: str) -> str:
-    """Whole digits are written out up to a billion: 38380 reads better than 3.838e+04."""
+    """Format a number, with whole digits up to a billion: 38380 reads better than 3.838e+04."""
     text = format(value, style) if math.isfinite(value) else NO_NUMBER
     return f"{value:.0f}" if "e+" in text and abs(value) < 1e9 else text
 
 
 def counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
+    return f"{count:,} {thing}" if count == 1 else f"{count:,} {thing}s"
 
 
 def p_value(p: float) -> str:
@@ -38,13 +38,14 @@ def p_value(p: float) -> str:
 
 
 def printable(text: str) -> str:
-    """Text with control characters spelled out, so that a terminal shows them and does not obey."""
+    """Spell out control characters, so that a terminal shows them and does not obey them."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def listed(items: Sequence[str], most: int = 20) -> str:
-    """Items for a message, cut short if there are many."""
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+    """Join items for a message, cut short if there are many."""
+    shown = ", ".join(items[:most])
+    return f"{shown} and {len(items) - most} more" if len(items) > most else shown
 
 
 def quoted(names: Iterable[str]) -> str:
@@ -54,7 +55,8 @@ def quoted(names: Iterable[str]) -> str:
 def unknown_column(name: str, columns: Sequence[str], source: str = "The data") -> InputError:
     folded = {column.casefold(): column for column in columns}
     advice = f"Its columns are {quoted(columns)}."
-    if nearest := get_close_matches(name.casefold(), folded, n=1):
+    nearest = get_close_matches(name.casefold(), folded, n=1)
+    if nearest:
         advice = f"Did you mean {folded[nearest[0]]!r}?"
     return InputError(f"{source} has no column {name!r}. {advice}")
 
@@ -87,7 +89,7 @@ Class = TypeVar("Class", bound=type)
 
 
 def _spell_out(error: UnicodeError) -> tuple[str, int]:
-    """A lone sign gets its usual spelling. The letters of a word are escaped, so none is lost."""
+    """Give a lone sign its usual spelling. Escape the letters of a word, so that none is lost."""
     error = cast(UnicodeEncodeError, error)
     lacking = error.object[error.start : error.end]
     if set(lacking) <= IN_ASCII.keys():
@@ -99,7 +101,7 @@ codecs.register_error(SPELLED_OUT, _spell_out)
 
 
 def for_stdout(text: str) -> str:
-    """Text that `print` can write: whatever the encoding of stdout lacks is spelled out."""
+    """Return text that `print` can write: whatever the encoding of stdout lacks is spelled out."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, SPELLED_OUT).decode(encoding)
 
@@ -121,7 +123,7 @@ def prints_anywhere(kind: Class) -> Class:
 @prints_anywhere
 @dataclass(frozen=True)
 class Grid:
-    """Rows of text under a header. The first column is names, the others numbers."""
+    """A grid is rows of text under a header. The first column is names, the others numbers."""
 
     header: list[str]
     rows: list[list[str]]
@@ -160,8 +162,9 @@ def as_markdown(grids: Sequence[Grid], lines: Sequence[str]) -> str:
     for grid in grids:
         rule = [":--", *["--:"] * (len(grid.header) - 1)]
         rows = [map(text, grid.header), rule, *(map(text, row) for row in grid.rows)]
-        blocks += [f"**{text(grid.title)}**"] * bool(grid.title)
-        blocks += ["\n".join(f"| {' | '.join(row)} |" for row in rows)]
+        if grid.title:
+            blocks.append(f"**{text(grid.title)}**")
+        blocks.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
         blocks += map(text, grid.footer.splitlines())
     return "\n\n".join([*blocks, *map(text, lines)]) + "\n"
 
@@ -187,7 +190,7 @@ IN_LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"} | {
 
 
 def as_latex(grids: Sequence[Grid], lines: Sequence[str]) -> str:
-    """For the body of a document, with no package needed."""
+    """Return LaTeX for the body of a document, with no package needed."""
 
     def text(words: str) -> str:
         escaped = "".join(IN_LATEX.get(sign, sign) for sign in printable(words))
@@ -200,7 +203,8 @@ def as_latex(grids: Sequence[Grid], lines: Sequence[str]) -> str:
     for grid in grids:
         opening = rf"\begin{{tabular}}{{l{'r' * (len(grid.header) - 1)}}}"
         body = [r"\hline", row(grid.header), r"\hline", *map(row, grid.rows), r"\hline"]
-        blocks += [rf"\textbf{{{text(grid.title)}}}"] * bool(grid.title)
-        blocks += ["\n".join([r"\medskip", opening, *body, r"\end{tabular}", r"\medskip"])]
+        if grid.title:
+            blocks.append(rf"\textbf{{{text(grid.title)}}}")
+        blocks.append("\n".join([r"\medskip", opening, *body, r"\end{tabular}", r"\medskip"]))
         blocks += map(text, grid.footer.splitlines())
     return "\n\n".join([*blocks, *map(text, lines)]) + "\n"

@@ -56,7 +56,6 @@ from .validation import Validator
 
 FORMAT_VERSION = 3
 
-
 OVERHEAD = 0.05  # the share of the time that saving may take
 
 # A run that fails may have moved buffers, or unfrozen parameters, since it was last saved.

@@ -30,11 +30,9 @@ from .task import Epochs, Parts, Task
 
 STEPS_BETWEEN_CHECKS = 16  # for overflow
 
-
 BLOW_UP = 10  # a cost this many times its start is beyond minibatch noise
 STEADY_RISE = 10  # so are this many rises in a row, in a full-batch run
 CHEAP_COLUMNS = 100  # up to here the stable rate costs about as much as a few steps
-
 
 PROBE_ROWS = 256  # on which a model and a cost are tried, to see whether they are least squares
 

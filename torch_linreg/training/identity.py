@@ -35,7 +35,6 @@ from .task import Task
 
 RATES = 256  # of a schedule, at evenly spaced steps
 
-
 Digests: TypeAlias = dict[str, str]  # by name
 AsSaved: TypeAlias = Callable[[str], set[str]]  # the digests that a checkpoint has for a name
 

@@ -52,7 +52,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def in_training_mode(model: nn.Module) -> Iterator[None]:
-    """Train the model, unless only some layers are in eval mode: those were frozen on purpose."""
+    """Set training mode, unless only some layers are in eval mode, as if frozen on purpose."""
     with modes_restored(model):
         layers = (layer for layer in model.modules() if not any(True for _ in layer.children()))
         if not model.training or not any(layer.training for layer in layers):

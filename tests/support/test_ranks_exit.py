@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from torch_linreg.support.ranks import lent
+from torch_linreg.support.ranks import tracked_aliases
 
 # Gloo's threads run only when nothing else can, and Python never hands them the GIL.
 STARVED = """
@@ -46,12 +46,12 @@ def test_ranks_exit_cleanly_while_gloo_lags(last, tmp_path):
     assert done.stdout.split() == ["0"] * 15, done.stderr
 
 
-def test_a_loan_is_kept_only_while_torch_holds_it():
-    (alias,) = lent(torch.ones(3))
+def test_an_alias_is_kept_only_while_torch_holds_it():
+    (alias,) = tracked_aliases(torch.ones(3))
     watched, holder = weakref.ref(alias), alias.view(3)
     del alias
-    lent(torch.ones(1))
+    tracked_aliases(torch.ones(1))
     del holder
     assert watched() is not None
-    lent(torch.ones(1))
+    tracked_aliases(torch.ones(1))
     assert watched() is None
