@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, softplus
 
-from .errors import InputError
+from .errors import InputError, bad_option, require_positive, require_share
 from .model import LinearModel
 from .support.matching import features_for, in_domain, matched, matched_classes
-from .support.options import bad_option, require_positive, require_share
 from .support.tensors import Array, require_aligned
 
 Cost: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # of a prediction and y: a mean over the rows

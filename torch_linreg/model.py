@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from .errors import require_count
 from .support.matching import features_for
-from .support.options import require_count
 from .support.tensors import Array
 
 

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .errors import InputError
-from .support.matching import refuse_if_sparse
-from .support.options import (
+from .errors import (
+    InputError,
     bad_option,
     require_count,
     require_fraction,
     require_non_negative,
     require_positive,
 )
+from .support.matching import refuse_if_sparse
 from .support.tensors import real_numbers
 
 Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[Tensor]], None]  # parameters, gradients

@@ -3,8 +3,7 @@
 import os
 import sys
 
-from ..errors import LinregError, plain_memory_errors
-from ..support.options import SPELLING
+from ..errors import SPELLING, LinregError, plain_memory_errors
 from .app import app
 from .console import escape_unencodable, say
 from .options import as_flag

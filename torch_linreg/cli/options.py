@@ -9,8 +9,7 @@ from typing import Annotated, Any, Literal, TypeAlias, cast, get_args
 
 import typer
 
-from ..errors import InputError
-from ..support.options import require_count
+from ..errors import InputError, require_count
 from ..tables.options import Flexible, Names
 
 Command: TypeAlias = Callable[..., None]

@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..costs import Cost, Logistic, Softmax
-from ..errors import InputError
+from ..errors import InputError, option
 from ..solver.targets import ONE_CLASS, Target
-from ..support.options import option
 from ..support.tensors import Array
 from ..support.text import listed
 

@@ -25,9 +25,8 @@ from ..stats.squares import OfSquares
 from ..stats.variances import Variances
 from ..stats.weights import Weighting, WeightsAre, refuse_cells
 from ..support.devices import Device, Mode, autograd_on, current_mode
-from ..support.native import quietly
 from ..support.ranks import Ranks
-from ..support.tensors import Array, Batch, Progress, require_aligned
+from ..support.tensors import Array, Batch, Progress, quietly, require_aligned
 from .classes import numbered_classes
 from .notes import advice_when_stalled
 from .penalties import choose_penalty

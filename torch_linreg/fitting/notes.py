@@ -3,11 +3,11 @@
 import numpy as np
 
 from ..costs import RowCost, squares
+from ..errors import option
 from ..stats.intervals import CoefficientTable
 from ..stats.squares import OfSquares
 from ..stats.variances import CLASSICAL, ErrorKind, Variances
 from ..stats.weights import MEANINGS
-from ..support.options import option
 from ..support.text import listed
 
 OVERDISPERSED = 2  # times the variance that the cost assumes

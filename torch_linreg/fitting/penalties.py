@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import InputError
+from ..errors import InputError, option
 from ..rows.source import Rows
 from ..solver.problem import Penalty
 from ..solver.targets import Target
 from ..solver.tuning.path import Path, Strength, best_of, find_path
-from ..support.options import option
 from ..support.tensors import Floats
 from .request import Request
 

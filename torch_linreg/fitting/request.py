@@ -8,11 +8,10 @@ import numpy as np
 
 from .. import costs
 from ..costs import Cost, RowCost
-from ..errors import InputError
+from ..errors import InputError, bad_option, require_choice, require_count
 from ..rows.units import Schema
 from ..solver.tuning.path import Strength
 from ..stats.weights import MEANINGS, WeightsAre
-from ..support.options import bad_option, require_choice, require_count
 from ..support.tensors import Array, as_tensor, column_names, non_negative, select_columns, to_numpy
 
 Asked: TypeAlias = float | Literal["cv"] | Array  # a penalty

@@ -13,8 +13,7 @@ from ..stats.any_cost import OfAnyCost
 from ..stats.intervals import CoefficientTable
 from ..stats.squares import OfSquares
 from ..stats.variances import CLASSICAL, ErrorKind, Variances
-from ..support.native import quietly
-from ..support.tensors import Floats
+from ..support.tensors import Floats, quietly
 from ..support.text import (
     NO_NUMBER,
     Grid,

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..support.devices import Device
-from ..support.native import Native, library, native, on_host, readable, rows_at
 from ..support.parallel import (
     Add,
     Value,
@@ -32,14 +31,20 @@ from ..support.parallel import (
 from ..support.tensors import (
     Array,
     Batch,
+    Native,
     Progress,
     as_rows,
     as_tensor,
     column_names,
     column_precision,
+    library,
+    native,
     non_negative,
+    on_host,
+    readable,
     require_aligned,
     require_finite,
+    rows_at,
 )
 from .condensing import exact_sums, plain_sums, threaded_sums
 from .folds import Folds, require_few

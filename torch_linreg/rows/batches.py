@@ -17,9 +17,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..support.devices import Device, Mode, in_its_own_mode
-from ..support.native import on_host
 from ..support.parallel import Add, Value, merged, merged_in_pairs
-from ..support.tensors import FLOAT32, Batch, Progress, to_numpy
+from ..support.tensors import FLOAT32, Batch, Progress, on_host, to_numpy
 from .arrays import Arrays, batch_to_arrays
 from .folds import Folding, Folds
 from .source import SMALL, batch_size, device_for

@@ -27,9 +27,18 @@ from ..support.double_double import (
     inverse_root,
     widen,
 )
-from ..support.native import Native, library, native, readable
 from ..support.parallel import merged_in_pairs
-from ..support.tensors import SHORT_SUM, Batch, Floats, flattened, in_blocks
+from ..support.tensors import (
+    SHORT_SUM,
+    Batch,
+    Floats,
+    Native,
+    flattened,
+    in_blocks,
+    library,
+    native,
+    readable,
+)
 from .source import Rows, sliced_batch_size
 from .sums import EXACT, ROUGH, Sums
 from .units import LONG_INTEGERS, Extent, Scaling, widened

@@ -13,11 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..costs import Cost, Logistic, Poisson, RowCost, Softmax
-from ..errors import InputError
-from ..support.native import rows_at
-from ..support.options import bad_option, option, require_count
+from ..errors import InputError, bad_option, option, require_count
 from ..support.ranks import Ranks
-from ..support.tensors import Batch, Floats, to_floats, to_numpy
+from ..support.tensors import Batch, Floats, rows_at, to_floats, to_numpy
 from .copies import Frequencies, Hashed, Keys, row_keys, sample_size
 
 Folds: TypeAlias = NDArray[np.int64]

@@ -18,10 +18,9 @@ from numpy.typing import NDArray
 from ..errors import InputError, plain_memory_errors
 from ..support.devices import CPU, Device, autograd_on, choose_device
 from ..support.double_double import Wide
-from ..support.native import quietly
 from ..support.parallel import Add, Value, added, merged, moved
 from ..support.ranks import Ranks
-from ..support.tensors import Array, Progress
+from ..support.tensors import Array, Progress, quietly
 from .arrays import Arrays, batch_to_arrays
 from .condensing import exact_sums
 from .copies import marks_of

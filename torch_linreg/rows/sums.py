@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ..support.devices import CPU
 from ..support.double_double import EPSILON, Wide, two_sum, widen
-from ..support.native import beside, in_torch, native, on_host
 from ..support.parallel import one_blas_thread
-from ..support.tensors import SHORT_SUM, Floats
+from ..support.tensors import SHORT_SUM, Floats, beside, in_torch, native, on_host
 from .units import Extent
 
 ROUGH = SHORT_SUM / 8 * EPSILON  # the error of a short sum, with no credit for averaging

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..support.double_double import Wide, power_of_two, two_sum, widen
-from ..support.native import Native, beside, library, readable
-from ..support.tensors import Batch, Floats
+from ..support.tensors import Batch, Floats, Native, beside, library, readable
 
 LONG_INTEGERS = (torch.int64, torch.uint64)  # such as nanosecond timestamps: float64 rounds them
 

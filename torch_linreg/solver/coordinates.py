@@ -12,8 +12,7 @@ from torch import Tensor
 
 from ..rows.source import Rows, at_hand
 from ..rows.sums import ROUGH
-from ..support.native import beside, native, on_host
-from ..support.tensors import Floats, to_numpy
+from ..support.tensors import Floats, beside, native, on_host, to_numpy
 from .linalg import cholesky, inverse, svd
 from .moments import ExactSums, Moments, moments_of
 from .problem import Penalty, Problem, in_standard_units

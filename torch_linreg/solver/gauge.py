@@ -9,9 +9,8 @@ from functools import lru_cache
 import numpy as np
 
 from ..support.double_double import EPSILON
-from ..support.native import beside, native, on_host
 from ..support.parallel import one_blas_thread
-from ..support.tensors import Floats
+from ..support.tensors import Floats, beside, native, on_host
 from .coordinates import Coordinates
 from .problem import Problem
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..support.native import in_torch, native
 from ..support.parallel import one_blas_thread
+from ..support.tensors import in_torch, native
 
 FEW = 128  # columns: torch would wake its threads for so few, and they spin in the way of a pass
 PANEL = 256  # columns

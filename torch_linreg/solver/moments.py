@@ -10,8 +10,7 @@ from torch import Tensor
 from ..rows.sums import EXACT, LEAST_ROUGH, Sums
 from ..rows.units import Units
 from ..support.double_double import Wide
-from ..support.native import beside, in_torch, on_host
-from ..support.tensors import Floats
+from ..support.tensors import Floats, beside, in_torch, on_host
 
 
 class ExactSums(NamedTuple):

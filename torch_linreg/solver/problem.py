@@ -9,8 +9,7 @@ from torch import Tensor
 from ..rows.source import Rows
 from ..rows.units import Extent, Units, survey
 from ..support.double_double import Wide
-from ..support.native import beside
-from ..support.tensors import Floats
+from ..support.tensors import Floats, beside
 
 Theta = TypeVar("Theta", Tensor, Floats)
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from ..loop import descend
 from ..model import LinearModel
 from ..rows.source import Rows, is_small
-from ..support.native import beside
-from ..support.tensors import Floats, to_numpy
+from ..support.tensors import Floats, beside, to_numpy
 from .coordinates import unrotated
 from .gauge import Gauge
 from .moments import ExactSums, Moments, moments_of

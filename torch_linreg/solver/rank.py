@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..support.native import beside
-from ..support.tensors import FLOAT32, Floats, to_numpy
+from ..support.tensors import FLOAT32, Floats, beside, to_numpy
 from .linalg import svd
 from .problem import Problem
 from .rescue import needed_by_a_target

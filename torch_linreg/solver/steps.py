@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..steps import Step
 from ..support.double_double import two_sum
-from ..support.native import native
+from ..support.tensors import native
 from .coordinates import Coordinates
 
 

@@ -12,13 +12,11 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from ..costs import Cost, Huber, Likelihood, OfResiduals, RowCost, Softmax
-from ..errors import InputError, NoMinimumError
+from ..errors import InputError, NoMinimumError, option
 from ..rows.order import median
 from ..rows.source import Rows
-from ..support.native import beside
-from ..support.options import option
 from ..support.parallel import added_by_key
-from ..support.tensors import Batch, Floats, to_numpy
+from ..support.tensors import Batch, Floats, beside, to_numpy
 from .placing import CostNeeds, PlacedCost
 from .vetting import CostTraits, vet
 

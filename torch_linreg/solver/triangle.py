@@ -10,8 +10,7 @@ from torch import Tensor
 from ..rows.source import Rows
 from ..rows.units import Units
 from ..support.double_double import EPSILON, cholesky_rows, two_sum
-from ..support.native import beside, in_torch, library, native, on_host
-from ..support.tensors import Batch
+from ..support.tensors import Batch, beside, in_torch, library, native, on_host
 from .linalg import svd
 from .moments import ExactSums, Moments
 from .problem import Problem

@@ -15,9 +15,8 @@ from ..solver.newton.reading import Reader
 from ..solver.solution import Solution
 from ..solver.targets import Target
 from ..support.devices import autograd_on
-from ..support.native import Native, quietly
 from ..support.parallel import added_by_key
-from ..support.tensors import Batch, Floats, to_numpy
+from ..support.tensors import Batch, Floats, Native, quietly, to_numpy
 from .columns import CHANGED, ColumnSums
 from .covariance import NORMAL, Covariance
 from .factored import Factored

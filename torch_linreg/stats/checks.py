@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..support.native import quietly
-from ..support.tensors import Floats
+from ..support.tensors import Floats, quietly
 from .neighbours import Neighbours
 from .residuals import ALONE, Figures
 

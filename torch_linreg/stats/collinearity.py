@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..support.native import beside
-from ..support.tensors import Floats, to_numpy
+from ..support.tensors import Floats, beside, to_numpy
 from .columns import ColumnSums
 from .dependencies import Dependencies, find_dependencies, has_few_rows
 

@@ -13,7 +13,7 @@ from ..solver.linalg import inverse
 from ..solver.moments import Moments, moments_of
 from ..solver.solution import Solution
 from ..support.double_double import matmul, widen
-from ..support.native import beside, in_torch, native, quietly
+from ..support.tensors import beside, in_torch, native, quietly
 
 CHANGED = (
     "X or y has changed since the fit, so its statistics can no longer be computed. Read them "

@@ -13,8 +13,7 @@ from ..costs import Huber, Likelihood, Quantile
 from ..rows.order import quantiles
 from ..solver.derivatives import derivatives, totals_of
 from ..solver.newton.reading import Reader, Reading
-from ..support.native import Native, beside, in_torch, native, on_host
-from ..support.tensors import Batch, Floats
+from ..support.tensors import Batch, Floats, Native, beside, in_torch, native, on_host
 from .weights import Weighting
 
 NORMAL = NormalDist()

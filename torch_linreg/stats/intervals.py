@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..support.options import require_share
+from ..errors import require_share
 from ..support.tensors import Floats
 from ..support.text import prints_anywhere
 

@@ -9,8 +9,7 @@ from ..rows.order import median, quantiles
 from ..rows.source import Rows
 from ..solver.derivatives import totals_of
 from ..solver.targets import Target
-from ..support.native import beside
-from ..support.tensors import Floats
+from ..support.tensors import Floats, beside
 
 
 def compared(

@@ -8,9 +8,8 @@ import numpy as np
 
 from ..rows.source import Rows
 from ..rows.units import Units
-from ..support.native import quietly
 from ..support.parallel import moved
-from ..support.tensors import Batch, Floats, to_numpy
+from ..support.tensors import Batch, Floats, quietly, to_numpy
 from .neighbours import Neighbours
 from .weights import Weighting
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError
-from ..support.options import option
+from ..errors import InputError, option
 from ..support.tensors import Batch, Floats
 
 

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from ..rows.source import Rows
 from ..solver.solution import Solution
 from ..support.double_double import EPSILON
-from ..support.native import quietly
-from ..support.tensors import Batch, Floats, to_floats, to_numpy
+from ..support.tensors import Batch, Floats, quietly, to_floats, to_numpy
 from .factored import Factored
 from .intervals import CoefficientTable, Uncertainty
 from .residuals import Residuals

@@ -16,8 +16,7 @@ from ..solver.moments import Moments, moments_of
 from ..solver.solution import Solution
 from ..solver.stopping import COST_TOLERANCE
 from ..support.double_double import matmul, widen
-from ..support.native import beside, in_torch, native, quietly
-from ..support.tensors import Batch, Floats, to_numpy
+from ..support.tensors import Batch, Floats, beside, in_torch, native, quietly, to_numpy
 from .columns import CHANGED, ColumnSums
 from .residuals import ALONE
 from .weights import Weighting

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from ..errors import InputError
 from ..rows.source import at_hand
 from ..support.limits import LIMITS
-from ..support.native import quietly
-from ..support.tensors import Floats
+from ..support.tensors import Floats, quietly
 from .collinearity import Collinearity
 from .columns import ColumnSums
 from .factored import Factored

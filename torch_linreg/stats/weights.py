@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..costs import Cost, Likelihood
-from ..errors import InputError
+from ..errors import InputError, option
 from ..rows.copies import Keys, row_keys
 from ..rows.source import Rows, at_hand
-from ..support.options import option
 from ..support.tensors import Batch, to_floats
 
 WeightsAre: TypeAlias = Literal["counts", "sampling", "precision"]

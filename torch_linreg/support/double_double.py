@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from .native import Native, library
+from .tensors import Native, library
 
 EPSILON = 2.0**-52
 SLICE_BITS = 18

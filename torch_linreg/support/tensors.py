@@ -1,6 +1,11 @@
 """Turn what users pass into tensors, sharing memory where torch can, and say what is wrong.
 
 The row labels, column names and column types of a DataFrame are read here too.
+
+Arithmetic that needs no autograd runs in NumPy on a CPU, and in torch on a GPU.
+
+A small operation takes NumPy a quarter of the time, it knows that AᵀA is symmetric, and it starts
+no threads inside ours. What is written for `Native` arrays uses only what the two have in common.
 """
 
 import math
@@ -10,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import combinations
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -259,3 +264,46 @@ def column_precision(data: Any, X: Tensor) -> NDArray[np.float64]:
     words = (re.findall(r"\w+", str(kind).lower()) for kind in kinds)
     each = [max(NARROW.get(word, spacing) for word in name) for name in words]
     return np.array(each) if each else np.full(X.shape[1], spacing)
+
+
+Native: TypeAlias = Any  # a NumPy array, or a tensor
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def native(values: Tensor) -> Native:
+    return to_numpy(values) if values.is_cpu else values
+
+
+def library(values: Native) -> Any:
+    return torch if isinstance(values, Tensor) else np
+
+
+def beside(values: NDArray[Any], other: Native) -> Native:
+    """Host values, in the other's library and on its device."""
+    return torch.from_numpy(values).to(other.device) if isinstance(other, Tensor) else values
+
+
+def on_host(values: Native) -> Floats:
+    return to_numpy(values) if isinstance(values, Tensor) else np.asarray(values)
+
+
+def in_torch(values: Native) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.from_numpy(values)
+
+
+def rows_at(values: Tensor, places: Tensor) -> Tensor:
+    """Take some rows by their bits, since not every type can be indexed."""
+    bits = values.view(SIGNED[values.itemsize])
+    found = native(bits)[native(places.to(values.device))]
+    return in_torch(found).view(values.dtype)
+
+
+def readable(values: Tensor) -> Native:
+    """The user's values. NumPy lacks bfloat16, and is slow with float16."""
+    narrow = values.is_cpu and values.is_floating_point() and values.itemsize < 4
+    return native(values.float() if narrow else values)
+
+
+def quietly(function: Function) -> Function:
+    """NumPy's overflows and NaNs pass without a warning, as torch's do. The checks find them."""
+    return np.errstate(all="ignore")(function)

@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 
 from ..costs import Logistic, squares
-from ..errors import InputError, NoMinimumError, plain_memory_errors
+from ..errors import InputError, NoMinimumError, bad_option, option, plain_memory_errors
 from ..fitting.fit import fit_rows
 from ..fitting.request import MAX_STEPS, Request
 from ..fitting.result import Fit, Line
@@ -21,10 +21,8 @@ from ..stats.variances import CLASSICAL
 from ..support.devices import Device, autograd_on
 from ..support.double_double import EPSILON
 from ..support.files import PathLike, require_writable
-from ..support.native import quietly
-from ..support.options import bad_option, option
 from ..support.ranks import Ranks
-from ..support.tensors import Floats, Progress, to_numpy
+from ..support.tensors import Floats, Progress, quietly, to_numpy
 from .checking.diagnostics import (
     Diagnostics,
     diagnose,

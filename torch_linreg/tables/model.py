@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..costs import RowCost, Softmax
-from ..errors import InputError, plain_memory_errors
+from ..errors import InputError, option, plain_memory_errors
 from ..fitting.classes import likeliest
 from ..fitting.notes import on_intervals
 from ..fitting.result import Line, expected
@@ -18,7 +18,6 @@ from ..stats.dependencies import Dependencies, Rounding
 from ..stats.intervals import CoefficientTable, Uncertainty, require_level
 from ..stats.weights import WeightsAre
 from ..support.files import PathLike
-from ..support.options import option
 from ..support.tensors import Floats
 from ..support.text import Grid, listed, prints_anywhere
 from .cells.columns import Columns, refuse_missing_codes

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Annotated, Any, Literal, TypeAlias
 
-from ..errors import InputError
-from ..support.options import bad_option, option, require_choice, require_count
+from ..errors import InputError, bad_option, option, require_choice, require_count
 
 Names: TypeAlias = Sequence[str] | str
 Values: TypeAlias = Names  # in Python, numbers too

@@ -24,10 +24,9 @@ from ..rows.units import Extent, Scaling
 from ..support.devices import CPU, Device
 from ..support.double_double import Wide, added_up, cut
 from ..support.limits import LIMITS
-from ..support.native import Native, native
 from ..support.parallel import Add, Value, merged, merged_in_pairs
 from ..support.ranks import Ranks
-from ..support.tensors import Batch, Floats, NamedColumns, Progress
+from ..support.tensors import Batch, Floats, NamedColumns, Native, Progress, native
 from .encode.design import Design, TermBatch, encoded_chunks, encoded_whole
 from .encode.features import Categorical, encode
 from .encode.splits import ValueBatch

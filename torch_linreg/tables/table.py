@@ -20,9 +20,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..errors import InputError
+from ..errors import InputError, option
 from ..support.limits import LIMITS
-from ..support.options import option
 from ..support.ranks import ALONE, Ranks
 from ..support.text import quoted, unknown_column
 

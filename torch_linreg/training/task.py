@@ -9,13 +9,12 @@ import torch
 from torch import nn
 
 from ..costs import Cost
-from ..errors import InputError
+from ..errors import InputError, require_count
 from ..history import History
 from ..loop import Objective
 from ..steps import Schedule, Step, require_step, sgd
 from ..support.devices import Device
 from ..support.files import PathLike
-from ..support.options import require_count
 from ..support.ranks import Ranks
 from ..support.tensors import Batch, Progress
 from .feeding import Feed

@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from ..errors import InputError
+from ..errors import InputError, bad_option
 from ..history import History
-from ..support.options import bad_option
 from .objective import any_rank_stops, share_buffers
 from .scoring import Score, require_finite_batches
 from .sources import BatchSource

@@ -10,8 +10,7 @@ from ...rows.arrays import Arrays
 from ...rows.source import Rows
 from ...rows.units import Units
 from ...support.double_double import power_of_two
-from ...support.native import beside
-from ...support.tensors import Batch, Floats, to_numpy
+from ...support.tensors import Batch, Floats, beside, to_numpy
 from ..coordinates import Coordinates, factorise, unrotated
 from ..gauge import Gauge
 from ..moments import Moments, moments_of

@@ -13,9 +13,19 @@ from torch import Tensor
 from ...errors import InputError
 from ...rows.source import Rows
 from ...rows.units import Units
-from ...support.native import Native, beside, in_torch, library, native, on_host
 from ...support.parallel import Add, Value, added
-from ...support.tensors import Batch, Floats, flattened, to_numpy
+from ...support.tensors import (
+    Batch,
+    Floats,
+    Native,
+    beside,
+    flattened,
+    in_torch,
+    library,
+    native,
+    on_host,
+    to_numpy,
+)
 from ..coordinates import Coordinates
 from ..derivatives import Totals, derivatives
 from ..passes.choice import suits_kernels

@@ -12,8 +12,7 @@ from ...history import History
 from ...loop import descend
 from ...model import LinearModel
 from ...rows.source import Rows
-from ...support.native import beside
-from ...support.tensors import Floats, to_numpy
+from ...support.tensors import Floats, beside, to_numpy
 from ..derivatives import Totals
 from ..gauge import Gauge
 from ..passes.one_pass import one_pass

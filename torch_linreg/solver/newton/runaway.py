@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from ...costs import Cost, Likelihood, Poisson
-from ...errors import NoMinimumError
-from ...support.options import option
+from ...errors import NoMinimumError, option
 from ...support.tensors import Floats
 from ...support.text import quoted
 from ..derivatives import totals_of

@@ -12,8 +12,7 @@ from ...costs import Quantile, squares
 from ...errors import InputError
 from ...rows.arrays import Arrays
 from ...rows.source import Rows
-from ...support.native import beside
-from ...support.tensors import Batch, to_numpy
+from ...support.tensors import Batch, beside, to_numpy
 from ..derivatives import totals_of
 from ..sampling import STRIDES
 from ..targets import Target

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ...support.native import beside
-from ...support.tensors import Floats, to_numpy
+from ...support.tensors import Floats, beside, to_numpy
 from ..problem import Penalty
 from ..quadratic import Quadratic, violation
 from .reading import Reader, Reading

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ...rows.source import sliced_batch_size
 from ...support.double_double import EPSILON, Wide, column_dots, cut, product
-from ...support.native import in_torch, native
-from ...support.tensors import Batch
+from ...support.tensors import Batch, in_torch, native
 from ..moments import ExactSums
 from ..problem import Problem
 from .one_pass import Costs, Pass, Share, add_shares, one_pass

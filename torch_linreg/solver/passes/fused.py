@@ -6,8 +6,7 @@ from torch import Tensor
 
 from ...rows.units import LONG_INTEGERS, Scaling
 from ...support.double_double import EPSILON
-from ...support.native import readable
-from ...support.tensors import Batch, Floats, flattened
+from ...support.tensors import Batch, Floats, flattened, readable
 from ..problem import Problem
 from .one_pass import Pass, with_penalty
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...model import LinearModel
 from ...support.double_double import EPSILON, Wide
-from ...support.native import Native
+from ...support.tensors import Native
 from ..problem import Problem
 
 Costs: TypeAlias = Callable[[LinearModel, Problem], Tensor]

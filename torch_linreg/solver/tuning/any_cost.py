@@ -4,9 +4,8 @@ import numpy as np
 import torch
 
 from ...costs import Quantile
-from ...errors import InputError, NoMinimumError
+from ...errors import InputError, NoMinimumError, option
 from ...rows.source import Rows
-from ...support.options import option
 from ...support.tensors import Batch, Floats, to_numpy
 from ..derivatives import totals_of
 from ..newton.frame import unrotated_frame

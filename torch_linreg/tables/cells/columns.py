@@ -11,8 +11,7 @@ from typing import TypeAlias
 
 import pyarrow as pa
 
-from ...errors import InputError
-from ...support.options import option, repeated
+from ...errors import InputError, option, repeated
 from ...support.parallel import in_parallel
 from ...support.text import listed
 from ..find.body import empty_table

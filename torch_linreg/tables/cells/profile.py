@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ...support.options import option
+from ...errors import option
 from ..table import SYMBOLS, string_buffers
 from .missing_codes import Extremes
 from .values import (

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from ...costs import OfResiduals, squares
-from ...errors import InputError
+from ...errors import InputError, option
 from ...fitting.result import Fit
 from ...stats.checks import Row, Survey
 from ...stats.variances import CLASSICAL
 from ...support.files import PathLike, replacing
 from ...support.limits import LIMITS
-from ...support.options import option
 from ...support.tensors import Batch
 from ...support.text import number
 from ..cells.columns import Columns

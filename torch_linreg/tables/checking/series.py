@@ -7,14 +7,13 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ...errors import InputError
+from ...errors import InputError, option
 from ...fitting.result import Fit
 from ...rows.copies import Keys
 from ...stats.neighbours import Neighbours
 from ...stats.residuals import Residuals
 from ...stats.sandwiches import Clusters
 from ...support.limits import LIMITS
-from ...support.options import option
 from ...support.parallel import merged, merged_in_pairs
 from ...support.tensors import Batch, Floats
 from ..cells.columns import Columns

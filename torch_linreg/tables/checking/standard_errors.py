@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from ...errors import bad_option
 from ...fitting.result import Fit
 from ...stats.sandwiches import Clusters, Scores
 from ...stats.variances import ErrorKind
 from ...stats.windows import Windows
-from ...support.options import bad_option
 from ...support.parallel import merged
 from ...support.tensors import Batch, Floats
 from ..encode.design import Design

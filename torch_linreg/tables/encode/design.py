@@ -10,12 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...costs import Cost, squares
-from ...errors import InputError
+from ...errors import InputError, option
 from ...fitting.request import as_cost
 from ...support.double_double import EPSILON
 from ...support.files import PathLike
 from ...support.limits import LIMITS
-from ...support.options import option
 from ...support.parallel import in_parallel
 from ...support.ranks import ALONE, Ranks
 from ...support.tensors import Floats

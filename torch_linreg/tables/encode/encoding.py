@@ -10,8 +10,7 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 
-from ...errors import InputError
-from ...support.options import option
+from ...errors import InputError, option
 from ...support.tensors import Floats
 from ...support.text import listed
 from ..cells.profile import DATE_KINDS, Cell

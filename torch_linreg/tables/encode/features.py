@@ -15,8 +15,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ...support.native import quietly
-from ...support.tensors import Floats
+from ...support.tensors import Floats, quietly
 from ..cells.profile import Profile
 from ..cells.values import IS_MISSING, Labels, Style
 from ..table import match_key, tidy

@@ -16,10 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...costs import Cost
-from ...errors import InputError
+from ...errors import InputError, option
 from ...fitting.classes import is_classifier, require_classes
 from ...support.limits import LIMITS
-from ...support.options import option
 from ...support.parallel import Item
 from ...support.tensors import Floats
 from ...support.text import listed, quoted

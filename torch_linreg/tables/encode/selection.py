@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...costs import Cost
-from ...errors import InputError
+from ...errors import InputError, option
 from ...fitting.classes import is_classifier
 from ...rows.arrays import MAX_COLUMNS
-from ...support.options import option
 from ...support.text import quoted
 from ..cells.columns import Columns, describe_mixed_units
 from ..cells.profile import Profile

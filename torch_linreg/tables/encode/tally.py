@@ -8,9 +8,8 @@ from itertools import compress
 
 import numpy as np
 
-from ...errors import InputError
+from ...errors import InputError, option
 from ...support.limits import LIMITS
-from ...support.options import option
 from ...support.parallel import Value
 from ...support.tensors import Floats
 from ...support.text import listed

@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ...errors import InputError
-from ...support.options import option
+from ...errors import InputError, option
 from ..table import match_key, tidy
 from .shapes import NUMBER, cell_kind
 

@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...errors import InputError
-from ...support.options import option
+from ...errors import InputError, option
 from ..options import ReadOptions
 from ..table import (
     MAX_FIELD,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise, takewhile, zip_longest
 from statistics import median
 
-from ...support.options import option
+from ...errors import option
 from ..options import ReadOptions
 from ..table import WantedColumns, match_key, quote_cell
 from .shapes import (

@@ -17,8 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import InputError
-from ...support.native import quietly
-from ...support.tensors import Floats
+from ...support.tensors import Floats, quietly
 from ...support.text import listed
 from ..table import Table
 

@@ -20,9 +20,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import csv as arrow_csv
 
-from ...errors import InputError
+from ...errors import InputError, option
 from ...support.limits import LIMITS
-from ...support.options import option
 from ..find.body import empty_table
 from ..find.ends import End, find_end, may_hold_more_than_rows
 from ..find.layout import Layout

@@ -15,9 +15,8 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 import pyarrow as pa
 from pyarrow import parquet
 
-from ...errors import InputError, plain_memory_errors
+from ...errors import InputError, option, plain_memory_errors
 from ...support.limits import LIMITS
-from ...support.options import option
 from ..find.body import Body, empty_table, name_columns
 from ..options import ReadOptions
 from ..table import CellBatch, FileStatistics, Opener, Table, WantedColumns, tidy

@@ -15,9 +15,8 @@ from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 from typing import IO, Any, NamedTuple, TypeAlias
 
-from ...errors import InputError
+from ...errors import InputError, bad_option, option
 from ...support.limits import LIMITS
-from ...support.options import bad_option, option
 from ..find.layout import HEAD_ROWS, Layout, find_layout, positional_names
 from ..find.shapes import FIGURES, NUMBER, Record, cell_kind
 from ..options import ReadOptions

@@ -21,8 +21,7 @@ from xml.etree.ElementTree import ParseError
 import pyarrow as pa
 import python_calamine as calamine
 
-from ...errors import InputError
-from ...support.options import option
+from ...errors import InputError, option
 from ...support.text import listed
 from ..find.body import empty_table
 from ..find.ends import End, find_end
