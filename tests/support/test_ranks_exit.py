@@ -38,7 +38,7 @@ for run in range(5):
 
 
 @pytest.mark.skipif(not hasattr(os, "SCHED_IDLE"), reason="needs Linux's scheduler")
-@pytest.mark.parametrize("last", ["gather('long' * 99)", "add_up(torch.ones(5))"])
+@pytest.mark.parametrize("last", ["gather('long' * 99)", "all_reduce(torch.ones(5))"])
 def test_ranks_exit_cleanly_while_gloo_lags(last, tmp_path):
     job = [sys.executable, "-c", STARVED, f"ranks.{last}", tmp_path]
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}

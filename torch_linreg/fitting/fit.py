@@ -68,7 +68,7 @@ def fit(
     (array([2.]), 1.0, True)
     """
     callers = current_mode()
-    ranks = Ranks.beside(group, device, X.scan if isinstance(X, Condensed) else X)
+    ranks = Ranks.for_data(group, device, X.scan if isinstance(X, Condensed) else X)
     with autograd_on(), ranks.failing_together(), plain_memory_errors():
         request = Request(
             bool(intercept),

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.tensors import Floats, within_reach_of_float64
+from ..support.tensors import Floats, on_float64_device
 from .autodiff import backward, jvp
 from .noise import InconclusiveError, require_repeatable
 from .report import GRADIENT, MAX_LISTED, Element, Verdict, by_share, one_factor
@@ -169,7 +169,7 @@ class Reference:
         # First, so that whatever it caches has the user's type. That type may lack an operation.
         with suppress(Exception), open_subject(plain, inputs, modules, AS_GIVEN) as narrow:
             own = self._evaluate(narrow)
-        reachable = {i: within_reach_of_float64(x) for i, x in inputs.tensors.items()}
+        reachable = {i: on_float64_device(x) for i, x in inputs.tensors.items()}
         with open_subject(plain, Inputs(inputs.with_tensors(reachable)), modules, DOUBLE) as exact:
             _require_usable_reference(kernel, exact)
             self.true = self._evaluate(exact)

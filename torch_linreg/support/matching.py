@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .devices import autocasting, has_float64
-from .tensors import Array, as_tensor, require_aligned, within_reach_of_float64
+from .tensors import Array, as_tensor, on_float64_device, require_aligned
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -50,7 +50,7 @@ def matched(prediction: Array, y: Array) -> tuple[Tensor, Tensor]:
             )
         target = target.reshape(h.shape)
     if not h.is_floating_point():
-        h = within_reach_of_float64(h).double()
+        h = on_float64_device(h).double()
     return h, _to_like(target, h)
 
 

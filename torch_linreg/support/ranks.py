@@ -40,10 +40,10 @@ class Ranks:
     gpu: torch.device | None = None  # this rank's, for a backend that carries nothing on a CPU
 
     @staticmethod
-    def beside(group: Any, device: Device | None, data: Any) -> "Ranks":
+    def for_data(group: Any, device: Device | None, data: Any) -> "Ranks":
         """Return the ranks, with the GPU that was asked for by number, or else `data`'s first."""
         if group is None:
-            return ALONE
+            return SINGLE_PROCESS
         if re.fullmatch(r"cuda:\d+", str(device)):
             return Ranks(group, torch.device(str(device)))
         places = (getattr(leaf, "device", None) for leaf in tree_leaves(data))
@@ -74,12 +74,12 @@ class Ranks:
             raise error
         return values
 
-    def add_up(self, own: Tensor) -> None:
+    def all_reduce(self, own: Tensor) -> None:
         """Sum over the ranks, in place and on the device. Call it right after a `gather`."""
         with _explaining_a_lost_rank(), self._on_backend_device(own) as sent:
             dist.all_reduce(sent, group=self.group)
 
-    def copy_from(self, source: int, own: Tensor) -> None:
+    def broadcast(self, source: int, own: Tensor) -> None:
         """Overwrite a tensor with the source rank's, in place. Call it right after a `gather`."""
         with _explaining_a_lost_rank(), self._on_backend_device(own) as sent:
             dist.broadcast(sent, group=self.group, group_src=source)
@@ -126,7 +126,7 @@ class Ranks:
             rest = whole[:0]
             if end > FRAME:
                 rest = whole[FRAME:] if rank == self.index else np.empty(end - FRAME, np.uint8)
-                self.copy_from(rank, torch.from_numpy(rest))
+                self.broadcast(rank, torch.from_numpy(rest))
             messages.append(frame[8:end].tobytes() + rest.tobytes())
         return messages
 
@@ -147,7 +147,7 @@ class Ranks:
         return self.group.bound_device_id or self.gpu or torch.device(kinds[0])
 
 
-ALONE = Ranks()
+SINGLE_PROCESS = Ranks()
 
 
 class _Failure(NamedTuple):

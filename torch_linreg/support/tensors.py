@@ -107,7 +107,7 @@ def as_rows(X: Array, y: Array) -> tuple[Tensor, Tensor]:
 
 
 def non_negative(data: Array, name: str) -> Tensor:
-    values = within_reach_of_float64(as_tensor(data, name).detach()).double()
+    values = on_float64_device(as_tensor(data, name).detach()).double()
     if values.numel() and not 0 <= float(values.min()) <= float(values.max()) < math.inf:
         require_finite(values, name)
         first = int((values.flatten() < 0).nonzero()[0])
@@ -158,7 +158,7 @@ def real_numbers(values: Tensor) -> Tensor:
     return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
-def within_reach_of_float64(values: Tensor) -> Tensor:
+def on_float64_device(values: Tensor) -> Tensor:
     """Leave the values where they are, or move them to the host if their device has no float64."""
     return values if has_float64(values.device) else values.cpu()
 

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from ..errors import InputError, option
 from ..support.limits import LIMITS
-from ..support.ranks import ALONE, Ranks
+from ..support.ranks import SINGLE_PROCESS, Ranks
 from ..support.text import quoted, unknown_column
 
 Opener: TypeAlias = Callable[[], IO[bytes]]
@@ -67,7 +67,7 @@ class Table:
     reread: Callable[[], Iterator[CellBatch]] | None = None  # where reading anew beats a copy
     statistics: Callable[[], list[FileStatistics]] = list  # of all its files, or of none
     index: list[str] = field(default_factory=list)  # the columns that were a frame's index
-    ranks: Ranks = ALONE  # among which its files are shared
+    ranks: Ranks = SINGLE_PROCESS  # among which its files are shared
 
     @cached_property
     def _by_key(self) -> dict[str, list[str]]:

@@ -23,7 +23,7 @@ from ..steps import Rule, Step
 from ..support.devices import autocasting, autograd_on, outside_autocast
 from ..support.matching import RefusedStepError
 from ..support.ranks import Ranks
-from ..support.tensors import Batch, Floats, within_reach_of_float64
+from ..support.tensors import Batch, Floats, on_float64_device
 from .scoring import Score, cost_of_batch, require_finite_batches
 from .state import batch_norms, has_overflowed, rules_in, seeded, snapshot, tensors_of, using_values
 from .task import Epochs, Parts, Task
@@ -271,7 +271,7 @@ class _QuadraticCost:
 
         Minibatches can diverge below that, so if `lr` is below it they get a rate that is safe.
         """
-        X = within_reach_of_float64(self.X)
+        X = on_float64_device(self.X)
         hessian = torch.zeros((), dtype=torch.float64, device=X.device)
         steepest = torch.zeros_like(hessian)  # the largest squared length of a row
         for part in X.split(4096):

@@ -23,7 +23,7 @@ from ..steps import Clipped, Rule, Step, rate_at
 from ..support.compat import upstream
 from ..support.devices import autocasting
 from ..support.files import checksum
-from ..support.ranks import ALONE
+from ..support.ranks import SINGLE_PROCESS
 from ..support.references import captured_by
 from ..support.tensors import Batch
 from .feeding import as_pair
@@ -351,7 +351,7 @@ def _affect_the_cost(task: Task, state: Mapping[str, Tensor], names: list[str]) 
     costs = []
     for values in saved, {name: value for name, value in saved.items() if name not in names}:
         with using_values(model, values):
-            costs.append(score(model, task.cost, task.first_batch(task.data), ALONE).cost)
+            costs.append(score(model, task.cost, task.first_batch(task.data), SINGLE_PROCESS).cost)
     return abs(costs[0] - costs[1]) > 1e-6 * abs(costs[0])
 
 

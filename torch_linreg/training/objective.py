@@ -198,7 +198,7 @@ def _all_reduce_gradients(
             torch.mul(own[parameter].to_dense(), share, out=piece)
         else:
             piece.zero_()
-    ranks.add_up(flat)
+    ranks.all_reduce(flat)
     return total
 
 
@@ -222,7 +222,7 @@ def share_buffers(task: Task) -> None:
 def _copy_from(source: int, tensors: Mapping[str, Tensor], ranks: Ranks) -> None:
     ranks.require_same(models=[(name, list(t.shape), t.dtype) for name, t in tensors.items()])
     for tensor in tensors.values():
-        ranks.copy_from(source, tensor.detach())
+        ranks.broadcast(source, tensor.detach())
 
 
 @torch.no_grad()

@@ -88,7 +88,7 @@ def train(
     (2.0, 1.0)
     """
     placed = list(model.parameters()) if isinstance(model, nn.Module) else X
-    ranks = Ranks.beside(group, device, placed)
+    ranks = Ranks.for_data(group, device, placed)
     with ranks.failing_together(), plain_memory_errors(LESS_MEMORY):
         step = step_from(lr, momentum, step)
         settings = Settings(step, epochs, batch_size, patience, seed, device, checkpoint)

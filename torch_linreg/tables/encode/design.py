@@ -16,7 +16,7 @@ from ...support.double_double import EPSILON
 from ...support.files import PathLike
 from ...support.limits import LIMITS
 from ...support.parallel import in_parallel
-from ...support.ranks import ALONE, Ranks
+from ...support.ranks import SINGLE_PROCESS, Ranks
 from ...support.tensors import Floats
 from ..cells.columns import Columns, refuse_missing_codes
 from ..cells.totals import refuse_totals
@@ -92,7 +92,11 @@ class Design:
 
 
 def build_design(
-    data: Data, target: str | None, recipe: Recipe, options: ReadOptions, ranks: Ranks = ALONE
+    data: Data,
+    target: str | None,
+    recipe: Recipe,
+    options: ReadOptions,
+    ranks: Ranks = SINGLE_PROCESS,
 ) -> Design:
     """Read a table, choose its columns and rows, and learn how to encode them."""
     if (target is None) == (recipe.formula is None):

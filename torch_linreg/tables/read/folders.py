@@ -15,7 +15,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from ...errors import InputError
-from ...support.ranks import ALONE, Ranks
+from ...support.ranks import SINGLE_PROCESS, Ranks
 from ...support.text import listed
 from ..find.body import EmptyTable, empty_table
 from ..options import ReadOptions
@@ -28,7 +28,7 @@ NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
 def open_table(
-    data: Data, options: ReadOptions, wanted: WantedColumns, ranks: Ranks = ALONE
+    data: Data, options: ReadOptions, wanted: WantedColumns, ranks: Ranks = SINGLE_PROCESS
 ) -> Table:
     """Open a file or a folder of them. Of n ranks, rank r reads every nth file from the rth."""
     path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
