@@ -17,6 +17,7 @@ from .support.tensors import Array, require_aligned
 
 Cost: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # of a prediction and y: a mean over the rows
 
+KINDS: dict[str, type["RowCost"]] = {}  # every RowCost, by the name that `named` takes
 HUBER_WIDTH = 1.345 / 0.6744897501960817  # times the median |r|: 1.345 standard deviations
 
 
@@ -30,7 +31,7 @@ def cost(prediction: Array, y: Array) -> Tensor:
 
 
 def half_square(h: Tensor, y: Tensor) -> Tensor:
-    """Each row's cost, for the prediction h."""
+    """Return each row's cost, for the prediction h."""
     return torch.square(h - y) / 2
 
 
@@ -62,6 +63,10 @@ class RowCost(ABC):
 
     paired = staticmethod(matched)
     domain = -math.inf, math.inf  # of y
+    takes_classes = False  # whether h has a column for each class, which y names or has shares of
+
+    def __init_subclass__(cls) -> None:
+        KINDS.setdefault(cls.__name__.lower(), cls)
 
     def __call__(self, prediction: Array, y: Array) -> Tensor:
         h, y = self.paired(prediction, y)
@@ -72,20 +77,20 @@ class RowCost(ABC):
 
     @abstractmethod
     def slope(self, h: Tensor, y: Tensor) -> Tensor:
-        """∂cost/∂h for each row, by formula."""
+        """Return ∂cost/∂h for each row, by formula."""
 
     def expected(self, h: Tensor) -> Tensor:
-        """What h says of y."""
+        """Return what h says of y."""
         return h
 
     def __str__(self) -> str:
-        """As the command's --cost takes it."""
+        """Spell the cost as the command's --cost takes it."""
         settings = (f":{value}" for value in vars(self).values() if value is not None)
         return type(self).__name__.lower() + "".join(settings)
 
 
 class Likelihood(RowCost):
-    """Minus the log probability of y. Its slope is what h expects of y, less y."""
+    """The cost is minus the log probability of y. Its slope is what h expects of y, less y."""
 
     def slope(self, h: Tensor, y: Tensor) -> Tensor:
         return self.expected(h) - y
@@ -97,7 +102,7 @@ class OfResiduals(RowCost):
 
 @dataclass(frozen=True)
 class Squares(OfResiduals):
-    """`cost`, in the same form as the others."""
+    """This is `cost`, in the same form as the others."""
 
     def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
         return half_square(h, y)
@@ -108,7 +113,7 @@ class Squares(OfResiduals):
 
 @dataclass(frozen=True)
 class Logistic(Likelihood):
-    """−y log p − (1 − y) log(1 − p), for the probability p = 1 / (1 + e⁻ʰ). Its slope is p − y."""
+    """A row costs −y log p − (1 − y) log(1 − p), for p = 1 / (1 + e⁻ʰ). Its slope is p − y."""
 
     domain = 0, 1
 
@@ -121,9 +126,10 @@ class Logistic(Likelihood):
 
 @dataclass(frozen=True)
 class Softmax(Likelihood):
-    """−log p(y), with one h per class and p = eʰ / Σ eʰ. y is a class, or has a share for each."""
+    """A row costs −log p(y), for p = eʰ / Σ eʰ. y is a class, or has a share for each."""
 
     paired = staticmethod(matched_classes)
+    takes_classes = True
 
     def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
         if y.ndim > 1:
@@ -140,7 +146,7 @@ class Softmax(Likelihood):
 
 @dataclass(frozen=True)
 class Poisson(Likelihood):
-    """eʰ − y h, for a count y and the rate eʰ. Its slope is eʰ − y."""
+    """A row costs eʰ − y h, for a count y and the rate eʰ. Its slope is eʰ − y."""
 
     domain = 0, math.inf
 
@@ -153,7 +159,7 @@ class Poisson(Likelihood):
 
 @dataclass(frozen=True)
 class Huber(OfResiduals):
-    """r²/2 for a residual up to δ, and δ(|r| − δ/2) beyond, so that an outlier pulls no harder.
+    """A row costs r²/2 up to δ, and δ(|r| − δ/2) beyond, so that an outlier pulls no harder.
 
     By default δ is 1.345 robust standard deviations of the residuals, whatever their units.
     """
@@ -182,7 +188,7 @@ class Huber(OfResiduals):
 
 @dataclass(frozen=True)
 class Quantile(OfResiduals):
-    """q(y − h) where y is above h, and (1 − q)(h − y) below. A share q of the rows ends below."""
+    """A row costs q(y − h) above the line, and (1 − q)(h − y) below. A share q ends below."""
 
     q: float
 
@@ -205,15 +211,14 @@ quantile = Quantile
 
 
 def named(text: str) -> RowCost:
-    """The cost that prints like this.
+    """Return the cost that prints like this.
 
     >>> named("quantile:0.9") == quantile(0.9)
     True
     """
     name, _, setting = text.strip().lower().partition(":")
-    kinds = Squares, Logistic, Softmax, Poisson, Huber, Quantile
     try:
-        make: Callable[..., RowCost] = {kind.__name__.lower(): kind for kind in kinds}[name]
+        make: Callable[..., RowCost] = KINDS[name]
         return make(float(setting)) if setting else make()
     except InputError:
         raise

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..costs import Cost
 from ..errors import REFUSALS, InputError
+from ..support.matching import require_one_number
 from ..support.tensors import Floats, beside, to_numpy
-from ..training.scoring import require_one_number
 from .derivatives import STRAIGHT, derivatives, totals_of
 from .placing import CostNeeds, PlacedCost, needs_of
 

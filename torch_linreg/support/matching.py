@@ -117,3 +117,11 @@ def row_by_row(prediction: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     if y.dtype == prediction.dtype or not torch.can_cast(y.dtype, prediction.dtype):
         return prediction, y
     return prediction, y.to(prediction.dtype)
+
+
+def require_one_number(found: object) -> None:
+    if not isinstance(found, Tensor) or found.numel() != 1:
+        raise InputError(
+            "The cost function must return one number as a tensor. End it with .mean(), and "
+            "without .item()."
+        )

@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from ..errors import InputError
-from .devices import has_float64
+from .devices import CPU, has_float64
 from .text import unknown_column
 
 Array: TypeAlias = Any  # a tensor, a NumPy array, a DataFrame of numbers, or nested lists
@@ -145,6 +145,25 @@ def to_numpy(values: Tensor) -> Floats:
     if values.requires_grad:
         values = values.detach()
     return (values if values.is_cpu else values.cpu()).numpy()
+
+
+def to_host(*tensors: Tensor) -> list[Floats]:
+    """Fetch tensors of one type with one wait for their device. On a CPU they share memory."""
+    if not tensors[0].is_cpu:
+        joined = torch.cat([each.detach().flatten() for each in tensors]).cpu()
+        parts = joined.split([each.numel() for each in tensors])
+        tensors = tuple(part.view(each.shape) for part, each in zip(parts, tensors, strict=True))
+    return list(map(to_numpy, tensors))
+
+
+def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
+    on_the_host = torch.from_numpy(values)
+    return on_the_host if device == CPU else on_the_host.to(device)
+
+
+def with_gradient(value: Tensor, gradient: Tensor, by: Tensor) -> Tensor:
+    """Give autograd a gradient that was found another way. `by` has one more axis than `value`."""
+    return value.detach() + ((by - by.detach()) * gradient).sum(dim=-1)
 
 
 def to_floats(values: Tensor) -> Floats:

@@ -16,15 +16,9 @@ from ..errors import REFUSALS, InputError, plain_memory_errors
 from ..model import LinearModel
 from ..support.compat import tree_leaves, tree_map
 from ..support.devices import has_float64
+from ..support.matching import require_one_number
 from ..support.tensors import Batch, as_tensor
-from .scoring import (
-    LESS_MEMORY,
-    DomainCheck,
-    SoftmaxCheck,
-    cannot_take,
-    cost_of_prediction,
-    require_one_number,
-)
+from .scoring import LESS_MEMORY, DomainCheck, SoftmaxCheck, cannot_take, cost_of_prediction
 from .state import batch_norms, evaluating, is_lazy, is_least_squares, random_state_restored
 
 Pair: TypeAlias = tuple[Any, Any]  # X and y as they were given: tensors, or containers of them

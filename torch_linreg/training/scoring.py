@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
 
-from ..costs import Cost, RowCost, Softmax
+from ..costs import Cost, RowCost
 from ..errors import REFUSALS, InputError, LinregError, plain_memory_errors
 from ..support.compat import tree_leaves, tree_map_only, upstream
 from ..support.devices import autograd_on, widest_float
@@ -218,7 +218,7 @@ class DomainCheck:
             self.extremes[domain] = least, most
         if y.is_cpu:
             self.verify()
-        elif isinstance(cost, Softmax) and y.ndim == 1:
+        elif cost.takes_classes and y.ndim == 1:
             return y.clamp(0, h.shape[1] - 1)  # an index out of range would disable the device
         return y
 
@@ -226,14 +226,14 @@ class DomainCheck:
 def _domains(cost: RowCost, h: Tensor, y: Tensor) -> Iterator[tuple[_Domain, Tensor]]:
     """Yield each range that the cost needs, beside the values that must lie in it."""
     low, high = cost.domain
-    if isinstance(cost, Softmax) and y.ndim == 1:
+    if cost.takes_classes and y.ndim == 1:
         last = h.shape[1] - 1
         refusal = (
             f"y has the class {{}}, but the model's outputs are for the classes 0 to {last}. "
             "Number the classes from 0, and give the model an output for each."
         )
         yield _Domain(0, last, refusal), y
-    elif isinstance(cost, Softmax):
+    elif cost.takes_classes:
         refusal = (
             "With a column for each class, softmax needs shares that are zero or more and add up "
             "to 1 in each row, not {:g}. If a row may be in several classes, use costs.logistic."
@@ -294,14 +294,6 @@ class SoftmaxCheck(TorchFunctionMode):
 
 
 # Errors for a model, a cost and a batch that do not go together
-
-
-def require_one_number(found: object) -> None:
-    if not isinstance(found, Tensor) or found.numel() != 1:
-        raise InputError(
-            "The cost function must return one number as a tensor. End it with .mean(), and "
-            "without .item()."
-        )
 
 
 def cannot_take(refusals: Sequence[tuple[Batch, Exception]]) -> LinregError:

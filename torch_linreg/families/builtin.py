@@ -1,0 +1,174 @@
+"""The family of each cost in costs.py."""
+
+from dataclasses import replace
+from statistics import NormalDist
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..costs import HUBER_WIDTH, Huber, Logistic, Poisson, Quantile, Softmax, Squares
+from ..errors import InputError, option
+from ..rows.order import median, quantiles
+from ..rows.source import Rows
+from ..support.tensors import Floats
+from .family import Family, LikelihoodFamily, Target, family_of, require_few_outputs, y_range
+
+NORMAL = NormalDist()
+
+
+@family_of.register(Squares)
+class SquaresFamily(Family):
+    """All the columns of y are fitted at once, and the statistics come from sums."""
+
+    is_quadratic = True
+    tests_by_t = True
+    of_residuals = True
+
+    def targets(self, rows: Rows, intercept: bool) -> list[Target]:
+        return []
+
+
+@family_of.register(Logistic)
+class LogisticFamily(LikelihoodFamily):
+    is_classifier = True
+    has_known_dispersion = True
+    needs_trials = True
+    effect_on = "the log odds"
+
+    def link(self, mean: Floats) -> Floats:
+        return np.log(mean / (1 - mean))
+
+    def information(self, h: Tensor) -> Tensor:
+        return h.sigmoid() * (-h).sigmoid()
+
+    def log_constant(self, y: Tensor, sizes: Tensor, dispersion: float) -> Tensor:
+        return _log_orderings(sizes, torch.cat([1 - y, y], dim=1))
+
+    def measures(self, h: Tensor, y: Tensor) -> dict[str, Tensor]:
+        return {"log loss": self.of_rows(h, y), "accuracy": torch.where(h > 0, y, 1 - y)}
+
+
+@family_of.register(Softmax)
+class SoftmaxFamily(LikelihoodFamily):
+    """y is one column of classes, or has a column of shares for each class."""
+
+    is_classifier = True
+    has_output_per_class = True
+    has_known_dispersion = True
+    needs_trials = True
+    effect_on = "a class's log odds"
+
+    def targets(self, rows: Rows, intercept: bool) -> list[Target]:
+        least, most, mean = y_range(rows)
+        target = Target(self, slice(None), mean, float((most - least).max()) or 1.0)
+        if len(mean) == 1:
+            target = target.by_class(rows)
+        elif least.min() < 0 or abs(mean.sum() - 1) > 1e-3:
+            raise InputError(
+                "With a column for each class, softmax needs shares that are zero or more and add "
+                "up to 1 in each row. If a row may be in several classes, give "
+                f"{option('cost', 'logistic')}."
+            )
+        k = target.outputs
+        require_few_outputs(rows, k)
+        # Adding the same to every h changes nothing.
+        flat = torch.full((k, k), 1 / k, dtype=torch.float64, device=rows.device)
+        return [replace(target, flat=flat)]
+
+    def strata(self, y: Floats) -> NDArray[np.int64]:
+        if y.shape[1] > 1:
+            return np.asarray(y.argmax(axis=1))
+        return np.where((y == y.round()) & (abs(y) < 2**53), y, 2**53).astype(np.int64)[:, 0]
+
+    def link(self, mean: Floats) -> Floats:
+        return np.log(mean)
+
+    def information(self, h: Tensor) -> Tensor:
+        """Return diag(p) − p pᵀ, in a form that keeps its digits as one p nears 1."""
+        p = h.softmax(dim=1)
+        between = (p[:, :, None] * p[:, None]).diagonal_scatter(0 * p, 0, 1, 2)
+        return between.sum(dim=2).diag_embed() - between
+
+    def pearson(self, h: Tensor, y: Tensor) -> Tensor:
+        each = cast(Tensor, self.cost.slope(h, y) ** 2 / h.softmax(dim=1)).nan_to_num()
+        return each.sum(dim=1, keepdim=True) / (h.shape[1] - 1)
+
+    def log_constant(self, y: Tensor, sizes: Tensor, dispersion: float) -> Tensor:
+        return _log_orderings(sizes, y) if y.ndim > 1 else torch.zeros_like(sizes)
+
+    def measures(self, h: Tensor, y: Tensor) -> dict[str, Tensor]:
+        chosen = h.argmax(dim=1, keepdim=True)
+        right = y.gather(1, chosen) if y.ndim > 1 else chosen == y[:, None]
+        return {"log loss": self.of_rows(h, y), "accuracy": right}
+
+
+def _log_orderings(trials: Tensor, shares: Tensor) -> Tensor:
+    """Return the logarithm of the multinomial coefficient."""
+    return (trials + 1).lgamma() - (trials * shares + 1).lgamma().sum(dim=1, keepdim=True)
+
+
+@family_of.register(Poisson)
+class PoissonFamily(LikelihoodFamily):
+    has_known_dispersion = True
+    effect_on = "the log rate"
+    separated = "rows that count zero"
+    assumed_variance = "Poisson counts do"
+
+    def strata(self, y: Floats) -> NDArray[np.int64]:
+        return super().strata((y == 0).astype(float))
+
+    def link(self, mean: Floats) -> Floats:
+        return np.log(mean)
+
+    def information(self, h: Tensor) -> Tensor:
+        return h.exp()
+
+    def log_constant(self, y: Tensor, sizes: Tensor, dispersion: float) -> Tensor:
+        return torch.xlogy(sizes * y, sizes) - (sizes * y + 1).lgamma()
+
+    def measures(self, h: Tensor, y: Tensor) -> dict[str, Tensor]:
+        return {"mean deviance": 2 * (self.of_rows(h, y) + torch.xlogy(y, y) - y)}
+
+
+@family_of.register(Huber)
+class HuberFamily(Family):
+    of_residuals = True
+    errors = "m-estimate"
+    normal_error = 2 * NORMAL.pdf(0)
+
+    def __init__(self, cost: Huber) -> None:
+        super().__init__(cost)
+        self.needs_scale = cost.delta is None
+
+    def __str__(self) -> str:
+        return f"huber, δ = {self.cost.delta:.6g}"
+
+    def at_scale(self, size: float) -> Family:
+        return HuberFamily(Huber(HUBER_WIDTH * size))
+
+    def best_constant(self, rows: Rows, target: Target) -> Floats:
+        return np.array([median(rows, target.y)])
+
+    def measures(self, h: Tensor, y: Tensor) -> dict[str, Tensor]:
+        return {"mean absolute error": (h - y).abs()}
+
+
+@family_of.register(Quantile)
+class QuantileFamily(Family):
+    of_residuals = True
+    errors = "density"
+    tests_by_t = True
+
+    def __init__(self, cost: Quantile) -> None:
+        super().__init__(cost)
+        self.quantile = cost.q
+        self.normal_error = NORMAL.pdf(NORMAL.inv_cdf(cost.q))
+
+    def best_constant(self, rows: Rows, target: Target) -> Floats:
+        return quantiles(rows, target.y, [self.cost.q])
+
+    def measures(self, h: Tensor, y: Tensor) -> dict[str, Tensor]:
+        return {"pinball loss": self.of_rows(h, y), "share below": y < h}
