@@ -15,13 +15,12 @@ import torch_linreg as tl
 TALL, NARROW, PROBE = (10**6, 20, DOUBLE, 1), (10**7, 5, DOUBLE, 1), (50_000, 768, SINGLE, 100)
 SAMPLED, WIDE = (10**6, 100, SINGLE, 1), (10**5, 1000, SINGLE, 1)
 WITHOUT = [  # a path, a shape, and what to put in its place
-    ("The sampled factor", SAMPLED, "solver.descent.draw_sample", lambda *_: None),
-    ("The sampled factor", WIDE, "solver.descent.draw_sample", lambda *_: None),
-    ("The condensing kernel", TALL, "rows.arrays.WORTH_COMPILING", math.inf),
+    ("The sampled factor", SAMPLED, "solver.squares.factorised_sample", lambda *_: None),
+    ("The sampled factor", WIDE, "solver.squares.factorised_sample", lambda *_: None),
+    ("Both kernels", TALL, "support.limits.LIMITS.compiled_numbers", math.inf),
     ("Condensing in NumPy", (10**5, 60, DOUBLE, 1), "rows.arrays.threaded_sums", lambda *_: None),
-    ("The fused pass", TALL, "solver.passes.choice.WORTH_COMPILING", math.inf),
-    ("Its kernel by rows", SAMPLED, "solver.passes.fused.MIN_ROW", math.inf),
-    ("Its kernel by columns", NARROW, "solver.passes.fused.MIN_ROW", 0),
+    ("The kernel for products", TALL, "rows.operator.MAX_VECTORS", 0),
+    ("The kernel for products", NARROW, "rows.operator.MAX_VECTORS", 0),
 ]
 
 

@@ -106,9 +106,9 @@ def limits(monkeypatch):
 
 
 @pytest.fixture
-def by_a_sample(monkeypatch):
+def by_a_sample(limits):
     """Only far larger problems than a test's are quicker that way."""
-    monkeypatch.setattr("torch_linreg.solver.sampling._passes_to_condense", lambda rows: 100)
+    limits(condensing_passes=100)
 
 
 @pytest.fixture

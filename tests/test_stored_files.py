@@ -4,6 +4,7 @@ format-2.json holds what that release printed and predicted from each model.
 """
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -42,7 +43,7 @@ def test_a_model_of_format_2_says_and_predicts_what_it_did(name, saved_again, tm
 
 def test_a_model_of_format_2_still_knows_its_dependency():
     model = tl.load(stored.FOLDER / "format-2-dependent.safetensors")
-    broken = model.dependencies.broken(model.line.centred(np.array([[1, 2, 3.0], [1, 2, 4.0]])))
+    broken = model.predictor(np.array([[1, 2, 3.0], [1, 2, 4.0]])).is_broken
     assert broken.tolist() == [False, True]
 
 
@@ -79,3 +80,20 @@ def test_the_layout_changes_only_with_the_version(name, tmp_path):
     released = layout(stored.FOLDER / f"format-2-{name}.safetensors")
     added_in_3 = {key.replace("/levels", "/missing") for key in released} | {"/weights_are"}
     assert layout(tmp_path / "new") == released | added_in_3
+
+
+def test_pickles_of_the_release_that_wrote_format_2():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40, 3))
+    y = X @ [1, 2, 3] + rng.normal(size=40)
+    rows, dependent, tuned = (
+        pickle.loads((stored.FOLDER / f"{name}.pickle").read_bytes())
+        for name in ("condensed-2", "regressor-2-dependent", "regressor-2-path")
+    )
+    expected = tl.fit(X, y).predict(X)
+    np.testing.assert_allclose(tl.fit(rows).predict(X), expected)
+    np.testing.assert_allclose(dependent.predict(np.c_[X, X[:, 0]]), expected)
+    with pytest.warns(UserWarning, match="break a dependency"):
+        dependent.predict(np.c_[X, X[:, 1]])
+    np.testing.assert_allclose(tuned.predict(X), X @ tuned.coef_ + tuned.intercept_)
+    assert tuned.l1_ in tuned.path_.l1

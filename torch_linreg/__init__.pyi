@@ -19,7 +19,7 @@ from .history import History as History
 from .houses import load_houses as load_houses
 from .loop import descend as descend
 from .model import LinearModel as LinearModel
-from .rows.stream import Condensed as Condensed
+from .rows.condensed import Condensed as Condensed
 from .steps import Clipped as Clipped
 from .steps import Rule as Rule
 from .steps import adam as adam

@@ -96,12 +96,8 @@ class Likelihood(RowCost):
         return self.expected(h) - y
 
 
-class OfResiduals(RowCost):
-    """It depends on h − y alone, and so always has a minimum."""
-
-
 @dataclass(frozen=True)
-class Squares(OfResiduals):
+class Squares(RowCost):
     """This is `cost`, in the same form as the others."""
 
     def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
@@ -158,7 +154,7 @@ class Poisson(Likelihood):
 
 
 @dataclass(frozen=True)
-class Huber(OfResiduals):
+class Huber(RowCost):
     """A row costs r²/2 up to δ, and δ(|r| − δ/2) beyond, so that an outlier pulls no harder.
 
     By default δ is 1.345 robust standard deviations of the residuals, whatever their units.
@@ -187,7 +183,7 @@ class Huber(OfResiduals):
 
 
 @dataclass(frozen=True)
-class Quantile(OfResiduals):
+class Quantile(RowCost):
     """A row costs q(y − h) above the line, and (1 − q)(h − y) below. A share q ends below."""
 
     q: float

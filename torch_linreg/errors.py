@@ -1,6 +1,6 @@
 """The errors this package raises. Each message gives the cause and the next thing to try.
 
-Name an option in a message as its reader would type it, and refuse a bad value for one.
+A message names an option as its reader would type it: as a keyword, or as the command's flag.
 """
 
 import math

@@ -6,13 +6,13 @@ from typing import Self
 import numpy as np
 from scipy.special import log_softmax
 
-from .costs import Cost, Softmax
+from .costs import Cost
 from .errors import InputError, NoMinimumError, plain_memory_errors
-from .fitting.fit import fit
-from .fitting.request import Asked, as_cost, built_in
-from .fitting.result import expected
-from .solver.targets import ONE_CLASS
-from .stats.dependencies import Dependencies, Rounding
+from .families import family_of
+from .families.family import ONE_CLASS
+from .fitting.fit import Asked, as_cost, fit
+from .fitting.predictor import Predictor
+from .stats.dependencies import INDEPENDENT, Dependencies
 from .support.compat import check_sample_weight
 from .support.devices import Device
 from .support.tensors import (
@@ -35,14 +35,17 @@ except ImportError as error:
     ) from error
 
 
-class OverFit(BaseEstimator):  # type: ignore[misc]
+class _BaseLinear(BaseEstimator):  # type: ignore[misc]
     """Once fitted, it has `coef_`, `intercept_`, `rank_`, `n_iter_`, `l1_`, `l2_` and `path_`."""
 
     # A class's defaults are those of an estimator that was pickled without them.
     l1: Asked = 0.0
     folds: int | Array = 5
-    _dependencies: Dependencies | None = None  # kept only if the fit had any
+    _dependencies: Dependencies | None = None
     _centre: Floats | None = None
+    _remainder: Floats | float = (
+        0.0  # of the prediction at the centre, which `intercept_` rounds off
+    )
 
     def _fit(
         self, X: Array, features: Floats, y: Array, weights: Array, cost: Cost | str, l2: Asked
@@ -58,33 +61,37 @@ class OverFit(BaseEstimator):  # type: ignore[misc]
         self.l1_ = result.l1
         self.l2_ = result.l2
         self.path_ = result.path
+        predictor = result.predictor
         self._centre = self._dependencies = None
-        dependencies = result.variances.dependencies
-        if result.dependent and not dependencies.few_rows:  # whose mean and span give them away
-            self._centre = result.line.centre
-            self._dependencies = dependencies
+        self._remainder = 0.0
+        if not predictor.dependencies.few_rows:  # whose mean and span would give them away
+            self._centre = predictor.centre
+            self._dependencies = predictor.dependencies if result.dependent else None
+            self._remainder = predictor.level - (result.bias + predictor.coef @ predictor.centre)
 
     def _h(self, X: Array) -> Floats:
-        """Always a number, as scikit-learn requires, and so a warning where `Fit` gives NaN."""
+        """Return a number for every row, as scikit-learn requires, and warn where `Fit` gives NaN.
+
+        The predictor is made from `coef_` and `intercept_`, since a user may have changed those.
+        """
         check_is_fitted(self)
         features = validate_data(self, X, reset=False)
-        if broken := self._count_withheld(X, features):
+        coef = np.atleast_2d(self.coef_)
+        centre = np.zeros(coef.shape[1]) if self._centre is None else self._centre
+        level = self.intercept_ + coef @ centre + self._remainder
+        predictor = Predictor(centre, level, coef, self._dependencies or INDEPENDENT, None)
+        found = predictor(features, column_precision(X, as_tensor(features, "X")))
+        if broken := found.is_withheld.sum():
             warnings.warn(
                 f"Rows that break a dependency among the fitted columns: {broken:,}. The data does "
                 "not determine their predictions. Drop the redundant columns, or give a small l2.",
                 stacklevel=3,
             )
-        return np.asarray(features @ self.coef_.T + self.intercept_)
-
-    def _count_withheld(self, X: Array, features: Floats) -> int:
-        if self._dependencies is None or self._centre is None:
-            return 0
-        rounding = Rounding(column_precision(X, as_tensor(features, "X")), self._centre)
-        return int(self._dependencies.withheld(features - self._centre, rounding).sum())
+        return found.h if np.ndim(self.coef_) > 1 else found.h[:, 0]
 
 
-class LinearRegressor(MultiOutputMixin, RegressorMixin, OverFit):  # type: ignore[misc]
-    """`fit`, by default least squares. With row weights v, `l2` is Ridge's `alpha` divided by Σv.
+class LinearRegressor(MultiOutputMixin, RegressorMixin, _BaseLinear):  # type: ignore[misc]
+    """This is `fit` as a regressor. With row weights v, `l2` is Ridge's `alpha` divided by Σv.
 
     >>> LinearRegressor().fit([[1.0], [2.0], [3.0]], [3.0, 5.0, 7.0]).predict([[10.0]])
     array([21.])
@@ -112,27 +119,28 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, OverFit):  # type: ignor
     @plain_memory_errors()
     def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
         require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
-        if isinstance(as_cost(self.cost), Softmax):
+        if family_of(as_cost(self.cost)).has_output_per_class:
             raise InputError("The softmax cost is for classes. Use LinearClassifier.")
         fewest = 2 if isinstance(self.l1, str) or isinstance(self.l2, str) else 1
         features, y = validate_data(
             self, X, y, multi_output=True, y_numeric=True, ensure_min_samples=fewest
         )
-        if (weights := sample_weight) is not None:
+        weights = sample_weight
+        if weights is not None:
             weights = check_sample_weight(weights, features, dtype=np.float64)
         self._fit(X, features, y, weights, self.cost, self.l2)
         return self
 
     def predict(self, X: Array) -> Floats:
-        return expected(self._h(X), built_in(as_cost(self.cost)))
+        return family_of(as_cost(self.cost)).expected(self._h(X))
 
     def score(self, X: Array, y: Array, sample_weight: Array | None = None) -> float:
         require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
         return float(super().score(X, y, sample_weight))
 
 
-class LinearClassifier(ClassifierMixin, OverFit):  # type: ignore[misc]
-    """`fit` with the logistic cost, or softmax for more than two classes.
+class LinearClassifier(ClassifierMixin, _BaseLinear):  # type: ignore[misc]
+    """This is `fit` with the logistic cost, or softmax for more than two classes.
 
     `l2` is LogisticRegression's 1 / (C Σv). By default it is 0, unless the classes are separated.
     That fit has no minimum, and so gets the penalty that LogisticRegression has by default.

@@ -64,7 +64,7 @@ def read_all(result, X):
     """Each must give a value, but for the few that may refuse with a reason."""
     arguments = {"predict": [X], "classify": [X], "prediction_interval": [X], "test": ["x0"]}
     for name in dir(result):
-        if name.startswith("_") or name == "reached_at":
+        if name.startswith("_"):
             continue
         value = getattr(result, name)
         try:
@@ -141,7 +141,7 @@ def test_every_output_of_a_table(rng, command, tmp_path, cost, options):
     table.to_csv(path := tmp_path / "table.csv", index=False)
     options = options | {"formula": "y ~ x0 + x1 + x2 + x3 + kind", "cost": cost}
     result = tl.fit_table(path, **options)
-    read_all(result.fit, result.model.line.centre[None])
+    read_all(result.fit, result.model.predictor.centre[None])
 
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     files = "--out", tmp_path / "model", "--report", tmp_path / "report.html"

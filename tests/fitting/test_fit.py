@@ -8,6 +8,7 @@ from oracles import conditioned, digits, exact_fit
 from sklearn.linear_model import Ridge
 
 import torch_linreg as tl
+from torch_linreg.solver import preconditioners
 
 
 def answer(result):
@@ -36,7 +37,7 @@ def test_houses(device):
 def test_coefficients_move_only_by_the_gradients_that_the_loop_receives(
     monkeypatch, rng, shape, factor
 ):
-    """How each pass finds its gradient is tested in solver/passes."""
+    """How each pass finds its gradient is tested in solver/test_objectives.py."""
 
     def no_slope(loss, inputs, **_):
         return [torch.zeros_like(p) for p in ([inputs] if torch.is_tensor(inputs) else inputs)]
@@ -259,10 +260,9 @@ def test_running_out_of_steps_raises_unless_allowed():
 
 
 def test_steps_that_do_not_help_are_a_stall_not_convergence(monkeypatch):
-    from torch_linreg.solver import coordinates
 
-    true_inverse = coordinates.inverse
-    monkeypatch.setattr(coordinates, "inverse", lambda R: 0.3 * true_inverse(R))
+    true_inverse = preconditioners.triangular_inverse
+    monkeypatch.setattr(preconditioners, "triangular_inverse", lambda R: 0.3 * true_inverse(R))
     with pytest.raises(tl.ConvergenceError, match="stalled"):
         tl.fit(*tl.load_houses())
 

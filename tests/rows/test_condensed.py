@@ -80,8 +80,8 @@ def test_beyond_what_sums_can_tell(rng):
     ids=["zeros first", "tiny first", "constant first", "nanoseconds"],
 )
 @pytest.mark.parametrize("form", [condensed, generator, lambda *a: list(generator(*a))])
-def test_the_first_batch_says_nothing_of_the_rest(monkeypatch, form, x):
-    monkeypatch.setattr("torch_linreg.rows.batches.enough_rows", lambda batch: 1)
+def test_the_first_batch_says_nothing_of_the_rest(limits, form, x):
+    limits(gathered_rows=1)
     y = np.sin(np.arange(40.0)) + np.arange(40)
     assert digits(tl.fit(form(x, y)).coef, exact_fit(x, y)[0]) >= 14
 

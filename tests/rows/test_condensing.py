@@ -9,8 +9,8 @@ from torch_linreg.rows.condensing import exact_sums, plain_sums, threaded_sums
 
 WAYS = {
     "torch": plain_sums,
-    "numpy": lambda rows: threaded_sums(rows, rows.spread(), compiled=False),
-    "kernel": lambda rows: threaded_sums(rows, rows.spread(), compiled=True),
+    "numpy": lambda rows: threaded_sums(rows, rows.scattered(), compiled=False),
+    "kernel": lambda rows: threaded_sums(rows, rows.scattered(), compiled=True),
     "exact": exact_sums,
 }
 

@@ -42,8 +42,8 @@ def test_nor_in_batches(noise, source):
     assert_allclose(tl.fit(source(in_batches(X, y)), l2="cv").path.error, whole.path.error)
 
 
-def test_nor_beyond_the_rows_that_are_remembered(noise, monkeypatch):
-    monkeypatch.setattr("torch_linreg.rows.folds.MAX_REMEMBERED", 20)
+def test_nor_beyond_the_rows_that_are_remembered(noise, limits):
+    limits(remembered_rows=20)
     X, y = noise
     assert tl.fit(iter(in_batches(X, y)), l2="cv").path.error.min() > 0.7 * y.var()
 

@@ -4,13 +4,12 @@ import pytest
 from torch_linreg.rows.arrays import to_arrays
 from torch_linreg.rows.folds import dealt
 from torch_linreg.rows.order import median, quantiles
-from torch_linreg.support.limits import LIMITS
 
 
 @pytest.mark.parametrize("held", [0, 10**6])
 @pytest.mark.parametrize("spread", [1e-12, 1, 1e100])
-def test_weighted_quantiles_are_those_of_repeated_rows(rng, device, monkeypatch, held, spread):
-    monkeypatch.setattr(LIMITS, "sorted_values", held)
+def test_weighted_quantiles_are_those_of_repeated_rows(rng, device, limits, held, spread):
+    limits(sorted_values=held)
     y, times = 1 + spread * rng.standard_cauchy(500).round(1), 2 * rng.integers(0, 4, 500)
     rows, shares = to_arrays(y, y, times, device, None), [0.0001, 0.2501, 0.9001, 1]
     expected = np.quantile(y.repeat(times), shares, method="inverted_cdf")

@@ -13,7 +13,7 @@ import torch
 from oracles import conditioned, digits
 
 import torch_linreg as tl
-from torch_linreg.solver.passes import kernels
+from torch_linreg.rows import kernels
 
 ROWS, COLUMNS = 220_000, 40
 
@@ -102,15 +102,15 @@ def test_a_non_finite_number_is_located(problem, row, value):
 
 
 @pytest.mark.usefixtures("by_a_sample")
-def test_the_fused_pass_uses_no_more_threads_than_torch_may(problem, monkeypatch):
-    kernel, busy, overlaps = kernels.by_rows, threading.Lock(), []
+def test_the_kernels_use_no_more_threads_than_torch_may(problem, monkeypatch):
+    kernel, busy, overlaps = kernels.products, threading.Lock(), []
 
     def watched(*arguments):
         overlaps.append(busy.locked())
         with busy:
             kernel(*arguments)
 
-    monkeypatch.setattr(kernels, "by_rows", watched)
+    monkeypatch.setattr(kernels, "products", watched)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

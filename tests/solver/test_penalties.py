@@ -142,10 +142,8 @@ class Counted:
 
 
 @pytest.fixture
-def unheld(monkeypatch):
-    for module in "batches", "source":
-        monkeypatch.setattr(f"torch_linreg.rows.{module}.SMALL", 0)
-    monkeypatch.setattr("torch_linreg.rows.batches.enough_rows", lambda batch: 100)
+def unheld(limits):
+    limits(small_problem=0, copied_numbers=0, gathered_rows=100)
 
 
 @pytest.mark.parametrize("penalty", ["l1", "l2"])
@@ -219,8 +217,8 @@ def test_condensed_rows_have_no_folds(rng):
         tl.fit(tl.Condensed().add(*made_for("squares", rng)), l2="cv")
 
 
-def test_many_nearly_dependent_rows_are_read_again(rng, monkeypatch):
-    monkeypatch.setattr("torch_linreg.rows.source.SMALL", 0)
+def test_many_nearly_dependent_rows_are_read_again(rng, limits):
+    limits(small_problem=0)
     X = rng.normal(size=(2000, 1)) + 1e-3 * rng.normal(size=(2000, 3))
     y = X @ [1, -2, 3] + 1e-4 * rng.normal(size=2000)
     moved = y - 2000 * 1e-9 * np.linalg.pinv(X - X.mean(axis=0)).T @ [1, -1, 1]

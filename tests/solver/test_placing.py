@@ -72,8 +72,8 @@ def test_a_distribution_that_checks_its_arguments(rng, device):
 @pytest.mark.cuda
 @pytest.mark.parametrize("held", ["cpu", "cuda"])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_the_rows_may_go_to_a_gpu_wherever_its_tensors_are(rng, held, streamed, monkeypatch):
-    monkeypatch.setattr("torch_linreg.rows.source.GPU_WORK", 0)
+def test_the_rows_may_go_to_a_gpu_wherever_its_tensors_are(rng, held, streamed, limits):
+    limits(gpu_work=0)
     X, y = made_for("logistic", rng)
     cost = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor([3.0], device=held))
     result = tl.fit(*([[(X, y)]] if streamed else [X, y]), cost=cost)

@@ -7,7 +7,6 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose
 
 import torch_linreg as tl
-from torch_linreg.support.limits import LIMITS
 
 
 def test_houses():
@@ -150,8 +149,8 @@ def test_a_pickle_has_the_statistics_and_no_rows(rng, rows, form):
     assert str(copy.summary(robust="HC3")) == str(result.summary(robust="HC3"))
 
 
-def test_what_a_pickle_could_not_take_along_is_an_error(rng, monkeypatch):
-    monkeypatch.setattr(LIMITS, "quick_robust", 0)
+def test_what_a_pickle_could_not_take_along_is_an_error(rng, limits):
+    limits(quick_robust=0)
     result = tl.fit(*tl.load_houses())
     expected = result.inference(robust="HC1").stderr
     copy = pickle.loads(pickle.dumps(result))

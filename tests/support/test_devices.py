@@ -49,8 +49,8 @@ FITS = {
 
 
 @pytest.mark.parametrize("work", FITS.values(), ids=FITS)
-def test_the_waits_of_fit_do_not_grow_with_the_rows(monkeypatch, work):
-    monkeypatch.setattr("torch_linreg.rows.source.GPU_BATCH", 2**18)  # so that batches are many
+def test_the_waits_of_fit_do_not_grow_with_the_rows(limits, work):
+    limits(gpu_batch=2**18)  # so that batches are many
     few, many = waits(work, 700_000), waits(work, 1_400_000)
     assert 0 < many.total() <= few.total(), many - few
 
@@ -121,8 +121,8 @@ def test_float64_data_on_a_device_without_it():
         assert tl.fit(X, y, device="mps").coef[0] == pytest.approx(1670 / 129, rel=1e-13)
 
 
-def test_a_gpu_that_torch_has_no_kernels_for(rng, monkeypatch, limits):
-    monkeypatch.setattr("torch_linreg.rows.source.GPU_WORK", 0)
+def test_a_gpu_that_torch_has_no_kernels_for(rng, limits):
+    limits(gpu_work=0)
     limits(gpu_numbers=0)
     X, y = rng.normal(size=(30, 2)), rng.normal(size=30)
     with pretend() as gpu:

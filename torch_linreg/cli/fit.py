@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..costs import squares
 from ..errors import ConvergenceError, InputError
-from ..fitting.notes import advice_when_stalled
-from ..fitting.request import MAX_STEPS, as_cost
-from ..fitting.summary import Summary
-from ..stats.joint import JointTest
+from ..families import family_of
+from ..fitting.fit import MAX_STEPS, as_cost
+from ..fitting.summary import Summary, advice_when_stalled
+from ..stats.intervals import JointTest
 from ..support.files import replacing, require_distinct_outputs
 from ..support.tensors import Floats
 from ..support.text import p_value
@@ -77,7 +76,7 @@ def run_fit(
         if loop.lr:
             advice = "Leave out --lr for the exact answer, or give --epochs to accept where it ends"
         elif result.fit.evidence.status == "stalled":
-            advice = advice_when_stalled(result.fit.cost)
+            advice = advice_when_stalled(result.model.family)
         else:
             advice = f"Give --epochs more than its {MAX_STEPS:,} steps"
         unsaved = ", so no model was saved" if out else ""
@@ -93,7 +92,7 @@ def run_fit(
 
 def _require_compatible(recipe: Recipe, loop: LoopOptions, output: Outputs) -> None:
     penalised = recipe.l1 or recipe.l2
-    plain = as_cost(recipe.cost) == squares
+    plain = family_of(as_cost(recipe.cost)).is_quadratic
     if loop.lr is not None and (penalised or recipe.weights or not plain):
         raise InputError(
             "--lr runs the plain cost, without --cost, --l1, --l2 or --weights. Leave one out."
@@ -201,7 +200,7 @@ def _as_json(result: TableFit, recipe: Recipe, tests: dict[str, JointTest]) -> d
         "measures": {name: value * known for name, value in fit.measures.items()},
         "weights_are": fit.weights_are,
         "robust": recipe.robust,
-        "errors": fit.variances.chosen.name,
+        "errors": fit.errors.name,
         "r2": result.r2,
         "adjusted_r2": np.max(fit.adjusted_r2) * known,
         "residual_sd": np.max(fit.residual_sd) * known,

@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..fitting.summary import Summary
 from ..support.files import replacing, require_writable
 from ..tables.exports import as_csv, csv_lines
-from ..tables.model import Predictions, Predictor, load
+from ..tables.model import Predictions, TablePredictions, load
 from ..tables.options import ReadOptions
 from ..tables.table import Table
 from .console import say, show, write_out
@@ -26,7 +26,7 @@ def run_predict(
         require_writable(out, [model, data])
         if Path(out).suffix.lower() in (".xlsx", ".xls", ".parquet", ".gz", ".tsv", ".safetensors"):
             raise InputError(f"Predictions are written as CSV. Give --out a .csv name, not {out}.")
-    predictor = Predictor(load(model), data, reading, interval)
+    predictor = TablePredictions(load(model), data, reading, interval)
     if out is None:
         for lines in _csv(predictor, sys.stdout.isatty()):
             write_out(lines)
@@ -37,9 +37,9 @@ def run_predict(
         say(notice)
 
 
-def _csv(predictor: Predictor, terminal: bool) -> Iterator[bytes]:
+def _csv(predictor: TablePredictions, terminal: bool) -> Iterator[bytes]:
     model = predictor.model
-    width = 3 if predictor.interval else len(model.line.coef)
+    width = 3 if predictor.interval else len(model.predictor.coef)
     added = list(_columns(model.predictions(np.empty((0, width)), [])))
     header = [_output_name(name, added, predictor.table) for name in predictor.table.columns]
     yield csv_lines([pa.chunked_array([[name]]) for name in header + added], terminal)

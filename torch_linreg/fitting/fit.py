@@ -1,37 +1,68 @@
 """`fit`: the same loop as `train`, with a better step and no settings, to the exact answer."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from inspect import signature
+from numbers import Real
+from typing import Any, Literal, TypeAlias, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 from torch.utils.data import RandomSampler
 
-from ..costs import Cost, RowCost
+from ..costs import Cost, RowCost, named, squares
 from ..costs import cost as half_mse
-from ..errors import REFUSALS, ConvergenceError, InputError, plain_memory_errors
+from ..errors import (
+    REFUSALS,
+    ConvergenceError,
+    InputError,
+    bad_option,
+    option,
+    plain_memory_errors,
+    require_choice,
+    require_count,
+)
+from ..families import Family, Target, family_of
+from ..families.function import as_given
 from ..rows.arrays import Arrays, to_arrays
 from ..rows.batches import Batches
+from ..rows.condensed import Condensed
 from ..rows.folds import Folding
-from ..rows.source import Rows, at_hand
-from ..rows.stream import AlreadyRead, Condensed, Source, Stream
+from ..rows.source import Rows
+from ..rows.stream import AlreadyRead, Source, Stream
 from ..rows.units import Schema
-from ..solver.descent import minimise
-from ..solver.stopping import Evidence
-from ..solver.targets import as_given, find_targets
-from ..stats.any_cost import OfAnyCost
-from ..stats.squares import OfSquares
-from ..stats.variances import Variances
-from ..stats.weights import Weighting, WeightsAre, refuse_cells
-from ..support.devices import Device, Mode, autograd_on, current_mode
-from ..support.ranks import Ranks
-from ..support.tensors import Array, Batch, Progress, quietly, require_aligned
-from .classes import numbered_classes
-from .notes import advice_when_stalled
-from .penalties import choose_penalty
-from .request import MAX_STEPS, Asked, Request, as_cost, built_in
+from ..solver.convex import minimise_convex
+from ..solver.problem import Penalty, Solution
+from ..solver.squares import minimise_squares
+from ..solver.tuning.path import Path, Strength, find_path, least_errors
+from ..stats.convex import ConvexStatistics
+from ..stats.dependencies import INDEPENDENT, find_dependencies
+from ..stats.squares import SquaresStatistics
+from ..stats.weights import MEANINGS, Weighting, WeightsAre, refuse_cells, weighting_of
+from ..support.devices import CPU, Device, Mode, autograd_on, current_mode
+from ..support.ranks import SINGLE_PROCESS, Ranks
+from ..support.tensors import (
+    Array,
+    Batch,
+    Progress,
+    as_tensor,
+    column_names,
+    non_negative,
+    quietly,
+    require_aligned,
+    select_columns,
+    to_numpy,
+)
+from .predictor import Predictor
 from .result import Fit
+from .summary import Penalties, advice_when_stalled
+
+Asked: TypeAlias = float | Literal["cv"] | Array  # a penalty
+
+MAX_STEPS = 1000
 
 
 @quietly
@@ -67,111 +98,153 @@ def fit(
     >>> result.coef, result.intercept, result.converged
     (array([2.]), 1.0, True)
     """
-    callers = current_mode()
-    ranks = Ranks.for_data(group, device, X.scan if isinstance(X, Condensed) else X)
-    with autograd_on(), ranks.failing_together(), plain_memory_errors():
+    callers_mode = current_mode()
+    ranks = SINGLE_PROCESS
+    together: AbstractContextManager[None] = nullcontext()
+    if group is not None:
+        ranks = Ranks.for_data(group, device, X.scan if isinstance(X, Condensed) else X)
+        together = ranks.failing_together()
+
+    with autograd_on(), together, plain_memory_errors():
+        family = family_of(as_cost(cost))
         request = Request(
-            bool(intercept),
-            as_cost(cost),
-            l1,
-            l2,
-            max_steps,
-            allow_unconverged,
-            weights_are=weights_are,
+            bool(intercept), family, l1, l2, max_steps, allow_unconverged, weights_are
         )
         folding = None
         if request.cross_validates:
-            folding = Folding(folds, request.cost, ranks, once=isinstance(X, Iterator))
+            strata = None if family.of_residuals else family.strata
+            folding = Folding(folds, strata, ranks, once=isinstance(X, Iterator))
             request = replace(request, draws_rows=bool(folding.count))
-        ranks.require_same(folds=folding and folding.count)
+        if group is not None:
+            ranks.require_same(folds=folding and folding.count)
         if y is None and weights is not None:
             raise InputError("With batches, put the weights in each batch: (X, y, weights).")
         if y is not None and isinstance(X, Condensed | Iterator):
             raise InputError("Batches and condensed rows bring their own targets. Leave out y.")
-        labels = None
-        if y is not None and (folding or not request.is_squares):
+        if y is not None and (folding or family.is_classifier):
             require_aligned({"X": X, "y": y, "folds": folds if folding else None})
-            y, labels = numbered_classes(y, request.cost) if group is None else (y, None)
+
+        labels = None
         if y is None or group is not None:
-            source = _source(
-                X if y is None else [(X, y, weights)], ranks, callers, request, folding
-            )
+            data = X if y is None else [(X, y, weights)]
+            source = _source(data, ranks, callers_mode, request, folding)
             rows: Rows = Stream(source, ranks, device, progress)
         else:
+            y, labels = _numbered_classes(y, family)
             rows = arrays = to_arrays(X, y, weights, device, progress)
             if folding:
                 arrays.folds = folding.of_all(Batch(arrays.X, arrays.y, arrays.weights))
         return fit_rows(rows, ranks, request, labels, folding.describe() if folding else "")
 
 
+@dataclass(frozen=True)
+class Request:
+    """A request says what `fit` is to minimise. It is checked before any row is read."""
+
+    intercept: bool
+    family: Family
+    l1: Asked
+    l2: Asked
+    max_steps: int
+    allow_unconverged: bool
+    weights_are: WeightsAre | None = None  # None for the likeliest meaning
+    standardised: bool = False  # whether the penalties are on columns of unit variance
+    draws_rows: bool = False  # whether folds or a holdout take rows one by one
+    log_weights: float | None = None  # Σ log v, if knowing it already spares a pass
+
+    def __post_init__(self) -> None:
+        require_choice(self.weights_are, "weights_are", *MEANINGS)
+        require_count(self.max_steps, "max_steps")
+        for name, value in ("l1", self.l1), ("l2", self.l2):
+            if isinstance(value, str) and value != "cv":
+                raise bad_option(name, repr(value), "Use a number, or 'cv' to have it chosen")
+            if isinstance(value, Real) and value != 0:
+                non_negative(value, name)
+
+    @property
+    def cross_validates(self) -> bool:
+        return isinstance(self.l1, str) or isinstance(self.l2, str)
+
+    def strengths(self, schema: Schema) -> tuple[Strength, Strength]:
+        return _strength(self.l1, "l1", schema), _strength(self.l2, "l2", schema)
+
+
 def fit_rows(
     rows: Rows, ranks: Ranks, request: Request, labels: Array | None = None, folds: str = ""
 ) -> Fit:
-    """`labels` name the classes that y has as 0, 1, 2 and so on. `folds` says how any were made."""
+    """Fit any rows. `labels` name y's classes 0, 1, 2 and so on. `folds` describes the folds."""
+    family = request.family
     intercept = request.intercept
-    max_steps = request.max_steps
-    cost = built_in(request.cost)
     if not rows.schema.columns and not intercept:
         raise InputError("There are no columns and no intercept. Give the model one of them.")
     if rows.shared:
-        l1, l2 = ([own.value, *own.columns.tolist()] for own in request.strengths(rows.schema))
-        known = _known_by(request.cost, rows.schema)
-        ranks.require_same(cost=known, l1=l1, l2=l2, intercept=intercept, max_steps=max_steps)
-        ranks.require_same(weights_are=request.weights_are)
+        _require_the_same_request(ranks, request, rows.schema)
+
     # The solver may have a copy on a GPU, but the result keeps none.
     resident = rows.uploaded() if isinstance(rows, Arrays) else rows
-
-    targets = [] if request.is_squares else find_targets(resident, request.cost, intercept)
-    weighting = Weighting.of(resident, request.cost, request.weights_are)
+    targets = family.targets(resident, intercept)
+    weighting = Weighting(None, rows.count)
+    if rows.schema.weighted or request.weights_are:
+        weighting = weighting_of(resident, family, request.weights_are, request.log_weights)
     if request.draws_rows:
         refuse_cells(resident, weighting, is_told=request.weights_are is not None)
-    penalty, penalties = choose_penalty(resident, request, targets, folds)
-    if targets:
-        from ..solver.newton.descent import minimise_any
+    penalty, penalties = _choose_penalty(resident, request, targets, folds)
 
-        solution, targets = minimise_any(resident, intercept, targets, penalty, max_steps)
-    elif penalty.is_one_ridge:
-        solution = minimise(resident, intercept, penalty, max_steps)
+    if family.is_quadratic:
+        solution = minimise_squares(resident, intercept, penalty, request.max_steps)
     else:
-        from ..solver.proximal import minimise_proximal
-
-        solution = minimise_proximal(resident, intercept, penalty, max_steps)
-
+        solution, targets = minimise_convex(
+            resident, intercept, targets, penalty, request.max_steps
+        )
     if solution.evidence.status != "converged" and not request.allow_unconverged:
-        raise _unconverged(solution.evidence, len(solution.history), cost, not at_hand(rows))
-    if targets:
-        variances: Variances = OfAnyCost(solution, rows.kept(), targets, weighting)
-    else:
-        variances = OfSquares(solution, rows.kept(), weighting)
-    return Fit(variances, cost, penalties, targets, labels)
+        raise _unconverged(solution, family, rows)
+
+    kept = rows.kept()
+    dependencies = replace(INDEPENDENT, few_rows=rows.count < solution.units.size)
+    if solution.rank.dependent.any():
+        dependencies = find_dependencies(solution, kept)
+    kind = SquaresStatistics if family.is_quadratic else ConvexStatistics
+    statistics = kind(solution, rows.count, dependencies, kept, family, targets, weighting)
+    if rows.shared:  # all ranks must take part in a pass, and only one may ask later
+        statistics.read_for_a_summary()
+
+    level = solution.y.shift
+    if intercept:
+        level = level + solution.y.scale * solution.theta.high[:, 0]
+    predictor = Predictor(
+        solution.units.shift, level, solution.weight, dependencies, family.formula
+    )
+    classes = _classes(family, targets, labels, rows.schema)
+    return Fit(predictor, solution.bias, statistics, penalties, rows.schema, classes)
 
 
-def _known_by(cost: Cost, schema: Schema) -> str:
-    """A name; or as functions cannot be compared, some values. Those that fail have no say."""
-    if isinstance(cost, RowCost):
-        return str(cost)
-    h = torch.tensor([[0.3], [-0.7], [3.0], [300.0]], dtype=torch.float64, device="cpu")
-    h = h.expand(-1, schema.outputs)
-    values = []
-    for at in h.split(1):
-        with suppress(*REFUSALS):
-            values.append(f"{as_given(cost, schema.targets is None, at, torch.ones_like(at)):.9g}")
-    return " ".join(values)
+def as_cost(given: Any) -> Cost:
+    """Return the cost that a user has named or given."""
+    if isinstance(given, str):
+        return named(given)
+    if isinstance(given, type) or not callable(given):
+        advice = "Give a function of (prediction, y), or a name such as 'logistic'"
+        if isinstance(given, type) and issubclass(given, RowCost) and signature(given).parameters:
+            advice = f"Call it, as in costs.{given.__name__.lower()}(...)"
+        raise bad_option("cost", repr(given), advice)
+    return squares if given is half_mse else cast(Cost, given)
 
 
 def _source(
     data: Any, ranks: Ranks, mode: Mode, request: Request, folding: Folding | None
 ) -> Source:
-    if isinstance(data, Condensed | Iterator) and not request.is_squares:
-        raise InputError(
-            "Only squares can be fitted from one reading of the rows. For this cost, pass arrays, "
-            "or a source that can be read again, such as a list of batches or a DataLoader."
-        )
-    if isinstance(data, Condensed | Iterator) and request.weights_are == "sampling":
-        raise InputError(
-            "The errors for sampling weights need a second reading of the rows. Pass arrays, or a "
-            "source that can be read again, such as a list of batches or a DataLoader."
-        )
+    if isinstance(data, Condensed | Iterator):
+        if not request.family.is_quadratic:
+            raise InputError(
+                "Only squares can be fitted from one reading of the rows. For this cost, pass "
+                "arrays, or a source that can be read again, such as a list of batches or a "
+                "DataLoader."
+            )
+        if request.weights_are == "sampling":
+            raise InputError(
+                "The errors for sampling weights need a second reading of the rows. Pass arrays, "
+                "or a source that can be read again, such as a list of batches or a DataLoader."
+            )
     shuffles = isinstance(getattr(data, "sampler", None), RandomSampler)
     if shuffles and folding and folding.labelled is not None:
         raise InputError(
@@ -179,9 +252,7 @@ def _source(
             "it shuffle=False."
         )
     if not isinstance(data, Condensed):
-        return Batches(
-            data, ranks.index if ranks.size > 1 else None, mode, request.strengths, folding
-        )
+        return Batches(data, ranks, mode, request.strengths, folding)
     if folding:
         raise InputError(
             "Condensed rows have no folds to cross-validate on. Pass the batches themselves, which "
@@ -190,20 +261,143 @@ def _source(
     return AlreadyRead(data.scan)
 
 
-def _unconverged(
-    evidence: Evidence, steps: int, cost: RowCost | None, gone: bool
-) -> ConvergenceError:
+def _require_the_same_request(ranks: Ranks, request: Request, schema: Schema) -> None:
+    """Functions cannot be compared, so a user's cost is known by those of a few values it gives."""
+    family = request.family
+    known = [str(family.formula)]
+    if not family.formula:
+        for value in 0.3, -0.7, 3.0, 300.0:
+            h = torch.full((1, schema.outputs), value, dtype=torch.float64, device=CPU)
+            with suppress(*REFUSALS):
+                found = as_given(family.cost, schema.targets is None, h, torch.ones_like(h))
+                known.append(f"{found:.9g}")
+    l1, l2 = ([own.value, *own.columns.tolist()] for own in request.strengths(schema))
+    ranks.require_same(
+        cost=known, l1=l1, l2=l2, intercept=request.intercept, max_steps=request.max_steps
+    )
+    ranks.require_same(weights_are=request.weights_are)
+
+
+def _unconverged(solution: Solution, family: Family, rows: Rows) -> ConvergenceError:
+    evidence = solution.evidence
     advice = "Raise max_steps"
     if evidence.status == "stalled":
-        advice = advice_when_stalled(cost) + ", or fit rows that can be read again" * gone
-    if cost is None:
+        advice = advice_when_stalled(family)
+        if not rows.at_hand:
+            advice += ", or fit rows that can be read again"
+    if not family.formula:
         advice += (
             ". Check too that the cost has a minimum, which it has not if classes are separated. "
             "With a kink it must be a mean over the columns of y. Keep it in float64 and free of "
             "overflow"
         )
     return ConvergenceError(
-        f"The fit did not converge ({evidence.status} after {steps} steps): its estimated error is "
-        f"{evidence.error:.1e}, above {evidence.tolerance:g}. {advice}, or pass "
+        f"The fit did not converge ({evidence.status} after {len(solution.history)} steps): its "
+        f"estimated error is {evidence.error:.1e}, above {evidence.tolerance:g}. {advice}, or pass "
         "allow_unconverged=True to see what it has."
     )
+
+
+# Penalties
+
+
+def _strength(given: Asked, name: str, schema: Schema) -> Strength:
+    if isinstance(given, str | Real):
+        return Strength(None if isinstance(given, str) else float(given), np.ones(schema.columns))
+    if schema.names and column_names(given := select_columns(given, schema.names)):
+        given = as_tensor(given, name).flatten()
+    values = to_numpy(non_negative(given, name))
+    if values.shape not in ((), (schema.columns,)):
+        raise InputError(
+            f"{name} has shape {values.shape} but X has {schema.columns} columns. "
+            "Give one number, or one per column."
+        )
+    return Strength(1.0, values.copy()) if values.ndim else _strength(float(values), name, schema)
+
+
+def _choose_penalty(
+    rows: Rows, request: Request, targets: list[Target], folds: str
+) -> tuple[Penalty, Penalties]:
+    """Return the penalty as the solver takes it, and as the result shows it."""
+    asked = l1, l2 = request.strengths(rows.schema)
+    count = len(targets) or rows.schema.outputs
+    if l1.value == l2.value == 0:
+        none = np.zeros(rows.schema.columns)
+        return Penalty(none, none), Penalties(np.zeros(count), np.zeros(count), None, False, folds)
+    if request.standardised:
+        deviations = rows.sums().deviations[: rows.schema.columns]
+        l1 = Strength(l1.value, deviations)
+        l2 = Strength(l2.value, deviations**2)
+
+    path = None
+    if request.cross_validates:
+        path = _cross_validate(rows, request.intercept, targets, l1, l2, folds)
+        at = np.arange(len(path.error)), least_errors(path.error)
+        chosen = path.l1[at], path.l2[at]
+    else:
+        chosen = np.full(count, l1.value), np.full(count, l2.value)
+
+    # The solver takes (d,) if all targets have the same, and otherwise (targets, d).
+    on_columns = []
+    shown = []
+    for values, strength, given in zip(chosen, (l1, l2), asked, strict=True):
+        is_shared = (values == values[0]).all()
+        on_columns.append(np.multiply.outer(values[0] if is_shared else values, strength.columns))
+        shown.append(values if (given.columns == 1).all() else np.outer(values, given.columns))
+    return Penalty(on_columns[0], on_columns[1]), Penalties(
+        shown[0], shown[1], path, request.standardised, folds
+    )
+
+
+def _cross_validate(
+    rows: Rows, intercept: bool, targets: list[Target], l1: Strength, l2: Strength, folds: str
+) -> Path:
+    from ..solver.tuning.convex import convex_cv_problem
+    from ..solver.tuning.squares import squares_cv_problem
+
+    weights = np.array([sums.extent.weight for _, sums in sorted(rows.fold_sums.items())])
+    if len(weights) < 2:
+        raise InputError(
+            "Cross-validation needs rows in two folds or more, but all are in one. The folds "
+            f"are {folds}. Give more rows, other {option('folds')}, or the penalty as a number."
+        )
+    if targets:
+        return find_path(convex_cv_problem(rows, intercept, targets, l1, l2), l1, l2, weights)
+    return find_path(squares_cv_problem(rows, intercept, l1, l2), l1, l2, weights)
+
+
+# Classes
+
+
+def _numbered_classes(y: Array, family: Family) -> tuple[Array, NDArray[Any] | None]:
+    """Return y if it is numbers; or else each row's place among the sorted labels, and those."""
+    if not family.is_classifier or isinstance(y, Tensor):
+        return y, None
+    values = np.asarray(y, dtype=object if isinstance(y, list | tuple) else None)
+    is_text = [values.dtype.kind in "US"]
+    if values.dtype.kind in "OT":
+        is_text = [isinstance(value, str | bytes) for value in values.flat]
+    if not any(is_text) or values.size != len(values):
+        return y, None
+    if not all(is_text):
+        raise InputError(
+            f"y has no class at row {is_text.index(False)}. Drop those rows or fill them in."
+        )
+    classes, places = np.unique(values.ravel(), return_inverse=True)
+    family.require_classes(list(map(str, classes)))
+    return places, classes
+
+
+def _classes(
+    family: Family, targets: list[Target], labels: Array | None, schema: Schema
+) -> NDArray[Any] | None:
+    """Return the classes that were fitted. A column of y for each is known by its name."""
+    if targets and targets[0].classes is not None:
+        numbers = to_numpy(targets[0].classes).astype(np.int64)
+    elif family.has_output_per_class:
+        return np.array(schema.targets)
+    elif family.is_classifier:
+        numbers = np.arange(2)
+    else:
+        return None
+    return numbers if labels is None else np.asarray(labels)[numbers]

@@ -1,9 +1,11 @@
 """What `fit` returns."""
 
-from collections.abc import Iterator, Sequence
-from copy import copy
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,19 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from ..costs import Logistic, RowCost
+from ..costs import RowCost
 from ..errors import InputError, plain_memory_errors
+from ..history import History
 from ..model import LinearModel
-from ..rows.units import LONG_INTEGERS
-from ..solver.targets import Target
+from ..rows.source import Rows
+from ..rows.units import LONG_INTEGERS, Schema
+from ..solver.problem import Evidence
 from ..solver.tuning.path import Path
-from ..stats.dependencies import Rounding
+from ..stats.covariance import CLASSICAL, ErrorKind
 from ..stats.intervals import BY_TERM, CoefficientTable
-from ..stats.joint import JointTest
-from ..stats.variances import Robust, Variances
+from ..stats.residuals import Residuals
+from ..stats.statistics import Robust, Statistics
+from ..stats.weights import WeightsAre
 from ..support.devices import Device, autograd_on, choose_device
 from ..support.tensors import (
     Array,
@@ -28,6 +33,7 @@ from ..support.tensors import (
     as_tensor,
     column_names,
     column_precision,
+    in_torch,
     require_aligned,
     require_finite,
     select_columns,
@@ -35,260 +41,326 @@ from ..support.tensors import (
     to_numpy,
 )
 from ..support.text import unknown_column
-from .classes import classes_of, likeliest
-from .notes import notes_on, notes_on_errors, on_weights
-from .penalties import Penalties
-from .summary import Summary, grids_of, status_line
+from .predictor import Prediction, Predictor
+from .summary import (
+    Penalties,
+    Summary,
+    grids_of,
+    note_on_weights,
+    notes_on,
+    notes_on_errors,
+    status_line,
+)
 
 PREDICT_BATCH = 2**20  # numbers
 
 
-@dataclass(frozen=True)
-class Line:
-    """h(x) = level + coef·(x − centre), which unlike w·x + b loses nothing to large offsets."""
-
-    centre: Floats  # (d,)
-    level: Floats  # (k,)
-    coef: Floats  # (k, d)
-
-    def predict(self, X: Floats) -> Floats:
-        return self.at(self.centred(X))
-
-    def at(self, centred: Floats) -> Floats:
-        return centred @ self.coef.T + self.level
-
-    def centred(self, X: NDArray[Any]) -> Floats:
-        last_bits = np.where(abs(X) > 2**53, X & 0x7FF, 0) if X.dtype.kind in "iu" else None
-        if last_bits is None:
-            return np.asarray(X - self.centre)
-        return np.asarray((X - last_bits) - self.centre + last_bits)  # float64 would round them off
-
-
-def expected(h: Floats, cost: RowCost | None) -> Floats:
-    return cost.expected(torch.from_numpy(h)).numpy() if cost else h
-
-
+@dataclass(frozen=True, eq=False, repr=False)
 class Fit:
-    """The answer, the evidence for it, and statistics that are computed when first read.
+    """A fit has the answer, the evidence for it, and statistics that are found when first read.
 
     Numbers are NumPy float64. For a flat y, `coef` is (d,) and `intercept` a float; for y with k
     columns they are (k, d) and (k,), and every statistic gains that first axis too.
     """
 
-    _is_a_plain_run = False  # whose table shows where it ended, even for undetermined terms
+    predictor: Predictor
+    bias: Floats  # (k,), the intercepts, which the predictor's own would round
+    statistics: Statistics
+    penalties: Penalties
+    schema: Schema
+    classes: NDArray[Any] | None
+    chosen_errors: ErrorKind | None = None  # if not those that the weights call for
+    is_minimum_norm: bool = True  # if not, the table shows even the undetermined coefficients
 
-    def __init__(
-        self,
-        variances: Variances,
-        cost: RowCost | None,
-        penalties: Penalties,
-        targets: list[Target],
-        labels: Array | None,
-    ) -> None:
-        solution = variances.sums.solution
-        rows = variances.sums.rows
-        units = solution.units
-        first = int(solution.units.intercept)
-        weight = solution.weight
-        bias = solution.bias
-        level = units.y_shift + units.y_scale * solution.theta.high[:, :first].sum(axis=1)
-        self.line = Line(units.shift, level, weight)
-        self._bias = bias
-
-        self.cost = cost
-        self.penalties = penalties  # the cost is None if it was the user's own
-        self.classes = classes_of(cost, targets, labels, rows.schema.targets)
-        self.targets = rows.schema.targets
-        self.has_intercept = units.intercept
-        if self.classes is not None and not isinstance(cost, Logistic):
-            self.targets = list(map(str, self.classes))
-        self._apart = bool(self.targets) and len(penalties.l1) == len(weight)  # a penalty for each
-        self.l1, self.l2 = self._by_penalty(penalties.l1), self._by_penalty(penalties.l2)
-        self.names = rows.schema.names or [f"x{j}" for j in range(weight.shape[1])]
-        self.coef, self.intercept = self._shaped(weight), self._shaped(bias)
-        self.history = solution.history
-        self.evidence = solution.evidence
-        self.device = rows.device
-        self.converged = self.evidence.status == "converged"
-        self.steps = len(self.history)
-        self.variances = variances
-        self.rows_used = rows.count
-        self.rank = self.variances.rank
-        self.weights_are = variances.weighting.meaning  # None if there are no weights
-        self.degrees_of_freedom = self.variances.degrees_of_freedom
-        self._match_by_name = rows.schema.names is not None
-        self._given = rows.schema.dtype, rows.schema.home
-
-    def reached_at(self, line: Line, bias: Floats) -> "Fit":
-        """The same minimum as another run found it. With dependent columns there are many."""
-        other = copy(self)
-        vars(other).pop("model", None)
-        other.line = line
-        other._bias = bias
-        other._is_a_plain_run = True
-        other.coef = self._shaped(line.coef)
-        other.intercept = self._shaped(bias)
-        return other
+    # The model
 
     @cached_property
-    def model(self) -> LinearModel:
-        """In float64, on the device of the fit."""
-        return self.layer(torch.float64, self.device)
+    def coef(self) -> Any:
+        return self._by_output(self.predictor.coef)
+
+    @cached_property
+    def intercept(self) -> Any:
+        return self._by_output(self.bias)
+
+    @property
+    def has_intercept(self) -> bool:
+        return self.statistics.units.intercept
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self.schema.names or [f"x{j}" for j in range(self.schema.columns)]
+
+    @cached_property
+    def targets(self) -> list[str] | None:
+        """Name the outputs, unless y was flat and has only one."""
+        has_output_per_class = len(self.bias) > len(self.penalties.l1)
+        if self.classes is not None and has_output_per_class:
+            return list(map(str, self.classes))
+        return self.schema.targets
+
+    @property
+    def cost(self) -> RowCost | None:
+        """Return the cost, or None if it was the user's own function."""
+        return self.predictor.cost
+
+    @property
+    def l1(self) -> Any:
+        return self._by_target(self.penalties.l1)
+
+    @property
+    def l2(self) -> Any:
+        return self._by_target(self.penalties.l2)
 
     @property
     def path(self) -> Path | None:
-        """The penalties that cross-validation tried, with their errors and coefficients."""
-        if (path := self.penalties.path) is None:
+        """Return the penalties that cross-validation tried, with their errors and coefficients."""
+        path = self.penalties.path
+        if path is None:
             return None
         arrays = {name: value for name, value in vars(path).items() if np.ndim(value)}
-        return replace(path, **{name: self._by_penalty(value) for name, value in arrays.items()})
+        return replace(path, **{name: self._by_target(value) for name, value in arrays.items()})
 
-    @property
-    def measures(self) -> dict[str, Any]:
-        """How well it fits its own rows, in the terms that suit the cost."""
-        found = self.variances.measures
-        return {name: self._by_penalty(values) for name, values in found.items()}
-
-    @property
-    def dependent(self) -> list[str]:
-        """Columns that are constant or a combination of others, and so have no single answer."""
-        return [self.names[j] for j in self.variances.dependent[self.has_intercept :].nonzero()[0]]
-
-    @property
-    def r2(self) -> Any:
-        """The share of the target's variance explained; of its mean square without an intercept.
-
-        For another cost it is the share of the best constant's error that the features remove.
-        """
-        return self._by_penalty(self.variances.r2)
-
-    @property
-    def adjusted_r2(self) -> Any:
-        return self._shaped(self.variances.adjusted_r2)
-
-    @property
-    def residual_sd(self) -> Any:
-        """√(Σ v r² / degrees of freedom): that of a row of weight 1."""
-        return self._shaped(self.variances.residual_sd)
-
-    @property
-    def stderr(self) -> Any:
-        return self._shaped(self.variances.errors(self.variances.chosen)[:, self.has_intercept :])
-
-    @property
-    def intercept_stderr(self) -> Any:
-        first = self.variances.errors(self.variances.chosen)[:, 0]
-        return self._shaped(first * (1 if self.has_intercept else np.nan))
-
-    @property
-    def log_likelihood(self) -> Any:
-        return self._by_penalty(self.variances.log_likelihood)
-
-    @property
-    def aic(self) -> Any:
-        return self._by_penalty(self.variances.aic)
-
-    @property
-    def bic(self) -> Any:
-        return self._by_penalty(self.variances.bic)
-
-    @property
-    def leverage(self) -> Any:
-        """Of each row used, in their order."""
-        return self._by_penalty(self._influence[:, 0])
-
-    @property
-    def cooks_distance(self) -> Any:
-        return self._by_penalty(self._influence[:, 1])
-
-    @property
-    def durbin_watson(self) -> Any:
-        rows = self.variances.sums.rows
-        each = self.variances.of_each_target()
-        return self._by_penalty(np.array([r.durbin_watson(rows) if r else np.nan for r in each]))
-
-    @property
-    @plain_memory_errors()
-    def _influence(self) -> Floats:
-        rows = self.variances.sums.rows
-        each = self.variances.of_each_target()
-        return np.array([r.of_all(rows) if r else np.full((2, rows.count), np.nan) for r in each])
-
-    @property
-    def condition_number(self) -> float:
-        return self.variances.condition_number
-
-    @property
-    def vif(self) -> Floats:
-        """How many times each coefficient's variance is inflated by the other columns."""
-        return self.variances.vif.copy()
-
-    @property
-    def notes(self) -> list[str]:
-        """What to know before reading the numbers, including why any of them is NaN."""
-        return notes_on(self.variances, self.dependent, self.targets)
+    @cached_property
+    def model(self) -> LinearModel:
+        """Return the model in float64, on the device of the fit."""
+        return self.layer(torch.float64, self.device)
 
     @autograd_on()
     def layer(self, dtype: torch.dtype | None = None, device: Device | None = None) -> LinearModel:
-        """A copy of the model for use in a network: by default in X's type, and on X's device.
+        """Return a copy of the model for use in a network: by default in X's type, on X's device.
 
         Its bias makes up for the rounding of its weights, at the mean row.
         """
-        given, home = self._given
+        given = self.schema.dtype
+        home = self.schema.home
         dtype = dtype or (given if given.is_floating_point else torch.get_default_dtype())
         if not getattr(dtype, "is_floating_point", False):
             raise InputError(f"A layer cannot be {dtype}. Give a type such as torch.float32.")
-        coef = torch.from_numpy(self.line.coef)
-        centre = torch.from_numpy(self.line.centre)
+        coef, centre, bias = map(in_torch, (self.predictor.coef, self.predictor.centre, self.bias))
         weight = coef.to(dtype, copy=True)
-        bias = torch.from_numpy(self._bias) + (coef - weight.double()) @ centre
-        if not (weight.isfinite().all() and bias.to(dtype).isfinite().all()):
+        bias = (bias + (coef - weight.double()) @ centre).to(dtype)
+        if not (weight.isfinite().all() and bias.isfinite().all()):
             raise InputError(f"The coefficients are too large for {dtype}. Give a wider dtype.")
         place = choose_device(home if device is None else device, home, worth_a_gpu=False)
         model = LinearModel(weight.shape[1], len(weight), bias=False)
         model.weight = nn.Parameter(weight.to(place))
-        model.bias = nn.Parameter(bias.to(dtype).to(place)) if self.has_intercept else None
+        model.bias = nn.Parameter(bias.to(place)) if self.has_intercept else None
         return model
+
+    # The run
+
+    @property
+    def history(self) -> History:
+        return self.statistics.solution.history
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.statistics.solution.evidence
+
+    @property
+    def converged(self) -> bool:
+        return self.evidence.status == "converged"
+
+    @property
+    def steps(self) -> int:
+        return len(self.history)
+
+    @property
+    def device(self) -> torch.device:
+        return self.statistics.solution.penalty.device
+
+    # The rows and the columns
+
+    @property
+    def rows_used(self) -> int:
+        return self.statistics.count
+
+    @property
+    def weights_are(self) -> WeightsAre | None:
+        return self.statistics.weighting.meaning
+
+    @property
+    def rank(self) -> int:
+        return self.statistics.solution.rank.size
+
+    @property
+    def degrees_of_freedom(self) -> int:
+        return self.statistics.degrees_of_freedom
+
+    @property
+    def dependent(self) -> list[str]:
+        """Name the columns that are constant or a combination of others."""
+        return list(compress(self._terms, self.statistics.solution.rank.dependent))
+
+    @property
+    def condition_number(self) -> float:
+        return self.statistics.condition_number
+
+    @property
+    def vif(self) -> Floats:
+        """Return how many times each coefficient's variance is inflated by the other columns."""
+        return self.statistics.vif.copy()
+
+    # How well it fits
+
+    @property
+    def measures(self) -> dict[str, Any]:
+        """Return how well it fits its own rows, in the terms that suit the cost."""
+        return {name: self._by_target(each) for name, each in self.statistics.measures.items()}
+
+    @property
+    def r2(self) -> Any:
+        """Return the share of the target's variance explained; with no intercept, of its square.
+
+        For another cost it is the share of the best constant's error that the features remove.
+        """
+        return self._by_target(self.statistics.r2)
+
+    @property
+    def adjusted_r2(self) -> Any:
+        return self._by_output(self.statistics.adjusted_r2)
+
+    @property
+    def residual_sd(self) -> Any:
+        """Return √(Σ v r² / degrees of freedom), which is that of a row of weight 1."""
+        return self._by_output(self.statistics.row_sd * self.statistics.weighting.mean**0.5)
+
+    @property
+    def log_likelihood(self) -> Any:
+        return self._by_target(self.statistics.log_likelihood)
+
+    @property
+    def aic(self) -> Any:
+        return 2 * self.statistics.coefficients - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Any:
+        per_coefficient = math.log(self.statistics.weighting.observations)
+        return per_coefficient * self.statistics.coefficients - 2 * self.log_likelihood
+
+    @property
+    def leverage(self) -> Any:
+        """Return that of each row used, in their order."""
+        return self._of_rows(Residuals.influence, (2, self.rows_used))[..., 0, :]
+
+    @property
+    def cooks_distance(self) -> Any:
+        return self._of_rows(Residuals.influence, (2, self.rows_used))[..., 1, :]
+
+    @property
+    def durbin_watson(self) -> Any:
+        return self._of_rows(Residuals.durbin_watson, ())
+
+    @plain_memory_errors()
+    def _of_rows(self, find: Callable[[Residuals, Rows], Any], shape: tuple[int, ...]) -> Any:
+        """Read the fit's own rows again for each target. One with several outputs gets NaN."""
+        if self.statistics.rows.shared:
+            raise InputError("Ranks exchange no figures of single rows. Fit in one process.")
+        rows = self.statistics.operator().rows
+        each = map(self.statistics.residuals, range(len(self.penalties.l1)))
+        found = [find(own, rows) if own else np.full(shape, np.nan) for own in each]
+        return self._by_target(np.array(found))
+
+    # Errors and tests
+
+    @property
+    def errors(self) -> ErrorKind:
+        """Return the kind of standard errors that the fit gives by default."""
+        return self.chosen_errors or self.statistics.weighting.usual_errors
+
+    @property
+    def can_test(self) -> bool:
+        return not self.statistics.obstacle and not self.is_exact
+
+    @property
+    def is_exact(self) -> bool:
+        """Tell whether the residuals of squares are nothing but rounding."""
+        return bool(self.statistics.exact.all())
+
+    @property
+    def stderr(self) -> Any:
+        return self._by_output(
+            self.statistics.errors(self.errors)[:, self.statistics.units.columns]
+        )
+
+    @property
+    def intercept_stderr(self) -> Any:
+        first = self.statistics.errors(self.errors)[:, 0]
+        return self._by_output(first if self.has_intercept else first * np.nan)
 
     @plain_memory_errors()
     def inference(self, level: float = 0.95, robust: Robust = None) -> CoefficientTable:
-        """Standard errors, t and p values, confidence intervals and the F test."""
-        return self._shaped_table(self._table(level, robust))
+        """Return the standard errors, t and p values, confidence intervals and the F test."""
+        return self._shaped(self._table(level, robust))
 
     @plain_memory_errors()
     def covariance(self, robust: Robust = None) -> Any:
-        """Between the terms, the intercept first. Under softmax, of each class but the first."""
-        return self._by_penalty(self.variances.covariance(self.variances.kind(robust)))
+        """Return that of the terms, the intercept first; under softmax, of all classes but one."""
+        return self._by_target(self.statistics.covariance(self._kind(robust)))
 
     @plain_memory_errors()
     def test(self, terms: str | Sequence[str], robust: Robust = None) -> Any:
-        """A JointTest that these coefficients are all zero, or a list with one for each target."""
+        """Return a JointTest that these coefficients are all zero, or one for each target."""
         places = {term: at for at, term in enumerate(self._terms)}
         names = [terms] if isinstance(terms, str) else list(map(str, terms))
-        if unknown := [name for name in names if name not in places]:
-            raise unknown_column(unknown[0], self._terms, "The fit")
+        for name in names:
+            if name not in places:
+                raise unknown_column(name, self._terms, "The fit")
         chosen = np.array(sorted({places[name] for name in names}), dtype=np.intp)
-        kind = self.variances.kind(robust)
-        found: list[JointTest] = self.variances.joint_tests(chosen, self._estimate, kind)
-        return found if self._apart else found[0]
+        found = self.statistics.joint_tests(chosen, self._estimate, self._kind(robust))
+        return found if self._has_several_targets else found[0]
+
+    @property
+    def notes(self) -> list[str]:
+        """Say what to know before reading the numbers, including why any of them is NaN."""
+        return notes_on(self.statistics, self.errors, self.dependent, self.targets)
+
+    @plain_memory_errors()
+    def summary(self, level: float = 0.95, robust: Robust = None) -> Summary:
+        statistics = self.statistics
+        table = self._table(level, robust)
+        kind = self._kind(robust)
+        grids = list(grids_of(table, statistics, self.targets or [""], level, kind, self.penalties))
+        notes = note_on_weights(self.weights_are) + self.notes
+        if kind != CLASSICAL and self.can_test:
+            notes += notes_on_errors(statistics, kind, table)
+        outcome = "Converged" if self.converged else f"Not converged ({self.evidence.status})"
+        status = status_line(outcome, self.steps, self.device, self.rows_used)
+        return Summary(grids, status, notes, self._shaped(table))
+
+    def _kind(self, robust: Robust) -> ErrorKind:
+        return self.errors if robust is None else self.statistics.kind(robust)
+
+    def _table(self, level: float, robust: Robust) -> CoefficientTable:
+        statistics = self.statistics
+        table = statistics.table(self._terms, self._estimate, self._kind(robust), level)
+        if not (self.is_minimum_norm and len(statistics.dependencies.columns)):
+            return table
+        return replace(table, estimate=np.where(statistics.undetermined, np.nan, table.estimate))
+
+    @property
+    def _terms(self) -> list[str]:
+        return ["(intercept)", *self.names] if self.has_intercept else self.names
+
+    @property
+    def _estimate(self) -> Floats:
+        coef = self.predictor.coef
+        return np.column_stack([self.bias, coef]) if self.has_intercept else coef
+
+    # New rows
 
     @plain_memory_errors()
     def predict(self, X: Array) -> Floats:
-        """h, or what the cost makes of it: probabilities or rates.
+        """Return h, or what the cost makes of it: probabilities or rates.
 
-        NaN for a row that breaks a dependency among the columns, since any value would fit. If the
-        fit and X both have named columns, they are matched by name.
+        It is NaN for a row that breaks a dependency among the columns, since any value would fit.
+        If the fit and X both have named columns, they are matched by name.
         """
-        parts = []
-        batches, rounding = self._new_rows(X)
-        for centred in batches:
-            prediction = self.line.at(centred)
-            prediction[self.variances.dependencies.withheld(centred, rounding)] = np.nan
-            parts.append(prediction)
-        return self._by_row(expected(np.concatenate(parts), self.cost))
+        h = np.concatenate([each.determined for each in self._predictions(X, PREDICT_BATCH)])
+        return self._by_row(self.predictor.family.expected(h))
 
     def classify(self, X: Array) -> NDArray[Any]:
-        """The likeliest of `classes` for each row."""
+        """Return the likeliest of `classes` for each row."""
         if self.classes is None:
             raise InputError("Only the logistic and softmax costs have classes. Use predict.")
         probabilities = self.predict(X)
@@ -297,95 +369,69 @@ class Fit:
                 "Some rows break a dependency among the fitted columns, so any class would fit. "
                 "Leave out those for which predict gives NaN, or give a small l2."
             )
-        found = self.classes[likeliest(probabilities.reshape(len(probabilities), -1), self.cost)]
-        return found if self._apart else found[:, 0]
+        places = self.predictor.likeliest(probabilities.reshape(-1, len(self.bias)))
+        return self.classes[places if self._has_several_targets else places[:, 0]]
 
     @plain_memory_errors()
     def prediction_interval(
         self, X: Array, level: float = 0.95, weights: Array | None = None
     ) -> tuple[Floats, Floats]:
-        """Bounds on the target of each new row, which has the mean weight unless given its own."""
-        uncertainty = self.variances.uncertainty
+        """Bound the target of each new row, which has the mean weight unless given its own."""
+        uncertainty = self.statistics.uncertainty
         if uncertainty is None:
-            raise InputError(
-                f"There are no intervals: {self.variances.why_no_intervals}. Use predict."
-            )
+            why = self.statistics.why_no_intervals
+            raise InputError(f"There are no intervals: {why}. Use predict.")
         if weights is not None and self.weights_are in ("counts", "sampling"):
             raise InputError(
                 f"The fit's weights are {self.weights_are}, which say nothing of how much a new "
                 "row varies. Leave out weights."
             )
         require_aligned({"X": X, "weights": weights})
-        batches, rounding = self._new_rows(X)
-        centred = np.concatenate(list(batches))
+        (found,) = self._predictions(X, sys.maxsize)
         own = None if weights is None else to_floats(as_tensor(weights, "weights")).ravel()
-        if own is not None and (len(own) not in (1, len(centred)) or not (own > 0).all()):
-            raise InputError(f"weights must be {len(centred)} positive numbers, one per new row.")
-        middle = self.line.at(centred)
-        margin = uncertainty.half_width(centred, level, own)
-        margin[self.variances.dependencies.broken(centred, rounding)] = np.nan
-        return self._by_row(middle - margin), self._by_row(middle + margin)
+        if own is not None and (len(own) not in (1, len(found.h)) or not (own > 0).all()):
+            raise InputError(f"weights must be {len(found.h)} positive numbers, one per new row.")
+        margin = uncertainty.half_width(found.centred, level, own)
+        margin[found.is_broken] = np.nan
+        return self._by_row(found.h - margin), self._by_row(found.h + margin)
 
-    @plain_memory_errors()
-    def summary(self, level: float = 0.95, robust: Robust = None) -> Summary:
-        table = self._table(level, robust)
-        kind = self.variances.kind(robust)
-        notes = (
-            on_weights(self.variances) + self.notes + notes_on_errors(self.variances, kind, table)
-        )
-        grids = list(
-            grids_of(table, self.variances, self.targets or [""], level, kind, self.penalties)
-        )
-        outcome = "Converged" if self.converged else f"Not converged ({self.evidence.status})"
-        status = status_line(outcome, self.steps, self.device, self.rows_used)
-        return Summary(grids, status, notes, self._shaped_table(table))
-
-    def _shaped_table(self, table: CoefficientTable) -> CoefficientTable:
-        arrays = {name: self._shaped(getattr(table, name)) for name in (*BY_TERM, "f", "f_p")}
-        return replace(table, **arrays, targets=self.targets)
-
-    def _table(self, level: float, robust: Robust) -> CoefficientTable:
-        variances = self.variances
-        table = variances.table(self._terms, self._estimate, variances.kind(robust), level)
-        if self._is_a_plain_run or not len(variances.dependencies.columns):
-            return table
-        return replace(table, estimate=np.where(variances.undetermined, np.nan, table.estimate))
-
-    @property
-    def _terms(self) -> list[str]:
-        return ["(intercept)"] * self.has_intercept + self.names
-
-    @property
-    def _estimate(self) -> Floats:
-        return np.asarray(np.c_[self._bias, self.line.coef][:, 1 - self.has_intercept :])
-
-    def _new_rows(self, X: Array) -> tuple[Iterator[Floats], Rounding]:
-        """Give batches of the centred rows, and how their type has rounded them."""
-        if self._match_by_name:
+    def _predictions(self, X: Array, numbers: int) -> Iterator[Prediction]:
+        """Check the rows, and predict them about so many numbers at a time."""
+        d = self.schema.columns
+        if self.schema.names is not None:
             X = select_columns(X, self.names)
         features = as_tensor(X, "X").detach()
         if features.ndim < 2:
-            features = features.reshape((-1, 1) if len(self.names) == 1 else (1, -1))
-        if features.shape[1:] != (len(self.names),):
+            features = features.reshape((-1, 1) if d == 1 else (1, -1))
+        if features.shape[1:] != (d,):
             raise InputError(
-                f"The fit has {len(self.names)} columns but X has shape {tuple(features.shape)}. "
+                f"The fit has {d} columns but X has shape {tuple(features.shape)}. "
                 "Pass the columns it was fitted on."
             )
         require_finite(features, "X", column_names(X))
         convert = to_numpy if features.dtype in LONG_INTEGERS else to_floats
-        batches = features.split(max(PREDICT_BATCH // max(len(self.names), 1), 4096))
-        centred = (self.line.centred(convert(batch)) for batch in batches)
-        return centred, Rounding(column_precision(X, features), self.line.centre)
+        precision = column_precision(X, features)
+        for batch in features.split(max(numbers // (d + 1), 4096)):
+            yield self.predictor(convert(batch), precision)
 
-    def _shaped(self, per_target: Floats) -> Any:
-        return _all_or_first(per_target, bool(self.targets))
+    # Shapes: a flat y has no axis of targets, and the classes of softmax are one target.
 
-    def _by_penalty(self, values: Floats) -> Any:
-        """The same for what the classes of softmax have in common."""
-        return _all_or_first(values, self._apart)
+    @property
+    def _has_several_targets(self) -> bool:
+        return bool(self.targets) and len(self.penalties.l1) == len(self.bias)
+
+    def _by_output(self, values: Floats) -> Any:
+        return _all_or_first(values, bool(self.targets))
+
+    def _by_target(self, values: Floats) -> Any:
+        return _all_or_first(values, self._has_several_targets)
 
     def _by_row(self, values: Floats) -> Floats:
         return values if self.targets else values[:, 0]
+
+    def _shaped(self, table: CoefficientTable) -> CoefficientTable:
+        arrays = {name: self._by_output(getattr(table, name)) for name in (*BY_TERM, "f", "f_p")}
+        return replace(table, **arrays, targets=self.targets)
 
     def __repr__(self) -> str:
         status = f"{self.evidence.status} after {self.steps} steps"

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..errors import DivergenceError, InputError
 from ..fitting.fit import fit
-from ..fitting.result import Fit, expected
+from ..fitting.result import Fit
 from ..history import History
 from ..model import LinearModel
 from ..solver.tuning.path import least_errors
@@ -34,7 +34,7 @@ def plot_fit(model: nn.Module | Fit, X: Array, y: Array) -> go.Figure:
 
     def predict(values: Floats) -> Floats:
         if isinstance(model, Fit):
-            return expected(model.line.predict(values[:, None]), model.cost)[:, -1]
+            return model.predictor.family.expected(model.predictor(values[:, None]).h)[:, -1]
         like = next(model.parameters())
         with evaluating(model):
             return to_floats(model(torch.as_tensor(values[:, None]).to(like))).ravel()
@@ -157,7 +157,7 @@ def plot_path(result: Fit, target: int = 0) -> go.Figure:
         penalty = l2
         shown = np.ones(len(l2), bool)
     x = penalty[shown]
-    coef = (coef[shown] * result.variances.deviations).reshape(shown.sum(), -1)
+    coef = (coef[shown] * result.statistics.deviations()).reshape(shown.sum(), -1)
     by_class = path.coef.ndim > path.error.ndim + 1
     classes = [f"{name}: " for name in result.targets or ()] if by_class else [""]
     names = [of + name for of in classes for name in result.names]

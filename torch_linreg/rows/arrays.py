@@ -1,15 +1,9 @@
-"""The user's arrays, read a batch at a time so that X is never copied whole.
-
-Check the arrays that a user gives, and make rows of them.
-"""
+"""The user's arrays: checked, and then read a batch at a time, so that X is never copied whole."""
 
 import math
-from collections.abc import Iterator, Sized
-from contextlib import nullcontext
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
-from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.devices import Device
+from ..support.devices import CPU, Device, choose_device
+from ..support.limits import LIMITS
 from ..support.parallel import (
     Add,
     Value,
@@ -29,37 +24,38 @@ from ..support.parallel import (
     one_blas_thread,
 )
 from ..support.tensors import (
+    SHORT_SUM,
     Array,
     Batch,
     Native,
     Progress,
     as_rows,
-    as_tensor,
     column_names,
     column_precision,
     library,
     native,
     non_negative,
     on_host,
-    readable,
     require_aligned,
     require_finite,
     rows_at,
 )
 from .condensing import exact_sums, plain_sums, threaded_sums
-from .folds import Folds, require_few
-from .source import SMALL, WORTH_COMPILING, OfBatch, batch_size, device_for
+from .folds import require_few
+from .source import OfBatch, Rows
 from .sums import Sums
 from .units import Extent, Schema, widened
 
+MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
 MAX_MAGNITUDE = 1e300
+CPU_BATCH = 2**18  # numbers: a batch stays in the cache between the operations on it
 WORTH_THREADS = 2**19  # numbers
 MAX_THREADED = 2048  # columns
 
 
 @dataclass
 class Arrays:
-    """Rows that are all at hand, and so can also be sampled, or handed to a compiled kernel."""
+    """These rows are all at hand, and so can also be sampled."""
 
     X: Tensor  # (m, d)
     y: Tensor  # (m, k)
@@ -69,10 +65,11 @@ class Arrays:
     device: torch.device
     progress: Progress | None
     among: int = 0  # how many rows their source has, if they are part of one
-    folds: Folds | None = None  # (m,)
+    folds: NDArray[np.int64] | None = None  # (m,)
     subset: Tensor | None = None  # the rows that count, if only some do
+    marks: NDArray[np.bool_] | None = None
     streamed = shared = False
-    marks = cast(NDArray[np.bool_] | None, None)
+    at_hand = True
 
     @cached_property
     def count(self) -> int:
@@ -84,18 +81,70 @@ class Arrays:
             return self.count
         return float((self.weights if self.subset is None else self.weights[self.subset]).sum())
 
+    @property
+    def width(self) -> int:
+        return 1 + self.schema.columns + self.schema.outputs
+
+    @property
+    def batch_size(self) -> int:
+        numbers = CPU_BATCH if self.device == CPU else LIMITS.gpu_batch
+        return min(max(numbers // (self.width - 1) // SHORT_SUM, 2) * SHORT_SUM, LIMITS.array_rows)
+
+    # Reading
+
+    def total(
+        self, of: OfBatch[Value], add: Add[Value] = added, size: int = 0, threaded: bool = False
+    ) -> Value:
+        size = size or self.batch_size
+        each: Iterator[Value] = map(of, map(self.at, self._spans(size)))
+        if not threaded:
+            return merged(each, add)
+        # Where each thread's matrix would be larger than its rows, BLAS's own threads do better.
+        if self.device != CPU or self.width > min(max(self.count // 4, 256), MAX_THREADED):
+            return merged_in_pairs(each, add)
+        numbers = self.count * self.width
+        if numbers >= WORTH_THREADS:
+            tasks = 2 * math.ceil(self.count / size / 2)  # an even number keeps two threads level
+            spans = self._spans(math.ceil(self.count / tasks))
+            each = in_parallel(lambda span: of(self.at(span)), spans)
+        with one_blas_thread(numbers):
+            return merged_in_pairs(each, add)
+
+    def at(self, span: slice) -> Batch:
+        """Return a slice of the rows that count, on the device."""
+
+        def taken(values: Tensor) -> Tensor:
+            if self._present is None:
+                return values[span].to(self.device)
+            return rows_at(values, self._present[span]).to(self.device)
+
+        weights = None if self.weights is None else taken(self.weights[:, None])
+        return Batch(taken(self.X), taken(self.y), weights)
+
+    def scattered(self, rows: int = 256) -> Batch:
+        """Return about so many rows from all over. The stride is odd, for flags that alternate."""
+        return self.at(slice(None, None, self.count // rows | 1))
+
+    def _spans(self, size: int) -> Iterator[slice]:
+        for start in range(0, self.count, size):
+            yield slice(start, start + size)
+            if self.progress:
+                self.progress(min(start + size, self.count), self.count)
+
     @cached_property
     def _present(self) -> Tensor | None:
-        """The rows that count and have weight, unless all do."""
+        """Return the places of the rows that count and have weight, unless all do."""
         if self.weights is None or self.weights.all():
             return self.subset
         if self.subset is None:
             return self.weights.nonzero()[:, 0].to(self.X.device)
         return self.subset[(self.weights[self.subset] > 0).cpu()]
 
+    # What a reading finds
+
     def extent(self) -> Extent:
         def of(batch: Batch) -> Native:
-            values, _ = widened(readable(batch.X), readable(batch.y), ones=False)
+            values, _ = widened([batch.X, batch.y], ones=False)
             xp = library(values)
             v = xp.ones_like(values[:, :1]) if batch.weights is None else native(batch.weights)
             ends = (xp.amax(part, 0) for part in (-values, values, abs(values - values.round())))
@@ -106,102 +155,70 @@ class Arrays:
 
         mean, depth, most, fractions = on_host(self.total(of, add, threaded=True))
         found = Extent(-depth, most, mean, fractions == 0, self.total_weight)
-        if not (found.largest <= MAX_MAGNITUDE).all():
-            named = (self.X, "X", self.schema.names), (self.y.squeeze(1), "y", None)
-            for values, name, columns in named:
-                if self.weights is not None:
-                    absent = (self.weights == 0).to(values.device)
-                    values = values.masked_fill(absent.view(-1, *[1] * (values.ndim - 1)), 0)
-                require_finite(values, name, columns)
-            raise InputError(f"The data has numbers beyond {MAX_MAGNITUDE:g}. Use larger units.")
-        return found
+        if (found.largest <= MAX_MAGNITUDE).all():
+            return found
+        for values, *names in (self.X, "X", self.schema.names), (self.y.squeeze(1), "y", None):
+            if self.weights is not None:
+                absent = (self.weights == 0).to(values.device)
+                values = values.masked_fill(absent.view(-1, *[1] * (values.ndim - 1)), 0)
+            require_finite(values, *names)  # type: ignore[arg-type]
+        raise InputError(f"The data has numbers beyond {MAX_MAGNITUDE:g}. Use larger units.")
 
     def sums(self, exact: bool = False) -> Sums:
         return exact_sums(self) if exact else self._rough_sums
-
-    @cached_property
-    def each_fold(self) -> dict[int, "Arrays"]:
-        """Those that have rows."""
-        found = [] if self.folds is None else np.unique(self.folds).tolist()
-        require_few(len(found))
-        return {fold: rows for fold in found if (rows := self.beside_fold(fold, True)).count}
-
-    @property
-    def fold_sums(self) -> dict[int, Sums]:
-        return {fold: rows.sums() for fold, rows in self.each_fold.items()}
-
-    def beside_fold(self, fold: int, inside: bool) -> "Arrays":
-        subset = torch.from_numpy(np.flatnonzero((self.folds == fold) == inside))
-        return replace(self, folds=None, subset=subset, among=max(self.count, self.among))
 
     @cached_property
     def _rough_sums(self) -> Sums:
         if self.folds is not None:
             return merged(self.fold_sums.values(), Sums.merge)
         # The threads multiply the targets by one another too, which is no loss while they are few.
-        suits = self.device.type == "cpu" and self.schema.outputs <= max(self.schema.columns, 32)
-        compiled = max(self.count, self.among) * self.schema.columns >= WORTH_COMPILING
-        return (threaded_sums(self, self.spread(), compiled) if suits else None) or plain_sums(self)
+        d, k = self.schema[:2]
+        if self.device != CPU or k > max(d, 32):
+            return plain_sums(self)
+        compiled = max(self.count, self.among) * d >= LIMITS.compiled_numbers
+        return threaded_sums(self, self.scattered(), compiled) or plain_sums(self)
 
     @property
-    def width(self) -> int:
-        return 1 + self.schema.columns + self.schema.outputs
+    def fold_sums(self) -> dict[int, Sums]:
+        return {number: rows.sums() for number, rows in self.each_fold.items()}
 
-    def total(
-        self,
-        of: OfBatch[Value],
-        add: Add[Value] = added,
-        start: Any = None,
-        size: int = 0,
-        threaded: bool = False,
-    ) -> Value:
-        size = size or batch_size(self)
-        each: Iterator[Value] = map(of, self.batches(size))
-        if not threaded:
-            return merged(chain([start], each), add)
-        # Where each thread's matrix would be larger than its rows, BLAS's own threads do better.
-        widest = min(max(self.count // 4, 256), MAX_THREADED)
-        ours = self.device.type == "cpu" and self.width <= widest
-        if ours and self.count * self.width >= WORTH_THREADS:
-            tasks = 2 * math.ceil(self.count / size / 2)  # an even number keeps two threads level
-            each = in_parallel(
-                lambda at: of(self._at(at)), self._spans(math.ceil(self.count / tasks))
-            )
-        with one_blas_thread(self.count * self.width) if ours else nullcontext():
-            return merged([start, merged_in_pairs(each, add)], add)
+    @cached_property
+    def each_fold(self) -> dict[int, "Arrays"]:
+        """Return the folds that have rows."""
+        numbers = [] if self.folds is None else np.unique(self.folds).tolist()
+        require_few(len(numbers))
+        folds = {number: self.fold(number, inside=True) for number in numbers}
+        return {number: rows for number, rows in folds.items() if rows.count}
+
+    # The same rows, or some of them
+
+    def fold(self, number: int, inside: bool) -> "Arrays":
+        subset = torch.from_numpy(np.flatnonzero((self.folds == number) == inside))
+        return replace(self, folds=None, subset=subset, among=max(self.count, self.among))
+
+    def every(self, stride: int) -> "Arrays":
+        """Return a sample that shares the rows' memory."""
+        return replace(
+            self,
+            X=self.X[::stride],
+            y=self.y[::stride],
+            weights=None if self.weights is None else self.weights[::stride],
+            progress=None,
+            among=self.count,
+            folds=None,
+        )
 
     def kept(self) -> "Arrays":
-        """Small arrays are copied, so that the user may reuse them."""
-        X, y = (self.X.clone(), self.y.clone()) if self.X.numel() <= SMALL else (self.X, self.y)
-        return replace(self, X=X, y=y, progress=None)
-
-    def batches(self, size: int = 0) -> Iterator[Batch]:
-        return map(self._at, self._spans(size or batch_size(self)))
-
-    def _spans(self, size: int) -> Iterator[slice]:
-        for start in range(0, self.count, size):
-            yield slice(start, start + size)
-            if self.progress:
-                self.progress(min(start + size, self.count), self.count)
-
-    def spread(self, rows: int = 256) -> Batch:
-        """About so many rows from all over. The stride is odd, to see flags that alternate."""
-        return self._at(slice(None, None, self.count // rows | 1))
-
-    def _at(self, span: slice) -> Batch:
-        def taken(values: Tensor) -> Tensor:
-            if self._present is None:
-                return values[span].to(self.device)
-            return rows_at(values, self._present[span]).to(self.device)
-
-        weights = None if self.weights is None else taken(self.weights[:, None])
-        return Batch(taken(self.X), taken(self.y), weights)
+        """Copy small arrays, so that the user may reuse them."""
+        if self.X.numel() > LIMITS.copied_numbers:
+            return replace(self, progress=None)
+        return replace(self, X=self.X.clone(), y=self.y.clone(), progress=None)
 
     def uploaded(self) -> "Arrays":
-        """On the GPU once and for all if the rows fit; otherwise each pass uploads its batches."""
+        """Put the rows on the GPU if they fit there. Otherwise each pass uploads its batches."""
         if self.X.device == self.y.device == self.device and self.weights is None:
             return self
-        if self.device.type == "cuda" and self.X.device != self.device:
+        if self.device != CPU and self.X.device != self.device:
             free, _ = torch.cuda.mem_get_info(self.device)
             if self.X.nbytes + self.y.nbytes > free // 2:
                 return self
@@ -209,7 +226,7 @@ class Arrays:
         return replace(self, X=X, y=y, weights=weights)
 
     def weighed_in(self, unit: float) -> "Arrays":
-        """With the weights in another unit."""
+        """Put the weights in another unit."""
         if unit == self.weight_unit:
             return self
         weights = self.weights
@@ -217,66 +234,43 @@ class Arrays:
             weights = torch.ones(len(self.X), dtype=torch.float64, device=self.device)
         return replace(self, weights=weights * (self.weight_unit / unit), weight_unit=unit)
 
-    def every(self, stride: int) -> "Arrays":
-        """A sample that shares the rows' memory."""
-        weights = None if self.weights is None else self.weights[::stride]
-        X = self.X[::stride]
-        y = self.y[::stride]
-        subset = None if self.subset is None else self.subset[self.subset % stride == 0] // stride
-        return replace(self, X=X, y=y, weights=weights, progress=None, folds=None, subset=subset)
-
-
-MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
-
 
 def to_arrays(
     X: Array, y: Array, weights: Array | None, device: Device, progress: Progress | None
 ) -> Arrays:
+    """Check the arrays that a user gave, and make rows of them."""
     features, target = as_rows(X, y)
     require_aligned({"X": X, "y": y, "weights": weights})
-    _check_shapes(features, target)
-    (m, d) = features.shape
+    if features.ndim > 2 or target.ndim > 2:
+        raise InputError(
+            f"X has shape {tuple(features.shape)} and y {tuple(target.shape)}. "
+            "Reshape them to (rows, columns) and (rows,) or (rows, targets)."
+        )
+    m, d = features.shape
+    if d > MAX_COLUMNS:
+        raise InputError(
+            f"X has {d:,} columns and the limit is {MAX_COLUMNS:,}. "
+            "Use fewer columns, or check that X is not transposed."
+        )
     k = target[0].numel()
     row_weights, unit = (None, 1.0) if weights is None else _scaled_weights(weights, m)
-    targets = None if target.ndim == 1 else column_names(y) or [f"y{i}" for i in range(k)]
-    precision = column_precision(X, features)
-    given = features.device, torch.finfo(target.dtype).eps if target.is_floating_point() else 0.0
-    schema = Schema(d, k, features.dtype, precision, column_names(X), targets, *given)
-    schema = schema._replace(weighted=weights is not None)
+    schema = Schema(
+        columns=d,
+        outputs=k,
+        dtype=features.dtype,
+        precision=column_precision(X, features),
+        names=column_names(X),
+        targets=None if target.ndim == 1 else column_names(y) or [f"y{i}" for i in range(k)],
+        home=features.device,
+        y_precision=torch.finfo(target.dtype).eps if target.is_floating_point() else 0.0,
+        weighted=weights is not None,
+    )
     chosen = device_for(device, features.device, m, d)
     return Arrays(features, target.reshape(m, k), row_weights, unit, schema, chosen, progress)
 
 
-def batch_to_arrays(X: Array, y: Array, weights: Array | None) -> Arrays | None:
-    """Left on the GPU if it is on one. A batch may have no rows, or none of any weight."""
-    if _is_empty(X) and _is_empty(y):
-        return None
-    if weights is not None:
-        found = as_tensor(weights, "weights")
-        if not found.any() and found.numel() == len(as_rows(X, y)[0]):
-            return None
-    return to_arrays(X, y, weights, X.device if getattr(X, "is_cuda", False) else "cpu", None)
-
-
-def _is_empty(values: Array) -> bool:
-    return isinstance(values, Sized) and getattr(values, "ndim", 1) > 0 and not len(values)
-
-
-def _check_shapes(X: Tensor, y: Tensor) -> None:
-    if X.ndim > 2 or y.ndim > 2:
-        raise InputError(
-            f"X has shape {tuple(X.shape)} and y {tuple(y.shape)}. "
-            "Reshape them to (rows, columns) and (rows,) or (rows, targets)."
-        )
-    if X.shape[1] > MAX_COLUMNS:
-        raise InputError(
-            f"X has {X.shape[1]:,} columns and the limit is {MAX_COLUMNS:,}. "
-            "Use fewer columns, or check that X is not transposed."
-        )
-
-
 def _scaled_weights(weights: Array, rows: int) -> tuple[Tensor, float]:
-    """The weights, scaled exactly so that the largest is about 1, and the unit they are now in."""
+    """Scale the weights exactly, so that the largest is about 1. Also return their new unit."""
     values = non_negative(weights, "weights")
     if values.shape not in ((rows,), (rows, 1)):
         raise InputError(
@@ -286,3 +280,14 @@ def _scaled_weights(weights: Array, rows: int) -> tuple[Tensor, float]:
         raise InputError("All weights are zero. Give at least one row a positive weight.")
     unit = math.ldexp(0.5, math.frexp(float(values.max()))[1])
     return values.flatten() / values.new_full((1,), unit), unit
+
+
+def device_for(request: Device, home: torch.device, rows: int, columns: int) -> torch.device:
+    """The exact fit is written for a CPU and for CUDA. The host stands in for any other device."""
+    chosen = choose_device(request, home, worth_a_gpu=rows * columns**2 > LIMITS.gpu_work)
+    return chosen if chosen.type == "cuda" else CPU
+
+
+def is_small(rows: Rows) -> bool:
+    """Tell whether the last digits of float64 cost no more than milliseconds."""
+    return rows.count * (rows.schema.columns + 1) * rows.schema.outputs <= LIMITS.small_problem

@@ -47,7 +47,7 @@ def sample_size(columns: int) -> int:
 
 
 class Hashed(NamedTuple):
-    """Some rows, of which only what is equal can be told."""
+    """These hashes of some rows show only which of their values are equal."""
 
     keys: Keys
     features: Keys  # of each row without its target
@@ -66,7 +66,7 @@ class Hashed(NamedTuple):
 
 
 class Frequencies:
-    """How often each value occurs, in a sample of the rows."""
+    """This counts how often each value occurs, in a sample of the rows."""
 
     def __init__(self, sample: Hashed) -> None:
         self.sample = sample
@@ -95,7 +95,8 @@ class Frequencies:
         expected = among * target  # repeats by chance, if the columns are independent
         in_doubt = np.flatnonzero(found)
         for column in range(rows.shape[1] - 1):
-            if not len(in_doubt := in_doubt[expected[in_doubt] >= CHANCE]):
+            in_doubt = in_doubt[expected[in_doubt] >= CHANCE]
+            if not len(in_doubt):
                 break
             expected[in_doubt] *= share(column, in_doubt)
         return np.asarray(found & (expected < CHANCE))
@@ -106,7 +107,7 @@ class Frequencies:
 
     @cached_property
     def _variety(self) -> tuple[int, float]:
-        """How many rows are distinct, and what share of those have another's features."""
+        """Return how many rows are distinct, and what share of those have another's features."""
         _, first = np.unique(self.sample.keys, return_index=True)
         features = np.sort(self.sample.features[first])
         return len(first), float(np.mean(_count(features, features) > 1))
@@ -129,7 +130,7 @@ ALL = slice(None)
 
 
 def marks_of(X: Tensor) -> NDArray[np.bool_]:
-    """(PLACES, d + 1): where each column's values fall by their hashes, and then whole rows.
+    """Mark where each column's values fall by their hashes, and then whole rows: (PLACES, d + 1).
 
     Of many columns, each need show only a few values, since their counts will be multiplied.
     """
@@ -146,15 +147,21 @@ def distinct_rows(rows: Rows, columns: Tensor, most: int, targets: bool = False)
     With `targets`, rows that differ only in those are distinct too. The marks cannot show that.
     """
 
-    def hashed(batch: Batch) -> Tensor:
-        hashes = _hashes(batch.X, columns)
-        return _of_rows(torch.cat([hashes, _hashes(batch.y)], dim=1) if targets else hashes)
+    seen = columns[:0]
 
-    def union(seen: Tensor, more: Tensor) -> Tensor:
-        return torch.cat([seen, more]).unique() if len(seen) < most else seen
+    def union(a: Tensor, b: Tensor) -> Tensor:
+        return torch.cat([a, b]).unique() if len(a) < most else a
+
+    def so_far(batch: Batch) -> Tensor:
+        nonlocal seen
+        if len(seen) < most:
+            hashes = _hashes(batch.X, columns)
+            hashes = torch.cat([hashes, _hashes(batch.y)], dim=1) if targets else hashes
+            seen = union(seen, _of_rows(hashes))
+        return seen
 
     if rows.marks is None:
-        return len(rows.total(hashed, union, start=columns[:0]))
+        return len(rows.total(so_far, union))
     counts = -PLACES * np.log1p(-rows.marks.mean(axis=0))
     # The columns cancel, so some follow from the rest. Half are taken to vary freely.
     free = np.sort(counts[columns.tolist()])[::-1][: len(columns) // 2]

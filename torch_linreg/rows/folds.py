@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -12,26 +12,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..costs import Cost, Logistic, Poisson, RowCost, Softmax
 from ..errors import InputError, bad_option, option, require_count
+from ..support.limits import LIMITS
 from ..support.ranks import Ranks
 from ..support.tensors import Batch, Floats, rows_at, to_floats, to_numpy
 from .copies import Frequencies, Hashed, Keys, row_keys, sample_size
 
 Folds: TypeAlias = NDArray[np.int64]
 Places: TypeAlias = NDArray[np.intp]
+Strata: TypeAlias = Callable[[Floats], Keys]  # from y to the classes that folds must share
 
 GAPS = "nan", "NaT", "None", "<NA>"  # as they print
 MAX_FOLDS = 1000  # each has its own sums and its own path
-MAX_CLASSES = 1000  # in the target of a user's cost
-MAX_REMEMBERED = 2**18  # rows of a source, whose copies may come later
 HASHED = 2**16  # numbers at a time
 
 
 class Folding:
-    """Folds for the rows that `fit` is given: from one label per row, or else dealt."""
+    """This gives folds to the rows of `fit`: by their labels, or else by dealing them."""
 
-    def __init__(self, folds: Any, cost: Cost, ranks: Ranks, once: bool) -> None:
+    def __init__(self, folds: Any, strata: Strata | None, ranks: Ranks, once: bool) -> None:
         """Rows that are read only `once` need no record of their folds."""
         self.count = 0
         self.labelled: Folds | None = None
@@ -41,7 +40,7 @@ class Folding:
             require_few(self.count)
         else:
             self.labelled = _of_labels(folds.cpu() if isinstance(folds, Tensor) else folds)
-        self.dealer = Dealer(self.count, cost, ranks)
+        self.dealer = Dealer(self.count, strata, ranks)
         self.record = None if once else array("h")
 
     def describe(self) -> str:
@@ -79,15 +78,15 @@ class Folding:
 
 
 class Dealer:
-    """Deals each class's rows to the folds in turn, and sends a copy to its original's fold.
+    """A dealer gives each class's rows to the folds in turn, and a copy to its original's fold.
 
     A row whose copies could not find it, because it is on another rank or too many have been
     remembered, goes to the fold of its hash. So do they.
     """
 
-    def __init__(self, count: int, cost: Cost, ranks: Ranks) -> None:
+    def __init__(self, count: int, strata: Strata | None, ranks: Ranks) -> None:
         self.count = count
-        self.cost = cost
+        self.strata = strata
         self.ranks = ranks
         self.rows = 0
         self.turns = Counter[int]()  # by class
@@ -102,7 +101,7 @@ class Dealer:
         if rows.weights is not None:
             at = np.flatnonzero(to_numpy(rows.weights))
         y = _taken(rows.y, at)
-        classes = strata(y, self.cost)
+        classes = self.strata(y) if self.strata else np.zeros(len(y), np.int64)
         if is_all and not _may_repeat(rows, at, y):
             folds[at] = self._in_turn(classes)
         else:
@@ -119,7 +118,7 @@ class Dealer:
 
         # Each distinct row has a fold already, or takes a turn, or goes by its hash.
         is_new = known < 0
-        is_full = self.ranks.size > 1 or len(self.remembered) >= MAX_REMEMBERED
+        is_full = self.ranks.size > 1 or len(self.remembered) >= LIMITS.remembered_rows
         leading = self._leading(classes)[first] if is_full else np.ones(len(first), bool)
         in_doubt = ~is_new | ~leading | (np.bincount(original) > 1)
         together = np.zeros(len(distinct), bool)
@@ -150,7 +149,7 @@ class Dealer:
     def _leading(self, classes: Keys) -> NDArray[np.bool_]:
         """Mark the first two rows of each class. Hashes could put both in one fold."""
         found = np.zeros(len(classes), bool)
-        if has_classes(self.cost):
+        if self.strata:
             for each, at in _by_class(classes):
                 found[at[: max(2 - self.turns[each], 0)]] = True
         return found
@@ -172,36 +171,13 @@ class Dealer:
         return np.concatenate([np.zeros(0, bool), *found])[at.argsort().argsort()]
 
 
-def has_classes(cost: Cost) -> bool:
-    """Return whether a fit may have no minimum if its rows lack some value of the target."""
-    return isinstance(cost, Logistic | Softmax | Poisson) or not isinstance(cost, RowCost)
-
-
-def strata(y: Floats, cost: Cost) -> Keys:
-    """Return each row's class, of which every fold should get its share. y is (rows, targets)."""
-    if not has_classes(cost):
-        return np.zeros(len(y), np.int64)
-    if isinstance(cost, Softmax) and y.shape[1] > 1:
-        return np.asarray(y.argmax(axis=1))
-    if isinstance(cost, Poisson):
-        y = (y == 0).astype(float)
-    most = 2**53 if isinstance(cost, Softmax) else MAX_CLASSES
-    classes = np.where((y == y.round()) & (abs(y) < most), y, most).astype(np.int64)
-    if y.shape[1] == 1:
-        return classes[:, 0]
-    # With several targets a row goes by the rarest class that it has in any.
-    pairs = classes * y.shape[1] + np.arange(y.shape[1])
-    _, inverse, counts = np.unique(pairs, return_inverse=True, return_counts=True)
-    return np.asarray(pairs[np.arange(len(y)), counts[inverse].argmin(axis=1)])
-
-
 def how_dealt(by_class: bool, with_copies: bool) -> str:
     words = "dealt from each class in turn" if by_class else "dealt row by row"
     return f"{words}, with the copies of a row together" if with_copies else words
 
 
 def dealt(start: int, rows: int, count: int, seed: int = 0) -> Folds:
-    """Every `count` rows in a row go one to each fold, so that sorted rows are shared evenly.
+    """Deal every `count` rows in a row one to each fold, so that sorted rows are shared evenly.
 
     Each round begins at a fold of its own, so that no cycle in the rows stays in step.
     """
@@ -212,7 +188,7 @@ def dealt(start: int, rows: int, count: int, seed: int = 0) -> Folds:
 
 
 def numbered(labels: Iterable[object]) -> Folds:
-    """By their text alone, so that batches and ranks agree without meeting."""
+    """Number labels by their text alone, so that batches and ranks agree without meeting."""
     digests = (hashlib.blake2b(str(label).encode(), digest_size=7).digest() for label in labels)
     return np.array([int.from_bytes(digest) for digest in digests], dtype=np.int64)
 

@@ -18,12 +18,12 @@ TIE = 1e-12  # of the total weight, which rounding in its sum cannot reach
 
 
 def median(rows: Rows, of: OfRows) -> float:
-    """As if each row were repeated in proportion to its weight."""
+    """Return the median, as if each row were repeated in proportion to its weight."""
     return float(np.mean(quantiles(rows, of, [0.5 - TIE, 0.5 + TIE])))
 
 
 def quantiles(rows: Rows, of: OfRows, shares: Sequence[float]) -> Floats:
-    """For each share, the least value that has so much of the weight at or below it."""
+    """For each share, return the least value that has so much of the weight at or below it."""
     wanted = np.array(shares) * rows.total_weight
     few = (
         rows.count <= LIMITS.sorted_values and not rows.shared
@@ -32,7 +32,7 @@ def quantiles(rows: Rows, of: OfRows, shares: Sequence[float]) -> Floats:
 
 
 def least_reaching(total: Callable[[OfValues[Any]], Any], wanted: Floats, few: bool) -> Floats:
-    """The least values with these weights at or below them. `total` makes one pass."""
+    """Return the least values with these weights at or below them. `total` makes one pass."""
     if few:
         parts = total(lambda values, weights: [(values, weights)])
         values, weights = map(np.concatenate, zip(*parts, strict=True))

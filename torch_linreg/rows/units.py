@@ -1,14 +1,14 @@
-"""What the columns are, and how far their values reach.
+"""What the columns are, and their standard units.
 
-Standard units: columns shifted by their means and scaled by powers of two to at most 1.
-
-The loop trains t = θ·z, where z is a row in these units, led by a 1 if there is an intercept.
+In standard units a column is shifted by its mean, and scaled by a power of two to at most 1. The
+loop trains h = θ·z, where z is a row in these units, led by a 1 if there is an intercept. Facts
+about columns are NumPy arrays on the host, whatever the rows' device.
 """
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +16,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import InputError
+from ..support.devices import CPU
 from ..support.double_double import Wide, power_of_two, two_sum, widen
-from ..support.tensors import Batch, Floats, Native, beside, library, readable
+from ..support.tensors import Floats, Native, library, readable, to_device
 
 LONG_INTEGERS = (torch.int64, torch.uint64)  # such as nanosecond timestamps: float64 rounds them
 
 
 class Schema(NamedTuple):
+    """A schema has the shapes, types and names of X and y."""
+
     columns: int  # d, of X
     outputs: int  # k, of y
     dtype: torch.dtype  # of X
@@ -43,7 +46,7 @@ class Schema(NamedTuple):
         dtypes = {self.dtype, later.dtype}
         dtype = self.dtype
         if all(kind.is_floating_point for kind in dtypes):
-            dtype = torch.promote_types(self.dtype, later.dtype)
+            dtype = torch.promote_types(dtype, later.dtype)
         elif len(dtypes) > 1:
             dtype = torch.int64 if dtypes.intersection(LONG_INTEGERS) else torch.float64
         return self._replace(
@@ -56,7 +59,7 @@ class Schema(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """Of every column of X and then y."""
+    """An extent has the range and the mean of every column of X and then y."""
 
     least: Floats
     most: Floats
@@ -66,10 +69,13 @@ class Extent(NamedTuple):
 
     def merge(self, other: "Extent") -> "Extent":
         weight = self.weight + other.weight
-        least = np.minimum(self.least, other.least)
-        most = np.maximum(self.most, other.most)
-        mean = self.mean + (other.mean - self.mean) * (other.weight / weight)
-        return Extent(least, most, mean, self.whole & other.whole, weight)
+        return Extent(
+            np.minimum(self.least, other.least),
+            np.maximum(self.most, other.most),
+            self.mean + (other.mean - self.mean) * (other.weight / weight),
+            self.whole & other.whole,
+            weight,
+        )
 
     @property
     def largest(self) -> Floats:
@@ -77,156 +83,129 @@ class Extent(NamedTuple):
 
     @property
     def centre(self) -> Floats:
-        """The mean, made exact for a constant column."""
+        """Return the mean, made exact for a constant column."""
         return np.minimum(np.maximum(self.mean, self.least), self.most)
 
+    def reach(self, shift: Floats) -> Floats:
+        """Return how far each column goes from its shift."""
+        return np.maximum(self.most - shift, shift - self.least)
+
     def scale(self, shift: Floats, least: Floats | float = 0.0) -> Floats:
-        """For each column less its shift, the power of two that takes it to at most 1."""
-        reach = np.maximum(self.most - shift, shift - self.least)
+        """Return the powers of two that take the shifted columns to at most 1."""
+        reach = self.reach(shift)
         return np.asarray(power_of_two(np.maximum(np.where(reach > 0, reach, self.largest), least)))
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """A shift and a scale for each column. They are on the host, whatever the rows' device."""
+    """A scaling shifts and scales some columns, and may put a column of ones before them."""
 
     intercept: bool
-    shift: Floats  # (d,), zeros without an intercept
-    scale: Floats  # (d,)
-    y_shift: Floats  # (k,)
-    y_scale: Floats  # (k,)
+    shift: Floats
+    scale: Floats
 
-    @staticmethod
-    def of(shift: Floats, scale: Floats, d: int) -> "Scaling":
-        return Scaling(True, shift[:d], scale[:d], shift[d:], scale[d:])
+    @property
+    def size(self) -> int:
+        return self.intercept + len(self.shift)
 
-    def rounded(self, batch: Batch) -> Tensor:
-        """(z, t), (n, p + k), in float64."""
-        return cast(Tensor, self.shifted(batch.X, batch.y))
+    @property
+    def columns(self) -> slice:
+        """Return the places of the columns among the terms, which is after any intercept."""
+        return slice(1 if self.intercept else 0, None)
 
-    def shifted(self, X: Native, y: Native) -> Native:
-        """The same, in the library of X and y."""
-        (high, low) = widened(X, y, self.intercept)
-        (shift, scale) = self._beside(X)
+    def rounded(self, *parts: Tensor) -> Native:
+        """Put the parts side by side, and shift and scale them in float64."""
+        high, low = widened(parts, self.intercept)
+        shift, scale = self._on(parts[0].device)
         high -= shift
         if low is not None:
             high += low
         high /= scale
         return high
 
-    def standardised(self, batch: Batch) -> Native:
-        """z alone, (n, p), in a native array."""
-        X = readable(batch.X)
-        return self._of_features.shifted(X, X[:, :0])
-
-    @cached_property
-    def _of_features(self) -> "Scaling":
-        return Scaling(self.intercept, self.shift, self.scale, np.empty(0), np.empty(0))
-
-    def unrounded(self, batch: Batch) -> Wide:
-        """(z, t) without any rounding, in native arrays."""
-        X = readable(batch.X)
-        y = readable(batch.y)
-        (high, low) = widened(X, y, self.intercept)
-        (shift, scale) = self._beside(X)
+    def unrounded(self, *parts: Tensor) -> Wide:
+        """Do as `rounded` does, without any rounding."""
+        high, low = widened(parts, self.intercept)
+        shift, scale = self._on(parts[0].device)
         shifted = two_sum(high, -shift) if low is None else Wide(high, low).plus(widen(-shift))
         for part in shifted:
             part /= scale
         return shifted
 
-    def unrounded_apart(self, batch: Batch) -> tuple[Wide, Wide]:
-        (Z, t), (Z_low, t_low) = map(self.split, self.unrounded(batch))
-        return Wide(Z, Z_low), Wide(t, t_low)
-
-    def split(self, rows: Native) -> tuple[Native, Native]:
-        """z and t."""
-        return rows[:, : self.size], rows[:, self.size :]
-
-    def _beside(self, X: Native) -> tuple[Native, Native]:
-        """The shifts and scales of all of (1, x, y), sent to each device once."""
-        if (place := X.device if isinstance(X, Tensor) else None) not in self._copies:
-            shift = np.concatenate([self.lead(self.shift, 0.0), self.y_shift])
-            scale = np.concatenate([self.lead(self.scale, 1.0), self.y_scale])
-            self._copies[place] = beside(shift, X), beside(scale, X)
-        return self._copies[place]
-
-    @cached_property
-    def _copies(self) -> dict[torch.device | None, tuple[Native, Native]]:
-        return {}
-
     def lead(self, columns: NDArray[Any], value: float) -> NDArray[Any]:
         """Put `value` in the intercept's place before the columns, if there is an intercept."""
         if not self.intercept:
             return columns
-        return np.concatenate(
-            ((value,) if columns.ndim == 1 else [[value]] * len(columns), columns), -1
-        )
+        first = (value,) if columns.ndim == 1 else [[value]] * len(columns)
+        return np.concatenate([first, columns], axis=-1)
 
-    @property
-    def size(self) -> int:
-        """p, the length of z."""
-        return self.intercept + len(self.shift)
+    def _on(self, device: torch.device) -> Native:
+        """Return the shifts and the scales, which are sent to each device once."""
+        if device not in self._copies:
+            both = self.lead(self.shift, 0.0), self.lead(self.scale, 1.0)
+            self._copies[device] = both if device == CPU else to_device(np.array(both), device)
+        return self._copies[device]
+
+    @cached_property
+    def _copies(self) -> dict[torch.device, Native]:
+        return {}
 
 
 @dataclass(frozen=True)
 class Units(Scaling):
+    """These are the standard units of X. Without an intercept nothing is shifted."""
+
     precision: Floats  # (d,), the relative rounding error that each column arrived with
     steady: NDArray[np.bool_]  # (d,), true where a column varies by no more than a few such errors
 
     @cached_property
     def origin(self) -> Floats:
-        """z for the row x = 0, (p,). The user's intercept is the prediction there."""
+        """Return z for the row x = 0, (p,). The user's intercept is the prediction there."""
         return self.lead(-self.shift / self.scale, 1.0)
 
-    def coefficients(self, theta: Floats) -> tuple[Floats, Floats]:
-        """w (..., k, d) and b (..., k) in the user's units."""
-        weight = theta[..., self.intercept :] * (self.y_scale[:, None] / self.scale)
-        at_origin = (theta * self.origin).sum(axis=-1) * self.y_scale + self.y_shift
-        return weight, at_origin if self.intercept else np.zeros_like(at_origin)
 
-    def exact_bias(self, theta: Wide) -> Floats:
-        """b (k,) again, since finding it can cancel many digits."""
-        high, low = theta.times(self.origin)
-        terms = np.column_stack([high, low.sum(axis=1), self.y_shift / self.y_scale])
-        return np.multiply([math.fsum(row) for row in terms.tolist()], self.y_scale)
-
-
-def survey(extent: Extent, schema: Schema, intercept: bool, least_scale: Floats) -> Units:
-    """Choose the units for the columns and the targets."""
+def standard_units(
+    extent: Extent, schema: Schema, intercept: bool, least_scale: Floats
+) -> tuple[Units, Scaling]:
+    """Choose the units of X, and those of y."""
     d = schema.columns
-    (least, most, mean, whole, _) = extent
-    largest = extent.largest
-    shift = extent.centre if intercept else np.zeros_like(mean)
+    shift = extent.centre if intercept else np.zeros_like(extent.mean)
     scale = extent.scale(shift, np.concatenate([least_scale, np.zeros(schema.outputs)]))
     if (np.abs(np.log2(scale[d:, None]) - np.log2(scale[:d])) > 1000).any():
         raise InputError(
             "The target and a column differ in size by more than 1e300, so float64 cannot hold "
             "the coefficient. Use other units for one of them."
         )
-    unrounded = whole[:d] & (largest[:d] * schema.precision <= 2)  # whole numbers their type holds
-    precision = np.where(unrounded, 0.0, schema.precision)
+    whole = extent.whole[:d]
+    largest = extent.largest[:d]
+    is_exact = whole & (largest * schema.precision <= 2)  # whole numbers that their type holds
+    precision = np.where(is_exact, 0.0, schema.precision)
     # Large whole numbers that differ in the last bits are times or counts, not a jittery constant.
-    steady = ((most - least)[:d] <= 4 * precision * largest[:d]) & ~whole[:d] & intercept
-    return Units(intercept, shift[:d], scale[:d], shift[d:], scale[d:], precision, steady)
+    steady = ((extent.most - extent.least)[:d] <= 4 * precision * largest) & ~whole & intercept
+    units = Units(intercept, shift[:d], scale[:d], precision, steady)
+    return units, Scaling(False, shift[d:], scale[d:])
 
 
-def widened(X: Native, y: Native, ones: bool) -> tuple[Native, Native | None]:
-    """(1, x, y) in float64, and what that rounds off any long integers."""
-    xp = library(X)
-    p = ones + X.shape[1]
-    low = None
-    if xp is np:  # its loops are quickest along the longer axis
-        high = np.empty((len(X), p + y.shape[1]), order="F" if p < 64 else "C")
+def widened(parts: Sequence[Tensor], ones: bool) -> tuple[Native, Native | None]:
+    """Return the parts side by side in float64, and what that rounds off any long integers."""
+    end = int(ones)
+    shape = len(parts[0]), end + sum(part.shape[1] for part in parts)
+    if parts[0].is_cpu:  # NumPy's loops are quickest along the longer axis
+        high: Native = np.empty(shape, order="F" if shape[1] <= 64 else "C")
     else:
-        high = X.new_empty(len(X), p + y.shape[1], dtype=torch.float64)
-    high[:, :ones] = 1
-    for values, at in (X, slice(int(ones), p)), (y, slice(p, None)):
+        high = parts[0].new_empty(shape, dtype=torch.float64)
+    high[:, :end] = 1
+    xp = library(high)
+    low = None
+    for values in map(readable, parts):
+        at = np.s_[:, end : end + values.shape[1]]
+        end += values.shape[1]
         if values.dtype in (xp.int64, xp.uint64):
-            bits = values.view(xp.int64)
             low = xp.zeros_like(high) if low is None else low
-            high[:, at] = (bits & ~0x7FF).view(values.dtype)
-            low[:, at] = bits & 0x7FF
-            high[:, at], low[:, at] = two_sum(high[:, at], low[:, at])
+            bits = values.view(xp.int64)
+            high[at] = (bits & ~0x7FF).view(values.dtype)
+            low[at] = bits & 0x7FF
+            high[at], low[at] = two_sum(high[at], low[at])
         else:
-            high[:, at] = values
+            high[at] = values
     return high, low

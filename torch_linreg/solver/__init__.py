@@ -1,1 +1,1 @@
-"""What `fit` gives the loop: batches of rows, standard units, a whitened step, a stopping rule."""
+"""The parts that `fit` gives the loop. Read driver.py first, and then convex.py or squares.py."""

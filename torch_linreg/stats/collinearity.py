@@ -1,84 +1,234 @@
-"""How a fit's columns spread and how they overlap, whatever the cost."""
+"""What a fit's columns are like, whatever the cost: their spreads, and how they overlap."""
 
 import math
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from ..support.tensors import Floats, beside, to_numpy
-from .columns import ColumnSums
-from .dependencies import Dependencies, find_dependencies, has_few_rows
+from ..errors import InputError, plain_memory_errors
+from ..rows.operator import Block, Operator
+from ..rows.source import Rows
+from ..rows.sums import ROUGH, Moments
+from ..rows.units import Scaling, Units
+from ..solver.preconditioners import Factor, triangular_inverse
+from ..solver.problem import Solution
+from ..support.double_double import matmul, widen
+from ..support.limits import LIMITS
+from ..support.tensors import Batch, Floats, quietly, to_device, to_numpy
+from .dependencies import Dependencies
+
+GRAM_ERRORS = 1e4  # condition number up to which the Gram matrix gives standard errors to 9 digits
+ROUNDED_ROWS = 1e6  # condition number up to which float64 can whiten the rows
 
 
-class Collinearity:
-    def __init__(self, sums: ColumnSums) -> None:
-        solution = sums.solution
-        self.sums = sums
-        self.units = solution.units
-        self.scale = self.units.lead(self.units.scale, 1.0)
-        self.penalised = bool(solution.penalty)
-        self.dependent = solution.coordinates.dependent
-        self.count = sums.rows.count
-        self.rank = solution.coordinates.P.shape[1]
-        self._few_rows = has_few_rows(solution, sums.rows)
+@dataclass(eq=False)
+class Collinearity(ABC):
+    """Each figure is found when it is first read, by a pass over the rows if it needs one."""
+
+    solution: Solution
+    count: int  # of the rows
+    dependencies: Dependencies
+    kept_rows: Rows | None  # which a pickle leaves behind
+
+    @property
+    def units(self) -> Units:
+        return self.solution.units
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.solution.penalty)
+
+    @cached_property
+    def scale(self) -> Floats:
+        """Return the scale of each term, the intercept first."""
+        return self.units.lead(self.units.scale, 1.0)
+
+    # Reading the rows again
+
+    @property
+    def rows(self) -> Rows:
+        if self.kept_rows is None:
+            raise InputError(
+                "This statistic needs the rows, which a pickled or copied result does not hold. "
+                "Read it once before pickling, or fit again."
+            )
+        return self.kept_rows
+
+    def operator(self) -> Operator:
+        """Return the rows for another pass, once they have shown that they have not changed.
+
+        Large arrays are not copied, so they must still give the fit's cost. A cost that moves as
+        much when h is barely shifted is no evidence of a change.
+        """
+        solution = self.solution
+        rows = self.rows
+        operator = Operator(rows, self.units)
+        is_a_copy = rows.count * rows.schema.columns <= LIMITS.copied_numbers and not rows.streamed
+        if is_a_copy or rows.streamed or solution.evidence.status != "converged":
+            return operator
+        theta = self.theta
+        shift = 1e-7 * self._spread_of_h + 1e-12 * np.abs(solution.theta.high).max()
+
+        def of(block: Block) -> Tensor:
+            h = block.matvec(theta)
+            return torch.stack([self._totals(block.batch, at) for at in (h, h + shift)])
+
+        cost, shifted = to_numpy(operator.total(of, vectors=len(theta))) / rows.total_weight
+        if not (abs(cost - solution.cost) <= 1e-7 * abs(cost) + abs(shifted - cost)).all():
+            raise InputError(
+                "X or y has changed since the fit, so its statistics can no longer be computed. "
+                "Read them before changing the arrays, or fit again."
+            )
+        return operator
+
+    @abstractmethod
+    def _totals(self, batch: Batch, h: Tensor) -> Tensor:
+        """Return each target's weighted total cost."""
+
+    @property
+    def _spread_of_h(self) -> float:
+        return 1.0
+
+    @cached_property
+    def theta(self) -> Tensor:
+        return to_device(self.solution.theta.high, self.solution.penalty.device)
+
+    def outer_means(self, of: Callable[[Block, Block], Iterable[Tensor]]) -> list[Floats]:
+        """Return the mean of c u uᵀ over the whitened rows u, for each c (n, k, k) that `of` gives.
+
+        `of` is given each block, and the same as it will be multiplied. Its c are weighted.
+        """
+        factor = self.factor
+
+        def sums(block: Block) -> tuple[Tensor, ...]:
+            rotated = block.rotated(factor.row_basis)
+            return tuple(map(rotated.sandwich, of(block, rotated)))
+
+        operator = self.operator()
+        found = operator.exact_total(sums) if self._is_exacting else operator.total(sums)
+        return [to_numpy(factor.whiten_products(each)) / self.rows.total_weight for each in found]
+
+    @cached_property
+    def factor(self) -> Factor:
+        """Return the fit's preconditioner as a basis. Only an unpenalised fit needs one."""
+        factor = cast(Factor, self.solution.preconditioner)
+        return replace(factor, rotates_rows=True) if self._is_exacting else factor
+
+    @property
+    def _is_exacting(self) -> bool:
+        """Tell whether a pass should be in double-double arithmetic."""
+        return self._wants_last_digits or self.solution.preconditioner.condition > ROUNDED_ROWS
+
+    @property
+    def _wants_last_digits(self) -> bool:
+        return False
+
+    # The Gram matrix and its inverse
+
+    @cached_property
+    @plain_memory_errors()
+    @quietly
+    def moments(self) -> Moments:
+        return self.solution.moments or self.operator().rows.sums().moments(self.units, self._y)
+
+    @property
+    def _y(self) -> Scaling | None:
+        """Return the units of y for its sums, if they matter."""
+        return None
+
+    @cached_property
+    @plain_memory_errors()
+    @quietly
+    def correction(self) -> Tensor | None:
+        """Return C, for which the columns of Z P C are orthonormal, or None for the identity.
+
+        This is the second round of CholeskyQR2, which makes up for whatever P lacks.
+        """
+        factor = self.factor
+        moments = self.moments
+        loss = math.sqrt(max(moments.roundoff / ROUGH, 1.0))  # from a shift far from the mean
+        if factor.condition * loss < GRAM_ERRORS and not self._wants_last_digits:
+            if factor.contraction < 1:  # P is from that very matrix
+                return None
+            inner = factor.P.T @ moments.gram @ factor.P
+        elif moments.exact:
+            inner = moments.exact.gram_in(factor.P)
+        else:
+            (found,) = self.outer_means(lambda block, _: [block.batch.weights_or_ones[..., None]])
+            inner = to_device(found, factor.P.device)
+        return triangular_inverse(torch.linalg.cholesky(inner, upper=True))
+
+    def corrected(self, matrix: Tensor) -> Tensor:
+        return matrix if self.correction is None else matrix @ self.correction
+
+    @cached_property
+    def root(self) -> Floats:
+        """Return a matrix, (p, rank), whose product with its transpose inverts the Gram matrix."""
+        return to_numpy(self.corrected(self.factor.P))
+
+    @cached_property
+    def reported_root(self) -> Floats:
+        """Return the same with the intercept at x = 0, where the user's intercept is."""
+        if not self.units.intercept:
+            return self.root
+        P = self.factor.P
+        at_origin = matmul(widen(self.units.origin[None]), widen(to_numpy(P))).high
+        return np.vstack([to_numpy(self.corrected(to_device(at_origin, P.device))), self.root[1:]])
+
+    # The columns
 
     @property
     def means(self) -> Floats:
-        """The weighted mean of each column."""
-        standard = self.sums.moments.means[self.units.intercept : len(self.scale)]
-        return np.asarray(self.units.shift + standard * self.units.scale)
+        """Return the weighted mean of each column."""
+        units = self.units
+        return units.shift + self.moments.means[: units.size][units.columns] * units.scale
 
-    @property
-    def deviations(self) -> Floats:
-        """The standard deviation of each column."""
-        means = self.sums.moments.means[: len(self.scale)]
-        variance = np.maximum(to_numpy(self.sums.gram.diagonal()) - means**2, 0)
-        return np.asarray(np.sqrt(variance) * self.scale)[self.units.intercept :]
+    def deviations(self, about_means: bool = True) -> Floats:
+        """Return each column's root mean square about its mean, or else about the fit's centre."""
+        return np.sqrt(self._variances(about_means)) * self.units.scale
 
-    @property
-    def spreads(self) -> Floats:
-        """The same about the centre of the fit, which is 0 without an intercept."""
-        spreads = np.sqrt(to_numpy(self.sums.gram.diagonal())) * self.scale
-        return np.asarray(spreads)[self.units.intercept :]
+    def _variances(self, about_means: bool) -> Floats:
+        squares = to_numpy(self.moments.gram.diagonal())
+        if about_means:
+            squares = np.maximum(squares - self.moments.means[: len(squares)] ** 2, 0)
+        return squares[self.units.columns]
 
     @cached_property
     def condition_number(self) -> float:
-        """Of the weighted matrix as given, with its column of ones."""
-        if self.penalised or self.dependent.any():
+        """Return that of the weighted matrix as it was given, with its column of ones."""
+        if self.penalised or self.solution.rank.dependent.any():
             return math.nan
-        scale = beside(self.scale, self.sums.P)
-        to_given = torch.diag(scale)  # (1, x) = z · to_given
+        to_given = np.diag(self.scale)  # (1, x) = z · to_given
         if self.units.intercept:
-            to_given[0, 1:] = beside(self.units.shift, scale)
-        size = to_given.abs().max()
-        root = self.sums.reported_root / scale[:, None]
-        to_given = to_given / size
-        root_size = root.abs().max()  # squares must not overflow
-        largest = torch.linalg.eigvalsh(to_given.T @ self.sums.gram @ to_given)[-1]
-        inverse_smallest = torch.linalg.eigvalsh((root / root_size) @ (root / root_size).T)[-1]
-        return float((largest * inverse_smallest).sqrt() * size * root_size)
+            to_given[0, 1:] = self.units.shift
+        root = self.reported_root / self.scale[:, None]
+        sizes = np.abs(to_given).max(), np.abs(root).max()  # squares must not overflow
+        gram = self.moments.gram
+        A = to_device(to_given / sizes[0], gram.device)
+        B = to_device(root / sizes[1], gram.device)
+        largest = torch.linalg.eigvalsh(A.T @ gram @ A)[-1] * torch.linalg.eigvalsh(B @ B.T)[-1]
+        return float(largest.sqrt() * sizes[0] * sizes[1])
 
     @cached_property
     def vif(self) -> Floats:
-        first = int(self.units.intercept)
         if self.penalised:
-            return np.full(len(self.scale) - first, np.nan)
-        variance = self.sums.gram.diagonal() - first * self.sums.gram[0].square()
-        inflation = to_numpy(variance * self.sums.root.square().sum(dim=1))
-        return np.where(self.dependent, np.nan, inflation)[first:]
-
-    @cached_property
-    def dependencies(self) -> Dependencies:
-        return find_dependencies(self.sums.solution, self._few_rows)
+            return np.full(len(self.units.scale), np.nan)
+        at = self.units.columns
+        inflation = self._variances(self.units.intercept) * np.square(self.root[at]).sum(axis=1)
+        return np.where(self.solution.rank.dependent[at], np.nan, inflation)
 
     @cached_property
     def undetermined(self) -> NDArray[np.bool_]:
-        """The dependent columns, and the intercept too if their dependency involves a constant."""
-        terms = self.dependent.copy()
+        """Mark the dependent terms, and the intercept if their dependency involves a constant."""
+        terms = self.solution.rank.dependent.copy()
         if self.units.intercept:
             unprinted = replace(self.dependencies, slack=4 * self.dependencies.drift)
-            terms[0] = unprinted.broken(-self.units.shift[None])[0]
+            terms[0] = unprinted.breaches(-self.units.shift[None]).any()
         return terms

@@ -1,200 +1,178 @@
-"""The covariance of one target's whitened coefficients, for costs other than squares."""
+"""The covariance of one target's coefficients, and the sums of row scores that estimate it.
+
+Every kind of errors is a sandwich, bread × meat × bread. A row's score is the gradient of its
+weighted cost, and the meat is Σ s sᵀ of the scores: one by one, by cluster, or over lags.
+"""
 
 import math
 from collections.abc import Callable
-from functools import cached_property
-from statistics import NormalDist
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from ..costs import Huber, Likelihood, Quantile
-from ..rows.order import quantiles
-from ..solver.derivatives import derivatives, totals_of
-from ..solver.newton.reading import Reader, Reading
-from ..support.tensors import Batch, Floats, Native, beside, in_torch, native, on_host
-from .weights import Weighting
+from ..errors import InputError, option
+from ..support.tensors import Batch, Floats
 
-NORMAL = NormalDist()
-STEADY = 1.5  # times: how far a curvature may be from its mean over a standard error
-SINGULAR = 1e-14  # of the largest curvature
-ON_THE_LINE = 1e-9  # of the target's spread
+FLAT = 1e-12  # of the largest variance
 
 
+@dataclass(frozen=True)
 class Covariance:
-    """Each is NaN where the cost has no curvature to measure it by."""
+    """It is (classes ⊗ reported) inner (classes ⊗ reported)ᵀ, a form that loses few digits."""
 
-    def __init__(self, reader: Reader, theta: Floats, weighting: Weighting) -> None:
-        self.weighting = weighting
-        self.reader = reader
-        self.theta = theta
-        self.cost = reader.target.cost
-        self.rows = reader.rows
-        self.totals = totals_of(reader.target.cost)
-        if isinstance(self.cost, Quantile):
-            self._balance = self._pulls_on_line(self.cost.q)
+    reported: Floats  # (p, rank), from whitened coefficients to the user's, in standard units
+    inner: Floats  # (k·rank, k·rank), or one number for that multiple of the identity
+    classes: Floats = field(default_factory=lambda: np.ones((1, 1)))  # (m, k): the outputs shown
+    lone: Floats | None = None  # (rank, rank), spanning the rows whose residuals say nothing
+    floor: float = 0.0  # a whitened variance up to this is rounding
 
-    @cached_property
-    def at_minimum(self) -> Reading:
-        return self.reader.read(self.totals, self.theta, curved=True)
+    def variances(self) -> Floats:
+        """Return each coefficient's, (m, p), and NaN where there is none."""
+        each = [np.kron(weights, self.reported) for weights in self.classes]
+        found = np.array([(np.dot(rows, self.inner) * rows).sum(axis=1) for rows in each])
+        is_known = found > self.floor * np.square(self.reported).sum(axis=1)
+        return np.where(is_known & ~self._rest_on_one_row(self.reported), found, np.nan)
 
-    def usual(self) -> Floats:
-        match self.cost:
-            case Likelihood():
-                return self._bread / (self.rows.total_weight * self.weighting.unit)
-            case Huber():
-                return self._hubers()
-            case Quantile(q):  # as if the residuals had one density at zero, whatever the row
-                return self._unit_bread @ self._meat @ self._unit_bread / self._density(q) ** 2
-        return self.sandwich()
+    def between(self, rows: Floats) -> Floats:
+        """Return the covariance of these combinations of whitened coefficients, class by class."""
+        whole = np.kron(self.classes, rows)
+        return np.asarray(np.dot(whole, self.inner) @ whole.T)
 
-    def sandwich(self) -> Floats:
-        """H⁻¹ (Σ g gᵀ) H⁻¹ for the rows' gradients g, which assumes nothing of their spread."""
-        if isinstance(self.cost, Quantile):
-            return self.robust_bread @ self._meat @ self.robust_bread
-        found = self.at_minimum
-        rounding = 1e-12 * found.curvature * np.abs(self.theta).max()
-        if np.linalg.norm(self.reader.whiten(found.gradient)) > 1e-7 * found.slope + rounding:
-            return self._bread * math.nan  # the minimum is at a kink
-        covariance = self._bread @ self._meat @ self._bread
-        return covariance * (math.nan if self._bends_otherwise(covariance) else 1)
+    def wald(self, contrasts: Floats, estimates: Floats) -> float:
+        """Test that q independent combinations (q, p) of the estimates (m, p) are all zero."""
+        rows = contrasts @ self.reported
+        values = contrasts @ estimates.T
+        if not np.ndim(self.inner):  # it is the same in all directions, so no axes are needed
+            effects = np.linalg.solve(np.transpose(np.linalg.qr(rows.T, mode="r")), values)
+            return float(np.square(effects).sum() / self.inner) if self.inner > 0 else math.nan
+        axes, triangle = np.linalg.qr(rows.T)
+        covariance = self.between(axes.T)
+        if not np.isfinite(covariance).all() or self._rest_on_one_row(axes.T).any():
+            return math.nan
+        effects = np.linalg.solve(triangle.T, values).T.ravel()
+        sizes, directions = np.linalg.eigh(covariance)
+        if sizes[0] <= max(FLAT * sizes[-1], self.floor):
+            return math.nan
+        return float(((effects @ directions) ** 2 / sizes).sum())
 
-    def slopes(self, batch: Batch, h: Tensor) -> Tensor:
-        """Of each row's weighted cost, (n, k)."""
-        y = self.reader.target.of(batch)
-        if not isinstance(self.cost, Quantile):
-            return batch.weigh(derivatives(self.totals, h, y)[1])
-        Z = in_torch(self.reader.units.standardised(batch))
-        on_line = self._on_line(y - h)
-        above = torch.where(on_line, Z @ beside(self._balance, Z), y - h) > 0
-        return batch.weigh((~above).double() - self.cost.q)
+    def _rest_on_one_row(self, rows: Floats) -> NDArray[np.bool_]:
+        shares = 0 * rows if self.lone is None else rows @ self.lone
+        return np.asarray((shares * rows).sum(axis=1) > FLAT * np.square(rows).sum(axis=1))
 
-    @cached_property
-    def robust_bread(self) -> Floats:
-        """For a quantile it is Powell's: each residual's density at zero is its curvature."""
-        if not isinstance(self.cost, Quantile):
-            return self._bread
-        if math.isnan(width := self._bandwidth(self.cost.q)):
-            return self._unit_bread * math.nan
 
-        def densities(batch: Batch, h: Tensor) -> Tensor:
-            return batch.weigh(_kernel(self.reader.target.of(batch) - h, width))[..., None]
+@dataclass(frozen=True)
+class ErrorKind:
+    """This names a kind of standard errors. One for dependent rows brings its own covariance."""
 
-        return _inverse(self._products(densities))
+    name: str
+    about: str = ""  # for a summary, if the name does not say it all
+    degrees_of_freedom: int | None = None  # if not those of the residuals
+    unjudged: tuple[int, ...] = ()  # the places of the terms to which it can give no error
+    inner: Floats | None = field(default=None, compare=False)  # of the whitened coefficients
 
-    @cached_property
-    def _meat(self) -> Floats:
-        def squared_slopes(batch: Batch, h: Tensor) -> Tensor:
-            slope = self.slopes(batch, h)
-            return slope[:, :, None] * (slope / self.weighting.copies(batch))[:, None]
+    @property
+    def allows_dependence(self) -> bool:
+        return self.inner is not None
 
-        return self._products(squared_slopes) / self.rows.total_weight
+    def can_test(self, contrasts: Floats) -> bool:
+        """With as many restrictions as degrees of freedom, their covariance is all but singular."""
+        too_many = len(contrasts) >= max(self.degrees_of_freedom or math.inf, 2)
+        return not too_many and not contrasts[:, list(self.unjudged)].any()
 
-    def _bends_otherwise(self, covariance: Floats) -> bool:
-        """Whether the slope turns by other than the Hessian says, over a standard error each way.
 
-        A fit pulls a few rows into a narrow bend. Their curvature is then no guide to its errors.
+CLASSICAL, HC0, HC1, HC3 = map(ErrorKind, ["classical", "HC0", "HC1", "HC3"])
+
+
+class Scores(NamedTuple):
+    """The scores say how each row pulls on one target's coefficients."""
+
+    of: Callable[[Batch], Floats]  # (n, k·p), the gradient of each row's weighted cost
+    to_moves: Floats  # (k·p, k·rank), from gradients to moves of the whitened coefficients
+
+
+class Clusters(NamedTuple):
+    """These are scores added up by cluster; or with two columns, by each pair of values."""
+
+    keys: NDArray[np.int64]  # (groups, 1 or 2)
+    sums: Floats
+
+    @staticmethod
+    def of(keys: NDArray[np.int64], scores: Floats) -> "Clusters":
+        from scipy.sparse import csr_array
+
+        order = np.lexsort(keys.T)
+        starts = np.flatnonzero(np.r_[True, np.diff(keys[order], axis=0).any(axis=1)])
+        members = csr_array((np.ones(len(keys)), order, np.r_[starts, len(keys)]))
+        return Clusters(keys[order[starts]], members @ scores)
+
+    def merge(self, other: "Clusters") -> "Clusters":
+        return Clusters.of(np.r_[self.keys, other.keys], np.r_[self.sums, other.sums])
+
+    def covariance(self, to_moves: Floats) -> tuple[Floats, list[int]]:
+        """Return that of the whitened coefficients, and how many clusters each column has.
+
+        Two columns give the sum of their covariances, less that of their pairs.
         """
-        if isinstance(self.cost, Likelihood) or not np.isfinite(covariance).all():
-            return False
-        variances, axes = np.linalg.eigh(covariance)
-        step = axes @ np.sqrt(variances.clip(0) / len(variances))
-        move = self.reader.unwhiten(step.reshape(len(self.theta), -1))
-        ahead, behind = (
-            self.reader.read(self.totals, self.theta + sign * move, curved=False).gradient
-            for sign in (1, -1)
-        )
-        promised = step @ np.asarray(self.at_minimum.hessian) @ step
-        found = ((ahead - behind) * move).sum() / 2
-        return bool(found < promised / STEADY or found > promised * STEADY)
+        each = [Clusters.of(column[:, None], self.sums).sums for column in self.keys.T]
+        if min(map(len, each)) < 2:
+            raise InputError(
+                f"All the rows used are in one cluster. Give {option('cluster')} a column that "
+                "varies."
+            )
 
-    @cached_property
-    def _bread(self) -> Floats:
-        hessian = np.asarray(self.at_minimum.hessian)
-        flat = self.reader.target.flat
-        held = np.kron(flat @ flat.T, np.eye(len(hessian) // len(flat))) * hessian.diagonal().mean()
-        return _inverse(hessian + held)
+        def of(sums: Floats) -> Floats:
+            moves = sums @ to_moves
+            return np.asarray(moves.T @ moves * len(sums) / (len(sums) - 1))
 
-    @cached_property
-    def _unit_bread(self) -> Floats:
-        return _inverse(self._products(lambda batch, h: batch.weigh(torch.ones_like(h))[..., None]))
-
-    def _hubers(self) -> Floats:
-        """Huber's first form (Robust Statistics, 1981), with his correction for few rows."""
-        inside = self.at_minimum.curvature
-        count = self.weighting.observations
-        rank = len(self._unit_bread)
-        exact = self.at_minimum.slope < 1e-11 * self.reader.target.spread
-        if exact or inside < min(0.5, 2 * rank / count):  # or δ is all but a kink
-            return self._unit_bread * math.nan
-        correction = 1 + rank / count * (1 - inside) / inside
-        return (
-            self._unit_bread * (correction * self.at_minimum.slope / inside) ** 2 / (count - rank)
-        )
-
-    def _on_line(self, residuals: Tensor) -> Tensor:
-        return residuals.abs() <= ON_THE_LINE * self.reader.target.spread
-
-    def _pulls_on_line(self, q: float) -> Floats:
-        """A row on the line counts on the side to which it pulls, as it holds the others still."""
-        reader = self.reader
-
-        def pulls(batch: Batch, Z: Native, h: Tensor) -> tuple[Native, Native]:
-            r = reader.target.of(batch) - h
-            U = in_torch(Z) @ reader.coordinates.P
-            on_line = self._on_line(r)
-            V = batch.weigh(U)
-            return (V * on_line).T @ U, V.T @ ((q - (r < 0).double()) * ~on_line)
-
-        together, others = map(on_host, reader.total(self.theta, pulls))
-        return np.asarray(-reader.P @ np.linalg.pinv(together, hermitian=True) @ others)
-
-    def _density(self, q: float) -> float:
-        width = self._bandwidth(q)
-
-        def total(batch: Batch) -> Tensor:
-            return batch.weigh(_kernel(self.reader.residuals(self.theta, batch), width)).sum()
-
-        return float(self.rows.total(total)) / self.rows.total_weight or math.nan
-
-    def _bandwidth(self, q: float) -> float:
-        """Hall and Sheather's. NaN if most residuals are zero."""
-        rows = self.rows
-        reader = self.reader
-        count = self.weighting.observations
-        z = NORMAL.inv_cdf(q)
-        span = (
-            NORMAL.inv_cdf(0.975) ** 2 * 1.5 * NORMAL.pdf(z) ** 2 / (2 * z * z + 1) / count
-        ) ** (1 / 3)
-        span = span if span < min(q, 1 - q) else min(q, 1 - q) / 2
-
-        def residuals(batch: Batch) -> Tensor:
-            return reader.residuals(self.theta, batch)
-
-        place, part = np.divmod(np.array([0.25, 0.75]) * (count - 1), 1)
-        shares = (np.r_[place, place + 1] + 0.5) / count
-        below, above = quantiles(rows, residuals, shares.tolist()).reshape(2, 2)
-        lower, upper = below + part * (above - below)
-        deviation = rows.sums().deviations[rows.schema.columns :][reader.target.columns].item()
-        in_deviations = NORMAL.inv_cdf(q + span) - NORMAL.inv_cdf(q - span)
-        width = min(deviation, (upper - lower) / 1.34) * in_deviations
-        return float(width) if width > ON_THE_LINE * reader.target.spread else math.nan
-
-    def _products(self, of: Callable[[Batch, Tensor], Tensor]) -> Floats:
-        """The mean of c u uᵀ over the whitened rows u, for each row's weighted c (n, k, k)."""
-        reader = self.reader
-        total = reader.total(
-            self.theta, lambda batch, Z, h: reader.products(Z, native(of(batch, h)))
-        )
-        return reader.whitened(on_host(total)) / self.rows.total_weight
+        found = of(each[0]) if len(each) == 1 else of(each[0]) + of(each[1]) - of(self.sums)
+        return found, list(map(len, each))
 
 
-def _kernel(residuals: Tensor, width: float) -> Tensor:
-    """Epanechnikov's."""
-    return 0.75 * (1 - (residuals / width) ** 2).clamp(min=0) / width
+Ends: TypeAlias = tuple[Floats, Floats]  # the first and the last rows, as many as there are lags
 
 
-def _inverse(hessian: Floats) -> Floats:
-    sizes, axes = np.linalg.eigh(hessian)
-    return np.asarray(axes / np.where(sizes > SINGULAR * sizes[-1], sizes, np.nan) @ axes.T)
+class Windows(NamedTuple):
+    """This is Σ (1 − |i − j| / (lags + 1)) aᵢ aⱼᵀ over the rows within `lags` of each other.
+
+    A file's batches come in order. Files may not, so their ends are kept until all are there.
+    """
+
+    lags: int
+    total: Floats
+    ends: dict[int, Ends]  # by file
+
+    @staticmethod
+    def of(rows: Floats, lags: int, file: int) -> "Windows":
+        return Windows(lags, _bartlett(rows, lags), {file: _ends(rows, rows, lags)})
+
+    def merge(self, later: "Windows") -> "Windows":
+        lags = self.lags
+        total = self.total + later.total
+        ends = self.ends | later.ends
+        for file in self.ends.keys() & later.ends.keys():
+            head, before = self.ends[file]
+            after, tail = later.ends[file]
+            total += _bartlett(np.r_[before, after], lags)
+            total -= _bartlett(before, lags) + _bartlett(after, lags)
+            ends[file] = _ends(np.r_[head, after], np.r_[before, tail], lags)
+        return Windows(lags, total, ends)
+
+    def joined(self) -> tuple[Floats, Ends]:
+        """Return the total and the ends of the files as one table."""
+        files = (Windows(self.lags, np.zeros(()), {0: self.ends[at]}) for at in sorted(self.ends))
+        whole = reduce(Windows.merge, files, self._replace(ends={}))
+        return whole.total, whole.ends[0]
+
+
+def _ends(first: Floats, last: Floats, lags: int) -> Ends:
+    return first[:lags].copy(), last[max(len(last) - lags, 0) :].copy()
+
+
+def _bartlett(rows: Floats, lags: int) -> Floats:
+    """Two rows share as many windows of lags + 1 rows as Bartlett's weight asks for."""
+    running = np.pad(rows, ((lags + 1, lags), (0, 0))).cumsum(axis=0)
+    sums = running[lags + 1 :] - running[: -lags - 1]
+    return np.asarray(sums.T @ sums / (lags + 1))

@@ -1,5 +1,6 @@
 """Tests and intervals: for the coefficients, and for new rows."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from ..errors import require_share
 from ..support.tensors import Floats
-from ..support.text import prints_anywhere
+from ..support.text import for_stdout, number, prints_anywhere
 
 BY_TERM = "estimate", "stderr", "t", "p", "lower", "upper"
 
@@ -15,7 +16,7 @@ BY_TERM = "estimate", "stderr", "t", "p", "lower", "upper"
 @prints_anywhere
 @dataclass(frozen=True)
 class CoefficientTable:
-    """One entry per term, the intercept first. Several targets add a first axis."""
+    """It has one entry per term, the intercept first. Several targets add a first axis."""
 
     terms: list[str]
     estimate: Floats
@@ -28,36 +29,63 @@ class CoefficientTable:
     f_p: Floats
     targets: list[str] | None = None  # or classes, along that axis
 
+    @staticmethod
+    def of(
+        terms: list[str], estimate: Floats, stderr: Floats, freedom: float, level: float
+    ) -> "CoefficientTable":
+        """Make a table that has no F test."""
+        from scipy.special import stdtr
+
+        spread = np.where(stderr > 0, stderr, np.nan)  # an exact fit has errors of zero
+        t = estimate / spread
+        p = 2 * stdtr(freedom, -np.abs(t))
+        margin = t_quantile(level, freedom) * spread
+        bounds = estimate - margin, estimate + margin
+        return CoefficientTable(
+            terms, estimate, stderr, t, p, *bounds, *np.full((2, len(t)), np.nan)
+        )
+
     def columns(self) -> dict[str, Any]:
-        """With an entry for each term, of one target after another."""
+        """Return columns with an entry for each term, of one target after another."""
         names = {"term": self.terms * len(self.targets or [""])}
         if self.targets:
             names = {"target": [name for name in self.targets for _ in self.terms]} | names
         return names | {name: getattr(self, name).ravel() for name in BY_TERM}
 
     def to_frame(self) -> Any:
-        """A pandas DataFrame with a row for each term."""
+        """Return a pandas DataFrame with a row for each term."""
         import pandas as pd
 
-        return pd.DataFrame(self.columns()).set_index(
-            ["target", "term"] if self.targets else "term"
-        )
+        index = ["target", "term"] if self.targets else "term"
+        return pd.DataFrame(self.columns()).set_index(index)
+
+
+@dataclass(frozen=True)
+class JointTest:
+    """This is the test that several coefficients are all zero."""
+
+    statistic: float  # F, or χ² where the tests are by z
+    restrictions: int  # how many of the coefficients the data can tell apart
+    degrees_of_freedom: int | None  # None for χ²
+    p: float
 
     @staticmethod
-    def of(
-        terms: list[str], estimate: Floats, stderr: Floats, freedom: float, level: float
-    ) -> "CoefficientTable":
-        """With no F test."""
-        from scipy.special import stdtr
+    def of(wald: float, restrictions: int, freedom: int | None) -> "JointTest":
+        from scipy.special import chdtrc, fdtrc
 
-        spread = np.where(stderr > 0, stderr, np.nan)  # an exact fit has errors of zero
-        t = estimate / spread
-        margin = t_quantile(level, freedom) * spread
-        p = 2 * stdtr(freedom, -np.abs(t))
-        lower = estimate - margin
-        upper = estimate + margin
-        no_test = np.full(len(t), np.nan)
-        return CoefficientTable(terms, estimate, stderr, t, p, lower, upper, no_test, no_test)
+        if freedom is None:
+            return JointTest(wald, restrictions, None, float(chdtrc(restrictions, wald)))
+        f = wald / (restrictions or math.nan)
+        return JointTest(f, restrictions, freedom, float(fdtrc(restrictions, freedom, f)))
+
+    def __str__(self) -> str:
+        return for_stdout(self.describe())
+
+    def describe(self) -> str:
+        name = f"F({self.restrictions}, {self.degrees_of_freedom})"
+        if self.degrees_of_freedom is None:
+            name = f"χ²({self.restrictions})"
+        return f"{name} = {number(self.statistic, '.5g')}"
 
 
 @dataclass(frozen=True)
@@ -70,7 +98,7 @@ class Uncertainty:
     degrees_of_freedom: int
 
     def half_width(self, centred: Floats, level: float, weights: Floats | None) -> Floats:
-        """Half the width of the interval that holds a new row's target, (n, k)."""
+        """Return half the width of the interval that holds a new row's target, (n, k)."""
         own = 1.0 if weights is None else self.mean_weight / np.where(weights > 0, weights, np.nan)
         leverage = np.square(self.root[0] + centred @ self.root[1:]).sum(axis=1)
         spread = np.outer(np.sqrt(own + leverage), self.row_sd)
@@ -82,7 +110,7 @@ def require_level(level: float) -> None:
 
 
 def t_quantile(level: float, degrees_of_freedom: float) -> float:
-    """How many standard errors each way make an interval of this level."""
+    """Return how many standard errors each way make an interval of this level."""
     from scipy.special import stdtrit
 
     require_level(level)

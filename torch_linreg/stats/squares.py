@@ -1,113 +1,181 @@
-"""The variance of the residuals and coefficients of least squares, and the tests on it."""
+"""The statistics of least squares, most of which come from the condensed rows."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from ..rows.source import Rows
-from ..solver.solution import Solution
+from ..costs import half_square
+from ..rows.operator import Block
+from ..rows.units import Scaling
+from ..solver.preconditioners import Factor
+from ..solver.stopping import lengths
 from ..support.double_double import EPSILON
-from ..support.tensors import Batch, Floats, quietly, to_floats, to_numpy
-from .factored import Factored
+from ..support.limits import LIMITS
+from ..support.tensors import Batch, Floats, in_torch, quietly, to_device, to_numpy
+from .covariance import CLASSICAL, HC0, HC1, HC3, Covariance, ErrorKind
 from .intervals import CoefficientTable, Uncertainty
 from .residuals import Residuals
-from .sandwiches import Scores
-from .sums import RowSums
-from .variances import CLASSICAL, HC0, HC1, HC3, ErrorKind, Variances
-from .weights import Weighting
+from .statistics import Slopes, Statistics
 
 EXACT_FIT = 1e-13  # a residual this small beside the target's spread is rounding
 
 
-class OfSquares(Variances):
-    sums: RowSums
+class SquaresStatistics(Statistics):
     kinds = CLASSICAL, HC0, HC1, HC3
 
-    def __init__(self, solution: Solution, rows: Rows, weighting: Weighting) -> None:
-        self.y_scale = solution.units.y_scale
-        super().__init__(RowSums(solution, rows), weighting)
+    @property
+    def _y(self) -> Scaling:
+        return self.solution.y
 
-    def _read_rows(self) -> None:
-        _ = self.sums.squares
-        if not self.penalised:
-            _ = self.sums.gram, self.sums.polish
+    @property
+    def _wants_last_digits(self) -> bool:
+        return self.count * self.units.size * self._y.size <= LIMITS.small_problem
+
+    @cached_property
+    def factor(self) -> Factor:
+        return replace(cast(Factor, self.solution.preconditioner), rotates_rows=True)
+
+    @property
+    def _is_exacting(self) -> bool:
+        return super()._is_exacting or self.solution.evidence.compensated
+
+    def _totals(self, batch: Batch, h: Tensor) -> Tensor:
+        return batch.weigh(half_square(h, in_torch(self._y.rounded(batch.y)))).sum(dim=0)
+
+    # The sizes of the residuals, in standard units unless they say otherwise
+
+    @cached_property
+    def mean_square(self) -> Floats:
+        return np.maximum(2 * self.solution.cost, 0)
+
+    @cached_property
+    def total_square(self) -> Floats:
+        """Return the target's mean square: about its mean, if there is an intercept."""
+
+        def of(batch: Batch) -> Tensor:
+            t = in_torch(self._y.rounded(batch.y))
+            return batch.weigh(torch.stack([t, t * t])).sum(dim=1)
+
+        if moments := self.solution.moments:
+            mean = moments.means[self.units.size :]
+            squares = moments.squares
+        else:  # reading y is far quicker than condensing X
+            mean, squares = to_numpy(self.operator().rows.total(of)) / self.rows.total_weight
+        return np.maximum(squares - mean**2 if self.units.intercept else squares, 0)
 
     @property
     def r2(self) -> Floats:
-        return 1 - self.unexplained
+        return 1 - self._unexplained
 
     @property
-    def measures(self) -> dict[str, Floats]:
-        return {"root mean squared error": np.sqrt(self.sums.squares[0]) * self.y_scale}
-
-    @property
-    def why_no_intervals(self) -> str | None:
-        return self.obstacle
-
-    @cached_property
-    def unexplained(self) -> Floats:
-        """1 − R²; NaN for a target that does not vary."""
-        residual, total = self.sums.squares
-        return residual / np.where(total > 0, total, np.nan)
-
-    @property
-    def exact(self) -> NDArray[np.bool_]:
-        residual, total = self.sums.squares
-        # Large columns that cancel in the target leave their own rounding behind.
-        units = self.units
-        theta = self.sums.solution.theta.high
-        spacing = units.lead(np.minimum(units.precision, EPSILON), 0.0)
-        of_columns = np.abs(theta) @ (spacing * (1 + np.abs(units.origin)))
-        rounding = EPSILON * np.abs(units.y_shift) / self.y_scale + of_columns
-        return np.asarray(
-            np.sqrt(residual) <= EXACT_FIT * np.sqrt(np.maximum(total, 0)) + rounding / 2
-        )
-
-    @property
-    def target_sd(self) -> Floats:
-        return np.asarray(np.sqrt(np.maximum(self.sums.squares[1], 0)) * self.y_scale)
+    def _unexplained(self) -> Floats:
+        return self.mean_square / np.where(self.total_square > 0, self.total_square, np.nan)
 
     @property
     def adjusted_r2(self) -> Floats:
-        return 1 - self.unexplained * (self.observations - self.units.intercept) / self._freedom
+        rows = self.weighting.observations - self.units.intercept
+        return 1 - self._unexplained * rows / self._freedom
+
+    @property
+    def measures(self) -> dict[str, Floats]:
+        return {"root mean squared error": np.sqrt(self.mean_square) * self._y.scale}
+
+    @cached_property
+    def exact(self) -> NDArray[np.bool_]:
+        """Mark the targets whose residuals are nothing but rounding."""
+        # Large columns that cancel in the target leave their own rounding behind.
+        units = self.units
+        spacing = units.lead(np.minimum(units.precision, EPSILON), 0.0)
+        of_columns = np.abs(self.solution.theta.high) @ (spacing * (1 + np.abs(units.origin)))
+        rounding = EPSILON * np.abs(self._y.shift) / self._y.scale + of_columns
+        allowed = EXACT_FIT * np.sqrt(self.total_square) + rounding / 2
+        return np.asarray(np.sqrt(self.mean_square) <= allowed)
+
+    @property
+    def target_sd(self) -> Floats:
+        """Return the target's spread, in the user's units."""
+        return np.asarray(np.sqrt(self.total_square) * self._y.scale)
 
     @property
     def row_sd(self) -> Floats:
-        """The residual standard deviation of a row of mean weight."""
-        mean_square = self.sums.squares[0] * ~self.exact
-        return np.asarray(np.sqrt(mean_square * self.observations / self._freedom) * self.y_scale)
+        """Return the residual standard deviation of a row of mean weight, in the user's units."""
+        variance = self._variance_of_mean * self.weighting.observations
+        return np.asarray(np.sqrt(variance) * self._y.scale)
 
     @property
-    def residual_sd(self) -> Floats:
-        return np.asarray(self.row_sd * self.weighting.mean**0.5)
+    def _variance_of_mean(self) -> Floats:
+        return np.where(self.exact, 0.0, self.mean_square) / self._freedom
 
     @property
     def _freedom(self) -> float:
         return math.nan if self.obstacle else self.degrees_of_freedom
 
     @cached_property
+    @quietly
+    def log_likelihood(self) -> Floats:
+        """Return that of normal errors, whose variance is in inverse proportion to their weight."""
+        weighting = self.weighting
+        if not self.has_likelihood:
+            return np.full(self._y.size, np.nan)
+        variance = np.where(self.exact, np.nan, self.mean_square) * weighting.mean
+        each = np.log(2 * math.pi * variance) + 2 * np.log(self._y.scale) + 1
+        log_weights = weighting.log_total if weighting.meaning == "precision" else 0.0
+        if log_weights is None:
+            log_weights = self.count * math.log(self.rows.weight_unit)
+            log_weights += float(self.rows.total(lambda batch: batch.weights_or_ones.log().sum()))
+        return np.asarray((log_weights - weighting.observations * each) / 2)
+
+    # Errors and tests
+
+    @cached_property
     def uncertainty(self) -> Uncertainty | None:
         if self.obstacle:
             return None
-        root = to_numpy(self.sums.root) / self.scale[:, None] / self.observations**0.5
-        root = np.pad(root, ((int(not self.units.intercept), 0), (0, 0)))
+        root = self.root / self.scale[:, None] / self.weighting.observations**0.5
+        if not self.units.intercept:
+            root = np.pad(root, ((1, 0), (0, 0)))
         return Uncertainty(root, self.row_sd, self.weighting.mean, self.degrees_of_freedom)
 
-    @cached_property
-    def stderr(self) -> Floats:
-        if self.obstacle:
-            return np.full((len(self.units.y_shift), len(self.scale)), np.nan)
-        reach = to_numpy(self.sums.reported_root.norm(dim=1)) / self.observations**0.5
-        return np.where(self.undetermined, np.nan, np.outer(self.row_sd, reach) / self.scale)
+    def _estimate(self, kind: ErrorKind) -> list[Covariance]:
+        inners: Any = self._variance_of_mean
+        lone = None
+        if kind != CLASSICAL:
+            inners = self.sandwiches(*self._slopes_and_bread(), by_leverage=kind == HC3)
+            lone = inners.pop() if kind == HC3 else None
+        pairs = zip(inners, self.exact, strict=True)
+        return [
+            Covariance(self.reported_root, 0 * inner if exact else inner, lone=lone)
+            for inner, exact in pairs
+        ]
+
+    def _slopes_and_bread(self) -> tuple[Slopes, Floats]:
+        """The whitened Hessian is the identity, but for the correction."""
+        theta = self.theta
+        low = to_device(self.solution.theta.low, theta.device)
+
+        def slopes(block: Block) -> Iterable[Tensor]:
+            return block.batch.weigh(block.residuals(theta, low, self._y)).T[..., None]
+
+        if self.correction is None:
+            return slopes, np.eye(self.solution.rank.size)
+        return slopes, to_numpy(self.correction)
 
     def errors(self, kind: ErrorKind) -> Floats:
+        """Those of an exact fit are 0, of whatever kind."""
+        if self.obstacle:
+            return super().errors(kind)
+        reach = lengths(self.reported_root) / self.weighting.observations**0.5
+        usual = np.where(self.undetermined, np.nan, np.outer(self.row_sd, reach) / self.scale)
         if kind == CLASSICAL:
-            return self.stderr
-        return np.where(self.exact[:, None], self.stderr, super().errors(kind))
+            return usual
+        return np.where(self.exact[:, None], usual, super().errors(kind))
 
     @quietly
     def table(
@@ -116,9 +184,9 @@ class OfSquares(Variances):
         from scipy.special import fdtrc
 
         first = int(self.units.intercept)
-        slopes = self.rank - first or math.nan
+        slopes = self.solution.rank.size - first or math.nan
         if kind == CLASSICAL:
-            f = np.maximum(1 / self.unexplained - 1, 0) * self._freedom / slopes
+            f = np.maximum(1 / self._unexplained - 1, 0) * self._freedom / slopes
         else:
             tests = self.joint_tests(np.arange(first, len(terms)), estimate, kind)
             f = np.array([test.statistic for test in tests])
@@ -126,60 +194,14 @@ class OfSquares(Variances):
         table = super().table(terms, estimate, kind, level)
         return replace(table, f=f, f_p=fdtrc(slopes, self.freedom(kind), f))
 
-    def _factor(self, kind: ErrorKind) -> list[Factored]:
-        reported = to_numpy(self.sums.reported_root)
-        lone = None
-        if kind == CLASSICAL:
-            inners = (self.row_sd / self.y_scale) ** 2 / self.observations
-        else:
-            found = self.sums.sandwich(self.weighting, by_leverage=kind == HC3)
-            inners, lone = map(to_numpy, found)
-        pairs = zip(inners, self.exact, strict=True)
-        return [Factored(reported, inner * (not exact), lone=lone) for inner, exact in pairs]
+    def residuals(self, at: int = 0) -> Residuals:
+        weight = self.rows.total_weight
+        y = Scaling(False, self._y.shift[[at]], self._y.scale[[at]])
+        freedom = self.weighting.observations if self.obstacle else self.degrees_of_freedom
+        scale = math.nan if self.exact[at] else math.sqrt(self.mean_square[at] * weight / freedom)
 
-    def row_scores(self) -> Scores:
-        def of(batch: Batch) -> Floats:
-            Z = np.asarray(self.units.standardised(batch))
-            miss, _ = self._misses(0, batch, Z @ self.sums.solution.theta.high[0])
-            return np.asarray(Z * to_numpy(batch.weigh(torch.from_numpy(miss[:, None]))))
+        def misses(batch: Batch, h: Tensor) -> tuple[Tensor, Tensor | None]:
+            return in_torch(y.rounded(batch.y[:, at, None])) - h, None
 
-        return Scores(of, to_numpy(self.sums.root) / self.sums.rows.total_weight)
-
-    def residuals(self, at: int) -> Residuals:
-        weight = self.sums.rows.total_weight
-        theta = self.sums.solution.theta.high[at]
-        squares = math.nan if self.exact[at] else self.sums.squares[0][at] * weight
-        scale = math.sqrt(
-            squares / (self.observations if self.obstacle else self.degrees_of_freedom)
-        )
-        hat = None if self.penalised else to_numpy(self.sums.root) / weight**0.5
-        misses = partial(self._misses, at)
-        return Residuals(self.units, self.weighting, theta, misses, scale, hat, has_distance=True)
-
-    def of_each_target(self) -> list[Residuals | None]:
-        self.sums.require_unchanged()
-        return super().of_each_target()
-
-    def _misses(self, at: int, batch: Batch, h: Floats) -> tuple[Floats, float]:
-        return (to_floats(batch.y[:, at]) - self.units.y_shift[at]) / self.y_scale[at] - h, 1.0
-
-    @property
-    @quietly
-    def log_likelihood(self) -> Floats:
-        """Of normal errors, whose variance is in inverse proportion to their weight."""
-        if not self.has_likelihood:
-            return np.full(len(self.y_scale), np.nan)
-        log_weights = self.log_weights if self.weighting.meaning == "precision" else 0.0
-        variance = np.where(self.exact, np.nan, self.sums.squares[0]) * self.weighting.mean
-        each = np.log(2 * math.pi * variance) + 2 * np.log(self.y_scale) + 1
-        return np.asarray((log_weights - self.observations * each) / 2)
-
-    @cached_property
-    def log_weights(self) -> float:
-        """Σ log v."""
-
-        def of(batch: Batch) -> float:
-            return 0.0 if batch.weights is None else float(batch.weights.log().sum())
-
-        rows = self.sums.rows
-        return rows.total(of) + self.count * math.log(rows.weight_unit)
+        hat = None if self.penalised else self.root / weight**0.5
+        return Residuals(self.units, self.weighting, self.theta[at, None], misses, scale, hat)

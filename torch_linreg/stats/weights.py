@@ -8,16 +8,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..costs import Cost, Likelihood
 from ..errors import InputError, option
+from ..families import Family
 from ..rows.copies import Keys, row_keys
-from ..rows.source import Rows, at_hand
+from ..rows.source import Rows
 from ..support.tensors import Batch, to_floats
+from .covariance import CLASSICAL, HC0, ErrorKind
 
 WeightsAre: TypeAlias = Literal["counts", "sampling", "precision"]
 
 MOST_COMPARED = 2**16  # rows, in looking for the cells of a table of counts
-
 MEANINGS: dict[WeightsAre, str] = {
     "counts": "counts: each row stands for that many identical rows",
     "sampling": "sampling weights: each row is one observation, standing for that many others",
@@ -31,36 +31,70 @@ class Weighting:
 
     meaning: WeightsAre | None  # None if there are no weights
     observations: int  # the rows; or with counts, their sum
-    unit: float  # a batch's weights times this are in observations of weight 1
-    mean: float  # an observation's precision on average, which is 1 under the other meanings
+    unit: float = 1.0  # a batch's weights times this are in observations of weight 1
+    mean: float = 1.0  # an observation's precision on average, which is 1 under the other meanings
+    log_total: float | None = None  # Σ log v, if that is known without a pass
 
-    @staticmethod
-    def of(rows: Rows, cost: Cost, asked: WeightsAre | None) -> "Weighting":
-        """Take the meaning that was asked for, or else the likeliest."""
-        if not rows.schema.weighted:
-            if asked:
-                raise InputError(f"{option('weights_are', asked)} needs weights. Add them.")
-            return Weighting(None, rows.count, 1.0, 1.0)
-        if asked == "counts" and at_hand(rows) and _Fractions.of(rows).in_weights:
-            raise InputError(
-                "The weights are not all whole numbers, so they cannot be counts. Give "
-                f"{option('weights_are', 'sampling')} or {option('weights_are', 'precision')}."
-            )
-        meaning = asked or _likeliest(rows, cost)
-        if meaning == "counts":
-            return Weighting(
-                meaning, round(rows.total_weight * rows.weight_unit), rows.weight_unit, 1
-            )
-        if meaning == "sampling":  # whose scale says nothing of the sample's size
-            return Weighting(meaning, rows.count, rows.count / rows.total_weight, 1.0)
-        mean = rows.total_weight / rows.count * rows.weight_unit
-        return Weighting(meaning, rows.count, rows.weight_unit, mean)
+    @property
+    def total(self) -> float:
+        return self.observations * self.mean
+
+    @property
+    def usual_errors(self) -> ErrorKind:
+        return HC0 if self.meaning == "sampling" else CLASSICAL
 
     def copies(self, batch: Batch) -> Tensor:
-        """Give, as (n, 1), how many observations each row is."""
-        if self.meaning == "counts" and batch.weights is not None:
-            return batch.weights * self.unit
-        return torch.ones((len(batch.X), 1), dtype=torch.float64, device=batch.X.device)
+        """Return how many observations each row is, (n, 1)."""
+        if self.meaning == "counts":
+            return batch.weights_or_ones * self.unit
+        return batch._replace(weights=None).weights_or_ones
+
+
+def weighting_of(
+    rows: Rows, family: Family, asked: WeightsAre | None, log_total: float | None
+) -> Weighting:
+    """Take the weights in the meaning that was asked for, or else the likeliest."""
+    if not rows.schema.weighted:
+        raise InputError(f"{option('weights_are', asked)} needs weights. Add them.")
+    if asked == "counts" and rows.at_hand and _fractions(rows)[0]:
+        raise InputError(
+            "The weights are not all whole numbers, so they cannot be counts. Give "
+            f"{option('weights_are', 'sampling')} or {option('weights_are', 'precision')}."
+        )
+    meaning = asked or _likeliest(rows, family)
+    unit = rows.weight_unit
+    if meaning == "counts":
+        return Weighting(meaning, round(rows.total_weight * unit), unit)
+    if meaning == "sampling":  # whose scale says nothing of the sample's size
+        return Weighting(meaning, rows.count, rows.count / rows.total_weight)
+    return Weighting(meaning, rows.count, unit, rows.total_weight / rows.count * unit, log_total)
+
+
+def _likeliest(rows: Rows, family: Family) -> WeightsAre:
+    """If the dispersion is known, the weights' scale sets the errors, and must mean a size."""
+    if not family.has_known_dispersion:
+        return "precision"
+    in_weights, in_targets, in_totals = _fractions(rows)
+    if not in_targets:
+        return "sampling" if in_weights else "counts"
+    return "sampling" if in_weights and in_totals else "precision"
+
+
+def _fractions(rows: Rows) -> list[bool]:
+    """Tell whether any weight, any target, and any product of the two is not a whole number.
+
+    For a rate or a share, that product is a count.
+    """
+
+    def counted(batch: Batch) -> Tensor:
+        y = batch.y.double()
+        weights = batch.weights_or_ones * rows.weight_unit
+        totals = weights * y
+        printing = (1e-4 * totals.abs()).clamp(max=0.01)  # of a rate with five digits or more
+        each = weights.frac() != 0, y.frac() != 0, (totals - totals.round()).abs() > printing
+        return torch.stack([fractional.sum() for fractional in each])
+
+    return (rows.total(counted) > 0).tolist()
 
 
 def refuse_cells(rows: Rows, weighting: Weighting, is_told: bool) -> None:
@@ -69,7 +103,7 @@ def refuse_cells(rows: Rows, weighting: Weighting, is_told: bool) -> None:
     The rest would then have the same features with only the other outcomes, and predict those.
     Rows that repeat whole show that the table is not one of counts, unless the user has said so.
     """
-    if weighting.observations < 2 * rows.count or not at_hand(rows):
+    if weighting.observations < 2 * rows.count or not rows.at_hand:
         return
     stride = rows.count // MOST_COMPARED + 1
 
@@ -92,38 +126,3 @@ def refuse_cells(rows: Rows, weighting: Weighting, is_told: bool) -> None:
 def _recur(keys: Keys) -> NDArray[np.bool_]:
     _, at, counts = np.unique(keys, return_inverse=True, return_counts=True)
     return np.asarray(counts[at] > 1)
-
-
-def _likeliest(rows: Rows, cost: Cost) -> WeightsAre:
-    """Under a likelihood the weights' scale sets the errors, so it must be shown to mean a size."""
-    if not isinstance(cost, Likelihood):
-        return "precision"
-    fractions = _Fractions.of(rows)
-    if not fractions.in_targets:
-        return "sampling" if fractions.in_weights else "counts"
-    return "sampling" if fractions.in_weights and fractions.in_totals else "precision"
-
-
-@dataclass(frozen=True)
-class _Fractions:
-    """This says where some rows have numbers that are not whole."""
-
-    in_weights: bool
-    in_targets: bool
-    in_totals: bool  # of weight × target, which for a rate or a share is a count
-
-    @staticmethod
-    def of(rows: Rows) -> "_Fractions":
-        def counted(batch: Batch) -> Tensor:
-            y = batch.y.double()
-            weights = batch.weigh(torch.ones_like(y)) * rows.weight_unit
-            totals = weights * y
-            printing = (1e-4 * totals.abs()).clamp(max=0.01)  # of a rate with five digits or more
-            each = (
-                weights != weights.round(),
-                y != y.round(),
-                (totals - totals.round()).abs() > printing,
-            )
-            return torch.stack([fractional.sum() for fractional in each])
-
-        return _Fractions(*(count > 0 for count in rows.total(counted).tolist()))

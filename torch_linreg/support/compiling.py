@@ -62,23 +62,9 @@ def add_and_clear(total: Floats, part: Floats) -> None:
         part[j] = 0.0
 
 
-@compiled(reorder_sums=True)
-def four_products(
-    x0: NDArray[Any], x1: NDArray[Any], x2: NDArray[Any], x3: NDArray[Any], shift: Floats, w: Floats
-) -> tuple[float, float, float, float]:
-    """w·(x − shift) for four rows, which share each load of shift and w."""
-    h0 = h1 = h2 = h3 = 0.0
-    for j in range(len(shift)):
-        h0 += (x0[j] - shift[j]) * w[j]
-        h1 += (x1[j] - shift[j]) * w[j]
-        h2 += (x2[j] - shift[j]) * w[j]
-        h3 += (x3[j] - shift[j]) * w[j]
-    return h0, h1, h2, h3
-
-
 @cast(Callable[[Any], Callable[[int, int, int, int, int], None]], intrinsic)
 def dsyrk(_: Any, n: Any, k: Any, A: Any, stride: Any, C: Any) -> Any:
-    """The upper triangle of C += A·Aᵀ, for the addresses of A (n, k) and C (n, n).
+    """Add A·Aᵀ to the upper triangle of C, for the addresses of A (n, k) and C (n, n).
 
     Numba itself has only BLAS's general product, which is twice the work.
     """

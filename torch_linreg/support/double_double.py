@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ Slices: TypeAlias = list[Native]
 
 
 class Wide(NamedTuple):
-    """high + low, where `high` is that sum rounded to float64."""
+    """The number is high + low, where `high` is that sum rounded to float64."""
 
     high: Native
     low: Native
@@ -27,7 +27,7 @@ class Wide(NamedTuple):
         return two_sum(high, low + (self.low + other.low))
 
     def times(self, factor: "Native | Wide") -> "Wide":
-        """Dekker's product: halves of 26 bits multiply exactly."""
+        """Multiply by Dekker's method, in which halves of 26 bits multiply exactly."""
         main = factor.high if isinstance(factor, Wide) else factor
         (a, a_rest) = _halves(self.high)
         (b, b_rest) = _halves(main)
@@ -36,8 +36,11 @@ class Wide(NamedTuple):
         return two_sum(high, low + self.high * factor.low if isinstance(factor, Wide) else low)
 
     def map(self, exact: Callable[[Native], Native]) -> "Wide":
-        """For what never rounds: indexing, padding, and scaling by a power of two."""
+        """Apply something that never rounds, such as padding or scaling by a power of two."""
         return Wide(exact(self.high), None if self.low is None else exact(self.low))
+
+    def at(self, index: Any) -> "Wide":
+        return Wide(self.high[index], self.low[index])
 
     def __neg__(self) -> "Wide":
         return Wide(-self.high, -self.low)
@@ -58,7 +61,7 @@ def each_plus(a: tuple[Wide, Wide], b: tuple[Wide, Wide]) -> tuple[Wide, Wide]:
 
 
 def two_sum(a: Native, b: Native) -> Wide:
-    """a + b and its exact rounding error (Knuth)."""
+    """Return a + b and its exact rounding error (Knuth)."""
     high = a + b
     b_kept = high - a
     low = b_kept - high  # in place from here, since fresh memory costs as much as the arithmetic
@@ -75,14 +78,14 @@ def _halves(values: Native) -> tuple[Native, Native]:
 
 
 def power_of_two(values: Native) -> Native:
-    """The next power of two above each value (1 for 0). Scaling by one never rounds."""
+    """Return the next power of two above each value (1 for 0). Scaling by one never rounds."""
     if library(values) is np:
         return np.ldexp(1.0, np.frexp(values)[1])
     return torch.where(values == 0, 1.0, values / torch.frexp(values)[0])
 
 
 def cut(matrix: Wide, dim: int | tuple[int, int], bits: int = SLICE_BITS) -> Slices:
-    """Three slices of so many bits and the rest, on a grid shared by all numbers along `dim`."""
+    """Cut three slices of so many bits and a rest, on a grid that is shared along `dim`."""
     rest = matrix.high
     largest = (
         abs(rest).max(dim, keepdims=True) if library(rest) is np else rest.abs().amax(dim, True)
@@ -102,7 +105,7 @@ def cut(matrix: Wide, dim: int | tuple[int, int], bits: int = SLICE_BITS) -> Sli
 def product(
     a: Slices, b: Slices, multiply: Callable[[Native, Native], Native] = operator.matmul
 ) -> Wide:
-    """A @ B, for operands cut along the axis that is summed, of at most MAX_TERMS terms.
+    """Return A @ B, for operands cut along the axis that is summed, of at most MAX_TERMS terms.
 
     Products of slices fit in float64 whatever order they are summed in, so an ordinary matrix
     multiplication gives them exactly (Ozaki's scheme). Only the last 2⁻⁵⁴ of the result rounds.
@@ -119,7 +122,7 @@ def product(
 
 
 def added_up(parts: Slices) -> Wide:
-    """The sum of four parts, from the largest down."""
+    """Add four parts, from the largest down."""
     high, low = two_sum(parts[0], parts[1])
     high, lower = two_sum(high, parts[2])
     return two_sum(high, low + lower + parts[3])
@@ -130,12 +133,12 @@ def matmul(A: Wide, B: Wide) -> Wide:
 
 
 def column_dots(a: Slices, b: Slices) -> Wide:
-    """The diagonal of Aᵀ B."""
+    """Return the diagonal of Aᵀ B."""
     return product(a, b, lambda one, other: (one * other).sum(0))
 
 
 def inverse_root(square: Wide) -> Wide:
-    """1/√square by one step of Newton's method; 0 for 0, and NaN below."""
+    """Return 1/√square by one step of Newton's method; 0 for 0, and NaN below."""
     zero = square.high == 0
     rough = ~zero / library(zero).sqrt(square.high + zero)
     high, low = square.times(rough).times(rough)
@@ -143,7 +146,7 @@ def inverse_root(square: Wide) -> Wide:
 
 
 def cholesky_rows(rows: Wide) -> Wide:
-    """[A B] as [R R⁻ᵀB], where A is square and RᵀR = A. A zero in A's diagonal gives zeros."""
+    """Turn [A B] into [R R⁻ᵀB], for a square A = RᵀR. A zero in A's diagonal gives zeros."""
     n = len(rows.high)
     half = len(rows.high) // 2
     if n == 1:

@@ -29,6 +29,15 @@ class Limits:
     history_numbers: int = 10_000_000  # numbers in the path of parameters that a history keeps
 
     # Fitting
+    small_problem: int = 2**21  # numbers, up to which the last digits cost milliseconds
+    copied_numbers: int = 2**21  # numbers in X, up to which a result keeps a copy
+    compiled_numbers: int = 2**23  # numbers in X, from which loading the compiler pays
+    gpu_work: float = 1e11  # rows × columns², where a CPU needs as long as CUDA does to start
+    gpu_batch: int = 2**24  # numbers at a time, which hide the cost of launching a kernel
+    array_rows: int = 2**62  # the most rows in a batch of arrays
+    gathered_rows: int = 2**62  # the most rows that a source's small batches are gathered into
+    remembered_rows: int = 2**18  # rows of a source whose copies, coming later, join their fold
+    condensing_passes: float = 0  # the fewest passes that condensing is taken to cost
     sorted_values: int = 2**20  # values that are held at once, to find their quantiles
     quick_robust: float = 1e10  # rows × columns² × targets for which robust errors take a second
 

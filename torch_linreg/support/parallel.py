@@ -5,7 +5,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache, reduce
 from typing import Any, TypeAlias, TypeVar, cast
@@ -53,6 +53,7 @@ def in_parallel(
 # The threads of BLAS
 
 
+UNTHREADED = 1500  # coefficients
 TINY = 2**12  # numbers, for which BLAS starts no threads
 
 _LOCK = threading.Lock()
@@ -82,6 +83,11 @@ def one_blas_thread(numbers: int) -> Iterator[None]:
                 _USERS[blas.filepath] -= 1
                 if not _USERS[blas.filepath]:
                     blas.set_num_threads(_BEFORE[blas.filepath])
+
+
+def unthreaded(size: int, rows: int = 0) -> AbstractContextManager[None]:
+    """Hold BLAS for steps on so many coefficients. Unless they are many, its threads only spin."""
+    return one_blas_thread(size * max(size, rows) if size <= UNTHREADED else 0)
 
 
 @cache

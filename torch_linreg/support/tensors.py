@@ -1,11 +1,6 @@
 """Turn what users pass into tensors, sharing memory where torch can, and say what is wrong.
 
 The row labels, column names and column types of a DataFrame are read here too.
-
-Arithmetic that needs no autograd runs in NumPy on a CPU, and in torch on a GPU.
-
-A small operation takes NumPy a quarter of the time, it knows that AᵀA is symmetric, and it starts
-no threads inside ours. What is written for `Native` arrays uses only what the two have in common.
 """
 
 import math
@@ -43,8 +38,16 @@ class Batch(NamedTuple):
     y: Tensor
     weights: Tensor | None = None
 
+    @property
+    def weights_or_ones(self) -> Tensor:
+        if self.weights is None:
+            return torch.ones((len(self.X), 1), dtype=torch.float64, device=self.X.device)
+        return self.weights
+
     def weigh(self, values: Tensor, power: float = 1.0) -> Tensor:
-        return values if self.weights is None else values * self.weights**power
+        if self.weights is None:
+            return values
+        return values * (self.weights if power == 1 else self.weights**power)
 
 
 # From what users pass to tensors
@@ -192,13 +195,6 @@ def in_blocks(rows: Tensor, size: int = SHORT_SUM) -> Tensor:
     return rows.reshape(len(rows) // size, size, rows.shape[1])
 
 
-def flattened(X: NDArray[Any]) -> tuple[NDArray[Any], int, int]:
-    """Return the memory that X spans and its strides in numbers, for a kernel."""
-    down, across = (stride // X.itemsize for stride in X.strides)
-    extent = (len(X) - 1) * down + (X.shape[1] - 1) * across + 1
-    return np.lib.stride_tricks.as_strided(X, (extent,), (X.itemsize,)), down, across
-
-
 # What a DataFrame says beside its numbers
 
 
@@ -285,6 +281,10 @@ def column_precision(data: Any, X: Tensor) -> NDArray[np.float64]:
     return np.array(each) if each else np.full(X.shape[1], spacing)
 
 
+# Native arrays: NumPy's on a CPU, and tensors on a GPU. A small operation takes NumPy a quarter of
+# the time, it knows that AᵀA is symmetric, and it starts no threads inside ours. What is written
+# for them uses only what the two libraries have in common.
+
 Native: TypeAlias = Any  # a NumPy array, or a tensor
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -297,9 +297,9 @@ def library(values: Native) -> Any:
     return torch if isinstance(values, Tensor) else np
 
 
-def beside(values: NDArray[Any], other: Native) -> Native:
-    """Host values, in the other's library and on its device."""
-    return torch.from_numpy(values).to(other.device) if isinstance(other, Tensor) else values
+def to_like(values: NDArray[Any], other: Native) -> Native:
+    """Put host values in the other's library, and on its device."""
+    return to_device(values, other.device) if isinstance(other, Tensor) else values
 
 
 def on_host(values: Native) -> Floats:
@@ -318,11 +318,11 @@ def rows_at(values: Tensor, places: Tensor) -> Tensor:
 
 
 def readable(values: Tensor) -> Native:
-    """The user's values. NumPy lacks bfloat16, and is slow with float16."""
+    """Return the user's values natively. NumPy lacks bfloat16, and is slow with float16."""
     narrow = values.is_cpu and values.is_floating_point() and values.itemsize < 4
     return native(values.float() if narrow else values)
 
 
 def quietly(function: Function) -> Function:
-    """NumPy's overflows and NaNs pass without a warning, as torch's do. The checks find them."""
+    """Let NumPy's overflows and NaNs pass without a warning, as torch's do. Checks find them."""
     return np.errstate(all="ignore")(function)

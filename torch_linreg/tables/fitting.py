@@ -10,14 +10,14 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..costs import Logistic, squares
+from ..costs import squares
 from ..errors import InputError, NoMinimumError, bad_option, option, plain_memory_errors
-from ..fitting.fit import fit_rows
-from ..fitting.request import MAX_STEPS, Request
-from ..fitting.result import Fit, Line
+from ..families import family_of
+from ..fitting.fit import MAX_STEPS, Request, fit_rows
+from ..fitting.result import Fit
 from ..model import LinearModel
-from ..stats.squares import OfSquares
-from ..stats.variances import CLASSICAL
+from ..stats.covariance import CLASSICAL
+from ..stats.squares import SquaresStatistics
 from ..support.devices import Device, autograd_on
 from ..support.double_double import EPSILON
 from ..support.files import PathLike, require_writable
@@ -32,7 +32,7 @@ from .checking.diagnostics import (
 )
 from .checking.holdout import holdout_error
 from .checking.series import check_index, check_order, needs_ordering
-from .checking.standard_errors import choose_errors
+from .checking.standard_errors import errors_for
 from .encode.design import Design, build_design, encoded_batches, encoded_whole
 from .encode.features import Numeric
 from .model import TableModel
@@ -95,7 +95,7 @@ def fit_design(
     order_notices = check_order(design)
     request = Request(
         bool(recipe.intercept),
-        design.cost,
+        family_of(design.cost),
         recipe.l1,
         recipe.l2,
         max_steps,
@@ -111,12 +111,9 @@ def fit_design(
         exact = np.where(np.isin(design.terms, rounded), 0.0, design.precision)
         result = _fit_terms(DesignSource(design, slice(None), exact), request, device, progress)
 
-    variances = result.variances
     tally = design.tally
-    if isinstance(variances, OfSquares):
-        variances.log_weights = tally.log_weights  # which spares a reading
     by_time = needs_ordering(design)
-    choose_errors(design, result, by_time)
+    result = replace(result, chosen_errors=errors_for(design, result, by_time))
     diagnostics, row_notices = diagnose(design, result, check_every_row, by_time)
     model = _model_of(design, result, diagnostics)
     notices = [
@@ -152,19 +149,22 @@ def run_plain_descent(design: Design, exact: TableFit, **settings: Any) -> Table
     intercept = 0.0 if model.bias is None else model.bias.item()
     coef = to_numpy(model.weight)
     minimum = exact.fit
-    best = exact.fit.line
-    line = Line(best.centre, intercept + coef @ best.centre, coef)
+    best = minimum.predictor
+    reached = replace(best, level=intercept + coef @ best.centre, coef=coef)
+    statistics = cast(SquaresStatistics, minimum.statistics)
 
     # Both the predictions and each determined coefficient's effect must match the minimum's.
-    effects = (coef[0] - minimum.coef) * minimum.variances.spreads
+    effects = (coef[0] - minimum.coef) * statistics.deviations(about_means=False)
     worst = np.abs(effects[~np.isin(design.terms, minimum.dependent)]).max(initial=0)
-    gaps = (np.abs(line.predict(X) - best.predict(X)).max() for X, _, _ in encoded_batches(design))
-    spread = cast(OfSquares, minimum.variances).target_sd.item() or abs(best.level[0])
+    gaps = (np.abs(reached(X).h - best(X).h).max() for X, _, _ in encoded_batches(design))
+    spread = statistics.target_sd.item() or abs(best.level[0])
     converged = bool(max(worst, design.splits.total(gaps, max)) <= TOLERANCE * spread)
 
-    trained = replace(exact.model, intercept=intercept, line=line)
+    trained = replace(exact.model, intercept=intercept, predictor=reached)
     if converged:
-        minimum = minimum.reached_at(line, np.array([intercept]))
+        minimum = replace(
+            minimum, predictor=reached, bias=np.array([intercept]), is_minimum_norm=False
+        )
     else:
         trained = replace(trained, uncertainty=None, obstacle="the fit has not converged")
     ended = replace(
@@ -174,7 +174,6 @@ def run_plain_descent(design: Design, exact: TableFit, **settings: Any) -> Table
 
 
 def _model_of(design: Design, result: Fit, diagnostics: Diagnostics | None) -> TableModel:
-    variances = result.variances
     table = design.splits.table
     return TableModel(
         target=design.target.name,
@@ -185,17 +184,15 @@ def _model_of(design: Design, result: Fit, diagnostics: Diagnostics | None) -> T
         inputs=design.inputs,
         derived=design.derived,
         features=design.features,
-        cost=result.cost,
         classes=None if result.classes is None else list(map(str, result.classes)),
         intercept=np.asarray(result.intercept).tolist(),
-        line=result.line,
-        dependencies=variances.dependencies,
-        uncertainty=variances.uncertainty,
-        obstacle=variances.why_no_intervals,
+        predictor=result.predictor,
+        uncertainty=result.statistics.uncertainty,
+        obstacle=result.statistics.why_no_intervals,
         weights=design.weights,
         weights_are=result.weights_are,
         has_intercept=result.has_intercept,
-        uneven=variances.chosen != CLASSICAL or bool(diagnostics and diagnostics.unequal_variance),
+        uneven=result.errors != CLASSICAL or bool(diagnostics and diagnostics.unequal_variance),
     )
 
 
@@ -207,19 +204,18 @@ def _fit_terms(
     design = terms.design
     try:
         rows = terms.rows(device, progress)
+        request = replace(request, log_weights=design.tally.log_weights)
         return fit_rows(rows, Ranks(design.group), request, design.labels, design.splits.how_folded)
     except NoMinimumError as error:
         if not error.against_zero:
             raise
-        from ..solver.newton.runaway import separated_by
-
         # A reference level has no term, so if its rows run away the terms named are the others.
         sources = [f.name for f in design.features if set(f.terms) & set(error.against_zero)]
-        raise separated_by(sources, design.cost) from None
+        raise request.family.separated_by(sources) from None
 
 
 def _class_notices(design: Design, model: TableModel) -> list[str]:
-    if not (design.labels and model.classes and isinstance(model.cost, Logistic)):
+    if not (design.labels and model.classes and not model.is_softmax):
         return []
     no, yes = model.classes
     return [f"The model gives the probability that {model.target!r} is {yes!r}, and not {no!r}."]
@@ -234,7 +230,9 @@ def _rounded_powers(design: Design, result: Fit) -> list[str]:
 
     def dependent(at: slice, precision: Floats) -> list[str]:
         terms = DesignSource(design, at, precision)
-        one_step = Request(result.has_intercept, squares, 0.0, 0.0, 1, allow_unconverged=True)
+        one_step = Request(
+            result.has_intercept, family_of(squares), 0.0, 0.0, 1, allow_unconverged=True
+        )
         return _fit_terms(terms, one_step, result.device, None).dependent
 
     rounded = []

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..costs import RowCost, Softmax
+from ..costs import RowCost
 from ..errors import InputError, option, plain_memory_errors
-from ..fitting.classes import likeliest
-from ..fitting.notes import on_intervals
-from ..fitting.result import Line, expected
-from ..fitting.summary import Summary
-from ..stats.dependencies import Dependencies, Rounding
+from ..families import Family
+from ..fitting.predictor import Predictor
+from ..fitting.summary import Summary, note_on_intervals
 from ..stats.intervals import CoefficientTable, Uncertainty, require_level
 from ..stats.weights import WeightsAre
 from ..support.files import PathLike
@@ -58,11 +56,9 @@ class TableModel(Exportable):
     inputs: list[Input]
     derived: dict[str, Expression]  # the variables that are not simply columns
     features: list[Feature]
-    cost: RowCost | None  # None for the user's own, which a file does not hold
     classes: list[str] | None  # of a classifier
     intercept: Any  # a float; under softmax, a list with one for each class
-    line: Line
-    dependencies: Dependencies
+    predictor: Predictor
     uncertainty: Uncertainty | None
     obstacle: str | None  # why there is no uncertainty
     weights: str | None  # the name of the weight column
@@ -70,6 +66,15 @@ class TableModel(Exportable):
     has_intercept: bool
     uneven: bool  # whether the rows' variances are thought to differ, as intervals do not allow
     findings: Summary | None = None
+
+    @property
+    def cost(self) -> RowCost | None:
+        """Return the cost, or None for the user's own, which a file does not hold."""
+        return self.predictor.cost
+
+    @property
+    def family(self) -> Family:
+        return self.predictor.family
 
     @property
     def terms(self) -> list[str]:
@@ -83,28 +88,28 @@ class TableModel(Exportable):
     @property
     def is_softmax(self) -> bool:
         """Return whether the model has coefficients for each class."""
-        return isinstance(self.cost, Softmax)
+        return self.family.has_output_per_class
 
     @property
     def coefficients(self) -> dict[str, Any]:
         """Return each term's coefficient. Under softmax there is such a dict for each class."""
-        each = [dict(zip(self.terms, row, strict=True)) for row in self.line.coef.tolist()]
+        each = [dict(zip(self.terms, row, strict=True)) for row in self.predictor.coef.tolist()]
         return dict(zip(self.classes or (), each, strict=True)) if len(each) > 1 else each[0]
 
     @plain_memory_errors()
     def predict(self, data: Data, interval: float | None = None, **reading: Any) -> Predictions:
         """Predict each row of a path or DataFrame. `reading` takes the fields of ReadOptions."""
-        run = Predictor(self, data, ReadOptions(**reading), interval)
+        run = TablePredictions(self, data, ReadOptions(**reading), interval)
         return self.predictions(np.concatenate([values for _, values in run]), run.notices)
 
     def predictions(self, values: Floats, notices: list[str]) -> Predictions:
-        """Build the Predictions from the values that a Predictor yields."""
+        """Build the Predictions from the values that a TablePredictions yields."""
         if self.classes is None:
             has_bounds = values.shape[1] > 1
             lower = values[:, 1] if has_bounds else None
             upper = values[:, 2] if has_bounds else None
             return Predictions(values[:, 0], lower, upper, notices, None, None)
-        chosen = np.array(self.classes, dtype=object)[likeliest(values, self.cost)[:, 0]]
+        chosen = np.array(self.classes, dtype=object)[self.predictor.likeliest(values)[:, 0]]
         chosen[np.isnan(values[:, 0])] = None
         several = values.shape[1] > 1
         probabilities = values if several else np.c_[1 - values, values]
@@ -119,7 +124,7 @@ class TableModel(Exportable):
 
     def expected(self, h: Floats) -> Floats:
         """Return the predictions for the linear predictor h, in the target's own units."""
-        return back_transform(self.outcome, expected(h, self.cost))
+        return back_transform(self.outcome, self.family.expected(h))
 
     def summary(self) -> Summary:
         """Return the summary of the fit. A file of format 1 has only the coefficients."""
@@ -133,22 +138,24 @@ class TableModel(Exportable):
     def coefficients_only(self) -> CoefficientTable:
         """Return the table of coefficients with NaN for every statistic."""
         terms = ["(intercept)", *self.terms]
-        estimate = np.append(self.intercept, self.line.coef)
+        estimate = np.append(self.intercept, self.predictor.coef)
         if not self.has_intercept:
             terms = terms[1:]
             estimate = estimate[1:]
         return CoefficientTable.of(terms, estimate, estimate * np.nan, np.nan, 0.95)
 
     def save(self, path: PathLike) -> None:
-        write_model(path, self._without_rows() if self.dependencies.few_rows else self)
+        write_model(path, self._without_rows() if self.predictor.dependencies.few_rows else self)
 
     def _without_rows(self) -> "TableModel":
         """Leave out the mean and the span of few rows, from which each could be worked out."""
         level = np.array(self.intercept, dtype=float, ndmin=1)
+        given = self.predictor
+        dependencies = given.dependencies.without_span()
+        hidden = Predictor(np.zeros_like(given.centre), level, given.coef, dependencies, given.cost)
         return replace(
             self,
-            line=Line(np.zeros_like(self.line.centre), level, self.line.coef),
-            dependencies=self.dependencies.without_span(),
+            predictor=hidden,
             uncertainty=None,
             obstacle=self.obstacle or "it had fewer distinct rows than coefficients",
         )
@@ -164,8 +171,8 @@ def load(path: PathLike) -> TableModel:
         ) from None
 
 
-class Predictor:
-    """A predictor yields each batch of a table with its predictions, and collects notices.
+class TablePredictions:
+    """This yields each batch of a table with its predictions, and collects notices.
 
     The predictions have shape (n, 1), or (n, 3) with bounds, or a column for each class.
     """
@@ -217,8 +224,7 @@ class Predictor:
             for f in self.categoricals
         }
         each = (columns.profiles[self.names[column.name]].precision for column in model.inputs)
-        coarsest = np.full(len(model.line.centre), max(each, default=0.0))
-        self.rounding = Rounding(coarsest, model.line.centre)
+        self.precision = np.full(len(model.predictor.centre), max(each, default=0.0))
         self.batches = columns.batches
         self.na = columns.na
         self.reading_notices = [
@@ -235,7 +241,7 @@ class Predictor:
         self.breached: set[int] = set()  # the terms in which rows broke a dependency
 
     def __iter__(self) -> Iterator[tuple[CellBatch, Floats]]:
-        size = max(2**22 // (len(self.model.line.centre) or 1), 256)
+        size = max(2**22 // (len(self.model.predictor.centre) or 1), 256)
         for start, cells in self.batches:
             for offset in range(0, len(cells), size):
                 batch = CellBatch(start + offset, cells.slice(offset, size))
@@ -246,26 +252,24 @@ class Predictor:
         cells = with_nulls(batch.cells.select(list(self.names.values())), self.na)
         cells = cells.rename_columns(list(self.names))
         numbers = self._with_derived(read_values(cells, self.styles), batch)
-        labels = {name: found.labels(cells[name]) for name, found in self.spellings.items()}
-        X = np.zeros((len(cells), len(model.line.centre)), order="F")
+        labels = {name: own.labels(cells[name]) for name, own in self.spellings.items()}
+        X = np.zeros((len(cells), len(model.predictor.centre)), order="F")
         encode(model.features, numbers, labels, X)
         X[~np.isfinite(X).all(axis=1)] = np.nan
-        centred = model.line.centred(X)
-        prediction = model.line.at(centred)
-        self.empty += int(np.isnan(prediction[:, 0]).sum())
-        breaches = model.dependencies.breaches(centred, self.rounding)
-        broken = np.asarray(breaches.any(axis=1))
-        self.broken += int(broken.sum())
-        self.breached.update(model.dependencies.columns[breaches.any(axis=0)].tolist())
-        if not model.dependencies.few_rows:
-            prediction[broken] = np.nan
+        found = model.predictor(X, self.precision)
+        prediction = found.determined
+        self.empty += int(np.isnan(found.h[:, 0]).sum())
+        self.broken += int(found.is_broken.sum())
+        self.breached.update(
+            model.predictor.dependencies.columns[found.breaches.any(axis=0)].tolist()
+        )
         self._note_unseen(labels, ~np.isnan(prediction[:, 0]))
         if self.interval is None or model.uncertainty is None:
             return model.expected(prediction)
         weights = numbers[self.weights] if self.weights else None
-        margin = model.uncertainty.half_width(centred, self.interval, weights)
+        margin = model.uncertainty.half_width(found.centred, self.interval, weights)
         self.unbounded += int((np.isnan(margin) & ~np.isnan(prediction)).sum())
-        margin[broken | model.has_unseen_level(labels)] = np.nan
+        margin[found.is_broken | model.has_unseen_level(labels)] = np.nan
         return model.expected(np.hstack([prediction, prediction - margin, prediction + margin]))
 
     def _with_derived(self, columns: dict[str, Floats], batch: CellBatch) -> dict[str, Floats]:
@@ -304,14 +308,14 @@ class Predictor:
             owners = [feature.name for feature in self.model.features for _ in feature.terms]
             names = dict.fromkeys(repr(owners[term]) for term in sorted(self.breached))
             outcome = "get no prediction, as any value would fit"
-            if self.model.dependencies.few_rows:
+            if self.model.predictor.dependencies.few_rows:
                 outcome = "rest on the smallest coefficients that fit"
             notices.append(
                 f"Rows that break a dependency which held in the fit, and so {outcome}: "
                 f"{self.broken:,}, in {listed(list(names), 5)}. Fit again with {option('drop')} "
                 f"for a constant or redundant column, or with a small {option('l2')}."
             )
-        if not self.model.dependencies.has_span:
+        if not self.model.predictor.dependencies.has_span:
             notices.append(
                 "The fit had fewer rows than coefficients, so predictions for new rows rest on the "
                 f"smallest coefficients that fit. Fit again with a small {option('l2')}."
@@ -322,7 +326,7 @@ class Predictor:
         if self.interval and weights and not self.weights:
             notices.append(f"Without {weights!r}, intervals are for rows of mean weight.")
         if self.interval and self.model.uneven:
-            notices.append(on_intervals())
+            notices.append(note_on_intervals())
         return notices
 
 

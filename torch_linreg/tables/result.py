@@ -6,14 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from ..costs import Quantile
 from ..fitting.result import Fit
 from ..fitting.summary import Summary, status_line
 from ..history import History
-from ..stats.intervals import CoefficientTable
-from ..stats.joint import JointTest
-from ..stats.squares import OfSquares
-from ..stats.variances import Robust
+from ..stats.intervals import CoefficientTable, JointTest
+from ..stats.squares import SquaresStatistics
+from ..stats.statistics import Robust
 from ..support.files import PathLike, require_writable
 from ..support.text import Grid, listed, number, p_value
 from .checking.diagnostics import Diagnostics, residual_notices
@@ -58,7 +56,7 @@ class TableFit(Exportable):
     def r2(self) -> float:
         if not self.plain_descent:
             return float(self.fit.r2)
-        spread = cast(OfSquares, self.fit.variances).target_sd.item() or math.nan
+        spread = cast(SquaresStatistics, self.fit.statistics).target_sd.item() or math.nan
         return 1 - 2 * self.history.final_cost / spread**2
 
     @property
@@ -164,7 +162,7 @@ def text_columns(model: TableModel) -> dict[str, Categorical]:
 
 def column_tests(model: TableModel, fit: Fit, robust: Robust) -> dict[str, JointTest]:
     """Test each variable or interaction that has levels or several terms."""
-    if not fit.variances.can_test:
+    if not fit.can_test:
         return {}
     return {name: fit.test(own, robust) for name, own in groups_of(model.features).items()}
 
@@ -212,7 +210,7 @@ def _model_notes(model: TableModel) -> Iterator[str]:
         yield f"Levels seen only once, whose effects rest on that row: {listed(rare, MAX_RARE)}."
     own = untransformed(model.outcome)
     if own != model.outcome:
-        kind = "quantile" if isinstance(model.cost, Quantile) else "median, not a mean"
+        kind = "quantile" if model.family.quantile else "median, not a mean"
         yield (
             f"The coefficients and statistics are of {model.target}. Predictions are turned back "
             f"to {format_expression(own)}, where each is a {kind}."

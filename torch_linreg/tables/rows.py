@@ -15,9 +15,9 @@ import torch
 from numpy.typing import NDArray
 
 from ..fitting.result import Fit
-from ..rows.arrays import MAX_THREADED, Arrays, to_arrays
+from ..rows.arrays import MAX_THREADED, Arrays, device_for, to_arrays
 from ..rows.folds import Folds, require_few
-from ..rows.source import Rows, device_for
+from ..rows.source import Rows
 from ..rows.stream import Scan, Stream
 from ..rows.sums import EXACT, Sums
 from ..rows.units import Extent, Scaling
@@ -135,10 +135,10 @@ def _scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan
     encode(numeric, batch.numbers, batch.labels, X)
     part = to_arrays(X, batch.y, batch.weights if design.weights else None, "cpu", None)
     dense = part.sums(exact=True)
-    (rows,) = part.batches(part.count)
+    rows = part.at(slice(None))
     levels = _indicators(design, batch)
 
-    values = Scaling.of(dense.shift, dense.scale, X.shape[1]).unrounded(rows)
+    values = Scaling(True, dense.shift, dense.scale).unrounded(rows.X, rows.y)
     values = values if rows.weights is None else values.times(native(rows.weights))
     slices = cut(values, 0)  # each of which adds up without rounding
     totals = added_up([levels @ piece for piece in slices])
@@ -162,7 +162,7 @@ def _scan_by_level(design: Design, batch: ValueBatch, precision: Floats) -> Scan
     extent = Extent._make([*map(with_levels, dense.extent[:4], found), weight])
     products = Wide(*map(arranged, dense.products, totals, together))
     units = with_levels(dense.shift, 0.0), with_levels(dense.scale, 1.0)
-    sums = Sums.fresh(extent, *units, products, dense.squares, EXACT)
+    sums = Sums.fresh(extent, Scaling(True, *units), products, dense.squares, EXACT)
     schema = part.schema._replace(columns=d, precision=precision, names=design.terms)
     return Scan(schema, part.count, part.weight_unit, sums, None)
 
@@ -196,7 +196,7 @@ def training_batches(
 
 
 def as_batch(fit: Fit, X: Floats, values: ValueBatch) -> Batch:
-    unit = fit.variances.sums.rows.weight_unit
+    unit = fit.statistics.rows.weight_unit
     y, weights = (torch.tensor(v[:, None]) for v in (values.y, values.weights / unit))
     return Batch(torch.from_numpy(X), y, weights)
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..costs import named
-from ..fitting.result import Line
+from ..fitting.predictor import Predictor
 from ..fitting.summary import Summary
 from ..stats.dependencies import Dependencies
 from ..stats.intervals import CoefficientTable, Uncertainty
@@ -54,7 +54,7 @@ KEYS: dict[type, tuple[str, ...]] = {
 
 # The names of the tensors.
 TENSORS: dict[type, tuple[str, ...]] = {
-    Line: ("centre", "level", "coef"),
+    Predictor: ("centre", "level", "coef"),
     Dependencies: ("columns", "forth", "back", "slack", "drift"),
     Uncertainty: ("root", "row_sd"),
     CoefficientTable: ("estimate", "stderr", "t", "p", "lower", "upper", "f", "f_p"),
@@ -63,16 +63,17 @@ TENSORS: dict[type, tuple[str, ...]] = {
 
 def write_model(path: PathLike, model: Any) -> None:
     findings = model.findings
+    dependencies = model.predictor.dependencies
     description = _attributes(model, PLAIN) | {
         "cost": model.cost and str(model.cost),
         "inputs": list(map(_described, model.inputs)),
         "features": list(map(_described, model.features)),
-        "few_rows": model.dependencies.few_rows,
+        "few_rows": dependencies.few_rows,
         "uncertainty": model.uncertainty and _described(model.uncertainty),
         "findings": findings and _described(findings),
     }
     tensors = dict[str, torch.Tensor]()
-    for part in model.line, model.dependencies, model.uncertainty, findings and findings.table:
+    for part in model.predictor, dependencies, model.uncertainty, findings and findings.table:
         if part is not None:
             arrays = _attributes(part, TENSORS[type(part)])
             tensors |= {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
@@ -108,12 +109,12 @@ def read_model(path: PathLike) -> dict[str, Any]:
         columns_of(expression)  # which refuses all but the known functions
     uncertainty = description["uncertainty"]
     findings = description["findings"]
+    dependencies = _built(Dependencies, {}, arrays, few_rows=description["few_rows"])
+    cost = description["cost"] and named(description["cost"])
     return _entries(description, PLAIN) | {
-        "cost": description["cost"] and named(description["cost"]),
         "inputs": [_built(Input, column, arrays) for column in description["inputs"]],
         "features": list(map(_feature, description["features"])),
-        "line": _built(Line, {}, arrays),
-        "dependencies": _built(Dependencies, {}, arrays, few_rows=description["few_rows"]),
+        "predictor": _built(Predictor, {}, arrays, dependencies=dependencies, cost=cost),
         "uncertainty": uncertainty and _built(Uncertainty, uncertainty, arrays),
         "findings": findings and _summary(findings, arrays),
     }

@@ -13,7 +13,6 @@ from sklearn.linear_model import LogisticRegression, PoissonRegressor, QuantileR
 
 import torch_linreg as tl
 from torch_linreg import costs
-from torch_linreg.support.limits import LIMITS
 
 FAMILIES = {"logistic": sm.families.Binomial(), "poisson": sm.families.Poisson()}
 EVERY = ["logistic", "softmax", "poisson", "huber", "huber:20", "quantile:0.3"]
@@ -166,9 +165,9 @@ def test_dependent_columns_share_their_effect(rng, cost):
 
 
 @pytest.mark.parametrize("cost", EVERY)
-def test_a_stream_gives_what_the_arrays_do(rng, cost, monkeypatch):
-    monkeypatch.setattr("torch_linreg.rows.batches.SMALL", 0)
-    monkeypatch.setattr("torch_linreg.rows.batches.enough_rows", lambda batch: 1)
+def test_a_stream_gives_what_the_arrays_do(rng, cost, limits):
+    limits(copied_numbers=0)
+    limits(gathered_rows=1)
     (X, y), weights = made_for(cost, rng), np.geomspace(1, 100, 300)
     batches = [(X[i : i + 110], y[i : i + 110], weights[i : i + 110]) for i in (0, 110, 220)]
     streamed, whole = tl.fit(batches, cost=cost), tl.fit(X, y, weights=weights, cost=cost)
@@ -192,12 +191,12 @@ def test_each_target_is_fitted_as_if_alone(rng, cost):
     ("cost", "dtype", "order"),
     [("logistic", "f8", "C"), ("poisson", "f4", "F"), ("huber", "f8", "F")],
 )
-def test_samples_and_kernels_reach_the_same_minimum(rng, cost, dtype, order, monkeypatch):
+def test_samples_and_kernels_reach_the_same_minimum(rng, cost, dtype, order, limits):
     X, y = made_for(cost, rng, 100_003, 6)
     X[:, 1] = np.isin(np.arange(len(X)), np.arange(1, 900, 5))  # a level that the samples lack
     X[0, 2] *= 30  # and an outlier that they all have
     X, weights = X.astype(dtype, order=order), rng.integers(0, 3, len(X))
-    monkeypatch.setattr("torch_linreg.solver.passes.choice.WORTH_COMPILING", 0)
+    limits(compiled_numbers=0)
     result = tl.fit(X, y, cost=cost, weights=weights)
     A, y = sm.add_constant(X.astype(float)).repeat(weights, axis=0), y.repeat(weights)
     if cost == "huber":
@@ -287,13 +286,13 @@ def test_text_classes(rng):
     assert (result.classify(X) == np.where(numbered.predict(X) > 0.5, "yes", "no")).all()
 
 
-def test_statistics_survive_a_pickle_and_refuse_changed_rows(rng, monkeypatch):
+def test_statistics_survive_a_pickle_and_refuse_changed_rows(rng, limits):
     X, y = made_for("poisson", rng)
     result = tl.fit(X, y, cost=lambda h, y: (h.exp() - y * h).mean())
     assert str(pickle.loads(pickle.dumps(result)).summary(robust="HC1")) == str(
         result.summary(robust="HC1")
     )
-    monkeypatch.setattr("torch_linreg.rows.arrays.SMALL", 0)
+    limits(copied_numbers=0)
     result = tl.fit(X, y, cost="poisson")
     X[0] *= 1.5
     with pytest.raises(tl.InputError, match="changed since the fit"):
@@ -360,11 +359,11 @@ def test_robust_errors_of_a_quantile_allow_unequal_variances(rng):
 
 
 @pytest.mark.parametrize("cost", ["huber", "quantile:0.5"])
-def test_medians_by_counting_give_the_same_fit(rng, cost, monkeypatch):
+def test_medians_by_counting_give_the_same_fit(rng, cost, limits):
     X, y = made_for(cost, rng)
     expected = tl.fit(X, y, cost=cost).inference()
-    monkeypatch.setattr(LIMITS, "sorted_values", 0)
-    monkeypatch.setattr("torch_linreg.rows.arrays.batch_size", lambda rows: 100)
+    limits(sorted_values=0)
+    limits(array_rows=100)
     found = tl.fit(X, y, cost=cost).inference()
     assert_allclose([found.estimate, found.stderr], [expected.estimate, expected.stderr], rtol=1e-8)
 

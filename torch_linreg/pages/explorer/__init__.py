@@ -99,7 +99,7 @@ def _feature_data(column: Floats, target: Floats, pool: NDArray[np.intp]) -> dic
     x, y = _known(column, target)
     best = fit(x, y, device="cpu")
     drawn = _rows_to_draw(x, y)
-    least = 0.0 if best.variances.exact.all() else best.history.final_cost
+    least = 0.0 if best.is_exact else best.history.final_cost
     return {
         "rows": len(x),
         "mean": x.mean(),

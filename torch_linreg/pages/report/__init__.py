@@ -8,9 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...costs import squares
 from ...fitting.summary import Summary
-from ...stats.variances import CLASSICAL
+from ...stats.covariance import CLASSICAL
 from ...support.text import Grid, counted, listed
 from ...tables.checking.holdout import LEVEL, RMSE, Holdout, fitted_error
 from ...tables.encode.design import Design
@@ -21,12 +20,6 @@ from .charts import Chart, draw_charts, residual_name
 from .ranking import Contribution, columns_in, rank_columns, ranking_bars
 from .sample import Points, has_residuals, sample_of
 
-LINEAR_PREDICTORS = {
-    "logistic": "the log odds",
-    "softmax": "a class's log odds",
-    "poisson": "the log rate",
-}
-
 HEADLINES = "accuracy", "mean absolute error", "pinball loss", RMSE  # the first that there is
 SHARES = "accuracy", "share below"
 
@@ -35,7 +28,7 @@ FEW = 12  # rows, which need no filter
 
 def report_page(design: Design, result: TableFit, summary: Summary) -> str:
     title = f"A linear model of {result.model.target}"
-    h_name = LINEAR_PREDICTORS.get(str(result.fit.cost), result.model.target)
+    h_name = result.model.family.effect_on or result.model.target
     ranking = rank_columns(design, result)
     sample = sample_of(design, result)
     drawn = list(draw_charts(design, result, sample))
@@ -96,7 +89,7 @@ def _headline_score(result: TableFit, sets: dict[str, Holdout]) -> str:
 
 def _r2(result: TableFit) -> str:
     kind = "" if result.model.has_intercept else "uncentred "
-    if result.fit.cost != squares:
+    if not result.model.family.is_quadratic:
         kind = "pseudo-"
     return f"The {kind}R² of the fit is {result.r2:z.3f}." if math.isfinite(result.r2) else ""
 
@@ -129,7 +122,7 @@ def _facts(design: Design, result: TableFit, status: str) -> dict[str, str]:
         facts["Not features"] = listed(unused, 12)
     return facts | {
         "Cost": str(fit.cost),
-        "Penalty": fit.penalties.describe(0, model.line.coef) or "none",
+        "Penalty": fit.penalties.describe(0, model.predictor.coef) or "none",
         "Weights": f"{model.weights}, taken as {model.weights_are}" if model.weights else "none",
         "Errors": _errors(result),
         "Run": f"Plain gradient descent. {status}" if result.plain_descent else status,
@@ -137,15 +130,15 @@ def _facts(design: Design, result: TableFit, status: str) -> dict[str, str]:
 
 
 def _errors(result: TableFit) -> str:
-    variances = result.fit.variances
-    obstacle = variances.obstacle if result.has_statistics else result.model.obstacle
+    fit = result.fit
+    obstacle = fit.statistics.obstacle if result.has_statistics else result.model.obstacle
     if obstacle:
         return f"none, since {obstacle}"
-    if not variances.can_test:
+    if not fit.can_test:
         return "none, since the fit is exact"
-    if variances.chosen == CLASSICAL:
+    if fit.errors == CLASSICAL:
         return "classical, which trust the rows to be independent and to vary as the cost assumes"
-    return variances.chosen.about or f"{variances.chosen.name}, which allow unequal variances"
+    return fit.errors.about or f"{fit.errors.name}, which allow unequal variances"
 
 
 def _scores(result: TableFit, sets: dict[str, Holdout]) -> Grid:
@@ -268,12 +261,12 @@ def _coefficient_tables(result: TableFit, summary: Summary) -> str:
     There is a grid of terms for each class that has coefficients, and may be one of columns.
     """
     model = result.model
-    variances = result.fit.variances
-    count = len(model.line.coef)
-    if variances.has_reference:
+    statistics = result.fit.statistics
+    count = len(model.predictor.coef)
+    if statistics.has_reference:
         count -= 1
     notes = _level_notes(result)
-    undetermined = set(compress(summary.table.terms, variances.undetermined))
+    undetermined = set(compress(summary.table.terms, statistics.undetermined))
     of_terms = (_table(grid, notes, undetermined) for grid in summary.grids[:count])
     heading = "<h2>Columns with several terms or levels</h2>"
     of_columns = (heading + _table(grid, {}, set()) for grid in summary.grids[count:])

@@ -7,7 +7,6 @@ import numpy as np
 import plotly.graph_objects as go
 from scipy.special import ndtri
 
-from ...costs import Likelihood, Quantile, squares
 from ...plots import plot_cost, plot_path, style
 from ...support.tensors import Floats
 from ...tables.encode.design import Design
@@ -33,7 +32,7 @@ def draw_charts(design: Design, result: TableFit, sample: PlotSample) -> Iterato
         if not result.model.classes:
             yield _by_prediction(result, sample)
         yield _by_row(result, sample)
-        if result.fit.cost == squares:
+        if result.model.family.is_quadratic:
             yield _by_quantile(result, fitted, sample.notable)
         if np.isfinite(fitted.leverage).all():
             yield _by_leverage(result, fitted, sample.notable)
@@ -45,27 +44,27 @@ def draw_charts(design: Design, result: TableFit, sample: PlotSample) -> Iterato
             plot_path(result.fit),
         )
     # The other costs are smoothed on the way, so that their steps are not on one scale.
-    if result.fit.cost == squares or isinstance(result.fit.cost, Likelihood):
+    if result.model.family.is_quadratic or result.model.family.is_likelihood:
         advice = "It should fall and then stay level."
         advice += "" if result.plain_descent else " The first steps do nearly all."
         yield Chart("The cost, step by step", advice, plot_cost(result.history))
 
 
 def residual_name(result: TableFit) -> str:
-    if isinstance(result.model.cost, Likelihood):
+    if result.model.family.is_likelihood:
         return "Pearson residual"
     return "weighted residual" if result.model.precision_column else "actual − predicted"
 
 
 def _predicted_against_actual(result: TableFit, sample: PlotSample) -> Chart:
     points = sample.points
-    cost = result.model.cost
+    share = result.model.family.quantile
     ends = [points.actual.min(), points.actual.max()]
     titles = f"actual {result.model.target}", "predicted"
     figure = _scatter(points, sample.notable, points.actual, points.predicted, *titles)
     advice = "The closer the points lie to the line, the more the model explains."
-    if isinstance(cost, Quantile):
-        advice = f"About {100 * cost.q:g}% of the points belong above the line, all along it."
+    if share:
+        advice = f"About {100 * share:g}% of the points belong above the line, all along it."
     return Chart("Predicted against actual", advice, figure.add_trace(_reference_line(ends, ends)))
 
 

@@ -65,8 +65,8 @@ def rank_columns(design: Design, result: TableFit) -> list[Contribution]:
     tied = [[name for at in tie for name in sources[at]] for tie in _ties(model)]
     groups = _joined([*sources, *tied])
     places = [[at for at, own in enumerate(sources) if own[0] in group] for group in groups]
-    can_test = result.has_statistics and fit.variances.can_test
-    sizes = _sizes(design, model, fit.variances.means, places)
+    can_test = result.has_statistics and fit.can_test
+    sizes = _sizes(design, model, fit.statistics.means, places)
     negligible = ROUNDING * max(sizes, default=0)
     found = []
     for terms, size in zip(places, sizes, strict=True):
@@ -77,7 +77,7 @@ def rank_columns(design: Design, result: TableFit) -> list[Contribution]:
             features=features,
             terms=terms,
             size=size if size > negligible else 0.0,
-            undetermined=bool(np.isin(terms, model.dependencies.columns).any()),
+            undetermined=bool(np.isin(terms, model.predictor.dependencies.columns).any()),
             tested_by=fit if is_testable else None,
         )
         found.append(own)
@@ -114,7 +114,7 @@ def _stands_for_the_intercept(feature: Feature) -> bool:
 
 def _ties(model: TableModel) -> list[list[int]]:
     """Return for each dependent term those that it can trade its effect with."""
-    found = model.dependencies
+    found = model.predictor.dependencies
     shares = found.forth @ found.back
     return [found.columns[row].tolist() for row in np.abs(shares * shares.T) > TIED]
 
@@ -136,7 +136,7 @@ def _sizes(
     A standard deviation would let the one row of a rare level put its column first. Softmax depends
     only on the differences between classes, and gets the mean over them.
     """
-    coef = model.line.coef
+    coef = model.predictor.coef
     weight = design.tally.weight
     coef = coef - coef.mean(axis=0) if model.is_softmax else coef
     sizes = np.zeros(len(places))
@@ -203,14 +203,14 @@ def _whisker(result: TableFit, each: Contribution, bounds: dict[int, Interval]) 
     at, *others = each.terms
     if others or at not in bounds or not each.size:
         return None
-    low, high = sorted(each.size * end / result.model.line.coef[0, at] for end in bounds[at])
+    low, high = sorted(each.size * end / result.model.predictor.coef[0, at] for end in bounds[at])
     return max(low, 0), high
 
 
 def _details(result: TableFit, each: Contribution, bounds: dict[int, Interval]) -> Iterator[str]:
-    coef = result.model.line.coef
+    coef = result.model.predictor.coef
     at, *others = each.terms
-    if result.fit.variances.penalised and not coef[:, each.terms].any():
+    if result.fit.statistics.penalised and not coef[:, each.terms].any():
         yield "The penalty leaves it out."
     elif each.undetermined:
         reason = "the data cannot tell these effects apart" if others else "it does not vary"

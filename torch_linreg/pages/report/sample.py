@@ -11,8 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logit
 
-from ...costs import Likelihood, squares
-from ...fitting.result import expected
 from ...stats.residuals import ALONE
 from ...support.tensors import Floats
 from ...tables.checking.holdout import scorable_rows
@@ -80,7 +78,7 @@ def sample_of(design: Design, result: TableFit) -> PlotSample:
 
 def has_residuals(result: TableFit) -> bool:
     """Return whether the residuals are more than rounding."""
-    return not (result.converged and result.fit.variances.exact.all())
+    return not (result.converged and result.fit.is_exact)
 
 
 def shares_below(residuals: Floats, rows: int) -> Floats:
@@ -98,17 +96,18 @@ def _all_points(design: Design, result: TableFit, held_out: bool) -> Iterator[Po
     model = result.model
     fit = result.fit
     tally = design.tally
-    of_the_fit = fit.variances.residuals(0) if result.converged or fit.cost != squares else None
+    has_figures = result.converged or not model.family.is_quadratic
+    of_the_fit = fit.statistics.residuals() if has_figures else None
     mean_weight = tally.weight / tally.used
     rng = np.random.default_rng(int(held_out))
     for X, part in scorable_rows(design, model, held_out):
         y = part.y
-        each = expected(model.line.predict(X), model.cost)
+        each = model.family.expected(model.predictor(X).h)
         predicted = each[np.arange(len(y)), y.astype(int)] if model.is_softmax else each[:, 0]
         influence = of_the_fit.of(as_batch(fit, X, part)) if of_the_fit else None
         if model.is_softmax:
             residual = np.sqrt((1 - predicted) / np.maximum(predicted, 1e-300))
-        elif influence and isinstance(model.cost, Likelihood):
+        elif influence and model.family.is_likelihood:
             residual = influence.residual
         else:
             residual = y - predicted
@@ -180,7 +179,7 @@ def calibration(design: Design, model: TableModel, held_out: bool) -> Calibratio
     """Compare predicted and observed shares of all rows. Softmax uses the likeliest class."""
     bins = np.zeros((5, len(EDGES) + 1))
     for X, part in scorable_rows(design, model, held_out):
-        each = model.expected(model.line.predict(X))
+        each = model.expected(model.predictor(X).h)
         v = part.weights
         probability = each.max(axis=1)
         y = part.y == each.argmax(axis=1) if model.is_softmax else part.y

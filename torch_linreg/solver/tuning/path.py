@@ -1,4 +1,4 @@
-"""The penalties to try, and what they gave."""
+"""The penalties to try, and what they gave. Pickled estimators name `Path`, so it cannot move."""
 
 import math
 from collections.abc import Callable
@@ -13,19 +13,19 @@ from ...errors import ConvergenceError
 from ...rows.units import Units
 from ...support.tensors import FLOAT32, Floats
 
-L1_DECADES = 3
-L1_POINTS = 33  # below the penalty that zeroes everything; and points in each
+L1_DECADES = 3  # below the penalty that zeroes everything
+L1_POINTS = 33  # in a decade
 FEW_POINTS = 8  # where each costs more
 L2_POINTS = 4
 MAX_DECADES = 16
 WORTH_GOING_ON = 1e-4  # of the error or of its fall so far, gained by the last decade
 
 
-Stretch: TypeAlias = tuple[Floats, Floats]  # l1 and l2, each (targets, points)
+_Points: TypeAlias = tuple[Floats, Floats]  # l1 and l2, each (targets, points)
 
 
 class Strength(NamedTuple):
-    """A penalty as it was asked for: `value` times `columns`."""
+    """This is a penalty as it was asked for: `value` times `columns`."""
 
     value: float | None  # None to cross-validate it
     columns: Floats  # (d,)
@@ -33,7 +33,7 @@ class Strength(NamedTuple):
 
 @dataclass(frozen=True)
 class Path:
-    """One entry per penalty tried. Several targets add a first axis."""
+    """It has one entry per penalty tried. Several targets add a first axis."""
 
     l1: Floats
     l2: Floats
@@ -44,65 +44,73 @@ class Path:
     folds: int
 
 
-class Walked(NamedTuple):
+class PathErrors(NamedTuple):
     errors: Floats  # (targets, points, folds)
     coef: Floats  # (targets, points, ...)
 
 
-class Terrain(NamedTuple):
-    """What a way of fitting says of the penalties that matter, and how it tries some."""
+class CVProblem(NamedTuple):
+    """This says which penalties matter for a cost, and how to try some of them."""
 
     gradient: Floats  # (targets, d), by each coefficient where all are zero
     curvature: Floats  # (d,), the Hessian's diagonal there
-    faint: NDArray[np.bool_]  # (d,), true for a column that may be nothing but rounding
-    walk: Callable[[Floats, Floats], Walked]  # for l1 and l2, each (targets, points)
-    weights: Floats  # (folds,)
+    units: Units
+    try_path: Callable[[Floats, Floats], PathErrors]  # for l1 and l2, each (targets, points)
     measure: str
     l1_points: int  # in a decade
     of_residuals: bool  # if not, an error can fade for ever while the coefficients only grow
 
+    @property
+    def faint(self) -> NDArray[np.bool_]:
+        """Mark the columns that vary by no more than their own rounding, or that of the widest."""
+        precision = np.minimum(self.units.precision, FLOAT32)
+        is_small = self.curvature < precision**2 * self.curvature.max(initial=0.0)
+        return np.asarray(self.units.steady | is_small)
+
 
 class Range(NamedTuple):
-    """How far a path goes, in decades below its top."""
+    """A range says how far a path goes, in decades below its top."""
 
     tops: Floats  # (targets,), the strongest penalties
     decades: int
     trials: Floats  # the decades beyond that, at which faint columns would enter the fit
 
 
-def find_path(terrain: Terrain, l1: Strength, l2: Strength) -> Path:
-    """Where both are to be chosen, l1 has a path at every decade of l2."""
-    shares = terrain.weights / terrain.weights.sum()
+def find_path(problem: CVProblem, l1: Strength, l2: Strength, weights: Floats) -> Path:
+    """Try the penalties on folds of these weights. If both are to be chosen, l1 has many paths."""
+    shares = weights / weights.sum()
     found = list[tuple[Floats, ...]]()
 
-    def go_down(span: Range, points: int, pair: Callable[[Floats], Stretch]) -> None:
-        """And on, a decade at a time, for as long as the error is still falling."""
+    def try_decades(span: Range, points: int, pair: Callable[[Floats], _Points]) -> None:
+        """Try the range, and then a decade at a time for as long as the error is still falling."""
         tops = span.tops[:, None]
         so_far = np.empty((len(tops), 0, len(shares)))
         end = span.decades * points + 1
         while (done := so_far.shape[1]) < end:
             penalties = pair(tops * 10.0 ** -(np.arange(done, end) / points))
-            errors, coef = terrain.walk(*penalties)
+            errors, coef = problem.try_path(*penalties)
             found.append((*penalties, errors, coef))
             so_far = np.concatenate([so_far, errors], axis=1)
             error = so_far @ shares
             earlier = np.fmin.reduce(error[:, :-points], axis=1)
-            worth = WORTH_GOING_ON * (earlier if terrain.of_residuals else error[:, 0] - earlier)
+            worth = WORTH_GOING_ON * (earlier if problem.of_residuals else error[:, 0] - earlier)
             falling = error[:, -1] < earlier - worth
             if falling.any() and end < MAX_DECADES * points:
                 end += points
             elif len(ahead := span.trials[span.trials * points >= end]):
-                trials = terrain.walk(*pair(tops * 10.0**-ahead)).errors
+                trials = problem.try_path(*pair(tops * 10.0**-ahead)).errors
                 if _clearly_less(trials, so_far, shares):
                     end = int(ahead[-1]) * points + 1
 
     if (fixed := l1.value) is not None:
-        go_down(_l2_range(terrain, l2), L2_POINTS, lambda grid: (np.full_like(grid, fixed), grid))
+        try_decades(
+            _l2_range(problem, l2), L2_POINTS, lambda grid: (np.full_like(grid, fixed), grid)
+        )
     else:
-        ridges = [*_l2_decades(terrain, l2), 0.0] if l2.value is None else [l2.value]
-        points = terrain.l1_points if len(ridges) == 1 else FEW_POINTS
+        ridges = [*_l2_decades(problem, l2), 0.0] if l2.value is None else [l2.value]
+        points = problem.l1_points if len(ridges) == 1 else FEW_POINTS
         for ridge in ridges:
-            go_down(_l1_range(terrain, l1), points, partial(_beside_ridge, ridge))
+            try_decades(_l1_range(problem, l1), points, partial(_with_ridge, ridge))
 
     l1s, l2s, errors, coef = (np.concatenate(parts, axis=1) for parts in zip(*found, strict=True))
     error = errors @ shares
@@ -110,52 +118,40 @@ def find_path(terrain: Terrain, l1: Strength, l2: Strength) -> Path:
         raise ConvergenceError(
             "The cross-validation converged at no penalty. Give the penalty as a number."
         )
-    return Path(l1s, l2s, error, _stderr(errors, shares), coef, terrain.measure, len(shares))
+    return Path(l1s, l2s, error, _stderr(errors, shares), coef, problem.measure, len(shares))
 
 
-def _beside_ridge(ridge: float, grid: Floats) -> Stretch:
+def _with_ridge(ridge: float, grid: Floats) -> _Points:
     return grid, np.full_like(grid, ridge)
 
 
-def best_of(path: Path) -> tuple[Floats, Floats]:
-    """Each target's l1 and l2."""
-    at = np.arange(len(path.error)), least_errors(path.error)
-    return path.l1[at], path.l2[at]
-
-
 def least_errors(error: Floats) -> NDArray[np.intp]:
-    """Each target's point. Of errors that differ only by rounding, the first wins."""
+    """Return each target's best point. Of errors that differ only by rounding, the first wins."""
     least = np.nanmin(error, axis=1, keepdims=True)
     return np.asarray((error <= least + 1e-12 * abs(least)).argmax(axis=1))
 
 
-def like_rounding(curvature: Floats, units: Units) -> NDArray[np.bool_]:
-    """The columns that vary by no more than their own rounding, or that of the widest column."""
-    precision = np.minimum(units.precision, FLOAT32)
-    return np.asarray(units.steady | (curvature < precision**2 * curvature.max(initial=0.0)))
-
-
-def _l1_range(terrain: Terrain, l1: Strength) -> Range:
+def _l1_range(problem: CVProblem, l1: Strength) -> Range:
     """Columns in small units enter late, so the path is longer by as much as the units differ."""
-    varies = (terrain.curvature > 0) & (l1.columns > 0)
-    pull = np.abs(terrain.gradient[:, varies]) / l1.columns[varies]
+    varies = (problem.curvature > 0) & (l1.columns > 0)
+    pull = np.abs(problem.gradient[:, varies]) / l1.columns[varies]
     if not varies.any():
         return Range(np.ones(len(pull)), L1_DECADES, np.empty(0))
-    units = np.sqrt(terrain.curvature[varies]) / l1.columns[varies]
+    units = np.sqrt(problem.curvature[varies]) / l1.columns[varies]
     tops = pull.max(axis=1)
     later = np.nan_to_num(np.log10(tops / (pull / units).max(axis=1))[:, None] - np.log10(units))
     ends = L1_DECADES + later.max(axis=0).round()
-    return _range(np.where(tops > 0, tops, 1.0), ends, terrain.faint[varies], MAX_DECADES)
+    return _range(np.where(tops > 0, tops, 1.0), ends, problem.faint[varies], MAX_DECADES)
 
 
-def _l2_range(terrain: Terrain, l2: Strength) -> Range:
-    """From where every coefficient is nearly zero to where none is changed much."""
-    varies = (terrain.curvature > 0) & (l2.columns > 0)
-    sizes = terrain.curvature[varies] / l2.columns[varies] if varies.any() else np.ones(1)
-    faint = terrain.faint[varies] if varies.any() else np.zeros(1, bool)
+def _l2_range(problem: CVProblem, l2: Strength) -> Range:
+    """Go from where every coefficient is nearly zero to where none is changed much."""
+    varies = (problem.curvature > 0) & (l2.columns > 0)
+    sizes = problem.curvature[varies] / l2.columns[varies] if varies.any() else np.ones(1)
+    faint = problem.faint[varies] if varies.any() else np.zeros(1, bool)
     top = math.ceil(math.log10(100 * sizes.sum()))
     ends = top - np.floor(np.log10(1e-4 * sizes))
-    return _range(np.full(len(terrain.gradient), 10.0**top), ends, faint, 2 * MAX_DECADES)
+    return _range(np.full(len(problem.gradient), 10.0**top), ends, faint, 2 * MAX_DECADES)
 
 
 def _range(tops: Floats, ends: Floats, faint: NDArray[np.bool_], most: int) -> Range:
@@ -166,7 +162,7 @@ def _range(tops: Floats, ends: Floats, faint: NDArray[np.bool_], most: int) -> R
 
 
 def _clearly_less(trials: Floats, so_far: Floats, shares: Floats) -> bool:
-    """Whether any trial beats its target's best point by twice the standard error over folds."""
+    """Tell whether any trial beats its target's best point by twice the standard error."""
     best = np.nan_to_num(so_far @ shares, nan=np.inf).argmin(axis=1)
     gains = so_far[np.arange(len(best)), best, None] - trials
     least = WORTH_GOING_ON * np.abs(trials @ shares)
@@ -174,11 +170,11 @@ def _clearly_less(trials: Floats, so_far: Floats, shares: Floats) -> bool:
 
 
 def _stderr(errors: Floats, shares: Floats) -> Floats:
-    """Of the mean over the folds, which are the last axis."""
+    """Return that of the mean over the folds, which are the last axis."""
     deviations = errors - (errors @ shares)[..., None]
     return np.asarray(np.sqrt(deviations**2 @ shares / (len(shares) - 1)))
 
 
-def _l2_decades(terrain: Terrain, l2: Strength) -> list[float]:
-    tops, decades, _ = _l2_range(terrain, l2)
+def _l2_decades(problem: CVProblem, l2: Strength) -> list[float]:
+    tops, decades, _ = _l2_range(problem, l2)
     return [float(tops[0]) / 10**decade for decade in range(2, decades - 1)]

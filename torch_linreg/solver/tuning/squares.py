@@ -1,7 +1,8 @@
 """Cross-validate least squares from each fold's sums, with no pass over the rows.
 
-A fold is fitted to the total less its own sums, and its error is a quadratic form in θ. The cost
-is a quadratic too, so each point of the path is one step.
+A fold is fitted to the total less its own sums, and its error is a quadratic form in θ. The cost is
+a quadratic too, so each point of the path is one exact step. Those are taken here, on the host, and
+not by the loop. They only choose the penalty, which the loop then fits.
 """
 
 from functools import partial
@@ -11,18 +12,19 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg.lapack import dtrtri
 
+from ...rows.operator import Operator
 from ...rows.source import Rows
-from ...rows.sums import Sums
-from ...rows.units import Units, survey
-from ...support.parallel import in_parallel
+from ...rows.units import standard_units
+from ...support.parallel import UNTHREADED, in_parallel, unthreaded
 from ...support.tensors import Floats, to_numpy
-from ..moments import moments_of
-from ..quadratic import DAMPING, FEW, Quadratic, unthreaded
-from .path import L1_POINTS, Strength, Terrain, Walked, like_rounding
+from ..active_set import ActiveSet
+from ..newton import DAMPINGS
+from ..problem import Penalty
+from .path import L1_POINTS, CVProblem, PathErrors, Strength
 
 
-class Products(NamedTuple):
-    """Sums over some rows, in standard units."""
+class _Products(NamedTuple):
+    """These are sums over some rows, in standard units."""
 
     gram: Floats
     cross: Floats
@@ -30,87 +32,79 @@ class Products(NamedTuple):
     weight: float
 
 
-def terrain_of_squares(rows: Rows, intercept: bool, l1: Strength, l2: Strength) -> Terrain:
-    units = survey(rows.sums().extent, rows.schema, intercept, np.zeros(rows.schema.columns))
-    folds = [_products(sums, units) for _, sums in sorted(rows.fold_sums.items())]
-    total = Products._make(map(sum, zip(*folds, strict=True)))
-    kinks = units.lead(l1.columns / units.scale, 0.0) / units.y_scale[:, None]
-    ridge = units.lead(l2.columns / units.scale / units.scale, 0.0)
-    reached = np.zeros((len(folds) + 1, len(units.y_scale), units.size))
+def squares_cv_problem(rows: Rows, intercept: bool, l1: Strength, l2: Strength) -> CVProblem:
+    units, y = standard_units(rows.sums().extent, rows.schema, intercept, 0 * l1.columns)
+    folds = []
+    for _, sums in sorted(rows.fold_sums.items()):
+        gram, cross, squares, *_ = sums.moments(units, y)
+        means = to_numpy(gram), to_numpy(cross), squares, 1.0
+        folds.append(_Products._make(each * sums.extent.weight for each in means))
+    total = _Products._make(map(sum, zip(*folds, strict=True)))
+    shape = Penalty(l1.columns, l2.columns).in_units(Operator(rows, units))
+    kinks = shape.l1 / y.scale[:, None]
+    reached = np.zeros((len(folds) + 1, y.size, units.size))
 
     def without(at: int, l1s: Floats, l2s: Floats) -> Floats:
-        """That fold's errors; or past the last, the θ of all the rows."""
-        rest = Products._make(map(sub, total, folds[at])) if at < len(folds) else total
+        """Return that fold's errors; or past the last fold, the θ of all the rows."""
+        rest = _Products._make(map(sub, total, folds[at])) if at < len(folds) else total
         gram = rest.gram / rest.weight
         cross = rest.cross / rest.weight
+        axes = None
         if l1s.any():
             each = l1s[..., None] * kinks[:, None]
-            theta = _by_steps(gram, cross, reached[at], each, l2s[0], ridge)
-            axes = None
+            theta = _by_active_sets(gram, cross, reached[at], each, l2s[0], shape.l2)
         else:
-            theta, axes = _by_eigenvalues(gram, cross, l2s[0], ridge)
+            theta, axes = _by_eigenvalues(gram, cross, l2s[0], shape.l2)
         if at < len(folds):
-            return _mean_squares(folds[at], theta, axes) * units.y_scale[:, None] ** 2
+            return _mean_squares(folds[at], theta, axes) * y.scale[:, None] ** 2
         return theta if axes is None else _times(theta, axes.T)
 
-    def walk(l1s: Floats, l2s: Floats) -> Walked:
+    def try_path(l1s: Floats, l2s: Floats) -> PathErrors:
         # The many small steps of l1 hold the GIL, so threads would gain nothing.
-        each = map if l1s.any() or units.size > FEW else in_parallel
+        each = map if l1s.any() or units.size > UNTHREADED else in_parallel
         with unthreaded(units.size):
             *errors, theta = each(partial(without, l1s=l1s, l2s=l2s), range(len(reached)))
-        coef = theta[..., units.intercept :] * (units.y_scale[:, None, None] / units.scale)
-        return Walked(np.stack(errors, axis=2), coef)
+        coef = theta[..., units.columns] * (y.scale[:, None, None] / units.scale)
+        return PathErrors(np.stack(errors, axis=2), coef)
 
-    first = int(intercept)
-    centred = total.cross - first * np.outer(total.gram[0], total.cross[0] / total.weight)
-    gradient = centred[first:].T / total.weight * units.y_scale[:, None] * units.scale
-    curvature = total.gram.diagonal()[first:] / total.weight * units.scale**2
-    weights = np.array([fold.weight for fold in folds])
-    faint = like_rounding(curvature, units)
-    return Terrain(
-        gradient,
-        curvature,
-        faint,
-        walk,
-        weights,
-        "mean squared error",
-        L1_POINTS,
+    centred = total.cross
+    if intercept:
+        centred = centred - np.outer(total.gram[0], total.cross[0] / total.weight)
+    return CVProblem(
+        gradient=centred[units.columns].T / total.weight * y.scale[:, None] * units.scale,
+        curvature=total.gram.diagonal()[units.columns] / total.weight * units.scale**2,
+        units=units,
+        try_path=try_path,
+        measure="mean squared error",
+        l1_points=L1_POINTS,
         of_residuals=True,
     )
-
-
-def _products(sums: Sums, units: Units) -> Products:
-    moments = moments_of(sums, units)
-    weight = sums.extent.weight
-    gram = to_numpy(moments.gram) * weight
-    cross = to_numpy(moments.cross) * weight
-    return Products(gram, cross, moments.squares * weight, weight)
 
 
 def _times(theta: Floats, matrix: Floats) -> Floats:
     return np.asarray(theta.reshape(-1, len(matrix)) @ matrix).reshape(theta.shape)
 
 
-def _mean_squares(fold: Products, theta: Floats, axes: Floats | None) -> Floats:
-    """(targets, points), for θ (targets, points, p), which may be along other axes."""
+def _mean_squares(fold: _Products, theta: Floats, axes: Floats | None) -> Floats:
+    """Return the errors (targets, points) of θ (targets, points, p), which may be along `axes`."""
     gram, cross = fold[:2] if axes is None else (axes.T @ fold.gram @ axes, axes.T @ fold.cross)
     quadratic = np.einsum("tij,tij->ti", _times(theta, gram), theta)
     linear = (theta @ cross.T[..., None])[..., 0]
     return np.asarray(np.maximum(quadratic - 2 * linear + fold.squares[:, None], 0) / fold.weight)
 
 
-def _by_steps(
+def _by_active_sets(
     gram: Floats, cross: Floats, reached: Floats, l1s: Floats, l2s: Floats, ridge: Floats
 ) -> Floats:
-    """Each point starts from the last. `reached` is where each target was, and is moved on."""
+    """Start each point from the last. `reached` is where each target was, and is moved on."""
     found = np.empty(l1s.shape)
     for theta, pull, kinks, path in zip(reached, cross.T, l1s, found, strict=True):
         for at, l2 in enumerate(l2s):
             if not at or l2 != l2s[at - 1]:
                 hessian = gram + np.diag(l2 * ridge)
-                quadratic = Quadratic(hessian)
+                solver = ActiveSet(hessian)
                 gradient = hessian @ theta - pull
-            move, gradient = quadratic.step(theta, gradient, kinks[at])
+            move, gradient = solver.step(theta, gradient, kinks[at])
             path[at] = theta = theta + move
     reached[:] = found[:, -1]
     return found
@@ -119,13 +113,13 @@ def _by_steps(
 def _by_eigenvalues(
     gram: Floats, cross: Floats, l2s: Floats, ridge: Floats
 ) -> tuple[Floats, Floats]:
-    """θ along axes that make the Hessian diagonal at every l2, and those axes.
+    """Return θ along axes that make the Hessian diagonal at every l2, and those axes.
 
     They are found at a middling l2, which keeps the digits of columns in very different units.
     """
     middle = np.sqrt(l2s[0] * l2s[-1])
     diagonal = gram.diagonal() + middle * ridge
-    hessian = gram + np.diag(middle * ridge + np.where(diagonal > 0, DAMPING * diagonal, 1.0))
+    hessian = gram + np.diag(middle * ridge + np.where(diagonal > 0, DAMPINGS[0] * diagonal, 1.0))
     whitening = dtrtri(np.linalg.cholesky(hessian), lower=True)[0]
     penalty = whitening * np.sqrt(middle * ridge)
     shares, axes = np.linalg.eigh(penalty @ penalty.T)

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from ...costs import OfResiduals, squares
 from ...errors import InputError, option
 from ...fitting.result import Fit
-from ...stats.checks import Row, Survey
-from ...stats.variances import CLASSICAL
+from ...stats.covariance import CLASSICAL
+from ...stats.diagnostics import Row, Survey
 from ...support.files import PathLike, replacing
 from ...support.limits import LIMITS
 from ...support.tensors import Batch
@@ -64,12 +63,12 @@ def diagnose(
 
     With `by_time`, neighbours are those of the time column and not of the rows' own order.
     """
-    variances = fit.variances
+    statistics = fit.statistics
     width = len(design.terms) + 1
     rare = _marks_single_rows(design)
-    if not fit.converged or variances.exact.any():
+    if not fit.converged or fit.is_exact:
         return None, []
-    residuals = variances.residuals(0)
+    residuals = statistics.residuals()
     if not residuals:
         return None, []
 
@@ -86,8 +85,10 @@ def diagnose(
     series = survey
     if by_time:
         series = survey._replace(neighbours=neighbours_in_time(design, fit, residuals))
-    has_order = variances.observations == fit.rows_used  # the copies in a count have none
-    durbin_watson = series.neighbours.durbin_watson(centred=residuals.off_centre)
+    has_order = (
+        statistics.weighting.observations == fit.rows_used
+    )  # the copies in a count have none
+    durbin_watson = series.neighbours.durbin_watson(centred=residuals.is_off_centre)
     found = Diagnostics(
         rows=survey.rows,
         durbin_watson=durbin_watson if has_order else math.nan,
@@ -95,11 +96,11 @@ def diagnose(
         cooks_distance=farthest.distance if is_known else None,
         leverage=farthest.leverage if is_known else None,
         dependent=has_order and series.is_dependent,
-        unequal_variance=isinstance(fit.cost, OfResiduals) and survey.is_uneven,
+        unequal_variance=statistics.family.of_residuals and survey.is_uneven,
     )
-    if not variances.can_test:
+    if not fit.can_test:
         return found, []
-    row = survey.decisive_row(fit.rank, fit.degrees_of_freedom, fit.cost == squares)
+    row = survey.decisive_row(fit.rank, fit.degrees_of_freedom, statistics.family.is_quadratic)
     return found, [_influence_notice(fit, row, _location(design, row))] if row else []
 
 
@@ -122,7 +123,7 @@ def _location(design: Design, row: Row) -> str:
 
 def write_diagnostics(design: Design, fit: Fit, path: PathLike) -> None:
     """Write a line of CSV for each fitted row."""
-    residuals = fit.variances.residuals(0)
+    residuals = fit.statistics.residuals()
     if not residuals:
         raise InputError(f"This cost has no single residual. Leave out {option('diagnostics')}.")
     with replacing(path) as stream:
@@ -145,7 +146,7 @@ def residual_notices(fit: Fit, found: Diagnostics | None) -> list[str]:
 
 
 def _dependence_notices(fit: Fit, durbin_watson: float) -> Iterator[str]:
-    if fit.variances.can_test and not fit.variances.chosen.allows_dependence:
+    if fit.can_test and not fit.errors.allows_dependence:
         lags = max(int(4 * (fit.rows_used / 100) ** (2 / 9)), 1)
         yield (
             f"The residuals of neighbouring rows are dependent (Durbin–Watson {durbin_watson:.3f}, "
@@ -157,10 +158,10 @@ def _dependence_notices(fit: Fit, durbin_watson: float) -> Iterator[str]:
 
 
 def _unequal_variance_notices(fit: Fit) -> Iterator[str]:
-    if fit.variances.can_test and fit.variances.chosen == CLASSICAL:
+    if fit.can_test and fit.errors == CLASSICAL:
         yield (
             "The residuals have unequal variance, so the standard errors cannot be trusted. Give "
-            f"{option('robust', fit.variances.kinds[-1].name)}; or if their spread grows with the "
+            f"{option('robust', fit.statistics.kinds[-1].name)}; or if their spread grows with the "
             "target, fit its logarithm."
         )
 
@@ -170,7 +171,7 @@ def _influence_notice(fit: Fit, row: Row, place: str) -> str:
     remedy = ""
     if row.leverage > HIGH_LEVERAGE:
         remedy = f", or take the logarithm of a skewed column in {option('formula', 'TEXT')}"
-    elif fit.cost == squares:
+    elif fit.predictor.family.is_quadratic:
         remedy = f", or give {option('cost', 'huber')}, which limits an outlier's pull"
     if row.twins:
         return (

@@ -3,17 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain
 
 import numpy as np
 import torch
 
-from ...costs import squares
 from ...fitting.result import Fit
-from ...solver.targets import as_given
-from ...stats.any_cost import OfAnyCost
-from ...stats.measures import compared
+from ...stats.convex import ConvexStatistics
 from ...support.parallel import added_by_key
 from ...support.tensors import Floats
 from ...support.text import prints_anywhere
@@ -101,7 +97,7 @@ def scorable_rows(
         for X, part in encoded_chunks(design, split.held_out if held_out else split.training):
             if model.is_softmax:
                 part = part._replace(y=_class_indices(design, model, part.y))
-            kept = ~model.dependencies.withheld(model.line.centred(X)) & ~np.isnan(part.y)
+            kept = ~model.predictor(X).is_withheld & ~np.isnan(part.y)
             if kept.any():
                 yield X[kept], part.where(kept)
 
@@ -140,10 +136,8 @@ def _sums(
     design: Design, model: TableModel, fit: Fit, X: Floats, part: ValueBatch
 ) -> tuple[Floats, dict[str, Floats]]:
     """Return counts of the rows scored, and each measure's total for the model and the constant."""
-    cost = model.cost or partial(as_given, design.cost, True)
-    centred = model.line.centred(X)
+    centred, h, *_ = model.predictor(X)
     y = part.y[:, None]
-    h = model.line.at(centred)
     weights = part.weights
 
     unseen = model.has_unseen_level(part.labels)
@@ -158,14 +152,14 @@ def _sums(
     actual = back_transform(model.outcome, y)
     mean = design.tally.target_sum / design.tally.weight
     totals = {RMSE: weights @ np.c_[model.expected(h)[:, :1] - actual, mean - actual] ** 2}
-    if cost == squares and untransformed(model.outcome) != model.outcome:
+    if model.family.is_quadratic and untransformed(model.outcome) != model.outcome:
         totals[f"{RMSE} of {model.target}"] = np.append(weights @ (y - h) ** 2, np.nan)
-    if isinstance(fit.variances, OfAnyCost):
-        are_trials = model.weights_are == "precision"
-        target = y[:, 0].astype(np.int64) if model.is_softmax else y.copy()
-        column = weights[:, None].copy()
-        tensors = torch.from_numpy(h), torch.from_numpy(target), torch.from_numpy(column)
-        totals |= compared(cost, fit.variances.constants[0], *tensors, are_trials)
+    statistics = fit.statistics
+    if isinstance(statistics, ConvexStatistics):
+        shift = statistics.targets[0].shift
+        target = y[:, 0].astype(np.int64) if model.is_softmax else y - shift
+        tensors = map(torch.from_numpy, (h - shift, target, weights[:, None].copy()))
+        totals |= statistics.compared(0, *tensors)
     return counts, totals
 
 

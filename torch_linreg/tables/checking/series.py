@@ -10,9 +10,8 @@ import numpy as np
 from ...errors import InputError, option
 from ...fitting.result import Fit
 from ...rows.copies import Keys
-from ...stats.neighbours import Neighbours
-from ...stats.residuals import Residuals
-from ...stats.sandwiches import Clusters
+from ...stats.covariance import Clusters
+from ...stats.residuals import Neighbours, Residuals
 from ...support.limits import LIMITS
 from ...support.parallel import merged, merged_in_pairs
 from ...support.tensors import Batch, Floats

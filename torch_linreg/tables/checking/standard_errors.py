@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 
 from ...errors import bad_option
 from ...fitting.result import Fit
-from ...stats.sandwiches import Clusters, Scores
-from ...stats.variances import ErrorKind
-from ...stats.windows import Windows
+from ...stats.covariance import Clusters, ErrorKind, Scores, Windows
 from ...support.parallel import merged
 from ...support.tensors import Batch, Floats
 from ..encode.design import Design
@@ -23,24 +21,21 @@ from .series import by_period
 INTERCEPT = "(intercept)"
 
 
-def choose_errors(design: Design, fit: Fit, by_time: bool) -> None:
-    """Set the fit's standard errors. With `by_time`, lags are counted in the time column."""
-    variances = fit.variances
+def errors_for(design: Design, fit: Fit, by_time: bool) -> ErrorKind:
+    """Find the errors that were asked for. With `by_time`, lags are counted in the time column."""
     recipe = design.recipe
-    variances.chosen = variances.kind(recipe.robust)
-    if not variances.can_test:
-        return
-    if recipe.cluster:
-        _choose_clustered(design, fit)
-    elif recipe.hac is not None:
-        _choose_hac(design, fit, recipe.hac, by_time)
+    if recipe.cluster and fit.can_test:
+        return _clustered(design, fit)
+    if recipe.hac is not None and fit.can_test:
+        return _hac(design, fit, recipe.hac, by_time)
+    return fit.statistics.kind(recipe.robust) if recipe.robust else fit.errors
 
 
-def _choose_hac(design: Design, fit: Fit, lags: int, by_time: bool) -> None:
-    """Make HAC errors the fit's own: Newey and West's, or Driscoll and Kraay's for a panel."""
+def _hac(design: Design, fit: Fit, lags: int, by_time: bool) -> ErrorKind:
+    """Find HAC errors: Newey and West's, or Driscoll and Kraay's for a panel."""
     if lags >= fit.rows_used:
         raise bad_option("hac", lags, f"Use fewer lags than the {fit.rows_used:,} rows")
-    scores = fit.variances.row_scores()
+    scores = fit.statistics.scores()
 
     def of(batch: Batch, values: ValueBatch) -> Windows:
         return Windows.of(scores.of(batch) @ scores.to_moves, lags, file_of(values))
@@ -60,7 +55,7 @@ def _choose_hac(design: Design, fit: Fit, lags: int, by_time: bool) -> None:
     else:
         windows = reduce_training(design, fit, of, Windows.merge)
     inner, _ = windows.joined()
-    fit.variances.choose(ErrorKind("HAC", about, freedom, allows_dependence=True), inner)
+    return ErrorKind("HAC", about, freedom, inner=inner)
 
 
 def _period_windows(design: Design, fit: Fit, scores: Scores, lags: int) -> tuple[Windows, int]:
@@ -129,10 +124,10 @@ class _ColumnRanges(NamedTuple):
 _Totals: TypeAlias = tuple[Clusters, list[_ColumnRanges]]  # one for each column of clusters
 
 
-def _choose_clustered(design: Design, fit: Fit) -> None:
-    """Make clustered errors the fit's own, in one pass over the rows."""
-    variances = fit.variances
-    scores = variances.row_scores()
+def _clustered(design: Design, fit: Fit) -> ErrorKind:
+    """Find clustered errors, in one pass over the rows."""
+    statistics = fit.statistics
+    scores = statistics.scores()
     factors = {f.name: f for f in factors_of(design.features) if isinstance(f, Categorical)}
 
     def of(batch: Batch, values: ValueBatch) -> _Totals:
@@ -155,11 +150,11 @@ def _choose_clustered(design: Design, fit: Fit) -> None:
     each = (f"{name!r} ({size:,} clusters)" for name, size in zip(names, sizes, strict=True))
     freedom = min(sizes) - 1
     about = f"clustered by {' and '.join(each)}"
-    if not variances.is_normal:
+    if statistics.family.tests_by_t:
         about += f", and the tests have {freedom:,} degrees of freedom"
-    kind = ErrorKind("clustered", about, freedom, allows_dependence=True, unjudged=unjudged)
-    rows = variances.observations
-    variances.choose(kind, inner * (rows - 1) / max(rows - variances.coefficients, 1))
+    rows = statistics.weighting.observations
+    correction = (rows - 1) / max(rows - statistics.coefficients, 1)
+    return ErrorKind("clustered", about, freedom, unjudged, inner * correction)
 
 
 def _terms_of_one_cluster(

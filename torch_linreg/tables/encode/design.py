@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...costs import Cost, squares
+from ...costs import Cost
 from ...errors import InputError, option
-from ...fitting.request import as_cost
+from ...families import family_of
+from ...fitting.fit import as_cost
 from ...support.double_double import EPSILON
 from ...support.files import PathLike
 from ...support.limits import LIMITS
@@ -105,7 +106,7 @@ def build_design(
             "names it before the ~."
         )
     cost = as_cost(recipe.cost)
-    if recipe.robust == "HC3" and cost != squares:
+    if recipe.robust == "HC3" and not family_of(cost).is_quadratic:
         raise InputError(f"{option('robust', 'HC3')} is for the squared cost. Give HC0 or HC1.")
     path = data if isinstance(data, str | os.PathLike) else None
     data = rereadable(data)

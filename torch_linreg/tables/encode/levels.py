@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from ...costs import Cost
 from ...errors import InputError, option
-from ...fitting.classes import is_classifier, require_classes
+from ...families import family_of
 from ...support.limits import LIMITS
 from ...support.parallel import Item
 from ...support.tensors import Floats
@@ -233,10 +233,12 @@ def learn_classes(
     Under any cost but a classifier's, the only text that a target may have is true and false.
     """
     counts = _spellings(table, columns, name)
-    if {level_key(spelling) for spelling in counts} <= set(BOOLEANS) and not is_classifier(cost):
+    if {level_key(spelling) for spelling in counts} <= set(BOOLEANS) and not family_of(
+        cost
+    ).is_classifier:
         notice = f"{name!r} counts true as 1 and false as 0."
         return Categorical(name, BOOLEANS, [0.5, 0.5], False), [notice]
-    if not is_classifier(cost):
+    if not family_of(cost).is_classifier:
         kind = "logistic" if len(set(map(level_key, counts))) == 2 else "softmax"
         raise InputError(
             f"{table.source}: the target {name!r} must be numbers, but it holds text, such as "
@@ -252,7 +254,7 @@ def learn_classes(
     spellings = {spelling: LevelSums(rows, rows, rows) for spelling, rows in counts.items()}
     found, notices = learn_levels(column, spellings, recipe.spellings, reference=False)
     assert found
-    require_classes(cost, found.levels)
+    family_of(cost).require_classes(found.levels)
     return found, notices
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...costs import Cost
 from ...errors import InputError, option
-from ...fitting.classes import is_classifier
+from ...families import family_of
 from ...rows.arrays import MAX_COLUMNS
 from ...support.text import quoted
 from ..cells.columns import Columns, describe_mixed_units
@@ -80,13 +80,15 @@ def select(
     notices = list[str]()
     styles = dict[str, Style]()
     coded = target.as_levels or target.name in roles.codes
-    _refuse_the_target(formula, roles, misused=coded and not is_classifier(cost))
+    _refuse_the_target(formula, roles, misused=coded and not family_of(cost).is_classifier)
     if coded or (target.is_a_column and columns.profiles[target.name].kind == "text"):
         classes, notices = learn_classes(table, columns, target.name, recipe, cost)
         classes = with_reference(classes, formula.references.get(target.name))
     else:
         for name in target.columns:
-            styles[name] = _require_numbers(columns, name, "the target", is_classifier(cost))
+            styles[name] = _require_numbers(
+                columns, name, "the target", family_of(cost).is_classifier
+            )
     if roles.weights:
         styles[roles.weights] = _require_numbers(columns, roles.weights, "the weight column")
     by_groups = by is not None and is_text(by)

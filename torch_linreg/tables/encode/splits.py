@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeAlias, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from ...costs import Likelihood
+from ...costs import RowCost
+from ...families import family_of
 from ...rows.copies import Keys, scrambled
-from ...rows.folds import Folds, dealt, has_classes, how_dealt, numbered, strata
-from ...solver.targets import outside_domain
+from ...rows.folds import Folds, dealt, how_dealt, numbered
 from ...support.parallel import Add, Value, added, added_by_key, in_parallel, merged
 from ...support.tensors import Floats
 from ..cells.columns import Columns
@@ -213,7 +213,7 @@ class Splits:
             return values.order >= self.first_held_out
 
         scarce = []  # the classes that a random draw would leave too few rows to fit
-        if isinstance(self.selection.cost, Likelihood) and not self.selection.roles.holdout_by:
+        if family_of(self.selection.cost).is_likelihood and not self.selection.roles.holdout_by:
             left = self.total(
                 (_rows_by_class(self._classes(v), ~is_chosen(v)) for v in self._training()),
                 added_by_key,
@@ -243,7 +243,7 @@ class Splits:
         if by := roles.holdout_by or roles.time:
             self._fold_blocks(attrgetter("order" if roles.holdout_by else "time"))
             return f"blocks in the order of {by!r}"
-        if has_duplicates or has_classes(self.selection.cost):
+        if has_duplicates or not family_of(self.selection.cost).of_residuals:
             return how_dealt(self._fold_groups(), has_duplicates)
         in_turn = partial(dealt, count=count, seed=self.recipe.seed)
         self._fold_by(lambda values: self._by_index(values, in_turn))
@@ -270,7 +270,7 @@ class Splits:
 
     def _fold_blocks(self, order: Callable[[ValueBatch], Floats]) -> None:
         starts = self.ordered(order).block_starts(self.recipe.folds)
-        if has_classes(self.selection.cost):
+        if not family_of(self.selection.cost).of_residuals:
             rows = self.total(Counter(self._classes(v).tolist()) for v in self._training())
             rarest = min(sorted(rows), key=rows.__getitem__)
             own = self.ordered(lambda values: order(values)[self._classes(values) == rarest])
@@ -278,7 +278,7 @@ class Splits:
         self._fold_by(lambda values: starts.searchsorted(order(values), "right"))
 
     def _classes(self, values: ValueBatch) -> Keys:
-        return strata(values.y[:, None], self.selection.cost)
+        return family_of(self.selection.cost).strata(values.y[:, None])
 
     def _read(self, batch: CellBatch) -> Split:
         """Type a batch's cells, and take every row that can be used for training."""
@@ -308,10 +308,10 @@ class Splits:
             missing[name] = int((gaps & weighted).sum())
         y = evaluate(target.name, target.expression, columns, usable, cell_error)
         cost = selection.cost
-        if isinstance(cost, Likelihood):
+        if isinstance(cost, RowCost):
             low, high = cost.domain
             for row in np.flatnonzero(((y < low) | (y > high)) & weighted)[:1]:
-                raise cell_error(int(row), target.name, outside_domain(cost, y[row]))
+                raise cell_error(int(row), target.name, family_of(cost).outside_domain(y[row]))
 
         numbers = {}
         for own in formula.variables:

@@ -1,0 +1,107 @@
+"""Notice that a cost has no minimum, as when the classes are separated.
+
+Newton's steps then keep their length, while the curvature along them fades. The proof is that the
+cost has not risen even a long way off.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ..errors import NoMinimumError, option
+from ..support.tensors import Floats
+from .driver import Objective, Point
+
+COLLAPSED = 1e-4  # of the first curvature
+FADED = 1e-10
+MAX_OVERFLOWS = 20
+MARCH = 10  # steps in a row, each as long as the last and of less use
+
+
+class Separation:
+    """This watches one descent, and raises NoMinimumError."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        self.spread = objective.preconditioner.spread
+        self.first_curvature = math.nan
+        self.last_fall = math.inf
+        self.streak = 0
+        self.overflows = 0  # steps that were taken back, since the cost was not finite
+        self.march: Floats | None = None  # the direction of a long streak
+
+    def check(self, point: Point) -> None:
+        """Look at each point that is kept."""
+        if math.isnan(self.first_curvature):
+            self.first_curvature = point.curvature
+        is_fading = 0.05 * self.last_fall < point.fall < 0.9 * self.last_fall
+        self.last_fall = point.fall
+        has_collapsed = point.curvature_along <= COLLAPSED * self.first_curvature and point.fall > 0
+        self.streak = self.streak + 1 if is_fading and has_collapsed else 0
+        if self.streak >= MARCH and not self._is_penalised(point.move):
+            self.march = point.move
+        if has_collapsed and self.is_possible:
+            self._look_along(point, point.move, point.length)
+
+    @property
+    def is_possible(self) -> bool:
+        return not (self.objective.target.family.of_residuals or math.isnan(self.first_curvature))
+
+    def conclude(
+        self,
+        point: Point,
+        travel_below: Callable[[float], tuple[Floats, float]],
+        has_a_minimum: bool,
+    ) -> None:
+        """Look again when the descent has ended, whether or not it seems to have found a minimum.
+
+        A step may have leapt to where nothing is left to see of the cost, not even its slope. And
+        a cost that overflows far away shows only its march.
+        """
+        move, length = travel_below(FADED * self.first_curvature)
+        if length:
+            self._look_along(point, move, length)
+        if has_a_minimum:
+            return
+        if self.march is not None:
+            raise self._error(self.march)
+        if self.overflows > MAX_OVERFLOWS:
+            raise NoMinimumError(
+                "The cost has no minimum where it is finite: it falls until it becomes infinite or "
+                "NaN. Write it so that it cannot overflow: log(1 + eˣ) as softplus. If classes are "
+                f"separated, give {option('l2')} a small penalty too."
+            )
+
+    def _is_penalised(self, move: Floats) -> bool:
+        """Tell whether a penalty will stop this move in the end."""
+        penalty = self.objective.penalty
+        effects = np.abs(move * self.spread)
+        held = np.where(penalty.l1 + penalty.l2 > 0, effects, 0)
+        return bool(held.max() > 1e-3 * effects.max())
+
+    def _look_along(self, point: Point, move: Floats, length: float) -> None:
+        """Raise if the cost has not risen even a long way off."""
+        objective = self.objective
+        if objective.target.family.is_likelihood and self._is_penalised(move):
+            return
+        far_off = point.theta + move * (objective.far(point.theta) / length)
+        if objective.cost(far_off) <= objective.cost(point.theta) + 1e-3 * point.slope:
+            raise self._error(move)
+
+    def _error(self, move: Floats) -> NoMinimumError:
+        rows, units = self.objective.operator
+        effects = np.abs(move * self.spread).max(axis=0)
+        least = effects.max() / 50
+        of_columns = effects[units.columns]
+        order = [j for j in np.argsort(-of_columns) if of_columns[j] > least]
+        if not order:
+            return NoMinimumError(
+                "The cost has no minimum: it falls for ever as the intercept moves. Check that the "
+                "target is within its domain and has more than one outcome."
+            )
+        columns = [rows.schema.names[j] if rows.schema.names else f"x{j}" for j in order]
+        error = self.objective.target.family.separated_by(columns)
+        if units.intercept and np.abs(move @ units.origin).max() > least:
+            error.against_zero = columns
+        return error
