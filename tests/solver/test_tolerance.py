@@ -1,10 +1,14 @@
 """A large fit that says it has converged is within its tolerance, whichever path it took."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from oracles import conditioned, exact_fit, refined_fit
 
 import torch_linreg as tl
+from torch_linreg.rows import kernels
+from torch_linreg.solver import squares
 
 pytestmark = pytest.mark.skipif(
     np.finfo(np.longdouble).eps > 1e-18, reason="the reference needs a wider long double"
@@ -57,8 +61,8 @@ def nearly_dependent(X, rng):
 
 KINDS = [outlier, oblique_outlier, sorted_rows, repeated_rows, in_step_with_a_sample]
 KINDS += [heavy_tails, nearly_dependent]
-PATHS = {"plain": (450_000, 4), "fused": (850_000, 10), "stream": (450_000, 4)}
-PATHS |= {"generator": (450_000, 4), "sample": (450_000, 4), "fused sample": (650_000, 13)}
+PATHS = {"plain": (450_000, 4), "compiled": (850_000, 10), "stream": (450_000, 4)}
+PATHS |= {"generator": (450_000, 4), "sample": (450_000, 4), "compiled sample": (650_000, 13)}
 
 
 def problem(kind, path, seed):
@@ -81,22 +85,43 @@ def fitted(X, y, weights, path, device):
     return tl.fit(batches if path == "generator" else list(batches), device=device)
 
 
+def check(kind, path, seed, device):
+    """Hold the fit to its tolerance, and see that it took the path."""
+    X, y, weights = problem(kind, path, seed)
+    with (
+        mock.patch.object(kernels, "condense", wraps=kernels.condense) as condense,
+        mock.patch.object(kernels, "products", wraps=kernels.products) as products,
+        mock.patch.object(squares, "factorised_sample", wraps=squares.factorised_sample) as sample,
+    ):
+        result = fitted(X, y, weights, path, device)
+    assert true_error(result, X, y, weights) <= (1e-6 if X.itemsize == 4 else 1e-10)
+
+    assert condense.called == ("compiled" in path)
+    assert sample.called == ("sample" in path)
+    assert result.statistics.rows.streamed == (path in ("stream", "generator"))
+    assert result.statistics.rows.at_hand == (path != "generator")
+    if path == "compiled sample" or (path == "compiled" and kind is nearly_dependent):
+        assert products.called
+    if "sample" in path and kind in (sorted_rows, repeated_rows):  # the others may spoil it
+        assert result.evidence.factor == "sample"
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("path", "seed"), [("plain", 5), ("plain", 10), ("stream", 1), ("generator", 3)]
 )
 def test_the_true_error_is_within_the_tolerance(device, kind, path, seed):
-    X, y, weights = problem(kind, path, seed)
-    result = fitted(X, y, weights, path, device)
-    assert true_error(result, X, y, weights) <= (1e-6 if X.itemsize == 4 else 1e-10)
+    check(kind, path, seed, device)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("path", "seed"), [("fused", 1), ("sample", 11), ("fused sample", 2)])
+@pytest.mark.parametrize(
+    ("path", "seed"), [("compiled", 1), ("sample", 11), ("compiled sample", 2)]
+)
 def test_and_on_the_paths_that_only_a_cpu_takes(request, kind, path, seed):
     if "sample" in path:
         request.getfixturevalue("by_a_sample")
-    test_the_true_error_is_within_the_tolerance("cpu", kind, path, seed)
+    check(kind, path, seed, "cpu")
 
 
 @pytest.mark.parametrize("seed", range(3))
