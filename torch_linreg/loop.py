@@ -1,4 +1,9 @@
-"""Gradient descent. `train` and `fit` both run this loop, and nothing else takes a step."""
+"""Gradient descent. `train` and `fit` both run this loop.
+
+In `fit`, three things move coefficients outside it. A run may be placed at a start of its own. The
+last digits of a cost with a kink are extrapolated from the loop's last two descents. And the paths
+of cross-validation for squares are solved directly, to choose the penalty that the loop then fits.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
