@@ -167,3 +167,11 @@ def test_a_sampled_fit_refuses_arrays_changed_between_statistics(rng):
     X *= 2
     with pytest.raises(tl.InputError, match="changed since the fit"):
         _ = result.stderr
+
+
+def test_a_change_is_noticed_in_large_arrays_of_which_few_rows_have_weight(rng):
+    X, y = rng.normal(size=(300_000, 8)), rng.normal(size=300_000)
+    result = tl.fit(X, y, weights=np.arange(len(y)) < 100)
+    y *= 2
+    with pytest.raises(tl.InputError, match="changed since the fit"):
+        result.inference(robust="HC1")

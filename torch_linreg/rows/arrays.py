@@ -68,6 +68,7 @@ class Arrays:
     folds: NDArray[np.int64] | None = None  # (m,)
     subset: Tensor | None = None  # the rows that count, if only some do
     marks: NDArray[np.bool_] | None = None
+    may_change: bool = True
     streamed = shared = False
     at_hand = True
 
@@ -212,7 +213,7 @@ class Arrays:
         """Copy small arrays, so that the user may reuse them."""
         if self.X.numel() > LIMITS.copied_numbers:
             return replace(self, progress=None)
-        return replace(self, X=self.X.clone(), y=self.y.clone(), progress=None)
+        return replace(self, X=self.X.clone(), y=self.y.clone(), progress=None, may_change=False)
 
     def uploaded(self) -> "Arrays":
         """Put the rows on the GPU if they fit there. Otherwise each pass uploads its batches."""

@@ -24,6 +24,7 @@ class Rows(Protocol):
     among: int  # how many rows there are in all, if these are only some
     streamed: bool  # if so, its sums are known already, and `total` refuses rows that have changed
     shared: bool  # whether other ranks hold some of the rows, and so take part in every pass
+    may_change: bool  # whether they are the user's own arrays, which nothing watches
     at_hand: bool  # whether they can be read again
     marks: NDArray[np.bool_] | None  # if not, these tell how many are distinct: see copies.py
 

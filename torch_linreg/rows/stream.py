@@ -113,6 +113,7 @@ class Stream:
     """A stream condenses its source's rows at once. Most fits never read them again."""
 
     streamed = at_hand = True
+    may_change = False
     among = 0
     marks: NDArray[np.bool_] | None = None
     _fold: tuple[int, bool] | None = None  # a fold, and whether its rows count or the others

@@ -20,7 +20,6 @@ from ..rows.units import Scaling, Units
 from ..solver.preconditioners import Factor, triangular_inverse
 from ..solver.problem import Solution
 from ..support.double_double import matmul, widen
-from ..support.limits import LIMITS
 from ..support.tensors import Batch, Floats, quietly, to_device, to_numpy
 from .dependencies import Dependencies
 
@@ -70,8 +69,7 @@ class Collinearity(ABC):
         solution = self.solution
         rows = self.rows
         operator = Operator(rows, self.units)
-        is_a_copy = rows.count * rows.schema.columns <= LIMITS.copied_numbers and not rows.streamed
-        if is_a_copy or rows.streamed or solution.evidence.status != "converged":
+        if not rows.may_change or solution.evidence.status != "converged":
             return operator
         theta = self.theta
         shift = 1e-7 * self._spread_of_h + 1e-12 * np.abs(solution.theta.high).max()
