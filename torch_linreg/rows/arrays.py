@@ -158,11 +158,12 @@ class Arrays:
         found = Extent(-depth, most, mean, fractions == 0, self.total_weight)
         if (found.largest <= MAX_MAGNITUDE).all():
             return found
-        for values, *names in (self.X, "X", self.schema.names), (self.y.squeeze(1), "y", None):
+        named = (self.X, "X", self.schema.names), (self.y.squeeze(1), "y", None)
+        for values, name, columns in named:
             if self.weights is not None:
                 absent = (self.weights == 0).to(values.device)
                 values = values.masked_fill(absent.view(-1, *[1] * (values.ndim - 1)), 0)
-            require_finite(values, *names)  # type: ignore[arg-type]
+            require_finite(values, name, columns)
         raise InputError(f"The data has numbers beyond {MAX_MAGNITUDE:g}. Use larger units.")
 
     def sums(self, exact: bool = False) -> Sums:

@@ -124,9 +124,10 @@ def _by_numpy(shift: Floats, may_be_whole: NDArray[np.bool_], batch: Batch) -> _
     values = tile[:, 1:]
     least = values.min(axis=0)
     most = values.max(axis=0)
-    candidates = values[:, may_be_whole]
     whole = may_be_whole.copy()
-    whole[may_be_whole] = (candidates == np.rint(candidates)).all(axis=0)
+    if whole.any():
+        candidates = values[:, whole]
+        whole[may_be_whole] = (candidates == np.rint(candidates)).all(axis=0)
     values -= shift
     if batch.weights is not None:
         tile *= np.sqrt(batch.weights.numpy())

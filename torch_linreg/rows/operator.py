@@ -75,13 +75,13 @@ class Block:
         stacked = library(U).stack([blocks[at] for at in np.ndindex(k, k)])
         return in_torch(stacked.reshape(k, k, *stacked.shape[1:]))
 
-    def residuals(self, theta: Tensor, low: Tensor, y: Scaling) -> Tensor:
-        """Return h − t, (n, k), for the coefficients θ + low and y in its own standard units."""
+    def residuals(self, theta: Tensor, y: Scaling, low: Tensor | None = None) -> Tensor:
+        """Return h − t, (n, k), with y in these units. Only an exact block can add `low` to θ."""
         return in_torch(self._Z @ native(theta).T - y.rounded(self.batch.y))
 
     def least_squares(self, theta: Tensor, y: Scaling) -> tuple[Tensor, Tensor]:
         """Return Σ v r² for each target, and Σ v r z."""
-        r = self.residuals(theta, theta, y)
+        r = self.residuals(theta, y)
         weighted = self.batch.weigh(r)
         return (weighted * r).sum(dim=0), self.rmatvec(weighted)
 
@@ -138,8 +138,9 @@ class ExactBlock(Block):
     def matvec(self, theta: Tensor) -> Tensor:
         return in_torch(product(self._slices, cut(widen(native(theta).T), 0)).high)
 
-    def residuals(self, theta: Tensor, low: Tensor, y: Scaling) -> Tensor:
-        return in_torch(self._residuals(cut(Wide(native(theta), native(low)).T, 0), y).high)
+    def residuals(self, theta: Tensor, y: Scaling, low: Tensor | None = None) -> Tensor:
+        wide = widen(native(theta)) if low is None else Wide(native(theta), native(low))
+        return in_torch(self._residuals(cut(wide.T, 0), y).high)
 
     def exact_least_squares(self, theta: Slices, y: Scaling) -> tuple[Native, Wide]:
         """Return Σ v r² / 2 for each target, and its gradient Σ v r z."""

@@ -7,6 +7,7 @@ That extrapolation, and not the loop, gives such a fit its last digits.
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -73,8 +74,9 @@ def _limits(run: NewtonRun, aim: float, target: Target) -> Iterator[Floats]:
         share = CLOSE
         if aim < PASSABLE and width <= 10 * PASSABLE * spread:
             share = min(CLOSE, (RESIDUAL_ROUNDING * spread / width) ** 2)
-        kind = _SmoothedBySearch if family.quantile is None else _SmoothedQuantile
-        smoothed = kind(family, width, REACH * widest)
+        smoothed: Family = _SmoothedBySearch(family, width, REACH * widest)
+        if family.quantile is not None:
+            smoothed = _SmoothedQuantile(family.quantile, width)
         if run.minimise(_StageStop(run, width, share), smoothed).status != "converged":
             return
         run.width = width
@@ -153,21 +155,24 @@ def _bend(x: Tensor, left: Tensor | float, right: Tensor | float, width: float) 
     return (left + right) / 2 * x + (right - left) / 2 * rounded_size
 
 
+@dataclass
 class _SmoothedQuantile(Family):
     """The one kink is at h = y, so the cost is the bend itself."""
 
-    def __init__(self, kinked: Family, width: float, reach: float) -> None:
-        self.kinked = kinked
-        self.width = width
-        self.reach = reach
+    q: float
+    width: float
 
     def of_rows(self, h: Tensor, y: Tensor) -> Tensor:
-        q = cast(float, self.kinked.quantile)
-        return _bend(h - y, -q, 1 - q, self.width)
+        return _bend(h - y, -self.q, 1 - self.q, self.width)
 
 
-class _SmoothedBySearch(_SmoothedQuantile, FunctionFamily):
+@dataclass
+class _SmoothedBySearch(FunctionFamily):
     """This is the least of cost(u) + bend(h − u), for a cost whose kinks may be anywhere."""
+
+    kinked: Family
+    width: float
+    reach: float
 
     def totals(self, h: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
         width = self.width

@@ -304,6 +304,14 @@ class _MEstimate(_Sandwich):
 class _Density(_Sandwich):
     """For a quantile, the residuals' density at zero takes the place of the curvature."""
 
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+        target = self.objective.target
+        self.q = cast(float, target.family.quantile)
+        self.on_the_line = ON_THE_LINE * target.spread
+        self.width = self._bandwidth()
+        self.pulls = self._pulls()
+
     def usual(self) -> Floats:
         """Take the residuals to have one density, whatever the row."""
         total = self.objective.operator.total(lambda block: self._densities(block).sum())
@@ -316,14 +324,6 @@ class _Density(_Sandwich):
 
     def _is_trustworthy(self, covariance: Floats) -> bool:
         return True
-
-    def __init__(self, *given: Any) -> None:
-        super().__init__(*given)
-        target = self.objective.target
-        self.q = cast(float, target.family.quantile)
-        self.on_the_line = ON_THE_LINE * target.spread
-        self.width = self._bandwidth()
-        self.pulls = self._pulls()
 
     def slopes(self, block: Block) -> list[Tensor]:
         """A row on the line counts on the side to which it pulls, as it holds the others still."""

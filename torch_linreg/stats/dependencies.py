@@ -63,7 +63,8 @@ class Dependencies:
         return bool(np.isfinite(self.slack).all())
 
 
-INDEPENDENT = Dependencies(np.empty(0, np.int64), *np.empty((2, 0, 0)), *np.empty((2, 0)), False)  # type: ignore[call-arg]
+_EMPTY = np.empty((0, 0))
+INDEPENDENT = Dependencies(np.empty(0, np.int64), _EMPTY, _EMPTY, np.empty(0), np.empty(0), False)
 
 
 def find_dependencies(solution: Solution, rows: Rows) -> Dependencies:
@@ -102,8 +103,9 @@ def _has_few_rows(solution: Solution, rows: Rows) -> bool:
         return True
     tied = int(solution.rank.forth.any(axis=1).sum())
     columns = torch.arange(rows.schema.columns, device=rows.device)
+    half = tied // 2
     # The rank is a lower bound on the distinct rows.
-    if 0 < solution.rank.size <= tied // 2 >= distinct_rows(rows, columns, tied // 2 + 1):
+    if 0 < solution.rank.size <= half and distinct_rows(rows, columns, half + 1) <= half:
         return True
     may_be_copies = tied > size / 2 and rows.at_hand
     return may_be_copies and distinct_rows(rows, columns, size, targets=True) < size

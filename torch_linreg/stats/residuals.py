@@ -11,7 +11,7 @@ from torch import Tensor
 from ..rows.operator import Block
 from ..rows.source import Rows
 from ..rows.units import Units
-from ..support.parallel import added, moved
+from ..support.parallel import moved
 from ..support.tensors import Batch, Floats, quietly, to_host, to_numpy
 from .covariance import Windows
 from .weights import Weighting
@@ -96,7 +96,12 @@ class Neighbours(NamedTuple):
         return Neighbours(len(residuals), *sums, Windows.of(residuals[:, None], 1, file))
 
     def merge(self, later: "Neighbours") -> "Neighbours":
-        return Neighbours(*added(self[:3], later[:3]), self.windows.merge(later.windows))  # type: ignore[call-arg]
+        return Neighbours(
+            self.rows + later.rows,
+            self.total + later.total,
+            self.squares + later.squares,
+            self.windows.merge(later.windows),
+        )
 
     def durbin_watson(self, centred: bool) -> float:
         """Return Σ (rᵢ₊₁ − rᵢ)² over the squares about zero, or about the mean."""

@@ -161,7 +161,7 @@ class SquaresStatistics(Statistics):
         low = to_device(self.solution.theta.low, theta.device)
 
         def slopes(block: Block) -> Iterable[Tensor]:
-            return block.batch.weigh(block.residuals(theta, low, self._y)).T[..., None]
+            return block.batch.weigh(block.residuals(theta, self._y, low)).T[..., None]
 
         if self.correction is None:
             return slopes, np.eye(self.solution.rank.size)
