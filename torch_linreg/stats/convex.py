@@ -168,7 +168,6 @@ class ConvexStatistics(Statistics):
         if target.outputs > 1:
             return None
 
-        @autograd_on()
         def misses(batch: Batch, h: Tensor) -> tuple[Tensor, Tensor | None]:
             y = target.y(batch)
             if family.of_residuals:

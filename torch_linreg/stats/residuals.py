@@ -11,6 +11,7 @@ from torch import Tensor
 from ..rows.operator import Block
 from ..rows.source import Rows
 from ..rows.units import Units
+from ..support.devices import autograd_on
 from ..support.parallel import moved
 from ..support.tensors import Batch, Floats, quietly, to_host, to_numpy
 from .covariance import Windows
@@ -46,6 +47,7 @@ class Residuals:
     has_distance: bool = True  # which is for costs whose rows pull in proportion to their misses
     is_off_centre: bool = False  # whether the cost leaves more rows on one side on purpose
 
+    @autograd_on()
     @quietly
     def of(self, batch: Batch) -> Figures:
         batch = moved(batch, self.theta.device)

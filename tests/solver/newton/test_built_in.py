@@ -373,3 +373,16 @@ def test_a_fit_and_its_statistics_in_inference_mode(rng):
     with torch.inference_mode():
         inside = str(tl.fit(torch.tensor(X), torch.tensor(y), cost="logistic"))
     assert inside == str(tl.fit(X, y, cost="logistic"))
+
+
+@pytest.mark.parametrize("cost", ["logistic", "poisson", lambda h, y: (h.exp() - y * h).mean()])
+def test_the_rows_figures_in_inference_mode(rng, cost):
+    X, y = made_for("logistic", rng)
+
+    def figures():
+        result = tl.fit(X, y, cost=cost)
+        return [*result.leverage, *result.cooks_distance, result.durbin_watson]
+
+    with torch.inference_mode():
+        inside = figures()
+    assert_allclose(inside, figures())
