@@ -90,7 +90,10 @@ class RowCost(ABC):
 
 
 class Likelihood(RowCost):
-    """The cost is minus the log probability of y. Its slope is what h expects of y, less y."""
+    """The cost is minus the log probability of y, and h is its natural parameter.
+
+    So its slope is what h expects of y, less y. Under another link, such as the probit, it is not.
+    """
 
     def slope(self, h: Tensor, y: Tensor) -> Tensor:
         return self.expected(h) - y

@@ -79,7 +79,7 @@ def _minimise(
     for at, target in enumerate(targets):
         run = NewtonRun(problem, typical, target, problem.penalty.of_target(at), max_steps)
         _start(run, samples)
-        verdicts.append(settle(run, AIM))
+        verdicts.append(to_minimum(run, AIM))
         runs.append(run)
 
     steps = max(len(run.costs) for run in runs)
@@ -99,7 +99,7 @@ def _minimise(
 # Reaching the minimum
 
 
-def settle(run: NewtonRun, aim: float) -> Verdict:
+def to_minimum(run: NewtonRun, aim: float) -> Verdict:
     """Take a run to the minimum of its cost, by whatever that cost needs on the way."""
     return _with_its_own_scale(run, aim) if run.needs_scale else _at_fixed_scale(run, aim)
 
@@ -116,7 +116,7 @@ def _at_fixed_scale(run: NewtonRun, aim: float) -> Verdict:
     except InputError:
         if has_a_known_kink:
             raise
-    # A cost that overflows far away cannot be rounded off. Its setbacks came from its steepness.
+    # A cost that overflows far away cannot be rounded off. Its backtracks came from its steepness.
     run.may_be_kinked = False
     run.newton = Newton()
     run.move_to(theta)
@@ -197,7 +197,7 @@ def _start(run: NewtonRun, samples: list[Arrays]) -> None:
                 run.step_once()
             else:
                 start_at_a_constant(run)
-                is_near = settle(run, SAMPLE_AIM).status == "converged"
+                is_near = to_minimum(run, SAMPLE_AIM).status == "converged"
         except InputError:  # which may not be true of all the rows, and if it is they will say so
             is_near = False
     run.objective = run.objective.on(rows)

@@ -5,7 +5,8 @@
     stop(record)                      gives a Verdict
 
 θ, its gradient and a step's own state are tensors on the rows' device. The record is on the host,
-and fetching it is the only time in a step that the host waits for the device.
+and an ordinary step waits for the device only to fetch it. There are more waits in a descent's
+first step, under l1, for a Hessian that needs more damping, and in a test for separation.
 """
 
 import math
@@ -93,7 +94,10 @@ class NewtonRecord(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """A verdict is what a stop makes of a step. Its status is that of a run which ends here."""
+    """A verdict is what a stop makes of a step.
+
+    Its status is that of a run which ends here. So one that is not final says "out of steps".
+    """
 
     is_final: bool
     status: Status = "out of steps"

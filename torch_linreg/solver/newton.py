@@ -57,7 +57,7 @@ class Newton:
         self.objective = objective
         self.is_first = True
         self.share = 1.0  # of the full step, which the last call took
-        self.setbacks = 0  # in a row
+        self.backtracks = 0  # in a row
         outputs = objective.target.outputs
         size = outputs * objective.operator.units.size
         self.always_curved = always_curved or objective.operator.rows.count * size**2 <= CHEAP
@@ -73,7 +73,7 @@ class Newton:
         if self.always_curved or not self.has_started:
             return True
         if not self.is_first:
-            return self.setbacks > 0 or self.point.shrinking(1) > QUICK
+            return self.backtracks > 0 or self.point.shrinking(1) > QUICK
         # A sample's Hessian has no curvature for a level that the sample lacks.
         curvature = self.point.curvature
         return not curvature > 0 or self.directions_below(1e-3 * curvature).numel() > 0
@@ -137,19 +137,19 @@ class Newton:
         self.base = base
         self.point = point
         self.share = 1.0
-        self.setbacks = 0
+        self.backtracks = 0
 
     def _shorten(self, slope_along: float) -> None:
-        """Go to where the slope would cross zero, and less far with each setback in a row."""
+        """Go to where the slope would cross zero, and less far with each backtrack in a row."""
         crossing = np.divide(self.point.fall, self.point.fall + slope_along)
-        shortening = min(crossing if crossing > 0.1 else 0.1, 0.5) * 0.5**self.setbacks
+        shortening = min(crossing if crossing > 0.1 else 0.1, 0.5) * 0.5**self.backtracks
         self.share *= float(shortening)
-        self.setbacks += 1
+        self.backtracks += 1
 
     def _radius(self, theta: Tensor, found: Evaluation) -> float:
         """Return the trust region's radius, should this point be kept."""
         if not self.is_first:
-            return 2 * self.share * self.point.length if self.setbacks else 4 * self.point.radius
+            return 2 * self.share * self.point.length if self.backtracks else 4 * self.point.radius
         curvatures = self.base.curvatures if found.hessian is None else found.curvatures
         at, slope, (curvature, _) = to_host(theta, found.slope, curvatures)
         # This is how far a typical row's h is from where that row would have it.

@@ -29,7 +29,7 @@ class Separation:
         self.last_fall = math.inf
         self.streak = 0
         self.overflows = 0  # steps that were taken back, since the cost was not finite
-        self.march: Floats | None = None  # the direction of a long streak
+        self.direction: Floats | None = None  # of a long streak
 
     def check(self, point: Point) -> None:
         """Look at each point that is kept."""
@@ -40,7 +40,7 @@ class Separation:
         has_collapsed = point.curvature_along <= COLLAPSED * self.first_curvature and point.fall > 0
         self.streak = self.streak + 1 if is_fading and has_collapsed else 0
         if self.streak >= MARCH and not self._is_penalised(point.move):
-            self.march = point.move
+            self.direction = point.move
         if has_collapsed and self.is_possible:
             self._look_along(point, point.move, point.length)
 
@@ -57,15 +57,15 @@ class Separation:
         """Look again when the descent has ended, whether or not it seems to have found a minimum.
 
         A step may have leapt to where nothing is left to see of the cost, not even its slope. And
-        a cost that overflows far away shows only its march.
+        a cost that overflows far away shows only a streak of long steps.
         """
         move, length = travel_below(FADED * self.first_curvature)
         if length:
             self._look_along(point, move, length)
         if has_a_minimum:
             return
-        if self.march is not None:
-            raise self._error(self.march)
+        if self.direction is not None:
+            raise self._error(self.direction)
         if self.overflows > MAX_OVERFLOWS:
             raise NoMinimumError(
                 "The cost has no minimum where it is finite: it falls until it becomes infinite or "

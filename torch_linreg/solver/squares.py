@@ -82,7 +82,7 @@ def _from_a_factor(problem: Problem, max_steps: int) -> Solution:
         if moments and not is_exact:  # steps cannot settle on rows that differ a little each time
             yield run.compensated(rows.sums(exact=True).moments(problem.operator.units, problem.y))
 
-    step = preconditioned(problem.preconditioner, run.carrying)
+    step = preconditioned(problem.preconditioner, run.compensated_step)
     for stage in finer_stages():
         if not run.stop.is_too_rough(stage.rounding) and run.finishes(stage, step):
             break
@@ -162,7 +162,7 @@ class SquaresRun(Run):
         rounding = Rounding(moments.roundoff, True) if moments else Rounding(EPSILON**2)
         return Stage(objective, problem.operator, rounding)
 
-    def carrying(self, parameters: Sequence[Tensor], moves: Sequence[Tensor]) -> None:
+    def compensated_step(self, parameters: Sequence[Tensor], moves: Sequence[Tensor]) -> None:
         """Take the step θ ← θ − move, and keep in `low` what is too small to add to θ."""
         theta, low, move = map(native, (parameters[0], self.low, moves[0]))
         theta[:], low[:] = two_sum(theta, low - move)

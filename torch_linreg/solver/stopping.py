@@ -3,7 +3,8 @@
 Near a minimum, a full step is about the error that there was before it. So a run has converged
 when its next step would change no coefficient by more than a tolerance times that coefficient's
 size. `ErrorScale` defines the size. `SquaresStop` and `NewtonStop` add what else must hold for a
-short step to be evidence. All this is on the host, and reads only the record of each step.
+short step to be evidence. All this is on the host, and needs only the record of each step.
+The exception is `Separation`, which reads the rows again if it suspects that there is no minimum.
 """
 
 import math
@@ -148,14 +149,15 @@ class SquaresStop:
             nonlocal previous
             self.note(record)
             error, settled = self._assess(self._error_left(previous), rounding)
-            stalled = not (record.gradient < MIN_PROGRESS * previous)[~settled].any()
+            # This is also true once every target has settled.
+            is_final = not (record.gradient < MIN_PROGRESS * previous)[~settled].any()
             previous = record.gradient
-            if stalled and record.violation <= OPTIMAL:  # among columns that tie, any share will do
+            if is_final and record.violation <= OPTIMAL:  # among columns that tie, any share does
                 error = min(error, record.violation)
-            status: Status = "stalled" if stalled else "out of steps"
+            status: Status = "stalled" if is_final else "out of steps"
             if error <= self.tolerance:
                 status = "converged"
-            return Verdict(stalled, status, error, float(record.gradient.max()))
+            return Verdict(is_final, status, error, float(record.gradient.max()))
 
         return stop
 
@@ -217,7 +219,9 @@ PASSABLE = 1e-8  # and the most that counts as converged, if rounding stops the 
 COST_ROUNDING = 1e-13  # a relative change in the cost this small says nothing
 GRADIENT_ROUNDING = 1e-14  # of a row's slope
 FLAT = 1e-12  # of a row's curvature
-MAX_SETBACKS = 25  # beyond which a cost is too sharp for its curvature to guide the steps
+STEEP = 1e4  # times the aim: beside a larger gradient, a short step is no evidence
+MARGIN = 4  # times: how much more of its error a step may leave than the last ones did
+MAX_BACKTRACKS = 25  # beyond which a cost is too sharp for its curvature to guide the steps
 PATIENCE = 25  # steps that gain nothing; or two, once the error is passable
 
 
@@ -239,7 +243,7 @@ class NewtonStop:
         self.separation = Separation(objective)
         self.has_arrived = False  # whether the last step was short enough, and so is to be kept
         self.error = self.least_error = self.least_magnification = math.inf
-        self.setbacks = 0
+        self.backtracks = 0
         self.idle = 0  # steps in a row that have gained nothing
 
     def __call__(self, record: NewtonRecord) -> Verdict:
@@ -252,7 +256,7 @@ class NewtonStop:
             if record.overflows:
                 self.separation.overflows += 1
             else:
-                self.setbacks += 1
+                self.backtracks += 1
         status = "converged" if self.has_arrived else self._given_up(point)
         return Verdict(bool(status), status or "out of steps", self.error, point.gradient)
 
@@ -283,12 +287,12 @@ class NewtonStop:
     def _error(self, point: Point) -> float:
         """A short step is evidence only beside a small gradient: a sharp bend also makes one."""
         imbalance = self._imbalance(point)
-        if imbalance > 1e4 * self.aim:
+        if imbalance > STEEP * self.aim:
             return max(imbalance, 2 * PASSABLE)
         noise = point.slope / point.curvature if point.curvature > 0 else 0.0
         error = self.scale.relative(point.move, point.theta + point.move, noise)
         if len(point.lengths) > 2:  # the step will leave a share of its error, as the last did
-            error *= min(4 * point.shrinking(2), 1.0)
+            error *= min(MARGIN * point.shrinking(2), 1.0)
         return max(error, imbalance) if self._is_held_back(point) else error
 
     def _imbalance(self, point: Point) -> float:
@@ -316,7 +320,7 @@ class NewtonStop:
         if self.error <= max(self.aim, PASSABLE):
             return "converged" if self.idle >= 2 else None
         is_stuck = self.idle >= PATIENCE
-        is_sharp = self.setbacks > MAX_SETBACKS or not point.curvature > 0
+        is_sharp = self.backtracks > MAX_BACKTRACKS or not point.curvature > 0
         if self.may_be_kinked and (is_sharp or (is_stuck and self._is_held_back(point))):
             return "kinked"
         return "stalled" if is_stuck else None

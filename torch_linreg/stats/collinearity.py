@@ -110,17 +110,17 @@ class Collinearity(ABC):
             return tuple(map(rotated.sandwich, of(block, rotated)))
 
         operator = self.operator()
-        found = operator.exact_total(sums) if self._is_exacting else operator.total(sums)
+        found = operator.exact_total(sums) if self._needs_exact_sums else operator.total(sums)
         return [to_numpy(factor.whiten_products(each)) / self.rows.total_weight for each in found]
 
     @cached_property
     def factor(self) -> Factor:
         """Return the fit's preconditioner as a basis. Only an unpenalised fit needs one."""
         factor = cast(Factor, self.solution.preconditioner)
-        return replace(factor, rotates_rows=True) if self._is_exacting else factor
+        return replace(factor, rotates_rows=True) if self._needs_exact_sums else factor
 
     @property
-    def _is_exacting(self) -> bool:
+    def _needs_exact_sums(self) -> bool:
         """Tell whether a pass should be in double-double arithmetic."""
         return self._wants_last_digits or self.solution.preconditioner.condition > ROUNDED_ROWS
 

@@ -168,14 +168,14 @@ class ConvexStatistics(Statistics):
         if target.outputs > 1:
             return None
 
-        def misses(batch: Batch, h: Tensor) -> tuple[Tensor, Tensor | None]:
+        def unexplained(batch: Batch, h: Tensor) -> tuple[Tensor, Tensor | None]:
             y = target.y(batch)
             if family.of_residuals:
                 return y - h, None
             variance = family.information(h) if isinstance(family, LikelihoodFamily) else None
             return -family.derivatives(h, y).slope, variance
 
-        found = partial(Residuals, self.units, weighting, self.theta[at, None], misses)
+        found = partial(Residuals, self.units, weighting, self.theta[at, None], unexplained)
         if family.is_likelihood:
             scale = math.sqrt(self.dispersion[at] / weighting.unit)
             inner = np.array(np.nan) if self.obstacle else self.covariances(CLASSICAL)[at].inner
@@ -309,7 +309,7 @@ class _Density(_Sandwich):
         self.q = cast(float, target.family.quantile)
         self.on_the_line = ON_THE_LINE * target.spread
         self.width = self._bandwidth()
-        self.pulls = self._pulls()
+        self.multipliers = self._multipliers()
 
     def usual(self) -> Floats:
         """Take the residuals to have one density, whatever the row."""
@@ -327,13 +327,13 @@ class _Density(_Sandwich):
     def slopes(self, block: Block) -> list[Tensor]:
         """A row on the line counts on the side to which it pulls, as it holds the others still."""
         r = self._residuals(block)
-        r = torch.where(r.abs() <= self.on_the_line, block.matvec(self.pulls), r)
+        r = torch.where(r.abs() <= self.on_the_line, block.matvec(self.multipliers), r)
         return [block.batch.weigh((r <= 0).double() - self.q)]
 
     def _residuals(self, block: Block) -> Tensor:
         return self.objective.target.y(block.batch) - block.matvec(self.theta)
 
-    def _pulls(self) -> Tensor:
+    def _multipliers(self) -> Tensor:
         """Return the θ whose predictions for the rows on the line balance the other rows."""
         preconditioner = self.objective.preconditioner
 

@@ -41,10 +41,10 @@ class Residuals:
     units: Units
     weighting: Weighting
     theta: Tensor  # (1, p)
-    misses: Callable[[Batch, Tensor], tuple[Tensor, Tensor | None]]  # y − E y, and any variance
-    scale: float  # of a miss of weight and variance 1
+    unexplained: Callable[[Batch, Tensor], tuple[Tensor, Tensor | None]]  # y − E y, variance
+    scale: float  # of a residual of weight and variance 1
     hat: Floats | None  # (p, rank): a row's leverage is ‖z·hat‖² times its weight and variance
-    has_distance: bool = True  # which is for costs whose rows pull in proportion to their misses
+    has_distance: bool = True  # which is for costs whose slopes grow in proportion to the residuals
     is_off_centre: bool = False  # whether the cost leaves more rows on one side on purpose
 
     @autograd_on()
@@ -53,14 +53,14 @@ class Residuals:
         batch = moved(batch, self.theta.device)
         block = Block(batch, self.units)
         predicted = block.matvec(self.theta)
-        missed, own_variance = self.misses(batch, predicted)
+        raw, own_variance = self.unexplained(batch, predicted)
         each = self.weighting.copies(batch)
-        Z, *columns = to_host(block.Z, predicted, missed, each, batch.weigh(1 / each))
-        h, miss, copies, weights = (column[:, 0] for column in columns)
+        Z, *columns = to_host(block.Z, predicted, raw, each, batch.weigh(1 / each))
+        h, r, copies, weights = (column[:, 0] for column in columns)
         variance: Floats | float = 1.0
         if own_variance is not None:
             variance = np.maximum(to_numpy(own_variance)[:, 0], LEAST_VARIANCE)
-        residual = np.where(miss == 0, 0, miss * np.sqrt(weights / variance)) / self.scale
+        residual = np.where(r == 0, 0, r * np.sqrt(weights / variance)) / self.scale
         unknown = h * np.nan
         if self.hat is None:
             return Figures(Z, h, copies, residual, residual, Z[:, :0], unknown, unknown)

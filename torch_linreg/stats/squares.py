@@ -43,8 +43,8 @@ class SquaresStatistics(Statistics):
         return replace(cast(Factor, self.solution.preconditioner), rotates_rows=True)
 
     @property
-    def _is_exacting(self) -> bool:
-        return super()._is_exacting or self.solution.evidence.compensated
+    def _needs_exact_sums(self) -> bool:
+        return super()._needs_exact_sums or self.solution.evidence.compensated
 
     def _totals(self, batch: Batch, h: Tensor) -> Tensor:
         return batch.weigh(half_square(h, in_torch(self._y.rounded(batch.y)))).sum(dim=0)

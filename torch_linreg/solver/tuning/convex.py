@@ -13,7 +13,7 @@ from ...families import Family, Target
 from ...families.family import class_weights
 from ...rows.source import Rows
 from ...support.tensors import Batch, Floats, to_numpy
-from ..convex import about_typical_rows, settle, start_at_a_constant
+from ..convex import about_typical_rows, start_at_a_constant, to_minimum
 from ..newton import NewtonRun
 from ..problem import Penalty, unrotated
 from .path import FEW_POINTS, CVProblem, PathErrors, Strength
@@ -81,7 +81,7 @@ def _reaches(run: NewtonRun, penalty: Penalty) -> bool:
     run.objective = replace(run.objective, penalty=replace(penalty, l2=l2))
     run.forget_steps()
     try:
-        return settle(run, PATH_AIM).status == "converged"
+        return to_minimum(run, PATH_AIM).status == "converged"
     except NoMinimumError:
         raise NoMinimumError(
             "Without one of the folds the cost has no minimum, as when the other rows all have the "
