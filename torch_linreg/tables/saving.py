@@ -7,12 +7,14 @@ format, with a migration from the last.
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..costs import named
+from ..costs import RowCost, named
+from ..errors import InputError
 from ..fitting.predictor import Predictor
 from ..fitting.summary import Summary
 from ..stats.dependencies import Dependencies
@@ -65,7 +67,7 @@ def write_model(path: PathLike, model: Any) -> None:
     findings = model.findings
     dependencies = model.predictor.dependencies
     description = _attributes(model, PLAIN) | {
-        "cost": model.cost and str(model.cost),
+        "cost": model.cost and _name_of(model.cost),
         "inputs": list(map(_described, model.inputs)),
         "features": list(map(_described, model.features)),
         "few_rows": dependencies.few_rows,
@@ -78,6 +80,17 @@ def write_model(path: PathLike, model: Any) -> None:
             arrays = _attributes(part, TENSORS[type(part)])
             tensors |= {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
     write_archive(path, "model", FORMAT_VERSION, description, tensors)
+
+
+def _name_of(cost: RowCost) -> str:
+    """A file has only the cost's name, so that must lead back to the same class."""
+    with suppress(InputError):
+        if type(named(str(cost))) is type(cost):
+            return str(cost)
+    raise InputError(
+        f"The model cannot be saved, because the name {str(cost)!r} does not lead back to its "
+        "cost. Give that class a name of its own, and at most one setting, which is a number."
+    )
 
 
 def _described(part: Any) -> dict[str, Any]:
