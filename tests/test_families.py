@@ -14,8 +14,8 @@ import torch
 from numpy.testing import assert_allclose
 
 import torch_linreg as tl
-from torch_linreg.costs import Likelihood, RowCost
-from torch_linreg.families import LikelihoodFamily, family_of
+from torch_linreg.costs import Likelihood, RowCost, Softmax, Squares
+from torch_linreg.families import LikelihoodFamily, family_for
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Amounts(RowCost):
         return h.exp()
 
 
-@family_of.register(Amounts)
+@family_for(Amounts)
 class AmountsFamily(LikelihoodFamily):
     has_known_dispersion = False
     effect_on = "the log amount"
@@ -127,11 +127,49 @@ def test_a_likelihood_with_no_family_claims_nothing_that_it_cannot_know(table):
     assert np.isnan([result.log_likelihood, result.r2]).all()
 
 
+def test_a_new_formula_does_not_inherit_the_family_of_its_base(table):
+    class Quartic(Squares):
+        def of_rows(self, h, y):
+            return (h - y) ** 4
+
+    class Renamed(Squares):
+        pass
+
+    X = table[["a", "b"]]
+    cubes = (tl.fit(X, table.y, cost=Quartic()).predict(table) - table.y) ** 3
+    assert_allclose(cubes @ X / cubes.abs().sum(), 0, atol=1e-8)
+    assert_allclose(tl.fit(X, table.y, cost=Renamed()).stderr, tl.fit(X, table.y).stderr)
+
+
+def test_nor_does_a_new_formula_of_classes(table):
+    class Smoothed(Softmax):
+        def of_rows(self, h, y):
+            return 0.9 * super().of_rows(h, y) - 0.1 * h.log_softmax(dim=1).mean(1, keepdim=True)
+
+    X = table[["a", "b"]].to_numpy()
+    classes = np.digitize(table.y, [2, 4])
+    shares = 0.9 * np.eye(3)[classes] + 0.1 / 3
+    found = tl.fit(X, classes, cost=Smoothed()).predict(X)
+    assert_allclose(found, tl.fit(X, shares, cost="softmax").predict(X), atol=1e-8)
+
+
+def test_a_model_is_not_saved_under_the_name_of_another_cost(table, tmp_path):
+    class Poisson(Amounts):
+        pass
+
+    result = tl.fit_table(table, formula="y ~ a", cost=Poisson())
+    with pytest.raises(tl.InputError, match="'poisson' does not lead back to its cost"):
+        result.model.save(tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_likelihood_must_say_what_its_statistics_rest_on():
     class Unfinished(LikelihoodFamily):
         pass
 
-    with pytest.raises(TypeError, match=r"has_known_dispersion.*information.*link.*log_constant"):
+    with pytest.raises(
+        TypeError, match=r"has_known_dispersion.*information.*link.*log_constant.*measures"
+    ):
         Unfinished(Amounts())
 
 

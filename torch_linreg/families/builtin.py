@@ -14,12 +14,12 @@ from ..errors import InputError, option
 from ..rows.order import median, quantiles
 from ..rows.source import Rows
 from ..support.tensors import Floats
-from .family import Family, LikelihoodFamily, Target, family_of, require_few_outputs, y_range
+from .family import Family, LikelihoodFamily, Target, family_for, require_few_outputs, y_range
 
 NORMAL = NormalDist()
 
 
-@family_of.register(Squares)
+@family_for(Squares)
 class SquaresFamily(Family):
     """All the columns of y are fitted at once, and the statistics come from sums."""
 
@@ -31,7 +31,7 @@ class SquaresFamily(Family):
         return []
 
 
-@family_of.register(Logistic)
+@family_for(Logistic)
 class LogisticFamily(LikelihoodFamily):
     is_classifier = True
     has_known_dispersion = True
@@ -51,7 +51,7 @@ class LogisticFamily(LikelihoodFamily):
         return {"log loss": self.of_rows(h, y), "accuracy": torch.where(h > 0, y, 1 - y)}
 
 
-@family_of.register(Softmax)
+@family_for(Softmax)
 class SoftmaxFamily(LikelihoodFamily):
     """y is one column of classes, or has a column of shares for each class."""
 
@@ -110,7 +110,7 @@ def _log_orderings(trials: Tensor, shares: Tensor) -> Tensor:
     return (trials + 1).lgamma() - (trials * shares + 1).lgamma().sum(dim=1, keepdim=True)
 
 
-@family_of.register(Poisson)
+@family_for(Poisson)
 class PoissonFamily(LikelihoodFamily):
     has_known_dispersion = True
     effect_on = "the log rate"
@@ -133,7 +133,7 @@ class PoissonFamily(LikelihoodFamily):
         return {"mean deviance": 2 * (self.of_rows(h, y) + torch.xlogy(y, y) - y)}
 
 
-@family_of.register(Huber)
+@family_for(Huber)
 class HuberFamily(Family):
     of_residuals = True
     errors = "m-estimate"
@@ -156,7 +156,7 @@ class HuberFamily(Family):
         return {"mean absolute error": (h - y).abs()}
 
 
-@family_of.register(Quantile)
+@family_for(Quantile)
 class QuantileFamily(Family):
     of_residuals = True
     errors = "density"

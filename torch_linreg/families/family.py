@@ -4,15 +4,15 @@ A new cost is a formula and a family. Nothing else asks what kind of cost it has
 
     class Gamma(RowCost): ...
 
-    @family_of.register(Gamma)
+    @family_for(Gamma)
     class GammaFamily(LikelihoodFamily): ...
 """
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import singledispatch
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -203,7 +203,7 @@ class Family:
 class LikelihoodFamily(Family, ABC):
     """The cost is minus a log probability, up to a constant and a dispersion.
 
-    What the standard errors and the likelihood rest on has no default, so none can be wrong
+    What the standard errors, R² and the likelihood rest on has no default, so none can be wrong
     without a word.
     """
 
@@ -234,6 +234,10 @@ class LikelihoodFamily(Family, ABC):
         Each y is a mean over some exposure or some trials, and those are the `sizes`.
         """
 
+    @abstractmethod
+    def measures(self, h: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """Return figures of each row. The first is the error that R² compares, as a deviance is."""
+
     def pearson(self, h: Tensor, y: Tensor) -> Tensor:
         """Return the square of each row's Pearson residual."""
         return cast(Tensor, self.cost.slope(h, y) ** 2 / self.information(h)).nan_to_num()
@@ -257,13 +261,28 @@ class LikelihoodFamily(Family, ABC):
         )
 
 
-@singledispatch
+FAMILIES: dict[type, type[Family]] = {}  # by the class of their cost
+Kind = TypeVar("Kind", bound=type[Family])
+
+
+def family_for(cost: type) -> Callable[[Kind], Kind]:
+    """Return a decorator that makes a class the family of this cost."""
+
+    def register(family: Kind) -> Kind:
+        FAMILIES[cost] = family
+        return family
+
+    return register
+
+
 def family_of(cost: object) -> Family:
-    """Return the family that is registered for the cost's class, or for its nearest base."""
-    return Family(cost)
+    """Return the family of the cost's class, or of a base whose formula that class has kept.
 
-
-family_of.register(RowCost, Family)
+    Any other formula of one output gets the safe defaults. The rest are taken as plain functions.
+    """
+    kind = next(each for each in type(cost).__mro__ if each in FAMILIES or "of_rows" in vars(each))
+    is_by_column = isinstance(cost, RowCost) and not cost.takes_classes
+    return FAMILIES.get(kind, Family if is_by_column else FAMILIES[object])(cost)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from ..support.compat import tree_map_only
 from ..support.devices import CPU
 from ..support.matching import require_one_number
 from ..support.tensors import Batch, with_gradient
-from .family import Derivatives, Family, Target, family_of, require_few_outputs, y_range
+from .family import Derivatives, Family, Target, family_for, require_few_outputs, y_range
 
 TRIED = 48  # rows
 
@@ -37,7 +37,7 @@ NOT_CONVEX = (
 )
 
 
-@family_of.register(object)
+@family_for(object)
 class FunctionFamily(Family):
     """The cost gives only a mean over the rows that it is called on."""
 
