@@ -120,9 +120,9 @@ class Rounding(NamedTuple):
 class SquaresStop:
     """This ends a descent of least squares when its steps have nothing more to give.
 
-    That is when the error left is within the tolerance, or for a small problem past the last
-    digit, or when the gradient fails to halve. It has converged only if the error that rounding
-    could hide is within the tolerance too.
+    That is when the error left is within the tolerance, or past the last digit for a small problem
+    that has a factor, or when the gradient fails to halve. It has converged only if the error that
+    rounding could hide is within the tolerance too.
     """
 
     first: SquaresRecord | None = None
@@ -131,9 +131,9 @@ class SquaresStop:
     def __init__(self, problem: Problem) -> None:
         rows = problem.operator.rows
         self.scale = ErrorScale(problem, problem.y.shift / problem.y.scale)
-        self.to_last_digit = is_small(rows)
+        self.to_last_digit = is_small(rows) and problem.penalty.is_one_ridge
         is_narrow = rows.schema.dtype.is_floating_point and rows.schema.dtype.itemsize < 8
-        self.tolerance = 1e-6 if is_narrow and not self.to_last_digit else 1e-10
+        self.tolerance = 1e-6 if is_narrow and not is_small(rows) else 1e-10
 
     def note(self, record: SquaresRecord) -> Verdict:
         """Remember a step, and stop with no test of convergence."""
