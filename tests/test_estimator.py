@@ -19,6 +19,7 @@ def problem(rng):
     return X, X @ [1, 2, 3] + rng.normal(size=500)
 
 
+@pytest.mark.slow
 @parametrize_with_checks(
     [
         tl.LinearRegressor(),

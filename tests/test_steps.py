@@ -49,6 +49,7 @@ RATES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("rate", RATES)
 @pytest.mark.parametrize("max_norm", [None, 0.5])

@@ -19,6 +19,7 @@ def test_help_does_not_load_torch():
     assert not loaded & {"torch", "pyarrow", "numpy"}
 
 
+@pytest.mark.slow
 def test_the_library_loads_only_torch_and_numpy():
     loaded = modules_after("import torch_linreg as tl; tl.fit(*tl.load_houses()).stderr; tl.train")
     assert not loaded & {"pyarrow", "scipy", "sklearn", "pandas", "typer", "rich", "numba"}
@@ -83,6 +84,7 @@ def test_the_literal_loop(command, houses_csv, tmp_path):
     assert finished.json["coefficients"]["area"] == pytest.approx(19.02325)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epochs", [3, 2000])
 def test_a_run_on_dependent_columns_shows_its_own_coefficients(command, write, tmp_path, epochs):
     data = write("a,b,y\n-1,-3,0\n0,0,2\n1,3,1\n0.5,1.5,4\n")

@@ -85,6 +85,7 @@ def kinds():
                 yield cost, penalty, shape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cost", "penalty", "shape"), list(kinds()))
 def test_every_method(rng, cost, penalty, shape):
     X, y = data(rng, cost, shape)
@@ -128,6 +129,7 @@ TABLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", TABLES.values(), ids=TABLES)
 @pytest.mark.parametrize("cost", [cost for cost in COSTS.values() if isinstance(cost, str)])
 def test_every_output_of_a_table(rng, command, tmp_path, cost, options):

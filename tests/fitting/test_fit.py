@@ -114,6 +114,7 @@ def test_units_whose_squares_overflow(x_unit, y_unit):
     assert result.r2 == pytest.approx(0.956610, abs=1e-6)
 
 
+@pytest.mark.slow
 @given(
     rows=st.integers(1, 20),
     columns=st.lists(

@@ -33,6 +33,7 @@ def test_labels_against_closed_forms(name, seed):
     assert all(right) == (case.kind is None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", CASES)
 def test_verdicts(name, seed):
@@ -257,6 +258,7 @@ def test_a_faint_or_stepped_slope_never_lets_a_wrong_formula_pass(fn, point, for
     assert outcome["input 0"]["autograd"] in ("ok", "inconclusive")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("gap", [1e-5, 1e-6, 1e-7])
 @pytest.mark.parametrize("label", [0.0, 0.3, 1.0])

@@ -24,6 +24,7 @@ def kinds(*case, **options):
     return [finding.kind for finding in tl.check_gradients(*case, **options).findings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
 @pytest.mark.parametrize(
     "fn",
@@ -179,6 +180,7 @@ def test_fine_stairs_have_no_slope(stairs):
         tl.assert_gradients(stairs, [x.requires_grad_()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"scale_grad_by_freq": True}, {"sparse": True}, {"max_norm": 0.8}]
 )

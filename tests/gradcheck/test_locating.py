@@ -55,6 +55,7 @@ def hooked():
     return layer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "where"),
     [
@@ -108,6 +109,7 @@ def test_a_fault_in_the_cost_is_not_blamed_on_a_layer():
     assert {finding.where for finding in by_detach.findings} == {None}
 
 
+@pytest.mark.slow
 def test_a_custom_operator_is_named():
     @torch.library.custom_op("checked::sine", mutates_args=())
     def sine(x: torch.Tensor) -> torch.Tensor:
@@ -230,6 +232,7 @@ def test_a_kernel_that_takes_only_16_bits_is_named_when_all_else_passes():
     assert report.findings[0].where == "the Function Custom in the module 1 (Layer)"
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_nan_only_in_the_models_own_type(device):
     softplus = Layer(lambda x: torch.where(x > 20, x, x.exp().log1p()))
     model = network(Layer(lambda x: x + torch.tensor([0, 0, 100.0], device=x.device)), softplus)

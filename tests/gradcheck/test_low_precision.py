@@ -34,6 +34,7 @@ def kinds(report):
     return {finding.kind for finding in report.findings}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["casts", "insists"])
 @pytest.mark.parametrize("name", KERNELS)
 def test_float32_code_gets_a_verdict_without_a_reference(name, how):
@@ -68,6 +69,7 @@ def through_a_pointer(x):
     return y
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("around", [lambda x, y: y, lambda x, y: 0.3 * x + y, lambda x, y: y.sum()])
 @pytest.mark.parametrize("sine", [in_numpy, through_a_pointer])
 @pytest.mark.parametrize("factor", [1, 1.02, 0])
@@ -175,6 +177,7 @@ def test_a_backward_or_a_formula_alone_may_insist_on_float32():
     assert kinds(tl.check_gradients(torch.sin, point(6), insisting(torch.sin))) == {"mismatch"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_right_kernel_agrees_with_its_reference(name, dtype):
@@ -186,6 +189,7 @@ def test_a_right_kernel_agrees_with_its_reference(name, dtype):
             tl.assert_gradients(fused, inputs, reference=kernel.reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize(("name", "mistake"), MISTAKES)
 def test_a_reference_names_a_kernels_mistake(name, mistake, dtype):
@@ -275,6 +279,7 @@ KINKED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize(("plain", "backward"), KINKED.values(), ids=KINKED)
 def test_kinks_and_ties_neither_raise_an_alarm_nor_hide_a_mistake(plain, backward, dtype):

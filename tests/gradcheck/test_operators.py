@@ -4,6 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 # In a process of its own, because importing torch's test tools changes torch's settings.
 PROGRAM = """
 import torch

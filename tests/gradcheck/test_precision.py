@@ -183,6 +183,7 @@ def test_a_setting_that_was_inherited_still_is():
     assert backends.cuda.matmul.fp32_precision == backends.mkldnn.conv.fp32_precision == "ieee"
 
 
+@pytest.mark.slow
 def test_settings_that_torchs_test_tools_have_frozen():
     program = """
 import torch, torch_linreg as tl

@@ -15,6 +15,8 @@ from looking import (
     values,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def press(page, id, *keys):
     """The value after each."""

@@ -9,6 +9,8 @@ from looking import drawn, enter, points, values
 
 import torch_linreg as tl
 
+pytestmark = pytest.mark.slow
+
 AREA, PRICE = (np.asarray(column).ravel() for column in tl.load_houses())
 BEST = [1670 / 129, 5251 / 258]
 

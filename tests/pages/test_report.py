@@ -11,6 +11,8 @@ from looking import HOSTILE, PHONE, boxes, overprinted, points, resize
 from pypdf import PdfReader
 from scipy.stats import norm
 
+pytestmark = pytest.mark.slow
+
 
 def facts(page):
     names, texts = (page.locator(f"#facts {tag}").all_inner_texts() for tag in ("dt", "dd"))

@@ -33,6 +33,7 @@ def once(request):
     return request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [50, 300_000])
 @pytest.mark.parametrize("intercept", [True, False])
 def test_statistics_against_statsmodels(rng, device, once, rows, intercept):
@@ -52,6 +53,7 @@ def test_statistics_against_statsmodels(rng, device, once, rows, intercept):
     assert str(pickle.loads(pickle.dumps(result))) == str(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", [1e2, 1e5, 1e8])
 @pytest.mark.parametrize("l2", [0, 1e-9])
 def test_every_digit(rng, device, once, condition, l2):
@@ -86,6 +88,7 @@ def test_the_first_batch_says_nothing_of_the_rest(limits, form, x):
     assert digits(tl.fit(form(x, y)).coef, exact_fit(x, y)[0]) >= 14
 
 
+@pytest.mark.slow
 def test_dependent_constant_and_too_many_columns(rng, device, once):
     X, y = rng.integers(-9, 9, (12, 4)) * 1.0, rng.normal(size=12)
     X[:, 1], X[:, 3] = 2 * X[:, 0] + 1, 7
@@ -125,6 +128,7 @@ def test_adding_and_pickling_change_neither_side(rng, device):
     assert pickle.loads(pickle.dumps(tl.Condensed())).rows == 0
 
 
+@pytest.mark.slow
 def test_no_rows_are_held(rng):
     X, y = torch.randn(50_000, 3), torch.randn(50_000)
     few, many, alive = tl.Condensed().add(X[:9], y[:9]), tl.Condensed().add(X, y), weakref.ref(X)

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch_linreg.rows.arrays import to_arrays
 from torch_linreg.rows.condensing import exact_sums, plain_sums, threaded_sums
 
+pytestmark = pytest.mark.slow
+
 WAYS = {
     "torch": plain_sums,
     "numpy": lambda rows: threaded_sums(rows, rows.scattered(), compiled=False),

@@ -73,6 +73,7 @@ def test_rows_that_repeat_by_chance_are_spread(rng, kind):
     assert_allclose(found.path.error[:20], apart.path.error[:20], rtol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", ["logistic", "softmax", "poisson"])
 def test_two_positives_are_never_in_one_fold(cost):
     for seed in range(6):
@@ -115,6 +116,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_copies_and_a_rare_class_on_two_ranks(port, write):
     out, err, code = finish(torchrun(*port, "--nproc-per-node", 2, write(ON_RANKS, "job.py")))
     assert code == 0, err

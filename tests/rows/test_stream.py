@@ -54,6 +54,7 @@ def large(condition, noise=1.0, dtype="f8"):
     return X, X @ np.arange(9.0) + noise * rng.normal(size=len(X))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("condition", "noise", "reads"), [(2, 1, 1), (2, 1e-7, 2), (1e3, 1, 2), (1e7, 1, 2)]
 )
@@ -98,6 +99,7 @@ def test_a_small_source_is_read_once_for_everything():
     assert str(tl.fit(source).summary(robust="HC3")) == str(tl.fit(X, y).summary(robust="HC3"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize("widened", [False, True])
 @pytest.mark.parametrize("condition", [2, 1e4])
@@ -114,6 +116,7 @@ def test_the_last_bit_may_differ_between_reads(rng, dtype, widened, condition):
     assert_allclose(found.stderr, expected.stderr, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -176,6 +179,7 @@ def write_folder(table, folder, suffix):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 @pytest.mark.parametrize(
     "options",
@@ -332,6 +336,7 @@ def test_numbers_typed_by_their_footers(
     assert outcome() == expected
 
 
+@pytest.mark.slow
 def test_a_large_table_of_numbers_is_read_once(numbers, tmp_path, little_memory, monkeypatch):
     read, counts = formats._parquet_batches, []
 

@@ -33,6 +33,7 @@ def test_nist(reference, device, form, name, ceiling):
     assert result.r2 == pytest.approx(float(truth["r_squared"]), rel=0, abs=10 ** (0.5 - ceiling))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", [1e2, 1e4, 1e6, 1e8, 1e11])
 @pytest.mark.parametrize("noise", [1e-6, 1, 1e3])
 @pytest.mark.parametrize("seed", range(3))
@@ -46,6 +47,7 @@ def test_ill_conditioned_problems(device, condition, noise, seed):
     assert digits([*result.coef, result.intercept], exact) >= 14
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", [1e1, 1e3, 1e4, 1e5, 1e7, 1e9])
 @pytest.mark.parametrize("order", [np.tile, np.repeat], ids=["mixed", "sorted"])
 def test_large_fits_keep_their_promise_and_pay_only_when_they_must(rng, device, condition, order):

@@ -45,6 +45,7 @@ def by_qr(X, y, weights=None):
     return np.linalg.solve(R, Q.T @ centred[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "promised"), [("f4", 6), ("f8", 10)])
 @pytest.mark.parametrize("order", "CF")
 def test_ordinary_data_needs_no_compensated_steps(problem, factor, dtype, promised, order):
@@ -57,6 +58,7 @@ def test_ordinary_data_needs_no_compensated_steps(problem, factor, dtype, promis
     assert digits(result.stderr, expected) >= 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["sorted", "rare level", "late outliers", "sampled outlier", "drift", "heavy row"]
 )
@@ -120,6 +122,7 @@ def test_the_kernels_use_no_more_threads_than_torch_may(problem, monkeypatch):
     assert set(overlaps) == {False}
 
 
+@pytest.mark.slow
 def test_under_threads_and_joblib(problem):
     expected = by_qr(*problem)
     with ThreadPoolExecutor(3) as pool:
@@ -128,6 +131,7 @@ def test_under_threads_and_joblib(problem):
     assert digits(found, [expected] * 5) >= 10
 
 
+@pytest.mark.slow
 def test_a_new_process_finds_the_kernel_in_the_cache(problem):
     tl.fit(*problem)
     script = "import numpy, torch_linreg; X = numpy.eye(220_000, 40); torch_linreg.fit(X, X[:, 0])"
@@ -144,6 +148,7 @@ def in_a_new_process(script, **environment):
     return float(subprocess.check_output(line, env=os.environ | environment, timeout=60))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_a_fit_in_a_forked_pool_after_one_in_the_parent():
     script = """
@@ -155,6 +160,7 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert in_a_new_process(script, OMP_NUM_THREADS="2") == pytest.approx(4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
 def test_a_cache_that_cannot_be_written(tmp_path):
     script = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))\n"

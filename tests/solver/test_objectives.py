@@ -36,6 +36,7 @@ STAGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("targets", [1, 3])
 @pytest.mark.parametrize("weighted", [False, True])

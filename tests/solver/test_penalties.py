@@ -159,6 +159,7 @@ def test_squares_need_one_reading(rng, unheld, penalty, folds):
     assert source.readings == 1
 
 
+@pytest.mark.slow
 def test_another_cost_is_judged_by_its_own_held_out_mean(rng, device):
     X, folds = rng.normal(size=(90, 4)), np.arange(90) % 3
     y = X[:, 0] + rng.logistic(size=90) > 0
@@ -169,6 +170,7 @@ def test_another_cost_is_judged_by_its_own_held_out_mean(rng, device):
     assert 0 < result.path.error.argmin() < len(result.path.l2) - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", ["softmax", "poisson", "huber", "quantile:0.5"])
 def test_the_l1_path_of_any_cost_starts_where_all_are_zero(rng, cost):
     X, y = made_for(cost, rng, 60, 2)
@@ -236,6 +238,7 @@ def test_labels_are_refused_for_a_loader_that_shuffles(rng):
         tl.fit(DataLoader(rows, 50, shuffle=True), l2="cv", folds=np.arange(300) // 100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", ["l1", "l2"])
 def test_a_class_that_one_fold_has_to_itself(rng, penalty):
     X, y = made_for("softmax", rng)

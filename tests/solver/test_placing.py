@@ -38,6 +38,7 @@ def test_such_a_cost_with_a_tensor_beside_the_rows(shares, device):
     assert_allclose(estimates(tl.fit(X, y, cost=cost, device=device)), exact, rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_such_a_cost_with_weights_and_a_chosen_penalty(shares, device):
     X, y, exact = shares
     options = {"weights": np.full(len(y), 3.0), "l2": "cv", "folds": 2, "device": device}

@@ -30,6 +30,7 @@ def within_groups(table, group):
     return slope, (table.y - slope * table.x).groupby(table[group]).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_threads")
 @pytest.mark.parametrize(("levels", "rows"), [(50, 20_000), (100, 9000), (300, 700)])
 @pytest.mark.parametrize("towns_in_a_region", [1, 5])
@@ -52,6 +53,7 @@ def test_redundant_text_columns(device, levels, rows, towns_in_a_region):
     assert np.isfinite(result.fit.stderr[-1])
 
 
+@pytest.mark.slow
 def test_cars_whose_names_fix_their_engines(reference):
     path = reference("published/cars.csv.gz")
     cars = pd.read_csv(path).dropna(subset="seats")
@@ -81,12 +83,14 @@ def test_a_decomposition_that_gives_up_is_tried_another_way(monkeypatch, failure
     assert digits(tl.fit(X, y).coef, exact_fit(X, y)[0]) > 13
 
 
+@pytest.mark.slow
 def test_a_thousand_copies_of_a_column(rng):
     x = rng.normal(size=1500)
     result = tl.fit(np.tile(x[:, None], 1000), 2 * x)
     assert (result.rank, result.coef) == (2, pytest.approx(np.full(1000, 0.002)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("rows", "columns"), [(1500, 768), (150, 200)])
 def test_narrow_embeddings_predict_as_well_as_their_float32_copy(rng, dtype, rows, columns):

@@ -106,6 +106,7 @@ def check(kind, path, seed, device):
         assert result.evidence.factor == "sample"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("path", "seed"), [("plain", 5), ("plain", 10), ("stream", 1), ("generator", 3)]
@@ -114,6 +115,7 @@ def test_the_true_error_is_within_the_tolerance(device, kind, path, seed):
     check(kind, path, seed, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("path", "seed"), [("compiled", 1), ("sample", 11), ("compiled sample", 2)]
@@ -144,6 +146,7 @@ def test_an_outlier_in_a_column_of_no_effect(device):
     assert true_error(tl.fit(X, y, device=device), X, y) <= 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("by_a_sample")
 def test_sorted_columns_that_grow_exponentially(device):
     rng = np.random.default_rng(4)

@@ -16,6 +16,7 @@ def test_houses():
     assert found == pytest.approx((1.125589, 0.956610, 52.331738, 60.8698125), abs=5e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [60, 400_000])
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("intercept", [True, False])

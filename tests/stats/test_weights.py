@@ -30,6 +30,7 @@ def fitted(table, cost, **options):
     return tl.fit_table(table, formula=f"{name} ~ x + z", cost=cost, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", [*COSTS, lambda h, y: (h - y).cosh().log().mean()])
 @pytest.mark.parametrize("errors", [{}, {"robust": "HC1"}, {"cluster": "group"}], ids=str)
 def test_counts_give_the_statistics_of_repeated_rows(table, device, cost, errors):
@@ -185,6 +186,7 @@ def test_the_cells_of_a_table_are_not_left_out_one_by_one(reference):
     assert tl.fit_table(table, **options, l2="cv", weights_are="sampling").converged
 
 
+@pytest.mark.slow
 def test_whole_weights_on_single_observations_can_be_cross_validated(table, device):
     weighted = table.assign(v=table.v.round())
     for rows in weighted, weighted.assign(x=table.x.round(), z=table.z.round()):

@@ -105,6 +105,7 @@ def test_a_mode_lets_a_control_flow_operator_through():
     assert torch.ops.higher_order.cond not in dict(mode.seen)
 
 
+@pytest.mark.slow
 def test_a_mode_does_not_load_the_compiler_and_compiling_does():
     run("""
 import sys, torch
@@ -177,6 +178,7 @@ def test_a_custom_operators_function_is_named_after_it():
     assert type(node).__name__ == f"{compat.OPERATOR_PREFIX}compat_twice_defaultBackward"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*should not be instantiated")
 def test_a_compiled_backward_is_recognised():
     x = torch.ones(1, requires_grad=True)
@@ -185,6 +187,7 @@ def test_a_compiled_backward_is_recognised():
     assert not compat.is_compiled(x.sin().grad_fn)
 
 
+@pytest.mark.slow
 def test_frozen_settings_can_be_changed_for_a_while():
     run("""
 import pytest, torch

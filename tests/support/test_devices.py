@@ -48,6 +48,7 @@ FITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", FITS.values(), ids=FITS)
 def test_the_waits_of_fit_do_not_grow_with_the_rows(limits, work):
     limits(gpu_batch=2**18)  # so that batches are many

@@ -79,6 +79,7 @@ def test_the_search_finds_each_way_of_using_one(source, expected):
     assert foreign_names(tree, defined_in(tree)) == expected
 
 
+@pytest.mark.slow
 def test_none_is_imported_read_or_set():
     trees = {path: ast.parse(path.read_text("utf-8")) for path in FILES}
     ours = set().union(*map(defined_in, trees.values()))

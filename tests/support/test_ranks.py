@@ -8,6 +8,8 @@ from oracles import assert_same_report
 
 import torch_linreg as tl
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(rng, tmp_path):

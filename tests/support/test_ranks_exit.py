@@ -37,6 +37,7 @@ for run in range(5):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "SCHED_IDLE"), reason="needs Linux's scheduler")
 @pytest.mark.parametrize("last", ["gather('long' * 99)", "all_reduce(torch.ones(5))"])
 def test_ranks_exit_cleanly_while_gloo_lags(last, tmp_path):

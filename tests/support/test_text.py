@@ -89,6 +89,7 @@ def test_the_command_prints_into_any_pipe(command, encoding, arguments):
     assert "\\" not in text
 
 
+@pytest.mark.slow
 def test_a_table_is_fitted_into_an_ascii_pipe(write):
     data = write(f"{AREA},y\n1,2\n2,5\n3,5\n4,9\n")
     ended = subprocess.run(

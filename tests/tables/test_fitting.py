@@ -21,6 +21,7 @@ def independent_fit(table, target):
     return table[target].to_numpy(), A @ np.linalg.lstsq(A, table[target], rcond=1e-10)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "target", "options", "left_out", "rows"),
     [

@@ -97,6 +97,7 @@ def test_the_file_does_not_grow_with_the_rows(rng, tmp_path):
     assert size(90_000) < size(90) + 100 < 3000
 
 
+@pytest.mark.slow
 def test_damage_anywhere_is_an_error_or_harmless(model, write):
     content, new = model.read_bytes(), {"a": [1], "b": [2], "kind": ["q"]}
     for at in range(0, len(content), 5):
@@ -178,6 +179,7 @@ def test_a_table_that_a_folder_links_to_is_an_input(command, model, write, tmp_p
         assert command("fit", folder, "--target", "y", "--out", folder / "m.safetensors").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the size of files")
 @pytest.mark.parametrize(("name", "unbuffered"), [("predict", "1"), ("predict", ""), ("fit", "1")])
 def test_output_that_is_cut_short_is_an_error(model, write, tmp_path, name, unbuffered):

@@ -5,6 +5,7 @@ import pytest
 import torch_linreg as tl
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "target", "feature", "rows", "slope"),
     [

@@ -183,6 +183,7 @@ def test_folds_from_a_column(table, limits, way):
     assert_allclose(result.fit.path.error, expected.path.error, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -52,6 +52,7 @@ def test_ctrl_c_saves_and_the_run_resumes_bit_for_bit(tmp_path, step, batch_size
     assert steps == list(range(step + 1, len(expected) + 1))
 
 
+@pytest.mark.slow
 def test_the_command_survives_sigkill(command, houses_csv, tmp_path):
     path = tmp_path / "c"
     fit = ["fit", houses_csv, "--target", "price", "--json", "--lr", 1e-5, "--epochs", 2000]
@@ -160,6 +161,7 @@ RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", RUNS)
 @pytest.mark.parametrize("stop", [1, 2, 3])
 @pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork")

@@ -1,6 +1,9 @@
 from pathlib import Path
 
+import pytest
 from launching import finish, torchrun
+
+pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
 

@@ -228,6 +228,7 @@ def assert_refused(model, message, **run):
     assert_same_values(model, start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize("fresh", [True, False])
 def test_only_the_same_run_resumes(tmp_path, name, fresh):
@@ -243,6 +244,7 @@ def test_only_the_same_run_resumes(tmp_path, name, fresh):
     assert first_step(model, **run, checkpoint=path) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batches", [2, 3])
 def test_few_batches_are_not_shuffled_alike_by_chance(tmp_path, batches):
     source = Shuffling(list(zip(X.chunk(batches), y.chunk(batches), strict=True)))
@@ -262,6 +264,7 @@ def test_files_are_known_by_their_rows_and_may_move(tmp_path):
     assert first_step(nn.Linear(2, 1), **saved("there", X)) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork")
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_the_number_of_workers_may_change(tmp_path):
@@ -328,6 +331,7 @@ def unfreeze(model, history):
     model.requires_grad_(True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_epoch", [None, unfreeze])
 @pytest.mark.parametrize("part", ["backbone", "shift", "scale", "mean"])
 def test_other_frozen_values_are_not_overwritten(tmp_path, device, part, on_epoch):

@@ -128,6 +128,7 @@ def test_divergence_gives_the_stable_rate_and_restores_the_model(units, bias, lr
     assert not any(parameter.any() for parameter in model.parameters())
 
 
+@pytest.mark.slow
 def test_just_below_the_stable_rate_converges():
     model = tl.LinearModel(1, bias=False)
     tl.train(model, *tl.load_houses(), lr=0.182, epochs=5000)
@@ -365,6 +366,7 @@ def test_weight_decay_may_raise_the_cost():
     assert (np.diff(history.cost) > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(300,), (300, 1), (300, 2), (300, 1, 1)])
 @pytest.mark.parametrize("bias", [True, False])
 def test_the_shortcut_for_a_long_run_of_a_line_takes_the_same_steps(rng, device, shape, bias):

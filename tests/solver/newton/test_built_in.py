@@ -187,6 +187,7 @@ def test_each_target_is_fitted_as_if_alone(rng, cost):
     assert_allclose(both.r2, [each.r2 for each in alone], rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cost", "dtype", "order"),
     [("logistic", "f8", "C"), ("poisson", "f4", "F"), ("huber", "f8", "F")],
@@ -325,6 +326,7 @@ def test_a_rare_level_that_separates_many_rows(rng, cost, rows):
         tl.fit(X, y, cost=cost)
 
 
+@pytest.mark.slow
 def test_a_faint_penalty_is_not_separation():
     X, y = load_iris(return_X_y=True)
     result = tl.fit(X * 1000, y, cost="softmax", l2=1e-3)

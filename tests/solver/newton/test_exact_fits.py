@@ -32,12 +32,14 @@ def assert_found(rng, cost, line, rows):
     assert_allclose(found, [intercept, *slopes], rtol=0, atol=4 * noise + rounding)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", LINES)
 @pytest.mark.parametrize("cost", BUILT_IN)
 def test_a_built_in_cost_finds_the_line(rng, cost, line):
     assert_found(rng, cost, line, 1000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", LINES)
 def test_an_absolute_error_of_ones_own_finds_the_line(rng, line):
     assert_found(rng, F.l1_loss, line, 200)
@@ -57,6 +59,7 @@ def test_the_summary_of_an_exact_line(rng, cost):
     assert "x0" in str(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [1e-13, 1e-9])
 @pytest.mark.parametrize("columns", ["mostly zero", "of all sizes"])
 @pytest.mark.parametrize("cost", BUILT_IN)

@@ -19,17 +19,20 @@ def assert_optimal(name, X, y, options):
     assert violation(name, result, X, y, **options) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("name", [name for name in KINDS if name != "own absolute"])
 def test_the_optimality_conditions_hold(name, seed):
     assert_optimal(name, *hard_problem(name, seed, SAMPLED))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "rows"), [(1, SAMPLED), (0, 300), (5, 300), (7, 300)])
 def test_they_hold_for_a_kink_of_ones_own(seed, rows):
     assert_optimal("own absolute", *hard_problem("own absolute", seed, rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", ["logistic", "poisson", "own gamma"])
 def test_they_hold_where_the_hessian_is_a_samples(name, seed):

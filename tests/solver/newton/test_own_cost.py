@@ -68,6 +68,7 @@ def test_a_start_near_the_edge_of_the_domain():
     assert_allclose(A @ (1 / h), A @ y, rtol=1e-12)  # the gradient is zero
 
 
+@pytest.mark.slow
 def test_a_kink_is_minimised_exactly_and_has_no_errors(device):
     X, y = dataset("engel")
     result = tl.fit(
@@ -151,6 +152,7 @@ def test_separation_under_a_cost_of_ones_own(rng, cost):
         tl.fit(np.c_[X, y * (np.cumsum(y) < 4)], y, cost=cost)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", ["quantile:0.5", "huber:1", F.l1_loss, F.huber_loss])
 def test_rare_levels_whose_medians_are_not_unique(reference, cost):
     ames = pd.read_csv(reference("real/AmesHousing.txt"), sep="\t")
@@ -229,6 +231,7 @@ def test_a_cost_of_classes_that_cannot_be_minimised(rng, cost, first, words):
         tl.fit(X, y, cost=cost)
 
 
+@pytest.mark.slow
 def test_outputs_that_share_a_kink_are_told_so(rng):
     def two_quantiles(h, y):
         q = torch.tensor([0.1, 0.9], dtype=torch.float64)

@@ -6,6 +6,8 @@ from numpy.testing import assert_allclose
 
 import torch_linreg as tl
 
+pytestmark = pytest.mark.slow
+
 DUST = {
     "far below float32": ("f4", 0, 1e-32),
     "just below float32": ("f4", 0, 1e-8),

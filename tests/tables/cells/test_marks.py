@@ -102,6 +102,7 @@ def with_code(rest, code, times=2):
     return pd.DataFrame({"x": x, "y": np.r_[2 * np.asarray(rest), [1] * times]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rest", "code"),
     [

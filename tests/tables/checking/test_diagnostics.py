@@ -74,6 +74,7 @@ def test_the_bike_model(reference):
     assert not over_a_day.notices
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [3, 8, 30, 100, 1000])
 @pytest.mark.parametrize("cost", ["squares", "huber", "poisson", "quantile:0.95"])
 def test_clean_data_gets_no_notice(rng, rows, cost):
@@ -117,6 +118,7 @@ def test_an_outlier_that_decides_the_fit(rng, rows, place, size):
     assert "One row" not in notices_on(x, y, cost="huber")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", ["squares", "huber", "poisson"])
 @pytest.mark.parametrize(("copies", "jitter"), [(2, 0), (5, 0), (3, 0.02)])
 def test_wild_rows_do_not_hide_one_another(rng, as_source, cost, copies, jitter):

@@ -13,6 +13,7 @@ def rmse(errors):
     return np.sqrt(np.mean(np.square(errors)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share", "first"), [(0, 2016), (0.34, 2014), (0.01, 2019)])
 @pytest.mark.parametrize("by", ["year", "day"])
 def test_the_latest_rows(panel, as_source, by, share, first):
@@ -44,6 +45,7 @@ def test_rows_that_cannot_be_used_are_not_the_latest(panel):
     assert (found.holdout.chosen, found.missing) == ("'year' from 2012 on", {"y": 150, "year": 1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codes", [False, True])
 def test_whole_groups(panel, as_source, tmp_path, codes):
     table = panel[["x", "y"]].assign(firm=np.arange(600) // 20 if codes else panel.firm)

@@ -51,6 +51,7 @@ def test_dates_as_written_and_another_cost(series, command, write):
     assert "--time day" in command(*fit).err
 
 
+@pytest.mark.slow
 def test_the_rows_of_one_time_count_together(panel, as_source, stretches):
     result = tl.fit_table(as_source(shuffled(panel)), formula="y ~ kind + x", hac=3, time="year")
     periods = {"time": panel.year.to_numpy() - 2000, "maxlags": 3, "use_correction": False}

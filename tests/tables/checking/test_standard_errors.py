@@ -25,6 +25,7 @@ def as_statsmodels(table, kind):
     return {"cov_type": "cluster", "cov_kwds": {"groups": np.squeeze(np.transpose(codes))}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.parametrize("weights", [None, "v"])
 def test_squares(panel, as_source, kind, weights):
@@ -100,6 +101,7 @@ def test_what_rests_on_one_cluster_has_no_error_and_no_test(reference, cost):
     assert np.isnan(tests).tolist() == [True, True, False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("formula", "lost"),
     [
@@ -166,6 +168,7 @@ def test_what_is_refused(panel, options, words):
         tl.fit_table(panel.assign(one=1), formula="y ~ x", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [["--hac", 9, "--holdout-by", "x"], ["--cluster", "firm,year", "--holdout-by", "firm"]],

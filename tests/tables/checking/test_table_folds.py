@@ -27,6 +27,7 @@ def held_out(table, source, folder, target="y", **options):
     return result, table.drop(pd.read_csv(folder / "rows.csv").row - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -91,6 +92,7 @@ def test_a_holdout_takes_whole_clusters_unless_they_are_features(panel, tmp_path
     assert (known.holdout.chosen, known.holdout.unseen) == ("at random", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"cluster": "pair"}, {"time": "t"}], ids=str)
 def test_two_positives_are_never_in_one_fold(rng, options):
     table = {"x": rng.normal(size=100), "t": np.arange(100), "pair": np.arange(100) // 2}
@@ -132,6 +134,7 @@ def test_long_ids_are_distinct(rng, write, first, stored):
     assert_allclose(fitted(long, cluster="id").fit.stderr, fitted(short, cluster="id").fit.stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -165,6 +168,7 @@ def test_folds_divide_the_clusters_that_are_features(panel):
     assert_allclose(clustered.fit.path.error, plain.fit.path.error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cost", ["logistic", "poisson"])
 def test_a_random_holdout_leaves_two_positives_to_the_fit(rng, as_source, tmp_path, cost):
     table = pd.DataFrame({"x": rng.normal(size=300), "y": 1 * (np.arange(300) % 200 == 70)})

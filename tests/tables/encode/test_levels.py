@@ -178,6 +178,7 @@ def test_a_code_that_pandas_turns_into_a_number(write):
         two.predict({"k": [3.1]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"weights": "v"}, {"intercept": False}, {"l2": 0.01}])
 @pytest.mark.parametrize("rows", [600, 30_000])
 def test_sums_by_level_match_the_indicator_columns(rng, device, limits, options, rows):

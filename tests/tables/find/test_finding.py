@@ -297,6 +297,7 @@ def test_one_column_is_not_split(write, name, cells):
     assert_allclose(model.predict(write("\n".join([name, *cells]))).prediction, [1, 2])
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     delimiter=st.sampled_from([",", ";", "\t", "|", " ", "   "]),
@@ -415,6 +416,7 @@ def test_the_header_among_lines_that_name_the_target(write):
 CELLS = st.sampled_from(["1", "2.5", "-3", "", "NA", "a", "b", "#a", "# a", "ND", "5 p", "y"])
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(
     first=st.sampled_from(["1,2,3", "a,1,2", "#a,1,2"]),

@@ -23,6 +23,7 @@ def table(rng):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [

@@ -73,6 +73,7 @@ def test_a_duration_is_a_number_of_days(stored):
         assert result.notices == ["'wait' holds durations, and counts in days."]
 
 
+@pytest.mark.slow
 def test_periods_in_a_process_that_has_not_met_pandas(tmp_path):
     frame = pd.DataFrame({"p": pd.period_range("2023-01", periods=3, freq="M"), "y": [0, 31, 59]})
     frame.assign(k=pd.interval_range(0, 1)[[0, 0, 0]]).to_parquet(tmp_path / "p")

@@ -45,6 +45,7 @@ FORMS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(form=FORMS, rows=st.integers(6, 40), seed=st.integers(0, 2**31))
 def test_every_form_reads_back_the_same(write, form, rows, seed):
@@ -227,6 +228,7 @@ def test_sheets(tmp_path):
         read(path, sheet="Three")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "message"),
     [
