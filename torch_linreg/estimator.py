@@ -43,9 +43,7 @@ class _BaseLinear(BaseEstimator):  # type: ignore[misc]
     folds: int | Array = 5
     _dependencies: Dependencies | None = None
     _centre: Floats | None = None
-    _remainder: Floats | float = (
-        0.0  # of the prediction at the centre, which `intercept_` rounds off
-    )
+    _remainder: Floats | float = 0.0  # of h at the centre, which `intercept_` rounds off
 
     def _fit(
         self, X: Array, features: Floats, y: Array, weights: Array, cost: Cost | str, l2: Asked

@@ -152,9 +152,8 @@ def _write_covariance(result: TableFit, path: str) -> None:
 def _as_json(result: TableFit, recipe: Recipe, tests: dict[str, JointTest]) -> dict[str, Any]:
     fit = result.fit
     table = result.fit.inference()
-    known = (
-        1.0 if result.has_statistics else math.nan
-    )  # a factor, which turns the statistics into null
+    # This factor turns statistics that are unknown into null.
+    known = 1.0 if result.has_statistics else math.nan
 
     def by_class(values: Any) -> Any:
         return dict(zip(fit.targets, values, strict=True)) if fit.targets else values

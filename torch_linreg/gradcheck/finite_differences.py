@@ -180,9 +180,8 @@ class _DifferenceTable:
         """Return the function's noise: its unsteadiness at the finest steps that move it at all."""
         moving = np.flatnonzero(~self.flat & np.isfinite(self.error))
         changes = (self.unsteady * self.h)[moving[-3:]]
-        fading = (
-            len(changes) == 3 and (changes[:-1] > 10 * changes[1:]).all()
-        )  # curvature, not noise
+        # Changes that fade come from curvature, and not from noise.
+        fading = len(changes) == 3 and (changes[:-1] > 10 * changes[1:]).all()
         return float(changes[-1] if fading else changes.max(initial=0.0))
 
     def best_row(self, error: Floats) -> int:

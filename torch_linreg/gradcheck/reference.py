@@ -72,13 +72,11 @@ class _ExpectedError:
         if len(broken):
             return Verdict("nonfinite", NOT_FINITE, elements=listed(broken), finite=False)
         compared = finite & ~self.at_kinks
-        unseen = (
-            int(self.at_kinks.sum()) // 50
-        )  # among so many kinks, a few will have gone unnoticed
+        # Among so many kinks, a few will have gone unnoticed.
+        unseen = int(self.at_kinks.sum()) // 50
         if unseen:
-            compared[np.where(compared, np.abs(claimed - self.true), 0.0).argsort()[-unseen:]] = (
-                False
-            )
+            gaps = np.where(compared, np.abs(claimed - self.true), 0.0)
+            compared[gaps.argsort()[-unseen:]] = False
         found = np.where(compared, claimed, 0.0)
         true = np.where(compared, self.true, 0.0)
         rounding = self.epsilon * np.abs(true)

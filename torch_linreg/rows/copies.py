@@ -4,7 +4,7 @@ A row here is its features and then its target, as float64. Rows of a few discre
 by chance, and each is an observation of its own. A repeat is a copy if the row's values are too
 rare among the other rows for chance to have put them together twice.
 
-How many distinct rows some columns have. Rows that repeat round alike, and so count once.
+The rank needs a count of the distinct rows too, since rows that repeat round alike.
 """
 
 from functools import cached_property
@@ -123,6 +123,8 @@ def _folded(rows: Floats) -> NDArray[np.uint64]:
     bits ^= bits >> np.uint64(32)
     return bits
 
+
+# Counting the distinct rows
 
 PLACES = 1024  # enough to tell a few thousand values from more
 MARKED = 2**17  # numbers of a batch

@@ -25,9 +25,8 @@ def median(rows: Rows, of: OfRows) -> float:
 def quantiles(rows: Rows, of: OfRows, shares: Sequence[float]) -> Floats:
     """For each share, return the least value that has so much of the weight at or below it."""
     wanted = np.array(shares) * rows.total_weight
-    few = (
-        rows.count <= LIMITS.sorted_values and not rows.shared
-    )  # ranks exchange counts, never values
+    # Ranks exchange counts, and never values.
+    few = rows.count <= LIMITS.sorted_values and not rows.shared
     return least_reaching(lambda each: rows.total(lambda b: each(*_read(b, of))), wanted, few)
 
 

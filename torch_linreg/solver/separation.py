@@ -16,7 +16,7 @@ from .driver import Objective, Point
 COLLAPSED = 1e-4  # of the first curvature
 FADED = 1e-10
 MAX_OVERFLOWS = 20
-MARCH = 10  # steps in a row, each as long as the last and of less use
+LONG_STREAK = 10  # steps in a row, each as long as the last and of less use
 
 
 class Separation:
@@ -39,7 +39,7 @@ class Separation:
         self.last_fall = point.fall
         has_collapsed = point.curvature_along <= COLLAPSED * self.first_curvature and point.fall > 0
         self.streak = self.streak + 1 if is_fading and has_collapsed else 0
-        if self.streak >= MARCH and not self._is_penalised(point.move):
+        if self.streak >= LONG_STREAK and not self._is_penalised(point.move):
             self.direction = point.move
         if has_collapsed and self.is_possible:
             self._look_along(point, point.move, point.length)

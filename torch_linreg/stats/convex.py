@@ -168,14 +168,14 @@ class ConvexStatistics(Statistics):
         if target.outputs > 1:
             return None
 
-        def unexplained(batch: Batch, h: Tensor) -> tuple[Tensor, Tensor | None]:
+        def raw_residuals(batch: Batch, h: Tensor) -> tuple[Tensor, Tensor | None]:
             y = target.y(batch)
             if family.of_residuals:
                 return y - h, None
             variance = family.information(h) if isinstance(family, LikelihoodFamily) else None
             return -family.derivatives(h, y).slope, variance
 
-        found = partial(Residuals, self.units, weighting, self.theta[at, None], unexplained)
+        found = partial(Residuals, self.units, weighting, self.theta[at, None], raw_residuals)
         if family.is_likelihood:
             scale = math.sqrt(self.dispersion[at] / weighting.unit)
             inner = np.array(np.nan) if self.obstacle else self.covariances(CLASSICAL)[at].inner

@@ -41,7 +41,7 @@ class Residuals:
     units: Units
     weighting: Weighting
     theta: Tensor  # (1, p)
-    unexplained: Callable[[Batch, Tensor], tuple[Tensor, Tensor | None]]  # y − E y, variance
+    raw_residuals: Callable[[Batch, Tensor], tuple[Tensor, Tensor | None]]  # and variances
     scale: float  # of a residual of weight and variance 1
     hat: Floats | None  # (p, rank): a row's leverage is ‖z·hat‖² times its weight and variance
     has_distance: bool = True  # which is for costs whose slopes grow in proportion to the residuals
@@ -53,7 +53,7 @@ class Residuals:
         batch = moved(batch, self.theta.device)
         block = Block(batch, self.units)
         predicted = block.matvec(self.theta)
-        raw, own_variance = self.unexplained(batch, predicted)
+        raw, own_variance = self.raw_residuals(batch, predicted)
         each = self.weighting.copies(batch)
         Z, *columns = to_host(block.Z, predicted, raw, each, batch.weigh(1 / each))
         h, r, copies, weights = (column[:, 0] for column in columns)

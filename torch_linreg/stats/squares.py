@@ -200,8 +200,10 @@ class SquaresStatistics(Statistics):
         freedom = self.weighting.observations if self.obstacle else self.degrees_of_freedom
         scale = math.nan if self.exact[at] else math.sqrt(self.mean_square[at] * weight / freedom)
 
-        def misses(batch: Batch, h: Tensor) -> tuple[Tensor, Tensor | None]:
+        def raw_residuals(batch: Batch, h: Tensor) -> tuple[Tensor, Tensor | None]:
             return in_torch(y.rounded(batch.y[:, at, None])) - h, None
 
         hat = None if self.penalised else self.root / weight**0.5
-        return Residuals(self.units, self.weighting, self.theta[at, None], misses, scale, hat)
+        return Residuals(
+            self.units, self.weighting, self.theta[at, None], raw_residuals, scale, hat
+        )

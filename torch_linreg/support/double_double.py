@@ -29,8 +29,8 @@ class Wide(NamedTuple):
     def times(self, factor: "Native | Wide") -> "Wide":
         """Multiply by Dekker's method, in which halves of 26 bits multiply exactly."""
         main = factor.high if isinstance(factor, Wide) else factor
-        (a, a_rest) = _halves(self.high)
-        (b, b_rest) = _halves(main)
+        a, a_rest = _halves(self.high)
+        b, b_rest = _halves(main)
         high = self.high * main
         low = ((a * b - high) + a * b_rest + a_rest * b) + a_rest * b_rest + self.low * main
         return two_sum(high, low + self.high * factor.low if isinstance(factor, Wide) else low)

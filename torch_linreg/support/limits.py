@@ -1,6 +1,6 @@
 """The sizes at which the package changes its method, in one object.
 
-No answer depends on these. Tests lower them, to take the paths of large data with small data.
+Tests lower them, to take the paths of large data with small data.
 """
 
 from dataclasses import dataclass

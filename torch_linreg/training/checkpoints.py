@@ -150,9 +150,8 @@ class _Checkpoint:
             step(parameters, gradients)
             if stored_state(task.settings.step, task.model).items() - before.items():
                 if task.ranks.index == 0:
-                    with_retries(
-                        Path(self.path).expanduser().unlink
-                    )  # or it refuses the mended step
+                    # If the file stayed, it would refuse the mended step.
+                    with_retries(Path(self.path).expanduser().unlink)
                 raise InputError(
                     "The step stores tensors or makes rules as it goes, which a checkpoint would "
                     "lose. Keep them in the state of a tl.Rule(update, lr) made beforehand, "

@@ -85,9 +85,8 @@ def diagnose(
     series = survey
     if by_time:
         series = survey._replace(neighbours=neighbours_in_time(design, fit, residuals))
-    has_order = (
-        statistics.weighting.observations == fit.rows_used
-    )  # the copies in a count have none
+    # The copies in a count have no order.
+    has_order = statistics.weighting.observations == fit.rows_used
     durbin_watson = series.neighbours.durbin_watson(centred=residuals.is_off_centre)
     found = Diagnostics(
         rows=survey.rows,

@@ -28,9 +28,7 @@ from .levels import is_missing_label
 
 NO_GROUP = -1
 
-SHUFFLED = (
-    2**16
-)  # rows that are shuffled together, so that the split does not depend on the batches
+SHUFFLED = 2**16  # rows that are shuffled together, so that batches do not affect the split
 
 
 def random_holdout(start: int, size: int, total: int, share: float, seed: int) -> NDArray[np.bool_]:

@@ -233,12 +233,11 @@ def learn_classes(
     Under any cost but a classifier's, the only text that a target may have is true and false.
     """
     counts = _spellings(table, columns, name)
-    if {level_key(spelling) for spelling in counts} <= set(BOOLEANS) and not family_of(
-        cost
-    ).is_classifier:
+    family = family_of(cost)
+    if set(map(level_key, counts)) <= set(BOOLEANS) and not family.is_classifier:
         notice = f"{name!r} counts true as 1 and false as 0."
         return Categorical(name, BOOLEANS, [0.5, 0.5], False), [notice]
-    if not family_of(cost).is_classifier:
+    if not family.is_classifier:
         kind = "logistic" if len(set(map(level_key, counts))) == 2 else "softmax"
         raise InputError(
             f"{table.source}: the target {name!r} must be numbers, but it holds text, such as "
@@ -254,7 +253,7 @@ def learn_classes(
     spellings = {spelling: LevelSums(rows, rows, rows) for spelling, rows in counts.items()}
     found, notices = learn_levels(column, spellings, recipe.spellings, reference=False)
     assert found
-    family_of(cost).require_classes(found.levels)
+    family.require_classes(found.levels)
     return found, notices
 
 

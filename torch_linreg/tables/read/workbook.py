@@ -174,9 +174,8 @@ def _choose(source: str, tables: Iterator[_Candidate], wanted: WantedColumns) ->
     if first is None:
         raise empty_table(source)
 
-    def has_it(
-        table: _Candidate,
-    ) -> bool:  # and values, as a sheet that describes the columns has not
+    def has_it(table: _Candidate) -> bool:
+        """It must have values too, which a sheet that describes the columns has not."""
         return bool(table.layout.shape.value_columns) and table.layout.has(wanted.names[0])
 
     if not wanted.names or has_it(first):
