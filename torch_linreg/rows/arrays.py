@@ -40,7 +40,7 @@ from ..support.tensors import (
     require_finite,
     rows_at,
 )
-from .condensing import exact_sums, plain_sums, threaded_sums
+from .condensing import exact_sums, is_worth_compiling, plain_sums, threaded_sums
 from .folds import require_few
 from .source import OfBatch, Rows
 from .sums import Sums
@@ -177,8 +177,7 @@ class Arrays:
         d, k = self.schema[:2]
         if self.device != CPU or k > max(d, 32):
             return plain_sums(self)
-        compiled = max(self.count, self.among) * d >= LIMITS.compiled_numbers
-        return threaded_sums(self, self.scattered(), compiled) or plain_sums(self)
+        return threaded_sums(self, self.scattered(), is_worth_compiling(self)) or plain_sums(self)
 
     @property
     def fold_sums(self) -> dict[int, Sums]:

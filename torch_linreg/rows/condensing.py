@@ -83,6 +83,11 @@ class _Partial(NamedTuple):
         )
 
 
+def is_worth_compiling(rows: Rows) -> bool:
+    """Tell whether these rows, or all that they are some of, repay loading the compiler."""
+    return max(rows.count, rows.among) * rows.schema.columns >= LIMITS.compiled_numbers
+
+
 def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
     """Read the rows once, about the sample's mean. Return None for numbers that need more care.
 

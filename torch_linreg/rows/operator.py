@@ -19,7 +19,7 @@ from ..support.double_double import Slices, Wide, cut, product, widen
 from ..support.limits import LIMITS
 from ..support.parallel import Add, Value, added
 from ..support.tensors import SHORT_SUM, Batch, Floats, Native, in_torch, library, native, readable
-from .condensing import exact_batch_size
+from .condensing import exact_batch_size, is_worth_compiling
 from .source import Rows
 from .sums import Moments
 from .units import Scaling, Units
@@ -186,8 +186,7 @@ class Operator(NamedTuple):
     def is_compiled(self, vectors: int) -> bool:
         rows = self.rows
         suits = rows.device == CPU and rows.schema.dtype in (torch.float32, torch.float64)
-        is_large = max(rows.count, rows.among) * rows.schema.columns >= LIMITS.compiled_numbers
-        return suits and is_large and vectors <= MAX_VECTORS
+        return suits and is_worth_compiling(rows) and vectors <= MAX_VECTORS
 
     def in_memory(self, outputs: int) -> Block | None:
         """Return all the rows as one block, if that and their curvatures are small."""
@@ -215,10 +214,10 @@ class Operator(NamedTuple):
         """
         wide = Wide(native(theta), native(low))
         weight = self.rows.total_weight
-        slices = cut(wide.T, 0)
         if moments and moments.exact:
             costs, gradient = moments.exact.least_squares(wide, moments.roundoff)
         else:
+            slices = cut(wide.T, 0)
             costs, gradient = self.exact_total(
                 lambda block: block.exact_least_squares(slices, y),
                 lambda a, b: (a[0] + b[0], a[1].plus(b[1])),

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from scipy.linalg.lapack import dpotrf, dpstrf, dtrtrs
 
 from ..support.tensors import Floats
+from .preconditioners import DAMPINGS
 
 Indices = NDArray[np.intp]
 
-DAMPING = 1e-13  # of the diagonal: a flat direction gets a long step, and not an infinite one
 DEPENDENT = 1e-11  # of the diagonal: a column with no more than this of its own adds nothing
 MARGIN = 1e-13  # of the largest slope: a tie at the edge of the penalty stays at zero
 
@@ -117,7 +117,7 @@ class ActiveSet:
         if len(more):
             above = self._above(more) if above is None else above
             own = self._own(more, above)
-            for damping in DAMPING * 100.0 ** np.arange(10):
+            for damping in DAMPINGS:  # a flat direction gets a long step, and not an infinite one
                 own.flat[:: len(own) + 1] += damping
                 corner, failed = dpotrf(own.T)
                 if not failed:

@@ -16,7 +16,7 @@ from ..rows.operator import Block, Operator
 from ..support.parallel import unthreaded
 from ..support.tensors import Floats, to_device, to_host, to_numpy
 from .driver import Evaluation, NewtonRecord, Objective, Point, Run, Verdict, after_one_step
-from .preconditioners import Preconditioner, cholesky_ex
+from .preconditioners import DAMPINGS, Preconditioner, cholesky_ex
 from .problem import Penalty, Problem
 from .stopping import COST_ROUNDING, ErrorScale, NewtonStop
 
@@ -25,7 +25,6 @@ MAX_LOOSENING = 1e6  # times: how far a wild row's rounding may loosen the other
 NARROWEST = 1e-15  # the least that a kink is rounded off by, of the target's spread or of h
 CHEAP = 2e7  # rows × coefficients²: up to here every step has a Hessian of its own
 QUICK = 0.25  # an old Hessian is kept while each step is no more than this share of the last
-DAMPINGS = [1e-13 * 100**power for power in range(10)]  # of the diagonal, until one has a factor
 
 
 class _Base(NamedTuple):

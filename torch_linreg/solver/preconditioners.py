@@ -26,6 +26,7 @@ GRAM_LIMIT = 1e3  # condition number up to which sums may be whitened in place o
 MAX_NOISE = 1 / 32  # of a column's spread: a coarse column that clearly varies still has its say
 FEW = 128  # columns
 PANEL = 256  # columns
+DAMPINGS = [1e-13 * 100**power for power in range(10)]  # of a diagonal, until it has a factor
 
 
 @dataclass(frozen=True)

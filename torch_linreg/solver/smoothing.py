@@ -18,7 +18,8 @@ from ..families import Family, Target
 from ..families.function import FunctionFamily
 from ..support.tensors import Floats, to_numpy
 from .driver import Point, Status, Verdict
-from .newton import DAMPINGS, NARROWEST, NewtonRun
+from .newton import NARROWEST, NewtonRun
+from .preconditioners import DAMPINGS
 from .stopping import AIM, PASSABLE, PATIENCE, NewtonStop
 
 BOLD = 0.1  # the share of its width that a stage passes on, if it took no more than EASY steps

@@ -16,6 +16,7 @@ from ..fitting.summary import Summary, note_on_intervals
 from ..stats.intervals import CoefficientTable, Uncertainty, require_level
 from ..stats.weights import WeightsAre
 from ..support.files import PathLike
+from ..support.limits import LIMITS
 from ..support.tensors import Floats
 from ..support.text import Grid, listed, prints_anywhere
 from .cells.columns import Columns, refuse_missing_codes
@@ -241,7 +242,7 @@ class TablePredictions:
         self.breached: set[int] = set()  # the terms in which rows broke a dependency
 
     def __iter__(self) -> Iterator[tuple[CellBatch, Floats]]:
-        size = max(2**22 // (len(self.model.predictor.centre) or 1), 256)
+        size = max(LIMITS.encoded_batch // (len(self.model.predictor.centre) or 1), 256)
         for start, cells in self.batches:
             for offset in range(0, len(cells), size):
                 batch = CellBatch(start + offset, cells.slice(offset, size))

@@ -18,7 +18,7 @@ from ...rows.units import standard_units
 from ...support.parallel import UNTHREADED, in_parallel, unthreaded
 from ...support.tensors import Floats, to_numpy
 from ..active_set import ActiveSet
-from ..newton import DAMPINGS
+from ..preconditioners import DAMPINGS
 from ..problem import Penalty
 from .path import L1_POINTS, CVProblem, PathErrors, Strength
 
