@@ -93,6 +93,8 @@ def _minimise(
     shift = np.array([target.shift for target in targets for _ in range(target.outputs)])
     problem = replace(problem, y=Scaling(False, shift, np.ones(len(shift))))
     solution = solution_of(problem, path, np.hstack(costs), np.zeros_like(path[0]), evidence)
+    if runs[0].objective.preconditioner is not problem.preconditioner:
+        solution = replace(solution, typical=typical)
     return solution, [run.objective.target for run in runs]
 
 

@@ -174,6 +174,7 @@ class Solution:
     bias: Floats  # (k,)
     history: History  # also in the user's units
     evidence: Evidence
+    typical: Preconditioner | None = None  # which the steps took instead, to set wild rows apart
 
 
 def solution_of(

@@ -98,12 +98,13 @@ class Collinearity(ABC):
     def theta(self) -> Tensor:
         return to_device(self.solution.theta.high, self.solution.penalty.device)
 
-    def outer_means(self, of: Callable[[Block, Block], Iterable[Tensor]]) -> list[Floats]:
+    def outer_means(
+        self, factor: Factor, of: Callable[[Block, Block], Iterable[Tensor]]
+    ) -> list[Floats]:
         """Return the mean of c u uᵀ over the whitened rows u, for each c (n, k, k) that `of` gives.
 
         `of` is given each block, and the same as it will be multiplied. Its c are weighted.
         """
-        factor = self.factor
 
         def sums(block: Block) -> tuple[Tensor, ...]:
             rotated = block.rotated(factor.row_basis)
@@ -159,7 +160,7 @@ class Collinearity(ABC):
         elif moments.exact:
             inner = moments.exact.gram_in(factor.P)
         else:
-            (found,) = self.outer_means(lambda block, _: [block.batch.weights_or_ones[..., None]])
+            (found,) = self.outer_means(factor, _weights)
             inner = to_device(found, factor.P.device)
         return triangular_inverse(torch.linalg.cholesky(inner, upper=True))
 
@@ -230,3 +231,7 @@ class Collinearity(ABC):
             unprinted = replace(self.dependencies, slack=4 * self.dependencies.drift)
             terms[0] = unprinted.breaches(-self.units.shift[None]).any()
         return terms
+
+
+def _weights(block: Block, _: Block) -> list[Tensor]:
+    return [block.batch.weights_or_ones[..., None]]

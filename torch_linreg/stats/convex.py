@@ -1,7 +1,7 @@
 """The statistics of any cost but squares. Its family names the way to estimate its errors."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, cast
@@ -24,7 +24,7 @@ from .residuals import Residuals
 from .statistics import Slopes, Statistics
 
 STEADY = 1.5  # times: how far a curvature may be from its mean over a standard error
-SINGULAR = 1e-14  # of the largest curvature
+SINGULAR = 1e-12  # of the largest curvature: a smaller one is known to fewer than four digits
 ON_THE_LINE = 1e-9  # of the target's spread
 
 
@@ -41,9 +41,10 @@ class ConvexStatistics(Statistics):
         """Yield each target's objective and its θ."""
         solution = self.solution
         operator = self.operator()
+        preconditioner = solution.typical or solution.preconditioner
         thetas = self.theta.tensor_split(len(self.targets))
         for target, theta in zip(self.targets, thetas, strict=True):
-            yield Objective(operator, target, solution.penalty, solution.preconditioner), theta
+            yield Objective(operator, target, solution.penalty, preconditioner), theta
 
     # Measures
 
@@ -140,7 +141,7 @@ class ConvexStatistics(Statistics):
     @plain_memory_errors()
     @quietly
     def _estimate(self, kind: ErrorKind) -> list[Covariance]:
-        reported = to_numpy(self.factor.P).copy()
+        reported = to_numpy(self.basis.P).copy()
         if self.units.intercept:
             reported[0] = self.units.origin @ reported
         classes = np.eye(self.targets[0].outputs)
@@ -181,7 +182,7 @@ class ConvexStatistics(Statistics):
             inner = np.array(np.nan) if self.obstacle else self.covariances(CLASSICAL)[at].inner
             if not np.isfinite(inner).all():
                 return found(scale, None)
-            return found(scale, to_numpy(self.factor.P) @ np.linalg.cholesky(inner) / scale)
+            return found(scale, to_numpy(self.basis.P) @ np.linalg.cholesky(inner) / scale)
 
         weight = self.rows.total_weight
         scale = math.sqrt(weight / weighting.observations)
@@ -221,15 +222,22 @@ class _Sandwich:
         hessian = self._hessian()
         flat = self.objective.target.flat
         if flat is not None:
-            held = np.eye(len(hessian) // len(flat)) * hessian.diagonal().mean()
-            hessian = hessian + np.kron(to_numpy(flat), held)
+            held = hessian.diagonal().reshape(len(flat), -1).mean(axis=0)
+            hessian = hessian + np.kron(to_numpy(flat), np.diag(held))
+        # A wild row's axis can have far more curvature than the others, so all are scaled alike.
+        scale = np.sqrt(hessian.diagonal())[:, None]
+        hessian = hessian / scale / scale.T
         if not np.isfinite(hessian).all():
             return hessian * np.nan
         sizes, axes = np.linalg.eigh(hessian)
+        axes = axes / scale
         return np.asarray(axes / np.where(sizes > SINGULAR * sizes[-1], sizes, np.nan) @ axes.T)
 
     def _hessian(self) -> Floats:
         return to_numpy(self._minimum[0].hessian)
+
+    def _outer_mean(self, of: Callable[[Block, Block], list[Tensor]]) -> Floats:
+        return self.statistics.outer_means(self.statistics.basis, of)[0]
 
     @cached_property
     def _minimum(self) -> tuple[Evaluation, Tensor]:
@@ -279,7 +287,7 @@ class _Information(_Sandwich):
             each = family.information(block.matvec(self.theta))
             return [block.batch.weigh(each.flatten(1)).view(-1, k, k)]
 
-        return self.statistics.outer_means(of)[0]
+        return self._outer_mean(of)
 
     def _is_trustworthy(self, covariance: Floats) -> bool:
         return True
@@ -319,7 +327,7 @@ class _Density(_Sandwich):
 
     def _hessian(self) -> Floats:
         """This is Powell's, in which each row has its own."""
-        return self.statistics.outer_means(lambda block, _: [self._densities(block)[..., None]])[0]
+        return self._outer_mean(lambda block, _: [self._densities(block)[..., None]])
 
     def _is_trustworthy(self, covariance: Floats) -> bool:
         return True

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..families import Family, Target
 from ..rows.operator import Block
+from ..solver.preconditioners import Factor
 from ..support.devices import autograd_on
 from ..support.limits import LIMITS
 from ..support.parallel import moved
@@ -128,6 +129,11 @@ class Statistics(Collinearity):
 
     # Covariances
 
+    @property
+    def basis(self) -> Factor:
+        """Return what whitens the coefficients. Beside wild rows, only the steps' own will do."""
+        return cast(Factor, self.solution.typical or self.factor)
+
     def kind(self, robust: str) -> ErrorKind:
         """Return the kind of errors with this name, or raise if the cost has none such."""
         if ErrorKind(robust) not in self.kinds:
@@ -171,14 +177,14 @@ class Statistics(Collinearity):
             if by_leverage:
                 yield batch.weigh(room.isinf().double())[..., None]
 
-        return [bread.T @ meat @ bread for meat in self.outer_means(of)]
+        return [bread.T @ meat @ bread for meat in self.outer_means(self.basis, of)]
 
     @autograd_on()
     @quietly
     def scores(self) -> Scores:
         """Return the first target's, for errors that need more of the rows than a fit knows."""
         slopes, bread = self._slopes_and_bread()
-        P = to_numpy(self.factor.P)
+        P = to_numpy(self.basis.P)
 
         @autograd_on()
         def of(batch: Batch) -> Floats:

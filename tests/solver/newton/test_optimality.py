@@ -1,5 +1,6 @@
 """Every cost reaches its minimum, wherever its run starts and however wild a few rows are."""
 
+import mpmath
 import numpy as np
 import pandas as pd
 import pytest
@@ -127,3 +128,35 @@ def test_a_wild_row_that_lies_on_the_line(wild_in_x_and_y, name, size):
 def test_a_row_whose_rounding_exceeds_every_residual_is_not_convergence(wild_in_x_and_y):
     with pytest.raises(tl.ConvergenceError):
         tl.fit(*wild_in_x_and_y(1e20), cost="quantile:0.8", max_steps=200)
+
+
+def errors_in_many_digits(X, result):
+    """Invert Fisher's information in 60 digits, with the first class as the reference."""
+    B = np.c_[np.atleast_1d(result.intercept), np.atleast_2d(result.coef)]
+    B = B if len(B) > 1 else np.vstack([0 * B, B])
+    exact = np.vectorize(mpmath.mpf, otypes=[object])
+    with mpmath.workdps(60):
+        information = 0
+        for row in exact(sm.add_constant(X)):
+            odds = np.array([mpmath.exp(h) for h in exact(B) @ row])
+            p = odds[1:] / odds.sum()
+            information = information + np.kron(np.diag(p) - np.outer(p, p), np.outer(row, row))
+        covariance = np.array((mpmath.matrix(information) ** -1).tolist(), dtype=float)
+    return np.sqrt(covariance.diagonal()).reshape(len(B) - 1, -1)
+
+
+def classes_with_a_wild_cell(classes, wild, seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(150, 3))
+    y = (X @ rng.normal(size=(3, classes)) + rng.gumbel(size=(150, classes))).argmax(axis=1)
+    X[0, seed % 3] = wild
+    return X, y
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("classes", "wild"), [(2, 1e8), (2, 1e20), (3, 1e8), (3, 999999999)])
+def test_standard_errors_beside_a_wild_cell(classes, wild, seed):
+    X, y = classes_with_a_wild_cell(classes, wild, seed)
+    result = tl.fit(X, y, cost="logistic" if classes == 2 else "softmax")
+    found = np.atleast_2d(result.inference().stderr)[1 - classes :]
+    assert_allclose(found, errors_in_many_digits(X, result), rtol=1e-5)
