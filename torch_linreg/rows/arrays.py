@@ -27,30 +27,27 @@ from ..support.tensors import (
     SHORT_SUM,
     Array,
     Batch,
-    Native,
     Progress,
     as_rows,
     column_names,
     column_precision,
-    library,
-    native,
     non_negative,
-    on_host,
     require_aligned,
     require_finite,
     rows_at,
 )
-from .condensing import exact_sums, is_worth_compiling, plain_sums, threaded_sums
+from .condensing import exact_sums, extent_of, is_worth_compiling, plain_sums, threaded_sums
 from .folds import require_few
 from .source import OfBatch, Rows
 from .sums import Sums
-from .units import Extent, Schema, widened
+from .units import Extent, Schema
 
 MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
 MAX_MAGNITUDE = 1e300
 CPU_BATCH = 2**18  # numbers: a batch stays in the cache between the operations on it
 WORTH_THREADS = 2**19  # numbers
 MAX_THREADED = 2048  # columns
+FEW_ROWS = 32  # in a batch, which are enough to outweigh what is found of each column
 
 
 @dataclass
@@ -144,19 +141,14 @@ class Arrays:
     # What a reading finds
 
     def extent(self) -> Extent:
-        def of(batch: Batch) -> Native:
-            values, _ = widened([batch.X, batch.y], ones=False)
-            xp = library(values)
-            v = xp.ones_like(values[:, :1]) if batch.weights is None else native(batch.weights)
-            ends = (xp.amax(part, 0) for part in (-values, values, abs(values - values.round())))
-            return xp.stack([(v[:, 0] / self.total_weight) @ values, *ends])
+        return self._extent
 
-        def add(a: Native, b: Native) -> Native:
-            return library(a).vstack([a[:1] + b[:1], library(a).maximum(a[1:], b[1:])])
-
-        mean, depth, most, fractions = on_host(self.total(of, add, threaded=True))
-        found = Extent(-depth, most, mean, fractions == 0, self.total_weight)
-        if (found.largest <= MAX_MAGNITUDE).all():
+    @cached_property
+    def _extent(self) -> Extent:
+        numbers = CPU_BATCH if self.device == CPU else LIMITS.gpu_batch
+        size = min(max(numbers // self.width, FEW_ROWS), self.batch_size)
+        found = extent_of(self, self.scattered(FEW_ROWS // 4), size)
+        if (found.largest <= MAX_MAGNITUDE).all() and np.isfinite(found.mean).all():
             return found
         named = (self.X, "X", self.schema.names), (self.y.squeeze(1), "y", None)
         for values, name, columns in named:
@@ -175,7 +167,7 @@ class Arrays:
             return merged(self.fold_sums.values(), Sums.merge)
         # The threads multiply the targets by one another too, which is no loss while they are few.
         d, k = self.schema[:2]
-        if self.device != CPU or k > max(d, 32):
+        if k > max(d, 32):
             return plain_sums(self)
         return threaded_sums(self, self.scattered(), is_worth_compiling(self)) or plain_sums(self)
 

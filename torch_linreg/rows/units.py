@@ -115,8 +115,17 @@ class Scaling:
 
     def rounded(self, *parts: Tensor) -> Native:
         """Put the parts side by side, and shift and scale them in float64."""
-        high, low = widened(parts, self.intercept)
         shift, scale = self._on(parts[0].device)
+        if not (parts[0].is_cpu or any(part.dtype in LONG_INTEGERS for part in parts)):
+            # One kernel does it all, and rounds alike, since x / scale is exact.
+            found = shift.new_empty(len(parts[0]), self.size)
+            found[:, : self.intercept] = 1
+            widths = [int(self.intercept), *(part.shape[1] for part in parts)]
+            each = (whole.split(widths, dim=-1)[1:] for whole in (-shift / scale, scale, found))
+            for part, origin, by, out in zip(parts, *each, strict=True):
+                torch.addcdiv(origin, part, by, out=out)
+            return found
+        high, low = widened(parts, self.intercept)
         high -= shift
         if low is not None:
             high += low

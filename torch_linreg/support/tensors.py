@@ -185,16 +185,6 @@ def on_float64_device(values: Tensor) -> Tensor:
     return values if has_float64(values.device) else values.cpu()
 
 
-def in_blocks(rows: Tensor, size: int = SHORT_SUM) -> Tensor:
-    """Reshape (n, p) as (blocks, at most `size`, p), padded with zeros, to be summed by block."""
-    if len(rows) <= size:
-        return rows[None]
-    spare = -len(rows) % size
-    if spare:
-        rows = torch.nn.functional.pad(rows, (0, 0, 0, spare))
-    return rows.reshape(len(rows) // size, size, rows.shape[1])
-
-
 # What a DataFrame says beside its numbers
 
 
