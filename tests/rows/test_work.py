@@ -70,6 +70,17 @@ def test_waits_do_not_grow_with_the_batches(rng, limits, kind):
     assert few == many
 
 
+@pretended
+@pytest.mark.parametrize("d", [256, pytest.param(768, marks=pytest.mark.slow)])
+def test_dependent_columns_take_few_kernels(rng, d):
+    X, y, _ = problem(rng, 3000, d, "float32", "plain")
+    X = torch.nn.functional.layer_norm(X, [d])
+    result, work, _ = fitted(X, y)
+    assert result.evidence.factor == "qr"
+    assert work.kernels <= 3000
+    assert_allclose(result.coef, tl.fit(X, y).coef, rtol=1e-10, atol=1e-12)
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize("whole", [0, 3, 39])
 @pytest.mark.parametrize("weighted", [False, True])

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from .tensors import Native, library
+from .tensors import Native, library, on_host, to_like
 
 EPSILON = 2.0**-52
 SLICE_BITS = 18
 MAX_TERMS = 2**14  # 18 + 18 bits in a product, 14 for its sum and 2 for adding sums: under 53
+HOST_ROWS = 256  # of a factor: a GPU would launch some 170 kernels for each
 
 Slices: TypeAlias = list[Native]
 
@@ -149,6 +150,8 @@ def cholesky_rows(rows: Wide) -> Wide:
     """Turn [A B] into [R R⁻ᵀB], for a square A = RᵀR. A zero in A's diagonal gives zeros."""
     n = len(rows.high)
     half = len(rows.high) // 2
+    if n <= HOST_ROWS and library(rows.high) is torch:
+        return cholesky_rows(rows.map(on_host)).map(lambda part: to_like(part, rows.high))
     if n == 1:
         return rows.times(inverse_root(rows.map(lambda part: part[:, :1])))
     top = cholesky_rows(rows.map(lambda part: part[:half]))
