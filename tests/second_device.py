@@ -58,6 +58,7 @@ class Pretend(TorchFunctionMode):
         self.kind, self.current, self.default, self.dead = kind, 0, None, False
         self.has_kernels = True  # if not, it is a GPU that this torch was not built for
         self.free = 2**36  # what mem_get_info reports
+        self.reserved = self.allocated = 0  # what torch holds beside that, and uses of it
         self.generators = tuple(torch.Generator().manual_seed(99 + i) for i in range(count))
         self.syncs = Counter()
 
@@ -230,6 +231,8 @@ def pretend(kind="cuda", count=1):
         "set_device": lambda device: setattr(gpu, "current", gpu.ours(device).index),
         "synchronize": lambda device=None: gpu.wait(),
         "mem_get_info": lambda device=None: (gpu.free, gpu.free),
+        "memory_reserved": lambda device=None: gpu.reserved,
+        "memory_allocated": lambda device=None: gpu.allocated,
         "manual_seed_all": lambda value: None,
         "is_current_stream_capturing": lambda: False,
         "default_generators": gpu.generators,

@@ -12,6 +12,7 @@ from second_device import pretend
 import torch_linreg as tl
 from torch_linreg.rows.arrays import to_arrays
 from torch_linreg.rows.units import Scaling
+from torch_linreg.support.devices import free_memory
 
 pretended = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch with no GPU")
 
@@ -139,3 +140,19 @@ def test_an_extent_copies_little_and_is_found_once(rng, monkeypatch, m, d, dtype
     tracemalloc.stop()
     assert peak < X.nbytes / 4
     assert rows.extent() is extent
+
+
+@pretended
+@pytest.mark.parametrize(("allocated", "place"), [(1000, "cuda"), (9000, "cpu")])
+def test_rows_are_uploaded_into_memory_that_torch_has_cached(allocated, place):
+    with pretend() as gpu:
+        gpu.free, gpu.reserved, gpu.allocated = 500, 10_000, allocated
+        rows = to_arrays(np.ones((100, 4)), np.ones(100), None, "cuda", None)
+        assert free_memory(rows.device) == 10_500 - allocated
+        assert rows.uploaded().X.device.type == place
+
+
+@pretended
+def test_nothing_is_cached_before_cuda_has_started(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (500, 1000))
+    assert free_memory(torch.device("cuda", 0)) == 500

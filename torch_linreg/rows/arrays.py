@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.devices import CPU, Device, choose_device
+from ..support.devices import CPU, Device, choose_device, free_memory
 from ..support.limits import LIMITS
 from ..support.parallel import (
     Add,
@@ -211,10 +211,9 @@ class Arrays:
         """Put the rows on the GPU if they fit there. Otherwise each pass uploads its batches."""
         if self.X.device == self.y.device == self.device and self.weights is None:
             return self
-        if self.device != CPU and self.X.device != self.device:
-            free, _ = torch.cuda.mem_get_info(self.device)
-            if self.X.nbytes + self.y.nbytes > free // 2:
-                return self
+        is_upload = self.device != CPU and self.X.device != self.device
+        if is_upload and self.X.nbytes + self.y.nbytes > free_memory(self.device) // 2:
+            return self
         X, y, weights = moved((self.X, self.y, self.weights), self.device)
         return replace(self, X=X, y=y, weights=weights)
 

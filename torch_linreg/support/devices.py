@@ -77,6 +77,12 @@ def has_kernels(gpu: Device) -> bool:
     return True
 
 
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that torch can still use on a CUDA GPU, with those that it has cached."""
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def has_float64(device: torch.device) -> bool:
     return device.type != "mps"  # Apple's GPU
 
