@@ -5,18 +5,10 @@ import json
 import math
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
-
-from rich.console import Console
-from rich.progress import Progress
 
 from ..errors import InputError
 from ..support.text import SPELLED_OUT, printable
-
-QUIET_SECONDS = 1.0  # shorter work shows no progress bar
 
 
 def escape_unencodable() -> None:
@@ -68,31 +60,3 @@ def _without_nan(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_without_nan(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-@contextmanager
-def progress_bar(round_name: str, unit: str) -> Iterator[Callable[[int, int], None]]:
-    """Yield a callback for (done, total). Each time `done` starts over is a new numbered round."""
-    console = Console(stderr=True)
-    bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task("")
-    rounds = 0
-    previous = math.inf
-    show_from = time.monotonic() + QUIET_SECONDS
-
-    def report(done: int, total: int) -> None:
-        nonlocal rounds, previous, show_from
-        if done <= previous:
-            rounds += 1
-        previous = done
-        if time.monotonic() > show_from:
-            show_from = time.monotonic() + 0.1
-            label = f"{round_name.format(rounds)}: {done:,} of {total:,} {unit}"
-            bar.update(task, description=label, completed=done, total=total)
-            bar.start()
-
-    try:
-        yield report
-    finally:
-        if bar.live.is_started:
-            bar.stop()

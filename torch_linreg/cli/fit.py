@@ -13,6 +13,7 @@ from ..fitting.fit import MAX_STEPS, as_cost
 from ..fitting.summary import Summary, advice_when_stalled
 from ..stats.intervals import JointTest
 from ..support.files import replacing, require_distinct_outputs
+from ..support.progress import progress_bar
 from ..support.tensors import Floats
 from ..support.text import p_value
 from ..tables.checking.diagnostics import write_diagnostics
@@ -21,7 +22,7 @@ from ..tables.exports import csv_table
 from ..tables.fitting import fit_design, run_plain_descent
 from ..tables.options import ReadOptions, Recipe
 from ..tables.result import TableFit, column_tests, groups_of, seen_once, text_columns
-from .console import progress_bar, say, show_json
+from .console import say, show_json
 from .launch import launched_device, launched_ranks
 from .options import LoopOptions, Outputs
 from .predict import show_summary
