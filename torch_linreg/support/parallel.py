@@ -1,11 +1,12 @@
 """Work on a stream of items in threads, and add up the results."""
 
+import math
 import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache, reduce
 from typing import Any, TypeAlias, TypeVar, cast
@@ -22,6 +23,7 @@ Value = TypeVar("Value")
 Add: TypeAlias = Callable[[Value, Value], Value]
 
 _IN_A_THREAD = ContextVar("in_a_thread", default=False)
+_THREADS = ContextVar("threads", default=0)  # torch's, while it is held to one
 
 
 def in_parallel(
@@ -37,9 +39,10 @@ def in_parallel(
 
     def run(item: Item) -> Result:
         _IN_A_THREAD.set(True)
-        return work(item)
+        with one_torch_thread():
+            return work(item)
 
-    threads = min(torch.get_num_threads(), max_threads)
+    threads = min(_THREADS.get() or torch.get_num_threads(), max_threads)
     with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[Result]] = deque()
         for item in items:
@@ -50,7 +53,7 @@ def in_parallel(
             yield running.popleft().result()
 
 
-# The threads of BLAS
+# The threads of BLAS and of torch
 
 
 UNTHREADED = 1500  # coefficients
@@ -68,7 +71,7 @@ def one_blas_thread(numbers: int) -> Iterator[None]:
     They run inside threads of our own. BLAS's would also go on spinning afterwards, in the way of
     torch's.
     """
-    held = _libraries("scipy.linalg" in sys.modules) if numbers > TINY else []
+    held = _libraries("blas", "scipy.linalg" in sys.modules) if numbers > TINY else []
     with _LOCK:
         for blas in held:
             if not _USERS[blas.filepath]:
@@ -85,17 +88,40 @@ def one_blas_thread(numbers: int) -> Iterator[None]:
                     blas.set_num_threads(_BEFORE[blas.filepath])
 
 
-def unthreaded(size: int, rows: int = 0) -> AbstractContextManager[None]:
-    """Hold BLAS for steps on so many coefficients. Unless they are many, its threads only spin."""
-    return one_blas_thread(size * max(size, rows) if size <= UNTHREADED else 0)
+@contextmanager
+def unthreaded(size: int, rows: int = 0) -> Iterator[None]:
+    """Hold BLAS and torch for steps on so many coefficients, unless they are many."""
+    numbers = size * max(size, rows) if size <= UNTHREADED else 0
+    with one_blas_thread(numbers), one_torch_thread(numbers if size <= UNTHREADED // 3 else 0):
+        yield
+
+
+@contextmanager
+def one_torch_thread(numbers: float = math.inf) -> Iterator[None]:
+    """Keep torch's operations on so many numbers in the calling thread. Others are not affected.
+
+    Waking its threads takes longer than a step's small operations do, and they then spin.
+    """
+    held = _libraries("openmp", False) if numbers > TINY else []
+    threads = torch.get_num_threads()  # which also settles those of a new thread
+    token = _THREADS.set(_THREADS.get() or threads)
+    before = [openmp.num_threads for openmp in held]
+    try:
+        for openmp in held:
+            openmp.set_num_threads(1)
+        yield
+    finally:
+        _THREADS.reset(token)
+        for openmp, count in zip(held, before, strict=True):
+            openmp.set_num_threads(count)
 
 
 @cache
-def _libraries(with_scipy: bool) -> list[Any]:
-    """Return the BLAS libraries that are loaded. SciPy brings one of its own."""
+def _libraries(kind: str, with_scipy: bool) -> list[Any]:
+    """Return the libraries of this kind that are loaded. SciPy brings a BLAS of its own."""
     from threadpoolctl import ThreadpoolController
 
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+    return list(ThreadpoolController().select(user_api=kind).lib_controllers)
 
 
 # Adding up the results
