@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import secrets
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -166,3 +167,15 @@ def checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
 def section(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the tensors whose names have this prefix, without it."""
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+@contextmanager
+def spilling() -> Iterator[None]:
+    """Turn a failure to write a temporary file into advice."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot spill the rows to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a "
+            "folder with room for them."
+        ) from None

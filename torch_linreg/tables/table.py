@@ -11,7 +11,6 @@ import unicodedata
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO, NamedTuple, TypeAlias
@@ -21,6 +20,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..errors import InputError, option
+from ..support.files import spilling
 from ..support.limits import LIMITS
 from ..support.ranks import SINGLE_PROCESS, Ranks
 from ..support.text import quoted, unknown_column
@@ -193,18 +193,6 @@ class BatchCache:
                 weakref.finalize(self, self.file.close)
             self.spilled.append((batch.start, self.file.tell(), self.file.write(sink.getvalue())))
             self.file.flush()
-
-
-@contextmanager
-def spilling() -> Iterator[None]:
-    """Turn a failure to write a temporary file into advice."""
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot spill the table to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a "
-            "folder with room for it."
-        ) from None
 
 
 def tidy(text: str) -> str:

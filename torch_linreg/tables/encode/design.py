@@ -14,7 +14,7 @@ from ...errors import InputError, option
 from ...families import family_of
 from ...fitting.fit import as_cost
 from ...support.double_double import EPSILON
-from ...support.files import PathLike
+from ...support.files import PathLike, spilling
 from ...support.limits import LIMITS
 from ...support.parallel import in_parallel
 from ...support.ranks import SINGLE_PROCESS, Ranks
@@ -25,7 +25,7 @@ from ..formula.expressions import Expression, Formula, Variable, names_in
 from ..options import ReadOptions, Recipe
 from ..read.folders import open_table
 from ..read.formats import Data, rereadable
-from ..table import Table, WantedColumns, spilling
+from ..table import Table, WantedColumns
 from .encoding import learn_features, learn_inputs, require_terms
 from .features import Categorical, Feature, Input, Numeric, encode, factors_of
 from .groups import origin_of
