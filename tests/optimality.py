@@ -122,7 +122,15 @@ def _imbalance(A, low, high, theta, l1, l2):
     terms = abs(A).T @ abs(middle) + penalised * (l2 * abs(theta) + l1)
     if not np.isfinite(gradient).all():
         return np.inf
-    levers = np.r_[A * half[:, None], np.diag(l1 * penalised * (theta == 0))] / terms
-    levers = levers[np.argsort(-abs(levers).max(axis=1))[:40]]
+    held = l1 * penalised * (theta == 0)
+    # Leave out the columns that l1 holds whatever the slopes are, and those with no terms at all.
+    open_ = (abs(gradient) + abs(A).T @ abs(half) >= held) & (terms > 0)
+    A, gradient, terms, held = A[:, open_], gradient[open_], terms[open_], held[open_]
+    if not open_.any():
+        return 0.0
+    of_rows = A * half[:, None] / terms
+    of_rows = of_rows[np.argsort(-abs(of_rows).max(axis=1))[:40]]
+    of_l1 = (np.flatnonzero(held)[:, None] == np.arange(len(held))) * held / terms
+    levers = np.r_[of_rows, of_l1]
     best = lsq_linear(levers.T, -gradient / terms, bounds=(-1, 1), method="bvls", tol=1e-15)
     return abs(best.fun).max()

@@ -1,7 +1,7 @@
 """`fit` as scikit-learn estimators."""
 
 import warnings
-from typing import Self
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 from scipy.special import log_softmax
@@ -27,6 +27,7 @@ from .support.tensors import (
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+    from sklearn.utils.class_weight import compute_class_weight
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError as error:
@@ -40,17 +41,32 @@ class _BaseLinear(BaseEstimator):  # type: ignore[misc]
 
     # A class's defaults are those of an estimator that was pickled without them.
     l1: Asked = 0.0
-    folds: int | Array = 5
+    folds: Any = 5
+    candidates: Array | None = None
+    tol: float | None = None
     _dependencies: Dependencies | None = None
     _centre: Floats | None = None
     _remainder: Floats | float = 0.0  # of h at the centre, which `intercept_` rounds off
 
     def _fit(
-        self, X: Array, features: Floats, y: Array, weights: Array, cost: Cost | str, l2: Asked
+        self,
+        X: Array,
+        features: Floats,
+        y: Array,
+        weights: Array,
+        cost: Cost | str,
+        l2: Asked,
+        groups: Array | None,
     ) -> None:
         precision = column_precision(X, as_tensor(features, "X"))
         named = NamedColumns(features, column_names(X), precision)
-        settings = {"l1": self.l1, "l2": l2, "folds": self.folds, "device": self.device}
+        folds = self.folds
+        if groups is not None:
+            if not hasattr(folds, "get_n_splits"):
+                raise InputError("groups are for a splitter. Give folds=GroupKFold(), or the like.")
+            folds = folds.split(features, y, groups)
+        settings = {"l1": self.l1, "l2": l2, "folds": folds, "candidates": self.candidates}
+        settings |= {"tol": self.tol, "device": self.device}
         result = fit(named, y, weights=weights, cost=cost, intercept=self.fit_intercept, **settings)
         self.coef_ = result.coef
         self.intercept_ = result.intercept
@@ -104,7 +120,9 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, _BaseLinear):  # type: i
         cost: Cost | str = "squares",
         l1: Asked = 0.0,
         l2: Asked = 0.0,
-        folds: int | Array = 5,
+        folds: Any = 5,
+        candidates: Array | None = None,
+        tol: float | None = None,
         device: Device = "auto",
     ) -> None:
         self.fit_intercept = fit_intercept
@@ -112,10 +130,14 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, _BaseLinear):  # type: i
         self.l1 = l1
         self.l2 = l2
         self.folds = folds
+        self.candidates = candidates
+        self.tol = tol
         self.device = device
 
     @plain_memory_errors()
-    def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
+    def fit(
+        self, X: Array, y: Array, sample_weight: Array | None = None, groups: Array | None = None
+    ) -> Self:
         require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
         if family_of(as_cost(self.cost)).has_output_per_class:
             raise InputError("The softmax cost is for classes. Use LinearClassifier.")
@@ -126,7 +148,7 @@ class LinearRegressor(MultiOutputMixin, RegressorMixin, _BaseLinear):  # type: i
         weights = sample_weight
         if weights is not None:
             weights = check_sample_weight(weights, features, dtype=np.float64)
-        self._fit(X, features, y, weights, self.cost, self.l2)
+        self._fit(X, features, y, weights, self.cost, self.l2, groups)
         return self
 
     def predict(self, X: Array) -> Floats:
@@ -147,42 +169,65 @@ class LinearClassifier(ClassifierMixin, _BaseLinear):  # type: ignore[misc]
     array(['yes'], dtype='<U3')
     """
 
+    class_weight: dict[Any, float] | Literal["balanced"] | None = None
+
     def __init__(
         self,
         *,
         fit_intercept: bool = True,
         l1: Asked = 0.0,
         l2: Asked | None = None,
-        folds: int | Array = 5,
+        class_weight: dict[Any, float] | Literal["balanced"] | None = None,
+        folds: Any = 5,
+        candidates: Array | None = None,
+        tol: float | None = None,
         device: Device = "auto",
     ) -> None:
         self.fit_intercept = fit_intercept
         self.l1 = l1
         self.l2 = l2
+        self.class_weight = class_weight
         self.folds = folds
+        self.candidates = candidates
+        self.tol = tol
         self.device = device
 
     @plain_memory_errors()
-    def fit(self, X: Array, y: Array, sample_weight: Array | None = None) -> Self:
+    def fit(
+        self, X: Array, y: Array, sample_weight: Array | None = None, groups: Array | None = None
+    ) -> Self:
         require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
         features, y = validate_data(self, X, y)
         check_classification_targets(y)
         weights = check_sample_weight(sample_weight, features, dtype=np.float64)
+        if self.class_weight is not None:
+            weights = weights * self._by_class(y, weights)
         self.classes_ = np.unique(y[weights != 0])
         if len(self.classes_) < 2:
             raise InputError(ONE_CLASS)
         places = np.searchsorted(self.classes_, y)
         cost = "softmax" if len(self.classes_) > 2 else "logistic"
-        given = None if sample_weight is None else weights
+        given = None if sample_weight is None and self.class_weight is None else weights
         try:
-            self._fit(X, features, places, given, cost, 0.0 if self.l2 is None else self.l2)
+            self._fit(X, features, places, given, cost, 0.0 if self.l2 is None else self.l2, groups)
         except NoMinimumError:
             if self.l2 is not None:
                 raise
-            self._fit(X, features, places, given, cost, 1 / weights.sum())
+            self._fit(X, features, places, given, cost, 1 / weights.sum(), groups)
         self.coef_ = np.atleast_2d(self.coef_)
         self.intercept_ = np.atleast_1d(self.intercept_)
         return self
+
+    def _by_class(self, y: Array, weights: Floats) -> Floats:
+        """Return each row's class's weight. "balanced" gives every class the same total."""
+        classes, places = np.unique(y, return_inverse=True)
+        if self.class_weight != "balanced":
+            return cast(
+                Floats, compute_class_weight(self.class_weight, classes=classes, y=y)[places]
+            )
+        totals = np.bincount(places, weights)
+        even = totals.sum() / np.count_nonzero(totals)
+        return cast(Floats, np.divide(even, totals, out=0 * totals, where=totals > 0)[places])
 
     def decision_function(self, X: Array) -> Floats:
         h = self._h(X)

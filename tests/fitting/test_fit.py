@@ -284,7 +284,7 @@ def test_an_absent_device_is_an_error(name):
         ({"X": [[1], [2, 3], [4]]}, "rectangular"),
         ({"X": np.ones(3) * 1j}, "not a real number"),
         ({"X": np.ones((3, 2, 2))}, "Reshape"),
-        ({"X": np.broadcast_to(1.0, (3, 10_001))}, "limit is 10,000"),
+        ({"X": np.broadcast_to(1.0, (3, 10**7 + 1))}, "limit is 10,000,000"),
         ({"X": [1e305, 0, 1]}, "larger units"),
         ({"X": [1e-200, 0, 0], "y": [1e200, 0, 0]}, "cannot hold"),
         ({"X": [], "y": []}, "empty"),

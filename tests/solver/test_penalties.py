@@ -179,7 +179,7 @@ def test_the_l1_path_of_any_cost_starts_where_all_are_zero(rng, cost):
     assert path.coef[1].any()
 
 
-def test_a_stream_keeps_its_rows_in_their_folds_or_is_refused(rng, unheld):
+def test_a_stream_keeps_its_rows_in_their_folds(rng, unheld):
     X, y = made_for("poisson", rng, columns=1)
     batches = [(X[:150], y[:150]), (X[150:], y[150:])]
     asked = {"cost": "poisson", "l1": "cv", "folds": 2}
@@ -189,11 +189,13 @@ def test_a_stream_keeps_its_rows_in_their_folds_or_is_refused(rng, unheld):
 
     class Shuffled:
         def __iter__(self):
-            order = rng.permutation(300)
-            yield X[order], y[order]
+            orders.append(rng.permutation(300))
+            yield X[orders[-1]], y[orders[-1]]
 
-    with pytest.raises(tl.InputError, match="another order"):
-        tl.fit(Shuffled(), **asked)
+    orders = []
+    found = tl.fit(Shuffled(), **asked)
+    (order,) = orders
+    assert_allclose(found.path.error, tl.fit(X[order], y[order], **asked).path.error, rtol=1e-8)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The family of each cost in costs.py."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import NormalDist
 from typing import cast
@@ -13,7 +14,7 @@ from ..costs import HUBER_WIDTH, Huber, Logistic, Poisson, Quantile, Softmax, Sq
 from ..errors import InputError, option
 from ..rows.order import median, quantiles
 from ..rows.source import Rows
-from ..support.tensors import Floats
+from ..support.tensors import Floats, Native, in_torch, in_type, library, native
 from .family import Family, LikelihoodFamily, Target, family_for, require_few_outputs, y_range
 
 NORMAL = NormalDist()
@@ -29,6 +30,11 @@ class SquaresFamily(Family):
 
     def targets(self, rows: Rows, intercept: bool) -> list[Target]:
         return []
+
+
+def squares_by_column(rows: Rows, intercept: bool) -> list[Target]:
+    """Return targets that fit squares as any other cost, for columns too many to condense."""
+    return Family.targets(SquaresFamily(Squares()), rows, intercept)
 
 
 @family_for(Logistic)
@@ -57,6 +63,7 @@ class SoftmaxFamily(LikelihoodFamily):
 
     is_classifier = True
     has_output_per_class = True
+    multiplies_by_curvature = True
     has_known_dispersion = True
     needs_trials = True
     effect_on = "a class's log odds"
@@ -75,8 +82,46 @@ class SoftmaxFamily(LikelihoodFamily):
         k = target.outputs
         require_few_outputs(rows, k)
         # Adding the same to every h changes nothing.
-        flat = torch.full((k, k), 1 / k, dtype=torch.float64, device=rows.device)
+        flat = torch.full((k, 1), k**-0.5, dtype=torch.float64, device=rows.device)
         return [replace(target, flat=flat)]
+
+    def total(self, h: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+        return super().total(h, y, weights) if y.ndim > 1 else self.slopes(h, y, weights)[0]
+
+    def slopes(self, h: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Take p − y by formula, in h's own type and memory, and with one exponential."""
+        if y.ndim > 1:
+            return super().slopes(h, y, weights)
+        H = native(h).T
+        xp = library(H)
+        own = native(y), xp.arange(len(y), device=H.device)
+        H -= xp.amax(H, 0)
+        behind = -in_type(H[own], torch.float64)
+        xp.exp(H, out=H)
+        share = H[own]
+        H[own] = 0
+        others = H.sum(0)  # on its own, so that it keeps its digits as p nears 1
+        H[own] = -others
+        H /= share + others
+        each = behind + xp.log1p(in_type(share - 1 + others, torch.float64))
+        return in_torch((each if weights is None else each * native(weights)[:, 0]).sum()[None])[
+            0
+        ], h
+
+    def own_curvatures(self, h: Tensor, y: Tensor) -> Tensor:
+        P = _as_probabilities(h)
+        P *= 1 - P
+        return h
+
+    def curvature_times(self, h: Tensor, y: Tensor) -> Callable[[Floats], Floats]:
+        P = _as_probabilities(h)
+
+        def times(moves: Floats) -> Floats:
+            moves *= P
+            moves -= P * np.add.reduce(moves)
+            return moves
+
+        return times
 
     def strata(self, y: Floats) -> NDArray[np.int64]:
         if y.shape[1] > 1:
@@ -103,6 +148,15 @@ class SoftmaxFamily(LikelihoodFamily):
         chosen = h.argmax(dim=1, keepdim=True)
         right = y.gather(1, chosen) if y.ndim > 1 else chosen == y[:, None]
         return {"log loss": self.of_rows(h, y), "accuracy": right}
+
+
+def _as_probabilities(h: Tensor) -> Native:
+    """Overwrite h with its softmax, and return that with a row for each class."""
+    P = native(h).T
+    P -= library(P).amax(P, 0)
+    library(P).exp(P, out=P)
+    P /= P.sum(0)
+    return P
 
 
 def _log_orderings(trials: Tensor, shares: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -24,12 +25,14 @@ from ..errors import InputError, NoMinimumError, option
 from ..rows.order import median
 from ..rows.source import Rows
 from ..support.parallel import added_by_key
-from ..support.tensors import Batch, Floats, to_floats, to_numpy
+from ..support.tensors import Batch, Floats, in_torch, library, native, to_floats, to_numpy
 from ..support.text import listed, quoted
 
 ONE_CLASS = "The target has only one class. Add rows of another."
 MAX_STRATA = 1000  # whole numbers up to this may be classes
-MAX_COEFFICIENTS = 10_001  # for one target, whose Hessian takes their square
+MAX_OUTPUTS = 2**16  # classes or other outputs of one target
+MAX_COEFFICIENTS = 10**8  # of one target
+PROBES = 4  # products with the curvature, from which its diagonal is estimated
 SURVEYED = 2**14  # rows at a time
 
 
@@ -50,6 +53,7 @@ class Family:
     is_likelihood = False
     levels_off = False  # whether a row's cost can become flat as its h goes far away
     needs_scale = False  # whether it waits for `at_scale`, to be given the size of the residuals
+    multiplies_by_curvature = False  # whether `curvature_times` is right for several outputs
     quantile: float | None = None  # the share of rows that a kink at h = y leaves below the line
 
     # The target
@@ -107,6 +111,37 @@ class Family:
         ]
         curvature = torch.stack(by_output, dim=1).nan_to_num(0.0, 0.0, 0.0)
         return Derivatives(weighted, slope.detach(), curvature)
+
+    def total(self, h: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+        """Return the weighted total alone. h may be overwritten."""
+        return self.totals(h, y, weights)[0].detach()
+
+    def slopes(self, h: Tensor, y: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the weighted total in float64, and the unweighted slopes. h may be overwritten."""
+        total, slope, _ = self.derivatives(h.double(), y, weights)
+        return total.detach(), slope
+
+    @torch.enable_grad()
+    def own_curvatures(self, h: Tensor, y: Tensor) -> Tensor:
+        """Return about the diagonal of each row's curvature, (n, outputs). h may be overwritten.
+
+        For many outputs it comes from products with a few random signs, as in Hutchinson's method.
+        """
+        k = h.shape[1]
+        if k <= PROBES:
+            curvature = self.derivatives(h.double(), y, second=True).curvature
+            return cast(Tensor, curvature).diagonal(0, 1, 2).abs()
+        h = h.double().requires_grad_()
+        (slope,) = torch.autograd.grad(self.totals(h, y, None)[1], h, create_graph=True)
+        found = torch.zeros_like(h)
+        for signs in h.new_tensor(np.random.default_rng(0).choice([-1.0, 1.0], (PROBES, k))):
+            along = (slope @ signs).sum() + 0 * h.sum()
+            found += signs * torch.autograd.grad(along, h, retain_graph=True)[0]
+        return found.abs().nan_to_num(0.0, 0.0) / PROBES
+
+    def curvature_times(self, h: Tensor, y: Tensor) -> Callable[[Floats], Floats]:
+        """Return a function that multiplies moves of h, (outputs, n), by the rows' curvatures."""
+        return partial(np.multiply, to_numpy(self.own_curvatures(h, y)).T)
 
     @property
     def has_known_dispersion(self) -> bool:
@@ -295,7 +330,7 @@ class Target:
     spread: float  # about how far h ranges
     shift: float = 0.0  # taken from y, where the cost depends only on h − y
     classes: Tensor | None = None  # y's values in order, if they stand for classes
-    flat: Tensor | None = None  # (outputs, outputs), projects h on what the cost ignores
+    flat: Tensor | None = None  # (outputs, any), orthonormal moves of h that the cost ignores
 
     @property
     def outputs(self) -> int:
@@ -306,7 +341,8 @@ class Target:
         y = batch.y[:, self.columns].double()
         if self.classes is None:
             return y - self.shift
-        return torch.searchsorted(self.classes.to(y.device), y[:, 0].contiguous())
+        classes = native(self.classes.to(y.device))
+        return in_torch(library(classes).searchsorted(classes, native(y[:, 0].contiguous())))
 
     def centred(self, rows: Rows, intercept: bool) -> "Target":
         """Shift y by its median, and find a spread that outliers do not set."""
@@ -355,15 +391,16 @@ def class_weights(rows: Rows) -> dict[float, float]:
         totals = np.bincount(at, None if batch.weights is None else to_numpy(batch.weights)[:, 0])
         return dict(zip(values.tolist(), totals.tolist(), strict=True))
 
-    return rows.total(of, added_by_key)
+    return rows.total(of, added_by_key, size=4 * MAX_OUTPUTS)
 
 
 def require_few_outputs(rows: Rows, outputs: int) -> None:
     size = outputs * (rows.schema.columns + 1)
-    if size > MAX_COEFFICIENTS:
+    if outputs > MAX_OUTPUTS or size > MAX_COEFFICIENTS:
         raise InputError(
             f"{outputs:,} classes or outputs of {rows.schema.columns:,} columns make {size:,} "
-            f"coefficients, and the limit is {MAX_COEFFICIENTS:,}. Use fewer of either, or train."
+            f"coefficients. The limits are {MAX_OUTPUTS:,} classes and {MAX_COEFFICIENTS:,} "
+            "coefficients. Use fewer of either, or train."
         )
 
 

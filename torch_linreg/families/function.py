@@ -24,7 +24,7 @@ from ..rows.source import Rows
 from ..support.compat import tree_map_only
 from ..support.devices import CPU
 from ..support.matching import require_one_number
-from ..support.tensors import Batch, with_gradient
+from ..support.tensors import Batch, to_device, with_gradient
 from .family import Derivatives, Family, Target, family_for, require_few_outputs, y_range
 
 TRIED = 48  # rows
@@ -177,7 +177,7 @@ class _Traits(NamedTuple):
     has_domain: bool
     levels_off: bool
     ties_columns: bool  # whether it is not the mean of one cost for each column of y
-    slopes: Tensor  # Σ s sᵀ of some slopes s
+    slopes: Tensor  # Σ s sᵀ of some slopes s, on the axes of `_tested_axes`
 
 
 def _taking_classes(rows: Rows, whole: Target) -> Target | None:
@@ -191,6 +191,12 @@ def _taking_classes(rows: Rows, whole: Target) -> Target | None:
     except InputError as error:
         if error.__cause__ is None:  # the cost did run, so classes are what it takes
             raise error from None
+        if "scalar type" in str(error):
+            raise InputError(
+                "The cost holds a tensor, such as class weights, that is not in float64 as the "
+                "prediction is. Give class weights to the rows instead, as weights=weight[y], and "
+                "call .double() on any other."
+            ) from None
         return None
     least = float(cast(Tensor, target.classes)[0])
     if least < 0:
@@ -212,22 +218,36 @@ def _vetted(rows: Rows, target: Target, cost: Cost) -> tuple[Target, bool]:
         if next(batches):
             return []
         if target.classes is None:
-            return [_vet(cost, target.y(batch))]
-        indicators = one_hot(target.y(batch), target.outputs).double()
+            return [_vet(cost, _some(target.y(batch)))]
+        indicators = one_hot(_some(target.y(batch)), target.outputs).double()
         return [_vet(lambda h, y: cost(h, y.argmax(dim=1)), indicators)]
 
     *flags, slopes = zip(*rows.total(of), strict=True)
     on_host, has_domain, levels_off, ties_columns = map(any, flags)
     sizes, directions = torch.linalg.eigh(sum(slopes))
-    flat = directions[:, sizes < 1e-13 * sizes[-1]]
+    flat = _tested_axes(target.outputs, rows.device) @ directions[:, sizes < 1e-13 * sizes[-1]]
     family = FunctionFamily(_Placed(cost, rows.device, on_host, has_domain), levels_off)
-    target = replace(target, family=family, flat=flat @ flat.T if flat.numel() else None)
-    return target, not ties_columns
+    return replace(target, family=family, flat=flat if flat.numel() else None), not ties_columns
+
+
+def _tested_axes(outputs: int, device: torch.device) -> Tensor:
+    """Return the moves of h among which to look for those that the cost ignores.
+
+    A few rows cannot try all the moves of many outputs. Adding the same to each is the usual one,
+    and a random move stands beside it for comparison.
+    """
+    if outputs <= TRIED:
+        return to_device(np.eye(outputs), device)
+    moves = np.c_[np.ones(outputs), np.random.default_rng(0).normal(size=outputs)]
+    return to_device(np.linalg.qr(moves).Q, device)
+
+
+def _some(y: Tensor) -> Tensor:
+    return y[np.linspace(0, len(y) - 1, TRIED).astype(int).tolist()]
 
 
 def _vet(given: Cost, y: Tensor) -> _Traits:
     """Raise an error unless the cost is a convex mean that autograd can differentiate twice."""
-    y = y[np.linspace(0, len(y) - 1, TRIED).astype(int).tolist()]
     draws = y.new_tensor(np.random.default_rng(0).uniform(0.1, 0.9, y.shape))
     guesses = [draws, y + draws, -draws]
     cost = _place(given, guesses, y)
@@ -247,16 +267,17 @@ def _vet(given: Cost, y: Tensor) -> _Traits:
         raise InputError(
             "The cost is not a mean over the rows: that of some rows is not the mean of those of "
             "their parts. End it with .mean() in place of .sum(), take no root or ratio of that, "
-            "and let no row depend on another. For classes, use costs.softmax."
+            "and let no row depend on another. For classes, use costs.softmax. Class weights make "
+            "cross_entropy such a ratio: give them to the rows instead, as weights=weight[y]."
         )
     try:
-        family.derivatives(h, y, second=True)
+        family.own_curvatures(h.clone(), y)
     except RuntimeError as error:
         raise InputError(
             f"Autograd cannot differentiate the cost twice: {str(error).rstrip('.')}. Write it "
             "with plain torch operations, or run train on it."
         ) from None
-    slopes = _require_convex(family, y, draws, h)
+    slopes = _require_convex(family, y, draws, h) @ _tested_axes(y.shape[1], y.device)
 
     by_column = y.shape[1] == 1
     if not by_column:

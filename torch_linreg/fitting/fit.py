@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias, cast
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import RandomSampler
 
 from ..costs import Cost, RowCost, named, squares
@@ -24,6 +24,7 @@ from ..errors import (
     plain_memory_errors,
     require_choice,
     require_count,
+    require_share,
 )
 from ..families import Family, Target, family_of
 from ..families.function import as_given
@@ -32,21 +33,25 @@ from ..rows.batches import Batches
 from ..rows.condensed import Condensed
 from ..rows.folds import Folding
 from ..rows.source import Rows
-from ..rows.stream import AlreadyRead, Source, Stream
+from ..rows.stream import AlreadyRead, Held, Source, Stream, batch_to_arrays
 from ..rows.units import Schema
 from ..solver.convex import minimise_convex
 from ..solver.problem import Penalty, Solution
 from ..solver.squares import minimise_squares
-from ..solver.tuning.path import Path, Strength, find_path, least_errors
+from ..solver.tuning.path import Strength, find_path, least_errors
 from ..stats.convex import ConvexStatistics
 from ..stats.dependencies import INDEPENDENT, find_dependencies
 from ..stats.squares import SquaresStatistics
 from ..stats.weights import MEANINGS, Weighting, WeightsAre, refuse_cells, weighting_of
-from ..support.devices import CPU, Device, Mode, autograd_on, current_mode
+from ..support.devices import CPU, Device, Mode, autograd_on, choose_device, current_mode
+from ..support.limits import LIMITS
+from ..support.parallel import one_torch_thread
+from ..support.progress import progress_bar
 from ..support.ranks import SINGLE_PROCESS, Ranks
 from ..support.tensors import (
     Array,
     Batch,
+    Floats,
     Progress,
     as_tensor,
     column_names,
@@ -74,10 +79,12 @@ def fit(
     intercept: bool = True,
     l1: Asked = 0.0,
     l2: Asked = 0.0,
-    folds: int | Array = 5,
+    folds: Any = 5,
     weights: Array | None = None,
     weights_are: WeightsAre | None = None,
     device: Device = "auto",
+    candidates: Array | None = None,
+    tol: float | None = None,
     max_steps: int = MAX_STEPS,
     allow_unconverged: bool = False,
     group: Any = None,
@@ -87,9 +94,11 @@ def fit(
 
     `cost(prediction, y)` is any convex mean, by default of half the squared error. y may have one
     column per target. A penalty is a number, one per column of X, or "cv" to have it chosen on
-    `folds`, which is a count or one label per row. Without evidence of convergence this raises
-    ConvergenceError, unless `allow_unconverged`. `weights_are` "counts", "sampling" or "precision"
-    tells the statistics what the weights stand for.
+    `folds`: a count, one label per row, a splitter of scikit-learn's, or "loo" for a ridge. "cv"
+    tries the `candidates`, if there are any. Without evidence of convergence this raises
+    ConvergenceError, unless `allow_unconverged`. A fit too large for a Hessian has converged when
+    its cost is within the share `tol` of the minimum, by default 1e-8. `weights_are` "counts",
+    "sampling" or "precision" tells the statistics what the weights stand for.
 
     Without y, X is Condensed rows, or any source of (X, y) or (X, y, weights) batches. With a
     torch.distributed `group`, each rank passes its own rows and gets the answer for all of them.
@@ -105,16 +114,22 @@ def fit(
         ranks = Ranks.for_data(group, device, X.scan if isinstance(X, Condensed) else X)
         together = ranks.failing_together()
 
-    with autograd_on(), together, plain_memory_errors():
+    # With several ranks, each would draw a bar over the others'.
+    has_own_bar = progress is None and group is None
+    shown = progress_bar("Pass {}", "rows") if has_own_bar else nullcontext(progress)
+
+    with autograd_on(), together, plain_memory_errors(), shown as progress:
         family = family_of(as_cost(cost))
         request = Request(
-            bool(intercept), family, l1, l2, max_steps, allow_unconverged, weights_are
+            bool(intercept), family, l1, l2, max_steps, allow_unconverged, weights_are, tol
         )
         folding = None
         if request.cross_validates:
             strata = None if family.of_residuals else family.strata
             folding = Folding(folds, strata, ranks, once=isinstance(X, Iterator))
-            request = replace(request, draws_rows=bool(folding.count))
+            request = replace(request, draws_rows=bool(folding.count), is_loo=folding.is_loo)
+        if candidates is not None:
+            request = replace(request, candidates=_from_the_strongest(candidates))
         if group is not None:
             ranks.require_same(folds=folding and folding.count)
         if y is None and weights is not None:
@@ -125,16 +140,32 @@ def fit(
             require_aligned({"X": X, "y": y, "folds": folds if folding else None})
 
         labels = None
-        if y is None or group is not None:
-            data = X if y is None else [(X, y, weights)]
-            source = _source(data, ranks, callers_mode, request, folding)
-            rows: Rows = Stream(source, ranks, device, progress)
+        found: Source | Arrays | None
+        if y is not None and group is None:
+            numbered, labels = _numbered_classes(y, family)
+            found = to_arrays(X, numbered, weights, device, progress)
+        elif y is not None and not family.is_quadratic:
+            found = batch_to_arrays(X, y, weights)
         else:
-            y, labels = _numbered_classes(y, family)
-            rows = arrays = to_arrays(X, y, weights, device, progress)
-            if folding:
-                arrays.folds = folding.of_all(Batch(arrays.X, arrays.y, arrays.weights))
-        return fit_rows(rows, ranks, request, labels, folding.describe() if folding else "")
+            choose_device(device, CPU, worth_a_gpu=False)  # so that an absent one costs no rows
+            data = X if y is None else [(X, y, weights)]
+            found = _source(data, ranks, callers_mode, request, folding)
+            if isinstance(found, Batches) and _needs_its_rows(found, family):
+                found = found.whole(device, progress)
+        if isinstance(found, Arrays) and folding:
+            batch = Batch(found.X, found.y, found.weights)
+            given = (found.X, found.y.squeeze(1)) if y is None else (X, y)
+            found.folds, found.splits = folding.of_all(batch, *given)
+
+        rows: Rows
+        if isinstance(found, Arrays) and group is None:
+            rows = found
+        else:
+            source = Held(found) if isinstance(found, Arrays | None) else found
+            rows = Stream(source, ranks, device, progress)
+        numbers = rows.count * rows.schema.columns
+        with one_torch_thread(numbers if numbers <= LIMITS.small_problem else 0):
+            return fit_rows(rows, ranks, request, labels, folding.describe() if folding else "")
 
 
 @dataclass(frozen=True)
@@ -148,9 +179,12 @@ class Request:
     max_steps: int
     allow_unconverged: bool
     weights_are: WeightsAre | None = None  # None for the likeliest meaning
+    tol: float | None = None  # None for the most that the problem's size allows
     standardised: bool = False  # whether the penalties are on columns of unit variance
     draws_rows: bool = False  # whether folds or a holdout take rows one by one
     log_weights: float | None = None  # Σ log v, if knowing it already spares a pass
+    candidates: Floats | None = None  # the penalties that "cv" tries, if not a path of its own
+    is_loo: bool = False  # whether "cv" leaves out each row in turn
 
     def __post_init__(self) -> None:
         require_choice(self.weights_are, "weights_are", *MEANINGS)
@@ -160,6 +194,16 @@ class Request:
                 raise bad_option(name, repr(value), "Use a number, or 'cv' to have it chosen")
             if isinstance(value, Real) and value != 0:
                 non_negative(value, name)
+        if self.tol is not None:
+            require_share(self.tol, "tol", 1e-8)
+        if self.candidates is not None and not self.cross_validates:
+            raise InputError("candidates are for a penalty to be chosen. Give l2='cv' or l1='cv'.")
+        is_a_ridge = self.family.is_quadratic and isinstance(self.l1, Real) and not self.l1
+        if self.is_loo and not is_a_ridge:
+            raise InputError(
+                "folds='loo' is for squares with l2='cv' and no l1, which need only one fit for "
+                "it. Give a count, such as 5."
+            )
 
     @property
     def cross_validates(self) -> bool:
@@ -191,10 +235,10 @@ def fit_rows(
     penalty, penalties = _choose_penalty(resident, request, targets, folds)
 
     if family.is_quadratic:
-        solution = minimise_squares(resident, intercept, penalty, request.max_steps)
+        solution = minimise_squares(resident, intercept, penalty, request.max_steps, request.tol)
     else:
         solution, targets = minimise_convex(
-            resident, intercept, targets, penalty, request.max_steps
+            resident, intercept, targets, penalty, request.max_steps, request.tol
         )
     if solution.evidence.status != "converged" and not request.allow_unconverged:
         raise _unconverged(solution, family, rows)
@@ -222,6 +266,12 @@ def as_cost(given: Any) -> Cost:
     """Return the cost that a user has named or given."""
     if isinstance(given, str):
         return named(given)
+    if isinstance(given, nn.CrossEntropyLoss | nn.NLLLoss) and given.weight is not None:
+        raise InputError(
+            f"With class weights, {type(given).__name__} is a weighted mean, which depends on the "
+            "classes of the rows that it is given together. For the same cost, give "
+            "cost='softmax' and weights=weight[y]; or use LinearClassifier(class_weight=...)."
+        )
     if isinstance(given, type) or not callable(given):
         advice = "Give a function of (prediction, y), or a name such as 'logistic'"
         if isinstance(given, type) and issubclass(given, RowCost) and signature(given).parameters:
@@ -233,18 +283,17 @@ def as_cost(given: Any) -> Cost:
 def _source(
     data: Any, ranks: Ranks, mode: Mode, request: Request, folding: Folding | None
 ) -> Source:
-    if isinstance(data, Condensed | Iterator):
-        if not request.family.is_quadratic:
-            raise InputError(
-                "Only squares can be fitted from one reading of the rows. For this cost, pass "
-                "arrays, or a source that can be read again, such as a list of batches or a "
-                "DataLoader."
-            )
-        if request.weights_are == "sampling":
-            raise InputError(
-                "The errors for sampling weights need a second reading of the rows. Pass arrays, "
-                "or a source that can be read again, such as a list of batches or a DataLoader."
-            )
+    if isinstance(data, Condensed) and not request.family.is_quadratic:
+        raise InputError(
+            "Only squares can be fitted from condensed rows. For this cost, pass arrays, or the "
+            "batches themselves, which are then read once."
+        )
+    is_lost = isinstance(data, Condensed | Iterator) and request.family.is_quadratic
+    if is_lost and request.weights_are == "sampling":
+        raise InputError(
+            "The errors for sampling weights need a second reading of the rows. Pass arrays, "
+            "or a source that can be read again, such as a list of batches or a DataLoader."
+        )
     shuffles = isinstance(getattr(data, "sampler", None), RandomSampler)
     if shuffles and folding and folding.labelled is not None:
         raise InputError(
@@ -261,6 +310,14 @@ def _source(
     return AlreadyRead(data.scan)
 
 
+def _needs_its_rows(batches: Batches, family: Family) -> bool:
+    """Tell whether the rows must be kept, since their sums will not do or would be too large."""
+    folding = batches.folding
+    if not family.is_quadratic or (folding and (folding.is_loo or folding.splitter)):
+        return True
+    return batches.columns() >= LIMITS.hessian_size
+
+
 def _require_the_same_request(ranks: Ranks, request: Request, schema: Schema) -> None:
     """Functions cannot be compared, so a user's cost is known by those of a few values it gives."""
     family = request.family
@@ -271,17 +328,20 @@ def _require_the_same_request(ranks: Ranks, request: Request, schema: Schema) ->
             with suppress(*REFUSALS):
                 found = as_given(family.cost, schema.targets is None, h, torch.ones_like(h))
                 known.append(f"{found:.9g}")
-    l1, l2 = ([own.value, *own.columns.tolist()] for own in request.strengths(schema))
+    l1, l2 = ([own.value, *own.columns.ravel().tolist()] for own in request.strengths(schema))
     ranks.require_same(
         cost=known, l1=l1, l2=l2, intercept=request.intercept, max_steps=request.max_steps
     )
-    ranks.require_same(weights_are=request.weights_are)
+    candidates = None if request.candidates is None else request.candidates.tolist()
+    ranks.require_same(weights_are=request.weights_are, tol=request.tol, candidates=candidates)
 
 
 def _unconverged(solution: Solution, family: Family, rows: Rows) -> ConvergenceError:
     evidence = solution.evidence
     advice = "Raise max_steps"
-    if evidence.status == "stalled":
+    if evidence.of_cost:
+        advice += f" or tol, or give {option('l2')} a larger penalty"
+    elif evidence.status == "stalled":
         advice = advice_when_stalled(family)
         if not rows.at_hand:
             advice += ", or fit rows that can be read again"
@@ -305,14 +365,23 @@ def _strength(given: Asked, name: str, schema: Schema) -> Strength:
     if isinstance(given, str | Real):
         return Strength(None if isinstance(given, str) else float(given), np.ones(schema.columns))
     if schema.names and column_names(given := select_columns(given, schema.names)):
-        given = as_tensor(given, name).flatten()
+        given = as_tensor(given, name).squeeze(0)
     values = to_numpy(non_negative(given, name))
-    if values.shape not in ((), (schema.columns,)):
+    k, d = schema.outputs, schema.columns
+    if values.shape not in ((), (d,), (k, 1), (k, d)):
         raise InputError(
-            f"{name} has shape {values.shape} but X has {schema.columns} columns. "
-            "Give one number, or one per column."
+            f"{name} has shape {values.shape} but X has {d} columns. Give one number, or one per "
+            f"column. To give each target its own, use the shape {k, 1}, as in {name}[:, None], or "
+            f"{k, d}."
         )
     return Strength(1.0, values.copy()) if values.ndim else _strength(float(values), name, schema)
+
+
+def _from_the_strongest(candidates: Array) -> Floats:
+    values = to_numpy(non_negative(candidates, "candidates"))
+    if values.ndim != 1 or not len(values):
+        raise bad_option("candidates", f"of shape {values.shape}", "Give a list of penalties")
+    return np.unique(values)[::-1]
 
 
 def _choose_penalty(
@@ -324,6 +393,15 @@ def _choose_penalty(
     if l1.value == l2.value == 0:
         none = np.zeros(rows.schema.columns)
         return Penalty(none, none), Penalties(np.zeros(count), np.zeros(count), None, False, folds)
+    if any(own.columns.ndim > 1 for own in asked):
+        if count != rows.schema.outputs:
+            raise InputError(
+                "This cost fits all of y at once. Give one penalty, or one per column."
+            )
+        if request.cross_validates:
+            raise InputError(
+                "Beside 'cv', give the other penalty as one number, or one per column."
+            )
     if request.standardised:
         deviations = rows.sums().deviations[: rows.schema.columns]
         l1 = Strength(l1.value, deviations)
@@ -331,7 +409,10 @@ def _choose_penalty(
 
     path = None
     if request.cross_validates:
-        path = _cross_validate(rows, request.intercept, targets, l1, l2, folds)
+        from ..solver.tuning.problems import cv_problem
+
+        problem = cv_problem(rows, request.intercept, targets, l1, l2, request.is_loo, folds)
+        path = find_path(problem, l1, l2, request.candidates)
         at = np.arange(len(path.error)), least_errors(path.error)
         chosen = path.l1[at], path.l2[at]
     else:
@@ -341,29 +422,15 @@ def _choose_penalty(
     on_columns = []
     shown = []
     for values, strength, given in zip(chosen, (l1, l2), asked, strict=True):
-        is_shared = (values == values[0]).all()
-        on_columns.append(np.multiply.outer(values[0] if is_shared else values, strength.columns))
-        shown.append(values if (given.columns == 1).all() else np.outer(values, given.columns))
+        each = values[:, None] * strength.columns * np.ones(rows.schema.columns)
+        on_columns.append(each[0] if (each == each[0]).all() else each)
+        each = values[:, None] * given.columns
+        if given.columns.shape == (count, 1):
+            each = each[:, 0]
+        shown.append(values if (given.columns == 1).all() else each)
     return Penalty(on_columns[0], on_columns[1]), Penalties(
         shown[0], shown[1], path, request.standardised, folds
     )
-
-
-def _cross_validate(
-    rows: Rows, intercept: bool, targets: list[Target], l1: Strength, l2: Strength, folds: str
-) -> Path:
-    from ..solver.tuning.convex import convex_cv_problem
-    from ..solver.tuning.squares import squares_cv_problem
-
-    weights = np.array([sums.extent.weight for _, sums in sorted(rows.fold_sums.items())])
-    if len(weights) < 2:
-        raise InputError(
-            "Cross-validation needs rows in two folds or more, but all are in one. The folds "
-            f"are {folds}. Give more rows, other {option('folds')}, or the penalty as a number."
-        )
-    if targets:
-        return find_path(convex_cv_problem(rows, intercept, targets, l1, l2), l1, l2, weights)
-    return find_path(squares_cv_problem(rows, intercept, l1, l2), l1, l2, weights)
 
 
 # Classes

@@ -411,7 +411,7 @@ class Fit:
         require_finite(features, "X", column_names(X))
         convert = to_numpy if features.dtype in LONG_INTEGERS else to_floats
         precision = column_precision(X, features)
-        for batch in features.split(max(numbers // (d + 1), 4096)):
+        for batch in features.split(max(numbers // (d + 1), 64)):
             yield self.predictor(convert(batch), precision)
 
     # Shapes: a flat y has no axis of targets, and the classes of softmax are one target.

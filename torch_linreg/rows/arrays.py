@@ -37,12 +37,12 @@ from ..support.tensors import (
     rows_at,
 )
 from .condensing import exact_sums, extent_of, is_worth_compiling, plain_sums, threaded_sums
-from .folds import require_few
+from .folds import Split, require_few
 from .source import OfBatch, Rows
 from .sums import Sums
 from .units import Extent, Schema
 
-MAX_COLUMNS = 10_000  # the factor takes d² numbers and d³ operations
+MAX_COLUMNS = 10**7
 MAX_MAGNITUDE = 1e300
 CPU_BATCH = 2**18  # numbers: a batch stays in the cache between the operations on it
 WORTH_THREADS = 2**19  # numbers
@@ -63,6 +63,7 @@ class Arrays:
     progress: Progress | None
     among: int = 0  # how many rows their source has, if they are part of one
     folds: NDArray[np.int64] | None = None  # (m,)
+    splits: list[Split] | None = None  # in place of folds, if some rows are in several or none
     subset: Tensor | None = None  # the rows that count, if only some do
     marks: NDArray[np.bool_] | None = None
     may_change: bool = True
@@ -97,8 +98,7 @@ class Arrays:
         each: Iterator[Value] = map(of, map(self.at, self._spans(size)))
         if not threaded:
             return merged(each, add)
-        # Where each thread's matrix would be larger than its rows, BLAS's own threads do better.
-        if self.device != CPU or self.width > min(max(self.count // 4, 256), MAX_THREADED):
+        if not suits_threads(self):
             return merged_in_pairs(each, add)
         numbers = self.count * self.width
         if numbers >= WORTH_THREADS:
@@ -108,13 +108,17 @@ class Arrays:
         with one_blas_thread(numbers):
             return merged_in_pairs(each, add)
 
-    def at(self, span: slice) -> Batch:
-        """Return a slice of the rows that count, on the device."""
+    def at(self, span: slice | Tensor) -> Batch:
+        """Return a slice of the rows that count, or those at some places, on the device."""
+
+        at = span
+        if self._present is not None:
+            at = self._present[span if isinstance(span, slice) else span.to(self._present.device)]
 
         def taken(values: Tensor) -> Tensor:
-            if self._present is None:
-                return values[span].to(self.device)
-            return rows_at(values, self._present[span]).to(self.device)
+            if isinstance(at, slice):
+                return values[at].to(self.device)
+            return rows_at(values, at).to(self.device)
 
         weights = None if self.weights is None else taken(self.weights[:, None])
         return Batch(taken(self.X), taken(self.y), weights)
@@ -172,13 +176,19 @@ class Arrays:
         return threaded_sums(self, self.scattered(), is_worth_compiling(self)) or plain_sums(self)
 
     @property
+    def fold_weights(self) -> dict[int, float]:
+        return {number: rows.total_weight for number, rows in self.each_fold.items()}
+
+    @property
     def fold_sums(self) -> dict[int, Sums]:
         return {number: rows.sums() for number, rows in self.each_fold.items()}
 
     @cached_property
     def each_fold(self) -> dict[int, "Arrays"]:
         """Return the folds that have rows."""
-        numbers = [] if self.folds is None else np.unique(self.folds).tolist()
+        numbers = (
+            range(len(self.splits or [])) if self.folds is None else np.unique(self.folds).tolist()
+        )
         require_few(len(numbers))
         folds = {number: self.fold(number, inside=True) for number in numbers}
         return {number: rows for number, rows in folds.items() if rows.count}
@@ -186,8 +196,19 @@ class Arrays:
     # The same rows, or some of them
 
     def fold(self, number: int, inside: bool) -> "Arrays":
-        subset = torch.from_numpy(np.flatnonzero((self.folds == number) == inside))
-        return replace(self, folds=None, subset=subset, among=max(self.count, self.among))
+        subset = torch.from_numpy(np.flatnonzero(self._in_fold(number, inside)))
+        among = max(self.count, self.among)
+        return replace(self, folds=None, splits=None, subset=subset, among=among)
+
+    def in_fold(self, number: int, inside: bool) -> NDArray[np.bool_]:
+        """Mark those same rows, among the ones that count."""
+        found = self._in_fold(number, inside)
+        return found if self._present is None else found[self._present.cpu().numpy()]
+
+    def _in_fold(self, number: int, inside: bool) -> NDArray[np.bool_]:
+        if self.splits:
+            return self.splits[number][inside]
+        return np.asarray((self.folds == number) == inside)
 
     def every(self, stride: int) -> "Arrays":
         """Return a sample that shares the rows' memory."""
@@ -199,10 +220,13 @@ class Arrays:
             progress=None,
             among=self.count,
             folds=None,
+            splits=None,
         )
 
     def kept(self) -> "Arrays":
-        """Copy small arrays, so that the user may reuse them."""
+        """Copy small arrays, so that the user may reuse them. Our own copy leaves the GPU."""
+        if not self.may_change:
+            return replace(self, X=self.X.cpu(), progress=None)
         if self.X.numel() > LIMITS.copied_numbers:
             return replace(self, progress=None)
         return replace(self, X=self.X.clone(), y=self.y.clone(), progress=None, may_change=False)
@@ -278,6 +302,12 @@ def device_for(request: Device, home: torch.device, rows: int, columns: int) -> 
     """The exact fit is written for a CPU and for CUDA. The host stands in for any other device."""
     chosen = choose_device(request, home, worth_a_gpu=rows * columns**2 > LIMITS.gpu_work)
     return chosen if chosen.type == "cuda" else CPU
+
+
+def suits_threads(rows: Rows) -> bool:
+    """Where each thread's matrix would be larger than its rows, BLAS's own threads do better."""
+    width = 1 + rows.schema.columns + rows.schema.outputs
+    return rows.device == CPU and width <= min(max(rows.count // 4, 256), MAX_THREADED)
 
 
 def is_small(rows: Rows) -> bool:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
+from itertools import chain, islice
 from typing import Any, cast
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..support.ranks import Ranks
 from ..support.tensors import FLOAT32, Batch, Progress, in_torch, on_host, to_device, to_numpy
 from .arrays import Arrays, device_for
 from .folds import Folding, Folds
+from .store import Store
 from .stream import Scan, batch_to_arrays, extended
 from .units import Scaling, Schema
 
@@ -36,6 +38,7 @@ class Batches:
     folding: Folding | None
     held: list[Arrays] | None = field(default_factory=list)  # a copy of the rows, if they are few
     first: Scan | None = None
+    _begun: Iterator[tuple[int, Arrays]] | None = None  # a reading whose first batch was looked at
 
     @property
     def once(self) -> bool:
@@ -44,6 +47,30 @@ class Batches:
     @property
     def at_hand(self) -> bool:
         return not self.once or self.held is not None
+
+    def columns(self) -> int:
+        """Look at the first batch, and leave it for the first reading."""
+        reading = self._read()
+        first = list(islice(reading, 1))
+        self._begun = chain(first, reading)
+        return first[0][1].schema.columns if first else 0
+
+    def whole(self, device: Device, progress: Progress | None) -> Arrays | None:
+        """Read the source once, and return a copy of all its rows."""
+        store = Store()
+        labels = self.folding.labelled if self.folding else None
+        kept = []  # the labels of those rows, since a batch with no weight is passed over
+        for start, batch in self._begun or self._read():
+            if labels is not None:
+                kept.append(labels[start : start + len(batch.X)])
+            if not store.count:
+                self.check(batch.schema)
+            store.add(batch)
+            if progress:
+                progress(store.count, store.count)
+        if self.folding and kept:
+            self.folding.labelled = np.concatenate(kept)
+        return store.arrays(device, progress)
 
     def scan(self, once: bool, device: Device, progress: Progress | None) -> Scan | None:
         def extend(part: Arrays) -> None:
@@ -145,6 +172,15 @@ class Batches:
             yield waiting
 
     def _checked(self) -> Iterator[Arrays]:
+        reading = self._begun or self._read()
+        self._begun = None
+        for start, arrays in reading:
+            if self.folding:
+                arrays.folds = self.folding.of(start, Batch(arrays.X, arrays.y, arrays.weights))
+            yield arrays
+
+    def _read(self) -> Iterator[tuple[int, Arrays]]:
+        """Yield each batch that has any weight, after the place of its first row."""
         source = self.source if isinstance(self.source, Iterable) else [()]
         read = 0
         for batch in in_its_own_mode(source, self.mode):
@@ -156,9 +192,7 @@ class Batches:
                 )
             arrays = batch_to_arrays(*batch)
             if arrays:
-                if self.folding:
-                    arrays.folds = self.folding.of(read, Batch(arrays.X, arrays.y, arrays.weights))
-                yield arrays
+                yield read, arrays
             read += len(batch[0])
         if self.folding:
             self.folding.require_rows(read)

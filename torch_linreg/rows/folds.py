@@ -19,6 +19,7 @@ from ..support.tensors import Batch, Floats, rows_at, to_floats, to_numpy
 from .copies import Frequencies, Hashed, Keys, row_keys, sample_size
 
 Folds: TypeAlias = NDArray[np.int64]
+Split: TypeAlias = tuple[NDArray[np.bool_], NDArray[np.bool_]]  # the rows to fit, and to hold out
 Places: TypeAlias = NDArray[np.intp]
 Strata: TypeAlias = Callable[[Floats], Keys]  # from y to the classes that folds must share
 
@@ -28,13 +29,22 @@ HASHED = 2**16  # numbers at a time
 
 
 class Folding:
-    """This gives folds to the rows of `fit`: by their labels, or else by dealing them."""
+    """This gives folds to the rows of `fit`: by their labels, by a splitter, or by dealing them."""
 
     def __init__(self, folds: Any, strata: Strata | None, ranks: Ranks, once: bool) -> None:
         """Rows that are read only `once` need no record of their folds."""
         self.count = 0
         self.labelled: Folds | None = None
-        if isinstance(folds, Integral) or not np.ndim(folds):
+        self.is_loo = isinstance(folds, str) and folds == "loo"
+        self.splitter = folds if _splits_rows(folds) else None
+        if self.is_loo or self.splitter:
+            if ranks.size > 1:
+                raise bad_option(
+                    "folds", "not for several ranks", "Give a count, or one label per row"
+                )
+        elif isinstance(folds, str):
+            raise bad_option("folds", repr(folds), "Use 'loo', a count, labels or a splitter")
+        elif isinstance(folds, Integral) or not np.ndim(folds):
             require_count(folds, "folds", least=2)
             self.count = int(folds)
             require_few(self.count)
@@ -47,13 +57,27 @@ class Folding:
         """Say how the folds were made, once the rows have been read. All ranks must ask."""
         own = len(self.dealer.turns) > 1, self.dealer.found_copies
         by_class, with_copies = map(any, zip(*self.dealer.ranks.gather(own), strict=True))
-        if self.labelled is not None:
+        if self.is_loo:
+            return "single rows"
+        if not self.count:
             return "those that were given"
         return how_dealt(by_class, with_copies)
 
-    def of_all(self, rows: Batch) -> Folds:
+    def of_all(self, rows: Batch, X: Any, y: Any) -> tuple[Folds | None, list[Split] | None]:
+        """Return folds, or else splits that do not make any. X and y are as they were given."""
         self.require_rows(len(rows.X))
-        return self.dealer.deal(rows, is_all=True) if self.labelled is None else self.labelled
+        if self.splitter:
+            splits = splits_of(self.splitter, X, y)
+            held_out = np.array([inside for _, inside in splits])
+            is_each_once = (held_out.sum(axis=0) == 1).all()
+            if is_each_once and all((training != inside).all() for training, inside in splits):
+                return held_out.argmax(axis=0), None
+            return None, splits
+        if not self.count:
+            return self.labelled, None
+        if self.dealer.ranks.size > 1:
+            return self.of(0, rows), None
+        return self.dealer.deal(rows, is_all=True), None
 
     def of(self, start: int, rows: Batch) -> Folds:
         """Return the folds of the batch that begins at row `start`, the same at every reading."""
@@ -199,6 +223,38 @@ def require_few(count: int) -> None:
             f"There are {count:,} folds, and the limit is {MAX_FOLDS:,}. Give {option('folds')} "
             "fewer, with several groups to a label."
         )
+
+
+def _splits_rows(folds: Any) -> bool:
+    """Recognise a splitter of scikit-learn's, or the pairs that one gives."""
+    if isinstance(folds, list | tuple):
+        return bool(folds) and isinstance(folds[0], tuple | list) and all(map(np.ndim, folds[0]))
+    return hasattr(folds, "get_n_splits") or isinstance(folds, Iterator)
+
+
+def splits_of(splitter: Any, X: Any, y: Any) -> list[Split]:
+    """Mark the rows of each pair of places, of which the first are to be fitted."""
+    if isinstance(X, Tensor):  # which may be on a GPU
+        X = np.zeros((len(X), 1))
+    y = to_floats(y) if isinstance(y, Tensor) else y
+    splits = []
+    try:
+        for pair in splitter.split(X, y) if hasattr(splitter, "split") else splitter:
+            training, held_out = np.zeros((2, len(y)), bool)
+            training[np.asarray(pair[0])] = held_out[np.asarray(pair[1])] = True
+            splits.append((training, held_out))
+            if len(splits) > MAX_FOLDS:
+                break
+    except (ValueError, TypeError, IndexError) as error:
+        raise InputError(
+            f"folds cannot split these {len(y):,} rows: {str(error).rstrip('.')}. For groups, give "
+            "their labels as folds, or list(splitter.split(X, y, groups))."
+        ) from error
+    if len(splits) > MAX_FOLDS:
+        raise bad_option("folds", f"over {MAX_FOLDS:,} splits", "Give fewer, or for a ridge 'loo'")
+    if not splits or not all(training.any() for training, _ in splits):
+        raise bad_option("folds", "a splitter that leaves no rows to fit", "Give another")
+    return splits
 
 
 def _by_class(classes: Keys) -> Iterator[tuple[int, Places]]:

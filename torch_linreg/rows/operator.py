@@ -7,7 +7,6 @@ torch's, or for large problems a compiled kernel.
 
 from collections.abc import Callable
 from functools import partial
-from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,17 @@ from ..support.devices import CPU
 from ..support.double_double import Slices, Wide, cut, product, widen
 from ..support.limits import LIMITS
 from ..support.parallel import Add, Value, added
-from ..support.tensors import SHORT_SUM, Batch, Floats, Native, in_torch, library, native, readable
+from ..support.tensors import (
+    SHORT_SUM,
+    Batch,
+    Floats,
+    Native,
+    in_torch,
+    in_type,
+    library,
+    native,
+    readable,
+)
 from .condensing import exact_batch_size, is_worth_compiling
 from .source import Rows
 from .sums import Moments
@@ -26,10 +35,14 @@ from .units import Scaling, Units
 
 COMPILED_BATCH = 2**21  # numbers that a kernel takes at a time, and still finds in the cache after
 MAX_VECTORS = 8  # beyond this, matrix products beat the kernels
+PLAIN_BATCH = 2**21  # numbers in a batch's X, or in what is made of it, for many outputs
+NEAR_ZERO = 64  # times a column's scale: a smaller shift cancels few digits
 
 
 class Block:
     """A block is a batch of rows, with Z written out in float64."""
+
+    _rotation: tuple[Tensor, "Block"] | None = None  # the last, since a run's steps share one
 
     def __init__(self, batch: Batch, units: Units) -> None:
         self.batch = batch
@@ -52,28 +65,29 @@ class Block:
         return in_torch(left.mT @ right).sum(dim=0) + in_torch(rest)
 
     def rotated(self, basis: Tensor | None) -> "Block":
-        """Return the block whose rows are z·basis, if there is a basis."""
+        """Return the block whose rows are z·basis. A flat basis has the places of some columns."""
         if basis is None:
             return self
-        block = Block.__new__(Block)
-        block.batch = self.batch
-        block._Z = native(self.matvec(basis.T))
-        return block
+        if not self._rotation or self._rotation[0] is not basis:
+            block = Block.__new__(Block)
+            block.batch = self.batch
+            block._Z = native(self.matvec(basis.T)) if basis.ndim > 1 else self._Z[:, native(basis)]
+            self._rotation = basis, block
+        return self._rotation[1]
 
     def sandwich(self, c: Tensor) -> Tensor:
         """Return Σ c z zᵀ, (k, k, p, p), for each row's symmetric c (n, k, k)."""
         U = self._Z
         each = native(c)
         k = c.shape[1]
-        blocks = {}
-        for a, b in combinations_with_replacement(range(k), 2):
-            if a == b:
-                weighted = U * each[:, a, a, None].clip(0) ** 0.5
-                blocks[a, a] = weighted.T @ weighted
-            else:
-                blocks[a, b] = blocks[b, a] = U.T @ (U * each[:, a, b, None])
-        stacked = library(U).stack([blocks[at] for at in np.ndindex(k, k)])
-        return in_torch(stacked.reshape(k, k, *stacked.shape[1:]))
+        p = U.shape[1]
+        found = native(c.new_empty(k, k, p, p))
+        for a in range(k):
+            weighted = U * each[:, a, a, None].clip(0) ** 0.5
+            found[a, a] = weighted.T @ weighted
+            later = (each[:, a, a + 1 :, None] * U[:, None]).reshape(len(U), -1)
+            found[a, a + 1 :] = found[a + 1 :, a] = (later.T @ U).reshape(k - a - 1, p, p)
+        return in_torch(found)
 
     def residuals(self, theta: Tensor, y: Scaling, low: Tensor | None = None) -> Tensor:
         """Return h − t, (n, k), with y in these units. Only an exact block can add `low` to θ."""
@@ -84,6 +98,44 @@ class Block:
         r = self.residuals(theta, y)
         weighted = self.batch.weigh(r)
         return (weighted * r).sum(dim=0), self.rmatvec(weighted)
+
+
+class PlainBlock(Block):
+    """This block takes Zθ and Zᵀs in float32 or float64, from X itself if that has the type.
+
+    The scales go with θ, and so do the shifts, unless they would cancel many digits.
+    """
+
+    def __init__(self, batch: Batch, units: Units, dtype: torch.dtype) -> None:
+        self.batch = batch
+        self._dtype = dtype
+        self._first = int(units.intercept)
+        X = batch.X
+        self._shift, self._scale = (part[self._first :] for part in units.on_device(X.device))
+        values = readable(X)
+        if not X.is_floating_point():
+            values = units.rounded(X)[:, self._first :]
+            self._shift = 0 * self._shift
+            self._scale = 1 + self._shift
+        elif (np.abs(units.shift) > NEAR_ZERO * units.scale).any():
+            taken = in_type(self._shift, torch.promote_types(X.dtype, dtype))
+            values = values - taken
+            self._shift = self._shift - taken
+        self._X = in_type(values, dtype)
+
+    def matvec(self, theta: Tensor) -> Tensor:
+        """The result is in the block's type, with the rows along its last axis in memory."""
+        W = native(theta)[:, self._first :] / self._scale
+        level = native(theta)[:, : self._first].sum(1) - W @ self._shift
+        H = in_type(W, self._dtype) @ self._X.T
+        H += in_type(level, self._dtype)[:, None]
+        return in_torch(H.T)
+
+    def rmatvec(self, s: Tensor) -> Tensor:
+        S = in_type(native(s).T, self._dtype)
+        of_ones = in_type(S.sum(1)[:, None], torch.float64)
+        of_columns = (S @ self._X - of_ones * self._shift) / self._scale
+        return in_torch(library(S).hstack([of_ones[:, : self._first], of_columns]))
 
 
 class CompiledBlock(Block):
@@ -160,22 +212,39 @@ class Operator(NamedTuple):
     units: Units
 
     def total(
-        self, of: Callable[[Block], Value], add: Add[Value] = added, vectors: int | None = None
+        self,
+        of: Callable[[Block], Value],
+        add: Add[Value] = added,
+        vectors: int | None = None,
+        width: int = 0,
     ) -> Value:
         """Make one pass, and add up `of` over the blocks.
 
         If it needs only `matvec` and `rmatvec`, say with how many `vectors`, which may be quicker.
+        If it makes more numbers than that of each row, their `width` keeps the blocks small.
         """
         if vectors and self.is_compiled(vectors):
             return self._total(CompiledBlock, of, add, self._compiled_rows)
-        return self._total(Block, of, add, 0)
+        width = max(width, vectors or 0)
+        is_wide = width > max(self.units.size, MAX_VECTORS**2)
+        return self._total(Block, of, add, rows_at_once(self.rows, width) if is_wide else 0)
 
-    def exact_total(self, of: Callable[[ExactBlock], Value], add: Add[Value] = added) -> Value:
+    def plain_total(
+        self, of: Callable[[Block], Value], add: Add[Value], vectors: int, dtype: torch.dtype
+    ) -> Value:
+        """Make one pass with plain products in this type, for `matvec` and `rmatvec` alone."""
+        size = rows_at_once(self.rows, max(self.units.size, 4 * vectors))
+        return self._total(partial(PlainBlock, dtype=dtype), of, add, max(size, SHORT_SUM))
+
+    def exact_total(
+        self, of: Callable[[ExactBlock], Value], add: Add[Value] = added, width: int = 1
+    ) -> Value:
         """Make one pass in double-double arithmetic."""
-        return self._total(ExactBlock, of, add, exact_batch_size(self.rows, SHORT_SUM))
+        size = min(exact_batch_size(self.rows, SHORT_SUM), rows_at_once(self.rows, width))
+        return self._total(ExactBlock, of, add, size)
 
     def _total(
-        self, kind: type[Block], of: Callable[[Any], Value], add: Add[Value], size: int
+        self, kind: Callable[..., Block], of: Callable[[Any], Value], add: Add[Value], size: int
     ) -> Value:
         return self.rows.total(lambda batch: of(kind(batch, self.units)), add, size, threaded=True)
 
@@ -188,13 +257,18 @@ class Operator(NamedTuple):
         suits = rows.device == CPU and rows.schema.dtype in (torch.float32, torch.float64)
         return suits and is_worth_compiling(rows) and vectors <= MAX_VECTORS
 
-    def in_memory(self, outputs: int) -> Block | None:
-        """Return all the rows as one block, if that and their curvatures are small."""
+    def in_memory(self, width: int, kind: Callable[..., Block] = Block) -> Block | None:
+        """Return all the rows as one block, if that and `width` more numbers a row are small.
+
+        So few rows that they would be one block anyway are small, however many their columns.
+        """
         rows = self.rows
-        is_small = rows.count * (self.units.size + outputs**2) <= LIMITS.small_problem
-        if rows.streamed or not is_small:
+        columns = self.units.size
+        if rows.count <= SHORT_SUM:
+            columns = min(columns, SHORT_SUM)
+        if rows.streamed or rows.count * (columns + width) > LIMITS.small_problem:
             return None
-        return rows.total(partial(Block, units=self.units), size=rows.count)
+        return rows.total(partial(kind, units=self.units), size=rows.count)
 
     def least_squares(self, theta: Tensor, y: Scaling) -> tuple[Tensor, Tensor]:
         """Return each target's mean of r² / 2, and its gradient, by formula."""
@@ -225,3 +299,9 @@ class Operator(NamedTuple):
         if l2 is not None:
             gradient = gradient.plus(wide.times(native(l2)).times(weight))
         return in_torch(costs / weight), in_torch(gradient.high / weight)
+
+
+def rows_at_once(rows: Rows, width: int) -> int:
+    """Return how many rows a batch may have, if so many numbers are made of each."""
+    numbers = PLAIN_BATCH if rows.device == CPU else 4 * LIMITS.gpu_batch
+    return min(max(numbers // width, 1), LIMITS.array_rows)

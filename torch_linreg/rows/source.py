@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..support.parallel import Add, Value, added
-from ..support.tensors import Batch
+from ..support.tensors import Batch, Progress
 from .sums import Sums
 from .units import Extent, Schema
 
@@ -20,6 +20,7 @@ class Rows(Protocol):
 
     schema: Schema
     device: torch.device  # where batches are delivered
+    progress: Progress | None  # told of every batch of a pass
     weight_unit: float  # what the user's weights were divided by, so that the largest is about 1
     among: int  # how many rows there are in all, if these are only some
     streamed: bool  # if so, its sums are known already, and `total` refuses rows that have changed
@@ -48,6 +49,10 @@ class Rows(Protocol):
         X is (n, d) and y (n, k), in the user's types. Any weights are (n, 1), in float64. If `of`
         starts no threads of its own it may be `threaded`, and its values are then added in pairs.
         """
+
+    @property
+    def fold_weights(self) -> dict[int, float]:
+        """Return the total weight of each fold that has any, in the order of their numbers."""
 
     @property
     def fold_sums(self) -> dict[int, Sums]:

@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable, Sized
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, cast
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..errors import InputError
 from ..support.devices import CPU, Device, choose_device
+from ..support.limits import LIMITS
 from ..support.parallel import Add, Value, added, merged, moved
 from ..support.ranks import Ranks
 from ..support.tensors import Array, Progress, as_rows, as_tensor
@@ -37,6 +39,11 @@ class Scan(NamedTuple):
 
     @staticmethod
     def of(part: Arrays, exact: bool = False, earlier: "Scan | None" = None) -> "Scan":
+        if part.schema.columns >= LIMITS.hessian_size:
+            raise InputError(
+                f"X has {part.schema.columns:,} columns. For Condensed and over ranks the limit is "
+                f"{LIMITS.hessian_size - 1:,}. Fit the rows themselves, in one process."
+            )
         folds = {number: Scan.of(rows).to(CPU) for number, rows in part.each_fold.items()}
         same_unit = earlier and earlier.weight_unit == part.weight_unit
         sums = exact_sums(part, earlier.sums) if earlier and same_unit else part.sums(exact)
@@ -109,11 +116,39 @@ class AlreadyRead(NamedTuple):
         )
 
 
+@dataclass
+class Held:
+    """This is a source of arrays, or of none, which are read where they are."""
+
+    given: Arrays | None
+    resident: Arrays | None = None  # the same on the device
+    once = False
+    at_hand = True
+
+    def scan(self, once: bool, device: Device, progress: Progress | None) -> Scan | None:
+        if not self.given:
+            return None
+        given = self.given
+        chosen = device_for(device, given.device, given.count, given.schema.columns)
+        return self.total(Scan.of, Scan.merge, True, chosen, progress)
+
+    def total(
+        self,
+        of: Callable[[Arrays], Value],
+        add: Add[Value],
+        threaded: bool,
+        device: torch.device,
+        progress: Progress | None,
+    ) -> Value:
+        if self.given and not (self.resident and self.resident.device == device):
+            self.resident = replace(self.given, device=device, progress=progress).uploaded()
+        return cast(Value, self.resident and of(self.resident))
+
+
 class Stream:
     """A stream condenses its source's rows at once. Most fits never read them again."""
 
     streamed = at_hand = True
-    may_change = False
     among = 0
     marks: NDArray[np.bool_] | None = None
     _fold: tuple[int, bool] | None = None  # a fold, and whether its rows count or the others
@@ -121,12 +156,13 @@ class Stream:
     def __init__(
         self, source: Source, ranks: Ranks, device: Device, progress: Progress | None
     ) -> None:
-        choose_device(device, CPU, worth_a_gpu=False)  # so that an absent one costs no rows
         self.source = source
         self.ranks = ranks
         self.progress = progress
         self.shared = ranks.size > 1
-        self.once = any(ranks.gather(source.once))
+        may_change = isinstance(source, Held) and bool(source.given and source.given.may_change)
+        each = zip(*ranks.gather((source.once, may_change)), strict=True)
+        self.once, self.may_change = map(any, each)
         own = source.scan(self.once, device, progress)
         scan = self._of_all_ranks(own)
         if not scan:
@@ -171,6 +207,10 @@ class Stream:
         return moved(self.ranks.merge(own, add), self.device)
 
     @property
+    def fold_weights(self) -> dict[int, float]:
+        return {at: sums.extent.weight for at, sums in sorted(self.fold_sums.items())}
+
+    @property
     def fold_sums(self) -> dict[int, Sums]:
         folds = (self.scan.folds or {}).items()
         return {at: scan.sums.weighed(scan.weight_unit / self.weight_unit) for at, scan in folds}
@@ -188,6 +228,8 @@ class Stream:
         kept.progress = None
         if self.once:
             kept._let_go()
+        elif isinstance(self.source, Held):
+            kept.source = Held(self.source.given and self.source.given.kept())
         return kept
 
     def _let_go(self) -> None:

@@ -115,7 +115,7 @@ class Scaling:
 
     def rounded(self, *parts: Tensor) -> Native:
         """Put the parts side by side, and shift and scale them in float64."""
-        shift, scale = self._on(parts[0].device)
+        shift, scale = self.on_device(parts[0].device)
         if not (parts[0].is_cpu or any(part.dtype in LONG_INTEGERS for part in parts)):
             # One kernel does it all, and rounds alike, since x / scale is exact.
             found = shift.new_empty(len(parts[0]), self.size)
@@ -135,7 +135,7 @@ class Scaling:
     def unrounded(self, *parts: Tensor) -> Wide:
         """Do as `rounded` does, without any rounding."""
         high, low = widened(parts, self.intercept)
-        shift, scale = self._on(parts[0].device)
+        shift, scale = self.on_device(parts[0].device)
         shifted = two_sum(high, -shift) if low is None else Wide(high, low).plus(widen(-shift))
         for part in shifted:
             part /= scale
@@ -148,7 +148,7 @@ class Scaling:
         first = (value,) if columns.ndim == 1 else [[value]] * len(columns)
         return np.concatenate([first, columns], axis=-1)
 
-    def _on(self, device: torch.device) -> Native:
+    def on_device(self, device: torch.device) -> Native:
         """Return the shifts and the scales, which are sent to each device once."""
         if device not in self._copies:
             both = self.lead(self.shift, 0.0), self.lead(self.scale, 1.0)

@@ -21,13 +21,14 @@ MARGIN = 1e-13  # of the largest slope: a tie at the edge of the penalty stays a
 class ActiveSet:
     """This keeps the factor of the active coefficients' Hessian from one step to the next."""
 
+    active: Indices = np.empty(0, np.intp)
+    R = np.zeros((0, 0))  # its first rows and columns are in use
+
     def __init__(self, hessian: Floats) -> None:
         diagonal = hessian.diagonal()
         self.scale = 1 / np.sqrt(np.where(diagonal > 0, diagonal, diagonal.max() or 1.0))
         self.hessian = hessian * self.scale
         self.hessian *= self.scale[:, None]
-        self.R = np.zeros(hessian.shape, order="F")  # its first rows and columns are in use
-        self.active: Indices = np.empty(0, np.intp)
 
     def step(self, theta: Floats, gradient: Floats, l1: Floats) -> tuple[Floats, Floats]:
         """Return the move from θ, where the smooth part has this gradient, and the one after it."""
@@ -86,7 +87,7 @@ class ActiveSet:
             if not kinked.any():
                 return move, np.zeros(len(move))
             solved = share == 1
-            gradient = first_gradient + self.hessian @ move
+            gradient = first_gradient + self._times(move)
         return move, gradient
 
     def _solve(self, values: Floats) -> Floats:
@@ -136,17 +137,52 @@ class ActiveSet:
             self._append(more[:1], above[:, :1])
 
     def _above(self, more: Indices) -> Floats:
-        shared = self.hessian.take(more, 0).take(self.active, 1).T
+        shared = self._block(more, self.active).T
         return dtrtrs(self.R[:, : len(shared)], shared, trans=1)[0] if len(shared) else shared
 
     def _own(self, more: Indices, above: Floats) -> Floats:
         """Return their Hessian, less what the active ones account for."""
-        own = self.hessian.take(more, 0).take(more, 1)
+        own = self._block(more, more)
         return np.asarray(own - above.T @ above) if len(above) else own
 
     def _extend(self, more: Indices, above: Floats, corner: Floats) -> None:
         first = len(self.active)
         end = len(self.active) + len(more)
+        if end > len(self.R):
+            self.R = np.asfortranarray(
+                np.pad(self.R, (0, min(2 * end, len(self.scale)) - len(self.R)))
+            )
         self.R[:first, first:end] = above
         self.R[first:end, first:end] = corner
         self.active = np.concatenate([self.active, more])
+
+    def _times(self, move: Floats) -> Floats:
+        return self.hessian @ move
+
+    def _block(self, rows: Indices, columns: Indices) -> Floats:
+        return self.hessian.take(rows, 0).take(columns, 1)
+
+
+class WideActiveSet(ActiveSet):
+    """Its Hessian is that of squares on some weighted rows, and is never written out."""
+
+    def __init__(self, columns: Floats, shares: Floats, intercept: bool) -> None:
+        """The columns, (p, rows), are each of about unit variance. The shares add up to 1."""
+        self.columns = columns
+        self.shares = shares
+        self.centring = shares * intercept
+        self.scale = np.ones(len(columns))
+
+    def weighed(self, values: Floats) -> Floats:
+        """Centre values of the rows, which are the last axis, and multiply them by the shares."""
+        return np.asarray((values - (values @ self.centring)[..., None]) * self.shares)
+
+    def predictions(self, theta: Floats) -> Floats:
+        used = np.flatnonzero(theta)
+        return theta[used] @ self.columns[used]
+
+    def _times(self, move: Floats) -> Floats:
+        return self.columns @ self.weighed(self.predictions(move))
+
+    def _block(self, rows: Indices, columns: Indices) -> Floats:
+        return self.weighed(self.columns[rows]) @ self.columns[columns].T

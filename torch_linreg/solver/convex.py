@@ -1,9 +1,12 @@
 """Fit any cost but squares: set up each target, choose its start, and take Newton's steps."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import cache, partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,17 +15,19 @@ from torch import Tensor
 
 from ..costs import squares
 from ..errors import InputError
-from ..families import Family, Target
+from ..families import Family, LikelihoodFamily, Target
 from ..rows.arrays import Arrays
-from ..rows.operator import Operator
-from ..rows.order import median
+from ..rows.operator import Operator, rows_at_once
 from ..rows.source import Rows
 from ..rows.units import Scaling
 from ..support.double_double import power_of_two
+from ..support.limits import LIMITS
 from ..support.tensors import Batch, Floats, to_device, to_floats, to_numpy
+from .axes import Axes, Span
 from .driver import Verdict
+from .hessian_free import TOL, Reached, without_hessian
 from .newton import NARROWEST, Newton, NewtonRun
-from .preconditioners import Diagonal, Factor, Preconditioner
+from .preconditioners import Diagonal, Factor, Preconditioner, WorkingSet
 from .problem import (
     STRIDES,
     Evidence,
@@ -31,53 +36,89 @@ from .problem import (
     Solution,
     factorised,
     factorised_sample,
+    has_a_gram,
+    has_a_span,
+    is_wide,
+    scaled,
     solution_of,
     unrotated,
 )
-from .smoothing import through_the_kinks
+from .smoothing import near_the_minimum, through_the_kinks
 from .stopping import AIM, PASSABLE, NewtonStop
 
 ROWS_PER_COEFFICIENT = 80, 800  # in samples whose Hessians are right to about 11% and 3.5%
 LEAST_COEFFICIENTS = 25  # to size a sample by
 SAMPLE_AIM = 0.1  # a sample's own minimum is further than this from that of all the rows
+MANY_OUTPUTS = 16  # beyond which each row's matrix of curvatures is too dear
+SPARSE_HESSIAN = 2048  # coefficients in use under l1, up to which the active set is the quicker
+FIRST_COLUMNS = 64  # of a working set, which may then double in each round
+WORTH_ADDING = 0.8  # of l1: a column that is pulled harder may well be wanted in the next round
+WORTH_KEEPING = 0.5
+NEARLY = 0.97  # of l1: a column that is pulled harder joins the set, since a kink blurs the pull
 STEEPER = 10  # times a row's slope: a whitened gradient is at most 1 if the sample is typical
 
 
 def minimise_convex(
-    rows: Rows, intercept: bool, targets: list[Target], penalty: Penalty, max_steps: int
-) -> tuple[Solution, list[Target]]:
-    """Return the solution, and the targets as they ended, each with any scale that it found.
-
-    Samples are only a short cut to the minimum. Any other verdict comes from a fit without them.
-    """
-    if samples := _samples(rows, targets[0]):
-        with suppress(InputError):
-            found = _minimise(rows, intercept, targets, penalty, max_steps, samples)
-            if found[0].evidence.status == "converged":
-                return found
-    return _minimise(rows, intercept, targets, penalty, max_steps, [])
-
-
-def _minimise(
     rows: Rows,
     intercept: bool,
     targets: list[Target],
     penalty: Penalty,
     max_steps: int,
+    tol: float | None = None,
+) -> tuple[Solution, list[Target]]:
+    """Return the solution, and the targets as they ended, each with any scale that it found.
+
+    Samples are only a short cut to the minimum. Any other verdict comes from a fit without them.
+    """
+    solve = partial(_minimise, targets, penalty, max_steps, tol)
+    if samples := _samples(rows, targets[0]):
+        with suppress(InputError):
+            sampled = None
+            if penalty.is_one_ridge:
+                each = (factorised_sample(sample, intercept, penalty) for sample in samples)
+                sampled = next(filter(None, each), None)
+            found = solve(
+                sampled.on(rows) if sampled else set_up(rows, intercept, penalty), samples
+            )
+            if found[0].evidence.status == "converged":
+                return found
+    if not penalty and has_a_span(rows, penalty) and has_a_gram(rows):
+        # As a rule such rows are separated, which their span shows far sooner than their rank.
+        solve(Span(rows, intercept, penalty).confined(), [])
+    return solve(set_up(rows, intercept, penalty), [])
+
+
+def set_up(rows: Rows, intercept: bool, penalty: Penalty) -> Problem:
+    """Choose the steps' coordinates. A rank is needed only where no penalty holds some column."""
+    is_held = penalty.holds_every_column
+    if has_a_span(rows, penalty) and (is_held or not has_a_gram(rows)):
+        return Span(rows, intercept, penalty).confined()
+    is_large = is_wide(rows) or (rows.schema.columns > LIMITS.principal_axes and not rows.streamed)
+    if not has_a_gram(rows) or (is_held and is_large):
+        return scaled(rows, intercept, penalty)
+    if penalty.ridge_shape is None:
+        return unrotated(rows, intercept, penalty)
+    problem = factorised(
+        rows, intercept, replace(penalty, l1=0 * penalty.ridge_shape, l2=penalty.ridge_shape)
+    )
+    return replace(problem, penalty=penalty.in_units(problem.operator))
+
+
+def _minimise(
+    targets: list[Target],
+    penalty: Penalty,
+    max_steps: int,
+    tol: float | None,
+    problem: Problem,
     samples: list[Arrays],
 ) -> tuple[Solution, list[Target]]:
-    if penalty.is_one_ridge:
-        each = (factorised_sample(sample, intercept, penalty) for sample in samples)
-        sampled = next(filter(None, each), None)
-        problem = sampled.on(rows) if sampled else factorised(rows, intercept, penalty)
-    else:
-        problem = unrotated(rows, intercept, penalty)
     problem, typical = about_typical_rows(problem, penalty)
-
+    axes = cache(partial(Axes.of, problem))
     runs = []
     verdicts = []
     for at, target in enumerate(targets):
-        run = NewtonRun(problem, typical, target, problem.penalty.of_target(at), max_steps)
+        own = problem.penalty.of_target(at)
+        run = ConvexRun(problem, typical, target, own, max_steps, tol, axes)
         _start(run, samples)
         verdicts.append(to_minimum(run, AIM))
         runs.append(run)
@@ -88,12 +129,14 @@ def _minimise(
     if targets[0].family.has_output_per_class and not penalty:
         path = path - path[:, :1]  # only differences matter, so the first class is the reference
     _, status, error, gradient = max(verdicts, key=lambda v: (v.status != "converged", v.error))
-    evidence = Evidence(status, error, PASSABLE, gradient, problem.preconditioner.method, False)
+    tol = next((run.tol for run in runs if run.reached), None)
+    method = problem.preconditioner.method
+    evidence = Evidence(status, error, tol or PASSABLE, gradient, method, False, of_cost=bool(tol))
     # h stays in the cost's own units.
     shift = np.array([target.shift for target in targets for _ in range(target.outputs)])
     problem = replace(problem, y=Scaling(False, shift, np.ones(len(shift))))
     solution = solution_of(problem, path, np.hstack(costs), np.zeros_like(path[0]), evidence)
-    if runs[0].objective.preconditioner is not problem.preconditioner:
+    if runs[0].has_wild_cells and targets[0].family.levels_off:
         solution = replace(solution, typical=typical)
     return solution, [run.objective.target for run in runs]
 
@@ -101,13 +144,131 @@ def _minimise(
 # Reaching the minimum
 
 
-def to_minimum(run: NewtonRun, aim: float) -> Verdict:
+class ConvexRun(NewtonRun):
+    """This takes Newton's steps if the Hessian is small, and otherwise only if it has to."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        typical: Preconditioner,
+        target: Target,
+        penalty: Penalty,
+        max_steps: int,
+        tol: float | None,
+        axes: Callable[[], Axes],
+    ) -> None:
+        """Without a `tol`, it aims at the coefficients wherever Newton's steps could."""
+        super().__init__(problem, typical, target, penalty, max_steps)
+        is_huge = self.model.weight.numel() > LIMITS.hessian_size
+        self.tol = TOL if tol is None and is_huge else tol
+        self.axes = axes
+        self.has_wild_cells = typical is not problem.preconditioner
+        self.prefers_hessian = self.has_wild_cells
+        self.reached: Reached | None = None  # if the last descent had no Hessian
+
+    def converge(self, aim: float) -> Verdict:
+        self.reached = None
+        outputs = self.objective.target.outputs
+        if self._takes_working_sets and not isinstance(self.objective.preconditioner, WorkingSet):
+            self._renew_working_set()
+        if not self._avoids_hessian:
+            verdict = super().converge(aim)
+            if not self._avoids_hessian:  # as it does once a working set has grown large
+                return verdict
+
+        is_possible = outputs * self.objective.preconditioner.size <= LIMITS.hessian_size
+        start = self.theta
+        most_steps = self.max_steps
+        if is_possible:  # leave some for Newton's method
+            self.max_steps = max(most_steps // 2, min(most_steps, 100))
+        verdict, self.reached = without_hessian(self, self.axes(), self.tol, aim)
+        self.max_steps = most_steps
+        if verdict.status == "converged" or not (is_possible and self.has_steps_left):
+            return verdict
+        # The cost may have a kink or no minimum, or be too ill conditioned for those steps.
+        self.prefers_hessian = True
+        self.newton = Newton()
+        self.move_to(start)
+        return self.converge(aim)
+
+    @property
+    def _avoids_hessian(self) -> bool:
+        objective = self.objective
+        size = objective.target.outputs * objective.preconditioner.size
+        few = SPARSE_HESSIAN if objective.penalty.has_l1 else LIMITS.few_coefficients
+        is_dear = size > few or objective.target.outputs > MANY_OUTPUTS
+        return size > LIMITS.hessian_size or (is_dear and not self.prefers_hessian)
+
+    # Under l1, Newton's steps take only the columns that are in use or nearly so.
+
+    @property
+    def _takes_working_sets(self) -> bool:
+        objective = self.objective
+        is_large = self.model.weight.numel() > LIMITS.few_coefficients
+        return objective.penalty.has_l1 and is_large and objective.target.outputs <= MANY_OUTPUTS
+
+    def minimise(self, stop: NewtonStop, stand_in: Family | None = None) -> Verdict:
+        """Descend again for as long as l1 fails to hold a column outside the working set."""
+        if not self._takes_working_sets:
+            return super().minimise(stop, stand_in)
+        self._renew_working_set()
+        while True:
+            verdict = super().minimise(copy(stop), stand_in)
+            if verdict.status != "converged" or not self._renew_working_set():
+                return verdict
+            if not self.has_steps_left or (self._avoids_hessian and not stand_in):
+                return verdict._replace(status="out of steps")
+
+    def _renew_working_set(self) -> bool:
+        """Tell whether a column had to join it. If so, those that are far from use leave it."""
+        given = cast(Diagonal, self.objective.preconditioner)
+        if self.newton.has_started:
+            gradient = self.newton.base.gradient
+        else:
+            gradient = self.objective.at(self.model.weight.detach())[1]
+        l1 = self.objective.penalty.l1
+        pull = np.abs(to_numpy(gradient)).max(axis=0) / l1
+        chosen = np.zeros(len(l1), bool)
+        if isinstance(given, WorkingSet):
+            chosen[given.places.cpu().numpy()] = True
+            if not (pull[~chosen] > NEARLY).any():
+                return False
+        used = self.theta.any(axis=0) | (l1 == 0)
+        outside = np.where(chosen | used, 0.0, pull)
+        strongest = np.argsort(-outside)[: max(used.sum(), FIRST_COLUMNS)]
+        chosen = used | (chosen & (pull > WORTH_KEEPING))
+        chosen[strongest[outside[strongest] >= min(WORTH_ADDING, outside.max())]] = True
+        places = to_device(np.flatnonzero(chosen), gradient.device)
+        some = WorkingSet(given.method, given.spread, given.scale, places)
+        self.objective = replace(self.objective, preconditioner=some)
+        self.newton = Newton()
+        return True
+
+    # Where it ended
+
+    @property
+    def end(self) -> Reached:
+        if self.reached:
+            return self.reached
+        point = self.newton.point
+        cost = math.nan if self.width else point.cost  # a smoothed cost is not the cost
+        return Reached(cost, self.newton.base.gradient, point.slope, point.curvature)
+
+    def final_cost(self) -> Floats:
+        cost = self.end.cost if self.reached or self.newton.has_started else math.nan
+        return np.array(self.objective.cost(self.theta) if math.isnan(cost) else cost)
+
+
+def to_minimum(run: ConvexRun, aim: float) -> Verdict:
     """Take a run to the minimum of its cost, by whatever that cost needs on the way."""
     return _with_its_own_scale(run, aim) if run.needs_scale else _at_fixed_scale(run, aim)
 
 
-def _at_fixed_scale(run: NewtonRun, aim: float) -> Verdict:
-    has_a_known_kink = run.objective.target.family.quantile is not None
+def _at_fixed_scale(run: ConvexRun, aim: float) -> Verdict:
+    q = run.objective.target.family.quantile
+    has_a_known_kink = q is not None
+    if q is not None and aim > PASSABLE:
+        return near_the_minimum(run, q)
     if not has_a_known_kink:
         verdict = run.converge(aim)
         if verdict.status != "kinked":
@@ -129,7 +290,7 @@ class _UnsettledError(Exception):
     """This ends the search for a scale."""
 
 
-def _with_its_own_scale(run: NewtonRun, aim: float) -> Verdict:
+def _with_its_own_scale(run: ConvexRun, aim: float) -> Verdict:
     """Find, by its logarithm, the scale whose fit has residuals of that same median size."""
     from scipy.optimize import brentq
 
@@ -140,8 +301,7 @@ def _with_its_own_scale(run: NewtonRun, aim: float) -> Verdict:
         return math.log(50 * NARROWEST * max(target.spread, run.size))
 
     def wanted() -> float:
-        residuals = partial(run.objective.residuals, run.model.weight.detach())
-        size = median(run.objective.operator.rows, lambda batch: residuals(batch).abs())
+        size = run.typical_residual()
         return max(math.log(size), least()) if size else least()
 
     def fit_at(log_scale: float) -> None:
@@ -173,9 +333,10 @@ def _with_its_own_scale(run: NewtonRun, aim: float) -> Verdict:
 
 def _samples(rows: Rows, target: Target) -> list[Arrays]:
     """Return the samples that would pay, the smaller first."""
-    if not isinstance(rows, Arrays) or target.family.quantile is not None:
-        return []
     size = max((rows.schema.columns + 1) * target.outputs, LEAST_COEFFICIENTS)
+    has_large_hessian = size > LIMITS.few_coefficients or target.outputs > MANY_OUTPUTS
+    if not isinstance(rows, Arrays) or target.family.quantile is not None or has_large_hessian:
+        return []
     strides = {
         max((stride for stride in STRIDES if rows.count // stride >= each * size), default=0)
         for each in ROWS_PER_COEFFICIENT
@@ -184,7 +345,7 @@ def _samples(rows: Rows, target: Target) -> list[Arrays]:
     return [sample for sample in found if sample.count >= ROWS_PER_COEFFICIENT[0] * size / 2]
 
 
-def _start(run: NewtonRun, samples: list[Arrays]) -> None:
+def _start(run: ConvexRun, samples: list[Arrays]) -> None:
     """Start at the minimum of a small sample, and take the Hessian from a larger one.
 
     That Hessian can overstate a curvature by no more than its stride, so short steps are still
@@ -209,7 +370,7 @@ def _start(run: NewtonRun, samples: list[Arrays]) -> None:
         start_at_a_constant(run)
 
 
-def start_at_a_constant(run: NewtonRun) -> None:
+def start_at_a_constant(run: ConvexRun) -> None:
     """Start afresh at the best of a few constants, so that nothing overflows on the way there."""
     objective = run.objective
     rows, units = objective.operator
@@ -222,16 +383,21 @@ def start_at_a_constant(run: NewtonRun) -> None:
         return
     mean = target.mean
     each = np.array([0 * mean, mean, np.log(mean), np.log(mean / (1 - mean)), 1 / mean])
+    if target.outputs > 1 and mean.all() and isinstance(target.family, LikelihoodFamily):
+        each = target.family.link(mean)[None]
     levels = to_device(each[np.isfinite(each).all(axis=1)], rows.device)
     if target.flat is not None:
-        levels = levels - levels @ target.flat
+        levels = levels - levels @ target.flat @ target.flat.T
 
     def costs(batch: Batch) -> Tensor:
         y = target.y(batch)
         totals = (target.family.totals(h.expand(len(y), -1), y, batch.weights) for h in levels)
         return torch.stack([weighted.detach() for weighted, _ in totals])
 
-    found = np.nan_to_num(to_numpy(rows.total(costs)), nan=np.inf, posinf=np.inf, neginf=np.inf)
+    found = np.zeros(1)
+    if len(levels) > 1:
+        totals = to_numpy(rows.total(costs, size=rows_at_once(rows, 16 * target.outputs)))
+        found = np.nan_to_num(totals, nan=np.inf, posinf=np.inf, neginf=np.inf)
     theta[:, 0] = levels[int(found.argmin())]
     run.move_to(theta)
     if found.min() == np.inf and target.classes is None:  # small residuals may not overflow
@@ -256,6 +422,8 @@ def about_typical_rows(problem: Problem, penalty: Penalty) -> tuple[Problem, Pre
     """
     rows, units = problem.operator
     given = problem.preconditioner
+    if not has_a_gram(rows):
+        return problem, given
     low, high = _typical_range(rows)
     centre = (low + high) / 2 if units.intercept else units.shift
     typical = np.hypot(high - centre, low - centre)

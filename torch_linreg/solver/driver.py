@@ -24,7 +24,19 @@ from ..loop import descend
 from ..model import LinearModel
 from ..rows.operator import Block, Operator
 from ..rows.source import Rows
-from ..support.tensors import Batch, Floats, in_torch, to_device, to_numpy, with_gradient
+from ..support.parallel import added
+from ..support.tensors import (
+    Batch,
+    Floats,
+    Native,
+    in_torch,
+    in_type,
+    library,
+    native,
+    to_device,
+    to_numpy,
+    with_gradient,
+)
 from .preconditioners import Preconditioner
 from .problem import Penalty
 
@@ -113,6 +125,8 @@ def after_one_step(record: object) -> Verdict:
 class Run:
     """A run has a model in standard units, whose weight is θ, and the steps that it has taken."""
 
+    keeps_path = True  # whether its history has θ at every step
+
     def __init__(self, outputs: int, size: int, device: torch.device, max_steps: int) -> None:
         self.model = LinearModel(size, outputs, bias=False)
         start = torch.zeros(outputs, size, dtype=torch.float64, device=device)
@@ -121,7 +135,7 @@ class Run:
         self.forget_steps()
 
     def forget_steps(self) -> None:
-        self.history = History({"theta": self.model.weight}, whole=True)
+        self.history = History({"theta": self.model.weight} if self.keeps_path else {}, whole=True)
         self.costs: list[Tensor] = []  # of each target, before each step
 
     def descend(
@@ -169,12 +183,13 @@ class Run:
     def path(self, final_costs: Floats, steps: int) -> tuple[Floats, Floats]:
         """Return θ and the costs before each of so many steps, and after the last.
 
-        A run that has taken fewer stays where it ended.
+        A run that has taken fewer stays where it ended. One that keeps no path has only its last θ.
         """
         self.history.mark()
         at = np.minimum(np.arange(steps + 1), len(self.costs))
         costs = np.vstack([to_numpy(torch.stack(self.costs)), final_costs])
-        return self.history.parameters["theta"][at], costs[at]
+        path = self.history.parameters["theta"][at] if self.keeps_path else self.theta[None]
+        return path, costs[at]
 
 
 @dataclass(frozen=True)
@@ -185,6 +200,7 @@ class Objective:
     target: Target
     penalty: Penalty
     preconditioner: Preconditioner
+    dtype: torch.dtype = torch.float64  # of the products with Z, for `first_order`
 
     def __call__(self, model: LinearModel, rows: Block | Operator, curved: bool) -> Evaluation:
         """Evaluate it for the loop, and with its Hessian if `curved`."""
@@ -201,6 +217,37 @@ class Objective:
             return found._replace(costs=found.costs + self.penalty(model.weight).sum())
         return found
 
+    def first_order(self, model: LinearModel, rows: Block | Operator) -> Evaluation:
+        """Evaluate it for steps that need only its gradient, with the family's quickest slopes."""
+        theta = model.weight.detach()
+
+        def of(block: Block) -> tuple[Native, ...]:
+            batch = block.batch
+            h = block.matvec(theta)
+            total, slope = self.target.family.slopes(h, self.target.y(batch), batch.weights)
+            weighted = native(slope)
+            if batch.weights is not None:
+                weighted = weighted * in_type(native(batch.weights), slope.dtype)
+            squares = library(weighted).einsum("ij,ij->", weighted, native(slope))
+            return native(block.rmatvec(in_torch(weighted))), native(total)[None], squares[None]
+
+        if isinstance(rows, Block):
+            sums = of(rows)
+            if progress := self.operator.rows.progress:  # which a pass would have told
+                progress(len(rows.batch.X), len(rows.batch.X))
+        else:
+            sums = rows.plain_total(of, added, len(theta), self.dtype)
+        gradient, cost, squares = (each / self.operator.rows.total_weight for each in sums)
+        if self.penalty:
+            l1, l2 = map(native, self.penalty.tensors)
+            at = native(theta)
+            gradient += l2 * at
+            cost += (at * at).sum(0) @ l2 / 2 + (abs(at).sum(0) @ l1 if self.penalty.has_l1 else 0)
+        costs = with_gradient(
+            in_torch(cost), in_torch(gradient.reshape(-1)), model.weight.flatten()
+        )
+        return Evaluation(costs, in_torch(in_type(squares, torch.float64))[0])
+
     def at(self, theta: Tensor, curved: bool = False) -> tuple[Evaluation, Tensor]:
         """Evaluate the cost and its gradient in one pass, without the penalty.
 
@@ -211,7 +258,9 @@ class Objective:
             total, slope, *sums = self._row_sums(block, block.matvec(theta), curved)
             return block.rmatvec(slope), total.detach(), *sums
 
-        gradient, *sums = self.operator.total(of, vectors=None if curved else len(theta))
+        k = len(theta)
+        width = k * max(k, self.preconditioner.size) if curved and k > 1 else 0
+        gradient, *sums = self.operator.total(of, vectors=None if curved else k, width=width)
         return self._means(*sums), gradient / self.operator.rows.total_weight
 
     def cost(self, theta: Floats, penalised: bool = True) -> float:
@@ -220,7 +269,7 @@ class Objective:
 
         def of(block: Block) -> Tensor:
             y = self.target.y(block.batch)
-            return self.target.family.totals(block.matvec(at), y, block.batch.weights)[0].detach()
+            return self.target.family.total(block.matvec(at), y, block.batch.weights)
 
         mean = self.operator.total(of, vectors=len(at)) / self.operator.rows.total_weight
         return float(mean + self.penalty(at).sum() if penalised else mean)

@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..errors import InputError, option
 from ..families import Family, Target
 from ..families.function import NOT_CONVEX
 from ..model import LinearModel
 from ..rows.operator import Block, Operator
+from ..rows.order import median
+from ..support.limits import LIMITS
 from ..support.parallel import unthreaded
 from ..support.tensors import Floats, to_device, to_host, to_numpy
 from .driver import Evaluation, NewtonRecord, Objective, Point, Run, Verdict, after_one_step
-from .preconditioners import DAMPINGS, Preconditioner, cholesky_ex
+from .preconditioners import DAMPINGS, Diagonal, Preconditioner, cholesky_ex
 from .problem import Penalty, Problem
 from .stopping import COST_ROUNDING, ErrorScale, NewtonStop
 
@@ -58,12 +61,17 @@ class Newton:
         self.share = 1.0  # of the full step, which the last call took
         self.backtracks = 0  # in a row
         outputs = objective.target.outputs
-        size = outputs * objective.operator.units.size
+        size = outputs * objective.preconditioner.size
+        if size > LIMITS.hessian_size:
+            raise InputError(
+                f"This cost needs a Hessian of {size:,} coefficients, as one with a kink does, and "
+                f"the limit is {LIMITS.hessian_size:,}. Use a smooth cost such as huber, fewer "
+                f"rows or columns, or a larger {option('l1')}."
+            )
         self.always_curved = always_curved or objective.operator.rows.count * size**2 <= CHEAP
         self.ridge = None
         if objective.penalty.has_l2:
-            whiten = objective.preconditioner.whiten
-            ridge = whiten(whiten(objective.penalty.tensors[1].diag()).T)
+            ridge = objective.preconditioner.whiten_diagonal(objective.penalty.tensors[1])
             self.ridge = torch.block_diag(*[ridge] * outputs)
 
     @property
@@ -86,7 +94,9 @@ class Newton:
             at, move, numbers = to_host(here, base.move, figures)
             failed, slope_along, size_of_curvature, length, *rest = numbers.tolist()
             cost, slope, curvature, *_ = rest
-            is_kept = self.is_first or self._is_better(cost, slope_along)
+            is_kept = self.is_first or is_better(
+                self.point.cost, self.point.fall, self.share, cost, slope_along
+            )
             if not (is_kept and failed):
                 break
         if size_of_curvature - curvature > 1e-3 * size_of_curvature + 1e-12 * slope:
@@ -95,7 +105,8 @@ class Newton:
         if is_kept:
             self._keep(base, Point(at, move, (length,), radius, *rest))
         else:
-            self._shorten(slope_along)
+            self.share *= shortening(self.point.fall, slope_along, self.backtracks)
+            self.backtracks += 1
         theta.copy_(self.base.theta + self.share * self.base.move)
         return NewtonRecord(self.point, is_kept, not math.isfinite(cost))
 
@@ -117,14 +128,6 @@ class Newton:
 
     # The line search, on the host
 
-    def _is_better(self, cost: float, slope_along: float) -> bool:
-        promised = self.share * self.point.fall
-        if not math.isfinite(cost + slope_along):
-            return False
-        if promised > COST_ROUNDING * abs(self.point.cost):
-            return slope_along <= 0 or cost <= self.point.cost - SUFFICIENT * promised
-        return slope_along <= 0.8 * abs(self.point.fall)
-
     def _keep(self, base: _Base, point: Point) -> None:
         if not self.has_started:
             self.travelled = torch.zeros_like(base.whitened_move)
@@ -137,13 +140,6 @@ class Newton:
         self.point = point
         self.share = 1.0
         self.backtracks = 0
-
-    def _shorten(self, slope_along: float) -> None:
-        """Go to where the slope would cross zero, and less far with each backtrack in a row."""
-        crossing = np.divide(self.point.fall, self.point.fall + slope_along)
-        shortening = min(crossing if crossing > 0.1 else 0.1, 0.5) * 0.5**self.backtracks
-        self.share *= float(shortening)
-        self.backtracks += 1
 
     def _radius(self, theta: Tensor, found: Evaluation) -> float:
         """Return the trust region's radius, should this point be kept."""
@@ -239,23 +235,47 @@ class Newton:
             return hessian
         held = hessian.diagonal().view(len(flat), -1).mean(dim=0)
         if self.objective.penalty.has_l1:
-            held = held.where(self.objective.penalty.tensors[0] == 0, 0.0)
-        return hessian + flat.kron(held.diag())
+            l1 = self.objective.preconditioner.whiten(self.objective.penalty.tensors[0])
+            held = held.where(l1 == 0, 0.0)
+        return hessian + (flat @ flat.T).kron(held.diag())
 
     def _with_l1(self, hessian: Tensor, theta: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """Return the whitened step and the move, from the active-set method on the host."""
         from .active_set import ActiveSet
 
-        scale = self.objective.preconditioner.whiten(torch.ones_like(theta))  # it is diagonal
-        start = (theta / scale).flatten()
-        l1 = (self.objective.penalty.tensors[0] * scale).flatten()
+        diagonal = cast(Diagonal, self.objective.preconditioner)
+        start = diagonal.whiten(theta / diagonal.scale.square()).flatten()
+        l1 = diagonal.whiten(self.objective.penalty.tensors[0].expand_as(theta)).flatten()
         H, *given = to_host(hessian, start, gradient, l1)
         step = torch.zeros_like(start)
         if math.isfinite(H.sum() + given[1].sum()):
             with unthreaded(len(H)):
                 step = to_device(ActiveSet(H).step(*given)[0], theta.device)
-        is_zeroed = (start + step == 0).view_as(theta)
-        return step, torch.where(is_zeroed, -theta, step.view_as(theta) * scale)
+        is_zeroed = diagonal.unwhiten((start + step).view(len(theta), -1)) == 0
+        return step, torch.where(is_zeroed, -theta, diagonal.unwhiten(step.view(len(theta), -1)))
+
+
+def is_better(
+    before: float,
+    fall: float,
+    share: float,
+    cost: float,
+    slope_along: float,
+    rounding: float = COST_ROUNDING,
+) -> bool:
+    """Judge a share of a step whose slope set out at −`fall`: by the cost, if that can show it."""
+    promised = share * fall
+    if not math.isfinite(cost + slope_along):
+        return False
+    if promised > rounding * abs(before):
+        return slope_along <= 0 or cost <= before - SUFFICIENT * promised
+    return slope_along <= 0.8 * abs(fall)
+
+
+def shortening(fall: float, slope_along: float, backtracks: int) -> float:
+    """Go to where the slope would cross zero, and less far with each backtrack in a row."""
+    crossing = np.divide(fall, fall + slope_along)
+    return float(min(crossing if crossing > 0.1 else 0.1, 0.5) * 0.5**backtracks)
 
 
 def _solve(hessian: Tensor, diagonal: Tensor, damping: float, by: Tensor) -> tuple[Tensor, Tensor]:
@@ -282,6 +302,7 @@ class NewtonRun(Run):
     ) -> None:
         """`typical` is the preconditioner of the rows that have no wild cells."""
         rows, units = problem.operator
+        self.keeps_path &= target.outputs * units.size <= LIMITS.hessian_size
         super().__init__(target.outputs, units.size, rows.device, max_steps)
         family = target.family
         # Under a cost that levels off, a wild row can end with no say, and leave only the others.
@@ -331,15 +352,15 @@ class NewtonRun(Run):
         def evaluate(model: LinearModel, rows: Block | Operator) -> Evaluation:
             return objective(model, rows, newton.needs_hessian)
 
-        rows = objective.operator.in_memory(objective.target.outputs) or objective.operator
-        with unthreaded(self.model.weight.numel(), objective.operator.rows.count):
+        outputs = objective.target.outputs
+        rows = objective.operator.in_memory(outputs**2) or objective.operator
+        with unthreaded(outputs * objective.preconditioner.size, objective.operator.rows.count):
             return self.descend(evaluate, rows, newton, stop)
+
+    def typical_residual(self) -> float:
+        residuals = partial(self.objective.residuals, self.model.weight.detach())
+        return median(self.objective.operator.rows, lambda batch: residuals(batch).abs())
 
     @property
     def size(self) -> float:
         return self.scale.largest_effect(self.theta)
-
-    def final_cost(self) -> Floats:
-        """Return the cost where the run ended, which a smoothed cost does not give."""
-        is_known = self.newton.has_started and not self.width
-        return np.array(self.newton.point.cost if is_known else self.objective.cost(self.theta))

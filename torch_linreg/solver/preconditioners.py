@@ -19,7 +19,16 @@ from torch import Tensor
 from ..rows.sums import ROUGH, Moments
 from ..rows.units import Units
 from ..support.parallel import one_blas_thread
-from ..support.tensors import FLOAT32, Floats, to_device, to_numpy
+from ..support.tensors import (
+    FLOAT32,
+    Floats,
+    in_torch,
+    library,
+    native,
+    on_host,
+    to_device,
+    to_numpy,
+)
 
 MAX_CONTRACTION = 1e-4  # a condition number of about 1e5, which rounding in the sums cannot fake
 GRAM_LIMIT = 1e3  # condition number up to which sums may be whitened in place of the rows
@@ -46,6 +55,15 @@ class Preconditioner(ABC):
     @abstractmethod
     def reach(self) -> Floats:
         """Return how far each coefficient moves per unit of whitened gradient, (p,)."""
+
+    @property
+    def size(self) -> int:
+        """Count the whitened coordinates."""
+        return len(self.spread)
+
+    def whiten_diagonal(self, diagonal: Tensor) -> Tensor:
+        """Return PᵀDP, for the matrix D that has this diagonal."""
+        return self.whiten(self.whiten(diagonal.diag()).T)
 
     @cached_property
     def condition(self) -> float:
@@ -98,6 +116,68 @@ class Diagonal(Preconditioner):
 
 
 @dataclass(frozen=True)
+class WorkingSet(Diagonal):
+    """This is a diagonal on some of the columns. A step leaves the others as they are."""
+
+    places: Tensor
+
+    def whiten(self, gradient: Tensor) -> Tensor:
+        return gradient[..., self.places] * self.scale[self.places]
+
+    def unwhiten(self, move: Tensor) -> Tensor:
+        found = move.new_zeros(*move.shape[:-1], len(self.scale))
+        return found.index_copy_(-1, self.places, move * self.scale[self.places])
+
+    @property
+    def size(self) -> int:
+        return len(self.places)
+
+    def whiten_diagonal(self, diagonal: Tensor) -> Tensor:
+        return self.whiten(diagonal * self.scale).diag()
+
+    @property
+    def row_basis(self) -> Tensor:
+        return self.places
+
+    def whiten_products(self, products: Tensor) -> Tensor:
+        scale = self.scale[self.places]
+        return super().whiten_products(products * scale.outer(scale))
+
+
+@dataclass(frozen=True)
+class LowRank(Diagonal):
+    """This inverts a ridge plus a few rows: P is a diagonal, and then shrinks the rows' axes."""
+
+    V: Tensor  # (p, any), those axes, which are orthonormal
+    variance: Floats  # of the rows along each, over the ridge
+
+    def whiten(self, gradient: Tensor) -> Tensor:
+        return self._shrunk(gradient * self.scale)
+
+    def unwhiten(self, move: Tensor) -> Tensor:
+        return self._shrunk(move) * self.scale
+
+    @cached_property
+    def reach(self) -> Floats:
+        V = to_numpy(self.V)
+        left = 1 - np.einsum("ij,ij,j->i", V, V, self.variance / (1 + self.variance))
+        # Where that cancels, a column still has the reach that it would have on its own.
+        alone = 1 / np.where(self.spread > 0, self.spread, np.inf)
+        return np.asarray(np.maximum(to_numpy(self.scale) * np.sqrt(left.clip(0)), alone))
+
+    @property
+    def contraction(self) -> float:
+        return min(1.0, ROUGH * len(self.variance) * float(1 + self.variance.max()))
+
+    @cached_property
+    def _shrinkage(self) -> Tensor:
+        return to_device(1 - (1 + self.variance) ** -0.5, self.V.device)
+
+    def _shrunk(self, rows: Tensor) -> Tensor:
+        return rows - times(times(rows, self.V) * self._shrinkage, self.V.T)
+
+
+@dataclass(frozen=True)
 class Factor(Preconditioner):
     """P is the inverse of a factor of H, on the directions that the data determines."""
 
@@ -106,14 +186,23 @@ class Factor(Preconditioner):
     rotates_rows: bool = False  # whatever the condition, as when P leaves some rows huge
 
     def whiten(self, gradient: Tensor) -> Tensor:
-        return _times(gradient, self.P)
+        return times(gradient, self.P)
 
     def unwhiten(self, move: Tensor) -> Tensor:
-        return _times(move, self.P.T)
+        return times(move, self.P.T)
 
     @cached_property
     def reach(self) -> Floats:
-        return to_numpy(torch.linalg.vector_norm(self.P, dim=1))
+        P = native(self.P)
+        return on_host(library(P).einsum("ij,ij->i", P, P) ** 0.5)
+
+    @property
+    def size(self) -> int:
+        return self.P.shape[1]
+
+    def whiten_diagonal(self, diagonal: Tensor) -> Tensor:
+        rooted = in_torch(native(self.P) * native(diagonal)[:, None] ** 0.5)
+        return times(rooted.T, rooted)
 
     @property
     def contraction(self) -> float:
@@ -215,7 +304,7 @@ def input_noise(spread: Floats, units: Units, l2: Floats) -> Floats:
 
 def cholesky_ex(H: Tensor) -> tuple[Tensor, Tensor]:
     """Return the upper triangle R with RᵀR = H, and whether that failed, with no wait."""
-    if not H.is_cpu or len(H) > FEW:
+    if not H.is_cpu or len(H) > 4 * FEW:
         R, failed = torch.linalg.cholesky_ex(H, upper=True)
         return R, failed
     with suppress(np.linalg.LinAlgError), one_blas_thread(len(H) ** 2):
@@ -223,15 +312,13 @@ def cholesky_ex(H: Tensor) -> tuple[Tensor, Tensor]:
     return H, H.new_ones(())
 
 
-def _times(rows: Tensor, P: Tensor) -> Tensor:
-    if rows.is_cpu and len(P) <= FEW:
-        return torch.from_numpy(rows.numpy() @ P.numpy())
-    return rows @ P
+def times(rows: Tensor, P: Tensor) -> Tensor:
+    return in_torch(native(rows) @ native(P))
 
 
 def triangular_inverse(R: Tensor) -> Tensor:
     """Invert an upper triangle. A panel at a time, its zeros cost nothing."""
-    if R.is_cpu and len(R) <= FEW:
+    if R.is_cpu and len(R) <= 2 * FEW:
         with one_blas_thread(len(R) ** 2):
             return torch.from_numpy(np.linalg.inv(R.numpy()))
     P = torch.eye(len(R), dtype=R.dtype, device=R.device)

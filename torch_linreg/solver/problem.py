@@ -11,13 +11,15 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..history import History
-from ..rows.operator import Operator
+from ..rows.arrays import Arrays
+from ..rows.operator import Block, Operator
 from ..rows.source import Rows
 from ..rows.sums import ExactSums, Moments
 from ..rows.units import Extent, Scaling, Units, standard_units
 from ..support.devices import CPU
 from ..support.double_double import Wide
-from ..support.tensors import Floats, to_device, to_numpy
+from ..support.limits import LIMITS
+from ..support.tensors import Floats, in_torch, native, to_device, to_numpy
 from .preconditioners import Diagonal, Factor, Preconditioner, Rank, Triangle, by_cholesky
 from .rank import by_qr, triangle_of_rows, triangle_of_sums
 
@@ -57,6 +59,24 @@ class Penalty:
         """Tell whether one factor of the Hessian can hold it, for all the targets."""
         return self.l2.ndim == 1 and not self.has_l1
 
+    @property
+    def holds_every_column(self) -> bool:
+        """Tell, in the user's units, whether dependent columns need no rank to be decided."""
+        return self.has_l1 or bool(self.l2.all())
+
+    @cached_property
+    def ridge_shape(self) -> Floats | None:
+        """Return the first target's l2, if there is no l1 and the others' are multiples of it."""
+        each = np.atleast_2d(self.l2)
+        first = each[0]
+        if self.has_l1:
+            return None
+        if len(each) > 1:
+            shares = each / each.max(axis=1, keepdims=True, initial=0.0)
+            if not np.allclose(shares, shares[0], rtol=1e-14, atol=0):
+                return None
+        return cast(Floats, first)
+
     def violation(self, theta: Tensor, gradient: Tensor) -> Tensor:
         """Return what is left of the gradient once l1 has done all it can: 0 at the minimum."""
         if not self.has_l1:
@@ -93,11 +113,29 @@ class Problem:
         return replace(self, operator=self.operator._replace(rows=rows), moments=None)
 
 
+def has_a_gram(rows: Rows) -> bool:
+    """Tell whether the columns are few enough for a matrix of their products."""
+    return rows.schema.columns < LIMITS.hessian_size
+
+
+def is_wide(rows: Rows) -> bool:
+    """Tell whether the rows are at hand, and smaller than a large matrix of their columns."""
+    least = max(rows.count, LIMITS.few_coefficients)
+    return isinstance(rows, Arrays) and rows.schema.columns > least
+
+
+def has_a_span(rows: Rows, penalty: Penalty) -> bool:
+    """Tell whether every target's answer lies in one span of few rows."""
+    shape = penalty.ridge_shape
+    is_uniform = shape is not None and (shape.all() or not shape.any())
+    return is_uniform and is_wide(rows) and rows.count <= LIMITS.principal_axes
+
+
 def factorised(rows: Rows, intercept: bool, penalty: Penalty) -> Problem:
     """Factorise sums in float64 where that is safe, and else exact ones, which show the rank."""
     is_wide = rows.at_hand and rows.count < intercept + np.count_nonzero(penalty.l2 == 0)
     extent = rows.extent() if is_wide else rows.sums().extent
-    operator, y, penalty = _in_standard_units(rows, extent, intercept, penalty)
+    operator, y, penalty = in_standard_units(rows, extent, intercept, penalty)
     units = operator.units
     if is_wide:
         moments = rows.sums().moments(units, y) if rows.streamed else None
@@ -115,7 +153,7 @@ def factorised(rows: Rows, intercept: bool, penalty: Penalty) -> Problem:
 def factorised_sample(sample: Rows, intercept: bool, penalty: Penalty) -> Problem | None:
     """Return None if the sample leaves any doubt about the rank, which all the rows must settle."""
     try:
-        operator, y, penalty = _in_standard_units(sample, sample.sums().extent, intercept, penalty)
+        operator, y, penalty = in_standard_units(sample, sample.sums().extent, intercept, penalty)
     except InputError:  # all the rows will raise it, with the right row number
         return None
     moments = sample.sums().moments(operator.units, y)
@@ -130,14 +168,28 @@ def factorised_sample(sample: Rows, intercept: bool, penalty: Penalty) -> Proble
 
 def unrotated(rows: Rows, intercept: bool, penalty: Penalty) -> Problem:
     """Only scale the columns, for l1 or for penalties that will differ from run to run."""
-    operator, y, penalty = _in_standard_units(rows, rows.sums().extent, intercept, penalty)
+    operator, y, penalty = in_standard_units(rows, rows.sums().extent, intercept, penalty)
     moments = rows.sums().moments(operator.units, y)
     diagonal = Diagonal.of(np.sqrt(to_numpy(moments.gram.diagonal())), rows.device)
     rank = Rank.without(np.zeros(operator.units.size, bool))
     return Problem(operator, y, penalty, moments, diagonal, rank)
 
 
-def _in_standard_units(
+def scaled(rows: Rows, intercept: bool, penalty: Penalty) -> Problem:
+    """Do the same with no matrix of the columns' products."""
+
+    def squares(block: Block) -> Tensor:
+        Z = native(block.Z)
+        Z *= Z
+        return in_torch(native(block.batch.weights_or_ones)[:, 0] @ Z)
+
+    operator, y, penalty = in_standard_units(rows, rows.extent(), intercept, penalty)
+    spread = np.sqrt(to_numpy(operator.total(squares)) / rows.total_weight)
+    rank = Rank.without(np.zeros(operator.units.size, bool))
+    return Problem(operator, y, penalty, None, Diagonal.of(spread, rows.device), rank)
+
+
+def in_standard_units(
     rows: Rows, extent: Extent, intercept: bool, penalty: Penalty
 ) -> tuple[Operator, Scaling, Penalty]:
     least_scale = np.sqrt(penalty.l2 if penalty.l2.ndim == 1 else penalty.l2.min(axis=0))
@@ -151,11 +203,12 @@ class Evidence:
     """This says why the fit stopped. It has converged if `error` is within `tolerance`."""
 
     status: str  # "converged", "stalled" or "out of steps"
-    error: float  # estimated relative error of the worst coefficient
+    error: float  # estimated and relative: that of the worst coefficient, or else of the cost
     tolerance: float
     gradient: float  # the length of the whitened gradient in standard units: 0 at the minimum
-    factor: str  # "sample", "cholesky", "qr" where the rank had to be decided, or "diagonal"
+    factor: str  # "sample", "cholesky", "qr" where the rank was in doubt, "span" or "diagonal"
     compensated: bool  # whether the last steps used double-double arithmetic
+    of_cost: bool = False  # whether the error is how far the cost may be above its minimum
 
 
 @dataclass(frozen=True)
@@ -182,7 +235,7 @@ def solution_of(
 ) -> Solution:
     """Take θ (steps + 1, k, p) and the costs (steps + 1, targets) to the user's units.
 
-    `low` is what float64 could not add to the last θ.
+    `low` is what float64 could not add to the last θ. A path of that θ alone gives no history of θ.
     """
     units = problem.operator.units
     y = problem.y
@@ -203,6 +256,8 @@ def solution_of(
         bias = np.multiply([math.fsum(row) for row in terms.tolist()], y.scale)
         earlier = (path[:-1] * units.origin).sum(axis=-1) * y.scale + y.shift
         history.parameters["bias"] = np.vstack([earlier, bias])
+    if len(path) < len(costs):
+        history.parameters = {}
 
     cost = costs[-1]
     if penalty:

@@ -8,14 +8,18 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..errors import NoMinimumError, option
-from ..support.tensors import Floats
+from ..rows.operator import Block
+from ..support.tensors import Floats, to_numpy
 from .driver import Objective, Point
 
 COLLAPSED = 1e-4  # of the first curvature
 FADED = 1e-10
 MAX_OVERFLOWS = 20
+NEARER = 1e3  # a change in h
 LONG_STREAK = 10  # steps in a row, each as long as the last and of less use
 
 
@@ -73,6 +77,37 @@ class Separation:
                 f"separated, give {option('l2')} a small penalty too."
             )
 
+    def look_around(self, theta: Tensor, slope: float, faded: Floats | None) -> None:
+        """Try the likeliest moves, for steps that give no clean direction until very late.
+
+        They are θ itself, the part of it that sets a class apart, and a step with no curvature.
+        """
+        at = to_numpy(theta)
+        far = self.objective.far(at)
+        for move in at, self._of_classes_apart(theta):
+            self._try(at, move, far / max(np.abs(move * self.spread).max(), 1e-300), slope)
+        if faded is not None:  # it also has a trace of other directions, and so cannot go as far
+            self._try(at, faded, NEARER / np.abs(faded * self.spread).max(), slope)
+
+    def _of_classes_apart(self, theta: Tensor) -> Floats:
+        """Return the rows of θ whose h is higher for all their class's rows than for any other."""
+        operator = self.objective.operator
+        target = self.objective.target
+        if target.classes is None or not operator.units.intercept:
+            return np.zeros(theta.shape)
+
+        def of(block: Block) -> Tensor:
+            h = block.matvec(theta)
+            y = target.y(block.batch)
+            depth = h.new_full(h.shape[1:], -math.inf)
+            depth.scatter_reduce_(0, y, -h.gather(1, y[:, None])[:, 0], "amax")
+            return torch.stack([depth, h.scatter(1, y[:, None], -math.inf).amax(dim=0)])
+
+        depth, others = to_numpy(operator.total(of, torch.maximum, vectors=len(theta)))
+        move = to_numpy(theta).copy()
+        move[:, 0] -= (others - depth) / 2
+        return np.where((np.isfinite(depth) & (others < -depth))[:, None], move, 0.0)
+
     def _is_penalised(self, move: Floats) -> bool:
         """Tell whether a penalty will stop this move in the end."""
         penalty = self.objective.penalty
@@ -82,11 +117,13 @@ class Separation:
 
     def _look_along(self, point: Point, move: Floats, length: float) -> None:
         """Raise if the cost has not risen even a long way off."""
+        self._try(point.theta, move, self.objective.far(point.theta) / length, point.slope)
+
+    def _try(self, theta: Floats, move: Floats, times: float, slope: float) -> None:
         objective = self.objective
-        if objective.target.family.is_likelihood and self._is_penalised(move):
+        if not move.any() or (objective.target.family.is_likelihood and self._is_penalised(move)):
             return
-        far_off = point.theta + move * (objective.far(point.theta) / length)
-        if objective.cost(far_off) <= objective.cost(point.theta) + 1e-3 * point.slope:
+        if objective.cost(theta + move * times) <= objective.cost(theta) + 1e-3 * slope:
             raise self._error(move)
 
     def _error(self, move: Floats) -> NoMinimumError:
@@ -94,6 +131,8 @@ class Separation:
         effects = np.abs(move * self.spread).max(axis=0)
         least = effects.max() / 50
         of_columns = effects[units.columns]
+        if np.linalg.norm(of_columns) > least:  # however many columns share it
+            least = min(least, of_columns.max() / 2)
         order = [j for j in np.argsort(-of_columns) if of_columns[j] > least]
         if not order:
             return NoMinimumError(

@@ -30,6 +30,7 @@ RESIDUAL_ROUNDING = 1e-13  # of the target's spread
 STEP_ROUNDING = 1e-15  # of the size of h
 TAILS = 1e-5  # of a row's slope over that spread: the bends' tails give this much curvature
 LEAST_SPREAD = 1e-3  # of the size of h, whose rounding is then RESIDUAL_ROUNDING of the spread
+NARROW_ENOUGH = 3e-3  # of the median residual, for a fit along a path of penalties
 REACH = 1e3  # of the widest width: how far off a cost's kinks are looked for
 
 
@@ -59,6 +60,22 @@ def through_the_kinks(run: NewtonRun, aim: float) -> Verdict:
     if error <= max(aim, PASSABLE):
         status = "converged"
     return Verdict(True, status, error, run.newton.point.gradient if run.width else math.nan)
+
+
+def near_the_minimum(run: NewtonRun, q: float) -> Verdict:
+    """Fit a quantile well enough to judge a penalty: with a bend far narrower than its residuals.
+
+    The next penalty starts at the same width, so that most need only one descent.
+    """
+    target = run.objective.target
+    width = run.width or target.spread * BOLD
+    while True:
+        verdict = run.minimise(_StageStop(run, width, BOLD), _SmoothedQuantile(q, width))
+        run.width = width
+        enough = NARROW_ENOUGH * max(run.typical_residual(), LEAST_SPREAD * _spread(run, target))
+        if verdict.status != "converged" or width <= 2 * enough:
+            return verdict
+        width = max(BOLD * width, enough)
 
 
 def _limits(run: NewtonRun, aim: float, target: Target) -> Iterator[Floats]:

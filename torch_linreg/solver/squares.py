@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..costs import half_square
+from ..families.builtin import squares_by_column
 from ..model import LinearModel
 from ..rows.arrays import Arrays, is_small
 from ..rows.operator import Block, Operator
@@ -26,6 +27,8 @@ from ..support.double_double import EPSILON, two_sum
 from ..support.limits import LIMITS
 from ..support.parallel import unthreaded
 from ..support.tensors import in_torch, native, to_device, to_host, to_numpy, with_gradient
+from .axes import Span
+from .convex import minimise_convex
 from .driver import Evaluation, Run, SquaresRecord
 from .preconditioners import Factor, Preconditioner, SampledFactor, Triangle
 from .problem import (
@@ -36,6 +39,9 @@ from .problem import (
     Solution,
     factorised,
     factorised_sample,
+    has_a_gram,
+    has_a_span,
+    is_wide,
     solution_of,
     unrotated,
 )
@@ -51,12 +57,36 @@ LEAST_PIVOT = 1e-7  # for which a plain pass over the rows still rounds little e
 SquaresStep: TypeAlias = Callable[[Tensor, Tensor, Evaluation], SquaresRecord]
 
 
-def minimise_squares(rows: Rows, intercept: bool, penalty: Penalty, max_steps: int) -> Solution:
+def minimise_squares(
+    rows: Rows, intercept: bool, penalty: Penalty, max_steps: int, tol: float | None = None
+) -> Solution:
+    """A penalty spares wide rows their Gram matrix, unless the fit fails without it."""
+    if not has_a_gram(rows) or (is_wide(rows) and penalty.holds_every_column):
+        found = _without_a_gram(rows, intercept, penalty, max_steps, tol)
+        if found.evidence.status == "converged" or not has_a_gram(rows):
+            return found
     if not penalty.is_one_ridge:
         return _by_active_sets(unrotated(rows, intercept, penalty), max_steps)
     sample = _sample(rows, intercept, penalty)
     solution = sample and _from_a_sample(sample, rows, max_steps)
     return solution or _from_a_factor(factorised(rows, intercept, penalty), max_steps)
+
+
+def _without_a_gram(
+    rows: Rows, intercept: bool, penalty: Penalty, max_steps: int, tol: float | None
+) -> Solution:
+    """Invert one ridge by the rows' span. Otherwise take squares as any other cost is taken."""
+    if penalty.is_one_ridge and penalty and has_a_span(rows, penalty):
+        problem = Span(rows, intercept, penalty).inverted()
+        run = SquaresRun(problem, max_steps)
+        step = preconditioned(problem.preconditioner, run.compensated_step)
+        run.step_once(on_rows(problem), step)
+        if is_small(rows) or not run.finishes(on_rows(problem), step):
+            run.finishes(run.compensated(None), step)
+        if run.evidence.status == "converged" or has_a_gram(rows):
+            return run.solution()
+    targets = squares_by_column(rows, intercept)
+    return minimise_convex(rows, intercept, targets, penalty, max_steps, tol)[0]
 
 
 def _from_a_factor(problem: Problem, max_steps: int) -> Solution:
@@ -100,7 +130,7 @@ def _by_active_sets(problem: Problem, max_steps: int) -> Solution:
 
     first = Stage(partial(on_moments, problem.penalty), moments, Rounding(moments.roundoff, True))
     is_tiny = operator.rows.count * operator.units.size <= TINY
-    if is_tiny and (block := operator.in_memory(problem.y.size)):
+    if is_tiny and (block := operator.in_memory(problem.y.size**2)):
         first = Stage(partial(on_block, problem), block, Rounding(ROUGH))
     is_over = run.finishes(first, step)
     is_over &= first.rounding.roundoff / step.least_pivot <= max(run.stop.tolerance, ROUGHEST)

@@ -223,6 +223,10 @@ STEEP = 1e4  # times the aim: beside a larger gradient, a short step is no evide
 MARGIN = 4  # times: how much more of its error a step may leave than the last ones did
 MAX_BACKTRACKS = 25  # beyond which a cost is too sharp for its curvature to guide the steps
 PATIENCE = 25  # steps that gain nothing; or two, once the error is passable
+NOT_FINITE = (
+    "The cost or its gradient is not finite where the fit starts. Check that y is within its "
+    "domain, and write it so that it cannot overflow: log(1 + eˣ) as softplus."
+)
 
 
 class NewtonStop:
@@ -264,11 +268,7 @@ class NewtonStop:
         """Estimate the error at a new point, and whether the step to it gained anything."""
         if not math.isfinite(point.cost + point.gradient):
             self.objective.operator.rows.extent()  # which locates a number that is not finite
-            raise InputError(
-                "The cost or its gradient is not finite where the fit starts. Check that y is "
-                "within its domain, and write it so that it cannot overflow: log(1 + eˣ) as "
-                "softplus."
-            )
+            raise InputError(NOT_FINITE)
         self.separation.check(point)
         self.error = self._error(point)
         gains = (

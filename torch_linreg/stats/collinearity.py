@@ -20,6 +20,7 @@ from ..rows.units import Scaling, Units
 from ..solver.preconditioners import Factor, triangular_inverse
 from ..solver.problem import Solution
 from ..support.double_double import matmul, widen
+from ..support.limits import LIMITS
 from ..support.tensors import Batch, Floats, quietly, to_device, to_numpy
 from .dependencies import Dependencies
 
@@ -43,6 +44,11 @@ class Collinearity(ABC):
     @property
     def penalised(self) -> bool:
         return bool(self.solution.penalty)
+
+    @property
+    def has_factor(self) -> bool:
+        """Tell whether the fit's preconditioner inverts the Gram matrix."""
+        return not self.penalised and self.units.size <= LIMITS.hessian_size
 
     @cached_property
     def scale(self) -> Floats:
@@ -99,7 +105,7 @@ class Collinearity(ABC):
         return to_device(self.solution.theta.high, self.solution.penalty.device)
 
     def outer_means(
-        self, factor: Factor, of: Callable[[Block, Block], Iterable[Tensor]]
+        self, factor: Factor, of: Callable[[Block, Block], Iterable[Tensor]], k: int = 1
     ) -> list[Floats]:
         """Return the mean of c u uᵀ over the whitened rows u, for each c (n, k, k) that `of` gives.
 
@@ -111,7 +117,8 @@ class Collinearity(ABC):
             return tuple(map(rotated.sandwich, of(block, rotated)))
 
         operator = self.operator()
-        found = operator.exact_total(sums) if self._needs_exact_sums else operator.total(sums)
+        total = operator.exact_total if self._needs_exact_sums else operator.total
+        found = total(sums, width=k * max(k, self.units.size) if k > 1 else 1)
         return [to_numpy(factor.whiten_products(each)) / self.rows.total_weight for each in found]
 
     @cached_property
@@ -202,7 +209,7 @@ class Collinearity(ABC):
     @cached_property
     def condition_number(self) -> float:
         """Return that of the weighted matrix as it was given, with its column of ones."""
-        if self.penalised or self.solution.rank.dependent.any():
+        if not self.has_factor or self.solution.rank.dependent.any():
             return math.nan
         to_given = np.diag(self.scale)  # (1, x) = z · to_given
         if self.units.intercept:
@@ -217,7 +224,7 @@ class Collinearity(ABC):
 
     @cached_property
     def vif(self) -> Floats:
-        if self.penalised:
+        if not self.has_factor:
             return np.full(len(self.units.scale), np.nan)
         at = self.units.columns
         inflation = self._variances(self.units.intercept) * np.square(self.root[at]).sum(axis=1)

@@ -188,7 +188,7 @@ class ConvexStatistics(Statistics):
         scale = math.sqrt(weight / weighting.observations)
         if family.normal_error:  # take the deviation of normal residuals that have this error
             scale *= next(iter(self.measures.values()))[at] / family.normal_error
-        hat = None if self.penalised else self.root / weight**0.5
+        hat = self.root / weight**0.5 if self.has_factor else None
         return found(scale, hat, has_distance=False, is_off_centre=family.quantile is not None)
 
 
@@ -223,7 +223,7 @@ class _Sandwich:
         flat = self.objective.target.flat
         if flat is not None:
             held = hessian.diagonal().reshape(len(flat), -1).mean(axis=0)
-            hessian = hessian + np.kron(to_numpy(flat), np.diag(held))
+            hessian = hessian + np.kron(to_numpy(flat @ flat.T), np.diag(held))
         # A wild row's axis can have far more curvature than the others, so all are scaled alike.
         scale = np.sqrt(hessian.diagonal())[:, None]
         hessian = hessian / scale / scale.T
@@ -237,7 +237,7 @@ class _Sandwich:
         return to_numpy(self._minimum[0].hessian)
 
     def _outer_mean(self, of: Callable[[Block, Block], list[Tensor]]) -> Floats:
-        return self.statistics.outer_means(self.statistics.basis, of)[0]
+        return self.statistics.outer_means(self.statistics.basis, of, len(self.theta))[0]
 
     @cached_property
     def _minimum(self) -> tuple[Evaluation, Tensor]:

@@ -203,7 +203,7 @@ class SquaresStatistics(Statistics):
         def raw_residuals(batch: Batch, h: Tensor) -> tuple[Tensor, Tensor | None]:
             return in_torch(y.rounded(batch.y[:, at, None])) - h, None
 
-        hat = None if self.penalised else self.root / weight**0.5
+        hat = self.root / weight**0.5 if self.has_factor else None
         return Residuals(
             self.units, self.weighting, self.theta[at, None], raw_residuals, scale, hat
         )

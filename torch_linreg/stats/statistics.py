@@ -106,10 +106,14 @@ class Statistics(Collinearity):
         return self.family.has_output_per_class and not self.penalised
 
     @property
+    def outputs(self) -> int:
+        """Count those of each target."""
+        return len(self.solution.bias) // len(self.solution.cost)
+
+    @property
     def coefficients(self) -> int:
         """Count the coefficients of each target that the data determines."""
-        outputs = len(self.solution.bias) // len(self.solution.cost)
-        return self.solution.rank.size * (outputs - self.has_reference)
+        return self.solution.rank.size * (self.outputs - self.has_reference)
 
     @property
     def obstacle(self) -> str | None:
@@ -118,6 +122,11 @@ class Statistics(Collinearity):
             return "the fit has not converged"
         if self.penalised:
             return "a penalty biases the coefficients"
+        if (size := self.outputs * self.units.size) > LIMITS.hessian_size:
+            return (
+                f"they need a Hessian, which is formed for at most {LIMITS.hessian_size:,} "
+                f"coefficients, and there are {size:,}"
+            )
         if self.degrees_of_freedom < 1 and not self.family.has_known_dispersion:
             return "there are no more rows than coefficients, so no degrees of freedom are left"
         return None
@@ -177,7 +186,8 @@ class Statistics(Collinearity):
             if by_leverage:
                 yield batch.weigh(room.isinf().double())[..., None]
 
-        return [bread.T @ meat @ bread for meat in self.outer_means(self.basis, of)]
+        meats = self.outer_means(self.basis, of, self.outputs)
+        return [bread.T @ meat @ bread for meat in meats]
 
     @autograd_on()
     @quietly
@@ -271,7 +281,7 @@ class Statistics(Collinearity):
 
     def read_for_a_summary(self) -> None:
         """Take now all that the default summary will need from the rows."""
-        _ = self.r2, self.moments, self.vif, self.errors(CLASSICAL)
+        _ = self.r2, self.vif, self.condition_number, self.errors(CLASSICAL)
         _ = self.errors(self.weighting.usual_errors)
 
     def __getstate__(self) -> dict[str, Any]:

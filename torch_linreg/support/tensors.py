@@ -300,6 +300,14 @@ def in_torch(values: Native) -> Tensor:
     return values if isinstance(values, Tensor) else torch.from_numpy(values)
 
 
+def in_type(values: Native, dtype: torch.dtype) -> Native:
+    """Return the values in float32 or float64, laid out so that BLAS can read them."""
+    if isinstance(values, Tensor):
+        return values.to(dtype)
+    is_dense = values.itemsize in values.strides
+    return values.astype(f"f{dtype.itemsize}", copy=not is_dense)
+
+
 def rows_at(values: Tensor, places: Tensor) -> Tensor:
     """Take some rows by their bits, since not every type can be indexed."""
     bits = values.view(SIGNED[values.itemsize])

@@ -260,16 +260,16 @@ def test_a_target_outside_the_domain(cost, y, words):
         tl.fit([1.0, 2.0, 3.0, 4.0], y, cost=cost)
 
 
-def test_too_many_coefficients_are_refused_at_once(rng):
-    with pytest.raises(tl.InputError, match="limit is 10,001"):
-        tl.fit(rng.normal(size=(500, 100)), np.arange(500), cost="softmax")
+@pytest.mark.parametrize(("rows", "columns"), [(70_000, 1), (500, 10**6)])
+def test_too_many_classes_or_coefficients_are_refused_at_once(rows, columns):
+    X = np.broadcast_to(1.0, (rows, columns))
+    with pytest.raises(tl.InputError, match="limits are 65,536 classes and 100,000,000 coeff"):
+        tl.fit(X, np.arange(rows), cost="softmax")
 
 
-def test_a_generator_is_refused_before_it_is_used(rng):
-    batches = iter([made_for("poisson", rng)])
-    with pytest.raises(tl.InputError, match="read again"):
-        tl.fit(batches, cost="poisson")
-    assert len(list(batches)) == 1
+def test_condensed_rows_are_for_squares_alone(rng):
+    with pytest.raises(tl.InputError, match="Only squares can be fitted from condensed rows"):
+        tl.fit(tl.Condensed().add(*made_for("poisson", rng)), cost="poisson")
 
 
 def test_too_few_steps_are_not_convergence(rng):

@@ -19,6 +19,7 @@ FEW_POINTS = 8  # where each costs more
 L2_POINTS = 4
 MAX_DECADES = 16
 WORTH_GOING_ON = 1e-4  # of the error or of its fall so far, gained by the last decade
+PLAIN_RISE = 0.01  # of the error's fall
 
 
 _Points: TypeAlias = tuple[Floats, Floats]  # l1 and l2, each (targets, points)
@@ -59,6 +60,11 @@ class CVProblem(NamedTuple):
     measure: str
     l1_points: int  # in a decade
     of_residuals: bool  # if not, an error can fade for ever while the coefficients only grow
+    weights: Floats  # of the rows that each fold holds out
+    # For a path that is worth cutting short: whether the latest fit's residuals follow no column.
+    # One in small units, or a difference of two, enters late and can bring the error down again.
+    is_explained: Callable[[], bool] | None = None
+    folds: int = 0  # if they are not as many as the weights
 
     @property
     def faint(self) -> NDArray[np.bool_]:
@@ -76,21 +82,33 @@ class Range(NamedTuple):
     trials: Floats  # the decades beyond that, at which faint columns would enter the fit
 
 
-def find_path(problem: CVProblem, l1: Strength, l2: Strength, weights: Floats) -> Path:
-    """Try the penalties on folds of these weights. If both are to be chosen, l1 has many paths."""
-    shares = weights / weights.sum()
+def find_path(problem: CVProblem, l1: Strength, l2: Strength, candidates: Floats | None) -> Path:
+    """Try the candidates, or else a range of penalties. If both are chosen, l1 has many paths."""
+    shares = problem.weights / problem.weights.sum()
     found = list[tuple[Floats, ...]]()
 
+    def errors_at(penalties: _Points) -> Floats:
+        errors, coef = problem.try_path(*penalties)
+        found.append((*penalties, errors, coef))
+        return errors
+
     def try_decades(span: Range, points: int, pair: Callable[[Floats], _Points]) -> None:
-        """Try the range, and then a decade at a time for as long as the error is still falling."""
+        """Go through the range, and on a decade at a time for as long as the error is falling."""
         tops = span.tops[:, None]
         so_far = np.empty((len(tops), 0, len(shares)))
         end = span.decades * points + 1
         while (done := so_far.shape[1]) < end:
-            penalties = pair(tops * 10.0 ** -(np.arange(done, end) / points))
-            errors, coef = problem.try_path(*penalties)
-            found.append((*penalties, errors, coef))
+            upto = min(done + max(points // 8, 1), end) if problem.is_explained else end
+            errors = errors_at(pair(tops * 10.0 ** -(np.arange(done, upto) / points)))
             so_far = np.concatenate([so_far, errors], axis=1)
+            if (
+                problem.is_explained
+                and _has_turned(so_far, shares, points)
+                and problem.is_explained()
+            ):
+                return
+            if upto < end:
+                continue
             error = so_far @ shares
             earlier = np.fmin.reduce(error[:, :-points], axis=1)
             worth = WORTH_GOING_ON * (earlier if problem.of_residuals else error[:, 0] - earlier)
@@ -102,10 +120,15 @@ def find_path(problem: CVProblem, l1: Strength, l2: Strength, weights: Floats) -
                 if _clearly_less(trials, so_far, shares):
                     end = int(ahead[-1]) * points + 1
 
-    if (fixed := l1.value) is not None:
-        try_decades(
-            _l2_range(problem, l2), L2_POINTS, lambda grid: (np.full_like(grid, fixed), grid)
-        )
+    if candidates is not None:
+        grid = np.tile(candidates, (len(problem.gradient), 1))
+        if l1.value is not None:
+            errors_at(_with_lasso(l1.value, grid))
+        else:
+            for ridge in candidates.tolist() if l2.value is None else [l2.value]:
+                errors_at(_with_ridge(ridge, grid))
+    elif l1.value is not None:
+        try_decades(_l2_range(problem, l2), L2_POINTS, partial(_with_lasso, l1.value))
     else:
         ridges = [*_l2_decades(problem, l2), 0.0] if l2.value is None else [l2.value]
         points = problem.l1_points if len(ridges) == 1 else FEW_POINTS
@@ -118,7 +141,33 @@ def find_path(problem: CVProblem, l1: Strength, l2: Strength, weights: Floats) -
         raise ConvergenceError(
             "The cross-validation converged at no penalty. Give the penalty as a number."
         )
-    return Path(l1s, l2s, error, _stderr(errors, shares), coef, problem.measure, len(shares))
+    folds = problem.folds or len(shares)
+    return Path(l1s, l2s, error, _stderr(errors, shares), coef, problem.measure, folds)
+
+
+def _has_turned(errors: Floats, shares: Floats, points: int) -> bool:
+    """Tell whether every target's error has risen for half a decade, by more than chance would."""
+    error = np.nan_to_num(errors @ shares, nan=np.inf)
+    each = np.arange(len(error))
+    best = error.argmin(axis=1)
+    if (error.shape[1] - 1 - best < points // 2).any():
+        return False
+    rise = errors[:, -1] - errors[each, best]
+    least = np.fmax(2 * _stderr(rise, shares), PLAIN_RISE * abs(error[:, 0] - error[each, best]))
+    return bool(((rise @ shares > least) & (error[:, -1] > error[:, -2])).all())
+
+
+def could_be_chance(scores: Floats) -> bool:
+    """Tell whether these z statistics are no larger than as many of pure noise might be."""
+    squares = np.nan_to_num(scores).ravel() ** 2
+    if not len(squares):
+        return True
+    is_each_small = squares.max() < 2 * math.log(len(squares)) + 8
+    return bool(is_each_small and squares.mean() < 1 + 4 * (2 / len(squares)) ** 0.5)
+
+
+def _with_lasso(lasso: float, grid: Floats) -> _Points:
+    return np.full_like(grid, lasso), grid
 
 
 def _with_ridge(ridge: float, grid: Floats) -> _Points:

@@ -12,8 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg.lapack import dtrtri
 
+from ...rows.arrays import Arrays
 from ...rows.operator import Operator
 from ...rows.source import Rows
+from ...rows.sums import Sums
 from ...rows.units import standard_units
 from ...support.parallel import UNTHREADED, in_parallel, unthreaded
 from ...support.tensors import Floats, to_numpy
@@ -34,19 +36,25 @@ class _Products(NamedTuple):
 
 def squares_cv_problem(rows: Rows, intercept: bool, l1: Strength, l2: Strength) -> CVProblem:
     units, y = standard_units(rows.sums().extent, rows.schema, intercept, 0 * l1.columns)
-    folds = []
-    for _, sums in sorted(rows.fold_sums.items()):
+
+    def products(sums: Sums) -> _Products:
         gram, cross, squares, *_ = sums.moments(units, y)
         means = to_numpy(gram), to_numpy(cross), squares, 1.0
-        folds.append(_Products._make(each * sums.extent.weight for each in means))
-    total = _Products._make(map(sum, zip(*folds, strict=True)))
+        return _Products._make(each * sums.extent.weight for each in means)
+
+    folds = [products(sums) for _, sums in sorted(rows.fold_sums.items())]
+    total = products(rows.sums())
+    training = {len(folds): total}
+    if isinstance(rows, Arrays) and rows.splits:  # whose rows are not just those of the others
+        each = enumerate(rows.fold_weights)
+        training |= {at: products(rows.fold(fold, inside=False).sums()) for at, fold in each}
     shape = Penalty(l1.columns, l2.columns).in_units(Operator(rows, units))
     kinks = shape.l1 / y.scale[:, None]
     reached = np.zeros((len(folds) + 1, y.size, units.size))
 
     def without(at: int, l1s: Floats, l2s: Floats) -> Floats:
         """Return that fold's errors; or past the last fold, the θ of all the rows."""
-        rest = _Products._make(map(sub, total, folds[at])) if at < len(folds) else total
+        rest = training.get(at) or _Products._make(map(sub, total, folds[at]))
         gram = rest.gram / rest.weight
         cross = rest.cross / rest.weight
         axes = None
@@ -54,7 +62,7 @@ def squares_cv_problem(rows: Rows, intercept: bool, l1: Strength, l2: Strength) 
             each = l1s[..., None] * kinks[:, None]
             theta = _by_active_sets(gram, cross, reached[at], each, l2s[0], shape.l2)
         else:
-            theta, axes = _by_eigenvalues(gram, cross, l2s[0], shape.l2)
+            theta, axes, _ = by_eigenvalues(gram, cross, l2s[0], shape.l2)
         if at < len(folds):
             return _mean_squares(folds[at], theta, axes) * y.scale[:, None] ** 2
         return theta if axes is None else _times(theta, axes.T)
@@ -78,6 +86,7 @@ def squares_cv_problem(rows: Rows, intercept: bool, l1: Strength, l2: Strength) 
         measure="mean squared error",
         l1_points=L1_POINTS,
         of_residuals=True,
+        weights=np.array([fold.weight for fold in folds]),
     )
 
 
@@ -110,14 +119,14 @@ def _by_active_sets(
     return found
 
 
-def _by_eigenvalues(
+def by_eigenvalues(
     gram: Floats, cross: Floats, l2s: Floats, ridge: Floats
-) -> tuple[Floats, Floats]:
-    """Return θ along axes that make the Hessian diagonal at every l2, and those axes.
+) -> tuple[Floats, Floats, Floats]:
+    """Return θ along axes that make the Hessian diagonal at every l2, the axes, and the diagonals.
 
     They are found at a middling l2, which keeps the digits of columns in very different units.
     """
-    middle = np.sqrt(l2s[0] * l2s[-1])
+    middle = np.sqrt(l2s[0] * l2s[l2s > 0][-1]) if l2s.any() else 1.0
     diagonal = gram.diagonal() + middle * ridge
     hessian = gram + np.diag(middle * ridge + np.where(diagonal > 0, DAMPINGS[0] * diagonal, 1.0))
     whitening = dtrtri(np.linalg.cholesky(hessian), lower=True)[0]
@@ -125,4 +134,4 @@ def _by_eigenvalues(
     shares, axes = np.linalg.eigh(penalty @ penalty.T)
     curvature = 1 + np.outer(l2s / middle - 1, shares.clip(0, 1))
     axes = whitening.T @ axes
-    return (cross.T @ axes)[:, None] / curvature, axes
+    return (cross.T @ axes)[:, None] / curvature, axes, curvature

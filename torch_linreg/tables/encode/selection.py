@@ -7,7 +7,6 @@ from typing import NamedTuple
 from ...costs import Cost
 from ...errors import InputError, option
 from ...families import family_of
-from ...rows.arrays import MAX_COLUMNS
 from ...support.text import quoted
 from ..cells.columns import Columns, describe_mixed_units
 from ..cells.profile import Profile
@@ -17,6 +16,8 @@ from ..options import Recipe
 from ..table import Table, quote_cell
 from .features import Categorical, SelectedColumn
 from .levels import learn_classes, with_reference
+
+MAX_COLUMNS = 10_000  # after encoding: a table's statistics take their square
 
 
 class Roles(NamedTuple):

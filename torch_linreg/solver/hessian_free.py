@@ -1,0 +1,196 @@
+"""Descend with no Hessian, and know when to stop.
+
+Its steps converge at a steady rate, and not by leaps as Newton's do. So the evidence is what the
+latest eighth of them gained, beside what the eighth before did.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..rows.arrays import suits_threads
+from ..rows.operator import MAX_VECTORS, Block, Operator, PlainBlock
+from ..support.devices import outside_autocast
+from ..support.limits import LIMITS
+from ..support.parallel import one_blas_thread, one_torch_thread
+from ..support.progress import announce
+from ..support.tensors import Floats, in_torch
+from .axes import Axes
+from .driver import Status, Verdict
+from .newton import NewtonRun
+from .preconditioners import Factor
+from .quasi_newton import QuasiNewton, Stride
+from .separation import FADED, Separation
+from .stopping import NOT_FINITE, PASSABLE, PATIENCE, ErrorScale
+
+TOL = 1e-8  # of the cost, by default
+NARROW_TOL = 1e-10  # about as near as gradients in float32 can take it
+WORTH_THREADS = 2**24  # rows × coefficients
+MARGIN = 2  # times what the latest steps gained
+LEAST_COST = 1e-12  # of its fall so far: a cost nearer zero than this is measured against this
+SETTLED = 0.1  # the most that any row's h may still move, if that could be a sign of separation
+DECADES = 12  # from 1, within which the scales must be of columns that are multiplied in float32
+
+
+class QuasiNewtonStop:
+    """This ends a descent once the cost is within `tol` of its minimum.
+
+    Given a `scale`, it asks instead that the coefficients be within `tol` of their sizes.
+    """
+
+    def __init__(
+        self, step: QuasiNewton, tol: float, scale: ErrorScale | None, watch: Separation | None
+    ) -> None:
+        self.step = step
+        self.tol = tol
+        self.scale = scale
+        self.watch = watch
+        self.strides: list[Stride] = []  # that were kept, after the first point
+        self.error = self.least_gradient = math.inf
+        self.idle = 0  # steps since the gradient was at its least, which gained only rounding
+
+    def __call__(self, stride: Stride) -> Verdict:
+        self.idle += 1
+        if stride.is_kept:
+            self._note(stride)
+        status: Status | None = None
+        is_stuck = self.idle >= PATIENCE + len(self.strides) // 8
+        if self.error <= self.tol:
+            status = "converged"
+        elif is_stuck:
+            status = "converged" if self.scale and self.error <= PASSABLE else "stalled"
+        return Verdict(bool(status), status or "out of steps", self.error, stride.gradient)
+
+    def _note(self, stride: Stride) -> None:
+        if not math.isfinite(stride.cost + stride.gradient):
+            raise InputError(NOT_FINITE)
+        self.strides.append(stride)
+        gains = stride.fall > self.step.rounding * abs(stride.cost)
+        if gains or stride.gradient < self.least_gradient:
+            self.idle = 0
+        self.least_gradient = min(self.least_gradient, stride.gradient)
+        self.error = self._error(stride) if stride.gradient else 0.0
+        if math.isfinite(self.error):
+            announce("error", f"{self.error:.0e}, to reach {self.tol:g}")
+        if self.watch:
+            self._look_for_separation(stride, self.watch)
+
+    def _error(self, last: Stride) -> float:
+        strides = self.strides
+        # Newton's directions gain more with each step, so less is to come than the last one gained.
+        window, least = (1, 0.0) if self.step.conjugate else (max(len(strides) // 8, 2), 1.0)
+        is_cut_short = bool(self.step.conjugate and self.step.conjugate.was_cut_short)
+        least = 100.0 if is_cut_short else least
+        latest = strides[-window:]
+        fall = sum(stride.fall for stride in latest)
+        ratio = math.inf
+        if len(strides) > 2 * window:
+            earlier = sum(stride.fall for stride in strides[-2 * window : -window])
+            ratio = abs(fall / earlier) if earlier else 1.0
+        gap = (
+            MARGIN * fall * _to_come(abs(ratio) ** 0.5 if self.step.conjugate else ratio, least)
+            if ratio < math.inf
+            else math.inf
+        )
+        objective = self.step.objective
+        is_whitened = isinstance(self.step.axes.preconditioner, Factor) or objective.penalty.has_l1
+        if last.bound < math.inf:  # otherwise some columns have no ridge
+            gap = min(gap, last.bound) if is_whitened else last.bound
+        smallest = LEAST_COST * sum(stride.fall for stride in strides)
+        error = float(np.divide(gap, max(abs(last.cost) - gap, smallest)))
+        if self.watch and error <= self.tol:
+            moved = sum(stride.length for stride in latest) * objective.operator.rows.count**0.5
+            error = error if moved <= SETTLED else 2 * self.tol
+        if not self.scale or ratio == math.inf:
+            return error if not self.scale else math.inf
+        if error > PASSABLE:
+            return math.sqrt(error)
+        theta = cast(Floats, last.theta)
+        move = theta - cast(Floats, strides[-window - 1].theta)
+        noise = last.slope / last.curvature
+        return (
+            MARGIN
+            * self.scale.relative(move, theta, noise)
+            * _to_come(math.sqrt(abs(ratio)), least)
+        )
+
+    def _look_for_separation(self, last: Stride, watch: Separation) -> None:
+        """Look less and less often, and whenever a step has found almost no curvature."""
+        count = len(self.strides)
+        has_faded = last.curvature_along < FADED * self.strides[0].curvature
+        if has_faded or (count >= 8 and count.bit_count() == 1) or count % 64 == 0:
+            theta = in_torch(self.step.base.theta)
+            watch.look_around(theta, last.slope, self.step.last_move() if has_faded else None)
+
+
+def _to_come(ratio: float, least: float) -> float:
+    """Return the sum of the rest of a geometric series over its last term, from `least` to 100."""
+    return min(max(ratio / (1 - ratio), least), 100.0) if ratio < 1 else 100.0
+
+
+class Reached(NamedTuple):
+    """This is what a run knows of the point where its last descent ended."""
+
+    cost: float  # with the penalty; NaN if that was not found in float64
+    gradient: Tensor  # of all but the l1 penalty
+    slope: float  # a row's, by h, as a root mean square
+    curvature: float  # a row's, by h, as a mean
+
+
+def without_hessian(
+    run: NewtonRun, axes: Axes, tol: float | None, aim: float
+) -> tuple[Verdict, Reached]:
+    """Bring the cost within `tol` of its minimum; or without one, the coefficients within `aim`.
+
+    It goes as far as float32 can, if that is quicker, and then on in float64 if there is need.
+    """
+    operator = run.objective.operator
+    target = run.objective.target
+    penalty = run.objective.penalty
+    step = QuasiNewton(axes, run.model.weight, reports_theta=tol is None)
+    is_held = (penalty.l1 + penalty.l2)[operator.units.columns].all()
+    watch = None if is_held or target.family.of_residuals else Separation(run.objective)
+
+    def descend(dtype: torch.dtype, stop: QuasiNewtonStop) -> Verdict:
+        objective = replace(run.objective, dtype=dtype)
+        rows: Block | Operator = operator
+        if operator.rows.count * run.model.weight.numel() <= WORTH_THREADS:
+            rows = operator.in_memory(target.outputs, partial(PlainBlock, dtype=dtype)) or operator
+        # Unless a pass has threads of its own, only a large one has a use for those of BLAS.
+        is_alone = rows is not operator or suits_threads(operator.rows)
+        blas = one_blas_thread(operator.rows.count * operator.units.size * is_alone)
+        with blas, one_torch_thread(), outside_autocast(operator.rows.device)():
+            step.begin(objective, rows)
+            verdict = run.descend(objective.first_order, rows, step, stop)
+        run.move_to(step.base.theta)
+        return verdict
+
+    def reached(cost: float) -> Reached:
+        last = stop.strides[-1]
+        return Reached(
+            cost, in_torch(step.base.gradient), last.slope, target.outputs * last.curvature
+        )
+
+    if _suits_float32(operator, target.outputs):
+        stop = QuasiNewtonStop(step, max(tol or 0.0, NARROW_TOL), None, watch)
+        verdict = descend(torch.float32, stop)
+        if verdict.status == "converged" and stop.tol == tol:
+            return verdict, reached(math.nan)
+        if not run.has_steps_left:
+            return verdict._replace(status="out of steps"), reached(math.nan)
+    stop = QuasiNewtonStop(step, tol or aim, None if tol else run.scale, watch)
+    return descend(torch.float64, stop), reached(step.base.cost)
+
+
+def _suits_float32(operator: Operator, outputs: int) -> bool:
+    """Converting wider rows pays only if each is then used many times."""
+    rows, units = operator
+    is_quicker = rows.schema.dtype.itemsize < 8 or outputs > MAX_VECTORS
+    is_large = rows.count * units.size * outputs > LIMITS.small_problem // 2
+    return is_quicker and is_large and bool((abs(np.log10(units.scale)) < DECADES).all())
