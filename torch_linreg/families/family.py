@@ -350,6 +350,11 @@ class Target:
         spread = median(rows, lambda batch: target.y(batch).abs())
         return replace(target, spread=spread or abs(self.mean[0] - target.shift) or self.spread)
 
+    def against_the_rest(self, at: int, family: Family) -> "Target":
+        """Return a target that is 1 for one of the classes, and 0 for the others."""
+        value = cast(Tensor, self.classes)[at]
+        return _OneClass(family, self.columns, self.mean[[at]], 1.0, value=value)
+
     def by_class(self, rows: Rows) -> "Target":
         """Take the values of y as classes, with an output for each."""
         found = class_weights(rows)
@@ -359,6 +364,14 @@ class Target:
         totals = np.array([found[each] for each in classes])
         values = torch.tensor(classes, dtype=torch.float64, device=rows.device)
         return replace(self, mean=totals / totals.sum(), classes=values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _OneClass(Target):
+    value: Tensor
+
+    def y(self, batch: Batch) -> Tensor:
+        return (batch.y[:, :1].double() == self.value).double()
 
 
 def y_range(rows: Rows) -> Floats:

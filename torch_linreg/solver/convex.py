@@ -181,7 +181,9 @@ class ConvexRun(NewtonRun):
         most_steps = self.max_steps
         if is_possible:  # leave some for Newton's method
             self.max_steps = max(most_steps // 2, min(most_steps, 100))
-        verdict, self.reached = without_hessian(self, self.axes(), self.tol, aim)
+        verdict, self.reached = without_hessian(
+            self, self.objective, self.axes(), self.tol or aim, None if self.tol else self.scale
+        )
         self.max_steps = most_steps
         if verdict.status == "converged" or not (is_possible and self.has_steps_left):
             return verdict

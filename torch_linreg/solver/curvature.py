@@ -57,12 +57,18 @@ class Curvature:
     """This approximates H⁻¹ at one θ, on the axes. Its arrays are native."""
 
     def __init__(
-        self, objective: Objective, axes: Axes, theta: Tensor, rows: Block | Operator, least: Tensor
+        self,
+        objective: Objective,
+        axes: Axes,
+        theta: Tensor,
+        rows: Block | Operator,
+        least: Tensor,
+        takes_rows: bool,
     ) -> None:
         """No output's mean curvature is taken to be under `least`."""
         self.objective = objective
         self.axes = axes
-        self.taken = self._rows_to_take(rows)
+        self.taken = self._rows_to_take(rows) if takes_rows else 0
         survey = self._survey(theta, rows)
         weight = objective.operator.rows.total_weight
         self.mean = (survey.total / weight).maximum(least)

@@ -13,17 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..costs import logistic
+from ..errors import InputError, NoMinimumError
+from ..families import family_of
 from ..rows.arrays import suits_threads
 from ..rows.operator import MAX_VECTORS, Block, Operator, PlainBlock
 from ..support.devices import outside_autocast
 from ..support.limits import LIMITS
 from ..support.parallel import one_blas_thread, one_torch_thread
 from ..support.progress import announce
-from ..support.tensors import Floats, in_torch
+from ..support.tensors import Floats, in_torch, on_host, to_numpy
 from .axes import Axes
-from .driver import Status, Verdict
-from .newton import NewtonRun
+from .driver import Objective, Run, Status, Verdict
 from .preconditioners import Factor
 from .quasi_newton import QuasiNewton, Stride
 from .separation import FADED, Separation
@@ -34,7 +35,10 @@ NARROW_TOL = 1e-10  # about as near as gradients in float32 can take it
 WORTH_THREADS = 2**24  # rows × coefficients
 MARGIN = 2  # times what the latest steps gained
 LEAST_COST = 1e-12  # of its fall so far: a cost nearer zero than this is measured against this
+LONG = 32  # steps
+LOGISTIC = family_of(logistic)
 SETTLED = 0.1  # the most that any row's h may still move, if that could be a sign of separation
+NARROW_CONDITION = 1e4  # beyond which float32 leaves the least axis mostly rounding
 DECADES = 12  # from 1, within which the scales must be of columns that are multiplied in float32
 
 
@@ -53,6 +57,7 @@ class QuasiNewtonStop:
         self.watch = watch
         self.strides: list[Stride] = []  # that were kept, after the first point
         self.error = self.least_gradient = math.inf
+        self.tried: set[int] = set()  # the classes that have been fitted against the rest
         self.idle = 0  # steps since the gradient was at its least, which gained only rounding
 
     def __call__(self, stride: Stride) -> Verdict:
@@ -127,6 +132,25 @@ class QuasiNewtonStop:
         if has_faded or (count >= 8 and count.bit_count() == 1) or count % 64 == 0:
             theta = in_torch(self.step.base.theta)
             watch.look_around(theta, last.slope, self.step.last_move() if has_faded else None)
+            if count >= LONG and not has_faded and watch.objective.target.classes is not None:
+                self._set_a_class_apart(last, watch)
+
+    def _set_a_class_apart(self, last: Stride, watch: Separation) -> None:
+        """Fit the least curved class against the rest, which shows its separation sooner."""
+        step = self.step
+        objective = watch.objective
+        order = np.argsort(to_numpy(step.curvature.mean))
+        for at in [at for at in order if at not in self.tried][:1]:
+            self.tried.add(at)
+            alone = replace(objective, target=objective.target.against_the_rest(at, LOGISTIC))
+            run = Run(1, objective.operator.units.size, objective.operator.rows.device, 4 * LONG)
+            try:
+                without_hessian(run, alone, step.axes, TOL)
+            except NoMinimumError:
+                theta = on_host(step.base.theta)
+                move = np.zeros_like(theta)
+                move[at] = run.theta[0]
+                watch.look_far(theta, move, last.slope)
 
 
 def _to_come(ratio: float, least: float) -> float:
@@ -144,21 +168,21 @@ class Reached(NamedTuple):
 
 
 def without_hessian(
-    run: NewtonRun, axes: Axes, tol: float | None, aim: float
+    run: Run, given: Objective, axes: Axes, tol: float, scale: ErrorScale | None = None
 ) -> tuple[Verdict, Reached]:
-    """Bring the cost within `tol` of its minimum; or without one, the coefficients within `aim`.
+    """Bring the cost within `tol` of its minimum; or given a `scale`, the coefficients.
 
     It goes as far as float32 can, if that is quicker, and then on in float64 if there is need.
     """
-    operator = run.objective.operator
-    target = run.objective.target
-    penalty = run.objective.penalty
-    step = QuasiNewton(axes, run.model.weight, reports_theta=tol is None)
+    operator = given.operator
+    target = given.target
+    penalty = given.penalty
+    step = QuasiNewton(axes, run.model.weight, reports_theta=scale is not None)
     is_held = (penalty.l1 + penalty.l2)[operator.units.columns].all()
-    watch = None if is_held or target.family.of_residuals else Separation(run.objective)
+    watch = None if is_held or target.family.of_residuals else Separation(given)
 
     def descend(dtype: torch.dtype, stop: QuasiNewtonStop) -> Verdict:
-        objective = replace(run.objective, dtype=dtype)
+        objective = replace(given, dtype=dtype)
         rows: Block | Operator = operator
         if operator.rows.count * run.model.weight.numel() <= WORTH_THREADS:
             rows = operator.in_memory(target.outputs, partial(PlainBlock, dtype=dtype)) or operator
@@ -177,14 +201,17 @@ def without_hessian(
             cost, in_torch(step.base.gradient), last.slope, target.outputs * last.curvature
         )
 
-    if _suits_float32(operator, target.outputs):
-        stop = QuasiNewtonStop(step, max(tol or 0.0, NARROW_TOL), None, watch)
+    if (
+        _suits_float32(operator, target.outputs)
+        and axes.preconditioner.condition < NARROW_CONDITION
+    ):
+        stop = QuasiNewtonStop(step, NARROW_TOL if scale else max(tol, NARROW_TOL), None, watch)
         verdict = descend(torch.float32, stop)
-        if verdict.status == "converged" and stop.tol == tol:
+        if verdict.status == "converged" and stop.tol == tol and not scale:
             return verdict, reached(math.nan)
         if not run.has_steps_left:
             return verdict._replace(status="out of steps"), reached(math.nan)
-    stop = QuasiNewtonStop(step, tol or aim, None if tol else run.scale, watch)
+    stop = QuasiNewtonStop(step, tol, scale, watch)
     return descend(torch.float64, stop), reached(step.base.cost)
 
 

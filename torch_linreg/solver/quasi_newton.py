@@ -19,6 +19,7 @@ from .driver import Evaluation, Objective
 from .newton import is_better, shortening
 from .stopping import COST_ROUNDING
 
+SHORT = 8  # steps, for which the most curved rows are not worth finding
 MOST_PAIRS = 20
 FEWEST_PAIRS = 4
 PAIR_NUMBERS = 2**27  # in all the steps that are remembered
@@ -205,7 +206,8 @@ class QuasiNewton:
         vars(self).pop("curvature", None)  # which frees its memory for the next
         target = self.objective.target
         least = LEAST_CURVATURE * found.slope / target.spread / target.outputs
-        self.curvature = Curvature(self.objective, self.axes, theta.detach(), self.rows, least)
+        given = self.objective, self.axes, theta.detach(), self.rows
+        self.curvature = Curvature(*given, least, takes_rows=self.kept >= SHORT)
         self.due = 2 * self.kept + 3
 
     def _keep(self, base: _Base, slope: float) -> None:

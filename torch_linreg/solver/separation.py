@@ -83,11 +83,13 @@ class Separation:
         They are θ itself, the part of it that sets a class apart, and a step with no curvature.
         """
         at = to_numpy(theta)
-        far = self.objective.far(at)
-        for move in at, self._of_classes_apart(theta):
-            self._try(at, move, far / max(np.abs(move * self.spread).max(), 1e-300), slope)
+        self.look_far(at, at, slope)
+        self.look_far(at, self._of_classes_apart(theta), slope)
         if faded is not None:  # it also has a trace of other directions, and so cannot go as far
             self._try(at, faded, NEARER / np.abs(faded * self.spread).max(), slope)
+
+    def look_far(self, theta: Floats, move: Floats, slope: float) -> None:
+        self._try(theta, move, self.objective.far(theta) / np.abs(move * self.spread).max(), slope)
 
     def _of_classes_apart(self, theta: Tensor) -> Floats:
         """Return the rows of θ whose h is higher for all their class's rows than for any other."""

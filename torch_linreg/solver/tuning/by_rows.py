@@ -9,11 +9,12 @@ from functools import partial
 from typing import TypeAlias, cast
 
 import numpy as np
+import torch
 from scipy.linalg import block_diag
 
 from ...errors import InputError
 from ...rows.arrays import Arrays
-from ...rows.operator import Block, Operator
+from ...rows.operator import Block, Operator, PlainBlock
 from ...rows.source import Rows
 from ...rows.units import Scaling, standard_units
 from ...support.limits import LIMITS
@@ -21,6 +22,7 @@ from ...support.parallel import in_parallel, unthreaded
 from ...support.tensors import (
     Floats,
     Native,
+    in_type,
     library,
     native,
     on_host,
@@ -32,6 +34,8 @@ from ..axes import Spectrum, spectrum_of
 from ..problem import Penalty, has_a_gram, has_a_span, in_standard_units
 from .path import L1_POINTS, CVProblem, PathErrors, Strength, could_be_chance
 from .squares import by_eigenvalues, squares_cv_problem
+
+TALL = 20  # rows for each column
 
 
 class _Rows:
@@ -186,19 +190,22 @@ def leave_one_out_problem(rows: Rows, intercept: bool, l2: Strength) -> CVProble
     found, y, axes_for = (_of_wide_rows if wide else _of_sums)(rows, intercept, l2)
     units = found.units
     weight = rows.total_weight
+    # Leverages that are far from 1 need few digits, and are most of the work.
+    is_tall = rows.count > TALL * units.size and rows.count * units.size > LIMITS.small_problem
+    dtype = torch.float32 if is_tall and rows.schema.dtype == torch.float32 else torch.float64
 
     def try_path(_: Floats, l2s: Floats) -> PathErrors:
         theta, axes, curvature = axes_for(l2s[0])
-        by_point, turn, per_curvature = (
-            native(to_device(each, rows.device))
-            for each in (theta.reshape(-1, axes.shape[1]), axes, 1 / curvature.T / weight)
-        )
+        theta = theta @ axes.T
+        by_point = to_device(theta.reshape(-1, units.size), rows.device)
+        turn = to_device(axes.T, rows.device)
+        per_curvature = in_type(native(to_device(1 / curvature.T / weight, rows.device)), dtype)
 
         def of(block: Block) -> tuple[Native, ...]:
             """Return the sums of v e², v² e⁴, v² e² and v², for the errors e without each row."""
             v = native(block.batch.weights_or_ones)
-            U = native(block.Z) @ turn
-            squares = (U @ by_point.T).reshape(len(U), *theta.shape[:2])
+            U = native(PlainBlock(block.batch, units, dtype).matvec(turn))
+            squares = native(block.matvec(by_point)).reshape(len(U), *theta.shape[:2])
             squares -= y.rounded(block.batch.y)[..., None]
             U *= U
             squares /= (1 - v * (U @ per_curvature))[:, None]
@@ -216,7 +223,7 @@ def leave_one_out_problem(rows: Rows, intercept: bool, l2: Strength) -> CVProble
         stderr = np.sqrt(variance * rows.count / (rows.count - 1))
         # Two equal folds with these errors have the same mean and standard error as all the rows.
         errors = np.stack([mean - stderr, mean + stderr], axis=1).reshape(*theta.shape[:2], 2)
-        coef = (theta @ axes.T)[..., units.columns] * (y.scale[:, None, None] / units.scale)
+        coef = theta[..., units.columns] * (y.scale[:, None, None] / units.scale)
         return PathErrors(errors * y.scale[:, None, None] ** 2, coef)
 
     return found._replace(try_path=try_path, weights=np.ones(2), folds=rows.count)
