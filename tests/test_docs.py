@@ -11,8 +11,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+def code_of(page, fence="python"):
+    return "\n".join(re.findall(rf"```{fence}\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
 @pytest.mark.slow
@@ -20,6 +20,19 @@ def code_of(page):
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile(code_of(page), page, "exec"), {})
+
+
+@pytest.mark.slow
+def test_the_probe_of_a_real_encoder(capsys):
+    """Its fence differs from the others', since it needs a download."""
+    transformers = pytest.importorskip("transformers")
+    try:
+        transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    except OSError:
+        pytest.skip("the encoder cannot be downloaded")
+    page = ROOT / "docs" / "probes.md"
+    exec(code_of(page, "py"), {})
+    assert capsys.readouterr().out == code_of(page, "text")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

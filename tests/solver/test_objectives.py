@@ -113,3 +113,41 @@ def test_cost_gradient_and_hessian_of_any_cost(rng, limits, name, form, layout, 
     P = torch.block_diag(*[problem.preconditioner.P] * target.outputs)
     hessian = torch.autograd.functional.hessian(mean_cost, theta).reshape(len(P), -1)
     assert_allclose(found.hessian, P.T @ hessian @ P, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["poisson", "softmax"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("offset", [0, 1e4])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_the_first_order_objective(rng, device, limits, name, dtype, offset, intercept):
+    limits(array_rows=64)
+    formula = costs.named(name)
+    X, y = made_for(name, rng, 603, 6)
+    X = (X + offset).astype("f4")[:, ::2]
+    v = rng.uniform(size=603)
+    rows = to_arrays(X, y, v, device, None)
+    problem = factorised(rows, intercept, Penalty(np.zeros(3), np.full(3, 0.1)))
+    units = problem.operator.units
+    (target,) = family_of(formula).targets(rows, intercept)
+    model = tl.LinearModel(units.size, target.outputs, bias=False, random=True)
+    model = model.to(device, torch.float64)
+    objective = Objective(problem.operator, target, problem.penalty, problem.preconditioner, dtype)
+    found = objective.first_order(model, problem.operator).costs.sum()
+
+    Z = np.c_[np.ones((603, int(intercept))), (X - units.shift) / units.scale]
+    each = formula.of_rows(*formula.paired(model(Z), y))[:, 0]
+    expected = each @ each.new_tensor(v / v.sum()) + problem.penalty(model.weight).sum()
+    close = partial(torch.testing.assert_close, rtol=0, atol=100 * torch.finfo(dtype).eps)
+    close(found, expected)
+    close(*(torch.autograd.grad(cost, model.weight)[0] for cost in (found, expected)))
+
+
+def test_the_formulas_for_the_curvature_of_softmax(rng):
+    family = family_of(costs.softmax)
+    h = torch.tensor(rng.normal(size=(50, 4)))
+    y = torch.tensor(rng.integers(4, size=50))
+    moves = rng.normal(size=(4, 50))
+    expected = family.derivatives(h, y, second=True).curvature.numpy()
+    assert_allclose(family.own_curvatures(h.clone(), y), expected.diagonal(0, 1, 2))
+    found = family.curvature_times(h.clone(), y)(moves.copy())
+    assert_allclose(found, np.einsum("nab,bn->an", expected, moves))

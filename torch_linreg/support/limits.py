@@ -42,7 +42,7 @@ class Limits:
     few_coefficients: int = 200  # of one target, up to which every step has a Hessian
     hessian_size: int = 10_001  # the most coefficients, or terms, in a matrix of their products
     principal_axes: int = 4096  # the most rows or columns whose principal axes are found
-    kept_bytes: int = 2**31  # of a source's rows that are kept on the host; more are spilled
+    kept_bytes: int = 2**30  # of a source's rows that are kept on the host; more are spilled
     quick_robust: float = 1e10  # rows × columns² × targets for which robust errors take a second
 
 
