@@ -255,3 +255,16 @@ def test_autocast_does_not_reach_the_products(rng, device, beyond_a_hessian):
     with torch.autocast("cpu"):
         found = tl.fit(X, y, **options)
     assert_allclose(found.coef, tl.fit(X, y, **options).coef, rtol=1e-12)
+
+
+@pytest.mark.parametrize("tol", [None, 1e-6])
+def test_a_kink_is_not_taken_for_the_minimum(rng, limits, tol):
+    X = rng.normal(size=(400, 30))
+    y = np.sign(X[:, 0] + rng.normal(size=400))
+    options = {"cost": lambda h, y: (1 - y * h).clamp(min=0).mean(), "l2": 0.01}
+    least = tl.fit(X, y, **options).history.final_cost
+    limits(few_coefficients=10)
+    assert tl.fit(X, y, tol=tol, **options).history.final_cost <= least * (1 + (tol or 1e-12))
+    limits(hessian_size=20)
+    found = tl.fit(X, y, tol=tol, allow_unconverged=True, **options)
+    assert not found.converged or found.history.final_cost <= least * (1 + (tol or 1e-8))

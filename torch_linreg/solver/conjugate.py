@@ -19,7 +19,7 @@ ROUGHEST = 0.3  # of the gradient, which a direction may leave
 ROUNDING = 1e-14  # of a row's slope
 
 
-def suits_conjugate_gradients(objective: Objective, axes: Axes) -> bool:
+def products_are_quick(objective: Objective, axes: Axes) -> bool:
     rows = objective.operator.rows
     target = objective.target
     is_small = rows.count * target.outputs * axes.preconditioner.size <= QUICK_PRODUCT

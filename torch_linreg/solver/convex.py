@@ -1,4 +1,4 @@
-"""Fit any cost but squares: set up each target, choose its start, and take Newton's steps."""
+"""Fit any cost but squares: set up each target, choose its start, and take it to its minimum."""
 
 import math
 from collections.abc import Callable
@@ -27,7 +27,7 @@ from .axes import Axes, Span
 from .driver import Verdict
 from .hessian_free import TOL, Reached, without_hessian
 from .newton import NARROWEST, Newton, NewtonRun
-from .preconditioners import Diagonal, Factor, Preconditioner, WorkingSet
+from .preconditioners import Diagonal, Factor, Preconditioner
 from .problem import (
     STRIDES,
     Evidence,
@@ -45,16 +45,13 @@ from .problem import (
 )
 from .smoothing import near_the_minimum, through_the_kinks
 from .stopping import AIM, PASSABLE, NewtonStop
+from .working_set import WorkingSet, renewed_working_set
 
 ROWS_PER_COEFFICIENT = 80, 800  # in samples whose Hessians are right to about 11% and 3.5%
 LEAST_COEFFICIENTS = 25  # to size a sample by
 SAMPLE_AIM = 0.1  # a sample's own minimum is further than this from that of all the rows
 MANY_OUTPUTS = 16  # beyond which each row's matrix of curvatures is too dear
 SPARSE_HESSIAN = 2048  # coefficients in use under l1, up to which the active set is the quicker
-FIRST_COLUMNS = 64  # of a working set, which may then double in each round
-WORTH_ADDING = 0.8  # of l1: a column that is pulled harder may well be wanted in the next round
-WORTH_KEEPING = 0.5
-NEARLY = 0.97  # of l1: a column that is pulled harder joins the set, since a kink blurs the pull
 STEEPER = 10  # times a row's slope: a whitened gradient is at most 1 if the sample is typical
 
 
@@ -77,9 +74,8 @@ def minimise_convex(
             if penalty.is_one_ridge:
                 each = (factorised_sample(sample, intercept, penalty) for sample in samples)
                 sampled = next(filter(None, each), None)
-            found = solve(
-                sampled.on(rows) if sampled else set_up(rows, intercept, penalty), samples
-            )
+            problem = sampled.on(rows) if sampled else set_up(rows, intercept, penalty)
+            found = solve(problem, samples)
             if found[0].evidence.status == "converged":
                 return found
     if not penalty and has_a_span(rows, penalty) and has_a_gram(rows):
@@ -98,9 +94,7 @@ def set_up(rows: Rows, intercept: bool, penalty: Penalty) -> Problem:
         return scaled(rows, intercept, penalty)
     if penalty.ridge_shape is None:
         return unrotated(rows, intercept, penalty)
-    problem = factorised(
-        rows, intercept, replace(penalty, l1=0 * penalty.ridge_shape, l2=penalty.ridge_shape)
-    )
+    problem = factorised(rows, intercept, Penalty(0 * penalty.ridge_shape, penalty.ridge_shape))
     return replace(problem, penalty=penalty.in_units(problem.operator))
 
 
@@ -222,29 +216,17 @@ class ConvexRun(NewtonRun):
                 return verdict._replace(status="out of steps")
 
     def _renew_working_set(self) -> bool:
-        """Tell whether a column had to join it. If so, those that are far from use leave it."""
-        given = cast(Diagonal, self.objective.preconditioner)
+        """Tell whether a column had to join it."""
         if self.newton.has_started:
             gradient = self.newton.base.gradient
         else:
             gradient = self.objective.at(self.model.weight.detach())[1]
-        l1 = self.objective.penalty.l1
-        pull = np.abs(to_numpy(gradient)).max(axis=0) / l1
-        chosen = np.zeros(len(l1), bool)
-        if isinstance(given, WorkingSet):
-            chosen[given.places.cpu().numpy()] = True
-            if not (pull[~chosen] > NEARLY).any():
-                return False
-        used = self.theta.any(axis=0) | (l1 == 0)
-        outside = np.where(chosen | used, 0.0, pull)
-        strongest = np.argsort(-outside)[: max(used.sum(), FIRST_COLUMNS)]
-        chosen = used | (chosen & (pull > WORTH_KEEPING))
-        chosen[strongest[outside[strongest] >= min(WORTH_ADDING, outside.max())]] = True
-        places = to_device(np.flatnonzero(chosen), gradient.device)
-        some = WorkingSet(given.method, given.spread, given.scale, places)
-        self.objective = replace(self.objective, preconditioner=some)
-        self.newton = Newton()
-        return True
+        given = cast(Diagonal, self.objective.preconditioner)
+        renewed = renewed_working_set(given, self.theta, gradient, self.objective.penalty.l1)
+        if renewed:
+            self.objective = replace(self.objective, preconditioner=renewed)
+            self.newton = Newton()
+        return bool(renewed)
 
     # Where it ended
 

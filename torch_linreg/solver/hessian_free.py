@@ -28,14 +28,15 @@ from .driver import Objective, Run, Status, Verdict
 from .preconditioners import Factor
 from .quasi_newton import QuasiNewton, Stride
 from .separation import FADED, Separation
-from .stopping import NOT_FINITE, PASSABLE, PATIENCE, ErrorScale
+from .stopping import NOT_FINITE, PASSABLE, PATIENCE, STEEP, ErrorScale
 
 TOL = 1e-8  # of the cost, by default
 NARROW_TOL = 1e-10  # about as near as gradients in float32 can take it
 WORTH_THREADS = 2**24  # rows × coefficients
 MARGIN = 2  # times what the latest steps gained
+SLOWEST = 100.0  # and at most so many times more, if the gains are not shrinking
 LEAST_COST = 1e-12  # of its fall so far: a cost nearer zero than this is measured against this
-LONG = 32  # steps
+LONG = 32  # steps, after which classes are also fitted one at a time, to look for separation
 LOGISTIC = family_of(logistic)
 SETTLED = 0.1  # the most that any row's h may still move, if that could be a sign of separation
 NARROW_CONDITION = 1e4  # beyond which float32 leaves the least axis mostly rounding
@@ -49,13 +50,19 @@ class QuasiNewtonStop:
     """
 
     def __init__(
-        self, step: QuasiNewton, tol: float, scale: ErrorScale | None, watch: Separation | None
+        self,
+        step: QuasiNewton,
+        tol: float,
+        scale: ErrorScale | None,
+        watch: Separation | None,
+        may_be_kinked: bool,
     ) -> None:
         self.step = step
         self.tol = tol
         self.scale = scale
         self.watch = watch
-        self.strides: list[Stride] = []  # that were kept, after the first point
+        self.may_be_kinked = may_be_kinked
+        self.strides: list[Stride] = []  # that were kept
         self.error = self.least_gradient = math.inf
         self.tried: set[int] = set()  # the classes that have been fitted against the rest
         self.idle = 0  # steps since the gradient was at its least, which gained only rounding
@@ -87,43 +94,55 @@ class QuasiNewtonStop:
             self._look_for_separation(stride, self.watch)
 
     def _error(self, last: Stride) -> float:
-        strides = self.strides
-        # Newton's directions gain more with each step, so less is to come than the last one gained.
-        window, least = (1, 0.0) if self.step.conjugate else (max(len(strides) // 8, 2), 1.0)
-        is_cut_short = bool(self.step.conjugate and self.step.conjugate.was_cut_short)
-        least = 100.0 if is_cut_short else least
-        latest = strides[-window:]
-        fall = sum(stride.fall for stride in latest)
-        ratio = math.inf
-        if len(strides) > 2 * window:
-            earlier = sum(stride.fall for stride in strides[-2 * window : -window])
-            ratio = abs(fall / earlier) if earlier else 1.0
-        gap = (
-            MARGIN * fall * _to_come(abs(ratio) ** 0.5 if self.step.conjugate else ratio, least)
-            if ratio < math.inf
-            else math.inf
-        )
-        objective = self.step.objective
-        is_whitened = isinstance(self.step.axes.preconditioner, Factor) or objective.penalty.has_l1
-        if last.bound < math.inf:  # otherwise some columns have no ridge
-            gap = min(gap, last.bound) if is_whitened else last.bound
-        smallest = LEAST_COST * sum(stride.fall for stride in strides)
+        """A short step is evidence only beside a small gradient: a kink also makes one."""
+        window = 1 if self.step.conjugate else max(len(self.strides) // 8, 2)
+        error = self._of_the_cost(window)
+        imbalance = last.gradient / last.slope if self.may_be_kinked else 0.0
+        if self.scale:
+            if error > PASSABLE:
+                return math.sqrt(error)
+            return max(self._of_the_coefficients(window, self.scale), imbalance / STEEP)
+        moved = sum(stride.length for stride in self.strides[-window:])
+        if self.watch and moved * self.step.objective.operator.rows.count**0.5 > SETTLED:
+            error = max(error, 2 * self.tol)
+        return max(error, imbalance**2)
+
+    def _of_the_cost(self, window: int) -> float:
+        last = self.strides[-1]
+        # With columns that are only scaled, the gains can pause for longer than any window.
+        is_whitened = isinstance(self.step.axes.preconditioner, Factor)
+        gap = last.bound
+        if is_whitened or self.step.objective.penalty.has_l1 or not gap < math.inf:
+            gain = abs(sum(stride.fall for stride in self.strides[-window:]))
+            power = 0.5 if self.step.conjugate else 1.0
+            gap = float(np.fmin(gap, self._still_to_come(gain, window, power)))
+        smallest = LEAST_COST * sum(stride.fall for stride in self.strides)
         error = float(np.divide(gap, max(abs(last.cost) - gap, smallest)))
-        if self.watch and error <= self.tol:
-            moved = sum(stride.length for stride in latest) * objective.operator.rows.count**0.5
-            error = error if moved <= SETTLED else 2 * self.tol
-        if not self.scale or ratio == math.inf:
-            return error if not self.scale else math.inf
-        if error > PASSABLE:
-            return math.sqrt(error)
+        return math.inf if math.isnan(error) else error
+
+    def _of_the_coefficients(self, window: int, scale: ErrorScale) -> float:
+        last = self.strides[-1]
+        earlier = self.strides[-window - 1 :][0]
         theta = cast(Floats, last.theta)
-        move = theta - cast(Floats, strides[-window - 1].theta)
-        noise = last.slope / last.curvature
-        return (
-            MARGIN
-            * self.scale.relative(move, theta, noise)
-            * _to_come(math.sqrt(abs(ratio)), least)
+        move = scale.relative(
+            theta - cast(Floats, earlier.theta), theta, last.slope / last.curvature
         )
+        return self._still_to_come(move, window, power=0.5)
+
+    def _still_to_come(self, latest: float, window: int, power: float) -> float:
+        """Add up a geometric series, whose ratio is this power of that of the last two gains."""
+        if len(self.strides) <= 2 * window:
+            return math.inf
+        falls = np.reshape([stride.fall for stride in self.strides[-2 * window :]], (2, -1))
+        before, after = abs(falls.sum(axis=1))
+        ratio = (after / before) ** power
+        conjugate = self.step.conjugate
+        times = ratio / (1 - ratio) if ratio < 1 else SLOWEST
+        if not conjugate:  # only Newton's steps can be trusted to gain less and less
+            times = max(times, 1.0)
+        elif conjugate.was_cut_short:
+            times = SLOWEST
+        return float(MARGIN * latest * min(times, SLOWEST))
 
     def _look_for_separation(self, last: Stride, watch: Separation) -> None:
         """Look less and less often, and whenever a step has found almost no curvature."""
@@ -153,11 +172,6 @@ class QuasiNewtonStop:
                 watch.look_far(theta, move, last.slope)
 
 
-def _to_come(ratio: float, least: float) -> float:
-    """Return the sum of the rest of a geometric series over its last term, from `least` to 100."""
-    return min(max(ratio / (1 - ratio), least), 100.0) if ratio < 1 else 100.0
-
-
 class Reached(NamedTuple):
     """This is what a run knows of the point where its last descent ended."""
 
@@ -180,6 +194,8 @@ def without_hessian(
     step = QuasiNewton(axes, run.model.weight, reports_theta=scale is not None)
     is_held = (penalty.l1 + penalty.l2)[operator.units.columns].all()
     watch = None if is_held or target.family.of_residuals else Separation(given)
+    may_be_kinked = not (target.family.is_likelihood or target.family.is_quadratic)
+    stop_at = partial(QuasiNewtonStop, step, watch=watch, may_be_kinked=may_be_kinked)
 
     def descend(dtype: torch.dtype, stop: QuasiNewtonStop) -> Verdict:
         objective = replace(given, dtype=dtype)
@@ -197,27 +213,26 @@ def without_hessian(
 
     def reached(cost: float) -> Reached:
         last = stop.strides[-1]
-        return Reached(
-            cost, in_torch(step.base.gradient), last.slope, target.outputs * last.curvature
-        )
+        curvature = target.outputs * last.curvature
+        return Reached(cost, in_torch(step.base.gradient), last.slope, curvature)
 
-    if (
-        _suits_float32(operator, target.outputs)
-        and axes.preconditioner.condition < NARROW_CONDITION
-    ):
-        stop = QuasiNewtonStop(step, NARROW_TOL if scale else max(tol, NARROW_TOL), None, watch)
+    if _suits_float32(operator, target.outputs, axes):
+        stop = stop_at(NARROW_TOL if scale else max(tol, NARROW_TOL), None)
         verdict = descend(torch.float32, stop)
         if verdict.status == "converged" and stop.tol == tol and not scale:
             return verdict, reached(math.nan)
         if not run.has_steps_left:
             return verdict._replace(status="out of steps"), reached(math.nan)
-    stop = QuasiNewtonStop(step, tol, scale, watch)
+    stop = stop_at(tol, scale)
     return descend(torch.float64, stop), reached(step.base.cost)
 
 
-def _suits_float32(operator: Operator, outputs: int) -> bool:
+def _suits_float32(operator: Operator, outputs: int, axes: Axes) -> bool:
     """Converting wider rows pays only if each is then used many times."""
     rows, units = operator
     is_quicker = rows.schema.dtype.itemsize < 8 or outputs > MAX_VECTORS
     is_large = rows.count * units.size * outputs > LIMITS.small_problem // 2
-    return is_quicker and is_large and bool((abs(np.log10(units.scale)) < DECADES).all())
+    is_in_range = bool((abs(np.log10(units.scale)) < DECADES).all())
+    return (
+        is_quicker and is_large and is_in_range and axes.preconditioner.condition < NARROW_CONDITION
+    )

@@ -116,35 +116,6 @@ class Diagonal(Preconditioner):
 
 
 @dataclass(frozen=True)
-class WorkingSet(Diagonal):
-    """This is a diagonal on some of the columns. A step leaves the others as they are."""
-
-    places: Tensor
-
-    def whiten(self, gradient: Tensor) -> Tensor:
-        return gradient[..., self.places] * self.scale[self.places]
-
-    def unwhiten(self, move: Tensor) -> Tensor:
-        found = move.new_zeros(*move.shape[:-1], len(self.scale))
-        return found.index_copy_(-1, self.places, move * self.scale[self.places])
-
-    @property
-    def size(self) -> int:
-        return len(self.places)
-
-    def whiten_diagonal(self, diagonal: Tensor) -> Tensor:
-        return self.whiten(diagonal * self.scale).diag()
-
-    @property
-    def row_basis(self) -> Tensor:
-        return self.places
-
-    def whiten_products(self, products: Tensor) -> Tensor:
-        scale = self.scale[self.places]
-        return super().whiten_products(products * scale.outer(scale))
-
-
-@dataclass(frozen=True)
 class LowRank(Diagonal):
     """This inverts a ridge plus a few rows: P is a diagonal, and then shrinks the rows' axes."""
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..rows.operator import Block, Operator
 from ..support.tensors import Floats, Native, in_torch, library, native, on_host, to_numpy
 from .axes import Axes
-from .conjugate import ConjugateGradients, suits_conjugate_gradients
+from .conjugate import ConjugateGradients, products_are_quick
 from .curvature import Curvature
 from .driver import Evaluation, Objective
 from .newton import is_better, shortening
@@ -81,14 +81,14 @@ class Pairs:
 
 
 class _Base(NamedTuple):
-    """This holds the latest point that was kept, in native arrays."""
+    """This holds a point in native arrays. The one that was last kept has every field."""
 
     theta: Native
-    cost: float
     gradient: Native  # of all but the l1 penalty
     whitened: Native  # the same on the axes
     violation: Native  # on the axes
-    direction: Native  # of the full step, also there
+    cost: float = math.nan
+    direction: Native = None  # of the full step, on the axes
 
 
 class QuasiNewton:
@@ -113,92 +113,101 @@ class QuasiNewton:
         self.rows = rows
         self.conjugate = None
         is_precise = objective.dtype == torch.float64
-        if (
-            isinstance(rows, Block)
-            and is_precise
-            and suits_conjugate_gradients(objective, self.axes)
-        ):
+        if is_precise and isinstance(rows, Block) and products_are_quick(objective, self.axes):
             self.conjugate = ConjugateGradients(objective, self.axes, rows)
-        self.rounding = COST_ROUNDING if objective.dtype == torch.float64 else NARROW_ROUNDING
+        self.rounding = COST_ROUNDING if is_precise else NARROW_ROUNDING
         self.is_first = True
         self.share = 1.0
         self.backtracks = 0
 
     def __call__(self, theta: Tensor, gradient: Tensor, found: Evaluation) -> Stride:
-        penalty = self.objective.penalty
-        whiten = self.axes.preconditioner.whiten
         if self.is_first and self.kept >= self.due:
             self._find_curvature(theta, found)
-        here = native(theta) + 0.0
-        whitened = violation = native(whiten(gradient))
+        here, figures, at = self._look(theta, gradient, found)
+        cost, squared_slope, squared_gradient, bound, curvature, *of_the_step = figures
+        promised, slope_along, product, squared_length = of_the_step or [0.0] * 4
+
+        is_kept = self.is_first
+        fall = (promised - slope_along) / 2  # which has digits when the costs have lost theirs
+        if not self.is_first:
+            better = is_better(self.base.cost, promised, 1, cost, slope_along, self.rounding)
+            is_kept = promised >= 0 and better
+            if promised > 1e3 * self.rounding * abs(cost):
+                fall = self.base.cost - cost
+        if not is_kept:
+            self.share *= shortening(promised, slope_along, self.backtracks)
+            self.backtracks += 1
+        elif math.isfinite(cost + squared_gradient):
+            if product > 0:
+                self._remember(here.whitened - self.base.whitened, product)
+            if self.kept >= self.due:
+                self._find_curvature(theta, found)
+            self._keep(here._replace(cost=cost), squared_slope**0.5)
+        if not self.is_first:
+            theta.copy_(self._next_point())
+
+        return Stride(
+            is_kept=is_kept,
+            cost=cost,
+            slope=squared_slope**0.5,
+            gradient=squared_gradient**0.5,
+            bound=bound,
+            curvature=curvature,
+            length=squared_length**0.5,
+            curvature_along=product / squared_length if squared_length else math.nan,
+            fall=fall,
+            theta=at,
+        )
+
+    def _look(
+        self, theta: Tensor, gradient: Tensor, found: Evaluation
+    ) -> tuple[_Base, list[float], Floats | None]:
+        """Return the point; and from the step's one wait, the figures that judge it, and any θ."""
+        penalty = self.objective.penalty
+        whiten = self.axes.preconditioner.whiten
         left = penalty.violation(theta, gradient)
-        if penalty.has_l1:
-            violation = native(whiten(left))
+        whitened = native(whiten(gradient))
+        violation = native(whiten(left)) if penalty.has_l1 else whitened
+        here = _Base(native(theta.detach().clone()), native(gradient), whitened, violation)
         figures = [
             native(found.costs)[0],
             native(found.squared_slope)[()],
             _dot(violation, violation),
+            self._bound(native(left)),
+            native(self.curvature.mean).mean(),
+            *([] if self.is_first else self._figures_of_the_step(here)),
         ]
-        figures += [self._bound(native(left)), native(self.curvature.mean).mean()]
-        if not self.is_first:
-            figures += self._figures_of_the_step(here, native(gradient), whitened)
-        xp = library(here)
-        parts = [xp.stack(figures), here.reshape(-1)[: None if self.reports_theta else 0]]
-        numbers = on_host(xp.hstack(parts))  # the one wait
-        cost, slope, length_of_gradient, bound, curvature, *rest = numbers[: len(figures)].tolist()
-        promised, slope_along, product, squared_length = rest or [0.0] * 4
+        xp = library(whitened)
+        if not self.reports_theta:
+            return here, on_host(xp.stack(figures)).tolist(), None
+        numbers = on_host(xp.hstack([xp.stack(figures), here.theta.reshape(-1)]))
+        return here, numbers[: len(figures)].tolist(), numbers[len(figures) :].reshape(theta.shape)
 
-        is_kept = self.is_first or (
-            promised >= 0
-            and is_better(self.base.cost, promised, 1, cost, slope_along, self.rounding)
-        )
-        fall = (
-            promised - slope_along
-        ) / 2  # which keeps its digits when the costs have lost theirs
-        if not self.is_first and promised > 1e3 * self.rounding * abs(cost):
-            fall = self.base.cost - cost
-        if not is_kept:
-            self.share *= shortening(promised, slope_along, self.backtracks)
-            self.backtracks += 1
-        elif math.isfinite(cost + length_of_gradient):
-            if product > 0:
-                change = whitened - self.base.whitened
-                self.pairs.add(
-                    self.step, change * (self.step != 0) if penalty.has_l1 else change, product
-                )
-            if self.kept >= self.due:
-                self._find_curvature(theta, found)
-            self._keep(_Base(here, cost, native(gradient), whitened, violation, None), slope**0.5)
-        if not self.is_first:
-            theta.copy_(self._next_point())
-        at = numbers[len(figures) :].reshape(here.shape) if self.reports_theta else None
-        along = product / squared_length if squared_length else math.nan
-        sizes = slope**0.5, length_of_gradient**0.5, bound, curvature, squared_length**0.5
-        return Stride(is_kept, cost, *sizes, along, fall, at)
-
-    def _figures_of_the_step(
-        self, theta: Native, gradient: Native, whitened: Native
-    ) -> list[Native]:
+    def _figures_of_the_step(self, here: _Base) -> list[Native]:
         """Return its slopes at both ends, the first negated; its product s·y; and its length."""
         base = self.base
-        slope_along = _dot(whitened, self.step)
+        slope_along = _dot(here.whitened, self.step)
         if self.objective.penalty.has_l1:
-            xp = library(theta)
-            signs = xp.sign(xp.where(theta == 0, base.theta, theta))
+            xp = library(here.theta)
+            signs = xp.sign(xp.where(here.theta == 0, base.theta, here.theta))
             l1 = native(self.objective.penalty.tensors[0])
-            slope_along = slope_along + _dot(l1 * signs, theta - base.theta)
-        product = _dot(whitened - base.whitened, self.step)
+            slope_along = slope_along + _dot(l1 * signs, here.theta - base.theta)
+        product = _dot(here.whitened - base.whitened, self.step)
         length = _dot(self.step * self.variance, self.step)
         return [-_dot(base.violation, self.step), slope_along, product, length]
+
+    def _remember(self, change: Native, product: float) -> None:
+        if self.objective.penalty.has_l1:  # so that the pairs learn the curvature of those in use
+            change *= self.step != 0
+        self.pairs.add(self.step, change, product)
 
     def _bound(self, violation: Native) -> Native:
         """Twice over, take the fall that is left if the ridge is all the columns' curvature."""
         first = int(self.objective.operator.units.intercept)
         l2 = native(self.objective.penalty.tensors[1])
         squares = violation * violation
-        of_intercepts = (
-            squares[:, :first].T / (native(self.curvature.mean) + l2[:first, None])
-        ).sum()
+        curvature = native(self.curvature.mean) + l2[:first, None]
+        of_intercepts = (squares[:, :first].T / curvature).sum()
         return of_intercepts + (squares[:, first:].sum(0) / l2[first:]).sum()
 
     def _find_curvature(self, theta: Tensor, found: Evaluation) -> None:
