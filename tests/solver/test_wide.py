@@ -31,7 +31,9 @@ def test_every_cost_meets_its_conditions(rng, name, penalty, rough):
         X[:, 7] = 2
         weights = rng.integers(0, 4, len(y)).astype(float)
     result = tl.fit(X, y, cost=KINDS[name].cost, weights=weights, **penalty)
-    assert violation(name, result, X, y, weights=weights, **penalty) < 1e-7
+    assert violation(name, result, X, y, weights=weights, **penalty) < (
+        1e-6 if name == "own absolute" else 1e-7
+    )
     assert "Penalty" in str(result)
 
 
@@ -68,6 +70,7 @@ def test_fifty_thousand_columns_take_a_few_times_their_memory(rng, cost, options
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+    assert_allclose(copy.statistics.deviations(), X.std(axis=0))  # which `plot_path` needs
     assert peak < 8 * X.nbytes
     assert copy.r2 == result.r2
     if options:

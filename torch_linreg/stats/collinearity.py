@@ -190,21 +190,33 @@ class Collinearity(ABC):
 
     # The columns
 
+    @cached_property
+    @quietly
+    def _powers(self) -> Floats:
+        """Return the mean and the mean square of each term, (2, p)."""
+
+        def of(block: Block) -> Tensor:
+            weighted = block.batch.weigh(block.Z)
+            return torch.stack([weighted.sum(dim=0), (weighted * block.Z).sum(dim=0)])
+
+        if self.solution.moments or self.has_factor:
+            moments = self.moments
+            return np.stack([moments.means[: self.units.size], to_numpy(moments.gram.diagonal())])
+        return to_numpy(self.operator().total(of)) / self.rows.total_weight
+
     @property
     def means(self) -> Floats:
         """Return the weighted mean of each column."""
         units = self.units
-        return units.shift + self.moments.means[: units.size][units.columns] * units.scale
+        return np.asarray(units.shift + self._powers[0, units.columns] * units.scale)
 
     def deviations(self, about_means: bool = True) -> Floats:
         """Return each column's root mean square about its mean, or else about the fit's centre."""
         return np.sqrt(self._variances(about_means)) * self.units.scale
 
     def _variances(self, about_means: bool) -> Floats:
-        squares = to_numpy(self.moments.gram.diagonal())
-        if about_means:
-            squares = np.maximum(squares - self.moments.means[: len(squares)] ** 2, 0)
-        return squares[self.units.columns]
+        means, squares = self._powers[:, self.units.columns]
+        return np.asarray(np.maximum(squares - means**2, 0) if about_means else squares)
 
     @cached_property
     def condition_number(self) -> float:

@@ -281,7 +281,7 @@ class Statistics(Collinearity):
 
     def read_for_a_summary(self) -> None:
         """Take now all that the default summary will need from the rows."""
-        _ = self.r2, self.vif, self.condition_number, self.errors(CLASSICAL)
+        _ = self.r2, self.means, self.vif, self.errors(CLASSICAL)
         _ = self.errors(self.weighting.usual_errors)
 
     def __getstate__(self) -> dict[str, Any]:
