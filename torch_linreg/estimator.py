@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 from .costs import Cost
-from .errors import InputError, NoMinimumError, plain_memory_errors
+from .errors import InputError, NoMinimumError, bad_option, plain_memory_errors
 from .families import family_of
 from .families.family import ONE_CLASS
 from .fitting.fit import Asked, as_cost, fit
@@ -201,7 +201,10 @@ class LinearClassifier(ClassifierMixin, _BaseLinear):  # type: ignore[misc]
         check_classification_targets(y)
         weights = check_sample_weight(sample_weight, features, dtype=np.float64)
         if self.class_weight is not None:
-            weights = weights * self._by_class(y, weights)
+            by_class = self._by_class(y, weights)
+            if not (np.isfinite(by_class) & (by_class >= 0)).all():
+                raise bad_option("class_weight", self.class_weight, "Give numbers, zero or more")
+            weights = weights * by_class
         self.classes_ = np.unique(y[weights != 0])
         if len(self.classes_) < 2:
             raise InputError(ONE_CLASS)

@@ -179,7 +179,8 @@ def test_errors_are_found_when_read(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("shape", "classes", "most"), [((20_000, 3), 100, 120), ((2000, 600), 30, 150)]
+    ("shape", "classes", "most"),
+    [((20_000, 3), 100, 120), ((2000, 600), 30, 150), ((5000, 3), 1000, 120)],
 )
 def test_memory_does_not_grow_with_the_square_of_the_classes(rng, shape, classes, most):
     """NumPy's allocations are traced. In the first, the rows' curvatures would take 1,600 MB."""
@@ -268,3 +269,34 @@ def test_a_kink_is_not_taken_for_the_minimum(rng, limits, tol):
     limits(hessian_size=20)
     found = tl.fit(X, y, tol=tol, allow_unconverged=True, **options)
     assert not found.converged or found.history.final_cost <= least * (1 + (tol or 1e-8))
+
+
+@pytest.mark.parametrize("tol", [1e-2, 1e-3])
+def test_a_pause_in_the_gains_is_not_taken_for_the_minimum(rng, tol):
+    y = rng.integers(20, size=2000)
+    X = rng.normal(size=(20, 30))[y] + rng.normal(size=(2000, 30))
+    reached = tl.fit(X - X.mean(axis=1, keepdims=True), y, cost="softmax", l1=1e-3)
+    X += 100 * rng.normal(size=(2000, 1))
+    options = {"tol": tol, "max_steps": 100, "allow_unconverged": True}
+    found = tl.fit(X, y, cost="softmax", l1=1e-3, **options)
+    assert not found.converged or found.history.final_cost < 1.5 * reached.history.final_cost
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_straight_stretch_is_not_taken_for_separation(limits, seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(2000, 210))
+    y = 1e4 * (X[:, :50].sum(axis=1) + rng.normal(size=2000))
+    found = tl.fit(X, y, cost=torch.nn.HuberLoss(delta=1000.0))
+    limits(few_coefficients=300)
+    assert_allclose(found.coef, tl.fit(X, y, cost="huber:1000").coef, rtol=1e-7, atol=1e-5)
+
+
+@pytest.mark.parametrize("tol", [None, 1e-4])
+@pytest.mark.parametrize(("classes", "columns"), [(2, 250), (50, 5)])
+def test_a_level_of_few_rows_that_separates_them(rng, classes, columns, tol):
+    X = rng.normal(size=(5000, columns)).astype("f4")
+    y = rng.integers(classes, size=5000)
+    X[:, 2] = np.isin(np.arange(5000), np.flatnonzero(y == 1)[:2])
+    with pytest.raises(tl.NoMinimumError, match="'x2'"):
+        tl.fit(X, y, cost="softmax" if classes > 2 else "logistic", tol=tol)

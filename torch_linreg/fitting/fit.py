@@ -59,6 +59,7 @@ from ..support.tensors import (
     quietly,
     require_aligned,
     select_columns,
+    to_floats,
     to_numpy,
 )
 from .predictor import Predictor
@@ -295,10 +296,10 @@ def _source(
             "or a source that can be read again, such as a list of batches or a DataLoader."
         )
     shuffles = isinstance(getattr(data, "sampler", None), RandomSampler)
-    if shuffles and folding and folding.labelled is not None:
+    if shuffles and folding and (folding.labelled is not None or folding.splitter):
         raise InputError(
-            "The labels in folds go by each row's place, but this loader shuffles its rows. Give "
-            "it shuffle=False."
+            "Labels or splits in folds go by each row's place, but this loader shuffles its rows. "
+            "Give it shuffle=False."
         )
     if not isinstance(data, Condensed):
         return Batches(data, ranks, mode, request.strengths, folding)
@@ -340,7 +341,7 @@ def _unconverged(solution: Solution, family: Family, rows: Rows) -> ConvergenceE
     evidence = solution.evidence
     advice = "Raise max_steps"
     if evidence.of_cost:
-        advice += f" or tol, or give {option('l2')} a larger penalty"
+        advice += f" or tol, standardise the columns, or give {option('l2')} a larger penalty"
     elif evidence.status == "stalled":
         advice = advice_when_stalled(family)
         if not rows.at_hand:
@@ -369,18 +370,19 @@ def _strength(given: Asked, name: str, schema: Schema) -> Strength:
     values = to_numpy(non_negative(given, name))
     k, d = schema.outputs, schema.columns
     if values.shape not in ((), (d,), (k, 1), (k, d)):
+        each = f" For each target, use the shape {k, 1}, as in {name}[:, None], or {k, d}."
         raise InputError(
             f"{name} has shape {values.shape} but X has {d} columns. Give one number, or one per "
-            f"column. To give each target its own, use the shape {k, 1}, as in {name}[:, None], or "
-            f"{k, d}."
+            f"column.{each if k > 1 else ''}"
         )
     return Strength(1.0, values.copy()) if values.ndim else _strength(float(values), name, schema)
 
 
 def _from_the_strongest(candidates: Array) -> Floats:
-    values = to_numpy(non_negative(candidates, "candidates"))
-    if values.ndim != 1 or not len(values):
-        raise bad_option("candidates", f"of shape {values.shape}", "Give a list of penalties")
+    values = to_floats(as_tensor(candidates, "candidates"))
+    if values.ndim != 1 or not len(values) or not (np.isfinite(values) & (values >= 0)).all():
+        advice = "Give a list of penalties, each finite and not negative"
+        raise bad_option("candidates", np.array2string(values, threshold=6), advice)
     return np.unique(values)[::-1]
 
 

@@ -242,19 +242,26 @@ def splits_of(splitter: Any, X: Any, y: Any) -> list[Split]:
         for pair in splitter.split(X, y) if hasattr(splitter, "split") else splitter:
             training, held_out = np.zeros((2, len(y)), bool)
             training[np.asarray(pair[0])] = held_out[np.asarray(pair[1])] = True
+            if np.count_nonzero(training | held_out) < sum(map(_count_of, pair)):
+                raise ValueError("a split has a row twice, or on both sides")
             splits.append((training, held_out))
             if len(splits) > MAX_FOLDS:
                 break
     except (ValueError, TypeError, IndexError) as error:
         raise InputError(
             f"folds cannot split these {len(y):,} rows: {str(error).rstrip('.')}. For groups, give "
-            "their labels as folds, or list(splitter.split(X, y, groups))."
+            "their labels as folds, or to an estimator as fit(X, y, groups=...)."
         ) from error
     if len(splits) > MAX_FOLDS:
         raise bad_option("folds", f"over {MAX_FOLDS:,} splits", "Give fewer, or for a ridge 'loo'")
     if not splits or not all(training.any() for training, _ in splits):
         raise bad_option("folds", "a splitter that leaves no rows to fit", "Give another")
     return splits
+
+
+def _count_of(places: Any) -> int:
+    given = np.asarray(places)
+    return int(given.sum()) if given.dtype == bool else len(given)
 
 
 def _by_class(classes: Keys) -> Iterator[tuple[int, Places]]:

@@ -26,12 +26,16 @@ DETERMINED = 1e-20  # of the largest variance: without a penalty, less is taken 
 
 
 class Spectrum(NamedTuple):
-    """This is a matrix as scores·Vᵀ. Both have orthogonal columns, and V's are of length 1."""
+    """This is a matrix as Q diag(√variance) Vᵀ, where Q and V have orthonormal columns."""
 
-    scores: Native  # (rows, r)
-    variance: Native  # (r,), the squared lengths of the scores
+    Q: Native  # (rows, r)
+    variance: Native  # (r,)
     left: Native  # (columns, any). V is left·right, and need not be written out.
     right: Native  # (any, r)
+
+    @property
+    def scores(self) -> Native:
+        return self.Q * self.variance**0.5
 
 
 def spectrum_of(S: Native, centred: bool) -> Spectrum:
@@ -43,12 +47,12 @@ def spectrum_of(S: Native, centred: bool) -> Spectrum:
         least = on_host(variance[:2] / variance[-1])
         if (least[:first] < NULL).all() and len(least) > first and least[first] > RESOLVED:
             size = variance[first:] ** 0.5
-            return Spectrum(Q[:, first:] * size, variance[first:], S.T, Q[:, first:] / size)
+            return Spectrum(Q[:, first:], variance[first:], S.T, Q[:, first:] / size)
         # Rows repeat, or columns differ much in size. QR keeps the small ones, if they come last.
         order = xp.argsort(-xp.amax(abs(S), 0))
         Q, R = xp.linalg.qr(S[:, order].T)
         turn, size, back = xp.linalg.svd(R)
-        return Spectrum(back.T * size, size**2, Q[xp.argsort(order)], turn)
+        return Spectrum(back.T, size**2, Q[xp.argsort(order)], turn)
 
 
 class Span:

@@ -51,6 +51,7 @@ ROWS_PER_COEFFICIENT = 80, 800  # in samples whose Hessians are right to about 1
 LEAST_COEFFICIENTS = 25  # to size a sample by
 SAMPLE_AIM = 0.1  # a sample's own minimum is further than this from that of all the rows
 MANY_OUTPUTS = 16  # beyond which each row's matrix of curvatures is too dear
+SAMPLED_HESSIAN = 400  # coefficients, up to which that of a sample pays
 SPARSE_HESSIAN = 2048  # coefficients in use under l1, up to which the active set is the quicker
 STEEPER = 10  # times a row's slope: a whitened gradient is at most 1 if the sample is typical
 
@@ -113,6 +114,7 @@ def _minimise(
     for at, target in enumerate(targets):
         own = problem.penalty.of_target(at)
         run = ConvexRun(problem, typical, target, own, max_steps, tol, axes)
+        run.prefers_hessian |= bool(samples)
         _start(run, samples)
         verdicts.append(to_minimum(run, AIM))
         runs.append(run)
@@ -136,6 +138,11 @@ def _minimise(
 
 
 # Reaching the minimum
+
+
+def is_dear(outputs: int, terms: int, few: int = 0) -> bool:
+    """Tell whether a Hessian costs more than the steps that it would save."""
+    return outputs * terms > (few or LIMITS.few_coefficients) or outputs > MANY_OUTPUTS
 
 
 class ConvexRun(NewtonRun):
@@ -191,9 +198,9 @@ class ConvexRun(NewtonRun):
     def _avoids_hessian(self) -> bool:
         objective = self.objective
         size = objective.target.outputs * objective.preconditioner.size
-        few = SPARSE_HESSIAN if objective.penalty.has_l1 else LIMITS.few_coefficients
-        is_dear = size > few or objective.target.outputs > MANY_OUTPUTS
-        return size > LIMITS.hessian_size or (is_dear and not self.prefers_hessian)
+        few = SPARSE_HESSIAN if objective.penalty.has_l1 else 0
+        dear = is_dear(objective.target.outputs, objective.preconditioner.size, few)
+        return size > LIMITS.hessian_size or (dear and not self.prefers_hessian)
 
     # Under l1, Newton's steps take only the columns that are in use or nearly so.
 
@@ -318,7 +325,7 @@ def _with_its_own_scale(run: ConvexRun, aim: float) -> Verdict:
 def _samples(rows: Rows, target: Target) -> list[Arrays]:
     """Return the samples that would pay, the smaller first."""
     size = max((rows.schema.columns + 1) * target.outputs, LEAST_COEFFICIENTS)
-    has_large_hessian = size > LIMITS.few_coefficients or target.outputs > MANY_OUTPUTS
+    has_large_hessian = is_dear(target.outputs, rows.schema.columns + 1, SAMPLED_HESSIAN)
     if not isinstance(rows, Arrays) or target.family.quantile is not None or has_large_hessian:
         return []
     strides = {

@@ -20,7 +20,7 @@ from .driver import Objective
 MOST_ROWS = 256  # for each output
 FEWEST_ROWS = 32  # for which that pays
 ROWS_SHARE = 16  # there are at least so many rows for each one that an output takes
-FREE_NUMBERS = 2**24  # that the chosen rows may take, even if that is over half of X
+FREE_NUMBERS = 2**24  # that the blocks may take, even if X has fewer
 KEPT_SHARE = 0.02  # of their curvature also goes on the diagonal, so that float32 can invert them
 
 
@@ -95,9 +95,10 @@ class Curvature:
         rows, units = self.objective.operator
         if isinstance(given, Block) or not isinstance(rows, Arrays):
             return 0
-        numbers = max(rows.count * units.size // 2, FREE_NUMBERS)
-        room = numbers // (self.objective.target.outputs * self.axes.preconditioner.size)
-        count = min(MOST_ROWS, rows.count // ROWS_SHARE, room)
+        numbers = max(rows.count * units.size, FREE_NUMBERS)
+        size = self.axes.preconditioner.size
+        count = min(MOST_ROWS, rows.count // ROWS_SHARE, size)
+        count = min(count, numbers // (self.objective.target.outputs * (size + count)))
         return count if count >= FEWEST_ROWS and not self.objective.penalty.has_l1 else 0
 
     def _survey(self, theta: Tensor, rows: Block | Operator) -> _Survey:

@@ -108,17 +108,20 @@ class QuasiNewtonStop:
         return max(error, imbalance**2)
 
     def _of_the_cost(self, window: int) -> float:
+        """Go by the latest gains or by the ridge's bound, whichever says less."""
         last = self.strides[-1]
-        # With columns that are only scaled, the gains can pause for longer than any window.
-        is_whitened = isinstance(self.step.axes.preconditioner, Factor)
-        gap = last.bound
-        if is_whitened or self.step.objective.penalty.has_l1 or not gap < math.inf:
-            gain = abs(sum(stride.fall for stride in self.strides[-window:]))
-            power = 0.5 if self.step.conjugate else 1.0
-            gap = float(np.fmin(gap, self._still_to_come(gain, window, power)))
+        gain = abs(sum(stride.fall for stride in self.strides[-window:]))
         smallest = LEAST_COST * sum(stride.fall for stride in self.strides)
-        error = float(np.divide(gap, max(abs(last.cost) - gap, smallest)))
-        return math.inf if math.isnan(error) else error
+        gaps = np.array(
+            [self._still_to_come(gain, window, 0.5 if self.step.conjugate else 1.0), last.bound]
+        )
+        by_gains, by_bound = gaps / np.maximum(abs(last.cost) - gaps, smallest)
+        if not isinstance(self.step.axes.preconditioner, Factor):
+            # With columns that are only scaled, the gains can pause for longer than any window.
+            has_l1 = self.step.objective.penalty.has_l1
+            least = last.excess**2 if has_l1 else last.gradient / self.strides[0].slope
+            by_gains = max(by_gains, least)
+        return float(np.fmin(np.fmin(by_gains, by_bound), 1.0))
 
     def _of_the_coefficients(self, window: int, scale: ErrorScale) -> float:
         last = self.strides[-1]
@@ -209,6 +212,8 @@ def without_hessian(
             step.begin(objective, rows)
             verdict = run.descend(objective.first_order, rows, step, stop)
         run.move_to(step.base.theta)
+        if watch:
+            watch.look_at_the_largest(run.theta, stop.strides[-1].slope)
         return verdict
 
     def reached(cost: float) -> Reached:

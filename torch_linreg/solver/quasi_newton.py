@@ -35,6 +35,7 @@ class Stride(NamedTuple):
     slope: float  # a row's, by h, as a root mean square
     gradient: float  # the whitened length of what breaks the optimality conditions
     bound: float  # the most that a ridge lets the cost be above its minimum
+    excess: float  # the most by which a gradient breaks those conditions, as a share of its l1
     curvature: float  # a row's, by h, as a mean, when that was last found
     length: float  # about the root mean square of the step's change in h
     curvature_along: float  # the step
@@ -124,7 +125,7 @@ class QuasiNewton:
         if self.is_first and self.kept >= self.due:
             self._find_curvature(theta, found)
         here, figures, at = self._look(theta, gradient, found)
-        cost, squared_slope, squared_gradient, bound, curvature, *of_the_step = figures
+        cost, squared_slope, squared_gradient, bound, excess, curvature, *of_the_step = figures
         promised, slope_along, product, squared_length = of_the_step or [0.0] * 4
 
         is_kept = self.is_first
@@ -152,6 +153,7 @@ class QuasiNewton:
             slope=squared_slope**0.5,
             gradient=squared_gradient**0.5,
             bound=bound,
+            excess=excess,
             curvature=curvature,
             length=squared_length**0.5,
             curvature_along=product / squared_length if squared_length else math.nan,
@@ -174,6 +176,7 @@ class QuasiNewton:
             native(found.squared_slope)[()],
             _dot(violation, violation),
             self._bound(native(left)),
+            self._excess(native(left)),
             native(self.curvature.mean).mean(),
             *([] if self.is_first else self._figures_of_the_step(here)),
         ]
@@ -209,6 +212,13 @@ class QuasiNewton:
         curvature = native(self.curvature.mean) + l2[:first, None]
         of_intercepts = (squares[:, :first].T / curvature).sum()
         return of_intercepts + (squares[:, first:].sum(0) / l2[first:]).sum()
+
+    def _excess(self, violation: Native) -> Native:
+        penalty = self.objective.penalty
+        l1 = native(penalty.tensors[0])
+        if not penalty.has_l1:
+            return l1[0]
+        return library(l1).where(l1 > 0, abs(violation) / l1, 0.0).max()
 
     def _find_curvature(self, theta: Tensor, found: Evaluation) -> None:
         """Do it less and less often, as θ settles."""

@@ -19,7 +19,9 @@ from .driver import Objective, Point
 COLLAPSED = 1e-4  # of the first curvature
 FADED = 1e-10
 MAX_OVERFLOWS = 20
-NEARER = 1e3  # a change in h
+NEARER = 1e-5  # of the distance that is beyond any minimum
+LARGE_EFFECT = 10  # on h, at which a row's slope may be lost in the others' rounding
+MOST_TRIED = 6  # coefficients
 LONG_STREAK = 10  # steps in a row, each as long as the last and of less use
 
 
@@ -86,7 +88,31 @@ class Separation:
         self.look_far(at, at, slope)
         self.look_far(at, self._of_classes_apart(theta), slope)
         if faded is not None:  # it also has a trace of other directions, and so cannot go as far
-            self._try(at, faded, NEARER / np.abs(faded * self.spread).max(), slope)
+            self._try(
+                at,
+                faded,
+                NEARER * self.objective.far(at) / np.abs(faded * self.spread).max(),
+                slope,
+            )
+
+    def look_at_the_largest(self, theta: Floats, slope: float) -> None:
+        """Try the largest coefficients one by one, with either end of the column held still.
+
+        A step may have leapt to where the rows of a level have no slope left to show.
+        """
+        rows, units = self.objective.operator
+        effects = np.abs(theta[:, units.columns])
+        for place in np.argsort(-effects, axis=None)[:MOST_TRIED]:
+            output, column = np.unravel_index(place, effects.shape)
+            if effects[output, column] * 2 < LARGE_EFFECT:
+                return
+            extent = rows.extent()
+            ends = np.array([extent.least[column], extent.most[column]]) - units.shift[column]
+            for end in ends / units.scale[column] if units.intercept else [0.0]:
+                move = np.zeros_like(theta)
+                move[output, 0] = -end
+                move[output, units.intercept + column] = 1
+                self.look_far(theta, move * theta[output, units.intercept + column], slope)
 
     def look_far(self, theta: Floats, move: Floats, slope: float) -> None:
         self._try(theta, move, self.objective.far(theta) / np.abs(move * self.spread).max(), slope)

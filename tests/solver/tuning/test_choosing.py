@@ -192,6 +192,9 @@ def test_a_cross_entropy_with_class_weights_gets_advice_that_works(rng, dtype, i
         ({"l2": "cv", "folds": selection.GroupKFold()}, "For groups"),
         ({"l2": "cv", "folds": selection.LeavePOut(2)}, "over 1,000 splits"),
         ({"l2": "cv", "folds": [([0, 1], [300])]}, "cannot split these 300 rows"),
+        ({"l2": "cv", "folds": [([0, 1, 2], [2, 3])]}, "on both sides"),
+        ({"l2": "cv", "folds": [([0, 1, 1], [2, 3])]}, "a row twice"),
+        ({"l2": "cv", "candidates": [np.inf]}, "finite"),
         ({"l2": [1, 2]}, r"l2\[:, None\]"),
         ({"l2": [[1], [2]], "l1": "cv"}, "Beside 'cv'"),
     ],
@@ -200,3 +203,30 @@ def test_bad_choices(rng, options, words):
     X, y = made_for("squares", rng)
     with pytest.raises(tl.InputError, match=words):
         tl.fit(X, np.c_[y, y], **options)
+
+
+@pytest.mark.parametrize("columns", [60, 400])
+def test_leaving_out_each_wide_row_at_faint_penalties(rng, columns):
+    X = 1e5 * rng.normal(size=(30, columns))
+    y = X[:, :3].sum(axis=1) / 1e5 + rng.normal(size=30)
+    errors = []
+    for rest, (row,) in selection.LeaveOneOut().split(X):
+        centre = X[rest].mean(axis=0)
+        coef = np.linalg.lstsq(X[rest] - centre, y[rest] - y[rest].mean())[0]
+        errors.append((X[row] - centre) @ coef + y[rest].mean() - y[row])
+    path = tl.fit(X, y, l2="cv", folds="loo", candidates=[1e-2, 1e-6, 0]).path
+    assert_allclose(path.error, np.mean(np.square(errors)), rtol=1e-8)
+
+
+def test_a_candidate_with_no_minimum_is_passed_over():
+    x = np.arange(20.0)
+    result = tl.fit(x, x > 9, cost="logistic", l2="cv", candidates=[0, 0.1])
+    assert result.l2 == 0.1
+    assert np.isnan(result.path.error[1])
+
+
+def test_splits_of_a_loader_that_shuffles_are_refused(rng):
+    rows = torch.utils.data.TensorDataset(*map(torch.tensor, made_for("logistic", rng)))
+    loader = torch.utils.data.DataLoader(rows, 50, shuffle=True)
+    with pytest.raises(tl.InputError, match="shuffle=False"):
+        tl.fit(loader, cost="logistic", l2="cv", folds=SPLITTERS[-1])

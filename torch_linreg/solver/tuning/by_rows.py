@@ -1,44 +1,28 @@
-"""Cross-validate least squares from the rows themselves, where sums of them will not do.
+"""Cross-validate least squares with more columns than rows, which are smaller than their sums.
 
-That is for more columns than rows, and for leaving out each row in turn. As with sums, each point
-is solved directly, and only chooses the penalty that the loop then fits.
+As with sums, each point is solved directly, and only chooses the penalty that the loop then fits.
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import TypeAlias, cast
+from typing import cast
 
 import numpy as np
-import torch
-from scipy.linalg import block_diag
 
-from ...errors import InputError
 from ...rows.arrays import Arrays
-from ...rows.operator import Block, Operator, PlainBlock
 from ...rows.source import Rows
-from ...rows.units import Scaling, standard_units
-from ...support.limits import LIMITS
 from ...support.parallel import in_parallel, unthreaded
 from ...support.tensors import (
     Floats,
-    Native,
-    in_type,
-    library,
-    native,
     on_host,
-    to_device,
     to_numpy,
 )
 from ..active_set import WideActiveSet
 from ..axes import Spectrum, spectrum_of
-from ..problem import Penalty, has_a_gram, has_a_span, in_standard_units
+from ..problem import Penalty, in_standard_units
 from .path import L1_POINTS, CVProblem, PathErrors, Strength, could_be_chance
-from .squares import by_eigenvalues, squares_cv_problem
-
-TALL = 20  # rows for each column
 
 
-class _Rows:
+class WideRows:
     """These are all the rows of a wide problem on the host, in standard units."""
 
     def __init__(self, rows: Rows, intercept: bool) -> None:
@@ -60,6 +44,14 @@ class _Rows:
         S = self.Z / metric
         S *= np.sqrt(self.shares)[:, None]
         return metric, spectrum_of(S, self.units.intercept)
+
+    def ridge_coef(self, metric: Floats, spectrum: Spectrum, l2s: Floats) -> Floats:
+        """Return the coefficients of all the rows, (targets, points, d), in the user's units."""
+        pull = self.t.T * np.sqrt(self.shares) @ spectrum.scores
+        theta = (
+            pull[:, None] / (spectrum.variance + l2s[:, None]) @ spectrum.right.T @ spectrum.left.T
+        )
+        return np.asarray(theta * (self.y.scale[:, None, None] / metric / self.units.scale))
 
     def shares_of(self, fold: int, inside: bool) -> Floats:
         """Return each row's share of the weight inside a fold, or else of the rest."""
@@ -87,10 +79,9 @@ class _Rows:
 
 def wide_ridge_cv_problem(rows: Rows, intercept: bool, l2: Strength) -> CVProblem:
     """Turn the columns to the span of the rows, and then again to each fold's principal axes."""
-    wide = _Rows(rows, intercept)
-    metric, (scores, variance, left, right) = wide.spectrum(l2)
-    roots = np.sqrt(wide.shares)[:, None]
-    U = scores / roots
+    wide = WideRows(rows, intercept)
+    metric, spectrum = wide.spectrum(l2)
+    U = spectrum.scores / np.sqrt(wide.shares)[:, None]
 
     def prepared(fold: int) -> Callable[[Floats], Floats]:
         """Return the function that gives this fold's errors, (targets, points), at some l2."""
@@ -112,20 +103,18 @@ def wide_ridge_cv_problem(rows: Rows, intercept: bool, l2: Strength) -> CVProble
 
     with unthreaded(len(U)):
         folds = list(in_parallel(prepared, rows.fold_weights))
-    pull = scores.T @ (wide.t * roots)
 
     def try_path(_: Floats, l2s: Floats) -> PathErrors:
         with unthreaded(len(U)):
-            theta = (pull.T[:, None] / (variance + l2s[0, :, None])) @ right.T @ left.T
             errors = np.stack([fold(l2s[0]) for fold in folds], axis=2)
-        return PathErrors(errors, theta * (wide.y.scale[:, None, None] / metric / wide.units.scale))
+            return PathErrors(errors, wide.ridge_coef(metric, spectrum, l2s[0]))
 
     return wide.problem(try_path)
 
 
 def wide_lasso_cv_problem(rows: Rows, intercept: bool, l1: Strength) -> CVProblem:
     """Give each fold and target an active set, which starts each point at the last."""
-    wide = _Rows(rows, intercept)
+    wide = WideRows(rows, intercept)
     spread = np.sqrt(np.where(wide.variance > 0, wide.variance, 1.0))
     columns = np.divide(wide.Z.T, spread[:, None], order="C")
     per_coef = spread * wide.units.scale / wide.y.scale[:, None]
@@ -174,82 +163,3 @@ class _Lasso:
     def residuals(self) -> Floats:
         found = self.solver.predictions(self.theta) - self.t
         return np.asarray(found - found @ self.solver.centring)
-
-
-# Leaving out each row
-
-
-def leave_one_out_problem(rows: Rows, intercept: bool, l2: Strength) -> CVProblem:
-    """Without a row, its residual is divided by 1 − its leverage, if the total ridge is kept."""
-    wide = has_a_span(rows, Penalty(0 * l2.columns, l2.columns))
-    if not (wide or has_a_gram(rows)):
-        raise InputError(
-            f"With over {LIMITS.hessian_size - 1:,} columns, leaving out each row needs a ridge "
-            f"on all of them and at most {LIMITS.principal_axes:,} rows. Give folds a count."
-        )
-    found, y, axes_for = (_of_wide_rows if wide else _of_sums)(rows, intercept, l2)
-    units = found.units
-    weight = rows.total_weight
-    # Leverages that are far from 1 need few digits, and are most of the work.
-    is_tall = rows.count > TALL * units.size and rows.count * units.size > LIMITS.small_problem
-    dtype = torch.float32 if is_tall and rows.schema.dtype == torch.float32 else torch.float64
-
-    def try_path(_: Floats, l2s: Floats) -> PathErrors:
-        theta, axes, curvature = axes_for(l2s[0])
-        theta = theta @ axes.T
-        by_point = to_device(theta.reshape(-1, units.size), rows.device)
-        turn = to_device(axes.T, rows.device)
-        per_curvature = in_type(native(to_device(1 / curvature.T / weight, rows.device)), dtype)
-
-        def of(block: Block) -> tuple[Native, ...]:
-            """Return the sums of v e², v² e⁴, v² e² and v², for the errors e without each row."""
-            v = native(block.batch.weights_or_ones)
-            U = native(PlainBlock(block.batch, units, dtype).matvec(turn))
-            squares = native(block.matvec(by_point)).reshape(len(U), *theta.shape[:2])
-            squares -= y.rounded(block.batch.y)[..., None]
-            U *= U
-            squares /= (1 - v * (U @ per_curvature))[:, None]
-            squares = squares.reshape(len(U), -1)
-            squares *= squares
-            first = library(U).hstack([v, v * v]).T @ squares
-            squares *= squares
-            return first, (v * v).T @ squares, (v * v).sum(0)
-
-        width = units.size + by_point.shape[0]
-        sums = Operator(rows, units).total(of, width=width)
-        (total, weighted), (fourth,), (spread,) = map(on_host, sums)
-        mean = total / weight
-        variance = (fourth - 2 * mean * weighted + mean**2 * spread).clip(0) / weight**2
-        stderr = np.sqrt(variance * rows.count / (rows.count - 1))
-        # Two equal folds with these errors have the same mean and standard error as all the rows.
-        errors = np.stack([mean - stderr, mean + stderr], axis=1).reshape(*theta.shape[:2], 2)
-        coef = theta[..., units.columns] * (y.scale[:, None, None] / units.scale)
-        return PathErrors(errors * y.scale[:, None, None] ** 2, coef)
-
-    return found._replace(try_path=try_path, weights=np.ones(2), folds=rows.count)
-
-
-# For some l2: θ along axes that make the Hessian diagonal, those axes, and the diagonals.
-_AxesFor: TypeAlias = Callable[[Floats], tuple[Floats, Floats, Floats]]
-
-
-def _of_sums(rows: Rows, intercept: bool, l2: Strength) -> tuple[CVProblem, Scaling, _AxesFor]:
-    found = squares_cv_problem(rows, intercept, Strength(0.0, l2.columns), l2)
-    _, y = standard_units(rows.sums().extent, rows.schema, intercept, 0 * l2.columns)
-    gram, cross, *_ = rows.sums().moments(found.units, y)
-    ridge = found.units.lead(l2.columns / found.units.scale**2, 0.0)
-    return found, y, partial(by_eigenvalues, to_numpy(gram), to_numpy(cross), ridge=ridge)
-
-
-def _of_wide_rows(rows: Rows, intercept: bool, l2: Strength) -> tuple[CVProblem, Scaling, _AxesFor]:
-    wide = _Rows(rows, intercept)
-    metric, (scores, variance, left, right) = wide.spectrum(l2)
-    first = int(intercept)
-    axes = block_diag(np.eye(first), left @ right / metric[:, None])
-    pull = np.c_[(wide.shares @ wide.t)[:, None][:, :first], wide.t.T * wide.shares**0.5 @ scores]
-
-    def axes_for(l2s: Floats) -> tuple[Floats, Floats, Floats]:
-        curvature = wide.units.lead(variance + l2s[:, None], 1.0)
-        return pull[:, None] / curvature, axes, curvature
-
-    return wide.problem(NotImplemented), wide.y, axes_for

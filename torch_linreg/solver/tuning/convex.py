@@ -11,14 +11,13 @@ from ...errors import NoMinimumError, option
 from ...families import Family, Target
 from ...families.family import class_weights
 from ...rows.source import Rows
-from ...support.limits import LIMITS
 from ...support.progress import announce
 from ...support.tensors import Floats, to_numpy
 from ..axes import Axes
 from ..convex import (
-    MANY_OUTPUTS,
     ConvexRun,
     about_typical_rows,
+    is_dear,
     set_up,
     start_at_a_constant,
     to_minimum,
@@ -127,8 +126,7 @@ def _set_up(
 ) -> tuple[Problem, Floats, Penalty]:
     """Return a problem for the whole path, the columns' deviations, and the penalty that it has."""
     none = Penalty(0 * l1.columns, 0 * l2.columns)
-    size = outputs * (rows.schema.columns + intercept)
-    is_large = size > LIMITS.few_coefficients or outputs > MANY_OUTPUTS
+    is_large = is_dear(outputs, rows.schema.columns + intercept)
     problem = (scaled if is_large and not rows.streamed else unrotated)(rows, intercept, none)
     units = problem.operator.units
     deviations = problem.preconditioner.spread[units.columns] * units.scale
@@ -162,6 +160,8 @@ class _PathRun(ConvexRun):
         try:
             has_converged = to_minimum(self, PATH_AIM).status == "converged"
         except NoMinimumError:
+            if not penalty:  # a candidate of 0
+                return False
             raise NoMinimumError(
                 "Without one of the folds the cost has no minimum, as when the other rows all have "
                 f"the same outcome. Give other {option('folds')}, or the penalty as a number."

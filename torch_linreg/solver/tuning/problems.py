@@ -6,8 +6,9 @@ from ...families.builtin import squares_by_column
 from ...rows.arrays import Arrays
 from ...rows.source import Rows
 from ..problem import Penalty, has_a_gram, has_a_span, is_wide
-from .by_rows import leave_one_out_problem, wide_lasso_cv_problem, wide_ridge_cv_problem
+from .by_rows import wide_lasso_cv_problem, wide_ridge_cv_problem
 from .convex import convex_cv_problem
+from .leave_one_out import leave_one_out_problem
 from .path import CVProblem, Strength
 from .squares import squares_cv_problem
 
