@@ -50,6 +50,9 @@ class LogisticFamily(LikelihoodFamily):
     def information(self, h: Tensor) -> Tensor:
         return h.sigmoid() * (-h).sigmoid()
 
+    def own_curvatures(self, h: Tensor, y: Tensor) -> Tensor:
+        return self.information(h)
+
     def log_constant(self, y: Tensor, sizes: Tensor, dispersion: float) -> Tensor:
         return _log_orderings(sizes, torch.cat([1 - y, y], dim=1))
 

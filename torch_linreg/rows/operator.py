@@ -36,6 +36,7 @@ from .units import Scaling, Units
 COMPILED_BATCH = 2**21  # numbers that a kernel takes at a time, and still finds in the cache after
 MAX_VECTORS = 8  # beyond this, matrix products beat the kernels
 PLAIN_BATCH = 2**21  # numbers in a batch's X, or in what is made of it, for many outputs
+FEWEST_EXACT = 32  # rows in an exact batch, whose many copies should stay in the cache
 NEAR_ZERO = 64  # times a column's scale: a smaller shift cancels few digits
 
 
@@ -240,7 +241,7 @@ class Operator(NamedTuple):
         self, of: Callable[[ExactBlock], Value], add: Add[Value] = added, width: int = 1
     ) -> Value:
         """Make one pass in double-double arithmetic."""
-        size = min(exact_batch_size(self.rows, SHORT_SUM), rows_at_once(self.rows, width))
+        size = min(exact_batch_size(self.rows, FEWEST_EXACT), rows_at_once(self.rows, width))
         return self._total(ExactBlock, of, add, size)
 
     def _total(

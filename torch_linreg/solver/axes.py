@@ -115,6 +115,16 @@ class Axes(NamedTuple):
 
     preconditioner: Preconditioner
     variance: Tensor
+    ridge: Tensor  # the diagonal of the l2 that they were found for
+    l2: Tensor
+
+    def under(self, l2: Tensor) -> "Axes":
+        """Return the same axes with the diagonal of this ridge."""
+        return (
+            self
+            if l2 is self.l2
+            else self._replace(ridge=_diagonal_in(self.preconditioner, l2), l2=l2)
+        )
 
     def rows_of(self, block: Block, units: Units) -> Tensor:
         """Return the block's rows in these coordinates."""
@@ -126,19 +136,19 @@ class Axes(NamedTuple):
     def of(problem: Problem) -> "Axes":
         """Turn the problem's factor until it makes the ridge diagonal too."""
         given = problem.preconditioner
-        device = problem.operator.rows.device
+        l2 = problem.penalty.of_target(0).tensors[1]
         if not isinstance(given, Factor):
-            return Axes(given, torch.ones(given.size, dtype=torch.float64, device=device))
-        l2 = to_device(np.atleast_2d(problem.penalty.l2)[0], device)
+            return Axes(given, torch.ones_like(l2), _diagonal_in(given, l2), l2)
         if problem.penalty.has_l2 and given.method != "span":
             with unthreaded(3 * given.size):
                 ridge = native(given.whiten_diagonal(l2))
                 turn = in_torch(library(ridge).linalg.eigh(ridge)[1])
                 given = replace(given, P=times(given.P, turn))
-        return Axes(given, (1 - diagonal_in(given, l2)).clamp(min=0))
+        shares = _diagonal_in(given, l2)
+        return Axes(given, (1 - shares).clamp(min=0), shares, l2)
 
 
-def diagonal_in(preconditioner: Preconditioner, diagonal: Tensor) -> Tensor:
+def _diagonal_in(preconditioner: Preconditioner, diagonal: Tensor) -> Tensor:
     """Return the diagonal of PᵀDP."""
     if not isinstance(preconditioner, Factor):
         return preconditioner.whiten(preconditioner.whiten(diagonal))

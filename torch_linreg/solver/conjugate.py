@@ -10,7 +10,7 @@ from torch import Tensor
 from ..rows.operator import Block
 from ..support.devices import CPU
 from ..support.tensors import Floats, to_numpy
-from .axes import Axes, diagonal_in
+from .axes import Axes
 from .driver import Objective
 
 QUICK_PRODUCT = 2**20  # rows × coefficients, on the axes
@@ -38,7 +38,7 @@ class ConjugateGradients:
         self.shares = (
             to_numpy(block.batch.weights_or_ones)[:, 0] / objective.operator.rows.total_weight
         )
-        self.ridge = to_numpy(diagonal_in(axes.preconditioner, objective.penalty.tensors[1]))
+        self.ridge = to_numpy(axes.ridge)
         self.first = 0.0  # the first gradient's squared length
         self.was_cut_short = False  # whether the last direction was left rougher than it should be
 

@@ -14,7 +14,7 @@ from ..rows.arrays import Arrays
 from ..rows.operator import Block, Operator, PlainBlock, rows_at_once
 from ..support.parallel import in_parallel
 from ..support.tensors import Native, in_torch, in_type, library, native
-from .axes import Axes, diagonal_in
+from .axes import Axes
 from .driver import Objective
 
 MOST_ROWS = 256  # for each output
@@ -74,8 +74,7 @@ class Curvature:
         self.mean = (survey.total / weight).maximum(least)
         chosen = in_torch(survey.most).double().sum(dim=1) / weight
         rest = (self.mean - (1 - KEPT_SHARE) * chosen).maximum(KEPT_SHARE * self.mean)
-        ridge = diagonal_in(axes.preconditioner, objective.penalty.tensors[1])
-        self.scale = native((rest.outer(axes.variance) + ridge).rsqrt().nan_to_num(posinf=0.0))
+        self.scale = native((rest.outer(axes.variance) + axes.ridge).rsqrt().nan_to_num(posinf=0.0))
         self.blocks = self._blocks(survey) if self.taken else []
 
     def solve(self, vectors: Native) -> Native:

@@ -194,7 +194,9 @@ def without_hessian(
     operator = given.operator
     target = given.target
     penalty = given.penalty
-    step = QuasiNewton(axes, run.model.weight, reports_theta=scale is not None)
+    step = QuasiNewton(
+        axes.under(penalty.tensors[1]), run.model.weight, reports_theta=scale is not None
+    )
     is_held = (penalty.l1 + penalty.l2)[operator.units.columns].all()
     watch = None if is_held or target.family.of_residuals else Separation(given)
     may_be_kinked = not (target.family.is_likelihood or target.family.is_quadratic)

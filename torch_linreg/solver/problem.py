@@ -92,6 +92,8 @@ class Penalty:
         return Penalty(l1, l2, rows.device)
 
     def of_target(self, at: int) -> "Penalty":
+        if self.l1.ndim == self.l2.ndim == 1:
+            return self
         l1, l2 = (each[at] if each.ndim > 1 else each for each in (self.l1, self.l2))
         return Penalty(l1, l2, self.device)
 

@@ -30,7 +30,7 @@ RESIDUAL_ROUNDING = 1e-13  # of the target's spread
 STEP_ROUNDING = 1e-15  # of the size of h
 TAILS = 1e-5  # of a row's slope over that spread: the bends' tails give this much curvature
 LEAST_SPREAD = 1e-3  # of the size of h, whose rounding is then RESIDUAL_ROUNDING of the spread
-NARROW_ENOUGH = 3e-3  # of the median residual, for a fit along a path of penalties
+NARROW_ENOUGH = 5e-3  # of the median residual, for a fit along a path of penalties
 REACH = 1e3  # of the widest width: how far off a cost's kinks are looked for
 
 
