@@ -267,10 +267,12 @@ def as_cost(given: Any) -> Cost:
     """Return the cost that a user has named or given."""
     if isinstance(given, str):
         return named(given)
-    if isinstance(given, nn.CrossEntropyLoss | nn.NLLLoss) and given.weight is not None:
+    # Trying the cost on a few rows would miss the weight of a rare class.
+    weight = given.weight if isinstance(given, nn.CrossEntropyLoss | nn.NLLLoss) else None
+    if weight is not None and len(weight.unique()) > 1:
         raise InputError(
-            f"With class weights, {type(given).__name__} is a weighted mean, which depends on the "
-            "classes of the rows that it is given together. For the same cost, give "
+            f"With class weights, {type(given).__name__} is not a mean over the rows: it divides "
+            "by the weights of those that it is given together. For the same cost, give "
             "cost='softmax' and weights=weight[y]; or use LinearClassifier(class_weight=...)."
         )
     if isinstance(given, type) or not callable(given):
