@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from optimality import KINDS, violation
-from sklearn.linear_model import Lasso, LassoCV, Ridge
+from sklearn.linear_model import Lasso, LassoCV, LogisticRegression, PoissonRegressor, Ridge
+from sklearn.metrics import log_loss
 from sklearn.model_selection import KFold
 
 import torch_linreg as tl
@@ -124,6 +125,46 @@ def test_the_path_of_a_ridge(rng, device, intercept):
         assert_allclose(result.path.error[:, at], np.average(errors, 0, v), rtol=1e-7)
         peer = Ridge(l2 * v.sum(), fit_intercept=intercept).fit(X, Y, v)
         assert_allclose(result.path.coef[:, at], peer.coef_, atol=1e-7 * abs(peer.coef_).max())
+
+
+@pytest.mark.parametrize("name", ["logistic", "softmax", "poisson"])
+@pytest.mark.parametrize("rough", [False, True])
+@pytest.mark.parametrize("intercept", [False, True])
+def test_the_path_of_a_ridge_under_another_cost(rng, device, name, rough, intercept):
+    X, y = wide(rng, name, rows=48, columns=210)
+    v = np.ones(len(y))
+    if rough:
+        X *= 10.0 ** rng.uniform(-1, 1, X.shape[1])
+        X[1] = X[0]
+        v[::5] = 0
+        v[1::5] = 3
+    kind = PoissonRegressor if name == "poisson" else LogisticRegression
+    options = {"fit_intercept": intercept, "solver": "newton-cholesky", "tol": 1e-10}
+
+    def peer(l2, at):
+        strength = {"alpha": l2} if name == "poisson" else {"C": 1 / l2 / v[at].sum()}
+        return kind(**strength, **options).fit(X[at], y[at], v[at])
+
+    def error(fitted, at):
+        if name == "poisson":
+            mean = fitted.predict(X[at])
+            return v[at] @ (mean - y[at] * np.log(mean))
+        return log_loss(y[at], fitted.predict_proba(X[at]), sample_weight=v[at], normalize=False)
+
+    given = {"weights": v, "intercept": intercept, "device": device}
+    path = tl.fit(X, y, cost=name, l2="cv", candidates=[30, 1], folds=KFold(2), **given).path
+    for l2, found, coef in zip(path.l2, path.error, path.coef, strict=True):
+        total = sum(error(peer(l2, fitted), held) for fitted, held in KFold(2).split(X))
+        assert found == pytest.approx(total / v.sum(), rel=3e-3)
+        expected = peer(l2, slice(None)).coef_.squeeze()
+        assert_allclose(coef, expected, atol=0.01 * abs(expected).max())
+
+
+def test_a_wide_path_ends_once_its_error_has_turned(rng):
+    X, y = wide(rng, "logistic", rows=150, columns=900)
+    path = tl.fit(X, y, cost="logistic", l2="cv").path
+    assert 2 <= len(path.l2) - 1 - path.error.argmin() <= 12
+    assert path.l2[0] == 10 ** np.ceil(np.log10(100 * y.var() * X.var(axis=0).sum()))
 
 
 def test_the_path_of_the_lasso_is_the_start_of_lasso_cvs(rng, device):

@@ -27,6 +27,7 @@ from ..support.tensors import (
     SHORT_SUM,
     Array,
     Batch,
+    Floats,
     Progress,
     as_rows,
     column_names,
@@ -35,6 +36,7 @@ from ..support.tensors import (
     require_aligned,
     require_finite,
     rows_at,
+    to_device,
 )
 from .condensing import exact_sums, extent_of, is_worth_compiling, plain_sums, threaded_sums
 from .folds import Split, require_few
@@ -222,6 +224,17 @@ class Arrays:
             folds=None,
             splits=None,
         )
+
+    def with_columns(self, values: Floats) -> "Arrays":
+        """Give the rows that count these columns in place of their own."""
+        columns = values.shape[1]
+        X = torch.zeros(len(self.X), columns, dtype=torch.float64, device=self.device)
+        X[slice(None) if self._present is None else self._present] = to_device(values, self.device)
+        precision = np.full(columns, torch.finfo(X.dtype).eps)
+        schema = self.schema._replace(
+            columns=columns, dtype=X.dtype, precision=precision, names=None
+        )
+        return replace(self, X=X, y=self.y.to(self.device), schema=schema)
 
     def kept(self) -> "Arrays":
         """Copy small arrays, so that the user may reuse them. Our own copy leaves the GPU."""

@@ -37,6 +37,10 @@ class Spectrum(NamedTuple):
     def scores(self) -> Native:
         return self.Q * self.variance**0.5
 
+    def to_columns(self, theta: Native) -> Native:
+        """Turn coefficients of the scores into those of the columns."""
+        return theta @ self.right.T @ self.left.T
+
 
 def spectrum_of(S: Native, centred: bool) -> Spectrum:
     """Decompose a matrix that has no more rows than columns. If `centred`, a row is redundant."""

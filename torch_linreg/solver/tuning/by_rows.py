@@ -1,6 +1,7 @@
-"""Cross-validate least squares with more columns than rows, which are smaller than their sums.
+"""Cross-validate with more columns than rows, which are then smaller than their sums.
 
-As with sums, each point is solved directly, and only chooses the penalty that the loop then fits.
+As with sums, each point of squares is solved directly, and only chooses the penalty that the loop
+then fits.
 """
 
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import cast
 
 import numpy as np
 
+from ...families import Target
 from ...rows.arrays import Arrays
 from ...rows.source import Rows
 from ...support.parallel import in_parallel, unthreaded
@@ -19,6 +21,7 @@ from ...support.tensors import (
 from ..active_set import WideActiveSet
 from ..axes import Spectrum, spectrum_of
 from ..problem import Penalty, in_standard_units
+from .convex import convex_cv_problem
 from .path import L1_POINTS, CVProblem, PathErrors, Strength, could_be_chance
 
 
@@ -48,9 +51,7 @@ class WideRows:
     def ridge_coef(self, metric: Floats, spectrum: Spectrum, l2s: Floats) -> Floats:
         """Return the coefficients of all the rows, (targets, points, d), in the user's units."""
         pull = self.t.T * np.sqrt(self.shares) @ spectrum.scores
-        theta = (
-            pull[:, None] / (spectrum.variance + l2s[:, None]) @ spectrum.right.T @ spectrum.left.T
-        )
+        theta = spectrum.to_columns(pull[:, None] / (spectrum.variance + l2s[:, None]))
         return np.asarray(theta * (self.y.scale[:, None, None] / metric / self.units.scale))
 
     def shares_of(self, fold: int, inside: bool) -> Floats:
@@ -110,6 +111,33 @@ def wide_ridge_cv_problem(rows: Rows, intercept: bool, l2: Strength) -> CVProble
             return PathErrors(errors, wide.ridge_coef(metric, spectrum, l2s[0]))
 
     return wide.problem(try_path)
+
+
+def wide_convex_cv_problem(
+    rows: Rows, intercept: bool, targets: list[Target], l2: Strength
+) -> CVProblem:
+    """Under a ridge, any cost has the same path on the rows' principal axes, which are fewer."""
+    wide = WideRows(rows, intercept)
+    metric, spectrum = wide.spectrum(l2)
+    turned = wide.rows.with_columns(spectrum.scores / np.sqrt(wide.shares)[:, None])
+    ones = np.ones(turned.schema.columns)
+    scale = wide.units.scale
+
+    def by_column(gradient: Floats) -> Floats:
+        per_spread = metric / np.sqrt(np.where(wide.variance > 0, wide.variance, np.inf))
+        return np.asarray(spectrum.to_columns(gradient) * per_spread)
+
+    strengths = Strength(0.0, ones), Strength(None, ones)
+    found = convex_cv_problem(turned, intercept, targets, *strengths, by_column)
+
+    def try_path(l1s: Floats, l2s: Floats) -> PathErrors:
+        errors, coef = found.try_path(l1s, l2s)
+        return PathErrors(errors, spectrum.to_columns(coef) / metric / scale)
+
+    # The columns themselves say which penalties matter.
+    of_a_row = found.curvature.sum() / (spectrum.variance.sum() or 1.0)
+    curvature = of_a_row * wide.variance * scale**2
+    return found._replace(try_path=try_path, curvature=curvature, units=wide.units)
 
 
 def wide_lasso_cv_problem(rows: Rows, intercept: bool, l1: Strength) -> CVProblem:

@@ -35,8 +35,14 @@ INDEPENDENT = 1e-12  # of a column's variance: less of its own than this is roun
 
 
 def convex_cv_problem(
-    rows: Rows, intercept: bool, targets: list[Target], l1: Strength, l2: Strength
+    rows: Rows,
+    intercept: bool,
+    targets: list[Target],
+    l1: Strength,
+    l2: Strength,
+    by_column: Callable[[Floats], Floats] | None = None,
 ) -> CVProblem:
+    """If the rows have been turned, `by_column` gives a gradient by the standardised columns."""
     problem, deviations, penalty = _set_up(rows, intercept, targets[0].outputs, l1, l2)
     problem, typical = about_typical_rows(problem, penalty)
     axes = cache(partial(Axes.of, problem))
@@ -95,8 +101,9 @@ def convex_cv_problem(
             _, gradient, slope, _ = run.end
             of_cost = to_numpy(gradient) - run.objective.penalty.l2 * run.theta
             of_cost *= (rows.count * len(of_cost)) ** 0.5 / slope
-            scores.append(of_cost[:, units.columns] * units.scale / deviations)
-            if (turn := directions()) is not None:
+            by_coef = of_cost[:, units.columns] * units.scale
+            scores.append(by_column(by_coef) if by_column else by_coef / deviations)
+            if not by_column and (turn := directions()) is not None:
                 scores.append(of_cost @ turn)
         return all(map(could_be_chance, scores))
 

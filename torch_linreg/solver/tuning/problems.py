@@ -6,7 +6,7 @@ from ...families.builtin import squares_by_column
 from ...rows.arrays import Arrays
 from ...rows.source import Rows
 from ..problem import Penalty, has_a_gram, has_a_span, is_wide
-from .by_rows import wide_lasso_cv_problem, wide_ridge_cv_problem
+from .by_rows import wide_convex_cv_problem, wide_lasso_cv_problem, wide_ridge_cv_problem
 from .convex import convex_cv_problem
 from .leave_one_out import leave_one_out_problem
 from .path import CVProblem, Strength
@@ -30,10 +30,14 @@ def cv_problem(
             "Cross-validation needs rows in two folds or more, but all are in one. The folds "
             f"are {folds}. Give more rows, other {option('folds')}, or the penalty as a number."
         )
+    ridge = Penalty(0 * l2.columns, l2.columns)
+    is_in_a_span = l1.value == 0 and ridge.holds_every_column and has_a_span(rows, ridge)
+    if targets and is_in_a_span:
+        return wide_convex_cv_problem(rows, intercept, targets, l2)
     if not targets:
         if has_a_gram(rows) and not is_wide(rows):
             return squares_cv_problem(rows, intercept, l1, l2)
-        if l1.value == 0 and has_a_span(rows, Penalty(0 * l2.columns, l2.columns)):
+        if is_in_a_span:
             return wide_ridge_cv_problem(rows, intercept, l2)
         if l2.value == 0 and is_wide(rows):
             return wide_lasso_cv_problem(rows, intercept, l1)
