@@ -179,3 +179,17 @@ def test_the_path_of_the_lasso_is_the_start_of_lasso_cvs(rng, device):
     assert result.l1 == pytest.approx(peer.alpha_)
     assert_allclose(result.coef, Lasso(result.l1, tol=1e-14).fit(X, y).coef_, rtol=1e-8)
     assert_allclose(result.path.coef[result.path.error.argmin()], result.coef, rtol=1e-8)
+
+
+@pytest.mark.parametrize("folds", [4, "loo"])
+@pytest.mark.parametrize("intercept", [False, True])
+def test_a_chosen_ridge_is_fitted_as_if_it_were_given(rng, folds, intercept):
+    X, y = wide(rng)
+    X *= 10.0 ** rng.integers(-1, 2, X.shape[1])
+    weights = rng.uniform(0.5, 2, len(y))
+    options = {"weights": weights, "intercept": intercept}
+    chosen = tl.fit(X, y, l2="cv", folds=folds, **options)
+    given = tl.fit(X, y, l2=chosen.l2, **options)
+    assert_allclose(chosen.coef, given.coef, rtol=1e-12)
+    assert chosen.steps <= given.steps + 1
+    assert chosen.evidence.factor == given.evidence.factor == "span"

@@ -35,6 +35,7 @@ from ..rows.folds import Folding
 from ..rows.source import Rows
 from ..rows.stream import AlreadyRead, Held, Source, Stream, batch_to_arrays
 from ..rows.units import Schema
+from ..solver.axes import Spectrum
 from ..solver.convex import minimise_convex
 from ..solver.problem import Penalty, Solution
 from ..solver.squares import minimise_squares
@@ -233,10 +234,12 @@ def fit_rows(
         weighting = weighting_of(resident, family, request.weights_are, request.log_weights)
     if request.draws_rows:
         refuse_cells(resident, weighting, is_told=request.weights_are is not None)
-    penalty, penalties = _choose_penalty(resident, request, targets, folds)
+    penalty, penalties, spectrum = _choose_penalty(resident, request, targets, folds)
 
     if family.is_quadratic:
-        solution = minimise_squares(resident, intercept, penalty, request.max_steps, request.tol)
+        solution = minimise_squares(
+            resident, intercept, penalty, request.max_steps, request.tol, spectrum
+        )
     else:
         solution, targets = minimise_convex(
             resident, intercept, targets, penalty, request.max_steps, request.tol
@@ -390,13 +393,17 @@ def _from_the_strongest(candidates: Array) -> Floats:
 
 def _choose_penalty(
     rows: Rows, request: Request, targets: list[Target], folds: str
-) -> tuple[Penalty, Penalties]:
-    """Return the penalty as the solver takes it, and as the result shows it."""
+) -> tuple[Penalty, Penalties, Spectrum | None]:
+    """Return the penalty as the solver takes it, and as the result shows it.
+
+    Choosing a ridge for wide rows also finds their spectrum, which spares the fit from finding it.
+    """
     asked = l1, l2 = request.strengths(rows.schema)
     count = len(targets) or rows.schema.outputs
     if l1.value == l2.value == 0:
         none = np.zeros(rows.schema.columns)
-        return Penalty(none, none), Penalties(np.zeros(count), np.zeros(count), None, False, folds)
+        zeros = Penalties(np.zeros(count), np.zeros(count), None, False, folds)
+        return Penalty(none, none), zeros, None
     if any(own.columns.ndim > 1 for own in asked):
         if count != rows.schema.outputs:
             raise InputError(
@@ -411,7 +418,7 @@ def _choose_penalty(
         l1 = Strength(l1.value, deviations)
         l2 = Strength(l2.value, deviations**2)
 
-    path = None
+    path = spectrum = None
     if request.cross_validates:
         from ..solver.tuning.problems import cv_problem
 
@@ -419,6 +426,8 @@ def _choose_penalty(
         path = find_path(problem, l1, l2, request.candidates)
         at = np.arange(len(path.error)), least_errors(path.error)
         chosen = path.l1[at], path.l2[at]
+        if problem.spectrum and rows.device == CPU and chosen[1].all():
+            spectrum = problem.spectrum.under(chosen[1][0])
     else:
         chosen = np.full(count, l1.value), np.full(count, l2.value)
 
@@ -432,9 +441,8 @@ def _choose_penalty(
         if given.columns.shape == (count, 1):
             each = each[:, 0]
         shown.append(values if (given.columns == 1).all() else each)
-    return Penalty(on_columns[0], on_columns[1]), Penalties(
-        shown[0], shown[1], path, request.standardised, folds
-    )
+    penalties = Penalties(shown[0], shown[1], path, request.standardised, folds)
+    return Penalty(on_columns[0], on_columns[1]), penalties, spectrum
 
 
 # Classes

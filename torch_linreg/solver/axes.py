@@ -37,6 +37,10 @@ class Spectrum(NamedTuple):
     def scores(self) -> Native:
         return self.Q * self.variance**0.5
 
+    def under(self, ridge: float) -> "Spectrum":
+        """Return the same axes, in the units where a ridge this many times as strong is 1."""
+        return self._replace(variance=self.variance / ridge)
+
     def to_columns(self, theta: Native) -> Native:
         """Turn coefficients of the scores into those of the columns."""
         return theta @ self.right.T @ self.left.T
@@ -65,7 +69,9 @@ class Span:
     Without a ridge, each column's variance takes its place, so that the least norm is standardised.
     """
 
-    def __init__(self, rows: Rows, intercept: bool, penalty: Penalty) -> None:
+    def __init__(
+        self, rows: Rows, intercept: bool, penalty: Penalty, known: Spectrum | None = None
+    ) -> None:
         operator, y, penalty = in_standard_units(rows, rows.extent(), intercept, penalty)
         units = operator.units
         block = rows.total(partial(Block, units=units), size=rows.count)
@@ -75,8 +81,10 @@ class Span:
         self.ridge = float(penalty.has_l2)
         l2 = np.atleast_2d(penalty.l2)[0, units.columns]
         self.metric = np.sqrt(l2 if self.ridge else np.where(variance > 0, variance, 1.0))
-        S /= to_like(self.metric, S)
-        self.spectrum = spectrum_of(S, intercept)
+        if known is None:
+            S /= to_like(self.metric, S)
+            known = spectrum_of(S, intercept)
+        self.spectrum = known
         diagonal = Diagonal.of(units.lead(np.sqrt(variance + l2), 1.0), rows.device)
         rank = Rank.without(np.zeros(units.size, bool))
         self.problem = Problem(operator, y, penalty, None, diagonal, rank)

@@ -27,7 +27,7 @@ from ..support.double_double import EPSILON, two_sum
 from ..support.limits import LIMITS
 from ..support.parallel import unthreaded
 from ..support.tensors import in_torch, native, to_device, to_host, to_numpy, with_gradient
-from .axes import Span
+from .axes import Span, Spectrum
 from .convex import minimise_convex
 from .driver import Evaluation, Run, SquaresRecord
 from .preconditioners import Factor, Preconditioner, SampledFactor, Triangle
@@ -58,11 +58,19 @@ SquaresStep: TypeAlias = Callable[[Tensor, Tensor, Evaluation], SquaresRecord]
 
 
 def minimise_squares(
-    rows: Rows, intercept: bool, penalty: Penalty, max_steps: int, tol: float | None = None
+    rows: Rows,
+    intercept: bool,
+    penalty: Penalty,
+    max_steps: int,
+    tol: float | None = None,
+    spectrum: Spectrum | None = None,
 ) -> Solution:
-    """A penalty spares wide rows their Gram matrix, unless the fit fails without it."""
+    """A penalty spares wide rows their Gram matrix, unless the fit fails without it.
+
+    Their `spectrum` under this ridge may be known from choosing it.
+    """
     if not has_a_gram(rows) or (is_wide(rows) and penalty.holds_every_column):
-        found = _without_a_gram(rows, intercept, penalty, max_steps, tol)
+        found = _without_a_gram(rows, intercept, penalty, max_steps, tol, spectrum)
         if found.evidence.status == "converged" or not has_a_gram(rows):
             return found
     if not penalty.is_one_ridge:
@@ -73,11 +81,16 @@ def minimise_squares(
 
 
 def _without_a_gram(
-    rows: Rows, intercept: bool, penalty: Penalty, max_steps: int, tol: float | None
+    rows: Rows,
+    intercept: bool,
+    penalty: Penalty,
+    max_steps: int,
+    tol: float | None,
+    spectrum: Spectrum | None,
 ) -> Solution:
     """Invert one ridge by the rows' span. Otherwise take squares as any other cost is taken."""
     if penalty.is_one_ridge and penalty and has_a_span(rows, penalty):
-        problem = Span(rows, intercept, penalty).inverted()
+        problem = Span(rows, intercept, penalty, spectrum).inverted()
         run = SquaresRun(problem, max_steps)
         step = preconditioned(problem.preconditioner, run.compensated_step)
         run.step_once(on_rows(problem), step)

@@ -110,7 +110,7 @@ def wide_ridge_cv_problem(rows: Rows, intercept: bool, l2: Strength) -> CVProble
             errors = np.stack([fold(l2s[0]) for fold in folds], axis=2)
             return PathErrors(errors, wide.ridge_coef(metric, spectrum, l2s[0]))
 
-    return wide.problem(try_path)
+    return wide.problem(try_path)._replace(spectrum=spectrum)
 
 
 def wide_convex_cv_problem(

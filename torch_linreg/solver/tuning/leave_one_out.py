@@ -65,7 +65,7 @@ def _of_wide_rows(rows: Rows, intercept: bool, l2: Strength) -> CVProblem:
             coef = wide.ridge_coef(metric, spectrum, ridges)
         return PathErrors(_as_two_folds(rows, wide.y.scale, *sums), coef)
 
-    return wide.problem(try_path)
+    return wide.problem(try_path)._replace(spectrum=spectrum)
 
 
 def _of_tall_rows(rows: Rows, intercept: bool, l2: Strength) -> CVProblem:

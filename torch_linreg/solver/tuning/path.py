@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ...errors import ConvergenceError
 from ...rows.units import Units
 from ...support.tensors import FLOAT32, Floats
+from ..axes import Spectrum
 
 L1_DECADES = 3  # below the penalty that zeroes everything
 L1_POINTS = 33  # in a decade
@@ -65,6 +66,7 @@ class CVProblem(NamedTuple):
     # One in small units, or a difference of two, enters late and can bring the error down again.
     is_explained: Callable[[], bool] | None = None
     folds: int = 0  # if they are not as many as the weights
+    spectrum: Spectrum | None = None  # of wide rows under an l2 of 1, which the fit can use too
 
     @property
     def faint(self) -> NDArray[np.bool_]:
