@@ -300,3 +300,53 @@ def test_a_level_of_few_rows_that_separates_them(rng, classes, columns, tol):
     X[:, 2] = np.isin(np.arange(5000), np.flatnonzero(y == 1)[:2])
     with pytest.raises(tl.NoMinimumError, match="'x2'"):
         tl.fit(X, y, cost="softmax" if classes > 2 else "logistic", tol=tol)
+
+
+def partly_separated(rng, kind, rows, columns, classes):
+    X = rng.normal(size=(rows, columns))
+    y = rng.integers(classes, size=rows)
+    few = np.isin(np.arange(rows), np.flatnonzero(y == 1)[:3])
+    if kind == "a difference":
+        X[:, 2] = X[:, 3] + few
+    elif kind == "the reference level":
+        level = rng.integers(5, size=rows)
+        level[(level == 0) & (y == 1)] = 1
+        X[:, :4] = level[:, None] == np.arange(1, 5)
+    elif kind == "every column":
+        X[:, 2] = few
+        X = X @ np.linalg.qr(rng.normal(size=(columns, columns))).Q
+    else:
+        X[:, 0] += 12 * (y < classes // 2)
+    return X, y
+
+
+PARTLY = ["a difference", "the reference level", "every column", "two groups of classes"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", PARTLY)
+def test_a_partial_separation_is_named_beyond_a_hessian(rng, kind):
+    X, y = partly_separated(rng, kind, 20_000, 110, 100)
+    with pytest.raises(tl.NoMinimumError, match="'x[23]'" if kind == "a difference" else "'x"):
+        tl.fit(X, y, cost="softmax")
+
+
+@pytest.mark.parametrize("kind", PARTLY[:3])
+@pytest.mark.parametrize("cost", ["softmax", F.cross_entropy])
+def test_a_partial_separation_with_weights_and_some_columns_held(rng, device, limits, kind, cost):
+    limits(hessian_size=255)
+    X, y = partly_separated(rng, kind, 4000, 12, 20)
+    X = np.c_[X, rng.normal(size=4000)]
+    options = {"cost": cost, "weights": rng.uniform(0.5, 2, 4000), "device": device}
+    with pytest.raises(tl.NoMinimumError):
+        tl.fit(X, y, l2=np.r_[np.zeros(12), 0.1], **options)
+    assert tl.fit(X, y, l2=1e-4, **options).converged
+
+
+def test_saturated_predictions_are_not_taken_for_separation(rng, beyond_a_hessian):
+    X = rng.standard_t(3, size=(5000, 8))
+    y = (2 * X @ rng.normal(size=(8, 20)) + rng.gumbel(size=(5000, 20))).argmax(axis=1)
+    result = tl.fit(X, y, cost="softmax")
+    assert (result.predict(X) < 1e-8).mean() > 0.1
+    least = cost_of(minimum_near(result, X, y, 0), X, y, 0)
+    assert result.history.final_cost == pytest.approx(least, rel=1e-8)

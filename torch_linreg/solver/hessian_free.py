@@ -214,24 +214,27 @@ def without_hessian(
             step.begin(objective, rows)
             verdict = run.descend(objective.first_order, rows, step, stop)
         run.move_to(step.base.theta)
-        if watch:
-            watch.look_at_the_largest(run.theta, stop.strides[-1].slope)
         return verdict
 
-    def reached(cost: float) -> Reached:
-        last = stop.strides[-1]
-        curvature = target.outputs * last.curvature
-        return Reached(cost, in_torch(step.base.gradient), last.slope, curvature)
-
+    cost = math.nan
+    is_over = False
     if _suits_float32(operator, target.outputs, axes):
         stop = stop_at(NARROW_TOL if scale else max(tol, NARROW_TOL), None)
         verdict = descend(torch.float32, stop)
-        if verdict.status == "converged" and stop.tol == tol and not scale:
-            return verdict, reached(math.nan)
-        if not run.has_steps_left:
-            return verdict._replace(status="out of steps"), reached(math.nan)
-    stop = stop_at(tol, scale)
-    return descend(torch.float64, stop), reached(step.base.cost)
+        is_over = verdict.status == "converged" and stop.tol == tol and not scale
+        if not (is_over or run.has_steps_left):
+            verdict = verdict._replace(status="out of steps")
+            is_over = True
+    if not is_over:
+        stop = stop_at(tol, scale)
+        verdict = descend(torch.float64, stop)
+        cost = step.base.cost
+
+    last = stop.strides[-1]
+    if watch:
+        watch.look_at_the_saturated(run.theta, last.slope, axes.preconditioner)
+    curvature = target.outputs * last.curvature
+    return verdict, Reached(cost, in_torch(step.base.gradient), last.slope, curvature)
 
 
 def _suits_float32(operator: Operator, outputs: int, axes: Axes) -> bool:

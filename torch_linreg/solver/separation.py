@@ -13,15 +13,18 @@ from torch import Tensor
 
 from ..errors import NoMinimumError, option
 from ..rows.operator import Block
-from ..support.tensors import Floats, to_numpy
+from ..support.parallel import added
+from ..support.tensors import Floats, to_device, to_numpy
 from .driver import Objective, Point
+from .preconditioners import Preconditioner
 
 COLLAPSED = 1e-4  # of the first curvature
 FADED = 1e-10
 MAX_OVERFLOWS = 20
 NEARER = 1e-5  # of the distance that is beyond any minimum
-LARGE_EFFECT = 10  # on h, at which a row's slope may be lost in the others' rounding
-MOST_TRIED = 6  # coefficients
+SATURATED = 1e-6  # of a row's typical slope: a prediction with less has no say in the fit
+ROUNDS = 3  # of conjugate gradients, each of which gains four digits
+MOST_PRODUCTS = 100  # in a round
 LONG_STREAK = 10  # steps in a row, each as long as the last and of less use
 
 
@@ -87,35 +90,65 @@ class Separation:
         at = to_numpy(theta)
         self.look_far(at, at, slope)
         self.look_far(at, self._of_classes_apart(theta), slope)
-        if faded is not None:  # it also has a trace of other directions, and so cannot go as far
-            self._try(
-                at,
-                faded,
-                NEARER * self.objective.far(at) / np.abs(faded * self.spread).max(),
-                slope,
-            )
+        if faded is not None:
+            self._look_along_rough(at, faded, slope)
 
-    def look_at_the_largest(self, theta: Floats, slope: float) -> None:
-        """Try the largest coefficients one by one, with either end of the column held still.
+    def look_at_the_saturated(self, theta: Floats, slope: float, axes: Preconditioner) -> None:
+        """Try the part of θ that moves only the predictions which have no slope left.
 
-        A step may have leapt to where the rows of a level have no slope left to show.
+        Where only some rows or classes are separated, the steps stop once those are saturated.
+        Conjugate gradients take from θ all that the other predictions determine.
         """
-        rows, units = self.objective.operator
-        effects = np.abs(theta[:, units.columns])
-        for place in np.argsort(-effects, axis=None)[:MOST_TRIED]:
-            output, column = np.unravel_index(place, effects.shape)
-            if effects[output, column] * 2 < LARGE_EFFECT:
+        from scipy.sparse.linalg import LinearOperator, cg
+
+        rows = self.objective.operator.rows
+        flat = self.objective.target.flat
+        at = to_device(theta, rows.device)
+
+        def product(move: Tensor) -> Floats:
+            gradient = self._unsaturated_product(at, move, SATURATED * slope)
+            return to_numpy(axes.whiten(gradient)).ravel()
+
+        def as_move(whitened: Floats) -> Tensor:
+            return axes.unwhiten(to_device(whitened.reshape(len(theta), -1), rows.device))
+
+        size = len(theta) * axes.size
+        gram = LinearOperator((size, size), lambda each: product(as_move(each)), dtype=float)
+        move = at if flat is None else at - flat @ (flat.T @ at)
+        for _ in range(ROUNDS):
+            determined, _ = cg(gram, product(move), rtol=1e-4, maxiter=MOST_PRODUCTS)
+            move = move - as_move(determined)
+            rest = to_numpy(move)
+            if np.linalg.norm(rest * self.spread) * rows.count**0.5 < 1:  # it saturates no row
                 return
-            extent = rows.extent()
-            ends = np.array([extent.least[column], extent.most[column]]) - units.shift[column]
-            for end in ends / units.scale[column] if units.intercept else [0.0]:
-                move = np.zeros_like(theta)
-                move[output, 0] = -end
-                move[output, units.intercept + column] = 1
-                self.look_far(theta, move * theta[output, units.intercept + column], slope)
+        self._look_along_rough(theta, rest, slope)
+
+    def _unsaturated_product(self, theta: Tensor, move: Tensor, least_slope: float) -> Tensor:
+        """Multiply a move by the Gram matrix of the predictions that have a slope at θ."""
+        operator = self.objective.operator
+        target = self.objective.target
+
+        def of(block: Block) -> Tensor:
+            _, slopes = target.family.slopes(block.matvec(theta), target.y(block.batch), None)
+            counts = slopes.abs() > least_slope
+            change = block.matvec(move) * counts
+            for direction in [] if target.flat is None else target.flat.T:
+                ignored = direction * counts
+                share = (change @ direction) / (ignored @ direction)
+                change -= ignored * share.nan_to_num()[:, None]
+            return block.rmatvec(block.batch.weigh(change))
+
+        total: Tensor = operator.plain_total(of, added, len(theta), torch.float64)
+        l1, l2 = self.objective.penalty.tensors
+        return total / operator.rows.total_weight + (l1 + l2) * move
 
     def look_far(self, theta: Floats, move: Floats, slope: float) -> None:
         self._try(theta, move, self.objective.far(theta) / np.abs(move * self.spread).max(), slope)
+
+    def _look_along_rough(self, theta: Floats, move: Floats, slope: float) -> None:
+        """Go less far along a move that also has a trace of other directions."""
+        length = np.abs(move * self.spread).max()
+        self._try(theta, move, NEARER * self.objective.far(theta) / length, slope)
 
     def _of_classes_apart(self, theta: Tensor) -> Floats:
         """Return the rows of θ whose h is higher for all their class's rows than for any other."""
