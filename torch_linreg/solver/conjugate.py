@@ -51,14 +51,14 @@ class ConjugateGradients:
         )
         found = np.zeros_like(gradient)
         direction = np.zeros_like(gradient)
-        left = gradient.copy()
+        residual = gradient.copy()
         size = enough = np.inf
         for count in range(MOST_PRODUCTS):
-            guess = left * inverse
+            preconditioned = residual * inverse
             if flat.size:
-                guess -= flat @ (flat.T @ guess)
+                preconditioned -= flat @ (flat.T @ preconditioned)
             earlier = size
-            size = float(np.vdot(left, guess))
+            size = float(np.vdot(residual, preconditioned))
             if not count:
                 self.first = self.first or size
                 enough = max(
@@ -67,13 +67,13 @@ class ConjugateGradients:
             elif not size > enough:
                 break
             direction *= size / earlier
-            direction += guess
-            turn = (times(direction @ self.U.T) * self.shares) @ self.U
-            turn += self.ridge * direction
-            along = np.vdot(direction, turn)
-            if not along > 0:
-                return found if count else guess
-            found += size / along * direction
-            left -= size / along * turn
+            direction += preconditioned
+            product = (times(direction @ self.U.T) * self.shares) @ self.U
+            product += self.ridge * direction
+            curvature = np.vdot(direction, product)
+            if not curvature > 0:
+                return found if count else preconditioned
+            found += size / curvature * direction
+            residual -= size / curvature * product
         self.was_cut_short = bool(size > enough)
         return found

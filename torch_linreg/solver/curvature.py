@@ -24,7 +24,7 @@ FREE_NUMBERS = 2**24  # that the blocks may take, even if X has fewer
 KEPT_SHARE = 0.02  # of their curvature also goes on the diagonal, so that float32 can invert them
 
 
-class _Survey(NamedTuple):
+class _RowCurvatures(NamedTuple):
     """This is the weighted curvature of some rows, for each of k outputs."""
 
     total: Tensor  # (k,)
@@ -69,13 +69,13 @@ class Curvature:
         self.objective = objective
         self.axes = axes
         self.taken = self._rows_to_take(rows) if takes_rows else 0
-        survey = self._survey(theta, rows)
+        by_row = self._row_curvatures(theta, rows)
         weight = objective.operator.rows.total_weight
-        self.mean = (survey.total / weight).maximum(least)
-        chosen = in_torch(survey.most).double().sum(dim=1) / weight
+        self.mean = (by_row.total / weight).maximum(least)
+        chosen = in_torch(by_row.most).double().sum(dim=1) / weight
         rest = (self.mean - (1 - KEPT_SHARE) * chosen).maximum(KEPT_SHARE * self.mean)
         self.scale = native((rest.outer(axes.variance) + axes.ridge).rsqrt().nan_to_num(posinf=0.0))
-        self.blocks = self._blocks(survey) if self.taken else []
+        self.blocks = self._blocks(by_row) if self.taken else []
 
     def solve(self, vectors: Native) -> Native:
         """Return H⁻¹v, for vectors (k, any, p)."""
@@ -100,33 +100,33 @@ class Curvature:
         count = min(count, numbers // (self.objective.target.outputs * (size + count)))
         return count if count >= FEWEST_ROWS and not self.objective.penalty.has_l1 else 0
 
-    def _survey(self, theta: Tensor, rows: Block | Operator) -> _Survey:
+    def _row_curvatures(self, theta: Tensor, rows: Block | Operator) -> _RowCurvatures:
         target = self.objective.target
 
-        def of(block: Block) -> _Survey:
+        def of(block: Block) -> _RowCurvatures:
             each = target.family.own_curvatures(block.matvec(theta), target.y(block.batch))
             weighted = native(block.batch.weigh(each)).T
             most, places = _largest(weighted, self.taken)
-            return _Survey(in_torch(weighted.sum(1)).double(), most, places, len(each))
+            return _RowCurvatures(in_torch(weighted.sum(1)).double(), most, places, len(each))
 
-        def add(a: _Survey, b: _Survey) -> _Survey:
+        def add(a: _RowCurvatures, b: _RowCurvatures) -> _RowCurvatures:
             xp = library(a.most)
             most, at = _largest(xp.hstack([a.most, b.most]), self.taken)
             places = _along(xp.hstack([a.places, b.places + a.rows]), at)
-            return _Survey(a.total + b.total, most, places, a.rows + b.rows)
+            return _RowCurvatures(a.total + b.total, most, places, a.rows + b.rows)
 
         if isinstance(rows, Block):
             return of(rows)
         return rows.plain_total(of, add, len(theta), self.objective.dtype)
 
-    def _blocks(self, survey: _Survey) -> list[_Woodbury]:
+    def _blocks(self, by_row: _RowCurvatures) -> list[_Woodbury]:
         rows, units = self.objective.operator
         assert isinstance(rows, Arrays)
         xp = library(self.scale)
-        roots = (survey.most / rows.total_weight) ** 0.5
+        roots = (by_row.most / rows.total_weight) ** 0.5
 
         def of(outputs: slice) -> _Woodbury:
-            batch = rows.at(in_torch(survey.places[outputs].reshape(-1)))
+            batch = rows.at(in_torch(by_row.places[outputs].reshape(-1)))
             U = self.axes.rows_of(PlainBlock(batch, units, self.objective.dtype), units)
             B = native(U.contiguous()).reshape(-1, self.taken, U.shape[1]) * roots[outputs, :, None]
             B = in_type(B * in_type(self.scale[outputs, None], U.dtype), torch.float32)

@@ -26,7 +26,7 @@ from ..support.tensors import Floats, in_torch, on_host, to_numpy
 from .axes import Axes
 from .driver import Objective, Run, Status, Verdict
 from .preconditioners import Factor
-from .quasi_newton import QuasiNewton, Stride
+from .quasi_newton import QuasiNewton, QuasiNewtonRecord
 from .separation import FADED, Separation
 from .stopping import NOT_FINITE, PASSABLE, PATIENCE, STEEP, ErrorScale
 
@@ -62,56 +62,56 @@ class QuasiNewtonStop:
         self.scale = scale
         self.watch = watch
         self.may_be_kinked = may_be_kinked
-        self.strides: list[Stride] = []  # that were kept
+        self.records: list[QuasiNewtonRecord] = []  # that were kept
         self.error = self.least_gradient = math.inf
         self.tried: set[int] = set()  # the classes that have been fitted against the rest
         self.idle = 0  # steps since the gradient was at its least, which gained only rounding
 
-    def __call__(self, stride: Stride) -> Verdict:
+    def __call__(self, record: QuasiNewtonRecord) -> Verdict:
         self.idle += 1
-        if stride.is_kept:
-            self._note(stride)
+        if record.is_kept:
+            self._note(record)
         status: Status | None = None
-        is_stuck = self.idle >= PATIENCE + len(self.strides) // 8
+        is_stuck = self.idle >= PATIENCE + len(self.records) // 8
         if self.error <= self.tol:
             status = "converged"
         elif is_stuck:
             status = "converged" if self.scale and self.error <= PASSABLE else "stalled"
-        return Verdict(bool(status), status or "out of steps", self.error, stride.gradient)
+        return Verdict(bool(status), status or "out of steps", self.error, record.gradient)
 
-    def _note(self, stride: Stride) -> None:
-        if not math.isfinite(stride.cost + stride.gradient):
+    def _note(self, record: QuasiNewtonRecord) -> None:
+        if not math.isfinite(record.cost + record.gradient):
             raise InputError(NOT_FINITE)
-        self.strides.append(stride)
-        gains = stride.fall > self.step.rounding * abs(stride.cost)
-        if gains or stride.gradient < self.least_gradient:
+        self.records.append(record)
+        gains = record.fall > self.step.rounding * abs(record.cost)
+        if gains or record.gradient < self.least_gradient:
             self.idle = 0
-        self.least_gradient = min(self.least_gradient, stride.gradient)
-        self.error = self._error(stride) if stride.gradient else 0.0
+        self.least_gradient = min(self.least_gradient, record.gradient)
+        self.error = self._error(record) if record.gradient else 0.0
         if math.isfinite(self.error):
             announce("error", f"{self.error:.0e}, to reach {self.tol:g}")
         if self.watch:
-            self._look_for_separation(stride, self.watch)
+            self._look_for_separation(record, self.watch)
 
-    def _error(self, last: Stride) -> float:
+    def _error(self, last: QuasiNewtonRecord) -> float:
         """A short step is evidence only beside a small gradient: a kink also makes one."""
-        window = 1 if self.step.conjugate else max(len(self.strides) // 8, 2)
+        window = 1 if self.step.conjugate else max(len(self.records) // 8, 2)
         error = self._of_the_cost(window)
         imbalance = last.gradient / last.slope if self.may_be_kinked else 0.0
         if self.scale:
             if error > PASSABLE:
                 return math.sqrt(error)
             return max(self._of_the_coefficients(window, self.scale), imbalance / STEEP)
-        moved = sum(stride.length for stride in self.strides[-window:])
+        moved = sum(record.length for record in self.records[-window:])
         if self.watch and moved * self.step.objective.operator.rows.count**0.5 > SETTLED:
             error = max(error, 2 * self.tol)
         return max(error, imbalance**2)
 
     def _of_the_cost(self, window: int) -> float:
         """Go by the latest gains or by the ridge's bound, whichever says less."""
-        last = self.strides[-1]
-        gain = abs(sum(stride.fall for stride in self.strides[-window:]))
-        smallest = LEAST_COST * sum(stride.fall for stride in self.strides)
+        last = self.records[-1]
+        gain = abs(sum(record.fall for record in self.records[-window:]))
+        smallest = LEAST_COST * sum(record.fall for record in self.records)
         gaps = np.array(
             [self._still_to_come(gain, window, 0.5 if self.step.conjugate else 1.0), last.bound]
         )
@@ -119,13 +119,13 @@ class QuasiNewtonStop:
         if not isinstance(self.step.axes.preconditioner, Factor):
             # With columns that are only scaled, the gains can pause for longer than any window.
             has_l1 = self.step.objective.penalty.has_l1
-            least = last.excess**2 if has_l1 else last.gradient / self.strides[0].slope
+            least = last.excess**2 if has_l1 else last.gradient / self.records[0].slope
             by_gains = max(by_gains, least)
         return float(np.fmin(np.fmin(by_gains, by_bound), 1.0))
 
     def _of_the_coefficients(self, window: int, scale: ErrorScale) -> float:
-        last = self.strides[-1]
-        earlier = self.strides[-window - 1 :][0]
+        last = self.records[-1]
+        earlier = self.records[-window - 1 :][0]
         theta = cast(Floats, last.theta)
         move = scale.relative(
             theta - cast(Floats, earlier.theta), theta, last.slope / last.curvature
@@ -134,9 +134,9 @@ class QuasiNewtonStop:
 
     def _still_to_come(self, latest: float, window: int, power: float) -> float:
         """Add up a geometric series, whose ratio is this power of that of the last two gains."""
-        if len(self.strides) <= 2 * window:
+        if len(self.records) <= 2 * window:
             return math.inf
-        falls = np.reshape([stride.fall for stride in self.strides[-2 * window :]], (2, -1))
+        falls = np.reshape([record.fall for record in self.records[-2 * window :]], (2, -1))
         before, after = abs(falls.sum(axis=1))
         ratio = (after / before) ** power
         conjugate = self.step.conjugate
@@ -147,17 +147,17 @@ class QuasiNewtonStop:
             times = SLOWEST
         return float(MARGIN * latest * min(times, SLOWEST))
 
-    def _look_for_separation(self, last: Stride, watch: Separation) -> None:
+    def _look_for_separation(self, last: QuasiNewtonRecord, watch: Separation) -> None:
         """Look less and less often, and whenever a step has found almost no curvature."""
-        count = len(self.strides)
-        has_faded = last.curvature_along < FADED * self.strides[0].curvature
+        count = len(self.records)
+        has_faded = last.curvature_along < FADED * self.records[0].curvature
         if has_faded or (count >= 8 and count.bit_count() == 1) or count % 64 == 0:
             theta = in_torch(self.step.base.theta)
             watch.look_around(theta, last.slope, self.step.last_move() if has_faded else None)
             if count >= LONG and not has_faded and watch.objective.target.classes is not None:
                 self._set_a_class_apart(last, watch)
 
-    def _set_a_class_apart(self, last: Stride, watch: Separation) -> None:
+    def _set_a_class_apart(self, last: QuasiNewtonRecord, watch: Separation) -> None:
         """Fit the least curved class against the rest, which shows its separation sooner."""
         step = self.step
         objective = watch.objective
@@ -230,7 +230,7 @@ def without_hessian(
         verdict = descend(torch.float64, stop)
         cost = step.base.cost
 
-    last = stop.strides[-1]
+    last = stop.records[-1]
     if watch:
         watch.look_at_the_saturated(run.theta, last.slope, axes.preconditioner)
     curvature = target.outputs * last.curvature

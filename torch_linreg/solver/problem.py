@@ -135,11 +135,11 @@ def has_a_span(rows: Rows, penalty: Penalty) -> bool:
 
 def factorised(rows: Rows, intercept: bool, penalty: Penalty) -> Problem:
     """Factorise sums in float64 where that is safe, and else exact ones, which show the rank."""
-    is_wide = rows.at_hand and rows.count < intercept + np.count_nonzero(penalty.l2 == 0)
-    extent = rows.extent() if is_wide else rows.sums().extent
+    has_few_rows = rows.at_hand and rows.count < intercept + np.count_nonzero(penalty.l2 == 0)
+    extent = rows.extent() if has_few_rows else rows.sums().extent
     operator, y, penalty = in_standard_units(rows, extent, intercept, penalty)
     units = operator.units
-    if is_wide:
+    if has_few_rows:
         moments = rows.sums().moments(units, y) if rows.streamed else None
         found = by_qr(triangle_of_rows(operator, y, penalty.l2), operator, penalty.l2)
         return Problem(operator, y, penalty, moments, *found)

@@ -27,7 +27,7 @@ NARROW_ROUNDING = 1e-6  # a relative change this small says nothing of a cost fo
 LEAST_CURVATURE = 1e-4  # of a row's slope over the target's spread, for a cost that is straight
 
 
-class Stride(NamedTuple):
+class QuasiNewtonRecord(NamedTuple):
     """This records where the last step led."""
 
     is_kept: bool  # if not, that step was shortened
@@ -121,7 +121,7 @@ class QuasiNewton:
         self.share = 1.0
         self.backtracks = 0
 
-    def __call__(self, theta: Tensor, gradient: Tensor, found: Evaluation) -> Stride:
+    def __call__(self, theta: Tensor, gradient: Tensor, found: Evaluation) -> QuasiNewtonRecord:
         if self.is_first and self.kept >= self.due:
             self._find_curvature(theta, found)
         here, figures, at = self._look(theta, gradient, found)
@@ -147,7 +147,7 @@ class QuasiNewton:
         if not self.is_first:
             theta.copy_(self._next_point())
 
-        return Stride(
+        return QuasiNewtonRecord(
             is_kept=is_kept,
             cost=cost,
             slope=squared_slope**0.5,
