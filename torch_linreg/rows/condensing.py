@@ -35,6 +35,7 @@ from ..support.tensors import (
     Floats,
     Native,
     in_torch,
+    in_type,
     library,
     native,
     on_host,
@@ -98,25 +99,23 @@ class _Survey:
         if self.doubtful is not None:
             some = values[:, self.doubtful]
             whole[self.doubtful] = ~(some != np.rint(some) if xp is np else some.frac()).any(0)
-        least, most = map(_in_float64, ends)
+        least, most = (in_type(end, torch.float64) for end in ends)
         return least, most, whole
 
 
-def _surveys(sample: Batch, values: Floats) -> list[_Survey]:
-    """Return one for X and one for y. The values are the sample's, side by side on the host."""
-    may_be_whole = np.split((values == np.rint(values)).all(axis=0), [sample.X.shape[1]])
-    return list(map(_Survey, sample[:2], may_be_whole))
+def _surveys(sample: Batch, may_be_whole: NDArray[np.bool_]) -> list[_Survey]:
+    """Return one for X and one for y."""
+    return list(map(_Survey, sample[:2], np.split(may_be_whole, [sample.X.shape[1]])))
+
+
+def _are_whole(values: Floats) -> NDArray[np.bool_]:
+    return np.asarray((values == np.rint(values)).all(axis=0))
 
 
 def _surveyed(surveys: list[_Survey], batch: Batch, sums: Native) -> _Partial:
     of_x, of_y = surveys
-    return _Partial(
-        sums, *map(library(sums).hstack, zip(of_x(batch.X), of_y(batch.y), strict=True))
-    )
-
-
-def _in_float64(values: Native) -> Native:
-    return values.double() if isinstance(values, Tensor) else np.asarray(values, float)
+    least, most, whole = map(library(sums).hstack, zip(of_x(batch.X), of_y(batch.y), strict=True))
+    return _Partial(sums, least, most, whole)
 
 
 def _side_by_side(sample: Batch) -> Floats:
@@ -130,12 +129,12 @@ def _fetched(*arrays: Native) -> Sequence[Floats]:
 
 def extent_of(rows: Rows, sample: Batch, size: int) -> Extent:
     """Read the rows once, so many at a time. A column with a NaN has that for its mean."""
-    surveys = _surveys(sample, _side_by_side(sample))
+    surveys = _surveys(sample, _are_whole(_side_by_side(sample)))
     weight = rows.total_weight
 
     def of(batch: Batch) -> _Partial:
         shares = native(batch.weights_or_ones)[:, 0] / weight
-        means = [shares @ _in_float64(readable(part)) for part in batch[:2]]
+        means = [shares @ in_type(readable(part), torch.float64) for part in batch[:2]]
         return _surveyed(surveys, batch, library(shares).hstack(means))
 
     mean, least, most, whole = _fetched(*rows.total(of, _Partial.merge, size, threaded=True))
@@ -194,7 +193,7 @@ def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
     values = _side_by_side(sample)
     weights = on_host(sample.weights_or_ones)[:, 0]
     shift = np.minimum(np.maximum(weights @ values / weights.sum(), values.min(0)), values.max(0))
-    may_be_whole = (values == np.rint(values)).all(axis=0)
+    may_be_whole = _are_whole(values)
 
     terms = SHORT_SUM
     size = max((TASK if compiled else TASK // 8) // (1 + len(shift)), MIN_TASK_ROWS)
@@ -207,7 +206,8 @@ def threaded_sums(rows: Rows, sample: Batch, compiled: bool) -> Sums | None:
     elif rows.device != CPU:
         terms = _terms(rows.schema)
         size = 0
-        work = partial(_by_torch, to_device(shift, rows.device), _surveys(sample, values), terms)
+        surveys = _surveys(sample, may_be_whole)
+        work = partial(_by_torch, to_device(shift, rows.device), surveys, terms)
     gram, *ranges = rows.total(work, _Partial.merge, size, threaded=True)
     if compiled:  # which has left the lower triangle empty
         gram = gram + gram.T
@@ -244,8 +244,7 @@ def _by_numpy(shift: Floats, may_be_whole: NDArray[np.bool_], batch: Batch) -> _
     most = values.max(axis=0)
     whole = may_be_whole.copy()
     if whole.any():
-        candidates = values[:, whole]
-        whole[may_be_whole] = (candidates == np.rint(candidates)).all(axis=0)
+        whole[may_be_whole] = _are_whole(values[:, whole])
     values -= shift
     if batch.weights is not None:
         tile *= np.sqrt(batch.weights.numpy())

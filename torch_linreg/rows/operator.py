@@ -306,3 +306,8 @@ def rows_at_once(rows: Rows, width: int) -> int:
     """Return how many rows a batch may have, if so many numbers are made of each."""
     numbers = PLAIN_BATCH if rows.device == CPU else 4 * LIMITS.gpu_batch
     return min(max(numbers // width, 1), LIMITS.array_rows)
+
+
+def sandwich_width(outputs: int, terms: int) -> int:
+    """Count the numbers that `Block.sandwich` makes of each row, beyond a copy of it."""
+    return outputs * max(outputs, terms) if outputs > 1 else 1

@@ -22,7 +22,7 @@ from ..families import Family, Target
 from ..history import History
 from ..loop import descend
 from ..model import LinearModel
-from ..rows.operator import Block, Operator
+from ..rows.operator import Block, Operator, sandwich_width
 from ..rows.source import Rows
 from ..support.parallel import added
 from ..support.tensors import (
@@ -259,7 +259,7 @@ class Objective:
             return block.rmatvec(slope), total.detach(), *sums
 
         k = len(theta)
-        width = k * max(k, self.preconditioner.size) if curved and k > 1 else 0
+        width = sandwich_width(k, self.preconditioner.size) if curved else 0
         gradient, *sums = self.operator.total(of, vectors=None if curved else k, width=width)
         return self._means(*sums), gradient / self.operator.rows.total_weight
 

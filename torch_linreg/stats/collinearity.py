@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..errors import InputError, plain_memory_errors
-from ..rows.operator import Block, Operator
+from ..rows.operator import Block, Operator, sandwich_width
 from ..rows.source import Rows
 from ..rows.sums import ROUGH, Moments
 from ..rows.units import Scaling, Units
@@ -118,7 +118,7 @@ class Collinearity(ABC):
 
         operator = self.operator()
         total = operator.exact_total if self._needs_exact_sums else operator.total
-        found = total(sums, width=k * max(k, self.units.size) if k > 1 else 1)
+        found = total(sums, width=sandwich_width(k, self.units.size))
         return [to_numpy(factor.whiten_products(each)) / self.rows.total_weight for each in found]
 
     @cached_property
