@@ -107,9 +107,10 @@ class SoftmaxFamily(LikelihoodFamily):
         H[own] = -others
         H /= share + others
         each = behind + xp.log1p(in_type(share - 1 + others, torch.float64))
-        return in_torch((each if weights is None else each * native(weights)[:, 0]).sum()[None])[
-            0
-        ], h
+        if weights is not None:
+            each *= native(weights)[:, 0]
+        total = each.sum()[None]  # since NumPy's scalars do not become tensors
+        return in_torch(total)[0], h
 
     def own_curvatures(self, h: Tensor, y: Tensor) -> Tensor:
         P = _as_probabilities(h)

@@ -63,26 +63,25 @@ class Store:
         if not self.count:
             return None
         schema = self.schema
-        X = (
-            torch.cat([part.to(schema.dtype) for part in self.on_gpu])
-            if self.on_gpu
-            else self._written()
-        )
-        self.on_gpu = []
+        if self.on_gpu:
+            X = torch.cat([part.to(schema.dtype) for part in self.on_gpu])
+            self.on_gpu = []
+        else:
+            X = self._written()
         y = torch.cat([part.to(X.device) for part in self.y])
         unit = max(unit for _, unit in self.weights)
-        weights = None
-        if schema.weighted:
-            each = zip(self.y, self.weights, strict=True)
-            weights = torch.cat(
-                [
-                    (X.new_ones(len(own), dtype=torch.float64) if v is None else v.to(X.device))
-                    * (by / unit)
-                    for own, (v, by) in each
-                ]
-            )
+        weights = self._weights_in(unit, X.device) if schema.weighted else None
         chosen = device_for(device, schema.home, self.count, schema.columns)
         return Arrays(X, y, weights, unit, schema, chosen, progress, may_change=False)
+
+    def _weights_in(self, unit: float, device: torch.device) -> Tensor:
+        """Join the weights. The rows of a batch that had none weigh 1."""
+        parts = []
+        for y, (weights, own_unit) in zip(self.y, self.weights, strict=True):
+            if weights is None:
+                weights = torch.ones(len(y), dtype=torch.float64, device=device)
+            parts.append(weights.to(device) * (own_unit / unit))
+        return torch.cat(parts)
 
     def _write(self, parts: list[Tensor]) -> None:
         rows = WRITTEN // (self.schema.columns + 1) + 1

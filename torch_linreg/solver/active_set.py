@@ -149,9 +149,8 @@ class ActiveSet:
         first = len(self.active)
         end = len(self.active) + len(more)
         if end > len(self.R):
-            self.R = np.asfortranarray(
-                np.pad(self.R, (0, min(2 * end, len(self.scale)) - len(self.R)))
-            )
+            room = min(2 * end, len(self.scale))
+            self.R = np.asfortranarray(np.pad(self.R, (0, room - len(self.R))))
         self.R[:first, first:end] = above
         self.R[first:end, first:end] = corner
         self.active = np.concatenate([self.active, more])

@@ -132,11 +132,9 @@ class Axes(NamedTuple):
 
     def under(self, l2: Tensor) -> "Axes":
         """Return the same axes with the diagonal of this ridge."""
-        return (
-            self
-            if l2 is self.l2
-            else self._replace(ridge=_diagonal_in(self.preconditioner, l2), l2=l2)
-        )
+        if l2 is self.l2:
+            return self
+        return self._replace(ridge=_diagonal_in(self.preconditioner, l2), l2=l2)
 
     def rows_of(self, block: Block, units: Units) -> Tensor:
         """Return the block's rows in these coordinates."""

@@ -46,24 +46,21 @@ class ConjugateGradients:
         """Return about H⁻¹·gradient, more closely as that shrinks. `scale`² is about H⁻¹."""
         times = self.target.family.curvature_times(self.block.matvec(theta), self.y)
         inverse = scale * scale
-        flat = (
-            np.zeros((len(gradient), 0)) if self.target.flat is None else self.target.flat.numpy()
-        )
+        flat = None if self.target.flat is None else to_numpy(self.target.flat)
         found = np.zeros_like(gradient)
         direction = np.zeros_like(gradient)
         residual = gradient.copy()
         size = enough = np.inf
         for count in range(MOST_PRODUCTS):
             preconditioned = residual * inverse
-            if flat.size:
+            if flat is not None:
                 preconditioned -= flat @ (flat.T @ preconditioned)
             earlier = size
             size = float(np.vdot(residual, preconditioned))
             if not count:
                 self.first = self.first or size
-                enough = max(
-                    size * min(ROUGHEST**2, (size / self.first) ** 0.5), (ROUNDING * slope) ** 2
-                )
+                forcing = min(ROUGHEST**2, (size / self.first) ** 0.5)
+                enough = max(forcing * size, (ROUNDING * slope) ** 2)
             elif not size > enough:
                 break
             direction *= size / earlier

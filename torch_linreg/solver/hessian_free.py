@@ -162,17 +162,19 @@ class QuasiNewtonStop:
         step = self.step
         objective = watch.objective
         order = np.argsort(to_numpy(step.curvature.mean))
-        for at in [at for at in order if at not in self.tried][:1]:
-            self.tried.add(at)
-            alone = replace(objective, target=objective.target.against_the_rest(at, LOGISTIC))
-            run = Run(1, objective.operator.units.size, objective.operator.rows.device, 4 * LONG)
-            try:
-                without_hessian(run, alone, step.axes, TOL)
-            except NoMinimumError:
-                theta = on_host(step.base.theta)
-                move = np.zeros_like(theta)
-                move[at] = run.theta[0]
-                watch.look_far(theta, move, last.slope)
+        at = next((each for each in order if each not in self.tried), None)
+        if at is None:
+            return
+        self.tried.add(at)
+        alone = replace(objective, target=objective.target.against_the_rest(at, LOGISTIC))
+        run = Run(1, objective.operator.units.size, objective.operator.rows.device, 4 * LONG)
+        try:
+            without_hessian(run, alone, step.axes, TOL)
+        except NoMinimumError:
+            theta = on_host(step.base.theta)
+            move = np.zeros_like(theta)
+            move[at] = run.theta[0]
+            watch.look_far(theta, move, last.slope)
 
 
 class Reached(NamedTuple):

@@ -34,32 +34,32 @@ class _Bar:
         if time.monotonic() < self.next_drawing:
             return
         self.next_drawing = time.monotonic() + 0.1
-        if not self.display:
-            from rich import progress
-            from rich.console import Console
+        self.display = self.display or _started_display()
+        words = list(self.notes.values())
+        completed = 0.0
+        if self.rounds:
+            name = self.round_name.format(self.rounds)
+            words.insert(0, f"{name}: {self.done:,} of {self.total:,} {self.unit}")
+            completed = self.done % self.total  # a full bar would stop the clock
+        self.display.update(0, description="; ".join(words), completed=completed, total=self.total)
 
-            console = Console(stderr=True)
-            is_seen = console.is_terminal or console.is_jupyter
-            columns = progress.TextColumn("{task.description}"), progress.BarColumn()
-            self.display = progress.Progress(
-                *columns,
-                progress.TimeElapsedColumn(),
-                console=console,
-                transient=True,
-                disable=not is_seen,
-            )
-            self.display.add_task("")
-            self.display.start()
-        counts = (
-            f"{self.round_name.format(self.rounds)}: {self.done:,} of {self.total:,} {self.unit}"
-        )
-        words = "; ".join([counts] * bool(self.rounds) + list(self.notes.values()))
-        self.display.update(
-            0,
-            description=words,
-            completed=self.done % self.total if self.rounds else 0,
-            total=self.total,
-        )
+
+def _started_display() -> Any:
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    display = progress.Progress(
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        disable=not (console.is_terminal or console.is_jupyter),
+    )
+    display.add_task("")
+    display.start()
+    return display
 
 
 _SHOWN = ContextVar[_Bar | None]("bar", default=None)
