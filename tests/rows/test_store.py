@@ -73,6 +73,15 @@ def test_batches_of_several_types_and_weights(rng, limits, spills):
     assert_allclose(found.coef, expected.coef, rtol=1e-9)
 
 
+@pytest.mark.parametrize(("dtype", "level"), [("f4", 2**25), ("f2", 2**12)])
+def test_whole_targets_keep_their_digits_beside_narrow_ones(rng, dtype, level):
+    X = rng.normal(size=(40, 1))
+    y = level + rng.integers(9, size=40)
+    y[20:] = y[20:].astype(dtype)
+    found = tl.fit(iter([(X[:20], y[:20]), (X[20:], y[20:].astype(dtype))]), cost="huber:1")
+    assert_array_equal(found.coef, tl.fit(X, y, cost="huber:1").coef)
+
+
 def test_a_wide_source_of_squares_is_kept_too(rng):
     X = rng.normal(size=(20, 10_001))
     found = tl.fit(((X[at : at + 5], X[at : at + 5, 0]) for at in range(0, 20, 5)), l2=1.0)

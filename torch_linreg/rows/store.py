@@ -68,7 +68,9 @@ class Store:
             self.on_gpu = []
         else:
             X = self._written()
-        y = torch.cat([part.to(X.device) for part in self.y])
+        y_types = {part.dtype for part in self.y}
+        y_type = y_types.pop() if len(y_types) == 1 else torch.float64  # cat would round integers
+        y = torch.cat([part.to(X.device, y_type) for part in self.y])
         unit = max(unit for _, unit in self.weights)
         weights = self._weights_in(unit, X.device) if schema.weighted else None
         chosen = device_for(device, schema.home, self.count, schema.columns)
