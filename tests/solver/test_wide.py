@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+from itertools import product
 
 import mpmath
 import numpy as np
@@ -53,16 +54,20 @@ def test_a_ridge_has_its_last_digits(rng, device, largest, intercept):
     assert_allclose(result.coef, expected, rtol=1e-14)
 
 
+PENALTIES = [{"l2": 1.0}, {"l1": 0.1}, {"l2": "cv"}, {"l1": "cv"}]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options",
-    [{"l2": 1.0}, {"l1": 0.1}, {"l2": "cv"}, {"l1": "cv"}, {"l2": "cv", "folds": "loo"}, {}],
+    ("cost", "options"),
+    [
+        *product(["squares", "logistic"], PENALTIES),
+        ("squares", {"l2": "cv", "folds": "loo"}),
+        ("squares", {}),
+    ],
     ids=str,
 )
-@pytest.mark.parametrize("cost", ["squares", "logistic"])
 def test_fifty_thousand_columns_take_a_few_times_their_memory(rng, cost, options):
-    if cost == "logistic" and options.get("folds", not options):
-        return
     X, y = wide(rng, cost, 100, 50_000)
     tracemalloc.start()
     try:
