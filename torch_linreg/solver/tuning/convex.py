@@ -16,6 +16,7 @@ from ...support.tensors import Floats, to_numpy
 from ..axes import Axes
 from ..convex import (
     ConvexRun,
+    about_typical_rows,
     is_dear,
     set_up,
     start_at_a_constant,
@@ -23,7 +24,6 @@ from ..convex import (
 )
 from ..preconditioners import Diagonal, Preconditioner
 from ..problem import Penalty, Problem, scaled, unrotated
-from ..wild_cells import about_typical_rows
 from .path import FEW_POINTS, CVProblem, PathErrors, Strength, could_be_chance
 
 PATH_AIM = 1e-3  # before the last of Newton's steps, which leaves far less
