@@ -37,6 +37,8 @@ ASSERTING = {"binary_cross_entropy", "nll_loss", "cross_entropy", "embedding", "
 
 
 def _holder(tensor):
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     with torch._C.DisableTorchFunction():
         return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 

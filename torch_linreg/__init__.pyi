@@ -1,4 +1,5 @@
 from . import costs as costs
+from .batched.result import Solved as Solved
 from .costs import analytic_gradients as analytic_gradients
 from .costs import cost as cost
 from .errors import ConvergenceError as ConvergenceError
@@ -20,6 +21,7 @@ from .houses import load_houses as load_houses
 from .loop import descend as descend
 from .model import LinearModel as LinearModel
 from .rows.condensed import Condensed as Condensed
+from .solving import solve as solve
 from .steps import Clipped as Clipped
 from .steps import Rule as Rule
 from .steps import adam as adam

@@ -8,9 +8,9 @@ from scipy.special import log_softmax
 
 from .costs import Cost
 from .errors import InputError, NoMinimumError, bad_option, plain_memory_errors
-from .families import family_of
+from .families import as_cost, family_of
 from .families.family import ONE_CLASS
-from .fitting.fit import Asked, as_cost, fit
+from .fitting.fit import Asked, fit
 from .fitting.predictor import Predictor
 from .stats.dependencies import INDEPENDENT, Dependencies
 from .support.compat import check_sample_weight

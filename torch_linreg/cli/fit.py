@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConvergenceError, InputError
-from ..families import family_of
-from ..fitting.fit import MAX_STEPS, as_cost
+from ..families import as_cost, family_of
+from ..fitting.fit import MAX_STEPS
 from ..fitting.summary import Summary, advice_when_stalled
 from ..stats.intervals import JointTest
 from ..support.files import replacing, require_distinct_outputs

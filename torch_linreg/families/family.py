@@ -13,15 +13,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from inspect import signature
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..costs import RowCost
-from ..errors import InputError, NoMinimumError, option
+from ..costs import Cost, RowCost, named, squares
+from ..costs import cost as half_mse
+from ..errors import InputError, NoMinimumError, bad_option, option
 from ..rows.order import median
 from ..rows.source import Rows
 from ..support.parallel import added_by_key
@@ -308,6 +310,26 @@ def family_for(cost: type) -> Callable[[Kind], Kind]:
         return family
 
     return register
+
+
+def as_cost(given: Any) -> Cost:
+    """Return the cost that a user has named or given."""
+    if isinstance(given, str):
+        return named(given)
+    # Trying the cost on a few rows would miss the weight of a rare class.
+    weight = given.weight if isinstance(given, nn.CrossEntropyLoss | nn.NLLLoss) else None
+    if weight is not None and len(weight.unique()) > 1:
+        raise InputError(
+            f"With class weights, {type(given).__name__} is not a mean over the rows: it divides "
+            "by the weights of those that it is given together. For the same cost, give "
+            "cost='softmax' and weights=weight[y]; or use LinearClassifier(class_weight=...)."
+        )
+    if isinstance(given, type) or not callable(given):
+        advice = "Give a function of (prediction, y), or a name such as 'logistic'"
+        if isinstance(given, type) and issubclass(given, RowCost) and signature(given).parameters:
+            advice = f"Call it, as in costs.{given.__name__.lower()}(...)"
+        raise bad_option("cost", repr(given), advice)
+    return squares if given is half_mse else cast(Cost, given)
 
 
 def family_of(cost: object) -> Family:

@@ -3,17 +3,16 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from inspect import signature
 from numbers import Real
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import RandomSampler
 
-from ..costs import Cost, RowCost, named, squares
+from ..costs import Cost
 from ..costs import cost as half_mse
 from ..errors import (
     REFUSALS,
@@ -26,7 +25,7 @@ from ..errors import (
     require_count,
     require_share,
 )
-from ..families import Family, Target, family_of
+from ..families import Family, Target, as_cost, family_of
 from ..families.function import as_given
 from ..rows.arrays import Arrays, to_arrays
 from ..rows.batches import Batches
@@ -264,26 +263,6 @@ def fit_rows(
     )
     classes = _classes(family, targets, labels, rows.schema)
     return Fit(predictor, solution.bias, statistics, penalties, rows.schema, classes)
-
-
-def as_cost(given: Any) -> Cost:
-    """Return the cost that a user has named or given."""
-    if isinstance(given, str):
-        return named(given)
-    # Trying the cost on a few rows would miss the weight of a rare class.
-    weight = given.weight if isinstance(given, nn.CrossEntropyLoss | nn.NLLLoss) else None
-    if weight is not None and len(weight.unique()) > 1:
-        raise InputError(
-            f"With class weights, {type(given).__name__} is not a mean over the rows: it divides "
-            "by the weights of those that it is given together. For the same cost, give "
-            "cost='softmax' and weights=weight[y]; or use LinearClassifier(class_weight=...)."
-        )
-    if isinstance(given, type) or not callable(given):
-        advice = "Give a function of (prediction, y), or a name such as 'logistic'"
-        if isinstance(given, type) and issubclass(given, RowCost) and signature(given).parameters:
-            advice = f"Call it, as in costs.{given.__name__.lower()}(...)"
-        raise bad_option("cost", repr(given), advice)
-    return squares if given is half_mse else cast(Cost, given)
 
 
 def _source(

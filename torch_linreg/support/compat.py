@@ -16,11 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import KeyPath as KeyPath
 from torch.utils._pytree import key_get as key_get
 from torch.utils._pytree import keystr as keystr
+from torch.utils._pytree import register_pytree_node as register_pytree_node
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_flatten_with_path as tree_flatten_with_path
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -124,6 +126,24 @@ def leaf_of(node: Any) -> Tensor | None:
 def in_a_function() -> bool:
     """Tell whether an autograd.Function's forward is running. `no_grad` alone does not count."""
     return not torch._C._is_fwd_grad_enabled()
+
+
+@contextmanager
+def differentiable_jvp(saved: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Let an outer forward mode see a Function's `jvp`, which it would take to be constant.
+
+    Yield the saved tensors without the tangents that this `jvp` is itself for.
+    """
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [forward_ad.unpack_dual(tensor).primal for tensor in saved]
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Tell whether a tensor belongs to `torch.vmap` or another transform of `torch.func`."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
+        tensor
+    )
 
 
 def is_compiled(node: Any) -> bool:

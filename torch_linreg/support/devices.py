@@ -119,6 +119,11 @@ def outside_autocast(device: torch.device) -> Callable[[], AbstractContextManage
     return switched_off if kinds else nullcontext
 
 
+def without_autocast(values: torch.Tensor) -> AbstractContextManager[object]:
+    """Turn autocast off, on the host and where these values are."""
+    return outside_autocast(values.device)()
+
+
 def current_mode() -> Mode:
     return torch.is_inference_mode_enabled(), torch.is_grad_enabled()
 

@@ -44,6 +44,7 @@ class Limits:
     principal_axes: int = 4096  # the most rows or columns whose principal axes are found
     kept_bytes: int = 2**30  # of a source's rows that are kept on the host; more are spilled
     quick_robust: float = 1e10  # rows × columns² × targets for which robust errors take a second
+    solved_at_once: int = 2**21  # numbers in the problems that `solve` takes at a time on a CPU
 
 
 LIMITS = Limits()

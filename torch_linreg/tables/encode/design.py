@@ -11,8 +11,7 @@ import numpy as np
 
 from ...costs import Cost
 from ...errors import InputError, option
-from ...families import family_of
-from ...fitting.fit import as_cost
+from ...families import as_cost, family_of
 from ...support.double_double import EPSILON
 from ...support.files import PathLike, spilling
 from ...support.limits import LIMITS

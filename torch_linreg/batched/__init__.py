@@ -1,0 +1,1 @@
+"""The parts of `solve`: its inputs, its coordinates, the search for its minima, and its result."""
