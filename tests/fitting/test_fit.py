@@ -169,7 +169,6 @@ FORMS = {
     "big-endian": lambda X: X.astype(">f8"),
     "record field": lambda X: np.rec.fromarrays([X.astype("i1"), X], names="a,b").b,
     "lists": np.ndarray.tolist,
-    "needs grad": lambda X: torch.tensor(X, requires_grad=True),
     "bfloat16": lambda X: torch.tensor(X).bfloat16(),
     "pandas": lambda X: pd.DataFrame(X).squeeze(),
     "nullable": lambda X: pd.DataFrame(X).astype("Int64").squeeze(),

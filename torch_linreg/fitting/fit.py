@@ -51,6 +51,7 @@ from ..support.ranks import SINGLE_PROCESS, Ranks
 from ..support.tensors import (
     Array,
     Batch,
+    Detaching,
     Floats,
     Progress,
     as_tensor,
@@ -103,12 +104,14 @@ def fit(
 
     Without y, X is Condensed rows, or any source of (X, y) or (X, y, weights) batches. With a
     torch.distributed `group`, each rank passes its own rows and gets the answer for all of them.
+    No gradient passes through a fit: for that, use `solve`.
 
     >>> result = fit([1.0, 2.0, 3.0], [3.0, 5.0, 7.0])
     >>> result.coef, result.intercept, result.converged
     (array([2.]), 1.0, True)
     """
     callers_mode = current_mode()
+    detaching = Detaching()
     ranks = SINGLE_PROCESS
     together: AbstractContextManager[None] = nullcontext()
     if group is not None:
@@ -120,6 +123,7 @@ def fit(
     shown = progress_bar("Pass {}", "rows") if has_own_bar else nullcontext(progress)
 
     with autograd_on(), together, plain_memory_errors(), shown as progress:
+        detaching(X, y, weights, l1=l1, l2=l2)
         family = family_of(as_cost(cost))
         request = Request(
             bool(intercept), family, l1, l2, max_steps, allow_unconverged, weights_are, tol
@@ -150,7 +154,7 @@ def fit(
         else:
             choose_device(device, CPU, worth_a_gpu=False)  # so that an absent one costs no rows
             data = X if y is None else [(X, y, weights)]
-            found = _source(data, ranks, callers_mode, request, folding)
+            found = _source(data, ranks, callers_mode, request, folding, detaching)
             if isinstance(found, Batches) and _needs_its_rows(found, family):
                 found = found.whole(device, progress)
         if isinstance(found, Arrays) and folding:
@@ -166,7 +170,9 @@ def fit(
             rows = Stream(source, ranks, device, progress)
         numbers = rows.count * rows.schema.columns
         with one_torch_thread(numbers if numbers <= LIMITS.small_problem else 0):
-            return fit_rows(rows, ranks, request, labels, folding.describe() if folding else "")
+            result = fit_rows(rows, ranks, request, labels, folding.describe() if folding else "")
+    detaching.warn(stacklevel=3)
+    return result
 
 
 @dataclass(frozen=True)
@@ -266,7 +272,12 @@ def fit_rows(
 
 
 def _source(
-    data: Any, ranks: Ranks, mode: Mode, request: Request, folding: Folding | None
+    data: Any,
+    ranks: Ranks,
+    mode: Mode,
+    request: Request,
+    folding: Folding | None,
+    detaching: Detaching,
 ) -> Source:
     if isinstance(data, Condensed) and not request.family.is_quadratic:
         raise InputError(
@@ -286,7 +297,7 @@ def _source(
             "Give it shuffle=False."
         )
     if not isinstance(data, Condensed):
-        return Batches(data, ranks, mode, request.strengths, folding)
+        return Batches(data, ranks, mode, request.strengths, folding, detaching)
     if folding:
         raise InputError(
             "Condensed rows have no folds to cross-validate on. Pass the batches themselves, which "

@@ -16,7 +16,16 @@ from ..support.devices import Device, Mode, in_its_own_mode
 from ..support.limits import LIMITS
 from ..support.parallel import Add, Value, merged, merged_in_pairs
 from ..support.ranks import Ranks
-from ..support.tensors import FLOAT32, Batch, Progress, in_torch, on_host, to_device, to_numpy
+from ..support.tensors import (
+    FLOAT32,
+    Batch,
+    Detaching,
+    Progress,
+    in_torch,
+    on_host,
+    to_device,
+    to_numpy,
+)
 from .arrays import Arrays, device_for
 from .folds import Folding, Folds
 from .store import Store
@@ -36,6 +45,7 @@ class Batches:
     mode: Mode  # of autograd, in which the source runs
     check: Callable[[Schema], object]  # may refuse its columns before more of it is used
     folding: Folding | None
+    detaching: Detaching
     held: list[Arrays] | None = field(default_factory=list)  # a copy of the rows, if they are few
     first: Scan | None = None
     _begun: Iterator[tuple[int, Arrays]] | None = None  # a reading whose first batch was looked at
@@ -190,6 +200,7 @@ class Batches:
                     "y is missing. Pass X and y, or a source of (X, y) batches such as a "
                     "DataLoader."
                 )
+            self.detaching(*batch)
             arrays = batch_to_arrays(*batch)
             if arrays:
                 yield read, arrays

@@ -6,6 +6,7 @@ The row labels, column names and column types of a DataFrame are read here too.
 import math
 import numbers
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -107,6 +108,37 @@ def as_rows(X: Array, y: Array) -> tuple[Tensor, Tensor]:
     """Return `paired_rows`, with a flat X as one column."""
     features, target = paired_rows(X, y)
     return (features[:, None] if features.ndim == 1 else features), target
+
+
+class Detaching:
+    """This watches the inputs of `fit`, whose result no gradient can pass through."""
+
+    def __init__(self) -> None:
+        self.is_recording = torch.is_grad_enabled()  # or else the user wants no gradient
+        self.names: set[str] = set()  # of the data that required one
+
+    def __call__(self, X: Array, y: Array, weights: Array = None, **penalties: Array) -> None:
+        """Note data that requires grad. Refuse weights or a penalty, which do so only to learn."""
+        if not self.is_recording:
+            return
+        for name, values in {"X": X, "y": y, "weights": weights, **penalties}.items():
+            if not (isinstance(values, Tensor) and values.requires_grad):
+                continue
+            if name not in ("X", "y"):
+                raise InputError(
+                    f"{name} requires grad, but no gradient passes through fit. Use tl.solve, "
+                    f"which is differentiable by l2 and the weights, or pass {name}.detach()."
+                )
+            self.names.add(name)
+
+    def warn(self, stacklevel: int) -> None:
+        if self.names:
+            warnings.warn(
+                f"fit detaches {' and '.join(sorted(self.names))}, so a gradient through its "
+                "result leaves out how the coefficients depend on the data. Use tl.solve for that. "
+                "If it is not needed, detach the data or call fit under torch.no_grad().",
+                stacklevel=stacklevel + 1,
+            )
 
 
 def non_negative(data: Array, name: str) -> Tensor:
