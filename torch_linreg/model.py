@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from .errors import require_count
 from .support.matching import features_for
-from .support.tensors import Array
+
+torch.fx.wrap("features_for")  # which looks at values, and so must be one node of a traced graph
 
 
 class LinearModel(nn.Module):
@@ -28,10 +29,14 @@ class LinearModel(nn.Module):
         self.weight = nn.Parameter(start(out_features, in_features))
         self.bias = nn.Parameter(start(out_features)) if bias else None
 
-    def forward(self, X: Array) -> Tensor:
-        X = features_for(self.weight, X)
-        bias = None if self.bias is None else self.bias.to(X.dtype)
-        return nn.functional.linear(X, self.weight.to(X.dtype), bias)  # X wᵀ + b: (m, out)
+    def forward(self, X: Tensor) -> Tensor:
+        w: Tensor = self.weight
+        b: Tensor | None = self.bias
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+            X = features_for(w, X)  # from any array, in the more precise of their types
+            w = w.to(X.dtype)
+            b = None if b is None else b.to(X.dtype)
+        return nn.functional.linear(X, w, b)  # X wᵀ + b: (m, out)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"

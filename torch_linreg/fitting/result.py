@@ -123,11 +123,15 @@ class Fit:
     @cached_property
     def model(self) -> LinearModel:
         """Return the model in float64, on the device of the fit."""
-        return self.layer(torch.float64, self.device)
+        layer = self.layer(torch.float64, self.device)
+        model = LinearModel(layer.in_features, layer.out_features, bias=False)
+        for name, parameter in layer.named_parameters():
+            setattr(model, name, parameter)
+        return model
 
     @autograd_on()
-    def layer(self, dtype: torch.dtype | None = None, device: Device | None = None) -> LinearModel:
-        """Return a copy of the model for use in a network: by default in X's type, on X's device.
+    def layer(self, dtype: torch.dtype | None = None, device: Device | None = None) -> nn.Linear:
+        """Return a new `nn.Linear` for use in a network: by default in X's type, on X's device.
 
         Its bias makes up for the rounding of its weights, at the mean row.
         """
@@ -142,10 +146,12 @@ class Fit:
         if not (weight.isfinite().all() and bias.isfinite().all()):
             raise InputError(f"The coefficients are too large for {dtype}. Give a wider dtype.")
         place = choose_device(home if device is None else device, home, worth_a_gpu=False)
-        model = LinearModel(weight.shape[1], len(weight), bias=False)
-        model.weight = nn.Parameter(weight.to(place))
-        model.bias = nn.Parameter(bias.to(place)) if self.has_intercept else None
-        return model
+        layer = nn.Linear(1, 1, self.has_intercept, device="meta")  # which draws no random numbers
+        layer.out_features, layer.in_features = weight.shape
+        layer.weight = nn.Parameter(weight.to(place))
+        if self.has_intercept:
+            layer.bias = nn.Parameter(bias.to(place))
+        return layer
 
     # The run
 
