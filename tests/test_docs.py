@@ -15,8 +15,11 @@ def code_of(page, fence="python"):
     return "\n".join(re.findall(rf"```{fence}\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
+RUN = [page for page in PAGES if code_of(page) and page.name != "solve.md"]  # which has its own
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", RUN, ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile(code_of(page), page, "exec"), {})
@@ -39,6 +42,13 @@ def test_the_probe_of_a_real_encoder(capsys):
 def test_links(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.slow
+def test_the_examples_of_solve_print_what_is_shown(capsys):
+    page = ROOT / "docs" / "solve.md"
+    exec(code_of(page), {})
+    assert capsys.readouterr().out == code_of(page, "text").replace("\n\n", "\n")
 
 
 ANALYSES = re.findall(
