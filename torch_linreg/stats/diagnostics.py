@@ -4,8 +4,6 @@ Each finding must be both large and far beyond chance, so that clean data gets n
 """
 
 import math
-from heapq import nlargest
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -93,7 +91,7 @@ class Survey(NamedTuple):
             squares=self.squares + later.squares,
             neighbours=self.neighbours.merge(later.neighbours),
             moments=self.moments + later.moments,
-            extremes={name: nlargest(KEPT, both[name], attrgetter(name)) for name in CRITERIA},
+            extremes={name: _most_extreme(both[name], name) for name in CRITERIA},
             rare=self.rare,
         )
 
@@ -190,8 +188,17 @@ class Survey(NamedTuple):
         return bool(betainc((freedom - 1) / 2, 0.5, 1 - share) * self.observations < OUTLYING)
 
 
+def _most_extreme(rows: list[Row], criterion: str) -> list[Row]:
+    return [rows[at] for at in _largest(np.array([getattr(row, criterion) for row in rows]))]
+
+
 def _largest(values: Floats) -> list[int]:
-    """Give the places of the KEPT largest values, from the largest. Of equals, the first leads."""
+    """Give the places of the KEPT largest values, from the largest. Of equals, the first leads.
+
+    Six digits decide, so that rounding does not choose between rows that tie, as a level's two do.
+    """
+    mantissas, exponents = np.frexp(values)
+    values = np.ldexp(mantissas.round(6), exponents - 1)
     least = np.partition(values, -min(KEPT, len(values)))[-min(KEPT, len(values))]
     places = np.flatnonzero(values >= least)
     return list(places[np.argsort(-values[places], kind="stable")[:KEPT]])
