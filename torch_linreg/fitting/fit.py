@@ -205,16 +205,24 @@ class Request:
             require_share(self.tol, "tol", 1e-8)
         if self.candidates is not None and not self.cross_validates:
             raise InputError("candidates are for a penalty to be chosen. Give l2='cv' or l1='cv'.")
-        is_a_ridge = self.family.is_quadratic and isinstance(self.l1, Real) and not self.l1
-        if self.is_loo and not is_a_ridge:
+        if self.is_loo and not self._is_a_ridge:
             raise InputError(
                 "folds='loo' is for squares with l2='cv' and no l1, which need only one fit for "
                 "it. Give a count, such as 5."
             )
 
     @property
+    def _is_a_ridge(self) -> bool:
+        return self.family.is_quadratic and isinstance(self.l1, Real) and not self.l1
+
+    @property
     def cross_validates(self) -> bool:
         return isinstance(self.l1, str) or isinstance(self.l2, str)
+
+    def has_no_penalty(self, schema: Schema) -> bool:
+        if type(self.l1) is type(self.l2) is float:  # as by default
+            return self.l1 == self.l2 == 0
+        return all(each.value == 0 for each in self.strengths(schema))
 
     def strengths(self, schema: Schema) -> tuple[Strength, Strength]:
         return _strength(self.l1, "l1", schema), _strength(self.l2, "l2", schema)
@@ -253,9 +261,11 @@ def fit_rows(
         raise _unconverged(solution, family, rows)
 
     kept = rows.kept()
-    dependencies = replace(INDEPENDENT, few_rows=rows.count < solution.units.size)
-    if solution.rank.dependent.any():
+    dependencies = INDEPENDENT
+    if np.count_nonzero(solution.rank.dependent):
         dependencies = find_dependencies(solution, kept)
+    elif rows.count < solution.units.size:
+        dependencies = replace(INDEPENDENT, few_rows=True)
     kind = SquaresStatistics if family.is_quadratic else ConvexStatistics
     statistics = kind(solution, rows.count, dependencies, kept, family, targets, weighting)
     if rows.shared:  # all ranks must take part in a pass, and only one may ask later
@@ -388,12 +398,12 @@ def _choose_penalty(
 
     Choosing a ridge for wide rows also finds their spectrum, which spares the fit from finding it.
     """
-    asked = l1, l2 = request.strengths(rows.schema)
     count = len(targets) or rows.schema.outputs
-    if l1.value == l2.value == 0:
+    if request.has_no_penalty(rows.schema):
         none = np.zeros(rows.schema.columns)
         zeros = Penalties(np.zeros(count), np.zeros(count), None, False, folds)
         return Penalty(none, none), zeros, None
+    asked = l1, l2 = request.strengths(rows.schema)
     if any(own.columns.ndim > 1 for own in asked):
         if count != rows.schema.outputs:
             raise InputError(

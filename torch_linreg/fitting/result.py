@@ -169,7 +169,7 @@ class Fit:
 
     @property
     def steps(self) -> int:
-        return len(self.history)
+        return len(self.statistics.solution.costs) - 1
 
     @property
     def device(self) -> torch.device:

@@ -19,7 +19,7 @@ from ..rows.units import Extent, Scaling, Units, standard_units
 from ..support.devices import CPU
 from ..support.double_double import Wide
 from ..support.limits import LIMITS
-from ..support.tensors import Floats, in_torch, native, to_device, to_numpy
+from ..support.tensors import Floats, in_torch, native, quietly, to_device, to_numpy
 from .preconditioners import Diagonal, Factor, Preconditioner, Rank, Triangle, by_cholesky
 from .rank import by_qr, triangle_of_rows, triangle_of_sums
 
@@ -46,11 +46,11 @@ class Penalty:
     def tensors(self) -> tuple[Tensor, Tensor]:
         return to_device(self.l1, self.device), to_device(self.l2, self.device)
 
-    @cached_property
+    @property
     def has_l1(self) -> bool:
         return bool(np.count_nonzero(self.l1))
 
-    @cached_property
+    @property
     def has_l2(self) -> bool:
         return bool(np.count_nonzero(self.l2))
 
@@ -227,43 +227,50 @@ class Solution:
     cost: Floats  # of each target, in standard units and without the penalty
     weight: Floats  # (k, d), in the user's units
     bias: Floats  # (k,)
-    history: History  # also in the user's units
+    path: Floats  # (steps + 1, k, p), of θ; or its end alone
+    costs: Floats  # (steps + 1, targets), along it, with the penalty
     evidence: Evidence
     typical: Preconditioner | None = None  # which the steps took instead, to set wild rows apart
+
+    @cached_property
+    @quietly
+    def history(self) -> History:
+        """Return the run in the user's units."""
+        units = self.units
+        y = self.y
+        mean_costs = (self.costs * y.scale * y.scale).mean(axis=1)
+        history = History({})
+        history.cost = mean_costs[:-1]
+        history.final_cost = float(mean_costs[-1])
+        history.parameters = {}
+        if len(self.path) == len(self.costs):
+            weights = self.path[..., units.columns] * (y.scale[:, None] / units.scale)
+            history.parameters["weight"] = weights
+            if units.intercept:
+                earlier = (self.path[:-1] * units.origin).sum(axis=-1) * y.scale + y.shift
+                history.parameters["bias"] = np.vstack([earlier, self.bias])
+        return history
 
 
 def solution_of(
     problem: Problem, path: Floats, costs: Floats, low: Floats, evidence: Evidence
 ) -> Solution:
-    """Take θ (steps + 1, k, p) and the costs (steps + 1, targets) to the user's units.
-
-    `low` is what float64 could not add to the last θ. A path of that θ alone gives no history of θ.
-    """
+    """Take the end of θ's path to the user's units. `low` is what float64 could not add to it."""
     units = problem.operator.units
     y = problem.y
     penalty = problem.penalty
     theta = Wide(path[-1], low)
-    weights = path[..., units.columns] * (y.scale[:, None] / units.scale)
-    mean_costs = (costs * y.scale * y.scale).mean(axis=1)
-    history = History({})
-    history.cost = mean_costs[:-1]
-    history.final_cost = float(mean_costs[-1])
-    history.parameters = {"weight": weights}
+    weight = theta.high[:, units.columns] * (y.scale[:, None] / units.scale)
 
     bias = np.zeros(len(low))
     if units.intercept:
-        # Finding the last one can cancel many digits, so its terms are added exactly.
-        high, rest = theta.times(units.origin)
-        terms = np.column_stack([high, rest.sum(axis=1), y.shift / y.scale])
-        bias = np.multiply([math.fsum(row) for row in terms.tolist()], y.scale)
-        earlier = (path[:-1] * units.origin).sum(axis=-1) * y.scale + y.shift
-        history.parameters["bias"] = np.vstack([earlier, bias])
-    if len(path) < len(costs):
-        history.parameters = {}
+        # Finding it can cancel many digits, so its terms are added exactly.
+        terms = np.concatenate([*theta.times(units.origin), (y.shift / y.scale)[:, None]], axis=1)
+        bias = y.scale * list(map(math.fsum, terms.tolist()))
 
     cost = costs[-1]
     if penalty:
         of_rows = to_numpy(penalty(to_device(theta.high, penalty.device)))
         cost = cost - of_rows.reshape(len(cost), -1).sum(axis=1)
     shared = units, y, penalty, problem.moments, problem.preconditioner, problem.rank
-    return Solution(*shared, theta, cost, weights[-1].copy(), bias, history, evidence)
+    return Solution(*shared, theta, cost, weight, bias, path, costs, evidence)

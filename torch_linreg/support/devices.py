@@ -94,6 +94,9 @@ def widest_float(device: torch.device) -> torch.dtype:
 @contextmanager
 def autograd_on() -> Iterator[None]:
     """Let autograd record, even inside the caller's `no_grad` or `inference_mode`."""
+    if current_mode() == (False, True):
+        yield
+        return
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
@@ -105,8 +108,9 @@ def autocasting(device: torch.device) -> list[str]:
 
 def outside_autocast(device: torch.device) -> Callable[[], AbstractContextManager[object]]:
     """Return a context that turns autocast off, since that is for the forward pass alone."""
-
     kinds = autocasting(device)
+    if not kinds:
+        return nullcontext
 
     @contextmanager
     def switched_off() -> Iterator[None]:
@@ -116,7 +120,7 @@ def outside_autocast(device: torch.device) -> Callable[[], AbstractContextManage
                 stack.enter_context(torch.autocast(kind, enabled=False))
             yield
 
-    return switched_off if kinds else nullcontext
+    return switched_off
 
 
 def without_autocast(values: torch.Tensor) -> AbstractContextManager[object]:

@@ -6,7 +6,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import cache, reduce
 from typing import Any, TypeAlias, TypeVar, cast
@@ -64,14 +64,18 @@ _USERS = Counter[str]()  # the limit is global, so the last to need it puts it b
 _BEFORE: dict[str, int] = {}
 
 
-@contextmanager
-def one_blas_thread(numbers: int) -> Iterator[None]:
+def one_blas_thread(numbers: int) -> AbstractContextManager[None]:
     """Hold BLAS to one thread while NumPy or a kernel works on this many numbers.
 
     They run inside threads of our own. BLAS's would also go on spinning afterwards, in the way of
     torch's.
     """
-    held = _libraries("blas", "scipy.linalg" in sys.modules) if numbers > TINY else []
+    return _blas_held() if numbers > TINY else nullcontext()
+
+
+@contextmanager
+def _blas_held() -> Iterator[None]:
+    held = _libraries("blas", "scipy.linalg" in sys.modules)
     with _LOCK:
         for blas in held:
             if not _USERS[blas.filepath]:
@@ -96,13 +100,17 @@ def unthreaded(size: int, rows: int = 0) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def one_torch_thread(numbers: float = math.inf) -> Iterator[None]:
+def one_torch_thread(numbers: float = math.inf) -> AbstractContextManager[None]:
     """Keep torch's operations on so many numbers in the calling thread. Others are not affected.
 
     Waking its threads takes longer than a step's small operations do, and they then spin.
     """
-    held = _libraries("openmp", False) if numbers > TINY else []
+    return _torch_held() if numbers > TINY else nullcontext()
+
+
+@contextmanager
+def _torch_held() -> Iterator[None]:
+    held = _libraries("openmp", False)
     threads = torch.get_num_threads()  # which also settles those of a new thread
     token = _THREADS.set(_THREADS.get() or threads)
     before = [openmp.num_threads for openmp in held]

@@ -74,7 +74,9 @@ def as_tensor(data: Array, name: str) -> Tensor:
         array = array.astype(np.float64)
     if not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return from_dlpack(array)  # unlike from_numpy, takes read-only memory without a warning
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    return from_dlpack(array)  # which is slower, but takes read-only memory without a warning
 
 
 def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | None) -> None:
@@ -90,11 +92,11 @@ def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | No
 def paired_rows(X: Array, y: Array, may_be_empty: bool = False) -> tuple[Tensor, Tensor]:
     """Return X and y as tensors with the same, non-zero number of rows."""
     require_aligned({"X": X, "y": y})
-    features = as_tensor(X, "X").detach()
-    target = as_tensor(y, "y").detach()
+    features = as_tensor(X.detach() if isinstance(X, Tensor) else X, "X")
+    target = as_tensor(y.detach() if isinstance(y, Tensor) else y, "y")
     if features.ndim == 0 or target.ndim == 0:
         raise InputError("X and y need one entry per row, but one is a single value. Pass arrays.")
-    if len(features) != len(target):
+    if features.shape[0] != target.shape[0]:
         raise InputError(
             f"X has {len(features)} rows but y has {len(target)}. "
             "Give one target per row, with rows along the first axis."
@@ -294,8 +296,10 @@ def column_precision(data: Any, X: Tensor) -> NDArray[np.float64]:
     if isinstance(data, NamedColumns):
         return data.precision
     spacing = torch.finfo(X.dtype).eps if X.is_floating_point() else 0.0
+    if not column_names(data):
+        return np.zeros(X.shape[1]) + spacing
     # A DataFrame's narrow columns keep their rounding errors when widened to a common type.
-    kinds = getattr(data, "dtypes", None) if column_names(data) else []
+    kinds = getattr(data, "dtypes", None)
     if kinds is None:
         kinds = getattr(getattr(data, "schema", None), "types", [])
     words = (re.findall(r"\w+", str(kind).lower()) for kind in kinds)
