@@ -105,6 +105,19 @@ class History:
         return state
 
 
+class Unrecorded(History):
+    """This is for a run that keeps its own record, or wants none."""
+
+    def __init__(self) -> None:
+        pass
+
+    def record(self, loss: Tensor) -> None:
+        pass
+
+    def mark(self) -> None:
+        pass
+
+
 class _Series:
     """This array grows. Its values stay on their device until read, so no step waits for a GPU."""
 

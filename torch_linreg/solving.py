@@ -25,7 +25,7 @@ from .batched.search import find_minima
 from .batched.transforms import OverLeadingAxes, as_a_layer, is_tracked
 from .costs import Cost
 from .costs import cost as half_mse
-from .history import History
+from .history import Unrecorded
 from .loop import descend
 from .steps import sgd
 from .support.compat import differentiable_jvp
@@ -107,10 +107,10 @@ def minimise(rows: Whitened, start: Tensor, max_steps: int) -> tuple[Tensor, Ten
     if rows.costs.family.is_quadratic:
         # In whitened coordinates the Hessian of squares is the identity, so Newton's step is
         # plain SGD at the rate 1. One step arrives, and a second clears its rounding.
-        descend(model, lambda *both: objective(*both).sum(), [rows, rows], sgd(1.0), History({}))
+        descend(model, lambda *both: objective(*both).sum(), [rows, rows], sgd(1.0), Unrecorded())
         return model.theta.detach(), model.theta.isfinite().all(dim=(-2, -1), keepdim=True)
     newton = Newton(rows)
-    descend(model, newton.loss, newton.batches(max_steps), newton.step, History({}))
+    descend(model, newton.loss, newton.batches(max_steps), newton.step, Unrecorded())
     return model.theta.detach(), newton.has_converged
 
 

@@ -246,6 +246,7 @@ def test_batch_norms_are_told_from_other_norms():
 
 
 def test_hubers_loss_is_a_mean_with_the_threshold_given():
+    assert compat.huber_loss(torch.tensor([1.0, 5.0]), torch.zeros(2), compat.SUM, 9.0) == 13
     loss = compat.huber_loss(torch.tensor([1.0, 5.0]), torch.zeros(2), compat.MEAN, 2.0)
     assert loss.item() == (0.5 + 2 * (5 - 1)) / 2
 

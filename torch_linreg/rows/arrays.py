@@ -74,7 +74,7 @@ class Arrays:
 
     @cached_property
     def count(self) -> int:
-        return len(self.X if self._present is None else self._present)
+        return (self.X if self._present is None else self._present).shape[0]
 
     @cached_property
     def total_weight(self) -> float:
@@ -124,6 +124,18 @@ class Arrays:
 
         weights = None if self.weights is None else taken(self.weights[:, None])
         return Batch(taken(self.X), taken(self.y), weights)
+
+    def whole(self) -> Batch:
+        """Read all the rows that count as one batch."""
+        if self.progress:
+            self.progress(self.count, self.count)
+        if (
+            self.weights is None
+            and self.subset is None
+            and self.X.device == self.y.device == self.device
+        ):
+            return Batch(self.X, self.y)
+        return self.at(slice(None))
 
     def scattered(self, rows: int = 256) -> Batch:
         """Return about so many rows from all over. The stride is odd, for flags that alternate."""
@@ -281,7 +293,7 @@ def to_arrays(
             f"X has {d:,} columns and the limit is {MAX_COLUMNS:,}. "
             "Use fewer columns, or check that X is not transposed."
         )
-    k = target[0].numel()
+    k = target.numel() // m
     row_weights, unit = (None, 1.0) if weights is None else _scaled_weights(weights, m)
     schema = Schema(
         columns=d,
@@ -294,8 +306,9 @@ def to_arrays(
         y_precision=torch.finfo(target.dtype).eps if target.is_floating_point() else 0.0,
         weighted=weights is not None,
     )
-    chosen = device_for(device, features.device, m, d)
-    return Arrays(features, target.reshape(m, k), row_weights, unit, schema, chosen, progress)
+    chosen = device_for(device, schema.home, m, d)
+    columns = target if target.ndim == 2 else target.unsqueeze(1)
+    return Arrays(features, columns, row_weights, unit, schema, chosen, progress)
 
 
 def _scaled_weights(weights: Array, rows: int) -> tuple[Tensor, float]:

@@ -248,8 +248,15 @@ def _by_numpy(shift: Floats, may_be_whole: NDArray[np.bool_], batch: Batch) -> _
     values -= shift
     if batch.weights is not None:
         tile *= np.sqrt(batch.weights.numpy())
-    blocks = (tile[start : start + BLAS_ROWS] for start in range(0, len(tile), BLAS_ROWS))
-    return _Partial(merged_in_pairs(block.T @ block for block in blocks), least, most, whole)
+    return _Partial(gram_of(tile), least, most, whole)
+
+
+def gram_of(rows: Floats) -> Floats:
+    """Return AᵀA, by way of short sums."""
+    if len(rows) <= BLAS_ROWS:
+        return rows.T @ rows
+    blocks = (rows[start : start + BLAS_ROWS] for start in range(0, len(rows), BLAS_ROWS))
+    return merged_in_pairs(map(gram_of, blocks))
 
 
 def _by_kernel(

@@ -165,7 +165,7 @@ class Factor(Preconditioner):
     @cached_property
     def reach(self) -> Floats:
         P = native(self.P)
-        return on_host(library(P).einsum("ij,ij->i", P, P) ** 0.5)
+        return on_host(library(P).linalg.vecdot(P, P) ** 0.5)
 
     @property
     def size(self) -> int:
@@ -289,8 +289,8 @@ def times(rows: Tensor, P: Tensor) -> Tensor:
 
 def triangular_inverse(R: Tensor) -> Tensor:
     """Invert an upper triangle. A panel at a time, its zeros cost nothing."""
-    if R.is_cpu and len(R) <= 2 * FEW:
-        with one_blas_thread(len(R) ** 2):
+    if R.is_cpu and R.numel() <= (2 * FEW) ** 2:
+        with one_blas_thread(R.numel()):
             return torch.from_numpy(np.linalg.inv(R.numpy()))
     P = torch.eye(len(R), dtype=R.dtype, device=R.device)
     for end in range(len(R), 0, -PANEL):

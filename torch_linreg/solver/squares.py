@@ -45,6 +45,7 @@ from .problem import (
     solution_of,
     unrotated,
 )
+from .small import minimise_small
 from .stopping import ErrorScale, Rounding, SquaresStop
 
 MIN_ROWS_PER_COLUMN = 8  # in a sample
@@ -75,6 +76,8 @@ def minimise_squares(
             return found
     if not penalty.is_one_ridge:
         return _by_active_sets(unrotated(rows, intercept, penalty), max_steps)
+    if max_steps > 1 and (small := minimise_small(rows, intercept, penalty)):
+        return small
     sample = _sample(rows, intercept, penalty)
     solution = sample and _from_a_sample(sample, rows, max_steps)
     return solution or _from_a_factor(factorised(rows, intercept, penalty), max_steps)

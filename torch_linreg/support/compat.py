@@ -176,7 +176,8 @@ def flags_unfrozen() -> AbstractContextManager[None]:
 
 # That of nn.functional without its checks. It takes (prediction, target, reduction, delta).
 huber_loss: Callable[..., Tensor] = torch._C._nn.huber_loss
-MEAN = 1  # the number of that reduction
+MEAN = 1  # the numbers of the reductions
+SUM = 2
 
 
 def tensor_tables(layer: nn.Module) -> list[dict[str, Any]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from .tensors import Native, library, on_host, to_like
+from .tensors import Floats, Native, library, on_host, to_like
 
 EPSILON = 2.0**-52
 SLICE_BITS = 18
@@ -120,6 +120,24 @@ def product(
         b_rest = b_rest + b[3 - i]
         tail = tail + multiply(a[i], b_rest)
     return added_up([first, second, third, tail])
+
+
+def sliced_product(A: Wide, coarse: Floats, fine: Floats, bits: int) -> Wide:
+    """Return A @ (coarse + fine), where so many bits of A multiply `coarse` exactly.
+
+    It takes two such slices, and so has twice that many bits beyond float64's. That is less than
+    `product` has, for a fifth of the work. The two parts of the result may overlap.
+    """
+    largest = np.maximum.reduce(abs(A.high), 1, keepdims=True)
+    carrier = np.ldexp(1.5 * 2.0 ** (52 - bits), np.frexp(largest)[1])
+    first = (A.high + carrier) - carrier
+    rest = A.high - first
+    carrier *= 2.0**-bits
+    second = (rest + carrier) - carrier
+    parts = np.concatenate([first, second, (rest - second) + A.low]) @ coarse
+    k = len(first)
+    high, low = two_sum(parts[:k], parts[k : 2 * k])
+    return Wide(high, low + (parts[2 * k :] + A.high @ fine))
 
 
 def added_up(parts: Slices) -> Wide:

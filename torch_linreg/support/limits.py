@@ -30,6 +30,7 @@ class Limits:
 
     # Fitting
     small_problem: int = 2**21  # numbers, up to which the last digits cost milliseconds
+    narrow_block: int = 128  # columns and targets of a small problem that is taken as one block
     copied_numbers: int = 2**21  # numbers in X, up to which a result keeps a copy
     compiled_numbers: int = 2**23  # numbers in X, from which loading the compiler pays
     gpu_work: float = 1e11  # rows × columns², where a CPU needs as long as CUDA does to start
