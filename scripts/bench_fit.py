@@ -24,7 +24,7 @@ import torch_linreg as tl
 SINGLE, DOUBLE = torch.float32, torch.float64
 SHAPES = {  # rows, columns, type and targets
     "cpu": [
-        (100, 5, DOUBLE, 1),
+        (120, 6, DOUBLE, 1),
         (10**4, 20, DOUBLE, 1),
         (10**5, 100, SINGLE, 1),
         (10**6, 20, DOUBLE, 1),

@@ -35,7 +35,9 @@ class OutOfMemoryError(LinregError, MemoryError):
 
 
 class ConvergenceError(LinregError, RuntimeError):
-    """`fit` stopped without evidence that it had reached the minimum."""
+    """`fit` or `solve` stopped without evidence that it had reached the minimum."""
+
+    problems: Any = None  # from `solve`, a tensor over the leading axes: true for those that failed
 
 
 class NoMinimumError(InputError, ConvergenceError):
@@ -105,7 +107,7 @@ def require_choice(value: str | None, name: str, *choices: str) -> None:
 def require_positive(value: Any, what: str, example: float) -> float:
     if not 0 < _number(value) < math.inf:
         raise InputError(f"{what} is {value!r}. Use a positive number, such as {example}.")
-    return float(value)
+    return _number(value)
 
 
 def require_non_negative(value: Any, what: str) -> float:
@@ -126,4 +128,5 @@ def require_share(value: Any, what: str, example: float) -> None:
 
 
 def _number(value: Any) -> float:
+    value = value.detach() if hasattr(value, "detach") else value
     return float(value) if hasattr(value, "__float__") else math.nan

@@ -18,10 +18,10 @@ from torch.func import grad
 from .batched.coordinates import InverseHessian, Whitened, least_norm
 from .batched.inputs import arranged
 from .batched.parts import gradients
-from .batched.problems import predictions
+from .batched.problems import along_a_move
 from .batched.result import Solved
 from .batched.row_costs import RowCosts
-from .batched.search import find_minima
+from .batched.search import Descent, find_minima
 from .batched.transforms import OverLeadingAxes, as_a_layer, is_tracked
 from .costs import Cost
 from .costs import cost as half_mse
@@ -32,7 +32,7 @@ from .support.compat import differentiable_jvp
 from .support.devices import without_autocast
 from .support.tensors import Array
 
-Slope: TypeAlias = Callable[..., Tensor]
+Along: TypeAlias = Callable[..., Tensor]  # of θ, u and the data: u·g
 
 TOLERANCE = 1e-8  # of the last step, which leaves an error of about the square of this
 ROUNDING = 1e-14
@@ -59,16 +59,16 @@ def solve(
     >>> slopes.detach()
     tensor([[ 2.],
             [-1.]])
-    >>> torch.autograd.grad(slopes[0], y)[0][0].round(decimals=6).abs()
-    tensor([0.5000, 0.0000, 0.5000])
+    >>> torch.autograd.grad(slopes[0], y)[0][0, ::2]  # by the first and the last target
+    tensor([-0.5000,  0.5000])
     """
     problems, costs, layout = arranged(X, y, cost, l2, weights, bool(intercept))
     tracked = any(map(is_tracked, problems.tensors))
     found, has_dependent_columns = find_minima(minimise, problems, costs, layout, tracked)
     theta = found.theta
     if tracked:
-        slope = partial(slope_along, costs)
-        theta = Implicit.apply(slope, theta, *found.inverse, found.centre, *problems.tensors)
+        along = partial(gradient_along, costs)
+        theta = Implicit.apply(along, theta, *found.inverse, found.centre, *problems.tensors)
         if has_dependent_columns:
             theta = least_norm(theta, found.centre, problems, layout)
     return Solved.of(theta, found.centre, problems.l2, costs, layout)
@@ -78,40 +78,37 @@ def solve(
 
 
 class Lines(nn.Module):
-    """This is a linear model for each problem: h = θ·z."""
+    """This is a linear model for each problem, on its whitened rows z of p terms."""
 
     def __init__(self, start: Tensor) -> None:
         super().__init__()
         self.theta = nn.Parameter(start.clone())  # (…, k, p)
 
-    def forward(self, Z: Tensor) -> Tensor:
-        return (self.theta @ Z.mT).mT  # (…, m, k)
+    def forward(self, rows: Whitened) -> Tensor:
+        return rows.h(self.theta)  # θ·z: (…, m, k)
 
 
 def objective(model: Lines, rows: Whitened) -> Tensor:
     """Return each problem's mean cost plus its penalty, (…, 1, 1)."""
     penalty = dot(model.theta @ rows.penalty, model.theta) / 2
-    return rows.mean_cost(model(rows.Z)) + penalty
+    return rows.mean_cost(model(rows)) + penalty
 
 
-def dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum(dim=(-2, -1), keepdim=True)
+def hessian(theta: Tensor, rows: Whitened) -> tuple[Tensor, Tensor]:
+    """Return the objective's Hessian H, (…, k p, k p), and the mean size of a row's slope.
 
-
-def minimise(rows: Whitened, start: Tensor, max_steps: int) -> tuple[Tensor, Tensor]:
-    """Run the loop on all the problems at once. Return θ, and whether each has converged.
-
-    No problem's cost depends on another's θ, so the gradient of the sum has each one's own.
+    H is the mean of c z zᵀ, for each row's curvature c = ∂²cost/∂h², plus the penalty's own. With
+    several outputs, c is a matrix, and H has a block for each pair of them.
     """
-    model = Lines(start)
-    if rows.costs.family.is_quadratic:
-        # In whitened coordinates the Hessian of squares is the identity, so Newton's step is
-        # plain SGD at the rate 1. One step arrives, and a second clears its rounding.
-        descend(model, lambda *both: objective(*both).sum(), [rows, rows], sgd(1.0), Unrecorded())
-        return model.theta.detach(), model.theta.isfinite().all(dim=(-2, -1), keepdim=True)
-    newton = Newton(rows)
-    descend(model, newton.loss, newton.batches(max_steps), newton.step, Unrecorded())
-    return model.theta.detach(), newton.has_converged
+    slope, curvature = rows.costs.derivatives(rows.h(theta), rows.y, rows.held)
+    weighted = (curvature * rows.weights[..., None]).movedim(-3, -1)  # (…, k, k, m)
+    p = theta.shape[-1]
+    blocks = []
+    for output, c in enumerate(weighted.unbind(dim=-3)):
+        block = (c[..., None, :] * rows.Z.mT[..., None, :, :]).flatten(-3, -2) @ rows.Z
+        block[..., output * p : (output + 1) * p, :] += rows.penalty
+        blocks.append(block)  # (…, k p, p)
+    return torch.cat(blocks, dim=-1), rows.mean(slope.abs())
 
 
 class Newton:
@@ -137,41 +134,66 @@ class Newton:
                 return
 
     def loss(self, model: Lines, rows: Whitened) -> Tensor:
+        """No problem's cost depends on another's θ, so the sum's gradient has each one's own."""
         self.cost = objective(model, rows)
         return self.cost.sum()
 
     def step(self, parameters: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
         (theta,) = parameters
         (g,) = grads
-        H, row_slope = self.rows.hessian(theta)
+        H, row_slope = hessian(theta, self.rows)
+        move = self._damped_move(H, g)
+        destination = self._backtracked(theta, g, move)
 
-        # Adding μ to the Hessian's diagonal keeps the move within the radius, and fades with g.
+        # It has converged when the rows' slopes cancel, and the move that is left is tiny.
+        curvature = H.amax(dim=(-2, -1), keepdim=True)
+        rounding = ROUNDING * (row_slope + curvature * length(theta))
+        is_level = (length(g) <= TOLERANCE * row_slope + rounding) & self.cost.isfinite()
+        is_near = length(move) <= TOLERANCE * (length(theta) + row_slope / curvature)
+        # Where the cost is flat, the move is only rounding, and need not be tiny.
+        is_flat = (length(g) <= rounding) & ~is_near & (not self.rows.costs.levels_off)
+        destination = torch.where(is_level & is_near, theta - move, destination)
+        theta.copy_(torch.where(self.has_converged | is_flat, theta, destination))
+        self.has_converged = self.has_converged | is_level & (is_near | is_flat)
+
+    def _damped_move(self, H: Tensor, g: Tensor) -> Tensor:
+        """Return (H + μI)⁻¹g. This μ keeps the move within the radius, and fades as g does."""
         mu = length(g) / self.radius
-        identity = torch.eye(H.shape[-1], dtype=H.dtype, device=H.device)
-        factor, _ = torch.linalg.cholesky_ex(H + mu * identity)
-        newton = torch.cholesky_solve(g.flatten(-2)[..., None], factor).view_as(g)
+        diagonal = H.diagonal(0, -2, -1) * (1 + ROUNDING) + mu[..., 0]
+        factor, _ = torch.linalg.cholesky_ex(H.diagonal_scatter(diagonal, 0, -2, -1))
+        return torch.cholesky_solve(g.flatten(-2)[..., None], factor).view_as(g)
 
-        # Keep this point if the cost fell enough, or if the move has not passed the lowest point
-        # on its line. The second test still works where rounding hides the fall.
+    def _backtracked(self, theta: Tensor, g: Tensor, move: Tensor) -> Tensor:
+        """Return θ − move if θ is worth keeping, or else go a quarter as far from the base."""
         has_fallen = self.cost < self.base_cost - self.promised / 10
-        is_short_of_it = dot(g, self.move) > -self.promised / 1000
-        is_kept = (has_fallen | is_short_of_it) & (self.cost + length(newton)).isfinite()
-
+        is_still_falling = dot(g, self.move) > -self.promised / 1000  # which rounding cannot hide
+        is_kept = (has_fallen | is_still_falling) & (self.cost + length(move)).isfinite()
         last = length(self.move)
         self.radius = torch.where(is_kept, self.radius.maximum(4 * last), last / 4)
         self.base = torch.where(is_kept, theta, self.base)
         self.base_cost = torch.where(is_kept, self.cost, self.base_cost)
-        self.move = torch.where(is_kept, newton, self.move / 4)
-        self.promised = torch.where(is_kept, dot(g, newton), self.promised / 4)
+        self.move = torch.where(is_kept, move, self.move / 4)
+        self.promised = torch.where(is_kept, dot(g, move), self.promised / 4)
+        return self.base - self.move
 
-        # It has converged when the rows' slopes cancel, and the step that is left is tiny.
-        curvature = H.amax(dim=(-2, -1), keepdim=True)
-        is_level = length(g) <= TOLERANCE * row_slope + ROUNDING * curvature * length(theta)
-        is_near = length(newton) <= TOLERANCE * (length(theta) + row_slope / curvature)
-        arrives = is_level & is_near & self.cost.isfinite()
-        ahead = torch.where(arrives, theta - newton, self.base - self.move)
-        theta.copy_(torch.where(self.has_converged, theta, ahead))
-        self.has_converged = self.has_converged | arrives
+
+def minimise(rows: Whitened, start: Tensor, max_steps: int) -> Descent:
+    """Run the loop on all the problems at once."""
+    model = Lines(start)
+    theta = model.theta.detach()
+    if not rows.costs.family.is_quadratic:
+        newton = Newton(rows)
+        descend(model, newton.loss, newton.batches(max_steps), newton.step, Unrecorded())
+        return Descent(theta, newton.has_converged, hessian(theta, rows)[0])
+    # In whitened coordinates the Hessian of squares is the identity, so Newton's step is plain SGD
+    # at the rate 1. One step arrives, and a second clears its rounding.
+    descend(model, lambda *both: objective(*both).sum(), [rows, rows], sgd(1.0), Unrecorded())
+    identity = torch.eye(theta.shape[-1], dtype=theta.dtype, device=theta.device)
+    return Descent(theta, length(theta).isfinite(), identity)
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b).sum(dim=(-2, -1), keepdim=True)
 
 
 def length(a: Tensor) -> Tensor:
@@ -181,33 +203,34 @@ def length(a: Tensor) -> Tensor:
 # Its derivative
 
 
-def slope_along(costs: RowCosts, theta: Tensor, u: Tensor, centre: Tensor, *data: Tensor) -> Tensor:
+def gradient_along(
+    costs: RowCosts, theta: Tensor, u: Tensor, centre: Tensor, *data: Tensor
+) -> Tensor:
     """Return u·g for the objective's gradient g at θ, as a function of the user's own tensors."""
     X, y, weights, l2, *held = data
-    both = predictions(X, torch.cat([theta, u], dim=-2), centre)
-    h, change = both.chunk(2, dim=-1)  # along u, h changes by z·u
+    h, change = along_a_move(X, theta, u, centre)  # x·θ and x·u
     slopes = costs.weighted_slopes(h, y, weights, held)
     return (slopes * change).sum() + (l2 * theta[..., 1:] * u[..., 1:]).sum()
 
 
 class Implicit(OverLeadingAxes):
-    """This gives a known solution θ of g(θ, p) = 0 its derivative by the data p.
+    """This gives a known solution θ of g(θ, data) = 0 its derivative by the data.
 
-    However p moves, g stays zero at the minimum. So H dθ + ∂g/∂p dp = 0, for H = ∂g/∂θ, and
+    However any input x moves, g stays zero. So H dθ + ∂g/∂x dx = 0, for H = ∂g/∂θ, and
 
-        dθ = −H⁻¹ ∂g/∂p dp        in forward mode, and
-        ∂L/∂p = −∂(u·g)/∂p        in backward mode, for uᵀ = ∂L/∂θ H⁻¹.
+        ∂L/∂x = −∂(u·g)/∂x        in backward mode, for a loss L and uᵀ = ∂L/∂θ H⁻¹;
+        dθ = −H⁻¹ ∂g/∂x dx        in forward mode.
 
-    The arguments are the function `slope(θ, u, *p)` = u·g, θ, the three tensors of H⁻¹, and then p.
+    Its arguments are a function along(θ, u, *data) = u·g, θ, the tensors of H⁻¹, and the data.
     """
 
     @staticmethod
-    def forward(slope: Slope, theta: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(along: Along, theta: Tensor, *tensors: Tensor) -> Tensor:
         return theta.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.slope, _, *tensors = inputs
+        ctx.along, _, *tensors = inputs
         ctx.save_for_backward(output, *tensors)
         ctx.save_for_forward(output, *tensors)
         ctx.set_materialize_grads(False)
@@ -216,25 +239,27 @@ class Implicit(OverLeadingAxes):
     def backward(ctx: Any, by_theta: Tensor | None) -> tuple[Tensor | None, ...]:
         if by_theta is None:
             return (None,) * len(ctx.needs_input_grad)
-        theta, inverse, p = _unpacked(ctx.saved_tensors)
+        theta, inverse, data = _unpacked(ctx.saved_tensors)
         with without_autocast(theta):
-            u = divided_by_hessian(by_theta, ctx.slope, theta, inverse, p)
-            by_p = gradients(ctx.slope, theta, -u, p, ctx.needs_input_grad[-len(p) :])
-        return None, None, None, None, None, *by_p
+            u = divided_by_hessian(by_theta, ctx.along, theta, inverse, data)
+            by_data = gradients(ctx.along, theta, -u, data, ctx.needs_input_grad[-len(data) :])
+        return (None,) * (len(ctx.needs_input_grad) - len(data)) + tuple(by_data)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
         with differentiable_jvp(ctx.saved_tensors) as saved, without_autocast(saved[0]):
-            theta, inverse, p = _unpacked(saved)
-            dp = tangents[-len(p) :]
+            theta, inverse, data = _unpacked(saved)
+            moves = tangents[-len(data) :]
 
             def change_along(u: Tensor) -> Tensor:
-                by_p = gradients(ctx.slope, theta, u, p, [t is not None for t in dp])
-                changes = [(a * t).sum() for a, t in zip(by_p, dp, strict=True) if t is not None]
+                by_data = gradients(ctx.along, theta, u, data, [t is not None for t in moves])
+                changes = [
+                    (a * t).sum() for a, t in zip(by_data, moves, strict=True) if t is not None
+                ]
                 return torch.stack(changes).sum()
 
-            dg = grad(change_along)(torch.zeros_like(theta))  # ∂g/∂p dp
-            return divided_by_hessian(-dg, ctx.slope, theta, inverse, p, forward_mode=True)
+            dg = grad(change_along)(torch.zeros_like(theta))  # ∂g/∂x dx
+            return divided_by_hessian(-dg, ctx.along, theta, inverse, data, forward_mode=True)
 
 
 def _unpacked(saved: Sequence[Tensor]) -> tuple[Tensor, InverseHessian, Sequence[Tensor]]:
@@ -243,10 +268,10 @@ def _unpacked(saved: Sequence[Tensor]) -> tuple[Tensor, InverseHessian, Sequence
 
 def divided_by_hessian(
     v: Tensor,
-    slope: Slope,
+    along: Along,
     theta: Tensor,
     inverse: InverseHessian,
-    p: Sequence[Tensor],
+    data: Sequence[Tensor],
     forward_mode: bool = False,
 ) -> Tensor:
     """Return the u that solves Hᵀu − v = 0, or H u − v = 0 in forward mode.
@@ -255,12 +280,10 @@ def divided_by_hessian(
     every order. H is symmetric, except where Huber's δ follows the residuals.
     """
 
-    def residual_along(u: Tensor, w: Tensor, v: Tensor, theta: Tensor, *p: Tensor) -> Tensor:
+    def residual_along(u: Tensor, w: Tensor, v: Tensor, theta: Tensor, *data: Tensor) -> Tensor:
         left, right = (w, u) if forward_mode else (u, w)
-        left_times_hessian: Tensor = grad(slope)(theta.expand_as(u), left, *p)
+        left_times_hessian: Tensor = grad(along)(theta.expand_as(u), left, *data)
         return (left_times_hessian * right - v * w).sum()
 
     inverse = inverse if forward_mode else inverse.transposed()
-    return cast(
-        Tensor, Implicit.apply(residual_along, inverse.times(v.detach()), *inverse, v, theta, *p)
-    )
+    return cast(Tensor, Implicit.apply(residual_along, inverse.times(v), *inverse, v, theta, *data))

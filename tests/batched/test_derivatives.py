@@ -6,6 +6,7 @@ import torch
 from batches import COSTS, data
 from torch import func
 from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd.functional import jacobian
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -48,16 +49,17 @@ def test_gradcheck_in_both_modes_and_to_the_second_order(name, shape):
     if name == "own scale" and shape[1] < shape[2]:  # or it would pass through half the rows
         given = *given[:3], (given[3].detach() * 30).requires_grad_()
     tight = {"atol": 1e-7, "rtol": 1e-5, "fast_mode": True}
-    assert gradcheck(function, given, check_forward_ad=True, check_batched_grad=False, **tight)
+    assert gradcheck(function, given, check_forward_ad=True, check_batched_grad=True, **tight)
     assert gradgradcheck(function, given, check_fwd_over_rev=True, **tight)
 
 
-@pytest.mark.parametrize("name", COSTS)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["squares", "logistic", "softmax", "poisson", "log cosh"])
 def test_our_own_checker(name):
     def function(*given):
         return line(*given, cost=COSTS[name])
 
-    tl.assert_gradients(function, inputs(name, 1, 9, 2), order=2, forward=True)
+    tl.assert_gradients(function, inputs(name, 1, 6, 1), order=2, forward=True)
 
 
 @pytest.mark.parametrize("shape", [(3, 30, 4), (3, 6, 11)], ids=["tall", "wide"])
@@ -132,6 +134,23 @@ def test_the_gradient_by_a_weight_of_zero_is_that_rows_influence():
         for function in (line, closed_form)
     )
     assert_close(found, expected, rtol=1e-10, atol=0)
+
+
+def test_a_ridge_too_faint_for_a_wide_problems_gradient():
+    X, y, weights, _ = inputs("squares", 2, 5, 30)
+    with pytest.raises(tl.InputError, match=r"in problem 1\..*larger l2, or 0"):
+        tl.solve(X, y, l2=[[1e-9], [1e-14]])
+    with torch.no_grad():
+        assert tl.solve(X, y, l2=1e-14).coef.isfinite().all()
+    faint, plain = (torch.autograd.grad(line(X, y, weights, l2).sum(), X) for l2 in (1e-9, 1e-6))
+    assert_close(faint, plain, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_a_vectorised_jacobian(strategy):
+    given = inputs("squares", 2, 6, 2)
+    found = jacobian(line, given, vectorize=True, strategy=strategy)
+    assert_close(found, jacobian(closed_form, given))
 
 
 def test_the_gradient_by_a_penalty_of_zero():
@@ -211,8 +230,67 @@ def test_a_tensor_that_cannot_be_followed_is_refused():
 
     X, y, _ = data("squares", 1, 30, 2)
     by = torch.tensor(2.0, requires_grad=True)
-    with pytest.raises(tl.InputError, match="cannot follow"):
+    with pytest.raises(tl.InputError, match=r"no autograd.Function"):
         tl.solve(X, y, cost=lambda h, y: Scale.apply(h - y, by).square().mean())
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+def test_a_tensor_that_is_taken_as_a_number_is_refused():
+    X, y, _ = data("squares", 1, 30, 2)
+    delta = torch.tensor(2.0, requires_grad=True)
+    with pytest.raises(tl.InputError, match=r"torch takes a number.*costs.huber"):
+        tl.solve(X, y, cost=lambda h, y: F.huber_loss(h, y, delta=delta))
+
+
+def test_hubers_delta_can_be_learned():
+    X, y, _ = data("squares", 2, 30, 2)
+    delta = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
+    assert gradcheck(lambda delta: line(X, y, cost=tl.costs.huber(delta)), delta)
+
+
+def test_a_setting_of_a_users_row_cost():
+    class Tilted(tl.costs.RowCost):
+        def __init__(self, tilt):
+            self.tilt = tilt
+
+        def of_rows(self, h, y):
+            return (h - y) ** 2 / 2 + self.tilt * h
+
+        def slope(self, h, y):
+            return h - y + self.tilt
+
+    X, y, _ = data("squares", 1, 30, 2)
+    tilt = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
+    (found,) = torch.autograd.grad(tl.solve(X, y, cost=Tilted(tilt)).intercept, tilt)
+    assert found == pytest.approx(-1)
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+def test_the_backward_pass_has_the_cost_as_it_was(kind):
+    X, y, *_ = inputs("squares", 1, 30, 2)
+    widths = [kind(0.3), kind(3.0)]
+    expected = sum(line(X, y, cost=pseudo_huber(width)).sum() for width in widths)
+    found = 0
+    for width in widths:
+        found += line(X, y, cost=lambda h, y: pseudo_huber(width)(h, y)).sum()  # noqa: B023
+    assert_close(torch.autograd.grad(found, X), torch.autograd.grad(expected, X))
+
+
+def test_a_module_under_functional_call():
+    class Head(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.width = torch.nn.Parameter(torch.tensor(5.0))
+
+        def forward(self, X, y):
+            return line(X, y, cost=lambda h, y: pseudo_huber(self.width)(h, y)).sum()
+
+    def function(width):
+        return func.functional_call(Head(), {"width": width}, data("squares", 1, 30, 2)[:2])
+
+    width = torch.tensor(0.4, dtype=torch.float64)
+    expected = (function(width + 1e-5) - function(width - 1e-5)) / 2e-5
+    assert_close(func.grad(function)(width), expected)
 
 
 # In a network

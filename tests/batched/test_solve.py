@@ -191,6 +191,30 @@ def test_rolling_windows():
     agrees_with_fit(X.unfold(0, 280, 1).mT, y.unfold(0, 280, 1))
 
 
+def test_many_targets_of_one_x_on_any_axes():
+    X, y, weights = data("squares", 12, 30, 3)
+    y = y.view(2, 1, 3, 2, 30).mT
+    X = X[:4, None]
+    found = tl.solve(X, y, weights=weights[0], l2=0.1).coef
+    expected = tl.solve(X.expand(2, 4, 3, 30, 3), y, weights=weights[0], l2=0.1).coef
+    torch.testing.assert_close(found, expected, rtol=1e-12, atol=1e-15)
+
+
+def test_huber_finds_its_scale_in_the_small_groups_of_a_panel(reference):
+    import pandas as pd
+
+    table = pd.read_csv(reference("studies/nlswork.csv.gz")).dropna(subset=["age", "tenure"])
+    for worker, l2 in (7, 0.0), (138, 1e-3), (286, 1e-3), (161, 1e-3):
+        rows = table[table.idcode == worker]
+        X = torch.tensor(rows[["age", "year", "tenure"]].to_numpy(float))
+        agrees_with_fit(X[None], torch.tensor(rows.ln_wage.to_numpy())[None], cost="huber", l2=l2)
+
+
+def test_a_class_of_next_to_no_weight():
+    X, y, _ = data("logistic", 2, 40, 2)
+    agrees_with_fit(X, y, weights=1e-87**y, cost="logistic", l2=0.01)
+
+
 def test_y_is_flat_or_has_targets_by_where_its_rows_are():
     def shape(X, y):
         return tuple(tl.solve(torch.randn(X), torch.randn(y)).coef.shape)
@@ -223,7 +247,20 @@ def test_results_have_the_type_of_x_and_all_its_digits(name, dtype):
 
 def test_whole_numbers_lists_and_arrays():
     found = tl.solve([[1], [2], [3]], np.array([3, 5, 7]))
-    assert (found.coef.dtype, found.coef.item(), found.predict([4]).item()) == (torch.float32, 2, 9)
+    torch.testing.assert_close(found.predict([0, 4]), torch.tensor([1, 9], dtype=torch.float64))
+
+
+def test_times_in_whole_seconds():
+    seconds = torch.arange(100) + 1_700_000_000
+    found = tl.solve(seconds, torch.arange(100.0)).predict(seconds)
+    torch.testing.assert_close(found, torch.arange(100.0).double(), rtol=0, atol=1e-6)
+
+
+def test_coefficients_that_the_type_cannot_hold():
+    X, y, _ = data("squares", 3, 30, 2)
+    y[1] *= 1e7
+    with pytest.raises(tl.InputError, match=r"too large for torch.float16 in problem 1\."):
+        tl.solve(X.half(), y)
 
 
 @pytest.mark.parametrize("name", COSTS)
@@ -273,6 +310,7 @@ def test_a_result_can_be_pickled(name):
         F.l1_loss,
         lambda h, y: (1 - y.sign() * h).relu().mean(),
         lambda h, y: ((h - y).abs() / 100 + (h - y) ** 2).mean(),
+        lambda h, y: (h.exp() - y * h + (h - y).abs()).mean(),
         lambda h, y: ((h - y).abs() - 0.3).relu().mean(),
     ],
 )
@@ -322,8 +360,17 @@ def test_a_problem_with_no_minimum_is_named(cost, how, limits):
         y[4, X[4, :, 1] == 1] = 1
     with pytest.raises(tl.NoMinimumError, match=r"no minimum in problem 4: .*l2"):
         tl.solve(X, y, cost=cost)
-    with pytest.raises(tl.NoMinimumError, match=r"in problem \(1, 1\): "):
+    with pytest.raises(tl.NoMinimumError, match=r"in problem \(1, 1\): ") as caught:
         tl.solve(X.view(2, 3, 80, 3), y.view(2, 3, 80), cost=cost)
+    assert caught.value.problems.tolist() == [[False] * 3, [False, True, False]]
+
+
+def test_no_penalty_mends_a_missing_class():
+    X, y, _ = data("softmax", 2, 30, 2)
+    y[1] %= 2
+    with pytest.raises(tl.NoMinimumError, match=r"in problem 1: .*intercept=False"):
+        tl.solve(X, y, cost="softmax", l2=1.0)
+    assert tl.solve(X, y, cost="softmax", l2=1.0, intercept=False).coef.shape == (2, 3, 2)
 
 
 @pytest.mark.parametrize("intercept", [True, False])

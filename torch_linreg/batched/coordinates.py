@@ -41,23 +41,8 @@ class Whitened:
         return self.mean(self.costs(h, self.y, self.held))
 
     def h(self, theta: Tensor) -> Tensor:
+        """Return the predictions θ·z, (…, m, k)."""
         return (theta @ self.Z.mT).mT
-
-    def hessian(self, theta: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the objective's Hessian, (…, k p, k p), and the mean size of a row's slope.
-
-        It is the mean of c ⊗ z zᵀ for each row's curvature c, plus the penalty's for each output.
-        """
-        slope, curvature = self.costs.derivatives(self.h(theta), self.y, self.held)
-        c = (curvature * self.weights[..., None]).movedim(-3, -1)  # (…, k, k, m)
-        columns = self.Z.mT[..., None, :, :]  # (…, 1, p, m)
-        p = self.Z.shape[-1]
-        blocks = []
-        for at, own in enumerate(c.unbind(dim=-3)):
-            block = (own[..., None, :] * columns).flatten(-3, -2) @ self.Z  # (…, k p, p)
-            block[..., at * p : (at + 1) * p, :] += self.penalty
-            blocks.append(block)
-        return torch.cat(blocks, dim=-1), self.mean(slope.abs())
 
 
 class InverseHessian(NamedTuple):

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..costs import RowCost
 from ..errors import InputError, bad_option
 from ..families import as_cost, family_of
-from ..support.devices import has_float64
+from ..families.function import FunctionFamily
+from ..support.devices import has_float64, widest_float
 from ..support.tensors import FLOAT32, Array, as_tensor, require_aligned
 from .own_cost import KINKED, OwnCost
 from .problems import Layout, Problems, in_problems, refuse
@@ -25,6 +27,9 @@ def arranged(
     family = family_of(as_cost(cost))
     if family.quantile is not None:
         raise InputError(KINKED)
+    is_built_in = family.formula and family.formula.of_rows.__module__ == RowCost.__module__
+    if not is_built_in:
+        family = FunctionFamily(family.cost)
     if isinstance(l2, str):
         raise bad_option("l2", repr(l2), "Give a number or a tensor. To have it chosen, use fit")
     require_aligned({"X": X, "y": y, "weights": weights})
@@ -34,8 +39,8 @@ def arranged(
     y, is_flat = _as_columns(as_tensor(y, "y").to(device), X)
     weights = _as_column(weights, X)
     l2 = as_tensor(l2, "l2").to(device).double()
-    own = None if family.formula else OwnCost(family.cost, y, is_flat, given.device)
-    held = own.held(device) if own else []
+    own = None if is_built_in else OwnCost(family.cost, y, is_flat, given.device)
+    held = [_as_one_row(each.to(device)) for each in (own.originals if own else family.held)]
 
     # Under vmap, only a function on plain tensors can read their values.
     X, y, weights, *held = _with_the_same_axes({"X": X, "y": y, "weights": weights}, held)
@@ -50,7 +55,9 @@ def arranged(
     named = {"X": X, "y": y, "weights": weights, "l2": l2}
     problems = _by_target(Problems.of(*_with_the_same_axes(named, held)), costs)
 
-    dtype = given.dtype if given.is_floating_point() else torch.get_default_dtype()
+    dtype = given.dtype
+    if not given.is_floating_point():  # of which long integers, such as times, need float64
+        dtype = widest_float(given.device) if given.itemsize >= 4 else torch.get_default_dtype()
     # What 16 bits round off can be as large as real signal, and so is taken as part of the data.
     precision = min(torch.finfo(dtype).eps, FLOAT32) if given.is_floating_point() else 0.0
     return problems, costs, Layout(intercept, is_flat, dtype, given.device, precision)
@@ -100,6 +107,11 @@ def _as_column(weights: Array | None, X: Tensor) -> Tensor:
             f"as (..., {m})."
         )
     return values[..., None]
+
+
+def _as_one_row(values: Tensor) -> Tensor:
+    row = values.reshape(1, -1)
+    return row.double() if row.is_floating_point() else row
 
 
 def _as_rows(l2: Tensor, d: int, k: int | None) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..support.compat import is_transformed
 from ..support.text import listed
 
 NAMED = 5  # problems in a message
@@ -61,6 +62,13 @@ def predictions(X: Tensor, theta: Tensor, centre: Tensor) -> Tensor:
     w = theta[..., 1:]
     level = theta[..., :1] - (w * centre).sum(dim=-1, keepdim=True)
     return (torch.einsum("...kd,...md->...km", w, X.double()) + level).mT
+
+
+def along_a_move(X: Tensor, theta: Tensor, u: Tensor, centre: Tensor) -> Sequence[Tensor]:
+    """Return h, and its change along u. One product finds both, unless a Jacobian has many u."""
+    if is_transformed(u):
+        return predictions(X, theta, centre), predictions(X, u, centre)
+    return predictions(X, torch.cat([theta, u], dim=-2), centre).chunk(2, dim=-1)
 
 
 def stand_in(values: Tensor, lost: Tensor, weights: Tensor) -> Tensor:

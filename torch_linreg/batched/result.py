@@ -1,6 +1,6 @@
 """What `solve` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ class Solved:
     intercept: Tensor
     cost: RowCost | None  # None for the user's own function
     classes: tuple[int, ...] | None  # the values of y that the outputs stand for, if they do
-    is_flat: bool  # whether there is no axis of targets or classes
+    is_flat: bool = field(repr=False)  # whether there is no axis of targets or classes
 
     @staticmethod
     def of(theta: Tensor, centre: Tensor, l2: Tensor, costs: RowCosts, layout: Layout) -> "Solved":

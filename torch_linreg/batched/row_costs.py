@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.func import grad
 
-from ..costs import HUBER_WIDTH, Huber, Likelihood
+from ..costs import HUBER_WIDTH
 from ..errors import InputError
 from ..families import Family, LikelihoodFamily
 from ..families.family import ONE_CLASS
@@ -74,9 +74,8 @@ class RowCosts:
         """Return y as the cost takes it: as floats, or as the places of its classes."""
         if not self.classes:
             return y if y.is_floating_point() else y.double()
-        return (y.long() > torch.tensor(self.classes[:-1], device=y.device)).sum(
-            dim=-1, keepdim=True
-        )
+        earlier = torch.tensor(self.classes[:-1], device=y.device)
+        return (y.long() > earlier).sum(dim=-1, keepdim=True)
 
     def __call__(self, h: Tensor, y: Tensor, held: Sequence[Tensor]) -> Tensor:
         """Return each row's cost: (…, m, 1), or one for each target of squares."""
@@ -84,14 +83,10 @@ class RowCosts:
         y = y.expand(*h.shape[:-1], -1)
         if self.own:
             return self.own.of_rows(h, y, held)
-        if self.family.needs_scale:
-            (delta,) = held
-            return delta**2 * Huber(1.0).of_rows(h / delta, y / delta)
         if not self.ties_outputs:
-            return self.family.of_rows(h, y)
-        each = self.family.of_rows(
-            h.flatten(0, -2), y.flatten() if self.classes else y.flatten(0, -2)
-        )
+            return self.family.of_rows_at(h, y, *held)
+        rows = y.flatten() if self.classes else y.flatten(0, -2)
+        each = self.family.of_rows(h.flatten(0, -2), rows)
         return each.view(*h.shape[:-1], 1)
 
     @torch.enable_grad()
@@ -101,8 +96,7 @@ class RowCosts:
         A row's cost depends on its own h alone, so the gradient of a sum has each row's own.
         """
         family = self.family
-        has_formulas = isinstance(family.cost, Likelihood) and not self.ties_outputs
-        if has_formulas and isinstance(family, LikelihoodFamily):  # which are quicker
+        if isinstance(family, LikelihoodFamily) and family.has_natural_link:  # which is quicker
             return family.cost.slope(h, y), family.information(h)[..., None]
         h = h.detach().requires_grad_()
         (slope,) = torch.autograd.grad(self(h, y, held).sum(), h, create_graph=True)
@@ -123,7 +117,7 @@ class RowCosts:
         if self.family.needs_scale:
             held = [huber_delta(h, y, weights)]
         if self.has_absent_rows:
-            is_finite = self(h.detach(), y.detach(), held).isfinite().all(dim=-1, keepdim=True)
+            is_finite = self(h, y, held).isfinite().all(dim=-1, keepdim=True)
             lost = (weights == 0) & ~is_finite
             h = stand_in(h, lost, weights)
             y = stand_in(y, lost, weights)
@@ -169,9 +163,14 @@ def _classes(y: Tensor, present: Tensor) -> Tensor | None:
 def huber_delta(h: Tensor, y: Tensor, weights: Tensor) -> Tensor:
     """Return 1.345 robust standard deviations of the residuals, by their weighted median."""
     y = stand_in(y, weights == 0, weights)
-    sizes, order = (h - y).abs().sort(dim=-2)
-    below = weights.expand_as(sizes).gather(-2, order).cumsum(dim=-2)
-    middle = [(below < share).sum(dim=-2, keepdim=True) for share in (0.5 - TIE, 0.5 + TIE)]
-    median = sizes.gather(-2, torch.cat(middle, dim=-2)).mean(dim=-2, keepdim=True)
+    median = weighted_median((h - y).abs(), weights)
     spread = y.detach().diff(dim=-2).abs().sum(dim=-2, keepdim=True) / y.shape[-2]
     return HUBER_WIDTH * median.maximum(NARROWEST * spread).clamp(min=1e-100)
+
+
+def weighted_median(values: Tensor, weights: Tensor) -> Tensor:
+    """Return it as `fit` takes it: as if each row were repeated in proportion to its weight."""
+    values, order = values.sort(dim=-2)
+    below = weights.expand_as(values).gather(-2, order).cumsum(dim=-2)
+    middle = [(below < share).sum(dim=-2, keepdim=True) for share in (0.5 - TIE, 0.5 + TIE)]
+    return values.gather(-2, torch.cat(middle, dim=-2)).mean(dim=-2, keepdim=True)

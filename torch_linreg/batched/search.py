@@ -1,5 +1,6 @@
 """Take a batch of problems to their minima, a few at a time, or name those that have none."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,63 +11,102 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..errors import ConvergenceError, InputError, NoMinimumError
+from ..support.compat import tree_map
 from ..support.limits import LIMITS
 from .coordinates import InverseHessian, Whitened, centred, whitened
 from .parts import a_few_at_a_time
-from .problems import Layout, Problems, in_problems
-from .row_costs import RowCosts, huber_delta
+from .problems import Layout, Problems, in_problems, leading_shape
+from .row_costs import RowCosts, huber_delta, weighted_median
 from .transforms import on_plain_tensors
 
-Minimise: TypeAlias = Callable[[Whitened, Tensor, int], tuple[Tensor, Tensor]]
-
 MAX_STEPS = 500
-MAX_LEVELLING_STEPS = 100  # for a cost that levels off: each adds about 1 to a separated row's h
-MAX_SCALES = 100  # values of Huber's δ that are tried
+SEPARATED_STEPS = 100  # with no penalty, after which a cost that levels off has no minimum
+MAX_SCALES = 200  # values of Huber's δ that are tried
 SCALE_TOLERANCE = 1e-12
 SINGULAR = 1e12  # a condition number of the Hessian at which it is flat in some direction
 
 
+class Descent(NamedTuple):
+    """This is where the loop ended, in whitened coordinates."""
+
+    theta: Tensor  # (…, k, p)
+    has_converged: Tensor  # (…, 1, 1)
+    hessian: Tensor
+
+
 class Minima(NamedTuple):
     theta: Tensor  # (…, k, 1 + d): each output's level at the centre, and then its coefficients
+    has_converged: Tensor  # (…, 1, 1)
     centre: Tensor  # (…, 1, d)
     inverse: InverseHessian
     is_dependent: Tensor  # (…, 1, 1), whether some columns are
-    has_converged: Tensor  # (…, 1, 1)
+    is_too_faint: Tensor  # (…, 1, 1), whether a wide problem's ridge is, for a derivative
+
+
+Minimise: TypeAlias = Callable[[Whitened, Tensor, int], Descent]
+Find: TypeAlias = Callable[[Problems], Minima]
 
 
 def find_minima(
-    minimise: Minimise, problems: Problems, costs: RowCosts, layout: Layout, with_inverse: bool
+    minimise: Minimise, problems: Problems, costs: RowCosts, layout: Layout, tracked: bool
 ) -> tuple[Minima, bool]:
-    """Run `minimise` outside any graph or transform. Also tell if any columns are dependent."""
+    """Run `minimise` outside any graph or transform. Also tell if any columns are dependent.
+
+    The inverse Hessians are empty unless a derivative is `tracked`.
+    """
 
     def of_all(*tensors: Tensor) -> tuple[Minima, bool]:
         problems = Problems.of(*tensors)
-        m, d = problems.X.shape[-2:]
-        is_penalised = bool(problems.l2.any())
-        find = partial(_minima, minimise, costs, layout, is_penalised)
-        is_all_penalised = bool(problems.l2.all())
-        if m < d and is_all_penalised:
-            find = partial(_in_the_span, find, layout.intercept)
-        terms = 1 + (d if is_penalised and not is_all_penalised else min(m, d))
-        size = terms * (costs.outputs if costs.ties_outputs else 1)
-        if size > LIMITS.hessian_size:
-            raise InputError(
-                f"Each problem has {size:,} coefficients to find together, and the limit is "
-                f"{LIMITS.hessian_size:,}. Use fewer columns or classes, or use fit."
-            )
-
-        def of_some(some: Problems) -> Minima:
-            found = find(some)
-            empty = InverseHessian(*[found.centre[..., :0]] * 3)
-            return found if with_inverse else found._replace(inverse=empty)
-
-        numbers = m * max(d, size, problems.y.shape[-1]) + size**2
-        found = a_few_at_a_time(of_some, problems, numbers)
-        if not found.has_converged.all():
-            raise _no_minimum(~found.has_converged.all(dim=(-3, -2, -1)), costs)
+        find = partial(_in_parts, minimise, costs, layout, tracked)
+        found = _as_targets(find, problems) if costs.family.is_quadratic else find(problems)
+        _require_answers(found, problems, costs, layout, tracked)
         return found, bool(found.is_dependent.any())
 
     return on_plain_tensors(of_all, *problems.tensors)
+
+
+def _as_targets(find: Find, problems: Problems) -> Minima:
+    """Problems of squares that differ only in y are more targets of one, and share its factor."""
+    X, y, weights, l2, _ = problems
+    shared = leading_shape([X, weights, l2])
+    axes = [at for at, size in enumerate(shared) if size < y.shape[at]]
+    if not axes:
+        return find(problems)
+    sizes = [y.shape[at] for at in axes]
+    last = list(range(-1 - len(axes), -1))
+    rest = [1 if at in axes else size for at, size in enumerate(y.shape[:-1])]
+    found = find(problems._replace(y=y.movedim(axes, last).reshape(*rest, -1)))
+    theta = found.theta.squeeze(axes).unflatten(-2, (*sizes, -1))
+    theta = theta.movedim([at - 1 for at in last], axes)
+    return found._replace(theta=theta, has_converged=theta.isfinite().all((-2, -1), keepdim=True))
+
+
+def _in_parts(
+    minimise: Minimise, costs: RowCosts, layout: Layout, tracked: bool, problems: Problems
+) -> Minima:
+    """Choose one method for the whole batch, so that its parts' results have one shape."""
+    m, d = problems.X.shape[-2:]
+    is_penalised = bool(problems.l2.any())
+    is_all_penalised = bool(problems.l2.all())
+    find: Find = partial(_minima, minimise, costs, layout, is_penalised)
+    if m < d and is_all_penalised:
+        find = partial(_in_the_span, find, layout.intercept)
+    terms = 1 + (d if is_penalised and not is_all_penalised else min(m, d))
+    size = terms * (costs.outputs if costs.ties_outputs else 1)
+    if size > LIMITS.hessian_size:
+        raise InputError(
+            f"Each problem has {size:,} coefficients to find together, and the limit is "
+            f"{LIMITS.hessian_size:,}. Use fewer columns or classes, or use fit."
+        )
+
+    def of_part(part: Problems) -> Minima:
+        found = find(part)
+        if tracked:
+            return found
+        return found._replace(inverse=tree_map(lambda each: each[..., :0], found.inverse))
+
+    numbers = m * max(d, size, problems.y.shape[-1]) + size**2
+    return a_few_at_a_time(of_part, problems, numbers)
 
 
 def _minima(
@@ -76,41 +116,39 @@ def _minima(
     family = costs.family
     start = _start(rows, problems.shape, layout.intercept)
     if family.needs_scale:
-        rows, theta, has_converged = _with_its_own_scale(minimise, rows, start)
+        rows, (theta, has_converged, H) = _with_its_own_scale(
+            minimise, rows, start, layout.intercept
+        )
     else:
-        max_steps = MAX_LEVELLING_STEPS if costs.levels_off else MAX_STEPS
-        theta, has_converged = minimise(rows, start, max_steps)
+        max_steps = SEPARATED_STEPS if costs.levels_off and not is_penalised else MAX_STEPS
+        theta, has_converged, H = minimise(rows, start, max_steps)
 
-    middle = torch.eye(theta.shape[-1], dtype=theta.dtype, device=theta.device)
-    if not family.is_quadratic:
-        middle, is_curved = _inverse_hessian(rows, theta)
-        has_converged = has_converged & is_curved
-    if family.needs_scale:
-        middle = _with_a_moving_scale(middle, rows, theta)
-    theta = theta @ basis.mT
-    theta[..., :1] += shift.mT
-    inverse = InverseHessian(basis, middle, theta.new_zeros(1, 1))
-    return Minima(theta, centre, inverse, is_dependent, has_converged)
-
-
-def _inverse_hessian(rows: Whitened, theta: Tensor) -> tuple[Tensor, Tensor]:
-    """Also tell whether the cost is curved in every direction, as it is at a single minimum."""
-    H, _ = rows.hessian(theta)
     factor, failed = torch.linalg.cholesky_ex(H)
     inverse = torch.cholesky_solve(torch.eye(H.shape[-1], dtype=H.dtype, device=H.device), factor)
     # A user's slope may round to zero where it levels off, and so pass for a minimum.
-    sizes = H.clamp(min=1) if rows.costs.own and rows.costs.levels_off else H
+    sizes = H.clamp(min=1) if costs.own and costs.levels_off else H
     is_curved = (failed == 0) & ((sizes * inverse).diagonal(0, -2, -1) < SINGULAR).all(dim=-1)
-    return inverse, is_curved[..., None, None]
+    if family.needs_scale:
+        inverse = _with_a_moving_scale(inverse, rows, theta)
+    theta = theta @ basis.mT
+    theta[..., :1] += shift.mT
+    return Minima(
+        theta=theta,
+        has_converged=has_converged & is_curved[..., None, None],
+        centre=centre,
+        inverse=InverseHessian(basis, inverse, theta.new_zeros(1, 1)),
+        is_dependent=is_dependent,
+        is_too_faint=torch.zeros_like(is_dependent),
+    )
 
 
-def _in_the_span(find: Callable[[Problems], Minima], intercept: bool, problems: Problems) -> Minima:
+def _in_the_span(find: Find, intercept: bool, problems: Problems) -> Minima:
     """Under a ridge, w lies in the span of the rows. So fit m columns that span them, not all d."""
     centre, columns = centred(problems.X, problems.weights, intercept)
     unit = problems.l2.sqrt()  # in which the penalty is 1 on every column, and so along every axis
-    Q, R = torch.linalg.qr((columns * ((problems.weights > 0) / unit)).mT)
+    Q, R = torch.linalg.qr(columns.mul_(problems.weights > 0).div(unit).mT)
     found = find(problems._replace(X=R.mT, l2=torch.ones_like(unit[..., :1])))
-    span = pad(Q / unit.mT, (1, 0, 1, 0))
+    span = pad(Q.div_(unit.mT), (1, 0, 1, 0))
     span[..., 0, 0] = 1
     found.theta[..., :1] -= found.theta[..., 1:] @ found.centre.mT
 
@@ -120,10 +158,16 @@ def _in_the_span(find: Callable[[Problems], Minima], intercept: bool, problems: 
     blocks = middle.unflatten(-1, (-1, p)).unflatten(-3, (-1, p))
     blocks = torch.einsum("...ip,...apbq,...jq->...aibj", basis, blocks, basis)
     middle = blocks.flatten(-4, -3).flatten(-2)
-    middle = middle - (torch.arange(middle.shape[-1], device=middle.device) % p > 0).diag().double()
+    is_penalised = torch.arange(middle.shape[-1], device=middle.device) % p > 0
+    # What the ridge magnifies outside the span includes the rounding of the residuals.
+    is_too_faint = (middle.diagonal(0, -2, -1) < 1 / SINGULAR) & is_penalised
     outside = pad((1 / problems.l2).expand(*problems.l2.shape[:-1], centre.shape[-1]), (1, 0))
-    inverse = InverseHessian(span, middle, outside)
-    return found._replace(theta=found.theta @ span.mT, centre=centre, inverse=inverse)
+    return found._replace(
+        theta=found.theta @ span.mT,
+        centre=centre,
+        inverse=InverseHessian(span, middle - is_penalised.diag().double(), outside),
+        is_too_faint=is_too_faint.any(dim=-1)[..., None, None],
+    )
 
 
 def _start(rows: Whitened, shape: tuple[int, ...], intercept: bool) -> Tensor:
@@ -132,67 +176,99 @@ def _start(rows: Whitened, shape: tuple[int, ...], intercept: bool) -> Tensor:
     k = costs.outputs if costs.ties_outputs else rows.y.shape[-1]
     k = k if costs.free is None else len(costs.free)
     theta = rows.Z.new_zeros(*shape, k, rows.Z.shape[-1])
-    if (
-        not intercept
-        or costs.ties_outputs
-        or costs.family.of_residuals
-        or costs.family.is_classifier
-    ):
+    family = costs.family
+    if not intercept or k > 1 or costs.classes or family.of_residuals or family.is_classifier:
         return theta
     mean = rows.mean(rows.y).expand(*shape, 1, 1)
     levels = torch.stack([0 * mean, mean, mean.log(), 1 / mean]).nan_to_num(0.0, 0.0, 0.0)
     found = [rows.mean_cost(level.expand(*shape, rows.Z.shape[-2], 1)) for level in levels]
-    best = torch.stack(found).nan_to_num(torch.inf, torch.inf, torch.inf).argmin(0, keepdim=True)
+    best = torch.stack(found).nan_to_num(math.inf, math.inf, math.inf).argmin(0, keepdim=True)
     theta[..., :1] = levels.gather(0, best)[0]
     return theta
 
 
-def _no_minimum(failed: Tensor, costs: RowCosts) -> ConvergenceError:
-    where = in_problems(failed)
-    if costs.levels_off:
-        return NoMinimumError(
-            f"The cost has no minimum{where}: it goes on falling as the coefficients grow, as "
-            "when classes are separated. Give l2 a small penalty, such as 0.001, and see that "
-            "every class or outcome has a row in every problem."
+def _require_answers(
+    found: Minima, problems: Problems, costs: RowCosts, layout: Layout, tracked: bool
+) -> None:
+    def by_problem(flags: Tensor) -> Tensor:
+        return flags.expand(*problems.shape, -1, -1).any(dim=(-3, -2, -1))
+
+    if not found.has_converged.all():
+        raise _no_minimum(by_problem(~found.has_converged), costs, bool(problems.l2.all()))
+    if tracked and found.is_too_faint.any():
+        raise InputError(
+            f"l2 is under {1 / SINGULAR:g} of the rows' curvature"
+            f"{in_problems(by_problem(found.is_too_faint))}. With more columns than rows, its "
+            "gradients would be mostly rounding. Give a larger l2, or 0 for the least-norm answer."
         )
-    return ConvergenceError(
-        f"The cost has no single smooth minimum{where}: it may be flat there, have a kink, or fall "
-        "for ever. Give l2 a small penalty, such as 0.001, or use fit."
-    )
+    w = found.theta[..., 1:]
+    intercept = found.theta[..., :1] - (w * found.centre).sum(dim=-1, keepdim=True)
+    overflows = torch.cat([intercept, w], dim=-1).abs() > torch.finfo(layout.dtype).max
+    if overflows.any():
+        raise InputError(
+            f"The coefficients are too large for {layout.dtype}"
+            f"{in_problems(by_problem(overflows))}. Give X in a wider type."
+        )
+
+
+def _no_minimum(failed: Tensor, costs: RowCosts, is_penalised: bool) -> ConvergenceError:
+    where = in_problems(failed)
+    penalise = "Give l2 a small penalty, such as 0.001"
+    error: ConvergenceError
+    if costs.levels_off:
+        advice = "Give every class or outcome a row there, or give intercept=False"
+        error = NoMinimumError(
+            f"The cost has no minimum{where}: it goes on falling as the coefficients grow, as "
+            f"when classes are separated or one is missing. {advice if is_penalised else penalise}."
+        )
+    else:
+        error = ConvergenceError(
+            f"The cost has no single smooth minimum{where}: it may be flat there, have a kink, or "
+            f"fall for ever. {'Use' if is_penalised else f'{penalise}, or use'} fit."
+        )
+    error.problems = failed
+    return error
 
 
 # Huber's δ, which by default depends on the residuals of the fit that it gives
 
 
 def _with_its_own_scale(
-    minimise: Minimise, rows: Whitened, theta: Tensor
-) -> tuple[Whitened, Tensor, Tensor]:
-    """Find the δ whose fit asks for that δ, by secant steps that stay within a bracket."""
-    delta = huber_delta(rows.h(theta), rows.y, rows.weights)
-    low = torch.zeros_like(delta)
-    high = low + torch.inf
-    last = last_gap = low + torch.nan
-    for _ in range(MAX_SCALES):
-        rows = replace(rows, held=(delta,))
-        theta, has_converged = minimise(rows, theta, MAX_STEPS)
-        gap = huber_delta(rows.h(theta), rows.y, rows.weights) - delta
-        rounding = 1e-15 * theta.norm(dim=-1, keepdim=True)
-        is_settled = gap.abs() <= SCALE_TOLERANCE * delta + rounding
+    minimise: Minimise, rows: Whitened, theta: Tensor, intercept: bool
+) -> tuple[Whitened, Descent]:
+    """Find, by its logarithm, the δ whose fit asks for that δ.
+
+    A few rows may have several. So its steps start, and grow bolder until they pass one, just as
+    those of `fit` do. The Illinois method then closes in.
+    """
+    level = weighted_median(rows.y, rows.weights) * intercept
+    at = huber_delta(level, rows.y, rows.weights).log().expand_as(theta[..., :1])
+    other = other_gap = torch.full_like(
+        at, math.nan
+    )  # the far end of the bracket, once there is one
+    last = last_gap = other
+    for turn in range(MAX_SCALES):
+        rows = replace(rows, held=(at.exp(),))
+        found = minimise(rows, theta, MAX_STEPS)
+        theta = found.theta
+        gap = huber_delta(rows.h(theta), rows.y, rows.weights).log() - at
+        rounding = 1e-15 * theta.norm(dim=-1, keepdim=True) / at.exp()
+        is_settled = (gap.abs() <= SCALE_TOLERANCE + rounding) | ((at - other).abs() < 1e-13)
         if is_settled.all():
             break
-        low = torch.where(gap > 0, delta, low)
-        high = torch.where(gap < 0, delta, high)
-        following = (low + high) / 2
-        for better in delta + gap, delta - gap * (delta - last) / (gap - last_gap):
-            following = torch.where((low < better) & (better < high), better, following)
-        last = delta
+        has_passed = gap * last_gap < 0
+        other = torch.where(has_passed, last, other)
+        other_gap = torch.where(has_passed, last_gap, other_gap / 2)
+        bolder = at + gap + (gap * 2.0**turn).clamp(-0.5, 0.5)
+        secant = at - gap * (at - other) / (gap - other_gap)
+        last = at
         last_gap = gap
-        delta = torch.where(is_settled, delta, following)
-    return rows, theta, has_converged & is_settled
+        at = torch.where(is_settled, at, torch.where(other.isnan(), bolder, secant))
+    return rows, found._replace(has_converged=found.has_converged & is_settled)
 
 
 def _with_a_moving_scale(inverse: Tensor, rows: Whitened, theta: Tensor) -> Tensor:
-    """The gradient's derivative is H + ∂g/∂δ ∂δ/∂θ. Invert it by Sherman and Morrison's formula."""
+    """The gradient's derivative is H + ∂g/∂δ ∂δ/∂θ. Sherman and Morrison's formula inverts it."""
     theta = theta.clone().requires_grad_()
     h = rows.h(theta)
     delta = huber_delta(h, rows.y, rows.weights)

@@ -2,11 +2,11 @@
 
 The search for a minimum branches on values, which no transform allows. So it runs inside an
 autograd.Function, where tensors are plain. The transforms see only a Function's arguments, and so
-the tensors that a cost closes over must become arguments too.
+the tensors that a cost closes over must become arguments too. A `Tape` finds them.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
-from ..errors import REFUSALS, plain_memory_errors
+from ..errors import plain_memory_errors
 from ..support.compat import is_transformed, tree_leaves, tree_map, tree_map_only
 from ..support.devices import autograd_on, without_autocast
 from ..support.tensors import Function
@@ -75,40 +75,59 @@ def on_plain_tensors(function: Callable[..., Found], *tensors: Tensor) -> Found:
     return cast(Found, found)
 
 
-# The tensors that a function closes over
+# What a function does, and the tensors that it closes over
 
 
-class _Watching(TorchFunctionMode):
-    """This notes each tensor that an operation takes, and that no earlier one made."""
+@dataclass(frozen=True)
+class _Place:
+    """This stands for a tensor on a tape, by the order in which they appeared."""
 
-    def __init__(self, *given: Tensor) -> None:
+    at: int
+
+
+class Tape(TorchFunctionMode):
+    """This context records torch's operations on some inputs, to be replayed on others."""
+
+    def __init__(self, *inputs: Tensor) -> None:
         super().__init__()
-        self.seen = {id(tensor): tensor for tensor in given}
-        self.held: list[Tensor] = []
+        self.tensors = list(inputs)  # which also keeps their ids from being used again
+        self.places = {id(tensor): _Place(at) for at, tensor in enumerate(inputs)}
+        self.operations: list[tuple[Callable[..., Any], Any]] = []
+        self.closed_over: dict[int, Tensor] = {}  # those that are no input and no result, by id
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self.held += self._new((args, kwargs))
+        arguments = tree_map_only(Tensor, self.place_of, (args, kwargs or {}))
         found = func(*args, **kwargs or {})
-        self._new(found)
+        results = _tensors_in(found)
+        if results or func is Tensor.__setitem__:
+            self.operations.append((func, arguments))
+        for tensor in results:
+            self.places[id(tensor)] = _Place(len(self.tensors))
+            self.tensors.append(tensor)
         return found
 
-    def _new(self, nest: Any) -> list[Tensor]:
-        tensors = {id(leaf): leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)}
-        new = [tensor for key, tensor in tensors.items() if key not in self.seen]
-        self.seen |= tensors
-        return new
+    def place_of(self, tensor: Tensor) -> _Place | Tensor:
+        if id(tensor) not in self.places:
+            return self.closed_over.setdefault(id(tensor), tensor)
+        return self.places[id(tensor)]
+
+    def replay(self, result: Tensor, *inputs: Tensor) -> Tensor:
+        """Return what one of the recorded tensors is for these inputs."""
+        tensors = list(inputs)
+
+        def at(place: _Place) -> Tensor:
+            return tensors[place.at]
+
+        for func, arguments in self.operations:
+            args, kwargs = tree_map_only(_Place, at, arguments)
+            tensors.extend(_tensors_in(func(*args, **kwargs)))
+        return at(self.places[id(result)])
 
 
-def closed_over(function: Callable[..., Any], trials: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    """Return the other tensors that a function uses when it is tried on these arguments."""
-    watching = _Watching(*tree_leaves(trials))
-    with watching:
-        for arguments in trials:
-            with suppress(*REFUSALS):
-                function(*arguments)
-    return watching.held
+def _tensors_in(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 
 class Replacing(TorchFunctionMode):

@@ -39,6 +39,7 @@ def squares_by_column(rows: Rows, intercept: bool) -> list[Target]:
 
 @family_for(Logistic)
 class LogisticFamily(LikelihoodFamily):
+    has_natural_link = True
     is_classifier = True
     has_known_dispersion = True
     needs_trials = True
@@ -170,6 +171,7 @@ def _log_orderings(trials: Tensor, shares: Tensor) -> Tensor:
 
 @family_for(Poisson)
 class PoissonFamily(LikelihoodFamily):
+    has_natural_link = True
     has_known_dispersion = True
     effect_on = "the log rate"
     separated = "rows that count zero"
@@ -206,6 +208,16 @@ class HuberFamily(Family):
 
     def at_scale(self, size: float) -> Family:
         return HuberFamily(Huber(HUBER_WIDTH * size))
+
+    @property
+    def held(self) -> list[Tensor]:
+        return [self.cost.delta] if isinstance(self.cost.delta, Tensor) else []
+
+    def of_rows_at(self, h: Tensor, y: Tensor, *held: Tensor) -> Tensor:
+        if not held:
+            return self.of_rows(h, y)
+        (delta,) = held
+        return delta**2 * Huber(1.0).of_rows(h / delta, y / delta)
 
     def best_constant(self, rows: Rows, target: Target) -> Floats:
         return np.array([median(rows, target.y)])

@@ -153,6 +153,15 @@ class Family:
         """Return the family for residuals whose median size is this."""
         return self
 
+    @property
+    def held(self) -> list[Tensor]:
+        """Return the cost's settings that are tensors, which `solve` differentiates by."""
+        return []
+
+    def of_rows_at(self, h: Tensor, y: Tensor, *held: Tensor) -> Tensor:
+        """Return each row's cost with these in place of `held`, or of the scale that it needs."""
+        return self.of_rows(h, y)
+
     def targets(self, rows: Rows, intercept: bool) -> list["Target"]:
         """Say what each run of the loop fits, or raise if the cost cannot take this y."""
         least, most, mean = y_range(rows)
@@ -247,6 +256,7 @@ class LikelihoodFamily(Family, ABC):
     is_likelihood = True
     levels_off = True
     errors = "information"
+    has_natural_link = False  # whether a row's `information` is its curvature, whatever its y
     needs_trials = False  # whether y has a dispersion only if the weights count its trials
     separated = "classes"  # what a column can separate, so that there is no minimum
     assumed_variance = "chance explains"  # this completes "They vary twice as much as"

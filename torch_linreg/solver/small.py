@@ -46,11 +46,10 @@ def minimise_small(rows: Rows, intercept: bool, penalty: Penalty) -> Solution | 
     if not is_one_block or is_worth_compiling(rows):
         return None
     with one_blas_thread(rows.count * rows.width):
-        found = _read(rows, intercept)
-        if found is None:
+        block = _read(rows, intercept)
+        if block is None:
             return None
-        block, scaling, products = found
-        factorised = _factorised(rows, intercept, penalty, scaling, products, block.offset)
+        factorised = _factorised(rows, block, intercept, penalty)
         return _minimise(*factorised, block) if factorised else None
 
 
@@ -61,14 +60,14 @@ class SplitRows(NamedTuple):
     fine: Floats  # (p + k, m), within half a step of that grid
     bits: int  # of a vector, that the coarse part multiplies exactly. The grid has twice as many.
     weights: Floats | None  # (m,)
-    offset: float  # the most that any number was from zero, in these units
+    shift: Floats  # (d + k,), the means, on the grid
+    scale: Floats  # (d + k,), powers of two
+    offset: float  # the length of the shifts, over their scales
+    products: Floats  # the means of those of (1, z, t), even if there is no intercept
 
 
-def _read(rows: Arrays, intercept: bool) -> tuple[SplitRows, Scaling, Floats] | None:
-    """Return the rows in standard units, those units, and the means of the columns' products.
-
-    Return None for numbers that need more care. The products always have the ones first.
-    """
+def _read(rows: Arrays, intercept: bool) -> SplitRows | None:
+    """Put the rows in standard units. Return None for numbers that need more care."""
     X, y, weights = rows.whole()
     p = 1 + rows.schema.columns
     coarse, values = np.empty((2, rows.width, rows.count))
@@ -79,14 +78,11 @@ def _read(rows: Arrays, intercept: bool) -> tuple[SplitRows, Scaling, Floats] | 
 
     least = np.minimum.reduce(values, 1)
     most = np.maximum.reduce(values, 1)
-    largest = np.maximum(-least, most)
-    exponents = np.frexp(most - least if intercept else largest)[1]
+    exponents = np.frexp(most - least if intercept else np.maximum(-least, most))[1]
     exponents[0] = 0
     scale = np.ldexp(1.0, exponents)
     is_long = X.dtype in LONG_INTEGERS or y.dtype in LONG_INTEGERS
-    is_safe = max(map(abs, exponents.tolist())) < (LONG_EXPONENT if is_long else MAX_EXPONENT)
-    offset = float(np.maximum.reduce(largest / scale))
-    if not (is_safe and offset < MAX_OFFSET):  # as a NaN is not
+    if max(map(abs, exponents.tolist())) >= (LONG_EXPONENT if is_long else MAX_EXPONENT):
         return None
     values /= scale[:, None]
 
@@ -96,6 +92,9 @@ def _read(rows: Arrays, intercept: bool) -> tuple[SplitRows, Scaling, Floats] | 
     total = np.add.reduce(values, 1) if v is None else values @ v
     shift = (total * (intercept / rows.total_weight) + carrier) - carrier
     shift[0] = 0
+    offset = math.hypot(*shift.tolist())
+    if not offset < MAX_OFFSET:  # nor is it if any number is not finite
+        return None
     np.subtract(values, shift[:, None], out=coarse)
     if v is not None:
         coarse *= np.sqrt(v)
@@ -106,27 +105,25 @@ def _read(rows: Arrays, intercept: bool) -> tuple[SplitRows, Scaling, Floats] | 
     values -= coarse
     coarse -= shift[:, None]
     first = 0 if intercept else 1
-    block = SplitRows(coarse[first:], values[first:], bits, v, offset)
-    return block, Scaling(True, (shift * scale)[1:], scale[1:]), products
+    units = (shift * scale)[1:], scale[1:]
+    return SplitRows(coarse[first:], values[first:], bits, v, *units, offset, products)
 
 
 def _factorised(
-    rows: Arrays,
-    intercept: bool,
-    penalty: Penalty,
-    scaling: Scaling,
-    products: Floats,
-    offset: float,
+    rows: Arrays, block: SplitRows, intercept: bool, penalty: Penalty
 ) -> tuple[Problem, Tensor] | None:
-    """Return the problem and its condensed rows; or None, unless the columns are far from dependent."""
+    """Return the problem and its condensed rows, or None if columns may be dependent."""
+    shift = block.shift
+    scale = block.scale
     d = rows.schema.columns
     precision = rows.schema.precision
-    units = Units(intercept, scaling.shift[:d], scaling.scale[:d], precision, np.zeros(d, bool))
+    units = Units(intercept, shift[:d], scale[:d], precision, np.zeros(d, bool))
     operator = Operator(rows, units)
     p = units.size
     none = np.zeros(p)
-    means = products[0, 1 + d - p :]
-    products = products[1 + d - p :, 1 + d - p :]
+    first = 0 if intercept else 1
+    means = block.products[0, first:]
+    products = block.products[first:, first:]
     hessian = gram = products[:p, :p]
     if np.count_nonzero(penalty.l2):
         penalty = penalty.in_units(operator)
@@ -141,12 +138,12 @@ def _factorised(
     factor = Factor("cholesky", np.sqrt(hessian.diagonal()), P, ROUGH)
 
     # No column's own rounding, as `input_noise` finds it, is as much as this.
-    noise = max(precision.tolist(), default=0.0) * max(4, d) * (1 + offset)
+    noise = max(precision.tolist(), default=0.0) * max(4, d) * (1 + block.offset)
     if not (noise * sum(factor.reach.tolist()) < 1 and factor.contraction < MAX_CONTRACTION):
         return None
     cross = torch.from_numpy(products[:p, p:])
     moments = Moments(torch.from_numpy(gram), cross, products.diagonal()[p:], means, ROUGH, None)
-    y = Scaling(False, scaling.shift[d:], scaling.scale[d:])
+    y = Scaling(False, shift[d:], scale[d:])
     rank = Rank(p, np.zeros(p, bool), np.empty((p, 0)), np.empty((0, p)))
     return Problem(operator, y, penalty, moments, factor, rank), R
 
@@ -161,25 +158,26 @@ class _Line(LinearModel):
 
 
 def _minimise(problem: Problem, R: Tensor, block: SplitRows) -> Solution | None:
-    """Fit the condensed rows R twice from zero: to the targets, and then to the residuals."""
+    """Take one step on the condensed rows R, and one on the compensated gradient."""
     P = cast(Factor, problem.preconditioner).P.numpy()
     moments = cast(Moments, problem.moments)
     path = np.zeros((3, problem.y.size, len(P)))  # θ before each step, and after the last
     costs = np.empty((3, problem.y.size))
     weight = np.zeros(path.shape[1:])
-    model = _Line(weight)
     falls = []
 
-    def batches() -> Iterator[tuple[Tensor, Floats]]:
-        yield model(R), P.T @ moments.cross.numpy()
+    def batches() -> Iterator[tuple[Tensor | None, Floats]]:
+        yield R, P.T @ moments.cross.numpy()
         path[1] = weight
         weight[:] = 0  # and so the next step is kept apart from θ, which would round it
         costs[1], gradient = _compensated(problem, block, path[1])
-        yield model.weight, -gradient  # whose cost has just that gradient
+        yield None, -gradient
 
-    def cost(model: LinearModel, batch: tuple[Tensor, Floats]) -> Tensor:
-        """Return Σ (h − t)² / 2, in one operation."""
-        return huber_loss(batch[0], torch.from_numpy(batch[1]), SUM, math.inf)
+    def cost(model: LinearModel, batch: tuple[Tensor | None, Floats]) -> Tensor:
+        """Return Σ (h − t)² / 2 in one operation. With no rows, its gradient at zero is −t."""
+        rows, targets = batch
+        h = model.weight if rows is None else model(rows)
+        return huber_loss(h, torch.from_numpy(targets), SUM, math.inf)
 
     def step(parameters: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         """Take the step θ ← θ − P Pᵀ g."""
@@ -187,7 +185,7 @@ def _minimise(problem: Problem, R: Tensor, block: SplitRows) -> Solution | None:
         np.subtract(weight, whitened @ P.T, out=weight)
         falls.append(np.vecdot(whitened, whitened) / 2)
 
-    descend(model, cost, batches(), step, Unrecorded())
+    descend(_Line(weight), cost, batches(), step, Unrecorded())
     path[2], low = two_sum(path[1], weight)
     costs[0] = moments.squares / 2
     costs[2] = costs[1] - falls[1]
@@ -201,10 +199,11 @@ def _minimise(problem: Problem, R: Tensor, block: SplitRows) -> Solution | None:
 
 def _compensated(problem: Problem, block: SplitRows, theta: Floats) -> tuple[Floats, Floats]:
     """Return each target's cost, and its gradient, rounded only after its terms have cancelled."""
-    coarse, fine, bits, weights, _ = block
+    coarse, fine, bits, weights, *_ = block
     k, p = theta.shape
     total = problem.operator.rows.total_weight
-    mix = np.concatenate([theta, np.zeros((k, k))], axis=1)
+    mix = np.zeros((k, p + k))
+    mix[:, :p] = theta
     mix.flat[p :: p + k + 1] = -1  # each residual takes away its own target
     r = two_sum(*sliced_product(Wide(mix, 0.0), coarse, fine, bits))
     weighted = r if weights is None else r.times(weights)
@@ -232,14 +231,8 @@ def _error(problem: Problem, theta: Floats, costs: Floats, falls: list[Floats], 
 
     roundoff = EPSILON * 2.0 ** (-2 * bits - 1)  # of the fine parts' products
     errors = []
-    each = (
-        theta.tolist(),
-        per_whitened.tolist(),
-        costs.tolist(),
-        falls[0].tolist(),
-        falls[1].tolist(),
-    )
-    for own, per_unit, cost, first, last in zip(*each, strict=True):
+    by_target = (each.tolist() for each in (theta, per_whitened, costs, *falls))
+    for own, per_unit, cost, first, last in zip(*by_target, strict=True):
         if not (cost > 0 and first > 0):
             return math.inf
         noise = math.sqrt(2 * cost)
