@@ -1,4 +1,4 @@
-"""Gradient descent. `train` and `fit` both run this loop.
+"""Gradient descent. `train`, `fit` and `solve` all run this loop.
 
 In `fit`, three things move coefficients outside it. A run may be placed at a start of its own. The
 last digits of a cost with a kink are extrapolated from the loop's last two descents. And the paths

@@ -63,7 +63,7 @@ def solve(
     tensor([-0.5000,  0.5000])
     """
     problems, costs, layout = arranged(X, y, cost, l2, weights, bool(intercept))
-    tracked = any(map(is_tracked, problems.tensors))
+    tracked = any(map(is_tracked, problems.tensors))  # whether a derivative may be wanted
     found, has_dependent_columns = find_minima(minimise, problems, costs, layout, tracked)
     theta = found.theta
     if tracked:
@@ -252,11 +252,9 @@ class Implicit(OverLeadingAxes):
             moves = tangents[-len(data) :]
 
             def change_along(u: Tensor) -> Tensor:
-                by_data = gradients(ctx.along, theta, u, data, [t is not None for t in moves])
-                changes = [
-                    (a * t).sum() for a, t in zip(by_data, moves, strict=True) if t is not None
-                ]
-                return torch.stack(changes).sum()
+                by_data = gradients(ctx.along, theta, u, data, [dx is not None for dx in moves])
+                pairs = zip(by_data, moves, strict=True)
+                return torch.stack([(a * dx).sum() for a, dx in pairs if dx is not None]).sum()
 
             dg = grad(change_along)(torch.zeros_like(theta))  # ∂g/∂x dx
             return divided_by_hessian(-dg, ctx.along, theta, inverse, data, forward_mode=True)

@@ -363,6 +363,20 @@ def test_gradients_in_float32_under_autocast(shape, at_once, limits):
 # Memory
 
 
+@pytest.mark.parametrize("name", ["squares", "softmax", "own scale", "log cosh"])
+def test_a_few_problems_at_a_time_have_the_same_gradients(name, limits):
+    X, y, weights, l2 = inputs(name, 3, 20, 2)
+    wanted = [each for each in (X, y, weights, l2) if each.requires_grad]
+
+    def gradients():
+        found = line(X[:, None], y[:, None], weights, l2, cost=COSTS[name])
+        return torch.autograd.grad(found.sin().sum(), wanted)
+
+    expected = gradients()
+    limits(solved_at_once=600)
+    assert_close(gradients(), expected, rtol=1e-9, atol=1e-12)
+
+
 def test_what_is_saved_does_not_grow_with_the_steps():
     X = data("logistic", 1, 200, 3)[0].requires_grad_()
 

@@ -276,3 +276,43 @@ def test_sample_weights_are_one_for_each_row():
         assert (weights.tolist(), weights.dtype) == (expected, np.float64)
     with pytest.raises(ValueError, match="shape"):
         compat.check_sample_weight([1, 2, 3], X, np.float64)
+
+
+def test_a_class_becomes_a_nest():
+    class Box:
+        def __init__(self, content):
+            self.content = content
+
+    compat.register_pytree_node(Box, lambda box: ([box.content], None), lambda got, _: Box(*got))
+    assert torch.vmap(lambda x: Box(2 * x))(torch.ones(2)).content.tolist() == [2, 2]
+
+
+def test_the_tensors_of_each_vmap_are_known():
+    seen = []
+
+    def note(values):
+        seen.append((compat.is_transformed(values), compat.is_vectorised(values)))
+        return values
+
+    x = torch.ones(2, requires_grad=True)
+    note(x)
+    torch.vmap(note)(x)
+    doubled = 2 * x
+    doubled.register_hook(note)
+    torch.autograd.grad(doubled, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [(False, False), (True, False), (False, True)]
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_jvp_can_be_differentiated():
+    class Cube(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x**3)
+        setup_context = staticmethod(lambda ctx, inputs, _: ctx.save_for_forward(*inputs))
+
+        @staticmethod
+        def jvp(ctx, tangent):
+            with compat.differentiable_jvp(ctx.saved_tensors) as (x,):
+                return 3 * x**2 * tangent
+
+    assert torch.func.jacfwd(torch.func.jacfwd(Cube.apply))(torch.tensor(2.0)) == 12

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..support.compat import is_transformed, tree_leaves, tree_map
+from ..support.compat import is_transformed, is_vectorised, tree_leaves, tree_map
 from ..support.limits import LIMITS
 from .problems import Problems, leading_shape
 
@@ -50,7 +50,8 @@ def gradients(
     rows = max(each.shape[-2] for each in p)
     numbers = rows * (theta.shape[-1] + ROW_COPIES * theta.shape[-2])
     spans = _spans(leading_shape(given), numbers, u)
-    if len(spans) == 1 or torch.is_grad_enabled() or is_transformed(u):
+    is_plain = not (torch.is_grad_enabled() or is_transformed(u) or is_vectorised(u))
+    if len(spans) == 1 or not is_plain:
         found = by_wanted(*given)
     else:
         found = [_zeros_like(p[at]) for at in places]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..support.compat import is_transformed
+from ..support.compat import is_vectorised
 from ..support.text import listed
 
 NAMED = 5  # problems in a message
@@ -65,8 +65,8 @@ def predictions(X: Tensor, theta: Tensor, centre: Tensor) -> Tensor:
 
 
 def along_a_move(X: Tensor, theta: Tensor, u: Tensor, centre: Tensor) -> Sequence[Tensor]:
-    """Return h, and its change along u. One product finds both, unless a Jacobian has many u."""
-    if is_transformed(u):
+    """Return h, and its change along u. One product finds both, unless u is vectorised."""
+    if is_vectorised(u):
         return predictions(X, theta, centre), predictions(X, u, centre)
     return predictions(X, torch.cat([theta, u], dim=-2), centre).chunk(2, dim=-1)
 

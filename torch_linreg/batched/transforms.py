@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from ..errors import plain_memory_errors
-from ..support.compat import is_transformed, tree_leaves, tree_map, tree_map_only
+from ..support.compat import is_transformed, is_vectorised, tree_leaves, tree_map, tree_map_only
 from ..support.devices import autograd_on, without_autocast
 from ..support.tensors import Function
 
@@ -39,7 +39,11 @@ def as_a_layer(function: Function) -> Function:
 
 def is_tracked(values: Tensor) -> bool:
     """Tell whether a derivative by these values may be asked for, in any mode."""
-    if is_transformed(values) or (values.requires_grad and torch.is_grad_enabled()):
+    if (
+        is_transformed(values)
+        or is_vectorised(values)
+        or (values.requires_grad and torch.is_grad_enabled())
+    ):
         return True
     return forward_ad.unpack_dual(values).tangent is not None
 

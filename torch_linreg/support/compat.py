@@ -140,10 +140,14 @@ def differentiable_jvp(saved: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 def is_transformed(tensor: Tensor) -> bool:
     """Tell whether a tensor belongs to `torch.vmap` or another transform of `torch.func`."""
-    functorch = torch._C._functorch
-    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
-        tensor
-    )
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_vectorised(tensor: Tensor) -> bool:
+    """Tell whether it belongs to torch's older vmap, of `jacobian(..., vectorize=True)`."""
+    while is_transformed(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 def is_compiled(node: Any) -> bool:
