@@ -1,4 +1,4 @@
-"""What lets `solve` run under autocast, `torch.compile`, `torch.vmap` and the rest of `torch.func`.
+"""What lets `solve` run under autocast, `torch.compile`, `torch.vmap` and `torch.func.grad`.
 
 The search for a minimum branches on values, which no transform allows. So it runs inside an
 autograd.Function, where tensors are plain. The transforms see only a Function's arguments, and so
