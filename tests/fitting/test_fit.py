@@ -166,6 +166,7 @@ FORMS = {
     "strided": lambda X: np.repeat(X, 2, axis=-1)[..., ::2],
     "reversed": lambda X: X[::-1].copy()[::-1],
     "read-only": read_only,
+    "broadcast": lambda X: np.broadcast_arrays(X, np.ones((2, *X.shape)))[0][0],
     "big-endian": lambda X: X.astype(">f8"),
     "record field": lambda X: np.rec.fromarrays([X.astype("i1"), X], names="a,b").b,
     "lists": np.ndarray.tolist,
@@ -175,7 +176,7 @@ FORMS = {
     "polars": in_polars,
 } | {
     name: lambda X, name=name: X.astype(name)
-    for name in ("i1", "u1", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "longdouble", "object")
+    for name in ("i1", "u1", "u2", "i4", "u4", "i8", "u8", "Q", "f2", "f4", "longdouble", "object")
 }
 
 

@@ -74,9 +74,9 @@ def as_tensor(data: Array, name: str) -> Tensor:
         array = array.astype(np.float64)
     if not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    if array.flags.writeable:
-        return torch.from_numpy(array)
-    return from_dlpack(array)  # which is slower, but takes read-only memory without a warning
+    if array.dtype.kind == "f" and array.flags.owndata and array.flags.writeable:
+        return torch.from_numpy(array)  # which is quicker, but refuses or warns of some others
+    return from_dlpack(array)
 
 
 def _require_numbers(array: NDArray[Any], name: str, columns: Sequence[str] | None) -> None:
@@ -296,10 +296,8 @@ def column_precision(data: Any, X: Tensor) -> NDArray[np.float64]:
     if isinstance(data, NamedColumns):
         return data.precision
     spacing = torch.finfo(X.dtype).eps if X.is_floating_point() else 0.0
-    if not column_names(data):
-        return np.zeros(X.shape[1]) + spacing
     # A DataFrame's narrow columns keep their rounding errors when widened to a common type.
-    kinds = getattr(data, "dtypes", None)
+    kinds = getattr(data, "dtypes", None) if column_names(data) else []
     if kinds is None:
         kinds = getattr(getattr(data, "schema", None), "types", [])
     words = (re.findall(r"\w+", str(kind).lower()) for kind in kinds)
