@@ -219,11 +219,6 @@ class Request:
     def cross_validates(self) -> bool:
         return isinstance(self.l1, str) or isinstance(self.l2, str)
 
-    def has_no_penalty(self, schema: Schema) -> bool:
-        if type(self.l1) is type(self.l2) is float:  # as by default
-            return self.l1 == self.l2 == 0
-        return all(each.value == 0 for each in self.strengths(schema))
-
     def strengths(self, schema: Schema) -> tuple[Strength, Strength]:
         return _strength(self.l1, "l1", schema), _strength(self.l2, "l2", schema)
 
@@ -398,12 +393,12 @@ def _choose_penalty(
 
     Choosing a ridge for wide rows also finds their spectrum, which spares the fit from finding it.
     """
+    asked = l1, l2 = request.strengths(rows.schema)
     count = len(targets) or rows.schema.outputs
-    if request.has_no_penalty(rows.schema):
+    if l1.value == l2.value == 0:
         none = np.zeros(rows.schema.columns)
         zeros = Penalties(np.zeros(count), np.zeros(count), None, False, folds)
         return Penalty(none, none), zeros, None
-    asked = l1, l2 = request.strengths(rows.schema)
     if any(own.columns.ndim > 1 for own in asked):
         if count != rows.schema.outputs:
             raise InputError(

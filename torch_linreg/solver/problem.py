@@ -46,11 +46,11 @@ class Penalty:
     def tensors(self) -> tuple[Tensor, Tensor]:
         return to_device(self.l1, self.device), to_device(self.l2, self.device)
 
-    @property
+    @cached_property
     def has_l1(self) -> bool:
         return bool(np.count_nonzero(self.l1))
 
-    @property
+    @cached_property
     def has_l2(self) -> bool:
         return bool(np.count_nonzero(self.l2))
 
