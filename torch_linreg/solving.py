@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import grad
 
-from .batched.coordinates import InverseHessian, Whitened, least_norm
+from .batched.coordinates import InverseHessian, Whitened, identity_like, least_norm
 from .batched.inputs import arranged
 from .batched.parts import gradients
 from .batched.problems import along_a_move
@@ -188,8 +188,7 @@ def minimise(rows: Whitened, start: Tensor, max_steps: int) -> Descent:
     # In whitened coordinates the Hessian of squares is the identity, so Newton's step is plain SGD
     # at the rate 1. One step arrives, and a second clears its rounding.
     descend(model, lambda *both: objective(*both).sum(), [rows, rows], sgd(1.0), Unrecorded())
-    identity = torch.eye(theta.shape[-1], dtype=theta.dtype, device=theta.device)
-    return Descent(theta, length(theta).isfinite(), identity)
+    return Descent(theta, length(theta).isfinite(), identity_like(theta))
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
@@ -210,6 +209,8 @@ def gradient_along(
     X, y, weights, l2, *held = data
     h, change = along_a_move(X, theta, u, centre)  # x·θ and x·u
     slopes = costs.weighted_slopes(h, y, weights, held)
+    if costs.has_absent_rows:  # whose padding may be large enough to overflow
+        change = change.nan_to_num(0.0, 0.0, 0.0)
     return (slopes * change).sum() + (l2 * theta[..., 1:] * u[..., 1:]).sum()
 
 

@@ -417,3 +417,19 @@ def test_x_is_not_copied_for_each_problem(name, dtype, job, limits):
     with Largest() as largest:
         tl.solve(X, y, cost=name, l2=l2, weights=weights).predict(X).sum().backward()
     assert largest.numbers <= 100 * 500 * 2
+
+
+@pytest.mark.parametrize("name", ["squares", "poisson", "own scale", "log cosh"])
+def test_padding_with_the_largest_float_leaves_the_gradients_alone(name):
+    (X,), (y,), _ = data(name, 1, 30, 3)
+    present = torch.arange(30) < 25
+    largest = torch.finfo(X.dtype).max
+
+    def gradients(X, y, weights):
+        given = X.requires_grad_(), y.requires_grad_()
+        loss = 100 * line(*given, weights, cost=COSTS[name]).square().sum()
+        return torch.autograd.grad(loss, given)
+
+    padded = X.masked_fill(~present[:, None], largest), y.masked_fill(~present, largest)
+    by_X, by_y = gradients(X[:25], y[:25], None)
+    assert_close(gradients(*padded, present), (F.pad(by_X, (0, 0, 0, 5)), F.pad(by_y, (0, 5))))

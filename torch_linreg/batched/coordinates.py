@@ -94,7 +94,7 @@ def whitened(
     if costs.family.is_quadratic and (condition < most).all():
         # As in `fit`, a few rows have the same cost as all: here the identity's, ridge included.
         targets = to_z @ ((weights * y).mT @ columns).mT
-        identity = _identity(targets.shape[-2], targets)
+        identity = identity_like(basis)
         return Whitened(identity, targets, identity[:1, :1], 0 * identity, costs, held), axes
 
     Z = (to_z @ columns.mT).mT  # each column is then contiguous
@@ -118,8 +118,9 @@ def centred(values: Tensor, weights: Tensor, intercept: bool) -> tuple[Tensor, T
     return mean, values.sub_(mean)
 
 
-def _identity(size: int, like: Tensor) -> Tensor:
-    return torch.eye(size, dtype=like.dtype, device=like.device)
+def identity_like(values: Tensor) -> Tensor:
+    """Return the identity that these rows can be multiplied by."""
+    return torch.eye(values.shape[-1], dtype=values.dtype, device=values.device)
 
 
 def _whitening(
@@ -137,7 +138,7 @@ def _whitening(
         gram = columns.mT @ columns * weights
     else:
         gram = (columns * weights).mT @ columns
-    identity = _identity(d, gram)
+    identity = identity_like(gram)
     H = gram + l2 * identity
     factor, failed = torch.linalg.cholesky_ex(H, upper=True)
     P = torch.linalg.solve_triangular(factor, identity, upper=True)

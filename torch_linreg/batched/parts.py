@@ -37,30 +37,30 @@ def gradients(
     total: Callable[..., Tensor],
     theta: Tensor,
     u: Tensor,
-    p: Sequence[Tensor],
+    data: Sequence[Tensor],
     wanted: Sequence[bool],
 ) -> list[Any]:
-    """Differentiate `total(θ, u, *p)`, a sum over the problems, by each p that is wanted.
+    """Differentiate `total(θ, u, *data)`, a sum over the problems, by each tensor that is wanted.
 
     The others get None. A gradient that may itself be differentiated is taken all at once.
     """
     places = [at for at, is_wanted in enumerate(wanted) if is_wanted]
     by_wanted = torch.func.grad(total, tuple(2 + at for at in places))
-    given = theta, u, *p
-    rows = max(each.shape[-2] for each in p)
+    given = theta, u, *data
+    rows = max(each.shape[-2] for each in data)
     numbers = rows * (theta.shape[-1] + ROW_COPIES * theta.shape[-2])
     spans = _spans(leading_shape(given), numbers, u)
     is_plain = not (torch.is_grad_enabled() or is_transformed(u) or is_vectorised(u))
     if len(spans) == 1 or not is_plain:
         found = by_wanted(*given)
     else:
-        found = [_zeros_like(p[at]) for at in places]
+        found = [_zeros_like(data[at]) for at in places]
         for span in spans:
             parts = by_wanted(*(_part(each, span) for each in given))
             for whole, part in zip(found, parts, strict=True):
                 _part(whole, span).add_(part)
     by_place = dict(zip(places, found, strict=True))
-    return [by_place.get(at) for at in range(len(p))]
+    return [by_place.get(at) for at in range(len(data))]
 
 
 def _spans(shape: Sequence[int], numbers: int, beside: Tensor) -> list[Span]:
@@ -75,14 +75,12 @@ def _spans(shape: Sequence[int], numbers: int, beside: Tensor) -> list[Span]:
 
 def _part(values: Tensor, span: Span) -> Tensor:
     """An axis that broadcasts stays as it is."""
-    sizes = values.shape[:-2]
-    return values[
-        tuple(at if size > 1 else slice(None) for at, size in zip(span, sizes, strict=True))
-    ]
+    pairs = zip(span, values.shape[:-2], strict=True)
+    return values[tuple(at if size > 1 else slice(None) for at, size in pairs)]
 
 
 def _zeros_like(values: Tensor) -> Tensor:
-    """NumPy asks for huge pages. Without them, first touching X's gradient takes half the time."""
+    """NumPy asks for huge pages. Without them, page faults are half of the backward pass."""
     if not (values.is_cpu and values.numel()):
         return values.new_zeros(values.shape)
     memory = torch.from_numpy(np.zeros(values.numel() * values.itemsize, np.uint8))

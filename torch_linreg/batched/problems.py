@@ -18,8 +18,8 @@ NAMED = 5  # problems in a message
 class Problems(NamedTuple):
     """All these have the same number of leading axes, which broadcast.
 
-    The last of those is for the targets that are fitted one by one. X and y may
-    be in any type of float, and the rest are in float64.
+    The last of those is for the targets that are fitted one by one. X and y keep their own types,
+    and the weights and the penalty are in float64.
     """
 
     X: Tensor  # (…, m, d)
@@ -57,11 +57,17 @@ class Layout:
     precision: float  # the relative rounding that X came with
 
 
+def uncentred(theta: Tensor, centre: Tensor) -> Tensor:
+    """Return θ with the intercept, which is h at x = 0, in place of the level at the centre."""
+    w = theta[..., 1:]
+    intercept = theta[..., :1] - (w * centre).sum(dim=-1, keepdim=True)
+    return torch.cat([intercept, w], dim=-1)
+
+
 def predictions(X: Tensor, theta: Tensor, centre: Tensor) -> Tensor:
     """Return h = θ₀ + w·(x − centre), (…, m, k), with no copy of X for each problem."""
-    w = theta[..., 1:]
-    level = theta[..., :1] - (w * centre).sum(dim=-1, keepdim=True)
-    return (torch.einsum("...kd,...md->...km", w, X.double()) + level).mT
+    line = uncentred(theta, centre)
+    return (torch.einsum("...kd,...md->...km", line[..., 1:], X.double()) + line[..., :1]).mT
 
 
 def along_a_move(X: Tensor, theta: Tensor, u: Tensor, centre: Tensor) -> Sequence[Tensor]:

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..support.compat import register_pytree_node
 from ..support.devices import without_autocast
 from ..support.tensors import Array, as_tensor
-from .problems import Layout
+from .problems import Layout, uncentred
 from .row_costs import RowCosts
 
 
@@ -31,8 +31,7 @@ class Solved:
     @staticmethod
     def of(theta: Tensor, centre: Tensor, l2: Tensor, costs: RowCosts, layout: Layout) -> "Solved":
         """Take θ, which is about the centre, to the user's coefficients."""
-        w = theta[..., 1:]
-        line = torch.cat([theta[..., :1] - (w * centre).sum(dim=-1, keepdim=True), w], dim=-1)
+        line = uncentred(theta, centre)
         if costs.free is not None:
             line = costs.free.T @ line
         if costs.family.has_output_per_class:  # with no penalty, the first class is the reference

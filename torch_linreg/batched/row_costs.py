@@ -59,8 +59,7 @@ class RowCosts:
             flat = y.new_ones(outputs if values is None else len(values), 1, dtype=torch.float64)
         else:
             low, high = family.cost.domain
-            needs = f"from {low:g} to {high:g}" if high < torch.inf else "zero or more"
-            advice = f"The {family.cost} cost needs a target {needs}"
+            advice = f"The {family.cost} cost needs a target {family.domain_in_words}"
             refuse(y, (y < low) | (y > high), "y", advice, present)
 
         classes = [] if values is None else values.long().tolist()

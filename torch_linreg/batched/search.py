@@ -13,9 +13,9 @@ from torch.nn.functional import pad
 from ..errors import ConvergenceError, InputError, NoMinimumError
 from ..support.compat import tree_map
 from ..support.limits import LIMITS
-from .coordinates import InverseHessian, Whitened, centred, whitened
+from .coordinates import InverseHessian, Whitened, centred, identity_like, whitened
 from .parts import a_few_at_a_time
-from .problems import Layout, Problems, in_problems, leading_shape
+from .problems import Layout, Problems, in_problems, leading_shape, uncentred
 from .row_costs import RowCosts, huber_delta, weighted_median
 from .transforms import on_plain_tensors
 
@@ -116,15 +116,14 @@ def _minima(
     family = costs.family
     start = _start(rows, problems.shape, layout.intercept)
     if family.needs_scale:
-        rows, (theta, has_converged, H) = _with_its_own_scale(
-            minimise, rows, start, layout.intercept
-        )
+        rows, descent = _with_its_own_scale(minimise, rows, start, layout.intercept)
     else:
         max_steps = SEPARATED_STEPS if costs.levels_off and not is_penalised else MAX_STEPS
-        theta, has_converged, H = minimise(rows, start, max_steps)
+        descent = minimise(rows, start, max_steps)
 
+    theta, has_converged, H = descent
     factor, failed = torch.linalg.cholesky_ex(H)
-    inverse = torch.cholesky_solve(torch.eye(H.shape[-1], dtype=H.dtype, device=H.device), factor)
+    inverse = torch.cholesky_solve(identity_like(H), factor)
     # A user's slope may round to zero where it levels off, and so pass for a minimum.
     sizes = H.clamp(min=1) if costs.own and costs.levels_off else H
     is_curved = (failed == 0) & ((sizes * inverse).diagonal(0, -2, -1) < SINGULAR).all(dim=-1)
@@ -201,9 +200,7 @@ def _require_answers(
             f"{in_problems(by_problem(found.is_too_faint))}. With more columns than rows, its "
             "gradients would be mostly rounding. Give a larger l2, or 0 for the least-norm answer."
         )
-    w = found.theta[..., 1:]
-    intercept = found.theta[..., :1] - (w * found.centre).sum(dim=-1, keepdim=True)
-    overflows = torch.cat([intercept, w], dim=-1).abs() > torch.finfo(layout.dtype).max
+    overflows = uncentred(found.theta, found.centre).abs() > torch.finfo(layout.dtype).max
     if overflows.any():
         raise InputError(
             f"The coefficients are too large for {layout.dtype}"
@@ -222,9 +219,10 @@ def _no_minimum(failed: Tensor, costs: RowCosts, is_penalised: bool) -> Converge
             f"when classes are separated or one is missing. {advice if is_penalised else penalise}."
         )
     else:
+        advice = "Use fit" if is_penalised else f"{penalise}, or use fit"
         error = ConvergenceError(
             f"The cost has no single smooth minimum{where}: it may be flat there, have a kink, or "
-            f"fall for ever. {'Use' if is_penalised else f'{penalise}, or use'} fit."
+            f"fall for ever. {advice}."
         )
     error.problems = failed
     return error
@@ -243,10 +241,8 @@ def _with_its_own_scale(
     """
     level = weighted_median(rows.y, rows.weights) * intercept
     at = huber_delta(level, rows.y, rows.weights).log().expand_as(theta[..., :1])
-    other = other_gap = torch.full_like(
-        at, math.nan
-    )  # the far end of the bracket, once there is one
-    last = last_gap = other
+    # `other` is the far end of the bracket, once there is one.
+    last = last_gap = other = other_gap = torch.full_like(at, math.nan)
     for turn in range(MAX_SCALES):
         rows = replace(rows, held=(at.exp(),))
         found = minimise(rows, theta, MAX_STEPS)

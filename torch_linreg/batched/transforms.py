@@ -39,13 +39,10 @@ def as_a_layer(function: Function) -> Function:
 
 def is_tracked(values: Tensor) -> bool:
     """Tell whether a derivative by these values may be asked for, in any mode."""
-    if (
-        is_transformed(values)
-        or is_vectorised(values)
-        or (values.requires_grad and torch.is_grad_enabled())
-    ):
+    if is_transformed(values) or is_vectorised(values):
         return True
-    return forward_ad.unpack_dual(values).tangent is not None
+    is_recorded = values.requires_grad and torch.is_grad_enabled()
+    return is_recorded or forward_ad.unpack_dual(values).tangent is not None
 
 
 class OverLeadingAxes(torch.autograd.Function):

@@ -181,12 +181,15 @@ class Family:
         columns = (slice(at, at + 1) for at in range(len(mean)))
         return [Target(self, at, mean[at], spread[at].item() or 1.0) for at in columns]
 
+    @property
+    def domain_in_words(self) -> str:
+        """Return the words that complete "It needs a target"."""
+        low, high = self.cost.domain
+        return f"of {low or 'zero'} or more" if high == math.inf else f"from {low:g} to {high:g}"
+
     def outside_domain(self, value: float) -> str:
         """Explain why the cost cannot take this value of y."""
-        low, high = self.cost.domain
-        needs = f"from {low:g} to {high:g}"
-        if high == math.inf:
-            needs = f"of {low or 'zero'} or more"
+        needs = self.domain_in_words
         advice = "Correct it, or use another cost"
         if self.is_classifier:
             advice = f"Code no as 0 and yes as 1, or give classes to {option('cost', 'softmax')}"
